@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: run test test-fast test-full lint format stubs engine redis
+
+# Serves the default model on port 8000. ARGS go to `kvrelay up`.
+run: engine
+	exec $(BIN)/kvrelay up $(ARGS)
+
+test: .venv/.dev engine redis
+	$(BIN)/pytest -m "not slow"
+
+# The tests that need no engine.
+test-fast: .venv/.dev redis
+	$(BIN)/pytest tests/fast
+
+test-full: .venv/.dev engine redis
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/stubs.py --check
+
+format: .venv/.dev
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+stubs: .venv/.dev
+	$(BIN)/python scripts/stubs.py
+
+engine: .venv/.installed
+	@$(BIN)/kvrelay install-engine
+
+redis:
+	@sh scripts/install-redis.sh
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvrelay needs Python 3.11 or later; name one with PYTHON=")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	@touch $@
+
+.venv/.dev: requirements-dev.txt .venv/.installed
+	$(PIP) --requirement requirements-dev.txt
+	@touch $@

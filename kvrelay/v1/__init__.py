@@ -1,0 +1,1 @@
+"""Stubs generated from protos/kvrelay/v1 by `make stubs`."""
