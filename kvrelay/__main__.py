@@ -1,0 +1,5 @@
+from kvrelay.cli.main import main
+
+# vLLM's spawned processes import this module again, under another name.
+if __name__ == "__main__":
+    main()

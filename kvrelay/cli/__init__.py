@@ -1,0 +1,1 @@
+"""The `kvrelay` command. Each service adds its own subcommand by entry point."""

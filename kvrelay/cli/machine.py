@@ -1,0 +1,79 @@
+"""What hardware this machine has, and how the engines of `kvrelay up` share it."""
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvrelay.errors import SetupError
+
+# For each kind of accelerator: its device files, and the variable that limits a process to some.
+_ACCELERATORS = {
+    "cuda": (r"nvidia\d+", "CUDA_VISIBLE_DEVICES"),
+    "ascend": (r"davinci\d+", "ASCEND_RT_VISIBLE_DEVICES"),
+    "neuron": (r"neuron\d+", "NEURON_VISIBLE_DEVICES"),
+    "rocm": (r"kfd", "HIP_VISIBLE_DEVICES"),
+}
+# Less than vLLM's default for one engine, since each process has a context of its own too.
+_SHARED_DEVICE_MEMORY = 0.8
+
+
+@dataclass(frozen=True)
+class Machine:
+    kind: str
+    num_cores: int
+    devices: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Share:
+    """One engine's part of the machine. The user's own vLLM flags go after these, and so win."""
+
+    environment: dict[str, str]
+    vllm_flags: list[str] = field(default_factory=list)
+
+    def applied_to(self, environment: dict[str, str]) -> dict[str, str]:
+        """Keeps a user's count of threads. Their choice of devices is what was shared out."""
+        kept = {name: environment[name] for name in ["OMP_NUM_THREADS"] if name in environment}
+        return environment | self.environment | kept
+
+
+def this_machine() -> Machine:
+    num_cores = len(os.sched_getaffinity(0))
+    names = [path.name for path in Path("/dev").iterdir()]
+    for kind, (pattern, variable) in _ACCELERATORS.items():
+        count = sum(bool(re.fullmatch(pattern, name)) for name in names)
+        visible = os.environ.get(variable, ",".join(map(str, range(count))))
+        if count and (devices := [device for device in visible.split(",") if device]):
+            return Machine(kind, num_cores, devices)
+    return Machine("cpu", num_cores)
+
+
+def ranks_per_engine(vllm_flags: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument(
+        "--tensor-parallel-size", "--tensor_parallel_size", "-tp", type=int, default=1
+    )
+    try:
+        return max(1, int(parser.parse_known_args(vllm_flags)[0].tensor_parallel_size))
+    except argparse.ArgumentError:
+        return 1  # vLLM will say what is wrong with the flag.
+
+
+def share(machine: Machine, num_engines: int, num_ranks: int) -> list[Share]:
+    if machine.kind == "cpu":
+        threads = max(1, machine.num_cores // (num_engines * num_ranks))
+        return [Share({"OMP_NUM_THREADS": str(threads)})] * num_engines
+    num_slots = len(machine.devices) // num_ranks
+    if not num_slots:
+        raise SetupError(
+            f"an engine needs {num_ranks} devices, and {len(machine.devices)} are here"
+        )
+    engines_per_slot = -(-num_engines // num_slots)
+    fraction = f"{_SHARED_DEVICE_MEMORY / engines_per_slot:.3f}"
+    flags = ["--gpu-memory-utilization", fraction] if engines_per_slot > 1 else []
+    variable = _ACCELERATORS[machine.kind][1]
+    firsts = (index % num_slots * num_ranks for index in range(num_engines))
+    return [Share({variable: ",".join(machine.devices[f : f + num_ranks])}, flags) for f in firsts]

@@ -1,0 +1,38 @@
+import sys
+from importlib.metadata import entry_points
+
+import click
+
+from kvrelay.cli.engine import install_engine
+from kvrelay.cli.status import status
+from kvrelay.cli.supervisor import ERROR_PREFIX
+from kvrelay.cli.up import up
+from kvrelay.errors import SetupError
+
+_SERVICES = entry_points(group="kvrelay.commands")
+
+
+class _Commands(click.Group):
+    """Imports a service only when it is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*self.commands, *sorted(_SERVICES.names)]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _SERVICES.names:
+            command: click.Command = _SERVICES[cmd_name].load()
+            return command
+        return self.commands.get(cmd_name)
+
+
+@click.group(cls=_Commands, commands=[up, status, install_engine])
+@click.version_option(package_name="kvrelay")
+def cli() -> None:
+    """Serve a language model with prefill and decode on separate vLLM workers."""
+
+
+def main() -> None:
+    try:
+        cli(prog_name="kvrelay")
+    except SetupError as error:
+        sys.exit(f"{ERROR_PREFIX}{error}")

@@ -1,0 +1,73 @@
+"""The request with which `kvrelay up` shows that a handoff works."""
+
+import json
+import shlex
+import time
+from collections import Counter
+from typing import Any
+
+import click
+
+from kvrelay import routes
+from kvrelay.cli import web
+from kvrelay.errors import SetupError
+
+_QUESTION = "What is the capital of France?"
+_ANSWER_TIMEOUT_S = 600.0
+_COUNTERS_TIMEOUT_S = 10.0
+
+
+def show_sample(url: str, model: str) -> None:
+    before = {worker["id"]: worker for worker in web.read_fleet(url)["workers"]}
+    started = time.monotonic()
+    path, body, status, answer = _ask(url, model)
+    elapsed_ms = (time.monotonic() - started) * 1000
+    if status == 401:
+        click.echo("\nNo sample request was made, because the workers want an API key.")
+        return
+    if status != 200:
+        raise SetupError(f"the sample request failed with status {status}: {answer['error']}")
+    choice = answer["choices"][0]
+    message = choice.get("message", {})
+    text = choice.get("text") or message.get("content") or message.get("reasoning") or ""
+    decode = _worker_that_pulled(url, before)
+    pull = decode["last_pull"]
+    click.echo(
+        f"\nPrompt:  {_QUESTION}"
+        f"\nAnswer:  {text.strip()}"
+        f"\nPath:    gateway -> {decode['id']}, which pulled the KV cache"
+        f" from {pull['prefill_worker']}"
+        f"\nHandoff: {pull['blocks']} block{'s' * (pull['blocks'] != 1)}, {pull['bytes']:,} bytes"
+        f" in {pull['duration_ms']:.1f} ms over {pull['transport']}"
+        f" (whole request: {elapsed_ms:,.0f} ms)"
+        f"\n\nTry it:\n  curl {url}{path} -H 'Content-Type: application/json'"
+        f" -d {shlex.quote(json.dumps(body))}"
+    )
+
+
+def _ask(url: str, model: str) -> tuple[str, dict[str, Any], int, Any]:
+    common = {"model": model, "max_tokens": 32, "temperature": 0}
+    headers = {routes.HANDOFF_HEADER.decode(): "always"}
+    # A model without a chat template refuses the first.
+    for path, body in (
+        (routes.CHAT, {**common, "messages": [{"role": "user", "content": _QUESTION}]}),
+        (routes.COMPLETIONS, {**common, "prompt": _QUESTION}),
+    ):
+        status, answer = web.call(url + path, body, headers, _ANSWER_TIMEOUT_S)
+        if status != 400:
+            break
+    return path, body, status, answer
+
+
+def _worker_that_pulled(url: str, before: dict[str, Any]) -> Any:
+    deadline = time.monotonic() + _COUNTERS_TIMEOUT_S
+    reasons: Counter[str] = Counter()
+    while not reasons and time.monotonic() < deadline:
+        for worker in web.read_fleet(url)["workers"]:
+            earlier = before.get(worker["id"], worker)
+            if worker["pulls"] > earlier["pulls"]:
+                return worker
+            for field in "fallbacks", "local_prefills":
+                reasons += Counter(worker[field]) - Counter(earlier[field])
+        time.sleep(0.1)
+    raise SetupError(f"the sample request took no handoff: {', '.join(reasons) or 'cause unknown'}")

@@ -1,0 +1,87 @@
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import click
+import grpc
+
+from kvrelay import rpc
+from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.cli import options, web
+from kvrelay.errors import SetupError
+from kvrelay.fleet import fleet_document
+from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListWorkersRequest
+from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
+
+Columns = Mapping[str, Callable[[Any], object]]
+
+
+def _reasons(counts: Mapping[str, int]) -> str:
+    return ",".join(f"{reason}={count}" for reason, count in counts.items()) or "-"
+
+
+_WORKER_COLUMNS: Columns = {
+    "WORKER": lambda w: w["id"],
+    "ROLE": lambda w: w["role"],
+    "STATE": lambda w: w["state"],
+    "MODEL": lambda w: next(iter(w["models"]), "-"),
+    "RUNNING": lambda w: w["running_requests"],
+    "PINNED": lambda w: w["pinned_blocks"],
+    "PULLED": lambda w: w["pulled_blocks"],
+    "FALLBACKS": lambda w: _reasons(w["fallbacks"]),
+    "LOCAL PREFILLS": lambda w: _reasons(w["local_prefills"]),
+}
+_HANDOFF_COLUMNS: Columns = {
+    "HANDOFF": lambda h: h["id"],
+    "STATE": lambda h: h["state"],
+    "OWNER": lambda h: h["owner"],
+    "CLAIMANT": lambda h: h["claimant"] or "-",
+    "BLOCKS": lambda h: h["blocks"],
+    "DEADLINE": lambda h: f"in {max(0, h['deadline_unix_ms'] / 1000 - time.time()):.0f} s",
+}
+
+
+@click.command()
+@options.option(
+    "--gateway", metavar="URL", help="Ask this gateway.", show_default="the one at --port"
+)
+@options.http_port
+@options.option("--registry", type=options.ADDRESS, help="Ask this registry, and no gateway.")
+@options.option("--json", "as_json", is_flag=True, help="Print the document that /fleet serves.")
+def status(gateway: str | None, port: int, registry: Address | None, as_json: bool) -> None:
+    """Show the workers and the live handoffs."""
+    if registry and not gateway:
+        fleet = _read_registry(registry)
+    else:
+        url = gateway or f"{LOOPBACK}:{port}"
+        fleet = web.read_fleet(url if "://" in url else f"http://{url}")
+    if as_json:
+        click.echo(json.dumps(fleet, indent=2))
+        return
+    click.echo(_table(_WORKER_COLUMNS, fleet["workers"]) or "No workers.")
+    if fleet["registry_reachable"]:
+        click.echo("\n" + (_table(_HANDOFF_COLUMNS, fleet["handoffs"]) or "No live handoffs."))
+    else:
+        click.echo(
+            "\nThe registry is down: the workers may be out of date, and handoffs are unknown."
+        )
+
+
+def _read_registry(address: Address) -> dict[str, Any]:
+    with rpc.blocking_channel(str(address)) as channel:
+        registry = RegistryServiceStub(channel)
+        try:
+            members = registry.ListWorkers(ListWorkersRequest(), timeout=5).members
+            handoffs = registry.ListHandoffs(ListHandoffsRequest(), timeout=5).handoffs
+        except grpc.RpcError as error:
+            raise SetupError(f"cannot read the registry at {address}: {error.details()}") from None
+    return fleet_document(members, handoffs)
+
+
+def _table(columns: Columns, items: Sequence[Any]) -> str:
+    if not items:
+        return ""
+    rows = [list(columns), *([str(cell(item)) for cell in columns.values()] for item in items)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,96 @@
+"""The processes of `kvrelay up`: none of them outlives it."""
+
+import contextlib
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+ERROR_PREFIX = "kvrelay: error: "
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_STOP_TIMEOUT_S = 10.0
+_prctl = ctypes.CDLL(None).prctl
+
+
+@dataclass(eq=False)
+class Child:
+    name: str
+    process: subprocess.Popen[bytes]
+    log_path: Path
+
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def why_it_ended(self) -> str:
+        log = self.log()
+        said = re.findall(f"^{ERROR_PREFIX}(.*)", log, re.MULTILINE)
+        # Of an error in its engine's process, vLLM says only that the cause is further up.
+        if said and "See root cause above" not in said[-1]:
+            return str(said[-1])
+        code = self.process.returncode
+        ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        cause = re.search(r"\b[A-Z]\w*Error: (.+)", log) if code > 0 else None
+        return f"{self.name} {ending}{f': {cause[1]}' if cause else ''} (log: {self.log_path})"
+
+    def kill_group(self) -> None:
+        """Ends whatever it started too, and reaps it all."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.waitpid(-self.process.pid, 0)
+
+
+class Supervisor:
+    def __init__(self, log_dir: Path) -> None:
+        self.children: list[Child] = []
+        self._log_dir = log_dir
+        # An engine whose worker dies becomes this process's child, so that it can be waited for.
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    def start(
+        self, name: str, arguments: Sequence[object], environment: Mapping[str, str]
+    ) -> Child:
+        log_path = self._log_dir / f"{name}.log"
+        with log_path.open("wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "kvrelay", *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env={**environment, "PYTHONUNBUFFERED": "1"},
+                # Ctrl-C reaches only this process, which stops the others in order.
+                start_new_session=True,
+                # Even if this process is killed, they stop.
+                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0),
+            )
+        self.children.append(Child(name, process, log_path))
+        return self.children[-1]
+
+    def take_ended(self) -> list[Child]:
+        ended = [child for child in self.children if child.process.poll() is not None]
+        for child in ended:
+            child.kill_group()
+            self.children.remove(child)
+        return ended
+
+    def stop(self) -> None:
+        """The first child, the registry, stops last, so that the workers can leave it."""
+        for group in self.children[1:], self.children[:1]:
+            for child in group:
+                child.process.terminate()
+            deadline = time.monotonic() + _STOP_TIMEOUT_S
+            for child in group:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.process.wait(max(0, deadline - time.monotonic()))
+                child.kill_group()
+        self.children.clear()

@@ -1,0 +1,148 @@
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from kvrelay.addresses import LOOPBACK, Address, is_wildcard, reserve_ports
+from kvrelay.cli import machine, options, web
+from kvrelay.cli.engine import require_engine
+from kvrelay.cli.sample import show_sample
+from kvrelay.cli.supervisor import Child, Supervisor
+from kvrelay.errors import SetupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_REMINDER_INTERVAL_S = 15.0
+# Each stage of an engine's start, after the words in vLLM's log that begin it.
+_STAGES = (
+    ("", "importing vLLM"),
+    ("Resolved architecture", "starting the engine"),
+    ("Starting to load model", "loading weights, after a download if they are new"),
+    ("KV cache size", "warming up"),
+)
+# Several processes cannot share what these name, so they are not passed on.
+_PER_PROCESS = {
+    f"KVRELAY_{name}" for name in ("GRPC_PORT", "OWNER_PORT", "DATA_PORT", "ADVERTISE_HOST")
+}
+_COUNT = click.IntRange(min=1)
+
+
+@click.command(cls=options.EngineCommand)
+@click.argument("model", default=DEFAULT_MODEL, envvar="KVRELAY_MODEL")
+@options.option("--prefill", type=_COUNT, metavar="N", default=1, help="Prefill workers.")
+@options.option("--decode", type=_COUNT, metavar="M", default=1, help="Decode workers.")
+@options.option("--host", default=LOOPBACK, help="The gateway's address. The rest is on loopback.")
+@options.http_port
+@options.grpc_port
+@options.port("--registry-port", "The registry's port.")
+@options.redis_url
+@options.transport
+@options.min_remote_tokens
+def up(
+    model: str,
+    prefill: int,
+    decode: int,
+    host: str,
+    port: int,
+    grpc_port: int,
+    registry_port: int,
+    redis_url: str | None,
+    transport: str,
+    min_remote_tokens: int,
+    vllm_flags: list[str],
+) -> None:
+    """Run a whole fleet on this machine, until Ctrl-C."""
+    port, grpc_port = reserve_ports(host, port, grpc_port)
+    registry = Address(LOOPBACK, *reserve_ports(LOOPBACK, registry_port))
+    require_engine()
+    roles = ["prefill"] * prefill + ["decode"] * decode
+    shares = machine.share(machine.this_machine(), len(roles), machine.ranks_per_engine(vllm_flags))
+    public_host = LOOPBACK if is_wildcard(host) else host
+    url = f"http://{Address(public_host, port)}"
+    inherited = {name: value for name, value in os.environ.items() if name not in _PER_PROCESS}
+    common = ["--registry", registry, "--drain-seconds", 1]
+
+    with _supervised() as (supervisor, log_dir):
+        click.echo(f"Starting {model} on {prefill} prefill and {decode} decode. Logs: {log_dir}")
+        # The URL may hold a password, which a command line would show to every user.
+        store = {"KVRELAY_REDIS_URL": redis_url} if redis_url else {}
+        supervisor.start("registry", ["registry", "--listen", registry], inherited | store)
+        ports = ["--host", host, "--port", port, "--grpc-port", grpc_port]
+        gateway = supervisor.start("gateway", ["gateway", *common, *ports], inherited)
+        workers = []
+        for role, share in zip(roles, shares, strict=True):
+            name = f"{role}-{secrets.token_hex(3)}"
+            arguments = ["worker", model, "--role", role, "--worker-id", name, *common]
+            arguments += ["--host", LOOPBACK, "--transport", transport]
+            arguments += ["--min-remote-tokens", min_remote_tokens]
+            arguments += ["--", *share.vllm_flags, *vllm_flags]
+            workers.append(supervisor.start(name, arguments, share.applied_to(inherited)))
+        show_sample(url, _wait_until_ready(supervisor, workers, url))
+        click.echo(
+            f"\nServing HTTP at {url}, gRPC at {Address(public_host, grpc_port)}"
+            f" and the registry at {registry}. Ctrl-C stops it all."
+        )
+        _serve(supervisor, gateway)
+
+
+@contextlib.contextmanager
+def _supervised() -> Iterator[tuple[Supervisor, Path]]:
+    """Keeps the logs only if something failed."""
+    log_dir = Path(tempfile.mkdtemp(prefix="kvrelay-logs-"))
+    supervisor = Supervisor(log_dir)
+    for number in _STOP_SIGNALS:
+        if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+            signal.signal(number, signal.default_int_handler)
+    try:
+        yield supervisor, log_dir
+    except KeyboardInterrupt:
+        pass
+    finally:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        supervisor.stop()
+    shutil.rmtree(log_dir)
+    click.echo("\nStopped.")
+
+
+def _wait_until_ready(supervisor: Supervisor, workers: list[Child], url: str) -> str:
+    """Returns the name that the model is served under."""
+    started, shown = time.monotonic(), dict.fromkeys(workers, ("", 0.0))
+    joined = {}
+    while shown:
+        time.sleep(0.25)
+        for child in supervisor.take_ended():
+            raise SetupError(child.why_it_ended())
+        with contextlib.suppress(SetupError):  # The gateway may not listen yet.
+            joined = {worker["id"]: worker for worker in web.read_fleet(url)["workers"]}
+        elapsed_s = time.monotonic() - started
+        for child, (last_stage, shown_at_s) in list(shown.items()):
+            stage = "ready" if child.name in joined else _stage(child.log())
+            if stage != last_stage or elapsed_s - shown_at_s > _REMINDER_INTERVAL_S:
+                click.echo(f"{elapsed_s:5.0f} s  {child.name}: {stage}")
+                shown[child] = stage, elapsed_s
+            if stage == "ready":
+                del shown[child]
+    return str(joined[child.name]["models"][0])
+
+
+def _stage(log: str) -> str:
+    return next(stage for words, stage in reversed(_STAGES) if words in log)
+
+
+def _serve(supervisor: Supervisor, gateway: Child) -> None:
+    """The fleet goes on without a worker or its registry, so only the gateway is vital."""
+    while True:
+        time.sleep(0.5)
+        for child in supervisor.take_ended():
+            if child is gateway:
+                raise SetupError(child.why_it_ended())
+            click.echo(f"Going on without {child.name}: {child.why_it_ended()}")

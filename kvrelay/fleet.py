@@ -1,0 +1,79 @@
+"""The fleet as the JSON document that /fleet and `kvrelay status` show."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from kvrelay.v1 import fleet_pb2 as pb
+
+
+def fleet_document(
+    members: Iterable[pb.Member], handoffs: Iterable[pb.HandoffSummary] | None
+) -> dict[str, Any]:
+    """`handoffs` is None if the registry is down."""
+    return {
+        "workers": [_worker(m.worker, m.status) for m in sorted(members, key=_by_id)],
+        "handoffs": [_handoff(handoff) for handoff in handoffs or ()],
+        "registry_reachable": handoffs is not None,
+    }
+
+
+def role_name(role: pb.Role.ValueType) -> str:
+    return _short_name(pb.Role, role)
+
+
+def _by_id(member: pb.Member) -> str:
+    return member.worker.id
+
+
+def _short_name(enum: Any, value: int) -> str:
+    known = enum.DESCRIPTOR.values_by_number.get(value)
+    return known.name.rpartition("_")[2].lower() if known else "unknown"
+
+
+def _worker(worker: pb.Worker, status: pb.WorkerStatus) -> dict[str, Any]:
+    return {
+        "id": worker.id,
+        "role": role_name(worker.role),
+        "state": _short_name(pb.WorkerState, status.state),
+        "incarnation": worker.incarnation,
+        "models": list(worker.models),
+        "hostname": worker.hostname,
+        "pid": worker.pid,
+        "endpoint": worker.endpoint,
+        "data_endpoints": [endpoint.address for endpoint in worker.data_endpoints],
+        "transports": list(worker.transports),
+        "block_size": worker.layout.block_size,
+        "tensor_parallel_size": worker.layout.tensor_parallel_size,
+        "running_requests": status.running_requests,
+        "total_blocks": status.total_blocks,
+        "free_blocks": status.free_blocks,
+        "pinned_blocks": status.pinned_blocks,
+        "pulls": status.pulls,
+        "pulled_blocks": status.pulled_blocks,
+        "pulled_bytes": status.pulled_bytes,
+        "fallbacks": dict(sorted(status.fallbacks.items())),
+        "local_prefills": dict(sorted(status.local_prefills.items())),
+        "last_pull": _pull(status.last_pull) if status.HasField("last_pull") else None,
+    }
+
+
+def _pull(pull: pb.PullSummary) -> dict[str, Any]:
+    return {
+        "prefill_worker": pull.prefill_worker_id,
+        "transport": pull.transport,
+        "blocks": pull.blocks,
+        "bytes": pull.size_bytes,
+        "duration_ms": round(pull.duration_ms, 3),
+    }
+
+
+def _handoff(handoff: pb.HandoffSummary) -> dict[str, Any]:
+    return {
+        "id": handoff.id,
+        "state": _short_name(pb.HandoffState, handoff.state),
+        "owner": handoff.owner_id,
+        "claimant": handoff.claimant_id or None,
+        "tokens": handoff.num_tokens,
+        "blocks": handoff.num_blocks,
+        "deadline_unix_ms": handoff.deadline_unix_ms,
+    }

@@ -1,0 +1,37 @@
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_MAX_BATCH_BYTES = 1 << 20
+
+
+class Outbox(Generic[T]):
+    """Collects items from many tasks for the one task that writes a stream.
+
+    It has no bound of its own: each user bounds what one request may put in it.
+    """
+
+    def __init__(self, size_bytes: Callable[[T], int] = lambda item: 0) -> None:
+        self._items: deque[T] = deque()
+        self._size_bytes = size_bytes
+        self._filled = asyncio.Event()
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        self._filled.set()
+
+    async def take(self) -> list[T]:
+        """Waits for an item, then returns all that fit in one message."""
+        await self._filled.wait()
+        # Tasks that one engine step woke are still running; let them join the batch.
+        await asyncio.sleep(0)
+        batch, size = [], 0
+        while self._items and size < _MAX_BATCH_BYTES:
+            batch.append(self._items.popleft())
+            size += self._size_bytes(batch[-1])
+        if not self._items:
+            self._filled.clear()
+        return batch

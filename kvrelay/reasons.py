@@ -1,0 +1,32 @@
+"""Why a prompt was served without a handoff. These are the keys in /fleet and /metrics."""
+
+from enum import StrEnum, auto
+
+
+class Fallback(StrEnum):
+    """A handoff was wanted, and failed."""
+
+    NO_PREFILL_WORKER = auto()
+    NO_COMPATIBLE_PREFILL_WORKER = auto()
+    PREFILL_UNREACHABLE = auto()
+    PREFILL_TIMEOUT = auto()
+    PREFILL_REFUSED = auto()
+    PREFILL_FAILED = auto()
+    CLAIM_FAILED = auto()
+    IDENTITY_MISMATCH = auto()
+    LAYOUT_MISMATCH = auto()
+    PULL_FAILED = auto()
+    NOT_CONFIRMED = auto()
+
+
+class LocalPrefill(StrEnum):
+    """A handoff was skipped by choice."""
+
+    SHORT_PROMPT = auto()
+    CACHED_PROMPT = auto()
+    PROMPT_LOGPROBS = auto()
+    MEDIA = auto()
+    PROMPT_EMBEDS = auto()
+    ADAPTER = auto()
+    SEVERAL_CHOICES = auto()
+    PREEMPTED = auto()

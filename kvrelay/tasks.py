@@ -1,0 +1,65 @@
+"""Running a service's event loop, and owning its background tasks."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+import uvloop
+
+log = logging.getLogger(__name__)
+
+
+def run_service(main: Coroutine[Any, Any, None]) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    for package in "kvrelay", "kvrelay_registry", "kvrelay_worker", "kvrelay_gateway":
+        logging.getLogger(package).setLevel(logging.INFO)
+    uvloop.run(main)
+
+
+async def stop_signal() -> None:
+    """Returns at SIGINT or SIGTERM."""
+    received = asyncio.Event()
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, received.set)
+    await received.wait()
+
+
+async def until_first(*vital: Coroutine[Any, Any, object]) -> None:
+    """Runs all until one ends, cancels the rest, and raises whatever ended it."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in vital]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Tasks:
+    """Owns tasks that each serve one request or peer, so that one's failure is only logged."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def spawn(self, coroutine: Coroutine[Any, Any, object]) -> asyncio.Task[object]:
+        task = asyncio.create_task(coroutine)
+        self._running.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a background task failed", exc_info=error)
+
+    async def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)

@@ -1,0 +1,1 @@
+"""The registry: who is in the fleet, and which handoffs are live."""

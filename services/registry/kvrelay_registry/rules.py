@@ -1,0 +1,136 @@
+"""How each call changes a record. Pure functions: the record before, to the record after.
+
+None is an absent record. A call that the record does not allow raises a Refusal.
+"""
+
+import hmac
+
+from kvrelay.v1 import fleet_pb2, registry_pb2
+from kvrelay.v1.fleet_pb2 import Member
+from kvrelay.v1.registry_pb2 import HandoffRecord
+
+_MAX_ID_LENGTH = 256
+
+
+class Refusal(Exception):
+    pass
+
+
+class Invalid(Refusal):
+    pass
+
+
+class NotFound(Refusal):
+    pass
+
+
+class Taken(Refusal):
+    """Another incarnation holds the worker id, or another worker the claim."""
+
+
+class Duplicate(Refusal):
+    pass
+
+
+class Denied(Refusal):
+    pass
+
+
+def _require(**fields: object) -> None:
+    for name, value in fields.items():
+        if not value:
+            raise Invalid(f"{name} is required")
+        if isinstance(value, str | bytes) and len(value) > _MAX_ID_LENGTH:
+            raise Invalid(f"{name} is longer than {_MAX_ID_LENGTH}")
+
+
+def join(_: Member | None, request: registry_pb2.JoinRequest) -> Member:
+    worker = request.worker
+    _require(id=worker.id, incarnation=worker.incarnation, role=worker.role)
+    return Member(worker=worker, status=request.status)
+
+
+def heartbeat(member: Member | None, request: registry_pb2.HeartbeatRequest) -> Member:
+    _require(worker_id=request.worker_id, incarnation=request.incarnation)
+    if member is None:
+        raise NotFound(f"worker {request.worker_id} has no lease")
+    if member.worker.incarnation != request.incarnation:
+        raise Taken(f"another worker has joined as {request.worker_id}")
+    return Member(worker=member.worker, status=request.status)
+
+
+def leave(member: Member | None, request: registry_pb2.LeaveRequest) -> Member | None:
+    _require(worker_id=request.worker_id, incarnation=request.incarnation)
+    return None if member and member.worker.incarnation == request.incarnation else member
+
+
+def publish(
+    record: HandoffRecord | None, request: registry_pb2.PublishHandoffRequest
+) -> HandoffRecord:
+    handoff = request.handoff
+    _require(id=handoff.id, owner=handoff.owner.id, digest=handoff.digest, secret=handoff.secret)
+    if record is None:
+        return HandoffRecord(
+            handoff=handoff,
+            state=fleet_pb2.HANDOFF_STATE_READY,
+            deadline_unix_ms=request.deadline_unix_ms,
+        )
+    if record.handoff != handoff:
+        raise Duplicate(f"another handoff has the id {handoff.id}")
+    return record
+
+
+def claim(record: HandoffRecord | None, request: registry_pb2.ClaimHandoffRequest) -> HandoffRecord:
+    _require(handoff_id=request.handoff_id, digest=request.digest, claimant_id=request.claimant_id)
+    if record is None:
+        raise NotFound("the handoff is not published, or has ended")
+    if not hmac.compare_digest(record.handoff.digest, request.digest):
+        raise Denied("the handoff is of another prompt or model")
+    if (
+        record.state == fleet_pb2.HANDOFF_STATE_CLAIMED
+        and record.claimant_id != request.claimant_id
+    ):
+        raise Taken(f"{record.claimant_id} has claimed the handoff")
+    return HandoffRecord(
+        handoff=record.handoff,
+        state=fleet_pb2.HANDOFF_STATE_CLAIMED,
+        claimant_id=request.claimant_id,
+        deadline_unix_ms=record.deadline_unix_ms,
+    )
+
+
+def renew(record: HandoffRecord | None, request: registry_pb2.RenewHandoffRequest) -> HandoffRecord:
+    _require(handoff_id=request.handoff_id, secret=request.secret)
+    if record is None:
+        raise NotFound("the handoff is not published, or has ended")
+    _check_secret(record, request.secret)
+    return HandoffRecord(
+        handoff=record.handoff,
+        state=record.state,
+        claimant_id=record.claimant_id,
+        deadline_unix_ms=request.deadline_unix_ms,
+    )
+
+
+def release(record: HandoffRecord | None, request: registry_pb2.ReleaseHandoffRequest) -> None:
+    _require(handoff_id=request.handoff_id, secret=request.secret)
+    if record is not None:
+        _check_secret(record, request.secret)
+
+
+def _check_secret(record: HandoffRecord, secret: bytes) -> None:
+    if not hmac.compare_digest(record.handoff.secret, secret):
+        raise Denied("wrong secret")
+
+
+def summary(record: HandoffRecord) -> fleet_pb2.HandoffSummary:
+    handoff = record.handoff
+    return fleet_pb2.HandoffSummary(
+        id=handoff.id,
+        state=record.state,
+        owner_id=handoff.owner.id,
+        claimant_id=record.claimant_id,
+        num_tokens=handoff.num_tokens,
+        num_blocks=sum(len(table.block_ids) for table in handoff.block_tables),
+        deadline_unix_ms=record.deadline_unix_ms,
+    )

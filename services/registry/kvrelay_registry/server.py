@@ -1,0 +1,50 @@
+"""Wires one registry replica together."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from kvrelay import rpc
+from kvrelay.addresses import Address
+from kvrelay.tasks import until_first
+from kvrelay.v1 import registry_pb2
+from kvrelay.v1.registry_pb2_grpc import add_RegistryServiceServicer_to_server
+from kvrelay_registry.memory_store import MemoryStore
+from kvrelay_registry.redis_store import RedisStore
+from kvrelay_registry.service import RegistryService
+from kvrelay_registry.store import Store
+from kvrelay_registry.watch import WorkerWatch
+
+DEFAULT_LEASE_S = 10.0
+
+
+class Registry:
+    def __init__(self, address: Address, server: rpc.Server, watch: WorkerWatch) -> None:
+        self.address = address
+        self._server = server
+        self._watch = watch
+
+    async def run(self) -> None:
+        await until_first(self._watch.run(), self._report_health())
+
+    async def _report_health(self) -> None:
+        while True:
+            await self._server.set_serving(self._watch.current)
+            await asyncio.sleep(1)
+
+
+@contextlib.asynccontextmanager
+async def open_registry(
+    listen: Address, redis_url: str | None = None, lease_s: float = DEFAULT_LEASE_S
+) -> AsyncIterator[Registry]:
+    """Starts listening. The caller awaits `run`."""
+    store: Store = await RedisStore.connect(redis_url) if redis_url else MemoryStore()
+    watch = WorkerWatch(store)
+    service = RegistryService(store, watch, lease_s)
+    server = rpc.Server(registry_pb2.DESCRIPTOR, add_RegistryServiceServicer_to_server, service)
+    try:
+        await watch.reread()
+        yield Registry(await server.start(listen), server, watch)
+    finally:
+        await server.stop()
+        await store.close()

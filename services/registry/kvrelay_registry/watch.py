@@ -1,0 +1,83 @@
+"""Follows the store's workers once for a replica, and tells every watcher."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator
+
+from kvrelay.v1.fleet_pb2 import Member
+from kvrelay.v1.registry_pb2 import WatchWorkersResponse
+from kvrelay_registry.memory_store import KeyFeed
+from kvrelay_registry.store import Feed, Store, StoreUnavailable, Table
+
+log = logging.getLogger(__name__)
+
+# The feed says nothing of expiry or of a wiped store; reading the whole table finds both.
+_REREAD_INTERVAL_S = 1.0
+_QUIET_INTERVAL_S = 2.0
+
+
+class WorkerWatch:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._members: dict[str, bytes] = {}
+        self._watchers: set[KeyFeed] = set()
+        self._current = False
+
+    @property
+    def current(self) -> bool:
+        """Whether the store answers."""
+        return self._current
+
+    async def run(self) -> None:
+        while True:
+            try:
+                async with self._store.feed(Table.WORKERS) as feed:
+                    await self._follow(feed)
+            except StoreUnavailable as error:
+                if self._current:
+                    log.warning("the store is down: %s", error)
+                self._current = False
+                await asyncio.sleep(0.2)
+
+    async def responses(self) -> AsyncGenerator[WatchWorkersResponse, None]:
+        watcher = KeyFeed()
+        self._watchers.add(watcher)
+        try:
+            keys, snapshot = set(self._members), True
+            while self._current:
+                yield WatchWorkersResponse(
+                    snapshot=snapshot,
+                    members=[
+                        Member.FromString(self._members[k]) for k in keys & self._members.keys()
+                    ],
+                    removed_ids=keys - self._members.keys(),
+                )
+                keys, snapshot = await watcher.changed_keys(_QUIET_INTERVAL_S), False
+            raise StoreUnavailable("it does not answer")
+        finally:
+            self._watchers.remove(watcher)
+
+    async def reread(self) -> None:
+        stored = await self._store.items(Table.WORKERS)
+        for key in stored.keys() | self._members.keys():
+            self._set(key, stored.get(key))
+        self._current = True
+
+    async def _follow(self, feed: Feed) -> None:
+        while True:
+            await self.reread()
+            deadline = time.monotonic() + _REREAD_INTERVAL_S
+            while (left_s := deadline - time.monotonic()) > 0:
+                for key in await feed.changed_keys(left_s):
+                    self._set(key, await self._store.get(Table.WORKERS, key))
+
+    def _set(self, key: str, value: bytes | None) -> None:
+        if self._members.get(key) == value:
+            return
+        if value is None:
+            del self._members[key]
+        else:
+            self._members[key] = value
+        for watcher in self._watchers:
+            watcher.add(key)
