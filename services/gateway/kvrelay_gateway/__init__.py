@@ -1,0 +1,1 @@
+"""The gateway: the HTTP and gRPC front door of a fleet."""

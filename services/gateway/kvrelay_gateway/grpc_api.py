@@ -1,0 +1,127 @@
+"""GatewayService: each call becomes the HTTP request that means the same."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from http import HTTPStatus
+
+import grpc
+import msgspec
+
+from kvrelay import routes
+from kvrelay.rpc import MAX_BODY_BYTES, Context
+from kvrelay.v1 import gateway_pb2 as pb
+from kvrelay.v1.gateway_pb2_grpc import GatewayServiceServicer
+from kvrelay_gateway import translate
+from kvrelay_gateway.errors import ApiError, too_large
+from kvrelay_gateway.metrics import Metrics
+from kvrelay_gateway.relay import Exchange, WorkerLost
+from kvrelay_gateway.router import Request, Router, lost_worker_error
+from kvrelay_gateway.translate import Json
+
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.INVALID_ARGUMENT,
+    422: grpc.StatusCode.INVALID_ARGUMENT,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    502: grpc.StatusCode.UNAVAILABLE,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+# A status travels in a header, and gRPC drops a call whose headers pass 8 KiB.
+_MAX_MESSAGE_BYTES = 2000
+
+
+class GrpcApi(GatewayServiceServicer):
+    def __init__(self, router: Router, metrics: Metrics) -> None:
+        self._router = router
+        self._metrics = metrics
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        async with self._statuses(routes.COMPLETIONS, context):
+            body = translate.generate_body(request, stream=False)
+            async with self._exchange(routes.COMPLETIONS, body, context) as exchange:
+                return translate.generate_response(msgspec.json.decode(await exchange.read_all()))
+
+    async def GenerateStream(  # type: ignore[override]
+        self, request: pb.GenerateStreamRequest, context: Context
+    ) -> None:
+        async with self._statuses(routes.COMPLETIONS, context):
+            body = translate.generate_body(request.request, stream=True)
+            async with self._exchange(routes.COMPLETIONS, body, context) as exchange:
+                async for event in _events(exchange):
+                    chunk = translate.generate_response(event)
+                    await context.write(pb.GenerateStreamResponse(chunk=chunk))
+
+    async def Chat(self, request: pb.ChatRequest, context: Context) -> pb.ChatResponse:
+        async with self._statuses(routes.CHAT, context):
+            body = translate.chat_body(request, stream=False)
+            async with self._exchange(routes.CHAT, body, context) as exchange:
+                return translate.chat_response(msgspec.json.decode(await exchange.read_all()))
+
+    async def ChatStream(  # type: ignore[override]
+        self, request: pb.ChatStreamRequest, context: Context
+    ) -> None:
+        async with self._statuses(routes.CHAT, context):
+            body = translate.chat_body(request.request, stream=True)
+            async with self._exchange(routes.CHAT, body, context) as exchange:
+                async for event in _events(exchange):
+                    await context.write(pb.ChatStreamResponse(chunk=translate.chat_response(event)))
+
+    async def ListModels(
+        self, request: pb.ListModelsRequest, context: Context
+    ) -> pb.ListModelsResponse:
+        async with self._statuses(routes.MODELS, context):
+            status, body = await self._router.models(_headers(context))
+            if status != HTTPStatus.OK:
+                raise _worker_error(status, body)
+            return translate.models_response(msgspec.json.decode(body))
+
+    @contextlib.asynccontextmanager
+    async def _statuses(self, path: str, context: Context) -> AsyncIterator[None]:
+        try:
+            yield
+        except (ApiError, WorkerLost) as raised:
+            error = raised if isinstance(raised, ApiError) else lost_worker_error(raised)
+            self._metrics.responded("grpc", path, error.status)
+            message = str(error).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+            await context.abort(_CODES.get(error.status, grpc.StatusCode.INTERNAL), message)
+        else:
+            self._metrics.responded("grpc", path, HTTPStatus.OK)
+
+    @contextlib.asynccontextmanager
+    async def _exchange(self, path: str, body: bytes, context: Context) -> AsyncIterator[Exchange]:
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large()
+        exchange = await self._router.send(Request("POST", path, _headers(context), body))
+        with contextlib.closing(exchange):
+            if exchange.status != HTTPStatus.OK:
+                raise _worker_error(exchange.status, await exchange.read_all())
+            yield exchange
+
+
+def _headers(context: Context) -> routes.Headers:
+    metadata = context.invocation_metadata() or ()
+    headers = [(key.encode(), value.encode()) for key, value in metadata if isinstance(value, str)]
+    return [(b"content-type", b"application/json"), *headers]
+
+
+def _worker_error(status: int, body: bytes) -> ApiError:
+    try:
+        message = msgspec.json.decode(body)["error"]["message"]
+    except (ValueError, KeyError, TypeError):
+        message = body.decode(errors="replace")
+    return ApiError(HTTPStatus(status), message)
+
+
+async def _events(exchange: Exchange) -> AsyncGenerator[Json, None]:
+    """The JSON of each server-sent event. vLLM reports an error after a 200 as one of them."""
+    rest = b""
+    while not exchange.finished:
+        *lines, rest = (rest + await exchange.read()).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data: {"):
+                event = msgspec.json.decode(line[6:])
+                if "error" in event:
+                    raise _worker_error(event["error"]["code"], line[6:])
+                yield event

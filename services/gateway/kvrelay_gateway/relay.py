@@ -1,0 +1,156 @@
+"""The gateway's end of WorkerService.Relay: many HTTP exchanges on one stream to a worker."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from kvrelay import rpc
+from kvrelay.outbox import Outbox
+from kvrelay.routes import Headers
+from kvrelay.tasks import until_first
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+
+# The most that the gateway buffers for one response.
+WINDOW_BYTES = 64 << 10
+
+
+class WorkerLost(Exception):
+    pass
+
+
+class Exchange:
+    """One response as it arrives. Close it in every case."""
+
+    def __init__(self, exchange_id: int, link: "Link", on_prefilled: Callable[[], None]) -> None:
+        self.status = 0
+        self.headers: Headers = []
+        self.on_close: Callable[[], None] = lambda: None
+        self._id = exchange_id
+        self._link = link
+        self._on_prefilled = on_prefilled
+        self._parts: list[bytes] = []
+        self._ended = False
+        self._error: WorkerLost | None = None
+        self._arrived = asyncio.Event()
+        self._uncredited_bytes = 0
+
+    @property
+    def finished(self) -> bool:
+        """Whether `read` has returned the whole body."""
+        return self._ended and not self._parts
+
+    async def started(self) -> None:
+        """Waits for the status and headers. Raises WorkerLost."""
+        while not self.status:
+            await self._wait()
+
+    async def read(self) -> bytes:
+        """Returns all of the body that has come since the last call. Raises WorkerLost."""
+        while not self._parts and not self._ended:
+            await self._wait()
+        data = b"".join(self._parts)
+        self._parts.clear()
+        self._uncredited_bytes += len(data)
+        if self._uncredited_bytes >= WINDOW_BYTES // 2 and not self._ended:
+            self._link.send(pb.Command(exchange_id=self._id, credit_bytes=self._uncredited_bytes))
+            self._uncredited_bytes = 0
+        return data
+
+    async def read_all(self) -> bytes:
+        parts = []
+        while not self.finished:
+            parts.append(await self.read())
+        return b"".join(parts)
+
+    def close(self) -> None:
+        if self._link.forget(self._id) and not self._ended:
+            self._link.send(pb.Command(exchange_id=self._id, cancel=True))
+        on_close, self.on_close = self.on_close, lambda: None
+        on_close()
+
+    def deliver(self, event: pb.Event) -> None:
+        if event.prefilled:
+            self._on_prefilled()
+        if event.status:
+            self.status = event.status
+            self.headers = [(header.name, header.value) for header in event.headers]
+        if body := event.body:
+            self._parts.append(body)
+        if event.end:
+            self._ended = True
+        if event.broken:
+            self.fail(WorkerLost("it gave up on the response"))
+        self._arrived.set()
+
+    def fail(self, error: WorkerLost) -> None:
+        self._error = error
+        self._arrived.set()
+
+    async def _wait(self) -> None:
+        if self._error:
+            raise self._error
+        self._arrived.clear()
+        await self._arrived.wait()
+
+
+class Link:
+    """One Relay call. Once it has ended, the gateway makes a new link."""
+
+    def __init__(self, endpoint: str) -> None:
+        self.ended = False
+        self._endpoint = endpoint
+        self._ids = itertools.count(1)
+        self._exchanges: dict[int, Exchange] = {}
+        self._outbox: Outbox[pb.Command] = Outbox(pb.Command.ByteSize)
+        self._retiring = False
+        self._retired = asyncio.Event()
+
+    def open(self, start: pb.Start, on_prefilled: Callable[[], None]) -> Exchange:
+        exchange_id = next(self._ids)
+        exchange = self._exchanges[exchange_id] = Exchange(exchange_id, self, on_prefilled)
+        self.send(pb.Command(exchange_id=exchange_id, start=start))
+        return exchange
+
+    def send(self, command: pb.Command) -> None:
+        self._outbox.put(command)
+
+    def forget(self, exchange_id: int) -> bool:
+        known = self._exchanges.pop(exchange_id, None) is not None
+        if self._retiring and not self._exchanges:
+            self._retired.set()
+        return known
+
+    def retire(self) -> None:
+        """Ends the call after its last exchange: a worker can outlive its registry record."""
+        self._retiring = True
+        if not self._exchanges:
+            self._retired.set()
+
+    async def run(self) -> None:
+        cause = "its connection ended"
+        try:
+            async with rpc.channel(self._endpoint) as channel:
+                call = WorkerServiceStub(channel).Relay()
+                await until_first(self._write(call), self._read(call), self._retired.wait())
+        except grpc.aio.AioRpcError as error:
+            cause = f"its connection ended with {error.code().name}"
+        except asyncio.InvalidStateError:
+            pass  # A write met a call that had just ended.
+        finally:
+            self.ended = True
+            for exchange in self._exchanges.values():
+                exchange.fail(WorkerLost(cause))
+
+    async def _write(self, call: Any) -> None:
+        while True:
+            await call.write(pb.RelayRequest(commands=await self._outbox.take()))
+
+    async def _read(self, call: Any) -> None:
+        async for response in call:
+            for event in response.events:
+                if exchange := self._exchanges.get(event.exchange_id):
+                    exchange.deliver(event)

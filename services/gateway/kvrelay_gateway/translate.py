@@ -1,0 +1,180 @@
+"""Between gateway.proto's messages and the JSON of the HTTP API. Pure."""
+
+import math
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+from kvrelay.v1 import gateway_pb2 as pb
+from kvrelay_gateway.errors import ApiError
+
+Json = dict[str, Any]
+
+
+def generate_body(request: pb.GenerateRequest, stream: bool) -> bytes:
+    if bool(request.prompts) == bool(request.prompt_token_ids):
+        raise ApiError(HTTPStatus.BAD_REQUEST, "Set either `prompts` or `prompt_token_ids`.")
+    body = _sampling(request.sampling)
+    body["prompt"] = list(request.prompts) or [list(p.ids) for p in request.prompt_token_ids]
+    if request.echo:
+        body["echo"] = True
+    return _encode(body, request, stream)
+
+
+def chat_body(request: pb.ChatRequest, stream: bool) -> bytes:
+    body = _sampling(request.sampling)
+    if "logprobs" in body:
+        body["top_logprobs"], body["logprobs"] = body["logprobs"], True
+    body["messages"] = [_message_json(message) for message in request.messages]
+    if request.tools:
+        body["tools"] = [_tool_json(tool) for tool in request.tools]
+    if request.tool_choice in ("auto", "none", "required"):
+        body["tool_choice"] = request.tool_choice
+    elif request.tool_choice:
+        body["tool_choice"] = {"type": "function", "function": {"name": request.tool_choice}}
+    return _encode(body, request, stream)
+
+
+def _object(text: str, field: str) -> Json:
+    try:
+        return msgspec.json.decode(text, type=Json)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(HTTPStatus.BAD_REQUEST, f"`{field}` is not a JSON object: {error}") from None
+
+
+def _sampling(sampling: pb.Sampling) -> Json:
+    body: Json = {f.name: list(v) if f.is_repeated else v for f, v in sampling.ListFields()}
+    for name, value in body.items():
+        if isinstance(value, float) and not math.isfinite(value):  # JSON would make it null.
+            raise ApiError(HTTPStatus.BAD_REQUEST, f"`{name}` must be a finite number.")
+    if "json_schema" in body:
+        body["structured_outputs"] = {"json": _object(body.pop("json_schema"), "json_schema")}
+    if "regex" in body:
+        body["structured_outputs"] = {"regex": body.pop("regex")}
+    return body
+
+
+def _encode(body: Json, request: pb.GenerateRequest | pb.ChatRequest, stream: bool) -> bytes:
+    body |= _present(model=request.model, cache_salt=request.cache_salt)
+    body["stream"] = stream
+    extra = _object(request.extra_json or "{}", "extra_json")
+    if repeated := sorted(body.keys() & extra.keys()):
+        raise ApiError(HTTPStatus.BAD_REQUEST, f"`extra_json` may not set `{repeated[0]}`.")
+    if stream:
+        body["stream_options"] = {"include_usage": True}
+    return msgspec.json.encode(body | extra)
+
+
+def _present(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _message_json(message: pb.ChatMessage) -> Json:
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        for c in message.tool_calls
+    ]
+    return {"role": message.role, "content": message.content} | _present(
+        name=message.name,
+        tool_calls=calls,
+        tool_call_id=message.tool_call_id,
+        reasoning=message.reasoning,
+    )
+
+
+def _tool_json(tool: pb.Tool) -> Json:
+    parameters = tool.parameters_json and _object(tool.parameters_json, "parameters_json")
+    function = {"name": tool.name} | _present(description=tool.description, parameters=parameters)
+    return {"type": "function", "function": function}
+
+
+def generate_response(answer: Json) -> pb.GenerateResponse:
+    choices = [
+        pb.GenerateChoice(
+            text=choice["text"], logprobs=_text_logprobs(choice.get("logprobs")), **_choice(choice)
+        )
+        for choice in answer["choices"]
+    ]
+    return pb.GenerateResponse(choices=choices, **_envelope(answer))
+
+
+def chat_response(answer: Json) -> pb.ChatResponse:
+    choices = [
+        pb.ChatChoice(
+            message=_message(choice.get("message") or choice.get("delta") or {}),
+            logprobs=_chat_logprobs(choice.get("logprobs")),
+            **_choice(choice),
+        )
+        for choice in answer["choices"]
+    ]
+    return pb.ChatResponse(choices=choices, **_envelope(answer))
+
+
+def models_response(answer: Json) -> pb.ListModelsResponse:
+    models = [pb.Model(id=m["id"], max_model_len=m.get("max_model_len")) for m in answer["data"]]
+    return pb.ListModelsResponse(models=models)
+
+
+def _envelope(answer: Json) -> Json:
+    fields = {"id": answer["id"], "model": answer["model"]}
+    if usage := answer.get("usage"):
+        fields["usage"] = pb.Usage(
+            prompt_tokens=usage["prompt_tokens"],
+            completion_tokens=usage.get("completion_tokens"),
+            total_tokens=usage["total_tokens"],
+            cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
+        )
+    return fields
+
+
+def _choice(choice: Json) -> Json:
+    return {name: choice.get(name) for name in ("index", "finish_reason", "token_ids")}
+
+
+def _message(message: Json) -> pb.ChatMessage:
+    calls = [
+        pb.ToolCall(
+            index=call.get("index", position),
+            id=call.get("id"),
+            name=(call.get("function") or {}).get("name") or "",
+            arguments=(call.get("function") or {}).get("arguments") or "",
+        )
+        for position, call in enumerate(message.get("tool_calls") or ())
+    ]
+    return pb.ChatMessage(
+        role=message.get("role") or "",
+        content=message.get("content") or "",
+        reasoning=message.get("reasoning") or "",
+        tool_calls=calls,
+    )
+
+
+def _text_logprobs(logprobs: Json | None) -> list[pb.TokenLogprob]:
+    if not logprobs:
+        return []
+    rows = zip(
+        logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True
+    )
+    return [
+        pb.TokenLogprob(
+            token=token,
+            logprob=logprob,
+            alternatives=[pb.Alternative(token=t, logprob=p) for t, p in (top or {}).items()],
+        )
+        for token, logprob, top in rows
+    ]
+
+
+def _chat_logprobs(logprobs: Json | None) -> list[pb.TokenLogprob]:
+    return [
+        pb.TokenLogprob(
+            token=entry["token"],
+            logprob=entry["logprob"],
+            alternatives=[
+                pb.Alternative(token=top["token"], logprob=top["logprob"])
+                for top in entry.get("top_logprobs") or ()
+            ],
+        )
+        for entry in (logprobs or {}).get("content") or ()
+    ]

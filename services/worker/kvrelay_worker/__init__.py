@@ -1,0 +1,1 @@
+"""The worker: one vLLM engine, its front end, and the connector inside it."""

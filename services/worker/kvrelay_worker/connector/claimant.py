@@ -1,0 +1,101 @@
+"""A decode worker's network calls: it claims a handoff, and keeps it pinned until its pull ends."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+import grpc
+
+from kvrelay import rpc
+from kvrelay.reasons import Fallback
+from kvrelay.tasks import Tasks
+from kvrelay.v1.fleet_pb2 import Handoff, Worker, WorkerStatus
+from kvrelay.v1.owner_pb2 import ReleasePinRequest, RenewPinRequest
+from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
+from kvrelay.v1.registry_pb2 import ClaimHandoffRequest
+from kvrelay_worker.connector.membership import REGISTRY_TIMEOUT_S, Membership
+from kvrelay_worker.connector.pulls import Pull, Pulls, State
+
+log = logging.getLogger(__name__)
+
+# The owner publishes while its reply is on the way, so a claim can arrive first.
+_CLAIM_DELAYS_S = (0, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128)
+_OWNER_TIMEOUT_S = 5.0
+_REFUSALS = {
+    grpc.StatusCode.PERMISSION_DENIED: Fallback.IDENTITY_MISMATCH,
+    grpc.StatusCode.FAILED_PRECONDITION: Fallback.CLAIM_FAILED,
+}
+
+
+class Claimant:
+    """Lives on the agent's loop. `started` and `ended` are safe from any thread."""
+
+    def __init__(self, worker: Worker, membership: Membership) -> None:
+        self.pulls = Pulls(worker, self)
+        self.on_ended: Callable[[Pull], None] = lambda pull: None
+        self._worker = worker
+        self._membership = membership
+        self._loop = asyncio.get_running_loop()
+        self._claims = Tasks()
+        self._ended: dict[Pull, asyncio.Event] = {}
+
+    async def run(self) -> None:
+        try:
+            await asyncio.Future()
+        finally:
+            await self._claims.cancel()
+
+    def status(self) -> WorkerStatus:
+        return self.pulls.counters()
+
+    def started(self, pull: Pull) -> None:
+        ended = self._ended[pull] = asyncio.Event()
+        self._loop.call_soon_threadsafe(lambda: self._claims.spawn(self._follow(pull, ended)))
+
+    def ended(self, pull: Pull) -> None:
+        self._loop.call_soon_threadsafe(self._ended.pop(pull).set)
+        self._loop.call_soon_threadsafe(self.on_ended, pull)
+
+    async def _follow(self, pull: Pull, ended: asyncio.Event) -> None:
+        claim = await self._claim(pull)
+        if isinstance(claim, Fallback):
+            log.warning("could not claim a handoff: %s", claim)
+            self.pulls.claim_failed(pull, claim)
+            return
+        self.pulls.claimed(pull, claim)
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(ended.wait(), claim.lease_ms / 1000 / 4)
+                break
+            await _tell_owner(claim, RenewPinRequest(handoff_id=claim.id, secret=claim.secret))
+        if pull.state is not State.PULLED:
+            await _tell_owner(claim, ReleasePinRequest(handoff_id=claim.id, secret=claim.secret))
+
+    async def _claim(self, pull: Pull) -> Handoff | Fallback:
+        request = ClaimHandoffRequest(
+            handoff_id=pull.handle.handoff_id, digest=pull.digest, claimant_id=self._worker.id
+        )
+        for delay_s in _CLAIM_DELAYS_S if self._membership.reachable else ():
+            await asyncio.sleep(delay_s)
+            try:
+                registry = self._membership.registry
+                return (await registry.ClaimHandoff(request, timeout=REGISTRY_TIMEOUT_S)).handoff
+            except grpc.aio.AioRpcError as error:
+                if error.code() in _REFUSALS:
+                    return _REFUSALS[error.code()]
+                if error.code() is not grpc.StatusCode.NOT_FOUND:
+                    break
+        # The owner's confirmation makes a pull sound, so it can do without the registry.
+        return pull.handle.carried or Fallback.CLAIM_FAILED
+
+
+async def _tell_owner(handoff: Handoff, request: RenewPinRequest | ReleasePinRequest) -> None:
+    """Both calls are rare, so no channel is kept. If one is lost, the lease has the last word."""
+    async with rpc.channel(handoff.owner_endpoint) as channel:
+        owner = OwnerServiceStub(channel)
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            if isinstance(request, RenewPinRequest):
+                await owner.RenewPin(request, timeout=_OWNER_TIMEOUT_S)
+            else:
+                await owner.ReleasePin(request, timeout=_OWNER_TIMEOUT_S)

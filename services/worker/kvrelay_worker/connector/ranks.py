@@ -1,0 +1,115 @@
+"""One rank's part in handoffs. The model's thread calls these methods, and none of them waits."""
+
+import logging
+import queue
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from kvrelay.reasons import Fallback
+from kvrelay.v1.owner_pb2 import ConfirmPullRequest
+from kvrelay_worker.cache import Cache
+from kvrelay_worker.connector.links import Links
+from kvrelay_worker.connector.steps import Orders, Progress, PullOrder, PullResult, Revocation
+from kvrelay_worker.transports.base import PullError, Transport
+from kvrelay_worker.transports.grants import Grants
+
+log = logging.getLogger(__name__)
+
+# More pulls than this wait their turn. The size of the pool bounds how many there can be.
+_PULL_THREADS = 8
+_CONFIRM_TIMEOUT_S = 10.0
+
+
+class PrefillRank:
+    def __init__(self, transport: Transport, cache: Cache) -> None:
+        self._transport = transport
+        self._grants = Grants()
+        self._unpinning: list[Revocation] = []
+        self.endpoint = transport.register(cache, self._grants)
+
+    def obey(self, orders: Orders) -> None:
+        for grant in orders.grants:
+            self._grants.grant(grant)
+        for revocation in orders.revocations:
+            self._grants.revoke(revocation.handoff_id)
+        self._unpinning += orders.revocations
+
+    def progress(self) -> Progress:
+        """vLLM frees the blocks that this reports, so it waits for reads in flight."""
+        progress, waiting = Progress(), []
+        for revocation in self._unpinning:
+            if self._grants.is_being_read(revocation.handoff_id):
+                waiting.append(revocation)
+            elif revocation.pinned_request_id is not None:
+                progress.unpinned_request_ids.add(revocation.pinned_request_id)
+        self._unpinning = waiting
+        return progress
+
+    def close(self) -> None:
+        self._transport.close()
+
+
+class DecodeRank:
+    def __init__(
+        self, transport: Transport, transport_name: str, cache: Cache, rank: int, num_ranks: int
+    ) -> None:
+        self._transport = transport
+        self._transport_name = transport_name
+        self._cache = cache
+        self._rank = rank
+        self._num_ranks = num_ranks
+        self.endpoint = transport.register(cache, None)
+        self._links = Links(transport)
+        self._threads = ThreadPoolExecutor(_PULL_THREADS, "kvrelay-pull")
+        self._results: queue.SimpleQueue[PullResult] = queue.SimpleQueue()
+
+    def obey(self, orders: Orders) -> None:
+        for order in orders.pulls:
+            self._threads.submit(self._run, order)
+        for request_id in orders.doomed_request_ids:
+            self._results.put(PullResult(request_id, Fallback.CLAIM_FAILED))
+
+    def progress(self) -> Progress:
+        return Progress(results=[self._results.get() for _ in range(self._results.qsize())])
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self._links.close()
+        self._transport.close()
+
+    def _run(self, order: PullOrder) -> None:
+        """Always reports, or vLLM would hold the request's blocks for good."""
+        owner_id = order.handoff.owner.id
+        result = PullResult(order.request_id, Fallback.PULL_FAILED)
+        try:
+            result = self._pull(order)
+        except PullError as error:
+            log.warning("a pull from %s failed: %s", owner_id, error)
+        except grpc.RpcError as error:
+            log.warning("%s did not confirm a pull: %s", owner_id, error.details())
+            result = PullResult(order.request_id, Fallback.NOT_CONFIRMED)
+        except Exception:
+            log.exception("a pull from %s failed", owner_id)
+        self._results.put(result)
+
+    def _pull(self, order: PullOrder) -> PullResult:
+        handoff, started = order.handoff, time.perf_counter()
+        endpoints = {(e.transport, e.rank): e for e in handoff.owner.data_endpoints}
+        with self._links.use(handoff, endpoints[self._transport_name, self._rank]) as peer:
+            peer.link.pull_blocks(handoff.id, handoff.secret, order.plan)
+            # vLLM caches the blocks as soon as this rank reports, so the owner's word comes first.
+            confirmation = ConfirmPullRequest(
+                handoff_id=handoff.id,
+                secret=handoff.secret,
+                claimant=order.claimant,
+                rank=self._rank,
+                num_ranks=self._num_ranks,
+            )
+            peer.owner.ConfirmPull(confirmation, timeout=_CONFIRM_TIMEOUT_S)
+        return PullResult(
+            order.request_id,
+            size_bytes=self._cache.size_bytes(order.plan.destination),
+            duration_ms=(time.perf_counter() - started) * 1000,
+        )

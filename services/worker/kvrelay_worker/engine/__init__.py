@@ -1,0 +1,1 @@
+"""The vLLM adapter. Nothing outside this package imports vLLM or torch."""

@@ -1,0 +1,195 @@
+"""KVRelayConnector: vLLM's hooks, passed on to `kvrelay_worker.connector`.
+
+vLLM makes one instance in the scheduler's process and one in each rank's.
+"""
+
+import contextlib
+import logging
+import secrets
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from vllm.config import VllmConfig
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from kvrelay.errors import SetupError
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Worker, WorkerStatus
+from kvrelay_worker import transports
+from kvrelay_worker.connector.agent import Agent
+from kvrelay_worker.connector.owner import Owner
+from kvrelay_worker.connector.ranks import DecodeRank, PrefillRank
+from kvrelay_worker.connector.settings import ConnectorSettings
+from kvrelay_worker.connector.steps import Orders, PullResult, RankInfo
+from kvrelay_worker.engine.caches import describe_cache, describe_layout
+from kvrelay_worker.engine.model import check_supported, model_identity
+from kvrelay_worker.engine.scheduler import DecodeHooks, Hooks, PrefillHooks
+
+_ROLES = {"kv_producer": ROLE_PREFILL, "kv_consumer": ROLE_DECODE}
+
+
+@dataclass
+class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    info: RankInfo
+
+
+@dataclass
+class _Step(base.KVConnectorMetadata):  # type: ignore[misc]
+    orders: Orders
+
+
+@dataclass
+class _Results(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
+    results: list[PullResult]
+
+    def aggregate(self, other: "_Results") -> "_Results":
+        return _Results(self.results + other.results)
+
+
+class KVRelayConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
+    def __init__(
+        self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _log_as_vllm_does()
+        transfer = vllm_config.kv_transfer_config
+        self._settings = msgspec.convert(transfer.kv_connector_extra_config, ConnectorSettings)
+        self._fleet_role = _ROLES[transfer.kv_role]
+        self._on_shutdown = contextlib.ExitStack()
+        self._results: list[PullResult] = []
+        with self._reporting_errors():
+            check_supported(vllm_config, kv_cache_config)
+
+    def shutdown(self) -> None:
+        self._on_shutdown.close()
+
+    @contextlib.contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except SetupError as error:
+            self._settings.error_file.write_text(str(error))
+            raise
+
+    # In each rank's process.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._kv_caches = kv_caches  # The transport holds only their addresses.
+        rank = get_tensor_model_parallel_rank()
+        with self._reporting_errors():
+            cache = describe_cache(kv_caches, self._kv_cache_config)
+            layout = describe_layout(cache, self._vllm_config, self._kv_cache_config)
+            name = transports.choose(self._settings.transport)
+            transport = transports.TRANSPORTS[name](self._settings.listen(rank))
+            self._rank = (
+                PrefillRank(transport, cache)
+                if self._fleet_role == ROLE_PREFILL
+                else DecodeRank(transport, name, cache, rank, layout.tensor_parallel_size)
+            )
+        self._on_shutdown.callback(self._rank.close)
+        self._rank_info = RankInfo(layout, name, self._rank.endpoint)
+
+    def get_handshake_metadata(self) -> _Handshake:
+        return _Handshake(self._rank_info)
+
+    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
+        self._rank.obey(self._get_connector_metadata().orders)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
+        progress = self._rank.progress()
+        self._results += progress.results
+        return base.KVConnectorTransferResults(
+            finished_sending=progress.unpinned_request_ids,
+            finished_recving={result.request_id for result in progress.results},
+            failed_recving={result.request_id for result in progress.results if result.failure},
+        )
+
+    def build_connector_worker_meta(self) -> _Results | None:
+        results, self._results = self._results, []
+        return _Results(results) if results else None
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once its whole pull has ended."""
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """Blocks are read where they lie, so nothing is saved."""
+
+    def wait_for_save(self) -> None:
+        """See `save_kv_layer`."""
+
+    # In the scheduler's process.
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, _Handshake]) -> None:
+        """The last hook of start-up: every rank has registered its cache."""
+        ranks = [metadata[rank].info for rank in sorted(metadata)]
+        with self._reporting_errors():
+            if any(rank.layout != ranks[0].layout for rank in ranks):
+                raise SetupError("the ranks' KV caches are laid out differently")
+            worker = Worker(
+                id=self._settings.worker_id,
+                incarnation=secrets.token_hex(8),
+                role=self._fleet_role,
+                identity=model_identity(self._vllm_config),
+                layout=ranks[0].layout,
+                transports=[ranks[0].transport],
+                data_endpoints=[rank.endpoint for rank in ranks if rank.endpoint],
+                hostname=socket.gethostname(),
+            )
+            agent = Agent(self._settings, worker, self._pool_status)
+        self._on_shutdown.callback(agent.stop)
+        self._hooks: Hooks = (
+            PrefillHooks(agent.side, worker, self._kv_cache_manager)
+            if isinstance(agent.side, Owner)
+            else DecodeHooks(agent.side.pulls, worker)
+        )
+
+    def _pool_status(self) -> WorkerStatus:
+        pool = self._kv_cache_manager.block_pool
+        # vLLM keeps one block as a placeholder, and never hands it out.
+        return WorkerStatus(
+            total_blocks=pool.num_gpu_blocks - 1, free_blocks=pool.get_num_free_blocks()
+        )
+
+    def on_new_request(self, request: Request) -> None:
+        self._hooks.arrived(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        num_tokens = self._hooks.tokens_to_load(request, num_computed_tokens)
+        return num_tokens, bool(num_tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        self._hooks.allocated(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> _Step:
+        return _Step(self._hooks.orders(scheduler_output))
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        meta = connector_output.kv_connector_worker_meta
+        self._hooks.reported(connector_output, meta.results if meta else [])
+
+    def request_finished(
+        self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        params = self._hooks.finished(request, (tuple(block_ids),))
+        return params is not None, params
+
+
+def _log_as_vllm_does() -> None:
+    """vLLM sets up logging in the processes that it starts, but only for its own loggers."""
+    for package in "kvrelay", "kvrelay_worker":
+        logger = logging.getLogger(package)
+        if not logger.hasHandlers():
+            logger.handlers = list(logging.getLogger("vllm").handlers)
+            logger.setLevel(logging.INFO)

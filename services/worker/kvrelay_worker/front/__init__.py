@@ -1,0 +1,1 @@
+"""The front end: the gRPC service that gateways and other workers call."""

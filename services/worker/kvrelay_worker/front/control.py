@@ -1,0 +1,66 @@
+"""The front end's end of the line to the connector in its engine."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from kvrelay import rpc
+from kvrelay.outbox import Outbox
+from kvrelay.tasks import until_first
+from kvrelay.v1 import control_pb2 as pb
+from kvrelay.v1.control_pb2_grpc import ControlServiceStub
+from kvrelay.v1.fleet_pb2 import Member
+
+_REPORT_INTERVAL_S = 0.25
+
+
+class Control:
+    def __init__(self, socket_path: Path) -> None:
+        # The whole worker, as the connector last described it.
+        self.member = Member()
+        self._socket_path = socket_path
+        self._outbox: Outbox[pb.FrontReport | str] = Outbox()
+        self._outcomes: dict[str, asyncio.Future[pb.PullOutcome]] = {}
+
+    async def attach(self, report: Callable[[], pb.FrontReport]) -> None:
+        """Keeps the worker in the fleet until cancelled. Ends if the engine does."""
+        async with rpc.channel(f"unix:{self._socket_path}") as channel:
+            call = ControlServiceStub(channel).Attach()
+            await until_first(self._report(report), self._write(call), self._read(call))
+
+    def release(self, ticket: str) -> None:
+        self._outbox.put(ticket)
+
+    @contextlib.contextmanager
+    def outcome(self, handoff_id: str) -> Iterator[asyncio.Future[pb.PullOutcome]]:
+        self._outcomes[handoff_id] = asyncio.get_running_loop().create_future()
+        try:
+            yield self._outcomes[handoff_id]
+        finally:
+            del self._outcomes[handoff_id]
+
+    async def _report(self, report: Callable[[], pb.FrontReport]) -> None:
+        while True:
+            self._outbox.put(report())
+            await asyncio.sleep(_REPORT_INTERVAL_S)
+
+    async def _write(self, call: Any) -> None:
+        while True:
+            request = pb.AttachRequest()
+            for item in await self._outbox.take():
+                if isinstance(item, str):
+                    request.release_tickets.append(item)
+                else:
+                    request.report.CopyFrom(item)
+            await call.write(request)
+
+    async def _read(self, call: Any) -> None:
+        async for response in call:
+            if response.HasField("member"):
+                self.member = response.member
+            for outcome in response.outcomes:
+                waiter = self._outcomes.get(outcome.handoff_id)
+                if waiter and not waiter.done():
+                    waiter.set_result(outcome)

@@ -1,0 +1,77 @@
+"""WorkerService on a decode worker."""
+
+from collections.abc import AsyncIterator
+
+import grpc
+
+from kvrelay import rpc
+from kvrelay.outbox import Outbox
+from kvrelay.reasons import Fallback
+from kvrelay.routes import HANDOFF_HEADER
+from kvrelay.tasks import Tasks, until_first
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
+from kvrelay_worker.front.dispatch import ROUTE, Route
+from kvrelay_worker.front.exchange import AsgiApp, Exchange
+from kvrelay_worker.front.tally import Tally
+
+_REASONS = {reason.value: reason for reason in Fallback}
+
+
+class DecodeService(WorkerServiceServicer):
+    def __init__(self, app: AsgiApp, tally: Tally) -> None:
+        self._app = app
+        self._tally = tally
+        self._tasks = Tasks()
+
+    async def Relay(  # type: ignore[override]
+        self, requests: AsyncIterator[pb.RelayRequest], context: rpc.Context
+    ) -> None:
+        outbox: Outbox[pb.Event] = Outbox(lambda event: len(event.body))
+        exchanges: dict[int, Exchange] = {}
+
+        async def read() -> None:
+            async for request in requests:
+                for command in request.commands:
+                    self._obey(command, exchanges, outbox)
+
+        async def write() -> None:
+            while True:
+                await context.write(pb.RelayResponse(events=await outbox.take()))
+
+        try:
+            await until_first(read(), write())
+        finally:
+            for exchange in exchanges.values():
+                exchange.cancel()
+
+    async def Prefill(  # type: ignore[override]
+        self, request: pb.PrefillRequest, context: rpc.Context
+    ) -> None:
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a decode worker")
+
+    def _obey(
+        self, command: pb.Command, exchanges: dict[int, Exchange], outbox: Outbox[pb.Event]
+    ) -> None:
+        exchange_id = command.exchange_id
+        exchange = exchanges.get(exchange_id)
+        if exchange is None:
+            if command.HasField("start"):
+                exchange = exchanges[exchange_id] = Exchange(exchange_id, command.start, outbox.put)
+                task = self._tasks.spawn(self._serve(exchange, command.start))
+                task.add_done_callback(lambda _: exchanges.pop(exchange_id))
+        elif command.cancel:
+            exchange.cancel()
+        else:
+            exchange.credit(command.credit_bytes)
+
+    async def _serve(self, exchange: Exchange, start: pb.Start) -> None:
+        route = Route(
+            peers=start.prefill_peers,
+            no_peer_reason=_REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER),
+            always_hand_off=pb.Header(name=HANDOFF_HEADER, value=b"always") in start.headers,
+            on_prefilled=exchange.prefilled,
+        )
+        ROUTE.set(route)
+        with self._tally.running():
+            await exchange.run(self._app)

@@ -1,0 +1,126 @@
+"""One prompt's way through a decode worker: a handoff from one peer after another, or else here."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from kvrelay.reasons import Fallback, LocalPrefill
+from kvrelay.v1.worker_pb2 import PrefillPeer
+from kvrelay_worker.connector.handles import decode_params
+from kvrelay_worker.front.control import Control
+from kvrelay_worker.front.policy import PrefixGuess, Prompt, local_reason
+from kvrelay_worker.front.prefiller import Prefiller, PrefillError
+from kvrelay_worker.front.tally import Tally
+
+log = logging.getLogger(__name__)
+
+Output = TypeVar("Output")
+
+# The connector sends an outcome before the engine's first output, so this wait is rarely one.
+_OUTCOME_TIMEOUT_S = 30.0
+
+
+@dataclass(frozen=True)
+class Route:
+    """What the gateway said about the HTTP request that is being served."""
+
+    peers: Sequence[PrefillPeer]
+    no_peer_reason: Fallback
+    always_hand_off: bool
+    on_prefilled: Callable[[], None]
+
+
+# vLLM's OpenAI layer lies between the relay, which sets this, and `Dispatcher.generate`.
+ROUTE: ContextVar[Route] = ContextVar("route")
+
+
+class Generation(Protocol[Output]):
+    """One call of the engine's `generate`, which can be made again."""
+
+    def start(self, transfer_params: dict[str, Any] | None) -> AsyncGenerator[Output, None]: ...
+
+    def is_error(self, output: Output) -> bool: ...
+
+    def set_cached_tokens(self, output: Output, cached_tokens: int) -> None: ...
+
+
+class _LoadFailed(Exception):
+    """The engine gave up on a handoff before any token. The connector has counted it."""
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        prefiller: Prefiller,
+        control: Control,
+        tally: Tally,
+        guess: PrefixGuess,
+        min_remote_tokens: int,
+    ) -> None:
+        self._prefiller = prefiller
+        self._control = control
+        self._tally = tally
+        self._guess = guess
+        self._min_remote_tokens = min_remote_tokens
+
+    async def generate(
+        self, prompt: Prompt, generation: Generation[Output]
+    ) -> AsyncGenerator[Output, None]:
+        route = ROUTE.get()
+        threshold = 0 if route.always_hand_off else self._min_remote_tokens
+        reason: Fallback | LocalPrefill | None = local_reason(prompt, self._guess, threshold)
+        if reason is None and not route.peers:
+            reason = route.no_peer_reason
+        for peer in route.peers if reason is None else ():
+            try:
+                async with aclosing(self._hand_off(route, peer, prompt, generation)) as outputs:
+                    async for output in outputs:
+                        yield output
+                return
+            except PrefillError as error:
+                if error.reason is Fallback.PREFILL_REFUSED:
+                    reason = error.reason
+                    break
+                log.warning("%s did not prefill a prompt: %s", peer.id, error)
+                self._tally.count(error.reason)
+            except _LoadFailed:
+                continue
+        route.on_prefilled()
+        async with aclosing(generation.start(None)) as outputs:
+            # Counted once the engine has taken the request: a client's error is no fallback.
+            first = await anext(outputs)
+            if reason:
+                self._tally.count(reason)
+            if not prompt.must_prefill_locally:
+                self._guess.remember(prompt)
+            yield first
+            async for output in outputs:
+                yield output
+
+    async def _hand_off(
+        self, route: Route, peer: PrefillPeer, prompt: Prompt, generation: Generation[Output]
+    ) -> AsyncGenerator[Output, None]:
+        """Raises PrefillError or _LoadFailed only before its first output."""
+        async with self._prefiller.prefill(peer, prompt) as prefilled:
+            route.on_prefilled()
+            handoff = prefilled.response.handoff
+            with self._control.outcome(handoff.id) as ended:
+                # An unstreamed request's first output is its last, which is too late to let go.
+                ended.add_done_callback(lambda _: prefilled.release())
+                async with aclosing(generation.start(decode_params(handoff))) as outputs:
+                    output = await anext(outputs)
+                    outcome = await asyncio.wait_for(ended, _OUTCOME_TIMEOUT_S)
+                    if outcome.failure and generation.is_error(output):
+                        raise _LoadFailed
+                    self._guess.remember(prompt)
+                    # vLLM takes pulled tokens for cache hits, and clients are billed by those.
+                    cached_tokens = max(outcome.cached_tokens, prefilled.response.cached_tokens)
+                    generation.set_cached_tokens(output, cached_tokens)
+                    yield output
+                    async for output in outputs:
+                        generation.set_cached_tokens(output, cached_tokens)
+                        yield output

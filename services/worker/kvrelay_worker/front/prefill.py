@@ -1,0 +1,72 @@
+"""WorkerService on a prefill worker."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from kvrelay import rpc
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
+from kvrelay_worker.connector.handles import prefill_params, read_handle
+from kvrelay_worker.front.control import Control
+from kvrelay_worker.front.policy import Prompt
+from kvrelay_worker.front.tally import Tally
+
+
+@dataclass(frozen=True)
+class Computed:
+    transfer_params: dict[str, Any] | None
+    cached_tokens: int
+
+
+class EngineRefusal(Exception):
+    def __init__(self, http_status: int, message: str) -> None:
+        super().__init__(message)
+        self.http_status = http_status
+
+
+# Computes a prompt under these transfer parameters. Raises EngineRefusal.
+Compute = Callable[[Prompt, dict[str, Any]], Awaitable[Computed]]
+
+
+def _code(http_status: int) -> grpc.StatusCode:
+    if http_status in (429, 503):
+        return grpc.StatusCode.UNAVAILABLE
+    return grpc.StatusCode.INVALID_ARGUMENT if http_status < 500 else grpc.StatusCode.INTERNAL
+
+
+class PrefillService(WorkerServiceServicer):
+    def __init__(self, compute: Compute, control: Control, tally: Tally) -> None:
+        self._compute = compute
+        self._control = control
+        self._tally = tally
+
+    async def Prefill(  # type: ignore[override]
+        self, request: pb.PrefillRequest, context: rpc.Context
+    ) -> None:
+        # The registry can tell others of this worker before the connector has told its front end.
+        if self._control.member.worker.incarnation not in ("", request.incarnation):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has restarted")
+        prompt = Prompt(list(request.token_ids), request.cache_salt, request.priority)
+        ticket = secrets.token_hex(16)
+        try:
+            with self._tally.running():
+                computed = await self._compute(prompt, prefill_params(ticket))
+            handle = read_handle(computed.transfer_params)
+            if handle is None:
+                raise EngineRefusal(500, "the engine pinned nothing")
+            await context.write(
+                pb.PrefillResponse(handoff=handle.carried, cached_tokens=computed.cached_tokens)
+            )
+            await asyncio.Future()  # The call holds the pin until its caller ends it.
+        except EngineRefusal as refusal:
+            await context.abort(_code(refusal.http_status), str(refusal))
+        finally:
+            self._control.release(ticket)
+
+    async def Relay(self, requests: object, context: rpc.Context) -> None:  # type: ignore[override]
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a prefill worker")

@@ -1,0 +1,91 @@
+"""A decode worker's calls to prefill workers."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+import grpc
+
+from kvrelay import rpc
+from kvrelay.reasons import Fallback
+from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillRequest, PrefillResponse
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+from kvrelay_worker.front.policy import Prompt
+
+_IDLE_CHANNEL_S = 60.0
+_FAILURES = {
+    grpc.StatusCode.UNAVAILABLE: Fallback.PREFILL_UNREACHABLE,
+    grpc.StatusCode.CANCELLED: Fallback.PREFILL_UNREACHABLE,
+    grpc.StatusCode.INVALID_ARGUMENT: Fallback.PREFILL_REFUSED,
+}
+
+
+class PrefillError(Exception):
+    def __init__(self, reason: Fallback, details: str | None) -> None:
+        super().__init__(details)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    response: PrefillResponse
+    release: Callable[[], object]
+
+
+@dataclass
+class _Channel:
+    channel: grpc.aio.Channel
+    users: int = 0
+    used_at: float = 0
+
+
+class Prefiller:
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._channels: dict[str, _Channel] = {}
+
+    @contextlib.asynccontextmanager
+    async def prefill(self, peer: PrefillPeer, prompt: Prompt) -> AsyncIterator[Prefilled]:
+        """Every way out of this context releases the handoff. Raises PrefillError."""
+        request = PrefillRequest(
+            incarnation=peer.incarnation,
+            token_ids=prompt.token_ids,
+            cache_salt=prompt.cache_salt,
+            priority=prompt.priority,
+        )
+        if peer.incarnation not in self._channels:
+            self._channels[peer.incarnation] = _Channel(rpc.channel(peer.endpoint))
+        kept = self._channels[peer.incarnation]
+        call = WorkerServiceStub(kept.channel).Prefill(request)
+        kept.users += 1
+        try:
+            yield Prefilled(await self._response(call), call.cancel)
+        finally:
+            call.cancel()
+            kept.users -= 1
+            kept.used_at = time.monotonic()
+
+    async def close_idle_channels(self) -> None:
+        while True:
+            await asyncio.sleep(_IDLE_CHANNEL_S / 4)
+            for incarnation, kept in list(self._channels.items()):
+                if not kept.users and time.monotonic() - kept.used_at > _IDLE_CHANNEL_S:
+                    await self._channels.pop(incarnation).channel.close()
+
+    async def _response(
+        self, call: "grpc.aio.UnaryStreamCall[PrefillRequest, PrefillResponse]"
+    ) -> PrefillResponse:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                response = await call.read()
+        except TimeoutError:
+            details = f"no answer in {self._timeout_s:g} s"
+            raise PrefillError(Fallback.PREFILL_TIMEOUT, details) from None
+        except grpc.aio.AioRpcError as error:
+            reason = _FAILURES.get(error.code(), Fallback.PREFILL_FAILED)
+            raise PrefillError(reason, error.details()) from None
+        if not isinstance(response, PrefillResponse):
+            raise PrefillError(Fallback.PREFILL_FAILED, "the call ended without a handoff")
+        return response

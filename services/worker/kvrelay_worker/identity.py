@@ -1,0 +1,65 @@
+"""Digests of all that KV depends on, so that it is never used for anything else."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvrelay.v1.fleet_pb2 import ModelIdentity
+
+# As vLLM loads them: the first kind that a model has.
+_WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
+# These say where a configuration came from, and change nothing that is computed.
+_PROVENANCE_KEYS = {"_name_or_path", "_commit_hash", "transformers_version"}
+
+
+def handoff_digest(
+    model: ModelIdentity, token_ids: Sequence[int], cache_salt: str, adapter: str
+) -> bytes:
+    digest = hashlib.sha256()
+    for part in (
+        model.SerializeToString(deterministic=True),
+        cache_salt.encode(errors="surrogatepass"),
+        adapter.encode(),
+        np.asarray(token_ids, "<u4").tobytes(),
+    ):
+        digest.update(len(part).to_bytes(8, "little") + part)
+    return digest.digest()
+
+
+def config_digest(config: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(_canonical(config), sort_keys=True).encode()).hexdigest()
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(k): _canonical(v) for k, v in value.items() if k not in _PROVENANCE_KEYS}
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def weights_digest(model_path: Path) -> str | None:
+    """Equal for equal weight files, wherever they lie. None if there are none."""
+    candidates = ([model_path],) if model_path.is_file() else map(model_path.glob, _WEIGHT_PATTERNS)
+    files = next(filter(None, map(sorted, candidates)), None)
+    if not files:
+        return None
+    with ThreadPoolExecutor() as pool:
+        return hashlib.sha256("".join(pool.map(_file_digest, files)).encode()).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    # Hugging Face's cache names a large file by its SHA-256, which saves reading it.
+    blob = path.resolve()
+    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+        return blob.name
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,73 @@
+"""Which blocks a prefill rank may serve, and to whom."""
+
+import contextlib
+import hmac
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from kvrelay_worker.cache import Blocks
+
+
+class Refused(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Grant:
+    handoff_id: str
+    secret: bytes = field(repr=False)
+    blocks: Blocks
+
+    def covers(self, secret: bytes, blocks: Blocks) -> bool:
+        return (
+            hmac.compare_digest(self.secret, secret)
+            and len(blocks) == len(self.blocks)
+            # Without repeats, a read is never larger than the handoff.
+            and all(len(set(wanted)) == len(wanted) for wanted in blocks)
+            and all(
+                set(wanted) <= set(own) for wanted, own in zip(blocks, self.blocks, strict=True)
+            )
+        )
+
+
+class Grants:
+    """Safe from any thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._grants: dict[str, Grant] = {}
+        self._reads: dict[str, list[Callable[[], None]]] = {}
+
+    def grant(self, grant: Grant) -> None:
+        with self._lock:
+            self._grants[grant.handoff_id] = grant
+
+    def revoke(self, handoff_id: str) -> None:
+        """Refuses new reads, and interrupts those in flight. Safe to call twice."""
+        with self._lock:
+            self._grants.pop(handoff_id, None)
+            for interrupt in self._reads.get(handoff_id, ()):
+                interrupt()
+
+    def is_being_read(self, handoff_id: str) -> bool:
+        with self._lock:
+            return handoff_id in self._reads
+
+    @contextlib.contextmanager
+    def reading(
+        self, handoff_id: str, secret: bytes, blocks: Blocks, interrupt: Callable[[], None]
+    ) -> Iterator[None]:
+        """Keeps the blocks from being freed during a read. Raises Refused."""
+        with self._lock:
+            grant = self._grants.get(handoff_id)
+            if grant is None or not grant.covers(secret, blocks):
+                raise Refused
+            self._reads.setdefault(handoff_id, []).append(interrupt)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._reads[handoff_id].remove(interrupt)
+                if not self._reads[handoff_id]:
+                    del self._reads[handoff_id]

@@ -1,0 +1,76 @@
+"""Scatter and gather on a socket, straight from an array of spans.
+
+Python's own `sendmsg` wants an object for each piece. Here the kernel gets the array itself, a
+thousand pieces a call, with the GIL released.
+"""
+
+import ctypes
+import errno
+import os
+import socket
+import struct
+from typing import Any
+
+import numpy as np
+
+from kvrelay_worker.cache import Spans
+
+_IOV_MAX = os.sysconf("SC_IOV_MAX")
+
+
+class _MessageHeader(ctypes.Structure):
+    """Linux's `struct msghdr`."""
+
+    _fields_ = (
+        ("name", ctypes.c_void_p),
+        ("name_length", ctypes.c_uint32),
+        ("iov", ctypes.c_void_p),
+        ("iov_length", ctypes.c_size_t),
+        ("control", ctypes.c_void_p),
+        ("control_length", ctypes.c_size_t),
+        ("flags", ctypes.c_int),
+    )
+
+
+_libc = ctypes.CDLL(None, use_errno=True)
+for _function in _libc.sendmsg, _libc.recvmsg:
+    _function.argtypes = (ctypes.c_int, ctypes.POINTER(_MessageHeader), ctypes.c_int)
+    _function.restype = ctypes.c_ssize_t
+
+
+def set_timeouts(connection: socket.socket, *, send_s: float, receive_s: float) -> None:
+    """Bounds each wait in the kernel, since Python's timeouts do not reach C. 0 is no bound."""
+    connection.settimeout(None)
+    for option, seconds in (socket.SO_SNDTIMEO, send_s), (socket.SO_RCVTIMEO, receive_s):
+        timeval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
+        connection.setsockopt(socket.SOL_SOCKET, option, timeval)
+
+
+def send_spans(connection: socket.socket, spans: Spans) -> None:
+    _move(_libc.sendmsg, connection, spans, socket.MSG_NOSIGNAL)
+
+
+def receive_spans(connection: socket.socket, spans: Spans) -> None:
+    _move(_libc.recvmsg, connection, spans, socket.MSG_WAITALL)
+
+
+def _move(call: Any, connection: socket.socket, spans: Spans, flags: int) -> None:
+    spans = np.array(spans, np.int64, order="C")  # A copy: a short transfer trims one row.
+    ends = np.cumsum(spans[:, 1])
+    row, moved = 0, 0
+    while row < len(spans):
+        rows = spans[row : row + _IOV_MAX]
+        header = _MessageHeader(iov=rows.ctypes.data, iov_length=len(rows))
+        count = call(connection.fileno(), header, flags)
+        if count == 0:
+            raise ConnectionError("the peer closed the connection")
+        if count < 0:
+            number = ctypes.get_errno()
+            if number == errno.EINTR:
+                continue
+            raise OSError(number, os.strerror(number))
+        moved += count
+        row = int(np.searchsorted(ends, moved, side="right"))
+        if row < len(spans):
+            left = ends[row] - moved
+            spans[row] = spans[row, 0] + spans[row, 1] - left, left
