@@ -85,7 +85,9 @@ def _message_json(message: pb.ChatMessage) -> Json:
 
 def _tool_json(tool: pb.Tool) -> Json:
     parameters = tool.parameters_json and _object(tool.parameters_json, "parameters_json")
-    function = {"name": tool.name} | _present(description=tool.description, parameters=parameters)
+    function = {"name": tool.name} | _present(
+        description=tool.description, parameters=parameters, strict=tool.strict
+    )
     return {"type": "function", "function": function}
 
 

@@ -41,6 +41,19 @@ class _Channel:
     used_at: float = 0
 
 
+def _request(peer: PrefillPeer, prompt: Prompt) -> PrefillRequest:
+    try:
+        return PrefillRequest(
+            incarnation=peer.incarnation,
+            token_ids=prompt.token_ids,
+            cache_salt=prompt.cache_salt,
+            priority=prompt.priority,
+        )
+    except (TypeError, ValueError) as error:
+        # A value that no field can hold. The local engine says best what is wrong with it.
+        raise PrefillError(Fallback.PREFILL_REFUSED, str(error)) from None
+
+
 class Prefiller:
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
@@ -49,12 +62,7 @@ class Prefiller:
     @contextlib.asynccontextmanager
     async def prefill(self, peer: PrefillPeer, prompt: Prompt) -> AsyncIterator[Prefilled]:
         """Every way out of this context releases the handoff. Raises PrefillError."""
-        request = PrefillRequest(
-            incarnation=peer.incarnation,
-            token_ids=prompt.token_ids,
-            cache_salt=prompt.cache_salt,
-            priority=prompt.priority,
-        )
+        request = _request(peer, prompt)
         if peer.incarnation not in self._channels:
             self._channels[peer.incarnation] = _Channel(rpc.channel(peer.endpoint))
         kept = self._channels[peer.incarnation]

@@ -1,0 +1,18 @@
+import contextlib
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.redis_server import RedisServer  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    with contextlib.closing(RedisServer(tmp_path_factory.mktemp("redis"))) as server:
+        yield server
+
+
+def pytest_collection_modifyitems(items):
+    """The quick tests go first, so that a plain mistake shows in seconds."""
+    items.sort(key=lambda item: item.path.parent.name != "fast")

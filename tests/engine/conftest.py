@@ -1,0 +1,48 @@
+"""One fleet and one plain server of a real model, shared by most engine tests."""
+
+import contextlib
+import uuid
+
+import pytest
+
+from tests.support.fleet import Fleet, PlainServer
+from tests.support.models import SMOL, save_random_llama
+from tests.support.redis_server import RedisServer
+
+
+@pytest.fixture(scope="session")
+def _starting_plain(tmp_path_factory):
+    with contextlib.closing(PlainServer(SMOL, tmp_path_factory.mktemp("plain"))) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def plain(_starting_plain):
+    return _starting_plain.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def fleet(tmp_path_factory, _starting_plain):
+    folder = tmp_path_factory.mktemp("fleet")
+    with (
+        contextlib.closing(RedisServer(folder)) as redis,
+        contextlib.closing(Fleet(folder, redis.url)) as fleet,
+    ):
+        fleet.redis = redis
+        fleet.meddler = fleet.add_meddled_prefill_worker(
+            "prefill-1", SMOL, ["--pin-lease-seconds", 4]
+        )
+        fleet.add_worker("decode-1", SMOL)
+        fleet.wait_for("prefill-1", "decode-1")
+        yield fleet
+
+
+@pytest.fixture(scope="session")
+def random_llama(tmp_path_factory):
+    return save_random_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def salt():
+    """Makes every cache cold for one test, whatever ran before it."""
+    return uuid.uuid4().hex

@@ -1,0 +1,93 @@
+"""`kvrelay up`, as a user runs it."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+
+from kvrelay import Client
+from tests.support.answers import assert_same, text_of
+from tests.support.fleet import VLLM_FLAGS, Gateway
+from tests.support.models import story
+from tests.support.processes import KVRELAY, Process, eventually, free_port, is_running, run_kvrelay
+
+
+@contextlib.contextmanager
+def up(folder, *arguments):
+    gateway = Gateway(free_port())
+    command = [*KVRELAY, "up", "--port", gateway.port, *arguments]
+    with contextlib.closing(Process(command, folder / "up.log")) as process:
+        yield process, gateway
+
+
+def test_up_serves_survives_its_prefill_worker_and_leaves_nothing_behind(tmp_path, plain, salt):
+    with up(tmp_path, "--", *VLLM_FLAGS) as (process, gateway):
+        process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
+        output, descendants = process.log(), process.descendants()
+        workers = {worker["role"]: worker for worker in gateway.workers().values()}
+        prefill, decode = workers["prefill"], workers["decode"]
+
+        assert f"{decode['id']}: importing vLLM" in output
+        assert "Answer:  The capital of France is Paris." in output
+        assert f"{decode['id']}, which pulled the KV cache from {prefill['id']}" in output
+        assert re.search(r"Handoff: 2 blocks, 2,949,120 bytes in [\d.]+ ms", output)
+        assert prefill["pid"] != decode["pid"]
+        assert len(prefill["data_endpoints"]) == 1
+        assert prefill["id"] in run_kvrelay("status", "--port", gateway.port).stdout
+        listening = [c for p in descendants for c in p.net_connections() if c.status == "LISTEN"]
+        assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
+
+        grpc_address = re.search(r"gRPC at (\S+)", output)[1]
+        with gateway.counting(short_prompt=1), Client(grpc_address) as client:
+            assert client.generate("Hello there", max_tokens=2).usage.completion_tokens == 2
+        with gateway.counting(pulls=1, pulled_blocks=5, cached_prompt=1):
+            for num_tokens in 140, 150:
+                answer = gateway.complete(story(num_tokens), cache_salt=salt)
+                assert_same(answer, plain.complete(story(num_tokens), cache_salt=salt))
+
+        os.kill(prefill["pid"], signal.SIGKILL)
+        answer = gateway.complete(story(140, 1), cache_salt=salt)
+        assert_same(answer, plain.complete(story(140, 1), cache_salt=salt))
+        reasons = eventually(lambda: gateway.workers()[decode["id"]]["fallbacks"])
+        assert reasons in ({"prefill_unreachable": 1}, {"no_prefill_worker": 1})
+        eventually(lambda: list(gateway.workers()) == [decode["id"]], 30)
+        with gateway.counting(no_prefill_worker=1):
+            answer = gateway.complete(story(140, 2), cache_salt=salt)
+        assert_same(answer, plain.complete(story(140, 2), cache_salt=salt))
+        assert f"Going on without {prefill['id']}" in process.log()
+
+        process.signal(signal.SIGINT)
+        assert process.popen.wait(60) == 0
+        assert list(filter(is_running, descendants)) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+def test_up_that_is_stopped_while_it_loads_leaves_nothing_behind(tmp_path, number):
+    with up(tmp_path) as (process, gateway):
+        process.wait_until(lambda: gateway.answers("/health"))
+        descendants = process.descendants()
+        assert len(descendants) >= 4
+        process.signal(number)
+        process.popen.wait(60)
+        eventually(lambda: not any(map(is_running, descendants)), 30)
+
+
+def test_unknown_model_gives_one_line(tmp_path):
+    result = run_kvrelay("up", tmp_path / "no-such-model", "--port", 0, timeout_s=300)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert line.startswith(f"kvrelay: error: cannot load {tmp_path / 'no-such-model'}: ")
+
+
+@pytest.mark.slow
+def test_up_with_no_arguments_prints_a_curl_line_that_works(tmp_path):
+    with up(tmp_path) as (process, gateway):
+        process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
+        curl = re.search(r"curl .*", process.log())[0]
+        answer = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
+        assert "Paris" in text_of(json.loads(answer))
+        assert gateway.counters()["pulls"] == 1

@@ -1,0 +1,60 @@
+import hashlib
+
+import pytest
+
+from kvrelay.pairing import mismatch
+from kvrelay.v1.fleet_pb2 import Layout, ModelIdentity, Worker
+from kvrelay_worker.identity import config_digest, handoff_digest, weights_digest
+
+
+def test_handoff_digest_changes_with_all_that_kv_depends_on():
+    model = ModelIdentity(weights="w", config="c")
+    cases = [
+        (model, [1, 2], "", ""),
+        (model, [2, 1], "", ""),
+        (model, [1, 2, 0], "", ""),
+        (model, [1, 2], "a", ""),
+        (model, [1, 2], "", "a"),
+        (ModelIdentity(weights="other", config="c"), [1, 2], "", ""),
+        (ModelIdentity(weights="w", config="other"), [1, 2], "", ""),
+    ]
+    assert len({handoff_digest(*case) for case in cases}) == len(cases)
+    assert handoff_digest(*cases[0]) == handoff_digest(model, (1, 2), "", "")
+
+
+def test_config_digest_ignores_where_the_model_came_from():
+    config = {"rope": {"theta": 1e4}, "text": {"_name_or_path": "a"}, "id2label": {0: "x"}}
+    moved = config | {"text": {"_name_or_path": "b"}, "transformers_version": "5"}
+    assert config_digest(config) == config_digest(moved)
+    assert config_digest(config) != config_digest(config | {"rope": {"theta": 1e5}})
+
+
+def test_weights_digest_follows_content_and_not_place(tmp_path):
+    weights = bytes(100_000)
+    for name in "copy", "tuned", "hub", "blobs", "empty":
+        (tmp_path / name).mkdir()
+    (tmp_path / "copy/model.safetensors").write_bytes(weights)
+    (tmp_path / "copy/training_args.bin").write_bytes(b"not weights")
+    (tmp_path / "tuned/model.safetensors").write_bytes(weights[:777] + b"\1" + weights[778:])
+    blob = tmp_path / "blobs" / hashlib.sha256(weights).hexdigest()
+    blob.write_bytes(weights)
+    (tmp_path / "hub/model.safetensors").symlink_to(blob)
+    assert weights_digest(tmp_path / "copy") == weights_digest(tmp_path / "hub")
+    assert weights_digest(tmp_path / "copy") != weights_digest(tmp_path / "tuned")
+    assert weights_digest(tmp_path / "empty") is None
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"id": "another", "models": ["another name"], "transports": ["other", "tcp"]}, None),
+        ({"identity": ModelIdentity(weights="tuned")}, "identity.weights"),
+        ({"identity": ModelIdentity(dtype="bfloat16")}, "identity.dtype"),
+        ({"layout": Layout(block_size=32)}, "layout.block_size"),
+        ({"layout": Layout(tensor_parallel_size=2)}, "layout.tensor_parallel_size"),
+        ({"transports": ["other"]}, "transports"),
+    ],
+)
+def test_mismatch_names_the_field(fields, expected):
+    prefill = Worker(**{"transports": ["tcp"]} | fields)
+    assert mismatch(prefill, Worker(transports=["tcp"])) == expected

@@ -1,0 +1,115 @@
+import itertools
+from unittest.mock import Mock
+
+import pytest
+
+from kvrelay_worker.connector.pins import Pins, State
+from kvrelay_worker.connector.steps import Orders, Revocation
+
+BLOCKS = ((4, 5, 6),)
+LEASE_S = 30
+
+
+class Table:
+    def __init__(self):
+        self.now = 0
+        self.listener = Mock()
+        self.pins = Pins(LEASE_S, lambda: self.now, self.listener)
+        self.pins.expect("r", "ticket", b"digest", 10)
+
+    def pin(self):
+        self.held = self.pins.finish("r", BLOCKS)
+        return self
+
+    def confirm(self, rank=0, num_ranks=1, claimant="d", secret=None):
+        secret = secret or self.held.secret
+        return self.pins.confirm(self.held.handoff_id, secret, claimant, rank, num_ranks)
+
+    def renew(self):
+        return self.pins.renew(self.held.handoff_id, self.held.secret)
+
+    def release(self):
+        self.pins.release(self.held.handoff_id, self.held.secret)
+
+    def release_ticket(self):
+        self.pins.release_tickets({"ticket"})
+
+    def wait(self, seconds=LEASE_S):
+        self.now += seconds
+        self.pins.expire()
+
+
+ENDINGS = {
+    Table.confirm: State.CONFIRMED,
+    Table.release: State.RELEASED,
+    Table.release_ticket: State.RELEASED,
+    Table.wait: State.EXPIRED,
+}
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(ENDINGS, ENDINGS)))
+def test_first_ending_unpins_once_and_no_pull_is_confirmed_after_it(first, second):
+    table = Table().pin()
+    first(table)
+    second(table)
+    assert table.held.state is ENDINGS[first]
+    assert not table.confirm()
+    assert not table.renew()
+    assert table.pins.take_orders().revocations == [Revocation(table.held.handoff_id, "r")]
+    table.listener.unpinned.assert_called_once_with(table.held)
+    assert table.pins.pinned_blocks() == 3
+    table.pins.freed("r")
+    assert table.pins.pinned_blocks() == 0
+    assert not table.confirm()
+    assert table.pins.take_orders() == Orders()
+
+
+def test_blocks_stay_pinned_until_every_rank_of_one_claimant_confirms():
+    table = Table().pin()
+    for rank, claimant in (0, "d"), (0, "d"), (1, "another"):
+        assert table.confirm(rank, 2, claimant)
+    assert table.held.state is State.PINNED
+    assert table.confirm(1, 2)
+    assert table.held.state is State.CONFIRMED
+
+
+def test_renewal_extends_the_pin_by_one_lease():
+    table = Table().pin()
+    table.wait(LEASE_S - 1)
+    assert table.renew()
+    table.wait(LEASE_S - 1)
+    assert table.held.state is State.PINNED
+    table.wait(1)
+    assert table.held.state is State.EXPIRED
+
+
+def test_lease_starts_at_the_pin_however_long_prefill_takes():
+    table = Table()
+    table.wait(10 * LEASE_S)
+    table.pin().wait(LEASE_S - 1)
+    assert table.confirm()
+
+
+def test_wrong_secret_changes_nothing():
+    table = Table().pin()
+    assert not table.confirm(secret=b"guess")
+    assert not table.pins.renew(table.held.handoff_id, b"guess")
+    table.pins.release(table.held.handoff_id, b"guess")
+    assert table.held.state is State.PINNED
+
+
+@pytest.mark.parametrize("released_first", [True, False], ids=["cancelled", "aborted"])
+def test_request_that_ends_early_pins_nothing_and_loses_its_grant(released_first):
+    table = Table()
+    table.pins.grant_early("r", BLOCKS)
+    (grant,) = table.pins.take_orders().grants
+    if released_first:
+        table.release_ticket()
+    assert table.pins.finish("r", BLOCKS if released_first else None) is None
+    assert table.pins.take_orders().revocations == [Revocation(grant.handoff_id, None)]
+    assert table.pins.pinned_blocks() == 0
+    table.listener.pinned.assert_not_called()
+
+
+def test_ordinary_request_pins_nothing():
+    assert Table().pins.finish("another", BLOCKS) is None

@@ -1,0 +1,260 @@
+"""The registry's contract, over real gRPC, on the embedded store and on a real Redis."""
+
+import asyncio
+import contextlib
+
+import grpc
+import pytest
+
+from kvrelay import rpc
+from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.errors import SetupError
+from kvrelay.v1 import fleet_pb2 as fleet
+from kvrelay.v1 import registry_pb2 as pb
+from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
+from kvrelay_registry.redis_store import RedisStore
+from kvrelay_registry.server import open_registry
+from tests.support.grpc_checks import assert_healthy_and_reflective, refused
+from tests.support.processes import free_port
+from tests.support.redis_server import RedisServer
+
+Code = grpc.StatusCode
+SHORT_LEASE_S = 0.6
+
+
+@contextlib.asynccontextmanager
+async def replica(redis_url, lease_s=30):
+    async with open_registry(Address(LOOPBACK, 0), redis_url, lease_s) as registry:
+        running = asyncio.create_task(registry.run())
+        async with rpc.channel(str(registry.address)) as channel:
+            stub = RegistryServiceStub(channel)
+            stub.address = str(registry.address)
+            try:
+                yield stub
+            finally:
+                running.cancel()
+                await asyncio.wait([running])
+
+
+@pytest.fixture(params=["embedded", "redis"])
+def store_url(request):
+    if request.param == "redis":
+        server = request.getfixturevalue("redis_server")
+        server.client.flushall()
+        return server.url
+    return None
+
+
+@pytest.fixture
+async def registry(store_url):
+    async with replica(store_url) as stub:
+        yield stub
+
+
+def join(registry, worker_id="p", incarnation="1"):
+    worker = fleet.Worker(id=worker_id, incarnation=incarnation, role=fleet.ROLE_PREFILL)
+    return registry.Join(pb.JoinRequest(worker=worker))
+
+
+def heartbeat(registry, worker_id="p", incarnation="1", **status):
+    status = fleet.WorkerStatus(**status)
+    request = pb.HeartbeatRequest(worker_id=worker_id, incarnation=incarnation, status=status)
+    return registry.Heartbeat(request)
+
+
+def leave(registry, worker_id="p", incarnation="1"):
+    return registry.Leave(pb.LeaveRequest(worker_id=worker_id, incarnation=incarnation))
+
+
+def handoff(**fields):
+    tables = [fleet.BlockTable(block_ids=[7, 3, 9])]
+    usual = {"id": "h", "digest": b"digest", "secret": b"secret", "num_tokens": 40}
+    return fleet.Handoff(owner=fleet.Worker(id="p"), block_tables=tables, **usual | fields)
+
+
+def publish(registry, **fields):
+    request = pb.PublishHandoffRequest(handoff=handoff(**fields), deadline_unix_ms=5)
+    return registry.PublishHandoff(request)
+
+
+def claim(registry, claimant="d", digest=b"digest"):
+    request = pb.ClaimHandoffRequest(handoff_id="h", digest=digest, claimant_id=claimant)
+    return registry.ClaimHandoff(request)
+
+
+def renew(registry, secret=b"secret"):
+    request = pb.RenewHandoffRequest(handoff_id="h", secret=secret, deadline_unix_ms=9)
+    return registry.RenewHandoff(request)
+
+
+def release(registry, secret=b"secret"):
+    return registry.ReleaseHandoff(pb.ReleaseHandoffRequest(handoff_id="h", secret=secret))
+
+
+async def workers(registry):
+    members = (await registry.ListWorkers(pb.ListWorkersRequest())).members
+    return [(member.worker.id, member.worker.incarnation) for member in members]
+
+
+async def handoffs(registry):
+    return list((await registry.ListHandoffs(pb.ListHandoffsRequest())).handoffs)
+
+
+async def next_change(watch):
+    async with asyncio.timeout(10):
+        while not ((change := await watch.read()).members or change.removed_ids):
+            pass
+    return change
+
+
+async def test_workers_join_and_leave(registry):
+    assert (await join(registry, "b")).lease_ms == 30_000
+    await join(registry, "a")
+    assert await workers(registry) == [("a", "1"), ("b", "1")]
+    await leave(registry, "a")
+    await leave(registry, "a")
+    assert await workers(registry) == [("b", "1")]
+    await refused(heartbeat(registry, "a"), Code.NOT_FOUND)
+
+
+async def test_restarted_worker_replaces_its_earlier_incarnation(registry):
+    await join(registry, incarnation="1")
+    await join(registry, incarnation="2")
+    await refused(heartbeat(registry, incarnation="1"), Code.FAILED_PRECONDITION)
+    await leave(registry, incarnation="1")
+    assert await workers(registry) == [("p", "2")]
+
+
+async def test_records_last_only_while_they_are_renewed(store_url):
+    async with replica(store_url, SHORT_LEASE_S) as registry:
+        await asyncio.gather(join(registry), join(registry, "silent"))
+        await asyncio.gather(publish(registry), publish(registry, id="forgotten"))
+        async with asyncio.timeout(10):
+            while len(await workers(registry)) + len(await handoffs(registry)) > 2:
+                await asyncio.gather(heartbeat(registry), renew(registry), asyncio.sleep(0.05))
+        assert await workers(registry) == [("p", "1")]
+        assert [summary.id for summary in await handoffs(registry)] == ["h"]
+        await refused(heartbeat(registry, "silent"), Code.NOT_FOUND)
+
+
+async def test_watch_sends_a_snapshot_and_then_each_change(registry):
+    watch = registry.WatchWorkers(pb.WatchWorkersRequest())
+    assert await watch.read() == pb.WatchWorkersResponse(snapshot=True)
+    await join(registry)
+    assert [member.worker.id for member in (await next_change(watch)).members] == ["p"]
+    await heartbeat(registry, pinned_blocks=4)
+    assert (await next_change(watch)).members[0].status.pinned_blocks == 4
+    late = await registry.WatchWorkers(pb.WatchWorkersRequest()).read()
+    assert (late.snapshot, late.members[0].status.pinned_blocks) == (True, 4)
+    await leave(registry)
+    assert await next_change(watch) == pb.WatchWorkersResponse(removed_ids=["p"])
+
+
+async def test_watch_reports_a_lease_that_ran_out(store_url):
+    async with replica(store_url, SHORT_LEASE_S) as registry:
+        watch = registry.WatchWorkers(pb.WatchWorkersRequest())
+        await watch.read()
+        await join(registry)
+        assert (await next_change(watch)).members
+        assert (await next_change(watch)).removed_ids == ["p"]
+
+
+async def test_handoff_is_published_claimed_renewed_and_released(registry):
+    await refused(claim(registry), Code.NOT_FOUND)
+    await publish(registry)
+    summary = fleet.HandoffSummary(id="h", owner_id="p", num_tokens=40, num_blocks=3)
+    summary.state, summary.deadline_unix_ms = fleet.HANDOFF_STATE_READY, 5
+    assert await handoffs(registry) == [summary]
+    assert (await claim(registry)).handoff == handoff()
+    await renew(registry)
+    summary.state, summary.claimant_id = fleet.HANDOFF_STATE_CLAIMED, "d"
+    summary.deadline_unix_ms = 9
+    assert await handoffs(registry) == [summary]
+    await release(registry)
+    assert await handoffs(registry) == []
+    await refused(claim(registry), Code.NOT_FOUND)
+    await refused(renew(registry), Code.NOT_FOUND)
+
+
+async def test_every_handoff_call_can_be_retried(registry):
+    for call in publish, publish, claim, claim, publish, renew, renew:
+        await call(registry)
+    assert [summary.claimant_id for summary in await handoffs(registry)] == ["d"]
+    await release(registry)
+    await release(registry)
+
+
+async def test_only_one_of_many_claimants_wins(registry):
+    await publish(registry)
+    results = await asyncio.gather(
+        *(claim(registry, f"d{n}") for n in range(20)), return_exceptions=True
+    )
+    errors = [result.code() for result in results if isinstance(result, grpc.RpcError)]
+    assert errors == [Code.FAILED_PRECONDITION] * 19
+
+
+async def test_wrong_digest_secret_or_record_changes_nothing(registry):
+    await publish(registry)
+    before = await handoffs(registry)
+    await refused(claim(registry, digest=b"another prompt"), Code.PERMISSION_DENIED)
+    await refused(renew(registry, b"guess"), Code.PERMISSION_DENIED)
+    await refused(release(registry, b"guess"), Code.PERMISSION_DENIED)
+    await refused(publish(registry, secret=b"another"), Code.ALREADY_EXISTS)
+    assert await handoffs(registry) == before
+
+
+async def test_incomplete_request_is_refused_by_field(registry):
+    for call, field in [
+        (join(registry, worker_id=""), "id"),
+        (join(registry, worker_id="x" * 1000), "id"),
+        (join(registry, incarnation=""), "incarnation"),
+        (registry.Join(pb.JoinRequest(worker=fleet.Worker(id="a", incarnation="1"))), "role"),
+        (publish(registry, secret=b""), "secret"),
+        (claim(registry, claimant=""), "claimant_id"),
+    ]:
+        assert (await refused(call, Code.INVALID_ARGUMENT)).startswith(field)
+    assert (await workers(registry), await handoffs(registry)) == ([], [])
+
+
+async def test_server_has_health_checking_and_reflection(registry):
+    await asyncio.to_thread(assert_healthy_and_reflective, registry.address, "RegistryService")
+
+
+async def test_replicas_on_one_redis_are_one_registry(redis_server):
+    redis_server.client.flushall()
+    async with replica(redis_server.url) as one, replica(redis_server.url) as other:
+        watch = other.WatchWorkers(pb.WatchWorkersRequest())
+        await watch.read()
+        await asyncio.gather(join(one), publish(one))
+        assert (await next_change(watch)).members[0].worker.id == "p"
+        await claim(other)
+        await refused(claim(one, "another"), Code.FAILED_PRECONDITION)
+    keys = redis_server.client.keys()
+    assert len(keys) == 4
+    assert all(
+        key.startswith(b"kvrelay:v1:{") and redis_server.client.pttl(key) > 0 for key in keys
+    )
+
+
+async def test_registry_is_unavailable_while_redis_is_down_and_then_recovers(tmp_path):
+    with contextlib.closing(RedisServer(tmp_path)) as redis:
+        async with replica(redis.url) as registry:
+            await join(registry)
+            watch = registry.WatchWorkers(pb.WatchWorkersRequest())
+            await watch.read()
+            redis.process.kill()
+            await refused(heartbeat(registry), Code.UNAVAILABLE)
+            with pytest.raises(grpc.RpcError, match="the store is down"):
+                while True:
+                    await next_change(watch)
+            redis.start()
+            await refused(heartbeat(registry), Code.NOT_FOUND)
+            await join(registry)
+            assert await workers(registry) == [("p", "1")]
+
+
+async def test_unreachable_redis_is_named_without_its_password():
+    port = free_port()
+    with pytest.raises(SetupError, match=f"cannot use Redis at 127.0.0.1:{port}") as raised:
+        await RedisStore.connect(f"redis://user:hunter2@127.0.0.1:{port}/0")
+    assert "hunter2" not in str(raised.value)

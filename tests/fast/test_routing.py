@@ -1,0 +1,125 @@
+import pytest
+
+from kvrelay.reasons import Fallback
+from kvrelay.v1 import fleet_pb2 as pb
+from kvrelay.v1.registry_pb2 import WatchWorkersResponse
+from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.router import model_of
+from kvrelay_gateway.routing import Fleet
+
+
+def member(name, model="m", running=0, weights="w", state=pb.WORKER_STATE_READY, incarnation="1"):
+    worker = pb.Worker(
+        id=name,
+        incarnation=incarnation,
+        role=pb.ROLE_PREFILL if name.startswith("p") else pb.ROLE_DECODE,
+        endpoint="host:1",
+        models=[model],
+        identity=pb.ModelIdentity(weights=weights),
+        transports=["tcp"],
+    )
+    return pb.Member(worker=worker, status=pb.WorkerStatus(state=state, running_requests=running))
+
+
+def fleet_of(*members):
+    fleet = Fleet()
+    fleet.apply(WatchWorkersResponse(snapshot=True, members=members))
+    return fleet
+
+
+def chosen(fleet, model="m"):
+    choice = fleet.choose(model)
+    return [view.worker.id for view in (choice.decode, *choice.prefills)]
+
+
+def status_of(fleet, model):
+    with pytest.raises(ApiError) as raised:
+        fleet.choose(model)
+    return raised.value.status
+
+
+def test_least_loaded_workers_come_first():
+    prefills = [member(f"p{load}", running=load) for load in (3, 1, 4, 2)]
+    fleet = fleet_of(member("d1", running=2), member("d2", running=1), *prefills)
+    assert chosen(fleet) == ["d2", "p1", "p2", "p3"]
+    fleet.workers["d2"].in_flight = 2
+    assert chosen(fleet)[0] == "d1"
+
+
+def test_own_requests_are_not_counted_twice():
+    fleet = fleet_of(member("d1"), member("d2", running=3))
+    fleet.workers["d1"].in_flight = 2
+    fleet.apply(WatchWorkersResponse(members=[member("d1", running=2)]))
+    assert chosen(fleet) == ["d1"]
+
+
+def test_equally_loaded_workers_take_turns():
+    fleet = fleet_of(member("d1"), member("d2"), member("p1"), member("p2"))
+    assert [chosen(fleet)[:2] for _ in range(3)] == [["d1", "p1"], ["d2", "p2"], ["d1", "p1"]]
+
+
+def test_request_goes_to_its_model_and_to_prefill_workers_with_the_same_weights():
+    fleet = fleet_of(
+        member("d1", "a", weights="a"),
+        member("d2", "b", weights="b", running=9),
+        member("p1", "a", weights="a"),
+        member("p2", "b", weights="b", running=9),
+        member("p3", "b", weights="tuned"),
+    )
+    assert (chosen(fleet, "a"), chosen(fleet, "b")) == (["d1", "p1"], ["d2", "p2"])
+    assert status_of(fleet, "") == 400
+
+
+def test_draining_workers_get_nothing_new():
+    draining = [member(name, state=pb.WORKER_STATE_DRAINING) for name in ("d1", "p1")]
+    assert chosen(fleet_of(*draining, member("d2", running=9))) == ["d2"]
+
+
+@pytest.mark.parametrize(
+    ("prefills", "reason"),
+    [
+        ([], Fallback.NO_PREFILL_WORKER),
+        ([member("p", "another", weights="x")], Fallback.NO_PREFILL_WORKER),
+        ([member("p", weights="tuned")], Fallback.NO_COMPATIBLE_PREFILL_WORKER),
+    ],
+)
+def test_missing_prefill_worker_has_a_reason(prefills, reason):
+    assert fleet_of(member("d"), *prefills).choose("m").no_prefill_reason == reason
+
+
+@pytest.mark.parametrize("model", ["", None, "unknown"])
+def test_any_worker_answers_for_a_missing_or_unknown_name(model):
+    assert chosen(fleet_of(member("d")), model) == ["d"]
+    assert status_of(fleet_of(), model) == 503
+
+
+def test_model_whose_workers_have_gone_is_unavailable_and_not_unknown():
+    fleet = fleet_of(member("d1", "a"), member("d2", "b"))
+    fleet.apply(WatchWorkersResponse(removed_ids=["d1"]))
+    assert status_of(fleet, "a") == 503
+
+
+def test_restarted_worker_is_paired_afresh():
+    fleet = fleet_of(member("d"), member("p"))
+    assert chosen(fleet) == ["d", "p"]
+    gone = fleet.apply(WatchWorkersResponse(members=[member("p", weights="new", incarnation="2")]))
+    assert [view.worker.incarnation for view in gone] == ["1"]
+    assert chosen(fleet) == ["d"]
+
+
+@pytest.mark.parametrize(
+    ("body", "model"),
+    [
+        (b'{"messages": [{"model": "inner"}], "model": "m"}', "m"),
+        (b'{"model": null}', ""),
+        (b"{}", ""),
+        (b'{"model": "m", "top_p": NaN}', "m"),
+        ('{"model": "m"}'.encode("utf-8-sig"), "m"),
+        (b'{"model": ["m"]}', None),
+        (b"[]", None),
+        (b"\xff", None),
+        pytest.param(b'{"a":' + b"[" * 100_000, None, id="deep"),
+    ],
+)
+def test_model_is_read_from_the_body(body, model):
+    assert model_of(body) == model

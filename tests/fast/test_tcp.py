@@ -1,0 +1,184 @@
+import contextlib
+import dataclasses
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.errors import SetupError
+from kvrelay.v1 import tcp_pb2 as pb
+from kvrelay.v1.fleet_pb2 import DataEndpoint
+from kvrelay_worker.plan import Plan, to_tables
+from kvrelay_worker.transports.base import Listen, PullError
+from kvrelay_worker.transports.frames import receive_frame, send_frame
+from kvrelay_worker.transports.grants import Grant, Grants
+from kvrelay_worker.transports.tcp import TcpTransport
+from tests.support.caches import ORDERS, ArrayCache
+from tests.support.meddler import MEDDLER_HOST, Meddler
+from tests.support.processes import eventually, free_port
+
+SECRET = b"secret"
+LARGE_PAGES = {"tokens": 128, "content": 1024}
+
+
+class Pair:
+    """A source that has granted all its blocks but block 0, and a link to it through a meddler."""
+
+    def __init__(self, stack, num_blocks=8, stall_timeout_s=10, **shape):
+        self._stack = stack
+        self.source = ArrayCache(num_blocks, seed=1, **shape)
+        self.destination = ArrayCache(num_blocks + 3, seed=2, **shape)
+        self.grants = Grants()
+        self.grants.grant(Grant("h", SECRET, (tuple(range(1, num_blocks)),)))
+        self.port = free_port()
+        self.meddler = stack.enter_context(contextlib.closing(Meddler(self.port)))
+        endpoint = self.start_source()
+        client = TcpTransport(Listen(0, LOOPBACK, LOOPBACK, 0), stall_timeout_s)
+        assert client.register(self.destination.cache, None) is None
+        self.link = stack.enter_context(contextlib.closing(client.connect(endpoint)))
+
+    def start_source(self):
+        self.server = TcpTransport(Listen(0, LOOPBACK, MEDDLER_HOST, self.port))
+        self._stack.callback(self.server.close)
+        return self.server.register(self.source.cache, self.grants)
+
+    def pull(self, source, destination, handoff_id="h", secret=SECRET):
+        self.link.pull_blocks(handoff_id, secret, Plan((tuple(source),), (tuple(destination),)))
+
+    def assert_pulls(self, source, destination):
+        expected = self.destination.kv.copy()
+        expected[:, destination] = self.source.kv[:, source]
+        self.pull(source, destination)
+        np.testing.assert_array_equal(self.destination.kv, expected)
+
+
+@pytest.fixture
+def make_pair():
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: Pair(stack, **options)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_pull_writes_the_planned_blocks_and_no_other(make_pair, order):
+    make_pair(order=order).assert_pulls([1, 2, 3, 7], [10, 0, 1, 5])
+
+
+def test_more_pieces_than_one_system_call_takes(make_pair):
+    random = np.random.default_rng(0)
+    source, destination = (random.permutation(np.arange(1, 3000)).tolist() for _ in range(2))
+    make_pair(num_blocks=3000).assert_pulls(source, destination)
+
+
+def test_more_bytes_than_the_socket_buffers_hold(make_pair):
+    make_pair(**LARGE_PAGES).assert_pulls([1, 2, 5, 7], [4, 3, 9, 0])
+
+
+def test_pulls_share_one_kept_connection(make_pair):
+    pair = make_pair()
+    for blocks in [1], [], [2, 3]:
+        pair.assert_pulls(blocks, blocks)
+    assert pair.meddler.connections == 1
+
+
+def test_many_pulls_at_once(make_pair):
+    pair = make_pair(num_blocks=33, tokens=64)
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(lambda block: pair.pull([block], [33 - block]), range(1, 33)))
+    np.testing.assert_array_equal(pair.destination.kv[:, 32:0:-1], pair.source.kv[:, 1:])
+
+
+@pytest.mark.parametrize(
+    ("blocks", "options"),
+    [
+        ([1], {"secret": b"guess"}),
+        ([1], {"secret": b""}),
+        ([1], {"handoff_id": "another"}),
+        ([0], {}),
+        ([1, 4_000_000_000], {}),
+        ([1, 1], {}),
+    ],
+    ids=["wrong secret", "no secret", "unknown id", "not granted", "outside the pool", "repeated"],
+)
+def test_only_a_live_handoffs_blocks_are_served_to_its_holder(make_pair, blocks, options):
+    pair = make_pair()
+    before = pair.destination.kv.copy()
+    with pytest.raises(PullError, match="refused"):
+        pair.pull(blocks, range(len(blocks)), **options)
+    np.testing.assert_array_equal(pair.destination.kv, before)
+    pair.assert_pulls([1], [1])
+
+
+def test_revoked_handoff_is_refused(make_pair):
+    pair = make_pair()
+    pair.assert_pulls([1], [1])
+    pair.grants.revoke("h")
+    with pytest.raises(PullError, match="refused"):
+        pair.pull([1], [1])
+
+
+def test_revoking_ends_a_read_whose_reader_has_stalled(make_pair):
+    pair = make_pair(**LARGE_PAGES)
+    with socket.create_connection((LOOPBACK, pair.port)) as reader:
+        blocks = to_tables((tuple(range(1, 8)),))
+        send_frame(reader, pb.ReadRequest(handoff_id="h", secret=SECRET, blocks=blocks))
+        assert receive_frame(reader, pb.ReadResponse).status == pb.READ_STATUS_OK
+        assert pair.grants.is_being_read("h")
+        pair.grants.revoke("h")
+        eventually(lambda: not pair.grants.is_being_read("h"), timeout_s=5)
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("cut", "closed|reset"), ("hold", "sent nothing")])
+def test_broken_pull_fails_and_the_next_one_works(make_pair, fault, cause):
+    pair = make_pair(stall_timeout_s=0.5, **LARGE_PAGES)
+    with pair.meddler.fault(fault), pytest.raises(PullError, match=cause):
+        pair.pull([1, 2], [1, 2])
+    pair.assert_pulls([1, 2], [1, 2])
+
+
+def test_link_survives_a_restart_of_its_peer(make_pair):
+    pair = make_pair()
+    pair.assert_pulls([1], [1])
+    pair.server.close()
+    pair.start_source()
+    pair.assert_pulls([2], [2])
+    pair.server.close()
+    with pytest.raises(PullError):
+        pair.pull([3], [3])
+
+
+def test_pages_of_another_size_are_not_written(make_pair):
+    pair, smaller = make_pair(), ArrayCache(8, heads=1)
+    before = smaller.kv.copy()
+    client = TcpTransport(Listen(0, LOOPBACK, LOOPBACK, 0))
+    client.register(smaller.cache, None)
+    link = client.connect(DataEndpoint(address=str(Address(LOOPBACK, pair.port))))
+    with pytest.raises(PullError, match="768 bytes, not 384"):
+        link.pull_blocks("h", SECRET, Plan(((1,),), ((1,),)))
+    np.testing.assert_array_equal(smaller.kv, before)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"GET / HTTP/1.1\r\n\r\n",
+        b"KVR1" + struct.pack(">I", 1 << 31),
+        b"KVR1" + struct.pack(">I", 3) + b"\xff\xff\xff",
+    ],
+    ids=["another protocol", "too large", "not a message"],
+)
+def test_malformed_frame_closes_only_its_own_connection(make_pair, data):
+    pair = make_pair()
+    with socket.create_connection((LOOPBACK, pair.port), timeout=5) as stranger:
+        stranger.sendall(data)
+        with contextlib.suppress(ConnectionResetError):
+            assert stranger.recv(1) == b""
+    pair.assert_pulls([1], [1])
+
+
+def test_cache_in_device_memory_is_refused_at_start():
+    cache = dataclasses.replace(ArrayCache(2).cache, device_type="cuda")
+    with pytest.raises(SetupError, match="cuda memory"):
+        TcpTransport(Listen(0, LOOPBACK, LOOPBACK, 0)).register(cache, Grants())

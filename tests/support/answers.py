@@ -1,0 +1,42 @@
+"""Comparing two servers' answers."""
+
+import pytest
+
+# These name one response or one server, so they differ between two plain servers too.
+_PER_RESPONSE = {"id", "created", "system_fingerprint"}
+# Decode computes the prompt's last token in a batch of its own, which moves the last digits.
+_TOLERANCE = 2e-3
+
+
+def comparable(value, approximate=False):
+    if isinstance(value, dict):
+        return {k: comparable(v, approximate) for k, v in value.items() if k not in _PER_RESPONSE}
+    if isinstance(value, list):
+        return [comparable(item, approximate) for item in value]
+    if isinstance(value, float) and approximate:
+        return pytest.approx(value, abs=_TOLERANCE)
+    return value
+
+
+def assert_same(answer, expected):
+    assert comparable(answer) == comparable(expected, approximate=True)
+
+
+def joined(chunks):
+    """A stream as one answer, since vLLM cuts it into chunks by timing."""
+    choices = {}
+    for chunk in chunks:
+        for part in chunk["choices"]:
+            choice = choices.setdefault(part["index"], {"text": "", "logprobs": [], "calls": ""})
+            delta, logprobs = part.get("delta") or {}, part.get("logprobs") or {}
+            choice["text"] += part.get("text") or delta.get("content") or ""
+            choice["logprobs"] += logprobs.get("token_logprobs") or logprobs.get("content") or []
+            for call in delta.get("tool_calls") or ():
+                choice["calls"] += "".join(call["function"][k] or "" for k in ("name", "arguments"))
+            choice["finish_reason"] = part["finish_reason"]
+    return {"choices": choices, "usage": chunks[-1]["usage"]}
+
+
+def text_of(answer):
+    choice = answer["choices"][0]
+    return choice["text"] if "text" in choice else choice["message"]["content"]

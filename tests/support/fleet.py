@@ -1,0 +1,167 @@
+"""A fleet of real processes, and a plain vLLM server to compare it with."""
+
+import contextlib
+import sys
+from collections import Counter
+
+import httpx
+import openai
+
+from kvrelay import Client
+from tests.support.meddler import MEDDLER_HOST, Meddler
+from tests.support.processes import KVRELAY, Process, eventually, free_port
+
+BLOCK_SIZE = 32
+# float32 makes answers comparable to the digit.
+VLLM_FLAGS = [
+    *("--dtype", "float32", "--enforce-eager", "--served-model-name", "model"),
+    *("--block-size", BLOCK_SIZE, "--max-model-len", 512, "--kv-cache-memory-bytes", 512 << 20),
+    *("--enable-prompt-tokens-details", "--enable-auto-tool-choice"),
+    *("--tool-call-parser", "hermes"),
+]
+
+
+class Server:
+    """Anything that speaks vLLM's HTTP API."""
+
+    def __init__(self, port):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def answers(self, path):
+        try:
+            return self.http.get(path).status_code == 200
+        except httpx.TransportError:
+            return False
+
+    def complete(self, prompt, **options):
+        """Greedy unless told otherwise. Returns the answer as the official client parsed it."""
+        return _dump(self.openai.completions.create(prompt=prompt, **_arguments(options)))
+
+    def chat(self, messages, **options):
+        return _dump(self.openai.chat.completions.create(messages=messages, **_arguments(options)))
+
+
+def _arguments(options):
+    body = {"temperature": 0, "max_tokens": 8} | options
+    body = {name: value for name, value in body.items() if value is not None}
+    named = {name: body.pop(name) for name in ("stream", "extra_headers") if name in body}
+    return {"model": body.pop("model", "model"), "extra_body": body, **named}
+
+
+def _dump(answer):
+    if isinstance(answer, openai.Stream):
+        return [chunk.model_dump(warnings=False) for chunk in answer]
+    return answer.model_dump(warnings=False)
+
+
+class PlainServer(Server):
+    def __init__(self, model, folder, flags=(), **variables):
+        super().__init__(free_port())
+        command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
+        command += ["--model", model, "--host", "127.0.0.1", "--port", self.port]
+        log_path = folder / f"vllm-{self.port}.log"
+        self.process = Process([*command, *VLLM_FLAGS, *flags], log_path, **variables)
+
+    def wait_until_ready(self):
+        self.process.wait_until(lambda: self.answers("/health"))
+        return self
+
+    def close(self):
+        self.process.close()
+
+
+class Gateway(Server):
+    def document(self):
+        return self.http.get("/fleet").json()
+
+    def workers(self):
+        return {worker["id"]: worker for worker in self.document()["workers"]}
+
+    def counters(self):
+        totals = Counter()
+        for worker in self.workers().values():
+            totals.update({name: worker[name] for name in ("pulls", "pulled_blocks")})
+            totals.update(worker["fallbacks"])
+            totals.update(worker["local_prefills"])
+        return totals
+
+    def assert_idle(self):
+        document = self.document()
+        assert document["handoffs"] == []
+        for worker in document["workers"]:
+            assert (worker["running_requests"], worker["pinned_blocks"]) == (0, 0), worker
+            assert worker["free_blocks"] == worker["total_blocks"], worker
+
+    @contextlib.contextmanager
+    def counting(self, **expected):
+        """Asserts that exactly these counters rise, and that nothing stays pinned or in use.
+
+        The names are `pulls`, `pulled_blocks`, and the reasons for fallbacks and local prefills.
+        """
+        before = self.counters()
+        yield
+
+        def check():
+            risen = dict(self.counters() - before)
+            if expected.get("pulls") and "pulled_blocks" not in expected:
+                assert risen.pop("pulled_blocks", 0) >= expected["pulls"]
+            assert risen == expected
+            self.assert_idle()
+
+        eventually(check, 20)
+
+
+class Fleet(Gateway):
+    """A registry and a gateway, to which tests add workers."""
+
+    def __init__(self, folder, redis_url=None):
+        super().__init__(free_port())
+        self._folder = folder
+        self._redis_url = redis_url
+        self._stack = contextlib.ExitStack()
+        self.processes = {}
+        self.registry = f"127.0.0.1:{free_port()}"
+        self.grpc_address = f"127.0.0.1:{free_port()}"
+        self.grpc = self._stack.enter_context(Client(self.grpc_address, timeout_s=120))
+        self.start_registry()
+        ports = ["--port", self.port, "--grpc-port", self.grpc_address.partition(":")[2]]
+        self._start("gateway", "gateway", "--registry", self.registry, *ports)
+
+    def start_registry(self):
+        store = ["--redis-url", self._redis_url] if self._redis_url else []
+        self._start("registry", "registry", "--listen", self.registry, *store)
+
+    def add_worker(self, name, model, flags=(), vllm_flags=(), **variables):
+        """The name starts with the role."""
+        arguments = ["worker", model, "--role", name.partition("-")[0], "--worker-id", name]
+        arguments += ["--registry", self.registry, "--min-remote-tokens", 0, *flags]
+        return self._start(name, *arguments, "--", *VLLM_FLAGS, *vllm_flags, **variables)
+
+    def add_meddled_prefill_worker(self, name, model, flags=(), **options):
+        """Returns the meddler on its data path."""
+        meddlers = {}
+        flags = ["--advertise-host", MEDDLER_HOST, "--transport", "tcp", *flags]
+        for flag in "--grpc-port", "--owner-port", "--data-port":
+            port = free_port()
+            meddlers[flag] = self._stack.enter_context(contextlib.closing(Meddler(port)))
+            flags += [flag, port]
+        self.add_worker(name, model, flags, **options)
+        return meddlers["--data-port"]
+
+    def wait_for(self, *names):
+        self.processes["gateway"].wait_until(lambda: self.answers("/health"))
+        for name in names:
+            self.processes[name].wait_until(lambda name=name: name in self.workers())
+
+    def close(self):
+        for process in self.processes.values():
+            process.popen.terminate()
+        self._stack.close()
+
+    def _start(self, name, *arguments, **variables):
+        process = Process([*KVRELAY, *arguments], self._folder / f"{name}.log", **variables)
+        self.processes[name] = self._stack.enter_context(contextlib.closing(process))
+        return process

@@ -1,0 +1,87 @@
+"""A TCP proxy that can damage, cut or hold what a server sends."""
+
+import contextlib
+import socket
+import threading
+
+from kvrelay.addresses import LOOPBACK
+
+# A worker that listens on LOOPBACK and advertises this host is reached only through meddlers.
+MEDDLER_HOST = "127.0.0.2"
+# Leaves a read's response frame whole, so that only block bytes are touched.
+_FRAME_BYTES = 64
+
+
+class Meddler:
+    def __init__(self, port):
+        self.connections = 0
+        self.holding = threading.Event()
+        self._port = port
+        self._fault = None
+        self._resume = threading.Event()
+        self._listener = socket.create_server((MEDDLER_HOST, port))
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    @contextlib.contextmanager
+    def fault(self, kind):
+        """Applies "damage", "cut" or "hold" to the next response that is more than a frame."""
+        self._resume.clear()
+        self.holding.clear()
+        self._fault = kind
+        try:
+            yield
+        finally:
+            self._fault = None
+            self._resume.set()
+
+    def close(self):
+        _shut(self._listener)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                self.connections += 1
+                threading.Thread(target=self._join, args=(client,), daemon=True).start()
+
+    def _join(self, client):
+        with (
+            client,
+            contextlib.suppress(OSError),
+            socket.create_connection((LOOPBACK, self._port)) as server,
+        ):
+            for end in client, server:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            requests = threading.Thread(target=_pump, args=(client, server), daemon=True)
+            requests.start()
+            _pump(server, client, self._meddle)
+            requests.join()
+
+    def _meddle(self, sink, data):
+        if self._fault is None or len(data) < 4096:
+            sink.sendall(data)
+            return
+        fault, self._fault = self._fault, None
+        sink.sendall(data[:_FRAME_BYTES])
+        rest = data[_FRAME_BYTES:]
+        if fault == "cut":
+            raise ConnectionAbortedError
+        if fault == "hold":
+            self.holding.set()
+            self._resume.wait(60)
+        # The same byte throughout makes a plain number (48.6) at any alignment.
+        sink.sendall(b"\x42" * len(rest) if fault == "damage" else rest)
+
+
+def _pump(source, sink, forward=socket.socket.sendall):
+    with contextlib.suppress(OSError):
+        while data := source.recv(1 << 15):
+            forward(sink, data)
+    _shut(source)
+    _shut(sink)
+
+
+def _shut(end):
+    with contextlib.suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,106 @@
+"""Starting and stopping the processes that tests talk to."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+from kvrelay.addresses import LOOPBACK, reserve_ports
+
+# Engines stay on loopback, and take one core each.
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": LOOPBACK,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+KVRELAY = [sys.executable, "-m", "kvrelay"]
+
+
+def free_port():
+    return reserve_ports(LOOPBACK, 0)[0]
+
+
+def environment(**extra):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("KVRELAY_")}
+    return inherited | ENVIRONMENT | extra
+
+
+def eventually(check, timeout_s=10, interval_s=0.05):
+    """Returns the first result of `check` that is true, retrying its failed assertions."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            result = check()
+            assert result is None or result, f"{check} stayed false for {timeout_s} s"
+            return result
+        except AssertionError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(interval_s)
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Process:
+    def __init__(self, command, log_path, **variables):
+        self.log_path = log_path
+        with log_path.open("ab") as log:
+            self.popen = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=environment(**variables),
+                start_new_session=True,
+            )
+
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def descendants(self):
+        return psutil.Process(self.popen.pid).children(recursive=True)
+
+    def wait_until(self, check, timeout_s=420):
+        def alive_and_check():
+            if self.popen.poll() is not None:
+                raise RuntimeError(f"{self.log_path.name} ended:\n{self.log()[-6000:]}")
+            return check() or False
+
+        return eventually(alive_and_check, timeout_s, interval_s=0.1)
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.popen.pid, signal.SIGKILL)
+        self.popen.wait()
+
+    def close(self):
+        """Asks first, since vLLM leaves shared memory behind when it is killed."""
+        self.popen.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.popen.wait(20)
+        self.kill()
+
+
+def run_kvrelay(*arguments, timeout_s=120, **variables):
+    return subprocess.run(
+        [*KVRELAY, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout_s,
+        env=environment(**variables),
+    )
