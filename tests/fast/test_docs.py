@@ -1,0 +1,41 @@
+"""The reference tables list what the code has, no more and no less."""
+
+import re
+from pathlib import Path
+
+import click
+
+from kvrelay.cli.main import cli
+from kvrelay.reasons import Fallback, LocalPrefill
+
+ROOT = Path(__file__).parents[2]
+
+
+def table_rows(page, heading):
+    section = (ROOT / "docs" / page).read_text().split(f" {heading}\n")[1].split("\n#")[0]
+    rows = [line.split("|")[1:] for line in section.splitlines() if line.startswith("| `")]
+    return [(name, row[1].strip()) for row in rows for name in re.findall("`(.+?)`", row[0])]
+
+
+def test_every_reason_is_explained():
+    explained = {name for name, _ in table_rows("running.md", "Counters")}
+    assert explained == {*Fallback, *LocalPrefill}
+
+
+def test_every_flag_is_listed_with_its_commands():
+    context = click.Context(cli)
+    flags = {
+        (parameter.opts[0], name)
+        for name in cli.list_commands(context)
+        for parameter in cli.get_command(context, name).params
+        if isinstance(parameter, click.Option)
+    }
+    rows = table_rows("running.md", "Flags")
+    assert {(flag, name) for flag, names in rows for name in names.split(", ")} == flags
+
+
+def test_every_link_leads_to_a_file():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [(p, t) for p in pages for t in re.findall(r"\]\((?!http)([^)#]+)", p.read_text())]
+    assert links
+    assert [(page, target) for page, target in links if not (page.parent / target).exists()] == []
