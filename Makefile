@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-fast test-full lint format stubs engine redis
+.PHONY: run test test-fast test-full test-npu lint format stubs engine redis
 
 # Serves the default model on port 8000. ARGS go to `kvrelay up`.
 run: engine
@@ -16,7 +16,14 @@ test-fast: .venv/.dev redis
 	$(BIN)/pytest tests/fast
 
 test-full: .venv/.dev engine redis
+	$(PIP) --no-deps --requirement requirements-nixl.txt
 	$(BIN)/pytest
+
+# The transport contract on two real Ascend NPUs. $(PYTHON) must have torch_npu and CANN.
+test-npu:
+	test -x .venv-npu/bin/pip || $(PYTHON) -m venv --system-site-packages .venv-npu
+	.venv-npu/bin/python -m pip install --quiet --editable . --requirement requirements-dev.txt
+	.venv-npu/bin/pytest --npu tests/fast/test_transport_contract.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check

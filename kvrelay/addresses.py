@@ -58,8 +58,10 @@ def reserve_ports(host: str, *ports: int) -> list[int]:
         return [stack.enter_context(listen(Address(host, p))).getsockname()[1] for p in ports]
 
 
-def host_that_reaches(peer: Address) -> str:
-    """This machine's address on the route to `peer`. No packet is sent."""
+def host_to_advertise(host: str, peer: Address) -> str:
+    """`host`, or for a wildcard this machine's address on the route to `peer`. Sends nothing."""
+    if not is_wildcard(host):
+        return host
     try:
         family, kind, _, _, target = socket.getaddrinfo(*peer, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:

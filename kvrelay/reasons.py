@@ -17,6 +17,7 @@ class Fallback(StrEnum):
     LAYOUT_MISMATCH = auto()
     PULL_FAILED = auto()
     NOT_CONFIRMED = auto()
+    TRANSPORT_BROKEN = auto()
 
 
 class LocalPrefill(StrEnum):
@@ -30,3 +31,5 @@ class LocalPrefill(StrEnum):
     ADAPTER = auto()
     SEVERAL_CHOICES = auto()
     PREEMPTED = auto()
+    NOT_PREFILLED = auto()
+    TRUNCATED_PROMPT = auto()

@@ -7,6 +7,10 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.redis_server import RedisServer  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--npu", action="store_true", help="run the transport contract on real NPUs")
+
+
 @pytest.fixture(scope="session")
 def redis_server(tmp_path_factory):
     with contextlib.closing(RedisServer(tmp_path_factory.mktemp("redis"))) as server:

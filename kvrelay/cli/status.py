@@ -11,6 +11,7 @@ from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.cli import options, web
 from kvrelay.errors import SetupError
 from kvrelay.fleet import fleet_document
+from kvrelay.v1.fleet_pb2 import HandoffSummary, Member
 from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 
@@ -52,7 +53,7 @@ _HANDOFF_COLUMNS: Columns = {
 def status(gateway: str | None, port: int, registry: Address | None, as_json: bool) -> None:
     """Show the workers and the live handoffs."""
     if registry and not gateway:
-        fleet = _read_registry(registry)
+        fleet = fleet_document(*read_registry(registry))
     else:
         url = gateway or f"{LOOPBACK}:{port}"
         fleet = web.read_fleet(url if "://" in url else f"http://{url}")
@@ -68,15 +69,14 @@ def status(gateway: str | None, port: int, registry: Address | None, as_json: bo
         )
 
 
-def _read_registry(address: Address) -> dict[str, Any]:
+def read_registry(address: Address) -> tuple[Sequence[Member], Sequence[HandoffSummary]]:
     with rpc.blocking_channel(str(address)) as channel:
         registry = RegistryServiceStub(channel)
         try:
             members = registry.ListWorkers(ListWorkersRequest(), timeout=5).members
-            handoffs = registry.ListHandoffs(ListHandoffsRequest(), timeout=5).handoffs
+            return members, registry.ListHandoffs(ListHandoffsRequest(), timeout=5).handoffs
         except grpc.RpcError as error:
             raise SetupError(f"cannot read the registry at {address}: {error.details()}") from None
-    return fleet_document(members, handoffs)
 
 
 def _table(columns: Columns, items: Sequence[Any]) -> str:

@@ -30,7 +30,16 @@ _STAGES = (
 )
 # Several processes cannot share what these name, so they are not passed on.
 _PER_PROCESS = {
-    f"KVRELAY_{name}" for name in ("GRPC_PORT", "OWNER_PORT", "DATA_PORT", "ADVERTISE_HOST")
+    f"KVRELAY_{name}"
+    for name in (
+        "GRPC_PORT",
+        "OWNER_PORT",
+        "DATA_PORT",
+        "ADVERTISE_HOST",
+        "DEVICE_IDS",
+        "DEVICE_IPS",
+        "ATTACH",
+    )
 }
 _COUNT = click.IntRange(min=1)
 

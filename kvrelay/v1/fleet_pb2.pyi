@@ -131,6 +131,7 @@ class Layout(_message.Message):
     KV_DTYPE_FIELD_NUMBER: _builtins.int
     PAGE_FORMAT_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """Tokens in one block."""
     tensor_parallel_size: _builtins.int
@@ -142,6 +143,10 @@ class Layout(_message.Message):
     """
     pages: _builtins.str
     """Hex SHA-256 over each cache tensor's name, group, shape and memory order."""
+    rows: _builtins.str
+    """Hex SHA-256 over how pages share rows of memory. Empty unless the transport
+    moves whole rows, as `datadist` does.
+    """
     def __init__(
         self,
         *,
@@ -150,10 +155,11 @@ class Layout(_message.Message):
         kv_dtype: _builtins.str = ...,
         page_format: _builtins.str = ...,
         pages: _builtins.str = ...,
+        rows: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "kv_dtype", b"kv_dtype", "page_format", b"page_format", "pages", b"pages", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "kv_dtype", b"kv_dtype", "page_format", b"page_format", "pages", b"pages", "rows", b"rows", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -168,25 +174,98 @@ class DataEndpoint(_message.Message):
     RANK_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    DATADIST_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     transport: _builtins.str
     """The transport's name, such as "tcp"."""
     address: _builtins.str
     """host:port."""
+    @_builtins.property
+    def datadist(self) -> Global___DatadistEndpoint:
+        """Set for the `datadist` transport."""
+
     def __init__(
         self,
         *,
         rank: _builtins.int = ...,
         transport: _builtins.str = ...,
         address: _builtins.str = ...,
+        datadist: Global___DatadistEndpoint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["datadist", b"datadist"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "rank", b"rank", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "datadist", b"datadist", "rank", b"rank", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DataEndpoint: _TypeAlias = DataEndpoint  # noqa: Y015
+
+@_typing.final
+class DatadistEndpoint(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLUSTER_ID_FIELD_NUMBER: _builtins.int
+    PRESENCE_PORT_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    NUM_BLOCKS_FIELD_NUMBER: _builtins.int
+    cluster_id: _builtins.int
+    """The rank's id in llm_datadist. New at every start."""
+    presence_port: _builtins.int
+    """The port, on the same host, that takes the frames in datadist.proto."""
+    rows: _builtins.str
+    """llm_datadist checks neither of these, so the reader does. See Layout.rows."""
+    num_blocks: _builtins.int
+    def __init__(
+        self,
+        *,
+        cluster_id: _builtins.int = ...,
+        presence_port: _builtins.int = ...,
+        rows: _builtins.str = ...,
+        num_blocks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_id", b"cluster_id", "num_blocks", b"num_blocks", "presence_port", b"presence_port", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DatadistEndpoint: _TypeAlias = DatadistEndpoint  # noqa: Y015
+
+@_typing.final
+class NpuDevice(_message.Message):
+    """The Ascend NPU of one rank. The fields are those of a rank table."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERVER_ID_FIELD_NUMBER: _builtins.int
+    DEVICE_ID_FIELD_NUMBER: _builtins.int
+    DEVICE_IP_FIELD_NUMBER: _builtins.int
+    SUPER_POD_ID_FIELD_NUMBER: _builtins.int
+    SUPER_DEVICE_ID_FIELD_NUMBER: _builtins.int
+    server_id: _builtins.str
+    """The host's address."""
+    device_id: _builtins.int
+    """The physical id on that host."""
+    device_ip: _builtins.str
+    super_pod_id: _builtins.str
+    """Both empty before A3."""
+    super_device_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        server_id: _builtins.str = ...,
+        device_id: _builtins.int = ...,
+        device_ip: _builtins.str = ...,
+        super_pod_id: _builtins.str = ...,
+        super_device_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_id", b"device_id", "device_ip", b"device_ip", "server_id", b"server_id", "super_device_id", b"super_device_id", "super_pod_id", b"super_pod_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NpuDevice: _TypeAlias = NpuDevice  # noqa: Y015
 
 @_typing.final
 class Worker(_message.Message):
@@ -205,6 +284,7 @@ class Worker(_message.Message):
     DATA_ENDPOINTS_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     HOSTNAME_FIELD_NUMBER: _builtins.int
+    NPU_DEVICES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -231,6 +311,10 @@ class Worker(_message.Message):
     def data_endpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___DataEndpoint]:
         """Empty on a decode worker, which only reads."""
 
+    @_builtins.property
+    def npu_devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___NpuDevice]:
+        """In rank order. Empty unless it uses the `datadist` transport."""
+
     def __init__(
         self,
         *,
@@ -245,10 +329,11 @@ class Worker(_message.Message):
         data_endpoints: _abc.Iterable[Global___DataEndpoint] | None = ...,
         pid: _builtins.int = ...,
         hostname: _builtins.str = ...,
+        npu_devices: _abc.Iterable[Global___NpuDevice] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "models", b"models", "pid", b"pid", "role", b"role", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "models", b"models", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

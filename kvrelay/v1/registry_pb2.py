@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import fleet_pb2 as kvrelay_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/registry.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"[\n\x0bJoinRequest\x12\"\n\x06worker\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\" \n\x0cJoinResponse\x12\x10\n\x08lease_ms\x18\x01 \x01(\r\"d\n\x10HeartbeatRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12(\n\x06status\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\x13\n\x11HeartbeatResponse\"6\n\x0cLeaveRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\"\x0f\n\rLeaveResponse\"\x14\n\x12ListWorkersRequest\":\n\x13ListWorkersResponse\x12#\n\x07members\x18\x01 \x03(\x0b\x32\x12.kvrelay.v1.Member\"\x15\n\x13WatchWorkersRequest\"b\n\x14WatchWorkersResponse\x12\x10\n\x08snapshot\x18\x01 \x01(\x08\x12#\n\x07members\x18\x02 \x03(\x0b\x32\x12.kvrelay.v1.Member\x12\x13\n\x0bremoved_ids\x18\x03 \x03(\t\"W\n\x15PublishHandoffRequest\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x02 \x01(\x04\"*\n\x16PublishHandoffResponse\x12\x10\n\x08lease_ms\x18\x01 \x01(\r\"N\n\x13\x43laimHandoffRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63laimant_id\x18\x03 \x01(\t\"<\n\x14\x43laimHandoffResponse\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\"S\n\x13RenewHandoffRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x03 \x01(\x04\"\x16\n\x14RenewHandoffResponse\";\n\x15ReleaseHandoffRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\"\x18\n\x16ReleaseHandoffResponse\"\x15\n\x13ListHandoffsRequest\"D\n\x14ListHandoffsResponse\x12,\n\x08handoffs\x18\x01 \x03(\x0b\x32\x1a.kvrelay.v1.HandoffSummary\"\x8d\x01\n\rHandoffRecord\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.kvrelay.v1.HandoffState\x12\x13\n\x0b\x63laimant_id\x18\x03 \x01(\t\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x04 \x01(\x04\x32\xa4\x06\n\x0fRegistryService\x12\x39\n\x04Join\x12\x17.kvrelay.v1.JoinRequest\x1a\x18.kvrelay.v1.JoinResponse\x12H\n\tHeartbeat\x12\x1c.kvrelay.v1.HeartbeatRequest\x1a\x1d.kvrelay.v1.HeartbeatResponse\x12<\n\x05Leave\x12\x18.kvrelay.v1.LeaveRequest\x1a\x19.kvrelay.v1.LeaveResponse\x12N\n\x0bListWorkers\x12\x1e.kvrelay.v1.ListWorkersRequest\x1a\x1f.kvrelay.v1.ListWorkersResponse\x12S\n\x0cWatchWorkers\x12\x1f.kvrelay.v1.WatchWorkersRequest\x1a .kvrelay.v1.WatchWorkersResponse0\x01\x12W\n\x0ePublishHandoff\x12!.kvrelay.v1.PublishHandoffRequest\x1a\".kvrelay.v1.PublishHandoffResponse\x12Q\n\x0c\x43laimHandoff\x12\x1f.kvrelay.v1.ClaimHandoffRequest\x1a .kvrelay.v1.ClaimHandoffResponse\x12Q\n\x0cRenewHandoff\x12\x1f.kvrelay.v1.RenewHandoffRequest\x1a .kvrelay.v1.RenewHandoffResponse\x12W\n\x0eReleaseHandoff\x12!.kvrelay.v1.ReleaseHandoffRequest\x1a\".kvrelay.v1.ReleaseHandoffResponse\x12Q\n\x0cListHandoffs\x12\x1f.kvrelay.v1.ListHandoffsRequest\x1a .kvrelay.v1.ListHandoffsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/registry.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"[\n\x0bJoinRequest\x12\"\n\x06worker\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\" \n\x0cJoinResponse\x12\x10\n\x08lease_ms\x18\x01 \x01(\r\"d\n\x10HeartbeatRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12(\n\x06status\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\x13\n\x11HeartbeatResponse\"6\n\x0cLeaveRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\"\x0f\n\rLeaveResponse\"\x14\n\x12ListWorkersRequest\":\n\x13ListWorkersResponse\x12#\n\x07members\x18\x01 \x03(\x0b\x32\x12.kvrelay.v1.Member\"\x15\n\x13WatchWorkersRequest\"b\n\x14WatchWorkersResponse\x12\x10\n\x08snapshot\x18\x01 \x01(\x08\x12#\n\x07members\x18\x02 \x03(\x0b\x32\x12.kvrelay.v1.Member\x12\x13\n\x0bremoved_ids\x18\x03 \x03(\t\"s\n\x15PublishHandoffRequest\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x02 \x01(\x04\x12\x1a\n\x12\x66indable_by_digest\x18\x03 \x01(\x08\"*\n\x16PublishHandoffResponse\x12\x10\n\x08lease_ms\x18\x01 \x01(\r\"N\n\x13\x43laimHandoffRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63laimant_id\x18\x03 \x01(\t\"<\n\x14\x43laimHandoffResponse\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\"S\n\x13RenewHandoffRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x03 \x01(\x04\"\x16\n\x14RenewHandoffResponse\";\n\x15ReleaseHandoffRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\"\x18\n\x16ReleaseHandoffResponse\"\x15\n\x13ListHandoffsRequest\"D\n\x14ListHandoffsResponse\x12,\n\x08handoffs\x18\x01 \x03(\x0b\x32\x1a.kvrelay.v1.HandoffSummary\"\xa9\x01\n\rHandoffRecord\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.kvrelay.v1.HandoffState\x12\x13\n\x0b\x63laimant_id\x18\x03 \x01(\t\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x04 \x01(\x04\x12\x1a\n\x12\x66indable_by_digest\x18\x05 \x01(\x08\"#\n\x0cHandoffIndex\x12\x13\n\x0bhandoff_ids\x18\x01 \x03(\t2\xa4\x06\n\x0fRegistryService\x12\x39\n\x04Join\x12\x17.kvrelay.v1.JoinRequest\x1a\x18.kvrelay.v1.JoinResponse\x12H\n\tHeartbeat\x12\x1c.kvrelay.v1.HeartbeatRequest\x1a\x1d.kvrelay.v1.HeartbeatResponse\x12<\n\x05Leave\x12\x18.kvrelay.v1.LeaveRequest\x1a\x19.kvrelay.v1.LeaveResponse\x12N\n\x0bListWorkers\x12\x1e.kvrelay.v1.ListWorkersRequest\x1a\x1f.kvrelay.v1.ListWorkersResponse\x12S\n\x0cWatchWorkers\x12\x1f.kvrelay.v1.WatchWorkersRequest\x1a .kvrelay.v1.WatchWorkersResponse0\x01\x12W\n\x0ePublishHandoff\x12!.kvrelay.v1.PublishHandoffRequest\x1a\".kvrelay.v1.PublishHandoffResponse\x12Q\n\x0c\x43laimHandoff\x12\x1f.kvrelay.v1.ClaimHandoffRequest\x1a .kvrelay.v1.ClaimHandoffResponse\x12Q\n\x0cRenewHandoff\x12\x1f.kvrelay.v1.RenewHandoffRequest\x1a .kvrelay.v1.RenewHandoffResponse\x12W\n\x0eReleaseHandoff\x12!.kvrelay.v1.ReleaseHandoffRequest\x1a\".kvrelay.v1.ReleaseHandoffResponse\x12Q\n\x0cListHandoffs\x12\x1f.kvrelay.v1.ListHandoffsRequest\x1a .kvrelay.v1.ListHandoffsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -53,27 +53,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHWORKERSRESPONSE']._serialized_start=493
   _globals['_WATCHWORKERSRESPONSE']._serialized_end=591
   _globals['_PUBLISHHANDOFFREQUEST']._serialized_start=593
-  _globals['_PUBLISHHANDOFFREQUEST']._serialized_end=680
-  _globals['_PUBLISHHANDOFFRESPONSE']._serialized_start=682
-  _globals['_PUBLISHHANDOFFRESPONSE']._serialized_end=724
-  _globals['_CLAIMHANDOFFREQUEST']._serialized_start=726
-  _globals['_CLAIMHANDOFFREQUEST']._serialized_end=804
-  _globals['_CLAIMHANDOFFRESPONSE']._serialized_start=806
-  _globals['_CLAIMHANDOFFRESPONSE']._serialized_end=866
-  _globals['_RENEWHANDOFFREQUEST']._serialized_start=868
-  _globals['_RENEWHANDOFFREQUEST']._serialized_end=951
-  _globals['_RENEWHANDOFFRESPONSE']._serialized_start=953
-  _globals['_RENEWHANDOFFRESPONSE']._serialized_end=975
-  _globals['_RELEASEHANDOFFREQUEST']._serialized_start=977
-  _globals['_RELEASEHANDOFFREQUEST']._serialized_end=1036
-  _globals['_RELEASEHANDOFFRESPONSE']._serialized_start=1038
-  _globals['_RELEASEHANDOFFRESPONSE']._serialized_end=1062
-  _globals['_LISTHANDOFFSREQUEST']._serialized_start=1064
-  _globals['_LISTHANDOFFSREQUEST']._serialized_end=1085
-  _globals['_LISTHANDOFFSRESPONSE']._serialized_start=1087
-  _globals['_LISTHANDOFFSRESPONSE']._serialized_end=1155
-  _globals['_HANDOFFRECORD']._serialized_start=1158
-  _globals['_HANDOFFRECORD']._serialized_end=1299
-  _globals['_REGISTRYSERVICE']._serialized_start=1302
-  _globals['_REGISTRYSERVICE']._serialized_end=2106
+  _globals['_PUBLISHHANDOFFREQUEST']._serialized_end=708
+  _globals['_PUBLISHHANDOFFRESPONSE']._serialized_start=710
+  _globals['_PUBLISHHANDOFFRESPONSE']._serialized_end=752
+  _globals['_CLAIMHANDOFFREQUEST']._serialized_start=754
+  _globals['_CLAIMHANDOFFREQUEST']._serialized_end=832
+  _globals['_CLAIMHANDOFFRESPONSE']._serialized_start=834
+  _globals['_CLAIMHANDOFFRESPONSE']._serialized_end=894
+  _globals['_RENEWHANDOFFREQUEST']._serialized_start=896
+  _globals['_RENEWHANDOFFREQUEST']._serialized_end=979
+  _globals['_RENEWHANDOFFRESPONSE']._serialized_start=981
+  _globals['_RENEWHANDOFFRESPONSE']._serialized_end=1003
+  _globals['_RELEASEHANDOFFREQUEST']._serialized_start=1005
+  _globals['_RELEASEHANDOFFREQUEST']._serialized_end=1064
+  _globals['_RELEASEHANDOFFRESPONSE']._serialized_start=1066
+  _globals['_RELEASEHANDOFFRESPONSE']._serialized_end=1090
+  _globals['_LISTHANDOFFSREQUEST']._serialized_start=1092
+  _globals['_LISTHANDOFFSREQUEST']._serialized_end=1113
+  _globals['_LISTHANDOFFSRESPONSE']._serialized_start=1115
+  _globals['_LISTHANDOFFSRESPONSE']._serialized_end=1183
+  _globals['_HANDOFFRECORD']._serialized_start=1186
+  _globals['_HANDOFFRECORD']._serialized_end=1355
+  _globals['_HANDOFFINDEX']._serialized_start=1357
+  _globals['_HANDOFFINDEX']._serialized_end=1392
+  _globals['_REGISTRYSERVICE']._serialized_start=1395
+  _globals['_REGISTRYSERVICE']._serialized_end=2199
 # @@protoc_insertion_point(module_scope)

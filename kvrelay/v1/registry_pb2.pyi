@@ -233,8 +233,11 @@ class PublishHandoffRequest(_message.Message):
 
     HANDOFF_FIELD_NUMBER: _builtins.int
     DEADLINE_UNIX_MS_FIELD_NUMBER: _builtins.int
+    FINDABLE_BY_DIGEST_FIELD_NUMBER: _builtins.int
     deadline_unix_ms: _builtins.int
     """See HandoffSummary.deadline_unix_ms."""
+    findable_by_digest: _builtins.bool
+    """Lets a claim that names no id find this handoff."""
     @_builtins.property
     def handoff(self) -> _fleet_pb2.Handoff:
         """Needs an id, an owner, a digest and a secret."""
@@ -244,10 +247,11 @@ class PublishHandoffRequest(_message.Message):
         *,
         handoff: _fleet_pb2.Handoff | None = ...,
         deadline_unix_ms: _builtins.int = ...,
+        findable_by_digest: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline_unix_ms", b"deadline_unix_ms", "handoff", b"handoff"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline_unix_ms", b"deadline_unix_ms", "findable_by_digest", b"findable_by_digest", "handoff", b"handoff"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -281,6 +285,9 @@ class ClaimHandoffRequest(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     CLAIMANT_ID_FIELD_NUMBER: _builtins.int
     handoff_id: _builtins.str
+    """Empty: any unclaimed handoff that is findable by this digest. A retry of
+    such a claim takes another handoff, or gets NOT_FOUND.
+    """
     digest: _builtins.bytes
     """The claimant's own Handoff.digest for the prompt that it is about to serve."""
     claimant_id: _builtins.str
@@ -444,10 +451,12 @@ class HandoffRecord(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     CLAIMANT_ID_FIELD_NUMBER: _builtins.int
     DEADLINE_UNIX_MS_FIELD_NUMBER: _builtins.int
+    FINDABLE_BY_DIGEST_FIELD_NUMBER: _builtins.int
     state: _fleet_pb2.HandoffState.ValueType
     claimant_id: _builtins.str
     """See HandoffSummary."""
     deadline_unix_ms: _builtins.int
+    findable_by_digest: _builtins.bool
     @_builtins.property
     def handoff(self) -> _fleet_pb2.Handoff: ...
     def __init__(
@@ -457,11 +466,34 @@ class HandoffRecord(_message.Message):
         state: _fleet_pb2.HandoffState.ValueType = ...,
         claimant_id: _builtins.str = ...,
         deadline_unix_ms: _builtins.int = ...,
+        findable_by_digest: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimant_id", b"claimant_id", "deadline_unix_ms", b"deadline_unix_ms", "handoff", b"handoff", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimant_id", b"claimant_id", "deadline_unix_ms", b"deadline_unix_ms", "findable_by_digest", b"findable_by_digest", "handoff", b"handoff", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HandoffRecord: _TypeAlias = HandoffRecord  # noqa: Y015
+
+@_typing.final
+class HandoffIndex(_message.Message):
+    """What the store holds under a digest, in hex. Some ids may have ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDOFF_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def handoff_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        handoff_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handoff_ids", b"handoff_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HandoffIndex: _TypeAlias = HandoffIndex  # noqa: Y015

@@ -156,7 +156,7 @@ class RegistryServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ClaimHandoff(self, request, context):
-        """Gives the record to one decode worker. That worker may ask again.
+        """Gives the record to one decode worker. That worker may ask again by id.
         NOT_FOUND: not published yet, spent or expired.
         PERMISSION_DENIED: the digest differs; the handoff stays as it was.
         FAILED_PRECONDITION: another worker has claimed it.

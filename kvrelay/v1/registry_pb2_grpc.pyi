@@ -65,7 +65,7 @@ class RegistryServiceStub:
     nothing. ALREADY_EXISTS: another handoff has this id.
     """
     ClaimHandoff: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ClaimHandoffRequest, _registry_pb2.ClaimHandoffResponse]
-    """Gives the record to one decode worker. That worker may ask again.
+    """Gives the record to one decode worker. That worker may ask again by id.
     NOT_FOUND: not published yet, spent or expired.
     PERMISSION_DENIED: the digest differs; the handoff stays as it was.
     FAILED_PRECONDITION: another worker has claimed it.
@@ -117,7 +117,7 @@ class RegistryServiceAsyncStub(RegistryServiceStub):
     nothing. ALREADY_EXISTS: another handoff has this id.
     """
     ClaimHandoff: _aio.UnaryUnaryMultiCallable[_registry_pb2.ClaimHandoffRequest, _registry_pb2.ClaimHandoffResponse]  # type: ignore[assignment]
-    """Gives the record to one decode worker. That worker may ask again.
+    """Gives the record to one decode worker. That worker may ask again by id.
     NOT_FOUND: not published yet, spent or expired.
     PERMISSION_DENIED: the digest differs; the handoff stays as it was.
     FAILED_PRECONDITION: another worker has claimed it.
@@ -208,7 +208,7 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _registry_pb2.ClaimHandoffRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_registry_pb2.ClaimHandoffResponse, _abc.Awaitable[_registry_pb2.ClaimHandoffResponse]]:
-        """Gives the record to one decode worker. That worker may ask again.
+        """Gives the record to one decode worker. That worker may ask again by id.
         NOT_FOUND: not published yet, spent or expired.
         PERMISSION_DENIED: the digest differs; the handoff stays as it was.
         FAILED_PRECONDITION: another worker has claimed it.

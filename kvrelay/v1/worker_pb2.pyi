@@ -247,6 +247,7 @@ class PrefillRequest(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    HTTP_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """The incarnation that the caller means to reach."""
     cache_salt: _builtins.str
@@ -255,6 +256,12 @@ class PrefillRequest(_message.Message):
     """vLLM's request priority: lower runs first."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def http(self) -> Global___Start:
+        """Between attached workers, in place of the three fields above: the client's
+        request for one prompt. It sets only method, path, headers and body.
+        """
+
     def __init__(
         self,
         *,
@@ -262,10 +269,11 @@ class PrefillRequest(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         cache_salt: _builtins.str = ...,
         priority: _builtins.int = ...,
+        http: Global___Start | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "incarnation", b"incarnation", "priority", b"priority", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "http", b"http", "incarnation", b"incarnation", "priority", b"priority", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -277,8 +285,14 @@ class PrefillResponse(_message.Message):
 
     HANDOFF_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    TRANSFER_PARAMS_JSON_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """Prompt tokens that the prefill worker found in its own prefix cache."""
+    transfer_params_json: _builtins.bytes
+    """Between attached workers, in place of the two fields above: the server's
+    kv_transfer_params, as JSON. That server's connector holds the pin, so the
+    call ends at once.
+    """
     @_builtins.property
     def handoff(self) -> _fleet_pb2.Handoff:
         """The caller claims it by id at the registry. It uses this copy only if the
@@ -290,10 +304,11 @@ class PrefillResponse(_message.Message):
         *,
         handoff: _fleet_pb2.Handoff | None = ...,
         cached_tokens: _builtins.int = ...,
+        transfer_params_json: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "handoff", b"handoff"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "handoff", b"handoff", "transfer_params_json", b"transfer_params_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

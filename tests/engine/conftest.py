@@ -12,6 +12,7 @@ from tests.support.redis_server import RedisServer
 
 @pytest.fixture(scope="session")
 def _starting_plain(tmp_path_factory):
+    """A fleet asks for this, so that the plain server loads beside it and not after it."""
     with contextlib.closing(PlainServer(SMOL, tmp_path_factory.mktemp("plain"))) as server:
         yield server
 
@@ -40,6 +41,17 @@ def fleet(tmp_path_factory, _starting_plain):
 @pytest.fixture(scope="session")
 def random_llama(tmp_path_factory):
     return save_random_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def _starting_plain_llama(tmp_path_factory, random_llama):
+    with contextlib.closing(PlainServer(random_llama, tmp_path_factory.mktemp("plain"))) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def plain_llama(_starting_plain_llama):
+    return _starting_plain_llama.wait_until_ready()
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ def test_client_cannot_choose_the_peer_or_see_transfer_parameters(fleet, plain, 
         address = f"127.0.0.1:{bait.getsockname()[1]}"
         owner = Worker(id="bait", data_endpoints=[DataEndpoint(transport="tcp", address=address)])
         record = Handoff(id="x", owner=owner, owner_endpoint=address).SerializeToString()
-        forged = {"do_remote_prefill": True, "handoff_id": "x", "do_remote_decode": True}
+        forged = {"do_remote_prefill": True, "do_remote_decode": True}
         forged["record"] = base64.b64encode(record).decode()
         with fleet.counting(pulls=2, short_prompt=1):
             answer = fleet.complete(story(20), cache_salt=salt, kv_transfer_params=forged)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.answers import assert_same, text_of
-from tests.support.fleet import Fleet, PlainServer
+from tests.support.fleet import Fleet
 from tests.support.models import blocks_for, story
 from tests.support.processes import eventually, is_running
 
@@ -17,18 +17,14 @@ BLOCK_BYTES = 4 * 4 * 64 * 4 * 32
 
 
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory, random_llama):
-    folder = tmp_path_factory.mktemp("two-ranks")
-    with (
-        contextlib.closing(PlainServer(random_llama, folder)) as plain,
-        contextlib.closing(Fleet(folder)) as fleet,
-    ):
+def servers(tmp_path_factory, random_llama, _starting_plain_llama):
+    with contextlib.closing(Fleet(tmp_path_factory.mktemp("two-ranks"))) as fleet:
         fleet.add_worker("prefill", random_llama, vllm_flags=TWO_RANKS)
         # Barely more than one request of the greatest length needs.
         small_pool = ["--num-gpu-blocks-override", 18]
         fleet.add_worker("decode", random_llama, vllm_flags=[*TWO_RANKS, *small_pool])
         fleet.wait_for("prefill", "decode")
-        yield fleet, plain.wait_until_ready()
+        yield fleet, _starting_plain_llama.wait_until_ready()
 
 
 @pytest.mark.parametrize("num_tokens", [10, 33, 150])

@@ -7,6 +7,8 @@ import click
 
 from kvrelay.cli.main import cli
 from kvrelay.reasons import Fallback, LocalPrefill
+from kvrelay_worker.connector.ascend_names import OLD_KEYS
+from kvrelay_worker.connector.configure import SETTING_TYPES
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,6 +34,12 @@ def test_every_flag_is_listed_with_its_commands():
     }
     rows = table_rows("running.md", "Flags")
     assert {(flag, name) for flag, names in rows for name in names.split(", ")} == flags
+
+
+def test_every_setting_of_the_connector_is_listed():
+    assert {name for name, _ in table_rows("connector.md", "Settings")} == set(SETTING_TYPES)
+    old = table_rows("ascend.md", "Moving from vllm-ascend's connectors")
+    assert {name for name, _ in old} == OLD_KEYS
 
 
 def test_every_link_leads_to_a_file():

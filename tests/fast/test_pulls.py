@@ -2,7 +2,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvrelay.reasons import Fallback
+from kvrelay.reasons import Fallback, LocalPrefill
 from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
 from kvrelay_worker.connector.handles import Handle
 from kvrelay_worker.connector.pulls import Pulls, State
@@ -15,11 +15,11 @@ BLOCKS = ((1, 2, 3),)
 class Table:
     """A prompt of 11 tokens, in blocks of 4, of which decode wants 10."""
 
-    def __init__(self, request_ids=("r",), num_ranks=1):
+    def __init__(self, request_ids=("r",), num_ranks=1, has_front_end=True):
         layout = Layout(block_size=4, tensor_parallel_size=num_ranks)
         self.owner = Worker(id="p", layout=layout, transports=["tcp"])
         self.listener = Mock()
-        self.pulls = Pulls(Worker(layout=layout, transports=["tcp"]), self.listener)
+        self.pulls = Pulls(Worker(layout=layout, transports=["tcp"]), self.listener, has_front_end)
         for request_id in request_ids:
             self.arrive(request_id)
         self.pull = self.listener.started.call_args.args[0]
@@ -87,6 +87,20 @@ def test_unfit_record_is_never_pulled(fault):
     table.assert_ended(State.FAILED, [reason])
 
 
+@pytest.mark.parametrize("reason", [Fallback.CLAIM_FAILED, LocalPrefill.NOT_PREFILLED])
+def test_without_a_front_end_an_unclaimed_prompt_is_simply_computed(reason):
+    table = Table(has_front_end=False)
+    table.pulls.not_claimed(table.pull, reason)
+    assert table.pulls.tokens_to_load("r", 0) == 0
+    table.pulls.run("r", 0, preempted=False)
+    if isinstance(reason, Fallback):
+        table.assert_ended(State.FAILED, fallbacks=[reason])
+    else:
+        table.assert_ended(State.NOT_NEEDED, local_prefills=[reason])
+    table.arrive("replay")
+    assert table.listener.started.call_count == 2
+
+
 def test_prompt_that_is_all_cached_needs_no_pull():
     table = Table().claim()
     assert table.pulls.tokens_to_load("r", 10) == 0
@@ -101,7 +115,7 @@ def test_abort_is_no_fallback_and_late_news_is_ignored(stage):
         step()
     table.pulls.finish("r")
     table.claim()
-    table.pulls.claim_failed(table.pull, Fallback.CLAIM_FAILED)
+    table.pulls.not_claimed(table.pull, Fallback.CLAIM_FAILED)
     table.pulls.report(PullResult("r", Fallback.PULL_FAILED))
     table.assert_ended(State.ABANDONED)
 

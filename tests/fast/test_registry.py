@@ -72,13 +72,15 @@ def handoff(**fields):
     return fleet.Handoff(owner=fleet.Worker(id="p"), block_tables=tables, **usual | fields)
 
 
-def publish(registry, **fields):
-    request = pb.PublishHandoffRequest(handoff=handoff(**fields), deadline_unix_ms=5)
+def publish(registry, findable=False, **fields):
+    request = pb.PublishHandoffRequest(
+        handoff=handoff(**fields), deadline_unix_ms=5, findable_by_digest=findable
+    )
     return registry.PublishHandoff(request)
 
 
-def claim(registry, claimant="d", digest=b"digest"):
-    request = pb.ClaimHandoffRequest(handoff_id="h", digest=digest, claimant_id=claimant)
+def claim(registry, claimant="d", digest=b"digest", handoff_id="h"):
+    request = pb.ClaimHandoffRequest(handoff_id=handoff_id, digest=digest, claimant_id=claimant)
     return registry.ClaimHandoff(request)
 
 
@@ -128,13 +130,14 @@ async def test_restarted_worker_replaces_its_earlier_incarnation(registry):
 async def test_records_last_only_while_they_are_renewed(store_url):
     async with replica(store_url, SHORT_LEASE_S) as registry:
         await asyncio.gather(join(registry), join(registry, "silent"))
-        await asyncio.gather(publish(registry), publish(registry, id="forgotten"))
+        await asyncio.gather(publish(registry, findable=True), publish(registry, id="forgotten"))
         async with asyncio.timeout(10):
             while len(await workers(registry)) + len(await handoffs(registry)) > 2:
                 await asyncio.gather(heartbeat(registry), renew(registry), asyncio.sleep(0.05))
         assert await workers(registry) == [("p", "1")]
         assert [summary.id for summary in await handoffs(registry)] == ["h"]
         await refused(heartbeat(registry, "silent"), Code.NOT_FOUND)
+        assert (await claim(registry, handoff_id="")).handoff.id == "h"
 
 
 async def test_watch_sends_a_snapshot_and_then_each_change(registry):
@@ -191,6 +194,17 @@ async def test_only_one_of_many_claimants_wins(registry):
     )
     errors = [result.code() for result in results if isinstance(result, grpc.RpcError)]
     assert errors == [Code.FAILED_PRECONDITION] * 19
+
+
+async def test_claim_without_an_id_takes_each_findable_handoff_of_that_digest_once(registry):
+    await publish(registry, id="unlisted")
+    await publish(registry, findable=True, id="other prompt", digest=b"another")
+    for handoff_id in "a", "h", "b":
+        await publish(registry, findable=True, id=handoff_id)
+    await release(registry)
+    claims = [await claim(registry, handoff_id="") for _ in range(2)]
+    assert {response.handoff.id for response in claims} == {"a", "b"}
+    await refused(claim(registry, handoff_id=""), Code.NOT_FOUND)
 
 
 async def test_wrong_digest_secret_or_record_changes_nothing(registry):

@@ -1,8 +1,9 @@
+"""What the tcp transport does beyond the contract that all transports share."""
+
 import contextlib
 import dataclasses
 import socket
 import struct
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ import pytest
 from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.errors import SetupError
 from kvrelay.v1 import tcp_pb2 as pb
-from kvrelay.v1.fleet_pb2 import DataEndpoint
+from kvrelay_worker.connector.ranks import PrefillRank
+from kvrelay_worker.connector.steps import Orders, Revocation
 from kvrelay_worker.plan import Plan, to_tables
-from kvrelay_worker.transports.base import Listen, PullError
+from kvrelay_worker.transports.base import PullError, RankSettings
 from kvrelay_worker.transports.frames import receive_frame, send_frame
 from kvrelay_worker.transports.grants import Grant, Grants
 from kvrelay_worker.transports.tcp import TcpTransport
@@ -36,14 +38,14 @@ class Pair:
         self.port = free_port()
         self.meddler = stack.enter_context(contextlib.closing(Meddler(self.port)))
         endpoint = self.start_source()
-        client = TcpTransport(Listen(0, LOOPBACK, LOOPBACK, 0), stall_timeout_s)
-        assert client.register(self.destination.cache, None) is None
+        client = TcpTransport(RankSettings(pull_timeout_s=stall_timeout_s))
+        assert client.register(self.destination.cache, None).endpoint is None
         self.link = stack.enter_context(contextlib.closing(client.connect(endpoint)))
 
     def start_source(self):
-        self.server = TcpTransport(Listen(0, LOOPBACK, MEDDLER_HOST, self.port))
+        self.server = TcpTransport(RankSettings(advertise_host=MEDDLER_HOST, port=self.port))
         self._stack.callback(self.server.close)
-        return self.server.register(self.source.cache, self.grants)
+        return self.server.register(self.source.cache, self.grants).endpoint
 
     def pull(self, source, destination, handoff_id="h", secret=SECRET):
         self.link.pull_blocks(handoff_id, secret, Plan((tuple(source),), (tuple(destination),)))
@@ -66,12 +68,6 @@ def test_pull_writes_the_planned_blocks_and_no_other(make_pair, order):
     make_pair(order=order).assert_pulls([1, 2, 3, 7], [10, 0, 1, 5])
 
 
-def test_more_pieces_than_one_system_call_takes(make_pair):
-    random = np.random.default_rng(0)
-    source, destination = (random.permutation(np.arange(1, 3000)).tolist() for _ in range(2))
-    make_pair(num_blocks=3000).assert_pulls(source, destination)
-
-
 def test_more_bytes_than_the_socket_buffers_hold(make_pair):
     make_pair(**LARGE_PAGES).assert_pulls([1, 2, 5, 7], [4, 3, 9, 0])
 
@@ -81,13 +77,6 @@ def test_pulls_share_one_kept_connection(make_pair):
     for blocks in [1], [], [2, 3]:
         pair.assert_pulls(blocks, blocks)
     assert pair.meddler.connections == 1
-
-
-def test_many_pulls_at_once(make_pair):
-    pair = make_pair(num_blocks=33, tokens=64)
-    with ThreadPoolExecutor(32) as pool:
-        list(pool.map(lambda block: pair.pull([block], [33 - block]), range(1, 33)))
-    np.testing.assert_array_equal(pair.destination.kv[:, 32:0:-1], pair.source.kv[:, 1:])
 
 
 @pytest.mark.parametrize(
@@ -119,15 +108,19 @@ def test_revoked_handoff_is_refused(make_pair):
         pair.pull([1], [1])
 
 
-def test_revoking_ends_a_read_whose_reader_has_stalled(make_pair):
-    pair = make_pair(**LARGE_PAGES)
-    with socket.create_connection((LOOPBACK, pair.port)) as reader:
-        blocks = to_tables((tuple(range(1, 8)),))
-        send_frame(reader, pb.ReadRequest(handoff_id="h", secret=SECRET, blocks=blocks))
-        assert receive_frame(reader, pb.ReadResponse).status == pb.READ_STATUS_OK
-        assert pair.grants.is_being_read("h")
-        pair.grants.revoke("h")
-        eventually(lambda: not pair.grants.is_being_read("h"), timeout_s=5)
+def test_blocks_are_freed_only_once_a_stalled_read_has_been_cut_off():
+    source, blocks = ArrayCache(8, **LARGE_PAGES), (tuple(range(8)),)
+    with contextlib.closing(PrefillRank(TcpTransport(RankSettings()), source.cache)) as rank:
+        rank.obey(Orders(grants=[Grant("h", SECRET, blocks)]))
+        with socket.create_connection(Address.parse(rank.registration.endpoint.address)) as reader:
+            send_frame(
+                reader, pb.ReadRequest(handoff_id="h", secret=SECRET, blocks=to_tables(blocks))
+            )
+            assert receive_frame(reader, pb.ReadResponse).status == pb.READ_STATUS_OK
+            rank.obey(Orders(revocations=[Revocation("h", "request")]))
+            assert rank.progress().unpinned_request_ids == set()
+            assert eventually(lambda: rank.progress().unpinned_request_ids) == {"request"}
+            assert rank.progress().unpinned_request_ids == set()
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("cut", "closed|reset"), ("hold", "sent nothing")])
@@ -147,17 +140,6 @@ def test_link_survives_a_restart_of_its_peer(make_pair):
     pair.server.close()
     with pytest.raises(PullError):
         pair.pull([3], [3])
-
-
-def test_pages_of_another_size_are_not_written(make_pair):
-    pair, smaller = make_pair(), ArrayCache(8, heads=1)
-    before = smaller.kv.copy()
-    client = TcpTransport(Listen(0, LOOPBACK, LOOPBACK, 0))
-    client.register(smaller.cache, None)
-    link = client.connect(DataEndpoint(address=str(Address(LOOPBACK, pair.port))))
-    with pytest.raises(PullError, match="768 bytes, not 384"):
-        link.pull_blocks("h", SECRET, Plan(((1,),), ((1,),)))
-    np.testing.assert_array_equal(smaller.kv, before)
 
 
 @pytest.mark.parametrize(
@@ -181,4 +163,4 @@ def test_malformed_frame_closes_only_its_own_connection(make_pair, data):
 def test_cache_in_device_memory_is_refused_at_start():
     cache = dataclasses.replace(ArrayCache(2).cache, device_type="cuda")
     with pytest.raises(SetupError, match="cuda memory"):
-        TcpTransport(Listen(0, LOOPBACK, LOOPBACK, 0)).register(cache, Grants())
+        TcpTransport(RankSettings()).register(cache, Grants())

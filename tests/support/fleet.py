@@ -140,6 +140,18 @@ class Fleet(Gateway):
         arguments += ["--registry", self.registry, "--min-remote-tokens", 0, *flags]
         return self._start(name, *arguments, "--", *VLLM_FLAGS, *vllm_flags, **variables)
 
+    def attach(self, name, url):
+        arguments = [
+            "worker",
+            "--attach",
+            url,
+            "--role",
+            name.partition("-")[0],
+            "--worker-id",
+            name,
+        ]
+        return self._start(name, *arguments, "--registry", self.registry, "--min-remote-tokens", 0)
+
     def add_meddled_prefill_worker(self, name, model, flags=(), **options):
         """Returns the meddler on its data path."""
         meddlers = {}

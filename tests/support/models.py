@@ -31,23 +31,45 @@ def blocks_for(num_tokens):
     return -(-(num_tokens - 1) // BLOCK_SIZE)
 
 
-def save_random_llama(folder, seed=0):
+def save_random_llama(folder):
     """Four KV heads, so that it splits over two ranks, which SmolLM2's three do not."""
-    import torch
-    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+    return _save_random(folder, "llama", num_attention_heads=4, num_key_value_heads=4)
 
-    torch.manual_seed(seed)
-    config = LlamaConfig(
+
+def save_random_deepseek(folder):
+    """MLA with DeepSeek-V2-Lite's sizes."""
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "v_head_dim": 128}
+    mla = {
+        "kv_lora_rank": 512,
+        "q_lora_rank": None,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+    }
+    # As in the real model. With plain rotary embeddings, vLLM's CPU build disagrees with itself:
+    # a token that it decodes differs from the same token prefilled.
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "original_max_position_embeddings": 256}
+    rope |= {"factor": 4.0, "mscale": 0.707, "mscale_all_dim": 0.707}
+    return _save_random(
+        folder, "deepseek_v2", first_k_dense_replace=4, rope_parameters=rope, **heads, **mla
+    )
+
+
+def _save_random(folder, model_type, **fields):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        model_type,
         vocab_size=49152,
         hidden_size=128,
         intermediate_size=256,
         num_hidden_layers=4,
-        num_attention_heads=4,
-        num_key_value_heads=4,
         max_position_embeddings=1024,
         # With the usual small weights, the next token hardly depends on the KV.
         initializer_range=0.2,
+        **fields,
     )
-    LlamaForCausalLM(config).save_pretrained(folder)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
     return folder

@@ -126,7 +126,7 @@ async def _send_body(exchange: Exchange, send: Send) -> None:
             more = not exchange.finished
             await send({"type": "http.response.body", "body": body, "more_body": more})
     except WorkerLost as lost:
-        # Any other response has a length, so its client sees for itself that it is cut short.
+        # Any other response is left unfinished, which its client sees for itself.
         if dict(exchange.headers).get(b"content-type", b"").startswith(b"text/event-stream"):
             gap = b"" if body.endswith(b"\n\n") or not body else b"\n\n"
             event = b"%sdata: %s\n\ndata: [DONE]\n\n" % (gap, lost_worker_error(lost).body())

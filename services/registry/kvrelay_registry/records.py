@@ -9,7 +9,8 @@ Record = TypeVar("Record", bound=Message)
 Request = TypeVar("Request")
 After = TypeVar("After", bound=Message | None)
 
-_MAX_ATTEMPTS = 16
+# Every attempt that fails is another writer's success, so this bounds concurrent writers.
+_MAX_ATTEMPTS = 64
 
 
 class Records(Generic[Record]):
@@ -34,6 +35,10 @@ class Records(Generic[Record]):
             if unchanged or await self._store.swap(self._table, key, stored, new, self._lease_s):
                 return after
         raise StoreUnavailable(f"too many writers are changing {key}")
+
+    async def get(self, key: str) -> Record | None:
+        stored = await self._store.get(self._table, key)
+        return None if stored is None else self._kind.FromString(stored)
 
     async def all(self) -> list[Record]:
         items = await self._store.items(self._table)

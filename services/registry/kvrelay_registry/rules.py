@@ -4,12 +4,14 @@ None is an absent record. A call that the record does not allow raises a Refusal
 """
 
 import hmac
+from typing import Any
 
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from kvrelay.v1.fleet_pb2 import Member
-from kvrelay.v1.registry_pb2 import HandoffRecord
+from kvrelay.v1.registry_pb2 import HandoffIndex, HandoffRecord
 
 _MAX_ID_LENGTH = 256
+_MAX_HANDOFFS_PER_DIGEST = 32
 
 
 class Refusal(Exception):
@@ -74,6 +76,7 @@ def publish(
             handoff=handoff,
             state=fleet_pb2.HANDOFF_STATE_READY,
             deadline_unix_ms=request.deadline_unix_ms,
+            findable_by_digest=request.findable_by_digest,
         )
     if record.handoff != handoff:
         raise Duplicate(f"another handoff has the id {handoff.id}")
@@ -81,22 +84,19 @@ def publish(
 
 
 def claim(record: HandoffRecord | None, request: registry_pb2.ClaimHandoffRequest) -> HandoffRecord:
-    _require(handoff_id=request.handoff_id, digest=request.digest, claimant_id=request.claimant_id)
+    check_claim(request)
     if record is None:
         raise NotFound("the handoff is not published, or has ended")
     if not hmac.compare_digest(record.handoff.digest, request.digest):
         raise Denied("the handoff is of another prompt or model")
-    if (
-        record.state == fleet_pb2.HANDOFF_STATE_CLAIMED
-        and record.claimant_id != request.claimant_id
-    ):
+    is_retry = request.handoff_id and record.claimant_id == request.claimant_id
+    if record.state == fleet_pb2.HANDOFF_STATE_CLAIMED and not is_retry:
         raise Taken(f"{record.claimant_id} has claimed the handoff")
-    return HandoffRecord(
-        handoff=record.handoff,
-        state=fleet_pb2.HANDOFF_STATE_CLAIMED,
-        claimant_id=request.claimant_id,
-        deadline_unix_ms=record.deadline_unix_ms,
-    )
+    return _changed(record, state=fleet_pb2.HANDOFF_STATE_CLAIMED, claimant_id=request.claimant_id)
+
+
+def check_claim(request: registry_pb2.ClaimHandoffRequest) -> None:
+    _require(digest=request.digest, claimant_id=request.claimant_id)
 
 
 def renew(record: HandoffRecord | None, request: registry_pb2.RenewHandoffRequest) -> HandoffRecord:
@@ -104,18 +104,28 @@ def renew(record: HandoffRecord | None, request: registry_pb2.RenewHandoffReques
     if record is None:
         raise NotFound("the handoff is not published, or has ended")
     _check_secret(record, request.secret)
-    return HandoffRecord(
-        handoff=record.handoff,
-        state=record.state,
-        claimant_id=record.claimant_id,
-        deadline_unix_ms=request.deadline_unix_ms,
-    )
+    return _changed(record, deadline_unix_ms=request.deadline_unix_ms)
 
 
 def release(record: HandoffRecord | None, request: registry_pb2.ReleaseHandoffRequest) -> None:
     _require(handoff_id=request.handoff_id, secret=request.secret)
     if record is not None:
         _check_secret(record, request.secret)
+
+
+def index(entry: HandoffIndex | None, handoff_id: str) -> HandoffIndex:
+    """Keeps the newest ids. One that drops out is indexed again at its next renewal."""
+    ids = list(entry.handoff_ids) if entry else []
+    if handoff_id not in ids:
+        ids.append(handoff_id)
+    return HandoffIndex(handoff_ids=ids[-_MAX_HANDOFFS_PER_DIGEST:])
+
+
+def _changed(record: HandoffRecord, **fields: Any) -> HandoffRecord:
+    changed = HandoffRecord()
+    changed.CopyFrom(record)
+    changed.MergeFrom(HandoffRecord(**fields))
+    return changed
 
 
 def _check_secret(record: HandoffRecord, secret: bytes) -> None:

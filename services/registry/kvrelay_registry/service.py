@@ -38,6 +38,7 @@ class RegistryService(RegistryServiceServicer):
         self._members = Records(store, Table.WORKERS, Member, lease_s)
         # The owner renews a handoff's record as it renews its own lease, so both lapse together.
         self._handoffs = Records(store, Table.HANDOFFS, pb.HandoffRecord, lease_s)
+        self._digests = Records(store, Table.DIGESTS, pb.HandoffIndex, lease_s)
         self._watch = watch
         self._lease_ms = round(lease_s * 1000)
 
@@ -75,21 +76,26 @@ class RegistryService(RegistryServiceServicer):
         self, request: pb.PublishHandoffRequest, context: Context
     ) -> pb.PublishHandoffResponse:
         async with _statuses(context):
-            await self._handoffs.apply(request.handoff.id, rules.publish, request)
+            await self._index(
+                await self._handoffs.apply(request.handoff.id, rules.publish, request)
+            )
         return pb.PublishHandoffResponse(lease_ms=self._lease_ms)
 
     async def ClaimHandoff(
         self, request: pb.ClaimHandoffRequest, context: Context
     ) -> pb.ClaimHandoffResponse:
         async with _statuses(context):
-            record = await self._handoffs.apply(request.handoff_id, rules.claim, request)
+            if request.handoff_id:
+                record = await self._handoffs.apply(request.handoff_id, rules.claim, request)
+            else:
+                record = await self._claim_by_digest(request)
         return pb.ClaimHandoffResponse(handoff=record.handoff)
 
     async def RenewHandoff(
         self, request: pb.RenewHandoffRequest, context: Context
     ) -> pb.RenewHandoffResponse:
         async with _statuses(context):
-            await self._handoffs.apply(request.handoff_id, rules.renew, request)
+            await self._index(await self._handoffs.apply(request.handoff_id, rules.renew, request))
         return pb.RenewHandoffResponse()
 
     async def ReleaseHandoff(
@@ -105,3 +111,15 @@ class RegistryService(RegistryServiceServicer):
         async with _statuses(context):
             records = await self._handoffs.all()
         return pb.ListHandoffsResponse(handoffs=map(rules.summary, records))
+
+    async def _index(self, record: pb.HandoffRecord) -> None:
+        if record.findable_by_digest:
+            await self._digests.apply(record.handoff.digest.hex(), rules.index, record.handoff.id)
+
+    async def _claim_by_digest(self, request: pb.ClaimHandoffRequest) -> pb.HandoffRecord:
+        rules.check_claim(request)
+        entry = await self._digests.get(request.digest.hex())
+        for handoff_id in reversed(entry.handoff_ids) if entry else ():
+            with contextlib.suppress(rules.Refusal):
+                return await self._handoffs.apply(handoff_id, rules.claim, request)
+        raise rules.NotFound("no unclaimed handoff has this digest")

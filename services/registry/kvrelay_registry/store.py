@@ -8,6 +8,7 @@ from typing import Protocol
 class Table(StrEnum):
     WORKERS = "workers"
     HANDOFFS = "handoffs"
+    DIGESTS = "digests"
 
 
 class StoreUnavailable(Exception):

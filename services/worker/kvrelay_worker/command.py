@@ -1,21 +1,27 @@
 import os
-import secrets
 import tempfile
+from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
-from kvrelay.addresses import Address, host_that_reaches, is_loopback, is_wildcard, reserve_ports
+from kvrelay.addresses import Address, host_to_advertise, is_loopback, reserve_ports
 from kvrelay.cli import options
 from kvrelay.cli.engine import require_engine
+from kvrelay.errors import SetupError
 from kvrelay.tasks import run_service
 from kvrelay_worker import transports
+from kvrelay_worker.connector.configure import convert_setting, new_worker_id
 from kvrelay_worker.connector.settings import DEFAULT_PIN_LEASE_S, ConnectorSettings
+from kvrelay_worker.front.lifecycle import WorkerSettings
+from kvrelay_worker.transports.base import DEFAULT_PULL_TIMEOUT_S
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
 
 
 @click.command(cls=options.EngineCommand)
-@click.argument("model", envvar="KVRELAY_MODEL")
+@click.argument("model", envvar="KVRELAY_MODEL", required=False)
+@options.option("--attach", metavar="URL", help="Use this running vLLM server, and load no model.")
 @options.option(
     "--role", type=click.Choice(["prefill", "decode"]), required=True, help="The worker's job."
 )
@@ -50,55 +56,69 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
     default=30.0,
     help="How long to go on with running requests after SIGTERM.",
 )
+@options.option(
+    "--pull-timeout-seconds",
+    type=_SECONDS,
+    default=DEFAULT_PULL_TIMEOUT_S,
+    help="How long a pull may stall (tcp) or take (datadist).",
+)
+@options.option("--device-ids", metavar="ID,...", help="Ascend: each rank's physical device id.")
+@options.option("--device-ips", metavar="IP,...", help="Ascend: each rank's device address.")
+@options.option("--rank-table", metavar="FILE", help="Ascend: read the devices from this file.")
+@options.option("--hccn-tool", metavar="FILE", help="Ascend: where hccn_tool is.")
 def worker(
-    model: str,
+    model: str | None,
+    attach: str | None,
     role: str,
     registry: Address,
-    worker_id: str | None,
-    host: str,
-    advertise_host: str | None,
     grpc_port: int,
-    owner_port: int,
-    data_port: int,
-    transport: str,
     min_remote_tokens: int,
     prefill_timeout_seconds: float,
-    pin_lease_seconds: float,
     drain_seconds: float,
     vllm_flags: list[str],
+    **connector_flags: Any,
 ) -> None:
-    """Run one vLLM engine as a prefill or decode worker."""
+    """Run one vLLM engine as a prefill or decode worker, or attach one that is running."""
     # All that can fail fast does so before vLLM is imported, which takes seconds.
-    transports.check_name(transport)
-    reserve_ports(host, grpc_port, owner_port, data_port)
+    with tempfile.TemporaryDirectory(prefix="kvrelay-") as control_dir:
+        connector = _connector_settings(role, registry, control_dir, connector_flags)
+        reserve_ports(connector.host, grpc_port, connector.owner_port, connector.data_port)
+        settings = WorkerSettings(
+            role, grpc_port, min_remote_tokens, prefill_timeout_seconds, drain_seconds, connector
+        )
+        if attach and not (model or vllm_flags):
+            _run_attached(settings, attach)
+        elif model and not attach:
+            _run_engine(settings, model, vllm_flags)
+        else:
+            raise SetupError("give either a model, with any vLLM flags, or --attach URL")
+
+
+def _connector_settings(
+    role: str, registry: Address, control_dir: str, flags: dict[str, Any]
+) -> ConnectorSettings:
+    given = {name: value for name, value in flags.items() if value is not None}
+    values = {n: convert_setting(n, f"--{n.replace('_', '-')}", v) for n, v in given.items()}
+    transports.check_name(values["transport"])
+    values.setdefault("worker_id", new_worker_id(role))
+    if "advertise_host" not in values:
+        values["advertise_host"] = host_to_advertise(values["host"], registry)
+    return ConnectorSettings(registry=str(registry), control_dir=control_dir, **values)
+
+
+def _run_attached(settings: WorkerSettings, url: str) -> None:
+    if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
+        raise SetupError(f"--attach must look like http://HOST:PORT, not {url!r}")
+    from kvrelay_worker.attached.serve import serve
+
+    run_service(serve(settings, url))
+
+
+def _run_engine(settings: WorkerSettings, model: str, vllm_flags: list[str]) -> None:
     require_engine()
-    if is_loopback(host):
+    if is_loopback(settings.connector.host):
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    advertise_host = advertise_host or (host_that_reaches(registry) if is_wildcard(host) else host)
+    from kvrelay_worker.serve import serve
 
-    from kvrelay_worker.serve import WorkerSettings, serve
-
-    with tempfile.TemporaryDirectory(prefix="kvrelay-") as control_dir:
-        connector = ConnectorSettings(
-            registry=str(registry),
-            worker_id=worker_id or f"{role}-{secrets.token_hex(3)}",
-            host=host,
-            advertise_host=advertise_host,
-            owner_port=owner_port,
-            data_port=data_port,
-            transport=transport,
-            pin_lease_seconds=pin_lease_seconds,
-            control_dir=control_dir,
-        )
-        settings = WorkerSettings(
-            model=model,
-            role=role,
-            vllm_flags=vllm_flags,
-            grpc_port=grpc_port,
-            min_remote_tokens=min_remote_tokens,
-            prefill_timeout_s=prefill_timeout_seconds,
-            drain_s=drain_seconds,
-            connector=connector,
-        )
-        run_service(serve(settings))
+    run_service(serve(settings, model, vllm_flags))

@@ -1,6 +1,7 @@
 """The thread in the scheduler's process that makes every network call for it."""
 
 import asyncio
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from kvrelay import rpc
+from kvrelay.addresses import Address
 from kvrelay.tasks import until_first
 from kvrelay.v1 import control_pb2
 from kvrelay.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
@@ -17,6 +19,7 @@ from kvrelay.v1.fleet_pb2 import ROLE_PREFILL, Member, Worker, WorkerStatus
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay_worker.connector.claimant import Claimant
 from kvrelay_worker.connector.control import ControlService
+from kvrelay_worker.connector.embedded import embedded_registry
 from kvrelay_worker.connector.membership import Membership
 from kvrelay_worker.connector.owner import Owner
 from kvrelay_worker.connector.settings import ConnectorSettings
@@ -30,12 +33,12 @@ class Agent:
     side: Owner | Claimant
 
     def __init__(
-        self, settings: ConnectorSettings, worker: Worker, pool_status: Callable[[], WorkerStatus]
+        self, settings: ConnectorSettings, worker: Worker, engine_status: Callable[[], WorkerStatus]
     ) -> None:
         """Returns once the agent listens, or raises what kept it from that."""
         self._settings = settings
         self._worker = worker
-        self._pool_status = pool_status
+        self._engine_status = engine_status
         self._started: Future[None] = Future()
         self._stopping = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="kvrelay-agent", daemon=True)
@@ -59,28 +62,37 @@ class Agent:
 
     async def _serve(self) -> None:
         self._loop = asyncio.get_running_loop()
-        async with rpc.channel(self._settings.registry) as channel:
-            membership = Membership(RegistryServiceStub(channel), self._settings.registry)
+        settings = self._settings
+        async with contextlib.AsyncExitStack() as stack:
+            if settings.hosts_registry:
+                await stack.enter_async_context(embedded_registry(Address.parse(settings.registry)))
+            channel = await stack.enter_async_context(rpc.channel(settings.registry))
+            membership = Membership(RegistryServiceStub(channel), settings.registry)
             if self._worker.role == ROLE_PREFILL:
-                self.side = Owner(self._settings, self._worker, membership)
+                self.side = Owner(settings, self._worker, membership)
                 await self.side.start()
-                control = ControlService(membership, self._describe, self.side.pins.release_tickets)
             else:
-                self.side = Claimant(self._worker, membership)
-                control = ControlService(membership, self._describe, lambda tickets: None)
-                self.side.on_ended = control.send_outcome
-            server = rpc.Server(
-                control_pb2.DESCRIPTOR, add_ControlServiceServicer_to_server, control
-            )
-            await server.start_unix(str(self._settings.control_socket))
+                self.side = Claimant(self._worker, membership, settings.has_front_end)
+            if settings.has_front_end:
+                stack.push_async_callback((await self._start_control(membership)).stop)
+                presence = _follow_front_end()
+            else:
+                presence = membership.keep(self._describe)
             self._started.set_result(None)
-            try:
-                await until_first(self.side.run(), _follow_front_end(), self._stopping.wait())
-            finally:
-                await server.stop()
+            await until_first(self.side.run(), presence, self._stopping.wait())
+
+    async def _start_control(self, membership: Membership) -> rpc.Server:
+        if isinstance(self.side, Owner):
+            control = ControlService(membership, self._describe, self.side.pins.release_tickets)
+        else:
+            control = ControlService(membership, self._describe, lambda tickets: None)
+            self.side.on_ended = control.send_outcome
+        server = rpc.Server(control_pb2.DESCRIPTOR, add_ControlServiceServicer_to_server, control)
+        await server.start_unix(str(self._settings.control_socket))
+        return server
 
     def _describe(self) -> Member:
-        member = Member(worker=self._worker, status=self._pool_status())
+        member = Member(worker=self._worker, status=self._engine_status())
         member.status.MergeFrom(self.side.status())
         return member
 

@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import grpc
 
 from kvrelay import rpc
-from kvrelay.reasons import Fallback
+from kvrelay.reasons import Fallback, LocalPrefill
 from kvrelay.tasks import Tasks
 from kvrelay.v1.fleet_pb2 import Handoff, Worker, WorkerStatus
 from kvrelay.v1.owner_pb2 import ReleasePinRequest, RenewPinRequest
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
 from kvrelay.v1.registry_pb2 import ClaimHandoffRequest
+from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay_worker.connector.membership import REGISTRY_TIMEOUT_S, Membership
 from kvrelay_worker.connector.pulls import Pull, Pulls, State
 
@@ -21,18 +23,16 @@ log = logging.getLogger(__name__)
 
 # The owner publishes while its reply is on the way, so a claim can arrive first.
 _CLAIM_DELAYS_S = (0, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128)
+# Shorter, because a prompt that nobody has prefilled waits all of these out.
+_SEARCH_DELAYS_S = (0, 0.01, 0.04)
 _OWNER_TIMEOUT_S = 5.0
-_REFUSALS = {
-    grpc.StatusCode.PERMISSION_DENIED: Fallback.IDENTITY_MISMATCH,
-    grpc.StatusCode.FAILED_PRECONDITION: Fallback.CLAIM_FAILED,
-}
 
 
 class Claimant:
     """Lives on the agent's loop. `started` and `ended` are safe from any thread."""
 
-    def __init__(self, worker: Worker, membership: Membership) -> None:
-        self.pulls = Pulls(worker, self)
+    def __init__(self, worker: Worker, membership: Membership, has_front_end: bool) -> None:
+        self.pulls = Pulls(worker, self, has_front_end)
         self.on_ended: Callable[[Pull], None] = lambda pull: None
         self._worker = worker
         self._membership = membership
@@ -59,9 +59,10 @@ class Claimant:
 
     async def _follow(self, pull: Pull, ended: asyncio.Event) -> None:
         claim = await self._claim(pull)
-        if isinstance(claim, Fallback):
-            log.warning("could not claim a handoff: %s", claim)
-            self.pulls.claim_failed(pull, claim)
+        if not isinstance(claim, Handoff):
+            if isinstance(claim, Fallback):
+                log.warning("could not claim a handoff: %s", claim)
+            self.pulls.not_claimed(pull, claim)
             return
         self.pulls.claimed(pull, claim)
         while True:
@@ -72,22 +73,61 @@ class Claimant:
         if pull.state is not State.PULLED:
             await _tell_owner(claim, ReleasePinRequest(handoff_id=claim.id, secret=claim.secret))
 
-    async def _claim(self, pull: Pull) -> Handoff | Fallback:
-        request = ClaimHandoffRequest(
-            handoff_id=pull.handle.handoff_id, digest=pull.digest, claimant_id=self._worker.id
+    async def _claim(self, pull: Pull) -> Handoff | Fallback | LocalPrefill:
+        if self._membership.reachable:
+            return await self._claim_from(self._membership.registry, pull)
+        if pull.handle.carried:
+            return pull.handle.carried
+        # The kept channel is backing off, and would miss a registry that has only just started.
+        async with rpc.channel(self._membership.address) as channel:
+            return await self._claim_from(RegistryServiceStub(channel), pull)
+
+    async def _claim_from(self, registry: Any, pull: Pull) -> Handoff | Fallback | LocalPrefill:
+        handle, codes = pull.handle, grpc.StatusCode
+        if not handle.handoff_id:
+            found = await self._ask(registry, "", pull.digest, _SEARCH_DELAYS_S)
+            if isinstance(found, Handoff):
+                return found
+            return LocalPrefill.NOT_PREFILLED if found is codes.NOT_FOUND else Fallback.CLAIM_FAILED
+        named = await self._ask(registry, handle.handoff_id, pull.digest, _CLAIM_DELAYS_S)
+        if isinstance(named, Handoff):
+            return named
+        refused = named in (codes.PERMISSION_DENIED, codes.FAILED_PRECONDITION)
+        if handle.carried and not refused:
+            # The owner's confirmation makes a pull sound, so it can do without the registry.
+            return handle.carried
+        if (
+            not handle.carried
+            and pull.state is State.CLAIMING
+            and (refused or named is codes.NOT_FOUND)
+        ):
+            # A proxy sends the first prompt's handle with every prompt of a batch.
+            found = await self._ask(registry, "", pull.digest, _SEARCH_DELAYS_S)
+            if isinstance(found, Handoff):
+                return found
+        return (
+            Fallback.IDENTITY_MISMATCH
+            if named is codes.PERMISSION_DENIED
+            else Fallback.CLAIM_FAILED
         )
-        for delay_s in _CLAIM_DELAYS_S if self._membership.reachable else ():
+
+    async def _ask(
+        self, registry: Any, handoff_id: str, digest: bytes, delays_s: Sequence[float]
+    ) -> Handoff | grpc.StatusCode:
+        request = ClaimHandoffRequest(
+            handoff_id=handoff_id, digest=digest, claimant_id=self._worker.id
+        )
+        for delay_s in delays_s:
             await asyncio.sleep(delay_s)
             try:
-                registry = self._membership.registry
-                return (await registry.ClaimHandoff(request, timeout=REGISTRY_TIMEOUT_S)).handoff
+                response = await registry.ClaimHandoff(request, timeout=REGISTRY_TIMEOUT_S)
             except grpc.aio.AioRpcError as error:
-                if error.code() in _REFUSALS:
-                    return _REFUSALS[error.code()]
                 if error.code() is not grpc.StatusCode.NOT_FOUND:
-                    break
-        # The owner's confirmation makes a pull sound, so it can do without the registry.
-        return pull.handle.carried or Fallback.CLAIM_FAILED
+                    return error.code()
+            else:
+                handoff: Handoff = response.handoff
+                return handoff
+        return grpc.StatusCode.NOT_FOUND
 
 
 async def _tell_owner(handoff: Handoff, request: RenewPinRequest | ReleasePinRequest) -> None:

@@ -17,8 +17,9 @@ _MAX_SILENCE_S = 5.0
 
 
 def merge(engine: Member, front: pb.FrontReport) -> Member:
-    """The two halves of a worker set different fields, but for the counters, which add up."""
+    """What the front end says stands, except that the two sides' counters add up."""
     member = Member(worker=engine.worker, status=engine.status)
+    member.worker.ClearField("models")
     member.worker.MergeFrom(front.worker)
     member.status.MergeFrom(front.status)
     for name in "fallbacks", "local_prefills":

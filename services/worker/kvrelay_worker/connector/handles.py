@@ -1,17 +1,21 @@
 """What travels with a request as vLLM's `kv_transfer_params`."""
 
 import base64
+import re
 from dataclasses import dataclass
 from typing import Any
 
+from kvrelay.addresses import Address
 from kvrelay.v1.fleet_pb2 import Handoff
 
 
 @dataclass(frozen=True)
 class Handle:
-    """Names a handoff to the decode side."""
+    """Names a handoff to the decode side. With no id, it stands for any of the same prompt."""
 
-    handoff_id: str
+    handoff_id: str = ""
+    # The producer's digest. It lets a request that never reached the engine release its handoff.
+    digest: bytes = b""
     # A copy of the record, for when the registry is down.
     carried: Handoff | None = None
 
@@ -27,12 +31,41 @@ def read_ticket(params: Any) -> str | None:
     return None
 
 
-def decode_params(handoff: Handoff) -> dict[str, Any]:
-    record = base64.b64encode(handoff.SerializeToString()).decode()
-    return {"do_remote_prefill": True, "handoff_id": handoff.id, "record": record}
+def front_params(handoff: Handoff) -> dict[str, Any]:
+    """Between a connector and its own front end, which lets no client's parameters through."""
+    return {"record": base64.b64encode(handoff.SerializeToString()).decode()}
 
 
-def read_handle(params: Any) -> Handle | None:
-    if not isinstance(params, dict) or not params.get("do_remote_prefill"):
+def read_front_handle(params: Any) -> Handle | None:
+    if not params:
         return None
-    return Handle(params["handoff_id"], Handoff.FromString(base64.b64decode(params["record"])))
+    handoff = Handoff.FromString(base64.b64decode(params["record"]))
+    return Handle(handoff.id, handoff.digest, handoff)
+
+
+def proxy_params(handoff: Handoff) -> dict[str, Any]:
+    """The reply that proxies expect. Its `remote_` fields are for them, and are never read back."""
+    owner = Address.parse(handoff.owner_endpoint)
+    return {
+        "do_remote_prefill": True,
+        "do_remote_decode": False,
+        "remote_engine_id": handoff.owner.id,
+        "remote_block_ids": [list(table.block_ids) for table in handoff.block_tables],
+        "remote_host": owner.host,
+        "remote_port": owner.port,
+        "handoff_id": handoff.id,
+        "digest": handoff.digest.hex(),
+    }
+
+
+def read_proxy_handle(params: Any) -> Handle:
+    """A client may have written these, so they can name a record but never an address."""
+    fields = params if isinstance(params, dict) else {}
+    handoff_id, digest = fields.get("handoff_id"), fields.get("digest")
+    if not (_is_hex(handoff_id, 32) and _is_hex(digest, 64)):
+        return Handle()
+    return Handle(str(handoff_id), bytes.fromhex(str(digest)))
+
+
+def _is_hex(value: object, length: int) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(f"[0-9a-f]{{{length}}}", value))

@@ -27,7 +27,7 @@ class Membership:
         self.registry = registry
         # While this is false, handoffs do not wait for the registry.
         self.reachable = True
-        self._address = address
+        self.address = address
         self._joined: Member | None = None
         self._quiet_s = _MAX_QUIET_S
 
@@ -50,7 +50,7 @@ class Membership:
                 await self._join(member)
         except grpc.aio.AioRpcError as error:
             if self.reachable:
-                log.warning("no lease from the registry at %s: %s", self._address, error.details())
+                log.warning("no lease from the registry at %s: %s", self.address, error.details())
             self.reachable = False
         else:
             self.reachable = True
@@ -72,7 +72,7 @@ class Membership:
         response = await self.registry.Join(request, timeout=REGISTRY_TIMEOUT_S)
         self._joined = member
         self._quiet_s = min(_MAX_QUIET_S, response.lease_ms / 1000 / 4)
-        log.info("joined the fleet at %s as %s", self._address, member.worker.id)
+        log.info("joined the fleet at %s as %s", self.address, member.worker.id)
 
     async def _leave(self) -> None:
         if self._joined:

@@ -121,7 +121,9 @@ class Owner:
             with contextlib.suppress(grpc.aio.AioRpcError):  # Tried again after the interval.
                 if not (published and await self._renew(pin, deadline_unix_ms)):
                     request = registry_pb2.PublishHandoffRequest(
-                        handoff=self.record(pin), deadline_unix_ms=deadline_unix_ms
+                        handoff=self.record(pin),
+                        deadline_unix_ms=deadline_unix_ms,
+                        findable_by_digest=not self._settings.has_front_end,
                     )
                     response = await registry.PublishHandoff(request, timeout=REGISTRY_TIMEOUT_S)
                     published, interval_s = True, min(interval_s, response.lease_ms / 1000 / 4)

@@ -84,6 +84,10 @@ class Pins:
         pin = self._by_request.get(request_id)
         return pin is not None and pin.state is State.COMPUTING
 
+    def computing(self) -> list[Pin]:
+        with self._lock:
+            return [pin for pin in self._by_request.values() if pin.state is State.COMPUTING]
+
     def grant_early(self, request_id: str, blocks: Blocks) -> None:
         """Tells the ranks of the blocks with the step that computes them.
 

@@ -15,6 +15,7 @@ from kvrelay_worker.connector.steps import Orders, PullOrder, PullResult
 from kvrelay_worker.plan import PlanError, from_tables, plan_pull
 
 # Ended pulls are remembered for a while, since one of `n` children can reach the engine late.
+# Without a front end none is: a handle that comes again is a replay, and must be claimed again.
 _REMEMBERED_PULLS = 256
 
 
@@ -85,8 +86,9 @@ class PullListener(Protocol):
 class Pulls:
     """The scheduler's thread calls the first group of methods, and the agent's the second."""
 
-    def __init__(self, worker: Worker, listener: PullListener) -> None:
+    def __init__(self, worker: Worker, listener: PullListener, has_front_end: bool) -> None:
         self._worker = worker
+        self._has_front_end = has_front_end
         self._listener = listener
         self._lock = threading.Lock()
         self._by_request: dict[str, Pull] = {}
@@ -111,10 +113,11 @@ class Pulls:
             pull = self._by_request.get(request_id)
             if pull is None or request_id in pull.admitted_ids:
                 return 0
-            # A failed claim goes through a failed load too, so that the front end hears of it.
-            if pull.state in (State.CLAIMED, State.FAILED):
+            # A failed claim goes through a failed load too, so that a front end hears of it.
+            if pull.state is State.CLAIMED or (pull.state is State.FAILED and self._has_front_end):
                 return max(0, pull.wanted_tokens - cached_tokens)
-            return None if pull.state is State.CLAIMING or pull.leader_id else 0
+            waits_for_leader = pull.leader_id and pull.state is not State.FAILED
+            return None if pull.state is State.CLAIMING or waits_for_leader else 0
 
     def load(self, request_id: str, blocks: Blocks, num_tokens: int) -> None:
         """vLLM has set `blocks` aside, and waits for the prompt's last `num_tokens` wanted."""
@@ -138,8 +141,7 @@ class Pulls:
                 self._counters.local_prefills[LocalPrefill.PREEMPTED] += 1
             elif (pull.state, Event.SKIP) in MOVES:
                 pull.cached_tokens = cached_tokens
-                self._counters.local_prefills[LocalPrefill.CACHED_PROMPT] += 1
-                self._move(pull, Event.SKIP)
+                self._skip(pull, LocalPrefill.CACHED_PROMPT)
 
     def report(self, result: PullResult) -> None:
         with self._lock:
@@ -165,6 +167,10 @@ class Pulls:
                 pull.leader_id = None
                 self._move(pull, Event.ABANDON)
 
+    def count_local(self, reason: LocalPrefill) -> None:
+        with self._lock:
+            self._counters.local_prefills[reason] += 1
+
     def take_orders(self) -> Orders:
         with self._lock:
             orders, self._orders = self._orders, Orders()
@@ -180,9 +186,12 @@ class Pulls:
                 pull.handoff = handoff
                 self._move(pull, Event.CLAIM)
 
-    def claim_failed(self, pull: Pull, failure: Fallback) -> None:
+    def not_claimed(self, pull: Pull, reason: Fallback | LocalPrefill) -> None:
         with self._lock:
-            self._fail(pull, failure)
+            if isinstance(reason, Fallback):
+                self._fail(pull, reason)
+            else:
+                self._skip(pull, reason)
 
     def counters(self) -> WorkerStatus:
         with self._lock:
@@ -214,6 +223,11 @@ class Pulls:
         self._counters.pulled_bytes += summary.size_bytes
         self._counters.last_pull.CopyFrom(summary)
 
+    def _skip(self, pull: Pull, reason: LocalPrefill) -> None:
+        if (pull.state, Event.SKIP) in MOVES:
+            self._counters.local_prefills[reason] += 1
+            self._move(pull, Event.SKIP)
+
     def _fail(self, pull: Pull, failure: Fallback) -> None:
         if pull.state in _LIVE:
             pull.failure = failure
@@ -226,7 +240,9 @@ class Pulls:
         pull.state = MOVES.get((before, event), before)
         if before in _LIVE and pull.state not in _LIVE:
             key = pull.handle.handoff_id, pull.digest
-            self._ended[key] = self._live.pop(key)
+            del self._live[key]
+            if self._has_front_end:
+                self._ended[key] = pull
             if len(self._ended) > _REMEMBERED_PULLS:
                 self._ended.popitem(last=False)
             self._listener.ended(pull)

@@ -1,8 +1,9 @@
-"""One rank's part in handoffs. The model's thread calls these methods, and none of them waits."""
+"""One rank's part in handoffs. The model's thread calls these methods, and none waits on a peer."""
 
 import logging
 import queue
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -20,28 +21,38 @@ log = logging.getLogger(__name__)
 # More pulls than this wait their turn. The size of the pool bounds how many there can be.
 _PULL_THREADS = 8
 _CONFIRM_TIMEOUT_S = 10.0
+# A read can be confirmed before its thread has noted its end. Interrupting that one would only
+# cost a kept connection.
+_READ_GRACE_S = 0.25
 
 
 class PrefillRank:
     def __init__(self, transport: Transport, cache: Cache) -> None:
         self._transport = transport
         self._grants = Grants()
-        self._unpinning: list[Revocation] = []
-        self.endpoint = transport.register(cache, self._grants)
+        self._unpinning: list[tuple[Revocation, float]] = []
+        self.registration = transport.register(cache, self._grants)
 
     def obey(self, orders: Orders) -> None:
         for grant in orders.grants:
             self._grants.grant(grant)
         for revocation in orders.revocations:
             self._grants.revoke(revocation.handoff_id)
-        self._unpinning += orders.revocations
+            self._unpinning.append((revocation, time.monotonic() + _READ_GRACE_S))
+
+    def end_step(self, orders: Orders) -> None:
+        """The step's output may lead to a pin, so its KV must be in memory before it returns."""
+        if orders.grants:
+            self._transport.fence()()
 
     def progress(self) -> Progress:
         """vLLM frees the blocks that this reports, so it waits for reads in flight."""
         progress, waiting = Progress(), []
-        for revocation in self._unpinning:
+        for revocation, deadline in self._unpinning:
             if self._grants.is_being_read(revocation.handoff_id):
-                waiting.append(revocation)
+                waiting.append((revocation, deadline))
+                if time.monotonic() > deadline:
+                    self._grants.interrupt_reads(revocation.handoff_id)
             elif revocation.pinned_request_id is not None:
                 progress.unpinned_request_ids.add(revocation.pinned_request_id)
         self._unpinning = waiting
@@ -60,16 +71,19 @@ class DecodeRank:
         self._cache = cache
         self._rank = rank
         self._num_ranks = num_ranks
-        self.endpoint = transport.register(cache, None)
+        self.registration = transport.register(cache, None)
         self._links = Links(transport)
         self._threads = ThreadPoolExecutor(_PULL_THREADS, "kvrelay-pull")
         self._results: queue.SimpleQueue[PullResult] = queue.SimpleQueue()
 
     def obey(self, orders: Orders) -> None:
         for order in orders.pulls:
-            self._threads.submit(self._run, order)
+            self._threads.submit(self._run, order, self._transport.fence())
         for request_id in orders.doomed_request_ids:
             self._results.put(PullResult(request_id, Fallback.CLAIM_FAILED))
+
+    def end_step(self, orders: Orders) -> None:
+        pass
 
     def progress(self) -> Progress:
         return Progress(results=[self._results.get() for _ in range(self._results.qsize())])
@@ -79,14 +93,16 @@ class DecodeRank:
         self._links.close()
         self._transport.close()
 
-    def _run(self, order: PullOrder) -> None:
+    def _run(self, order: PullOrder, wait_for_device: Callable[[], None]) -> None:
         """Always reports, or vLLM would hold the request's blocks for good."""
         owner_id = order.handoff.owner.id
         result = PullResult(order.request_id, Fallback.PULL_FAILED)
         try:
+            wait_for_device()  # The engine may still be writing the blocks for their last user.
             result = self._pull(order)
         except PullError as error:
             log.warning("a pull from %s failed: %s", owner_id, error)
+            result = PullResult(order.request_id, error.reason)
         except grpc.RpcError as error:
             log.warning("%s did not confirm a pull: %s", owner_id, error.details())
             result = PullResult(order.request_id, Fallback.NOT_CONFIRMED)

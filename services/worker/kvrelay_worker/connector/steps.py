@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from kvrelay.reasons import Fallback
-from kvrelay.v1.fleet_pb2 import DataEndpoint, Handoff, Layout
+from kvrelay.v1.fleet_pb2 import Handoff, Layout
 from kvrelay_worker.plan import Plan
+from kvrelay_worker.transports.base import Registration
 from kvrelay_worker.transports.grants import Grant
 
 
@@ -14,7 +15,7 @@ class RankInfo:
 
     layout: Layout
     transport: str
-    endpoint: DataEndpoint | None
+    registration: Registration
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,9 @@ def describe_cache(kv_caches: Mapping[str, Any], config: KVCacheConfig) -> Cache
         for name in sorted(group_spec.layer_names):
             layer = kv_caches[name]
             parts = [layer] if isinstance(layer, torch.Tensor) else list(layer)
+            parts = [part for part in parts if part is not None and part.numel()]
             row_bytes = sum(part[0].numel() * part.element_size() for part in parts)
-            rows_per_block = max(1, specs[name].page_size_bytes // row_bytes)
+            rows_per_block = max(1, specs[name].real_page_size_bytes // row_bytes)
             for index, part in enumerate(parts):
                 if part.shape[0] < config.num_blocks * rows_per_block:
                     shape = tuple(part.shape)

@@ -3,15 +3,16 @@
 vLLM makes one instance in the scheduler's process and one in each rank's.
 """
 
+import atexit
 import contextlib
 import logging
+import os
 import secrets
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
@@ -22,18 +23,19 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvrelay.errors import SetupError
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Worker, WorkerStatus
+from kvrelay.v1.fleet_pb2 import ROLE_PREFILL, WORKER_STATE_READY, Worker, WorkerStatus
 from kvrelay_worker import transports
 from kvrelay_worker.connector.agent import Agent
+from kvrelay_worker.connector.ascend_names import ASCEND_NAMES
+from kvrelay_worker.connector.configure import fleet_role, read_settings
 from kvrelay_worker.connector.owner import Owner
 from kvrelay_worker.connector.ranks import DecodeRank, PrefillRank
-from kvrelay_worker.connector.settings import ConnectorSettings
 from kvrelay_worker.connector.steps import Orders, PullResult, RankInfo
 from kvrelay_worker.engine.caches import describe_cache, describe_layout
 from kvrelay_worker.engine.model import check_supported, model_identity
 from kvrelay_worker.engine.scheduler import DecodeHooks, Hooks, PrefillHooks
 
-_ROLES = {"kv_producer": ROLE_PREFILL, "kv_consumer": ROLE_DECODE}
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -61,8 +63,16 @@ class KVRelayConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm_does()
         transfer = vllm_config.kv_transfer_config
-        self._settings = msgspec.convert(transfer.kv_connector_extra_config, ConnectorSettings)
-        self._fleet_role = _ROLES[transfer.kv_role]
+        self._fleet_role = fleet_role(transfer.kv_role)
+        self._settings, notes = read_settings(
+            transfer.kv_connector,
+            self._fleet_role,
+            transfer.kv_port,
+            transfer.kv_connector_extra_config,
+            os.environ,
+        )
+        for note in notes if role is base.KVConnectorRole.SCHEDULER else ():
+            log.warning("%s", note)
         self._on_shutdown = contextlib.ExitStack()
         self._results: list[PullResult] = []
         with self._reporting_errors():
@@ -76,7 +86,8 @@ class KVRelayConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
         try:
             yield
         except SetupError as error:
-            self._settings.error_file.write_text(str(error))
+            if self._settings.has_front_end:
+                self._settings.error_file.write_text(str(error))
             raise
 
     # In each rank's process.
@@ -87,15 +98,20 @@ class KVRelayConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
         with self._reporting_errors():
             cache = describe_cache(kv_caches, self._kv_cache_config)
             layout = describe_layout(cache, self._vllm_config, self._kv_cache_config)
-            name = transports.choose(self._settings.transport)
-            transport = transports.TRANSPORTS[name](self._settings.listen(rank))
+            name = transports.choose(self._settings.transport, cache)
+            transport = transports.TRANSPORTS[name](self._settings.for_rank(rank))
             self._rank = (
                 PrefillRank(transport, cache)
                 if self._fleet_role == ROLE_PREFILL
                 else DecodeRank(transport, name, cache, rank, layout.tensor_parallel_size)
             )
         self._on_shutdown.callback(self._rank.close)
-        self._rank_info = RankInfo(layout, name, self._rank.endpoint)
+        layout.rows = self._rank.registration.rows
+        self._rank_info = RankInfo(layout, name, self._rank.registration)
+        if rank == 0:
+            is_ascend_name = self._kv_transfer_config.kv_connector in ASCEND_NAMES
+            why = ", as there is no NPU" if is_ascend_name and cache.device_type != "npu" else ""
+            log.info("blocks move over the %s transport%s", name, why)
 
     def get_handshake_metadata(self) -> _Handshake:
         return _Handshake(self._rank_info)
@@ -123,39 +139,49 @@ class KVRelayConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
         """Blocks are read where they lie, so nothing is saved."""
 
     def wait_for_save(self) -> None:
-        """See `save_kv_layer`."""
+        if self.has_connector_metadata():
+            self._rank.end_step(self._get_connector_metadata().orders)
 
     # In the scheduler's process.
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, _Handshake]) -> None:
         """The last hook of start-up: every rank has registered its cache."""
-        ranks = [metadata[rank].info for rank in sorted(metadata)]
         with self._reporting_errors():
-            if any(rank.layout != ranks[0].layout for rank in ranks):
-                raise SetupError("the ranks' KV caches are laid out differently")
-            worker = Worker(
-                id=self._settings.worker_id,
-                incarnation=secrets.token_hex(8),
-                role=self._fleet_role,
-                identity=model_identity(self._vllm_config),
-                layout=ranks[0].layout,
-                transports=[ranks[0].transport],
-                data_endpoints=[rank.endpoint for rank in ranks if rank.endpoint],
-                hostname=socket.gethostname(),
-            )
-            agent = Agent(self._settings, worker, self._pool_status)
+            worker = self._describe([metadata[rank].info for rank in sorted(metadata)])
+            agent = Agent(self._settings, worker, self._engine_status)
         self._on_shutdown.callback(agent.stop)
+        atexit.register(agent.stop)  # An offline engine may end without being shut down.
+        has_front_end = self._settings.has_front_end
         self._hooks: Hooks = (
-            PrefillHooks(agent.side, worker, self._kv_cache_manager)
+            PrefillHooks(agent.side, worker, self._kv_cache_manager, has_front_end)
             if isinstance(agent.side, Owner)
-            else DecodeHooks(agent.side.pulls, worker)
+            else DecodeHooks(agent.side.pulls, worker, has_front_end)
         )
 
-    def _pool_status(self) -> WorkerStatus:
+    def _describe(self, ranks: list[RankInfo]) -> Worker:
+        if any(rank.layout != ranks[0].layout for rank in ranks):
+            raise SetupError("the ranks' KV caches are laid out differently")
+        registrations = [rank.registration for rank in ranks]
+        return Worker(
+            id=self._settings.worker_id,
+            incarnation=secrets.token_hex(8),
+            role=self._fleet_role,
+            models=[self._vllm_config.model_config.served_model_name],
+            identity=model_identity(self._vllm_config),
+            layout=ranks[0].layout,
+            transports=[ranks[0].transport],
+            data_endpoints=[r.endpoint for r in registrations if r.endpoint],
+            npu_devices=[r.device for r in registrations if r.device],
+            pid=os.getpid(),
+            hostname=socket.gethostname(),
+        )
+
+    def _engine_status(self) -> WorkerStatus:
         pool = self._kv_cache_manager.block_pool
-        # vLLM keeps one block as a placeholder, and never hands it out.
         return WorkerStatus(
-            total_blocks=pool.num_gpu_blocks - 1, free_blocks=pool.get_num_free_blocks()
+            state=WORKER_STATE_READY,
+            total_blocks=pool.num_gpu_blocks - 1,  # vLLM keeps one as a placeholder.
+            free_blocks=pool.get_num_free_blocks(),
         )
 
     def on_new_request(self, request: Request) -> None:

@@ -10,9 +10,7 @@ from typing import Any, NoReturn
 import msgspec
 from vllm.config import KVTransferConfig
 from vllm.engine.protocol import EngineClient
-from vllm.entrypoints.launchers import cli_args
 from vllm.entrypoints.launchers.api_server import entry
-from vllm.entrypoints.launchers.launcher import validate_api_server_args
 from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
@@ -20,6 +18,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from kvrelay.errors import SetupError, first_line
 from kvrelay_worker.connector.settings import ConnectorSettings
+from kvrelay_worker.engine import versions
 from kvrelay_worker.front.exchange import AsgiApp
 
 # vLLM would take nine tenths of a machine's memory, which leaves none for a second worker.
@@ -31,7 +30,7 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
         raise SetupError(f"vLLM's flags: {message}")
 
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    parser = cli_args.make_arg_parser(FlexibleArgumentParser(prog="kvrelay worker MODEL --"))
+    parser = versions.make_arg_parser(FlexibleArgumentParser(prog="kvrelay worker MODEL --"))
     parser.error = refuse
     args: Namespace = parser.parse_args(list(flags))
     args.model = model
@@ -40,12 +39,12 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
     if current_platform.is_cpu():
         _apply_cpu_defaults(args, parser, flags)
     try:
-        cli_args.validate_parsed_serve_args(args)
+        versions.validate_parsed_serve_args(args)
         if args.tool_parser_plugin:
             ToolParserManager.import_tool_parser(args.tool_parser_plugin)
         if args.reasoning_parser_plugin:
             ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
-        validate_api_server_args(args)
+        versions.validate_api_server_args(args)
     except (KeyError, TypeError, ValueError) as error:
         refuse(first_line(error))
     return args

@@ -33,6 +33,8 @@ def check_supported(config: VllmConfig, cache_config: KVCacheConfig) -> None:
         raise SetupError("only models that generate text are supported")
     if getattr(config.cache_config, "calculate_kv_scales", False):
         raise SetupError("--calculate-kv-scales is not supported: each worker's would differ")
+    if isinstance(config.additional_config, dict) and config.additional_config.get("enable_kv_nz"):
+        raise SetupError("enable_kv_nz is not supported: decode's blocks would need converting")
     for spec in layer_specs(cache_config).values():
         if not isinstance(spec, FullAttentionSpec | MLAAttentionSpec):
             raise SetupError(f"a KV cache of kind {type(spec).__name__} is not supported")

@@ -7,6 +7,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
+from kvrelay.reasons import LocalPrefill
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_worker.cache import Blocks
 from kvrelay_worker.connector import handles
@@ -41,21 +42,46 @@ def _digest(worker: Worker, request: Request) -> bytes:
     return handoff_digest(worker.identity, request.prompt_token_ids, salt, adapter)
 
 
+def _local_need(request: Request) -> LocalPrefill | None:
+    """Why no handoff can serve the request. A front end has seen to this already."""
+    if request.prompt_embeds is not None:
+        return LocalPrefill.PROMPT_EMBEDS
+    if request.mm_features:
+        return LocalPrefill.MEDIA
+    if request.skip_reading_prefix_cache:
+        return LocalPrefill.PROMPT_LOGPROBS
+    if request.lora_request:
+        return LocalPrefill.ADAPTER
+    return LocalPrefill.SHORT_PROMPT if request.num_prompt_tokens < 2 else None
+
+
+def _parent_id(request_id: str) -> str | None:
+    """vLLM names each of `n` children by its index and its parent."""
+    index, _, parent_id = request_id.partition("_")
+    return parent_id if index.isdigit() else None
+
+
 def _as_blocks(block_ids: tuple[list[int], ...]) -> Blocks:
     return tuple(map(tuple, block_ids))
 
 
 class PrefillHooks:
-    def __init__(self, owner: Owner, worker: Worker, cache_manager: KVCacheManager) -> None:
+    def __init__(
+        self, owner: Owner, worker: Worker, cache_manager: KVCacheManager, has_front_end: bool
+    ) -> None:
         self._owner = owner
         self._pins = owner.pins
         self._worker = worker
         self._cache_manager = cache_manager
+        self._has_front_end = has_front_end
 
     def arrived(self, request: Request) -> None:
-        if (ticket := handles.read_ticket(request.kv_transfer_params)) is not None:
+        ticket = handles.read_ticket(request.kv_transfer_params)
+        # With no parameters at all, asking for one token is what marks a prefill.
+        wanted = ticket is not None or (not request.kv_transfer_params and request.max_tokens == 1)
+        if wanted and request.sampling_params and not _local_need(request):
             digest = _digest(self._worker, request)
-            self._pins.expect(request.request_id, ticket, digest, request.num_prompt_tokens)
+            self._pins.expect(request.request_id, ticket or "", digest, request.num_prompt_tokens)
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int:
         return 0
@@ -77,21 +103,46 @@ class PrefillHooks:
         computed = (
             request.status in _COMPUTED and request.num_computed_tokens >= request.num_prompt_tokens
         )
-        pin = self._pins.finish(request.request_id, blocks if computed else None)
-        return handles.decode_params(self._owner.record(pin)) if pin else None
+        wanted = computed and not self._has_unfinished_sibling(request.request_id)
+        if (pin := self._pins.finish(request.request_id, blocks if wanted else None)) is None:
+            return None
+        reply = handles.front_params if self._has_front_end else handles.proxy_params
+        return reply(self._owner.record(pin))
+
+    def _has_unfinished_sibling(self, request_id: str) -> bool:
+        """A proxy passes `n` on to prefill, and gets only the last child's parameters back."""
+        parent_id = _parent_id(request_id)
+        return parent_id is not None and any(
+            pin.request_id != request_id and _parent_id(pin.request_id) == parent_id
+            for pin in self._pins.computing()
+        )
 
 
 class DecodeHooks:
-    def __init__(self, pulls: Pulls, worker: Worker) -> None:
+    def __init__(self, pulls: Pulls, worker: Worker, has_front_end: bool) -> None:
         self._pulls = pulls
         self._worker = worker
+        self._read_handle = (
+            handles.read_front_handle if has_front_end else handles.read_proxy_handle
+        )
         self._cached_tokens = 0
         self._failed_ids: list[str] = []
 
     def arrived(self, request: Request) -> None:
-        if handle := handles.read_handle(request.kv_transfer_params):
+        if (handle := self._read_handle(request.kv_transfer_params)) is None:
+            return
+        # For a request that it has rejected, vLLM sends a stand-in that is already aborted.
+        rejected = request.abort_immediately
+        need = None if rejected else _local_need(request)
+        if not rejected and not need:
             digest = _digest(self._worker, request)
             self._pulls.expect(request.request_id, handle, digest, request.num_prompt_tokens)
+            return
+        if need:
+            self._pulls.count_local(need)
+        if handle.handoff_id:  # A pull that is abandoned at once releases its handoff.
+            self._pulls.expect(request.request_id, handle, handle.digest, 1)
+            self._pulls.finish(request.request_id)
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
         self._cached_tokens = cached_tokens  # vLLM allocates for the request that it last matched.

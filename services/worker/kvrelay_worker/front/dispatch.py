@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from kvrelay.reasons import Fallback, LocalPrefill
 from kvrelay.v1.worker_pb2 import PrefillPeer
-from kvrelay_worker.connector.handles import decode_params
+from kvrelay_worker.connector.handles import front_params
 from kvrelay_worker.front.control import Control
 from kvrelay_worker.front.policy import PrefixGuess, Prompt, local_reason
 from kvrelay_worker.front.prefiller import Prefiller, PrefillError
@@ -105,13 +105,15 @@ class Dispatcher:
         self, route: Route, peer: PrefillPeer, prompt: Prompt, generation: Generation[Output]
     ) -> AsyncGenerator[Output, None]:
         """Raises PrefillError or _LoadFailed only before its first output."""
-        async with self._prefiller.prefill(peer, prompt) as prefilled:
+        async with self._prefiller.prefill(
+            peer, token_ids=prompt.token_ids, cache_salt=prompt.cache_salt, priority=prompt.priority
+        ) as prefilled:
             route.on_prefilled()
             handoff = prefilled.response.handoff
             with self._control.outcome(handoff.id) as ended:
                 # An unstreamed request's first output is its last, which is too late to let go.
                 ended.add_done_callback(lambda _: prefilled.release())
-                async with aclosing(generation.start(decode_params(handoff))) as outputs:
+                async with aclosing(generation.start(front_params(handoff))) as outputs:
                     output = await anext(outputs)
                     outcome = await asyncio.wait_for(ended, _OUTCOME_TIMEOUT_S)
                     if outcome.failure and generation.is_error(output):

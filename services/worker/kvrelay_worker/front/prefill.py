@@ -11,7 +11,7 @@ import grpc
 from kvrelay import rpc
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
-from kvrelay_worker.connector.handles import prefill_params, read_handle
+from kvrelay_worker.connector.handles import prefill_params, read_front_handle
 from kvrelay_worker.front.control import Control
 from kvrelay_worker.front.policy import Prompt
 from kvrelay_worker.front.tally import Tally
@@ -26,20 +26,23 @@ class Computed:
 class EngineRefusal(Exception):
     def __init__(self, http_status: int, message: str) -> None:
         super().__init__(message)
-        self.http_status = http_status
+        self.code = grpc.StatusCode.INTERNAL
+        if http_status in (429, 503):
+            self.code = grpc.StatusCode.UNAVAILABLE
+        elif http_status < 500:
+            self.code = grpc.StatusCode.INVALID_ARGUMENT
 
 
 # Computes a prompt under these transfer parameters. Raises EngineRefusal.
 Compute = Callable[[Prompt, dict[str, Any]], Awaitable[Computed]]
 
 
-def _code(http_status: int) -> grpc.StatusCode:
-    if http_status in (429, 503):
-        return grpc.StatusCode.UNAVAILABLE
-    return grpc.StatusCode.INVALID_ARGUMENT if http_status < 500 else grpc.StatusCode.INTERNAL
+class PrefillServicer(WorkerServiceServicer):
+    async def Relay(self, requests: object, context: rpc.Context) -> None:  # type: ignore[override]
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a prefill worker")
 
 
-class PrefillService(WorkerServiceServicer):
+class PrefillService(PrefillServicer):
     def __init__(self, compute: Compute, control: Control, tally: Tally) -> None:
         self._compute = compute
         self._control = control
@@ -56,7 +59,7 @@ class PrefillService(WorkerServiceServicer):
         try:
             with self._tally.running():
                 computed = await self._compute(prompt, prefill_params(ticket))
-            handle = read_handle(computed.transfer_params)
+            handle = read_front_handle(computed.transfer_params)
             if handle is None:
                 raise EngineRefusal(500, "the engine pinned nothing")
             await context.write(
@@ -64,9 +67,6 @@ class PrefillService(WorkerServiceServicer):
             )
             await asyncio.Future()  # The call holds the pin until its caller ends it.
         except EngineRefusal as refusal:
-            await context.abort(_code(refusal.http_status), str(refusal))
+            await context.abort(refusal.code, str(refusal))
         finally:
             self._control.release(ticket)
-
-    async def Relay(self, requests: object, context: rpc.Context) -> None:  # type: ignore[override]
-        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a prefill worker")

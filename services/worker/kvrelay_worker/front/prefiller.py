@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
@@ -12,7 +13,6 @@ from kvrelay import rpc
 from kvrelay.reasons import Fallback
 from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillRequest, PrefillResponse
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
-from kvrelay_worker.front.policy import Prompt
 
 _IDLE_CHANNEL_S = 60.0
 _FAILURES = {
@@ -41,14 +41,9 @@ class _Channel:
     used_at: float = 0
 
 
-def _request(peer: PrefillPeer, prompt: Prompt) -> PrefillRequest:
+def _request(peer: PrefillPeer, fields: dict[str, Any]) -> PrefillRequest:
     try:
-        return PrefillRequest(
-            incarnation=peer.incarnation,
-            token_ids=prompt.token_ids,
-            cache_salt=prompt.cache_salt,
-            priority=prompt.priority,
-        )
+        return PrefillRequest(incarnation=peer.incarnation, **fields)
     except (TypeError, ValueError) as error:
         # A value that no field can hold. The local engine says best what is wrong with it.
         raise PrefillError(Fallback.PREFILL_REFUSED, str(error)) from None
@@ -60,9 +55,9 @@ class Prefiller:
         self._channels: dict[str, _Channel] = {}
 
     @contextlib.asynccontextmanager
-    async def prefill(self, peer: PrefillPeer, prompt: Prompt) -> AsyncIterator[Prefilled]:
-        """Every way out of this context releases the handoff. Raises PrefillError."""
-        request = _request(peer, prompt)
+    async def prefill(self, peer: PrefillPeer, **fields: Any) -> AsyncIterator[Prefilled]:
+        """Takes the request's fields. Any way out releases the handoff. Raises PrefillError."""
+        request = _request(peer, fields)
         if peer.incarnation not in self._channels:
             self._channels[peer.incarnation] = _Channel(rpc.channel(peer.endpoint))
         kept = self._channels[peer.incarnation]

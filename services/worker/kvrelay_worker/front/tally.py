@@ -12,10 +12,17 @@ class Tally:
     def __init__(self) -> None:
         self.draining = False
         self.running_requests = 0
+        self._pulls = 0
+        self._pulled_blocks = 0
         self._reasons: Counter[Fallback | LocalPrefill] = Counter()
 
     def count(self, reason: Fallback | LocalPrefill) -> None:
         self._reasons[reason] += 1
+
+    def count_pull(self, num_blocks: int) -> None:
+        """For attached workers. Elsewhere the connector counts pulls."""
+        self._pulls += 1
+        self._pulled_blocks += num_blocks
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -30,6 +37,8 @@ class Tally:
         return WorkerStatus(
             state=WORKER_STATE_DRAINING if self.draining else WORKER_STATE_READY,
             running_requests=self.running_requests,
+            pulls=self._pulls,
+            pulled_blocks=self._pulled_blocks,
             fallbacks={reason: n for reason, n in counts if isinstance(reason, Fallback)},
             local_prefills={reason: n for reason, n in counts if isinstance(reason, LocalPrefill)},
         )

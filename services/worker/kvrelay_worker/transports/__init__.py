@@ -3,11 +3,16 @@
 from collections.abc import Callable
 
 from kvrelay.errors import SetupError
-from kvrelay_worker.transports.base import Listen, Transport
+from kvrelay_worker.cache import Cache
+from kvrelay_worker.transports.base import RankSettings, Transport
+from kvrelay_worker.transports.datadist import DatadistTransport
 from kvrelay_worker.transports.tcp import TcpTransport
 
 AUTO = "auto"
-TRANSPORTS: dict[str, Callable[[Listen], Transport]] = {"tcp": TcpTransport}
+TRANSPORTS: dict[str, Callable[[RankSettings], Transport]] = {
+    "tcp": TcpTransport,
+    "datadist": DatadistTransport,
+}
 
 
 def check_name(name: str) -> None:
@@ -17,6 +22,8 @@ def check_name(name: str) -> None:
         )
 
 
-def choose(name: str) -> str:
+def choose(name: str, cache: Cache) -> str:
     check_name(name)
-    return "tcp" if name == AUTO else name
+    if name != AUTO:
+        return name
+    return "datadist" if cache.device_type == "npu" else "tcp"

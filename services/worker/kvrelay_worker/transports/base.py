@@ -1,25 +1,48 @@
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvrelay.v1.fleet_pb2 import DataEndpoint
+from kvrelay.addresses import LOOPBACK
+from kvrelay.reasons import Fallback
+from kvrelay.v1.fleet_pb2 import DataEndpoint, NpuDevice
+from kvrelay_worker.ascend.devices import DeviceHints
 from kvrelay_worker.cache import Cache
 from kvrelay_worker.plan import Plan
 from kvrelay_worker.transports.grants import Grants
+
+DEFAULT_PULL_TIMEOUT_S = 20.0
 
 
 class PullError(Exception):
     """The pull failed. Its destination blocks may hold anything, and are no longer written."""
 
+    reason = Fallback.PULL_FAILED
+
+
+class TransportBroken(PullError):
+    """No pull will work until the worker is restarted."""
+
+    reason = Fallback.TRANSPORT_BROKEN
+
 
 @dataclass(frozen=True)
-class Listen:
-    """Where a rank serves its blocks."""
+class RankSettings:
+    rank: int = 0
+    host: str = LOOPBACK
+    advertise_host: str = LOOPBACK
+    # Where the rank serves its blocks. 0 picks a free port.
+    port: int = 0
+    pull_timeout_s: float = DEFAULT_PULL_TIMEOUT_S
+    hints: DeviceHints = field(default_factory=DeviceHints)
 
-    rank: int
-    host: str
-    advertise_host: str
-    # 0 picks a free port.
-    port: int
+
+@dataclass(frozen=True)
+class Registration:
+    # None unless the rank serves its cache.
+    endpoint: DataEndpoint | None = None
+    device: NpuDevice | None = None
+    # See Layout.rows.
+    rows: str = ""
 
 
 class Link(Protocol):
@@ -33,11 +56,14 @@ class Link(Protocol):
 
 
 class Transport(Protocol):
-    def register(self, cache: Cache, grants: Grants | None) -> DataEndpoint | None:
-        """Called once. With `grants`, serves the cache, and returns where.
+    def register(self, cache: Cache, grants: Grants | None) -> Registration:
+        """Called once. With `grants`, it serves the cache.
 
         Raises SetupError for a cache that it cannot move.
         """
+
+    def fence(self) -> Callable[[], None]:
+        """Marks the device's work so far. What it returns waits for that work, from any thread."""
 
     def connect(self, peer: DataEndpoint) -> Link:
         """Does no I/O: a link reaches its peer at its first pull, and again after a failure."""

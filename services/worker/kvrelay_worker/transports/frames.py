@@ -26,7 +26,7 @@ def send_frame(connection: socket.socket, message: Message) -> None:
 def receive_frame(connection: socket.socket, kind: type[M]) -> M:
     magic, size = _HEADER.unpack(_receive(connection, _HEADER.size))
     if magic != _MAGIC:
-        raise FrameError("the peer does not speak kvrelay's tcp transport")
+        raise FrameError("the peer does not speak kvrelay's protocol")
     if size > MAX_FRAME_BYTES:
         raise FrameError(f"a frame of {size} bytes is over the limit of {MAX_FRAME_BYTES}")
     try:

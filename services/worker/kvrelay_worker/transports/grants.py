@@ -44,9 +44,12 @@ class Grants:
             self._grants[grant.handoff_id] = grant
 
     def revoke(self, handoff_id: str) -> None:
-        """Refuses new reads, and interrupts those in flight. Safe to call twice."""
+        """Refuses new reads. Safe to call twice."""
         with self._lock:
             self._grants.pop(handoff_id, None)
+
+    def interrupt_reads(self, handoff_id: str) -> None:
+        with self._lock:
             for interrupt in self._reads.get(handoff_id, ()):
                 interrupt()
 

@@ -1,0 +1,51 @@
+"""WorkerService on an attached prefill worker: the first step of the exchange."""
+
+import json
+
+import aiohttp
+import grpc
+
+from kvrelay import routes, rpc
+from kvrelay.errors import first_line
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay_worker.attached import bodies
+from kvrelay_worker.attached.server import VllmServer
+from kvrelay_worker.front.prefill import EngineRefusal, PrefillServicer
+from kvrelay_worker.front.tally import Tally
+
+
+class AttachedPrefillService(PrefillServicer):
+    def __init__(self, server: VllmServer, routable_host: str, tally: Tally) -> None:
+        self.incarnation = ""
+        self._server = server
+        self._routable_host = routable_host
+        self._tally = tally
+
+    async def Prefill(  # type: ignore[override]
+        self, request: pb.PrefillRequest, context: rpc.Context
+    ) -> None:
+        if request.incarnation != self.incarnation:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has restarted")
+        try:
+            with self._tally.running():
+                params = await self._compute(request.http)
+        except EngineRefusal as refusal:
+            await context.abort(refusal.code, str(refusal))
+        except aiohttp.ClientError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, f"its server: {first_line(error)}")
+        params = bodies.with_routable_host(params, self._routable_host)
+        await context.write(pb.PrefillResponse(transfer_params_json=bodies.encode(params)))
+
+    async def _compute(self, http: pb.Start) -> bodies.Json:
+        request = bodies.parse(http.body)
+        if request is None or http.path not in (routes.COMPLETIONS, routes.CHAT):
+            raise EngineRefusal(400, "an attached worker takes only a completion or a chat")
+        headers = [(header.name, header.value) for header in http.headers]
+        leg = bodies.encode(bodies.prefill_leg(request))
+        async with self._server.ask("POST", http.path, headers, leg) as answer:
+            if answer.status != 200:
+                raise EngineRefusal(answer.status, f"its server answered {answer.status}")
+            params = json.loads(b"".join(answer.parts)).get(bodies.TRANSFER)
+        if not isinstance(params, dict) or not params.get("do_remote_prefill"):
+            raise EngineRefusal(500, "its server offered no blocks; does it have a KV connector?")
+        return params

@@ -1,0 +1,96 @@
+"""Wires an attached worker together. It needs neither vLLM nor torch."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import socket
+from urllib.parse import urlsplit
+
+from kvrelay import rpc
+from kvrelay.addresses import is_loopback
+from kvrelay.tasks import until_first
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Layout, Member, ModelIdentity, Worker
+from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
+from kvrelay_worker.attached.decode import AttachedDecodeApp
+from kvrelay_worker.attached.prefill import AttachedPrefillService
+from kvrelay_worker.attached.server import Description, VllmServer
+from kvrelay_worker.connector.membership import Membership
+from kvrelay_worker.front.decode import DecodeService
+from kvrelay_worker.front.lifecycle import (
+    WorkerSettings,
+    drain_on_signal,
+    open_prefiller,
+    open_server,
+)
+from kvrelay_worker.front.tally import Tally
+from kvrelay_worker.identity import config_digest
+
+log = logging.getLogger(__name__)
+
+_HEALTH_INTERVAL_S = 1.0
+_HEALTH_FAILURES = 3
+
+
+async def serve(settings: WorkerSettings, url: str) -> None:
+    tally = Tally()
+    async with contextlib.AsyncExitStack() as stack:
+        server = await stack.enter_async_context(contextlib.aclosing(VllmServer(url)))
+        service: AttachedPrefillService | DecodeService
+        if settings.role == "prefill":
+            host = urlsplit(url).hostname or ""
+            routable = settings.connector.advertise_host if is_loopback(host) else host
+            service = AttachedPrefillService(server, routable, tally)
+        else:
+            prefiller = await stack.enter_async_context(open_prefiller(settings))
+            app = AttachedDecodeApp(server, prefiller, tally, settings.min_remote_tokens)
+            service = DecodeService(app, tally)
+        grpc_server, endpoint = await stack.enter_async_context(open_server(settings, service))
+        registry = settings.connector.registry
+        channel = await stack.enter_async_context(rpc.channel(registry))
+        membership = Membership(RegistryServiceStub(channel), registry)
+
+        async def follow_server() -> None:
+            """The worker is in the fleet while its server is healthy, and anew after a restart."""
+            while True:
+                log.info("waiting for %s", server.url)
+                while not await server.is_healthy():
+                    await asyncio.sleep(_HEALTH_INTERVAL_S)
+                worker = _worker(settings, endpoint, await server.describe())
+                if isinstance(service, AttachedPrefillService):
+                    service.incarnation = worker.incarnation
+                await until_first(_stay(membership, worker, tally), _until_unhealthy(server))
+                log.warning("%s is not healthy, so this worker has left the fleet", server.url)
+
+        await until_first(follow_server(), drain_on_signal(grpc_server, tally, settings.drain_s))
+
+
+async def _stay(membership: Membership, worker: Worker, tally: Tally) -> None:
+    await membership.keep(lambda: Member(worker=worker, status=tally.status()))
+
+
+async def _until_unhealthy(server: VllmServer) -> None:
+    failures = 0
+    while failures < _HEALTH_FAILURES:
+        await asyncio.sleep(_HEALTH_INTERVAL_S)
+        failures = 0 if await server.is_healthy() else failures + 1
+
+
+def _worker(settings: WorkerSettings, endpoint: str, server: Description) -> Worker:
+    return Worker(
+        id=settings.connector.worker_id,
+        incarnation=secrets.token_hex(8),
+        role=ROLE_PREFILL if settings.role == "prefill" else ROLE_DECODE,
+        endpoint=endpoint,
+        models=server.models,
+        # This is all that the server shows of itself; its own connector must check the rest.
+        identity=ModelIdentity(
+            weights=config_digest({"attached": server.root}),
+            config=config_digest({"names": sorted(server.models)}),
+        ),
+        layout=Layout(page_format=f"attached/vllm-{server.version}"),
+        transports=["attached"],
+        pid=os.getpid(),
+        hostname=socket.gethostname(),
+    )

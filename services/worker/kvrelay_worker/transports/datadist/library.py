@@ -1,0 +1,168 @@
+"""Every call into llm_datadist and torch_npu. Outcomes come back as status names."""
+
+import importlib
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kvrelay.addresses import Address
+from kvrelay.errors import SetupError, first_line
+from kvrelay.v1.fleet_pb2 import NpuDevice
+from kvrelay_worker.ascend.rank_table import local_comm_res
+from kvrelay_worker.cache import Cache
+from kvrelay_worker.transports.datadist.regions import RegionSet
+from kvrelay_worker.transports.datadist.statuses import Action, action_for, explain
+
+log = logging.getLogger(__name__)
+
+_BUSY_DELAYS_S = (0.05, 0.2, 0.8)
+# With TLS between the NPUs, the vendor asks for 2 s at least.
+LINK_TIMEOUT_MS = 5000
+_MISSING = {
+    "llm_datadist": "It comes with CANN, not from pip: install the CANN toolkit,"
+    " and source its set_env.sh before starting the worker",
+    "torch_npu": "Install kvrelay with its `ascend` extra",
+}
+
+
+def _load(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        cause = f"the datadist transport needs {name} ({first_line(error)})"
+        raise SetupError(f"{cause}. {_MISSING[name]}") from None
+
+
+class Library:
+    """There can be one in a process. Call `start`, link and pull from any thread, then `close`."""
+
+    def __init__(self, cache: Cache, host_ip: str) -> None:
+        self._api = _load("llm_datadist")
+        self._npu = _load("torch_npu").npu
+        self._cache = cache
+        self._host_ip = host_ip
+        self.ordinal: int = cache.device_index if self._on_npu else self._npu.current_device()
+        # The library files links by id, so one from an earlier start must never match.
+        self.cluster_id = 1 + secrets.randbits(62)
+        # Set once the library has failed for good.
+        self.broken_by: str | None = None
+        self._registered: list[Any] = []
+        self._linking = threading.Lock()
+
+    @property
+    def _on_npu(self) -> bool:
+        return self._cache.device_type == "npu"
+
+    def start(
+        self, device: NpuDevice, sets: Sequence[RegionSet], listen: Address | None, timeout_s: float
+    ) -> None:
+        api = self._api
+        config = api.LLMConfig()
+        config.device_id = self.ordinal
+        config.sync_kv_timeout = max(1, round(timeout_s * 1000))
+        config.enable_cache_manager = config.enable_remote_cache_accessible = True
+        config.local_comm_res = local_comm_res(device)
+        if listen:
+            config.listen_ip_info = str(listen)
+        role = api.LLMRole.PROMPT if listen else api.LLMRole.DECODER
+        self._engine = api.LLMDataDist(role, self.cluster_id)
+        try:
+            self._engine.init(config.generate_options())
+            # Memory that is registered after a link is made cannot be reached through it.
+            for model_id, regions in enumerate(sets):
+                self._registered.append(self._register(model_id, regions))
+        except api.LLMException as error:
+            self.close()
+            where = f"NPU {device.device_id} at {device.device_ip}"
+            cause = f"{error.status_code.name}, {first_line(error)}"
+            raise SetupError(f"llm_datadist did not start on {where}: {cause}") from None
+
+    def _register(self, model_id: int, regions: RegionSet) -> Any:
+        api = self._api
+        description = api.CacheDesc(
+            num_tensors=len(regions.addresses),
+            shape=[self._cache.num_blocks, regions.row_bytes],
+            data_type=api.DataType.DT_INT8,
+            placement=api.Placement.DEVICE if self._on_npu else api.Placement.HOST,
+        )
+        key = api.BlocksCacheKey(self.cluster_id, model_id)
+        return self._engine.cache_manager.register_blocks_cache(
+            description, list(regions.addresses), key, remote_accessible=True
+        )
+
+    def fence(self) -> Callable[[], None]:
+        """The library copies on streams of its own, which do not wait for torch's."""
+        event = self._npu.Event()
+        event.record()
+
+        def wait() -> None:
+            self._npu.set_device(self.ordinal)
+            event.synchronize()
+
+        return wait
+
+    def link(self, cluster_id: int, peer: Address, timeout_ms: int) -> str:
+        cluster = self._cluster(cluster_id, peer)
+        with self._linking:
+            return self._call(lambda: self._engine.link_clusters([cluster], timeout_ms))
+
+    def unlink(self, cluster_id: int, peer: Address | None = None) -> str:
+        """With `peer`, asks it to unlink too. Without, clears this side alone, by force."""
+        cluster = self._cluster(cluster_id, peer)
+        with self._linking:
+            return self._call(
+                lambda: self._engine.unlink_clusters([cluster], LINK_TIMEOUT_MS, force=not peer)
+            )
+
+    def pull_blocks(
+        self, cluster_id: int, model_id: int, source: Sequence[int], destination: Sequence[int]
+    ) -> str:
+        key, cache = self._api.BlocksCacheKey(cluster_id, model_id), self._registered[model_id]
+        blocks = list(map(int, source)), list(map(int, destination))
+        return self._call(
+            lambda: self._engine.cache_manager.pull_blocks(
+                key, cache, *blocks, tensor_num_per_layer=1
+            )
+        )
+
+    def give_up(self, status: str) -> None:
+        self.broken_by = self.broken_by or status
+        log.error("llm_datadist cannot go on: %s", explain(status))
+
+    def close(self) -> None:
+        """Must overlap no other call."""
+        while self._registered:
+            self._call(
+                lambda: self._engine.cache_manager.unregister_cache(self._registered[-1].cache_id)
+            )
+            self._registered.pop()
+        self._engine.finalize()
+
+    def _cluster(self, cluster_id: int, peer: Address | None) -> Any:
+        cluster = self._api.LLMClusterInfo()
+        cluster.remote_cluster_id = cluster_id
+        if peer:
+            cluster.append_remote_ip_info(*peer)
+            cluster.append_local_ip_info(self._host_ip, 0)
+        return cluster
+
+    def _call(self, call: Callable[[], Any]) -> str:
+        for delay_s in 0, *_BUSY_DELAYS_S:
+            time.sleep(delay_s)
+            if action_for(status := self._status_of(call)) is not Action.RETRY:
+                break
+        if action_for(status) is Action.GIVE_UP:
+            self.give_up(status)
+        return status
+
+    def _status_of(self, call: Callable[[], Any]) -> str:
+        try:
+            result = call()
+        except self._api.LLMException as error:
+            return str(error.status_code.name)
+        # A link that fails does not raise: it returns a status, and one for each cluster.
+        overall, each = result or (None, ())
+        return str(next((status.name for status in (*each, overall) if status), "LLM_SUCCESS"))

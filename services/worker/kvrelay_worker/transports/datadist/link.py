@@ -1,0 +1,102 @@
+"""One link to a prefill rank: made at its first pull, and made again after it breaks."""
+
+import socket
+import threading
+
+from kvrelay.addresses import Address
+from kvrelay.v1.fleet_pb2 import DataEndpoint
+from kvrelay_worker.plan import Plan
+from kvrelay_worker.transports.base import PullError, TransportBroken
+from kvrelay_worker.transports.datadist import presence
+from kvrelay_worker.transports.datadist.library import LINK_TIMEOUT_MS, Library
+from kvrelay_worker.transports.datadist.regions import Regions
+from kvrelay_worker.transports.datadist.statuses import Action, action_for, explain
+
+_SUCCESS = "LLM_SUCCESS"
+
+
+class DatadistLink:
+    def __init__(
+        self, library: Library, regions: Regions, num_blocks: int, peer: DataEndpoint
+    ) -> None:
+        self._library = library
+        self._regions = regions
+        self._num_blocks = num_blocks
+        self._peer = peer.datadist
+        self._address = Address.parse(peer.address)
+        # The library runs one link's pulls in turn anyway. This keeps a rebuild out of their way.
+        self._lock = threading.Lock()
+        # Open exactly while the link is made.
+        self._presence: socket.socket | None = None
+        self._given_up_by: str | None = None
+
+    def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
+        """The source never hears of a read, so only its confirmation guards the handoff."""
+        self._check(plan)
+        with self._lock:
+            for model_id, regions in enumerate(self._regions.sets):
+                source, destination = plan.source[regions.group], plan.destination[regions.group]
+                if source:
+                    self._pull(model_id, source, destination)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._presence:
+                self._library.unlink(self._peer.cluster_id, self._address)
+                self._unlink()  # Whether or not that worked: a dead peer's link stays otherwise.
+
+    def _check(self, plan: Plan) -> None:
+        """The library compares no layouts, and checks only the first block of each run."""
+        if self._peer.rows != self._regions.digest:
+            raise PullError(f"{self._address} lays its blocks out differently")
+        for groups, limit in (
+            (plan.source, self._peer.num_blocks),
+            (plan.destination, self._num_blocks),
+        ):
+            if any(not 0 <= block < limit for group in groups for block in group):
+                raise PullError(f"a block is outside a pool of {limit}")
+
+    def _pull(self, model_id: int, source: tuple[int, ...], destination: tuple[int, ...]) -> None:
+        for _ in range(2):
+            self._ensure_linked()
+            status = self._library.pull_blocks(self._peer.cluster_id, model_id, source, destination)
+            if status == _SUCCESS:
+                return
+            if action_for(status) not in (Action.FAIL, Action.RETRY):
+                # A pull cannot be cancelled, and may still be writing. Unlinking waits for it.
+                self._unlink()
+            if action_for(status) is not Action.LINK:
+                break
+        raise self._failure("pull from", status)
+
+    def _ensure_linked(self) -> None:
+        if self._library.broken_by:
+            raise TransportBroken(explain(self._library.broken_by))
+        if self._given_up_by:
+            raise PullError(f"gave up on {self._address} after {explain(self._given_up_by)}")
+        if self._presence:
+            return
+        port = Address(self._address.host, self._peer.presence_port)
+        for timeout_ms in LINK_TIMEOUT_MS, 3 * LINK_TIMEOUT_MS:
+            self._presence = presence.announce(
+                port, self._library.cluster_id, self._peer.cluster_id
+            )
+            status = self._library.link(self._peer.cluster_id, self._address, timeout_ms)
+            if status == _SUCCESS:
+                return
+            self._unlink()
+            if status not in ("LLM_TIMEOUT", "LLM_ALREADY_LINK"):
+                break
+        raise self._failure("link to", status)
+
+    def _unlink(self) -> None:
+        self._library.unlink(self._peer.cluster_id)
+        if self._presence:
+            presence.withdraw(self._presence)
+            self._presence = None
+
+    def _failure(self, attempt: str, status: str) -> PullError:
+        if action_for(status) is Action.GIVE_UP_PEER:
+            self._given_up_by = status
+        kind = TransportBroken if self._library.broken_by else PullError
+        return kind(f"could not {attempt} {self._address}: {explain(status)}")

@@ -1,0 +1,79 @@
+"""A cache as llm_datadist must be told of it. Pure.
+
+The library knows only tensors with one row for each block, and copies whole rows. Told that two
+strided views of one buffer are two tensors, it would copy the wrong bytes without a word. So
+tensors that share rows become one region, which is registered once, as bytes.
+"""
+
+import hashlib
+from dataclasses import dataclass
+
+from kvrelay.errors import SetupError
+from kvrelay_worker.cache import Cache, CacheTensor
+
+_ALIGNMENT_BYTES = 2 << 20
+_MAX_ADDRESSES = 240
+_MAX_DEVICE_BYTES = 50 << 30
+
+
+@dataclass(frozen=True)
+class RegionSet:
+    """Regions with equal rows, which the library can take as one cache."""
+
+    group: int
+    row_bytes: int
+    addresses: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Regions:
+    sets: tuple[RegionSet, ...]
+    # Equal for two caches whose rows can be copied to each other.
+    digest: str
+
+
+def find_regions(cache: Cache) -> Regions:
+    """Raises SetupError, naming the tensor or the limit, for a cache that cannot be registered."""
+    firsts = _first_of_row(cache)
+    sets: dict[tuple[int, int], list[int]] = {}
+    # In the cache's order, since the order of addresses differs from one process to the next.
+    for first in dict.fromkeys(firsts[tensor] for tensor in cache.tensors):
+        if first.address % _ALIGNMENT_BYTES:
+            _refuse(f"{first.name} does not start on a 2 MiB boundary")
+        sets.setdefault((first.group, first.block_stride_bytes), []).append(first.address)
+    regions = tuple(RegionSet(*key, tuple(addresses)) for key, addresses in sets.items())
+    if (count := sum(len(r.addresses) for r in regions)) > _MAX_ADDRESSES:
+        _refuse(f"it has {count} separate tensors, and llm_datadist takes {_MAX_ADDRESSES}")
+    size_bytes = sum(len(r.addresses) * r.row_bytes for r in regions) * cache.num_blocks
+    if cache.device_type != "cpu" and size_bytes > _MAX_DEVICE_BYTES:
+        _refuse("it is over llm_datadist's limit of 50 GB; lower --kv-cache-memory-bytes")
+    rows = [
+        (t.name, firsts[t].name, t.address - firsts[t].address, t.block_stride_bytes)
+        for t in cache.tensors
+    ]
+    return Regions(regions, hashlib.sha256(repr((rows, cache.pages_digest())).encode()).hexdigest())
+
+
+def _first_of_row(cache: Cache) -> dict[CacheTensor, CacheTensor]:
+    """For each tensor, the one that its region starts with."""
+    firsts, first = {}, None
+    for tensor in sorted(cache.tensors, key=lambda tensor: tensor.address):
+        if (
+            first is None
+            or tensor.address >= first.address + first.block_stride_bytes * cache.num_blocks
+        ):
+            first = tensor
+        offsets, piece_bytes = tensor.pieces
+        end = tensor.address + int(offsets.max()) + piece_bytes
+        if first is tensor and end > first.address + first.block_stride_bytes:
+            _refuse(f"a block of {tensor.name} is not one run of memory")
+        if end > first.address + first.block_stride_bytes or (
+            (tensor.group, tensor.block_stride_bytes) != (first.group, first.block_stride_bytes)
+        ):
+            _refuse(f"{tensor.name} and {first.name} share a buffer, but not block by block")
+        firsts[tensor] = first
+    return firsts
+
+
+def _refuse(cause: str) -> None:
+    raise SetupError(f"the datadist transport cannot move this KV cache: {cause}")

@@ -1,0 +1,53 @@
+"""What to do about each of llm_datadist's status codes. They are compared by name."""
+
+from enum import Enum, auto
+
+
+class Action(Enum):
+    NONE = auto()
+    # A call conflicted with another: wait a little, and make it again.
+    RETRY = auto()
+    # The library has no such link: make it.
+    LINK = auto()
+    # The link is dead, or half made: remove it on both sides. The next pull makes another.
+    UNLINK = auto()
+    # Repeating the call cannot help, but the link is sound.
+    FAIL = auto()
+    # Not recoverable for this peer, until it restarts.
+    GIVE_UP_PEER = auto()
+    # Not recoverable for any peer, until this worker restarts.
+    GIVE_UP = auto()
+
+
+_FIX = "the two workers' configuration needs mending"
+_NETWORK = "check the network between the NPUs, and that their addresses are current"
+_ACTIONS = {
+    "LLM_SUCCESS": (Action.NONE, ""),
+    "LLM_TIMEOUT": (Action.UNLINK, "the link will be rebuilt"),
+    "LLM_NOT_YET_LINK": (Action.LINK, "the peer has no link under its cluster id"),
+    "LLM_ALREADY_LINK": (Action.UNLINK, "a stale link was in the way"),
+    "LLM_LINK_FAILED": (Action.UNLINK, _NETWORK),
+    "LLM_UNLINK_FAILED": (Action.UNLINK, _NETWORK),
+    "LLM_NOTIFY_PROMPT_UNLINK_FAILED": (Action.UNLINK, _NETWORK),
+    "LLM_PROCESSING_LINK": (Action.RETRY, "the link stayed busy"),
+    "LLM_LINK_BUSY": (Action.RETRY, "the link stayed busy"),
+    "LLM_PARAM_INVALID": (Action.FAIL, _FIX),
+    "LLM_KV_CACHE_NOT_EXIST": (Action.FAIL, _FIX),
+    "LLM_REPEAT_REQUEST": (Action.FAIL, _FIX),
+    "LLM_FEATURE_NOT_ENABLED": (Action.FAIL, _FIX),
+    "LLM_EXIST_LINK": (Action.FAIL, _FIX),
+    "LLM_CLUSTER_NUM_EXCEED_LIMIT": (Action.FAIL, "an NPU has as many links as it can hold"),
+    "LLM_OUT_OF_MEMORY": (Action.FAIL, "lower --gpu-memory-utilization"),
+    "LLM_DEVICE_MEM_ERROR": (Action.FAIL, "the NPU reported a memory error"),
+    "LLM_FAILED": (Action.GIVE_UP, "keep CANN's logs, and restart this worker"),
+}
+# LLM_SUSPECT_REMOTE_ERROR, LLM_UNKNOWN_ERROR, and whatever a later CANN adds.
+_OTHERWISE = (Action.GIVE_UP_PEER, "keep CANN's logs, and restart the prefill worker")
+
+
+def action_for(status: str) -> Action:
+    return _ACTIONS.get(status, _OTHERWISE)[0]
+
+
+def explain(status: str) -> str:
+    return f"{status}: {_ACTIONS.get(status, _OTHERWISE)[1]}"

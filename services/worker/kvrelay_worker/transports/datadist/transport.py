@@ -1,0 +1,77 @@
+import contextlib
+import functools
+import socket
+from collections.abc import Callable
+
+from kvrelay.addresses import Address, is_wildcard, reserve_ports
+from kvrelay.errors import SetupError
+from kvrelay.v1.fleet_pb2 import DatadistEndpoint, DataEndpoint
+from kvrelay_worker.ascend.devices import find_device
+from kvrelay_worker.cache import Cache
+from kvrelay_worker.transports.base import RankSettings, Registration
+from kvrelay_worker.transports.datadist import presence
+from kvrelay_worker.transports.datadist.library import Library
+from kvrelay_worker.transports.datadist.link import DatadistLink
+from kvrelay_worker.transports.datadist.regions import find_regions
+from kvrelay_worker.transports.grants import Grants
+from kvrelay_worker.transports.server import ThreadedServer
+
+# With a fixed data port, the presence port is this far above it: clear of the other ranks'.
+_PRESENCE_PORT_OFFSET = 100
+
+
+class DatadistTransport:
+    def __init__(self, settings: RankSettings) -> None:
+        self._settings = settings
+        self._on_close = contextlib.ExitStack()
+
+    def register(self, cache: Cache, grants: Grants | None) -> Registration:
+        settings, host_ip = self._settings, _ipv4(self._settings.advertise_host)
+        if cache.device_type not in ("npu", "cpu"):
+            raise SetupError(f"the datadist transport cannot move KV in {cache.device_type} memory")
+        self._library = library = Library(cache, host_ip)
+        self._regions, self._num_blocks = find_regions(cache), cache.num_blocks
+        device = find_device(settings.hints, settings.rank, library.ordinal, host_ip)
+        listen = None
+        if grants is not None:
+            bind_ip = host_ip if is_wildcard(settings.host) else _ipv4(settings.host)
+            listen = Address(bind_ip, *reserve_ports(bind_ip, settings.port))
+        library.start(device, self._regions.sets, listen, settings.pull_timeout_s)
+        self._on_close.callback(library.close)
+        endpoint = self._serve(listen, host_ip) if listen else None
+        return Registration(endpoint, device, self._regions.digest)
+
+    def fence(self) -> Callable[[], None]:
+        return self._library.fence()
+
+    def connect(self, peer: DataEndpoint) -> DatadistLink:
+        return DatadistLink(self._library, self._regions, self._num_blocks, peer)
+
+    def close(self) -> None:
+        self._on_close.close()
+
+    def _serve(self, listen: Address, host_ip: str) -> DataEndpoint:
+        library, port = self._library, self._settings.port
+        serve = functools.partial(
+            presence.serve, cluster_id=library.cluster_id, unlink=library.unlink
+        )
+        server = ThreadedServer(Address(listen.host, port and port + _PRESENCE_PORT_OFFSET), serve)
+        self._on_close.callback(server.close)
+        return DataEndpoint(
+            rank=self._settings.rank,
+            transport="datadist",
+            address=str(Address(host_ip, listen.port)),
+            datadist=DatadistEndpoint(
+                cluster_id=library.cluster_id,
+                presence_port=server.port,
+                rows=self._regions.digest,
+                num_blocks=self._num_blocks,
+            ),
+        )
+
+
+def _ipv4(host: str) -> str:
+    try:
+        return socket.gethostbyname(host)
+    except OSError:
+        raise SetupError(f"llm_datadist needs an IPv4 address, and {host} has none") from None

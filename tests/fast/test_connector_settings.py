@@ -1,0 +1,126 @@
+"""The connector's settings and parameters when it runs without kvrelay's worker."""
+
+import contextlib
+import socket
+
+import pytest
+
+from kvrelay import rpc
+from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.errors import SetupError
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff
+from kvrelay.v1.registry_pb2 import ListWorkersRequest
+from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
+from kvrelay_worker.connector import embedded, handles
+from kvrelay_worker.connector.configure import fleet_role, read_settings
+from tests.support.processes import free_port
+
+
+def read(extra=None, environment=None, role=ROLE_PREFILL, name="KVRelayConnector"):
+    return read_settings(name, role, 14579, extra or {}, environment or {})
+
+
+def test_with_no_registry_named_the_producer_hosts_one_at_kv_port():
+    (producer, notes), (consumer, _) = read(), read(role=ROLE_DECODE)
+    assert producer.registry == consumer.registry == "127.0.0.1:14579"
+    assert (producer.hosts_registry, consumer.hosts_registry, notes) == (True, False, [])
+    assert not read({"registry": "127.0.0.1:8100"})[0].hosts_registry
+
+
+def test_extra_config_wins_over_variables_and_those_over_old_names():
+    environment = {"LLMDATADIST_COMM_PORT": "1", "KVRELAY_DATA_PORT": "2"}
+    name = "AscendHcclConnector"
+    assert read({}, environment, name=name)[0].data_port == 2
+    assert read({"data_port": 3}, environment, name=name)[0].data_port == 3
+
+
+def test_simple_connectors_settings_are_honoured_or_reported():
+    extra = {
+        "prefill_device_ips": ["192.0.2.1", "192.0.2.2"],
+        "decode_device_ips": ["192.0.2.3"],
+        "llmdatadist_comm_port": 26000,
+        "proxy_ip": "192.0.2.9",
+        "proxy_port": "30001",
+        "http_port": "8100",
+        "misspelt": 1,
+    }
+    environment = {"LLMDATADIST_SYNC_CACHE_WAIT_TIME": "5000"}
+    for role, ips, port in (ROLE_PREFILL, "prefill", 26000), (ROLE_DECODE, "decode", 0):
+        settings, notes = read(extra, environment, role, "AscendSimpleConnector")
+        assert list(settings.device_ips) == extra[f"{ips}_device_ips"]
+        assert (settings.data_port, settings.pull_timeout_seconds) == (port, 5)
+        assert {note.split()[0] for note in notes} == {
+            *extra,
+            *environment,
+            "AscendSimpleConnector",
+        }
+
+
+def test_hccl_connectors_variables_are_honoured():
+    environment = {"PROMPT_DEVICE_ID": "0,1", "DECODE_DEVICE_ID": "2, 3", "HCCN_PATH": "/opt/tool"}
+    settings, _ = read({}, environment, ROLE_DECODE, "AscendHcclConnector")
+    assert (settings.device_ids, settings.hccn_tool) == ((2, 3), "/opt/tool")
+    assert read({}, environment)[0].device_ids == ()
+
+
+def test_cache_manager_connectors_variables_are_honoured():
+    environment = {
+        "DISAGGREGATED_PREFILL_RANK_TABLE_PATH": "table.json",
+        "VLLM_ASCEND_LLMDD_RPC_IP": "0.0.0.0",
+        "VLLM_ASCEND_LLMDD_RPC_PORT": "5557",
+        "ASCEND_TRANSFER_TIMEOUT": "33064",
+    }
+    settings, _ = read({}, environment, name="LLMDataDistCMgrConnector")
+    assert (settings.rank_table, settings.owner_port) == ("table.json", 5557)
+    assert (settings.host, settings.advertise_host) == ("0.0.0.0", "127.0.0.1")
+    assert settings.pull_timeout_seconds == 33.064
+
+
+@pytest.mark.parametrize(
+    ("extra", "environment", "cause"),
+    [
+        ({"data_port": 70000}, {}, "data_port cannot be 70000"),
+        ({"registry": "no port"}, {}, "registry: 'no port' is not HOST:PORT"),
+        ({}, {"KVRELAY_PIN_LEASE_SECONDS": "0"}, "KVRELAY_PIN_LEASE_SECONDS cannot be '0'"),
+        ({}, {"PROMPT_DEVICE_ID": "0,x"}, "PROMPT_DEVICE_ID cannot be"),
+    ],
+)
+def test_bad_setting_is_named(extra, environment, cause):
+    with pytest.raises(SetupError, match=cause):
+        read(extra, environment, name="AscendHcclConnector")
+
+
+def test_engine_must_take_one_role():
+    with pytest.raises(SetupError, match="kv_producer or kv_consumer, not kv_both"):
+        fleet_role("kv_both")
+
+
+def test_proxys_parameters_name_a_record_and_never_carry_one():
+    handoff = Handoff(id="a" * 32, digest=bytes(32), secret=b"hunter2", owner_endpoint="h:1")
+    params = handles.proxy_params(handoff)
+    assert "hunter2" not in str(params)
+    forged = params | handles.front_params(handoff)
+    assert handles.read_proxy_handle(forged) == handles.Handle(handoff.id, handoff.digest)
+
+
+@pytest.mark.parametrize("params", [None, "text", {}, {"handoff_id": 5, "digest": ["x"]}])
+def test_parameters_that_name_no_record_leave_the_match_to_content(params):
+    assert handles.read_proxy_handle(params) == handles.Handle()
+
+
+async def test_second_producer_shares_the_embedded_registry_and_takes_it_over():
+    address = Address(LOOPBACK, free_port())
+    async with contextlib.AsyncExitStack() as first, contextlib.AsyncExitStack() as second:
+        await first.enter_async_context(embedded.embedded_registry(address))
+        await second.enter_async_context(embedded.embedded_registry(address))
+        await first.aclose()
+        async with rpc.channel(str(address)) as channel:
+            call = RegistryServiceStub(channel).ListWorkers
+            assert not (await call(ListWorkersRequest(), timeout=10, wait_for_ready=True)).members
+
+
+async def test_kv_port_that_something_else_holds_is_refused(monkeypatch):
+    monkeypatch.setattr(embedded, "_START_TIMEOUT_S", 0.2)
+    with socket.create_server((LOOPBACK, 0)) as busy, pytest.raises(SetupError, match="in use"):
+        async with embedded.embedded_registry(Address(*busy.getsockname())):
+            pass

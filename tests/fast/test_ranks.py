@@ -1,0 +1,100 @@
+"""A prefill rank, its owner and a decode rank, over real sockets and with no engine."""
+
+import asyncio
+import contextlib
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+
+from kvrelay import rpc
+from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.reasons import Fallback
+from kvrelay.v1 import owner_pb2
+from kvrelay.v1.fleet_pb2 import Handoff, Worker
+from kvrelay.v1.owner_pb2_grpc import add_OwnerServiceServicer_to_server
+from kvrelay_worker.connector.links import Links
+from kvrelay_worker.connector.owner import OwnerService
+from kvrelay_worker.connector.pins import Pins, State
+from kvrelay_worker.connector.ranks import DecodeRank, PrefillRank
+from kvrelay_worker.connector.steps import Orders, PullOrder
+from kvrelay_worker.plan import Plan
+from kvrelay_worker.transports.base import RankSettings
+from kvrelay_worker.transports.tcp import TcpTransport
+from tests.support.caches import ArrayCache
+from tests.support.grpc_checks import assert_healthy_and_reflective
+from tests.support.processes import eventually
+
+
+@pytest.fixture
+async def sides():
+    """A handoff of blocks 1 and 2 that is pinned, and granted on the prefill rank."""
+    source, destination = ArrayCache(4, seed=1), ArrayCache(4, seed=2)
+    pins = Pins(30, lambda: 0, Mock())
+    owner = rpc.Server(
+        owner_pb2.DESCRIPTOR, add_OwnerServiceServicer_to_server, OwnerService(pins, "1")
+    )
+    address = await owner.start(Address(LOOPBACK, 0))
+    prefill = PrefillRank(TcpTransport(RankSettings()), source.cache)
+    decode = DecodeRank(TcpTransport(RankSettings()), "tcp", destination.cache, 0, 1)
+    pins.expect("p", "", b"digest", 8)
+    pins.grant_early("p", ((1, 2),))
+    prefill.obey(pins.take_orders())
+    pin = pins.finish("p", ((1, 2),))
+    worker = Worker(id="p", incarnation="1", data_endpoints=[prefill.registration.endpoint])
+    handoff = Handoff(
+        id=pin.handoff_id, secret=pin.secret, owner=worker, owner_endpoint=str(address)
+    )
+    with contextlib.closing(prefill), contextlib.closing(decode):
+        yield SimpleNamespace(**locals())
+        await owner.stop()
+
+
+async def pull(sides):
+    order = PullOrder("d", sides.handoff, Plan(((1, 2),), ((3, 0),)), "claimant")
+    sides.decode.obey(Orders(pulls=[order]))
+    (result,) = await asyncio.to_thread(eventually, lambda: sides.decode.progress().results)
+    assert sides.decode.progress().results == []
+    return result
+
+
+async def test_rank_reports_a_pull_only_once_the_owner_has_confirmed_it(sides):
+    result = await pull(sides)
+    assert (result.failure, sides.pin.state) == (None, State.CONFIRMED)
+    np.testing.assert_array_equal(sides.destination.kv[:, [3, 0]], sides.source.kv[:, [1, 2]])
+    assert result.size_bytes == sides.source.kv[:, [1, 2]].nbytes
+    sides.prefill.obey(sides.pins.take_orders())
+    assert sides.prefill.progress().unpinned_request_ids == {"p"}
+    assert (await pull(sides)).failure is Fallback.PULL_FAILED
+
+
+@pytest.mark.parametrize("fault", ["pin ended", "owner died"])
+async def test_bytes_that_the_owner_does_not_vouch_for_are_a_failure(sides, fault):
+    if fault == "pin ended":
+        sides.pins.release(sides.pin.handoff_id, sides.pin.secret)  # Its rank has not heard yet.
+    else:
+        await sides.owner.stop()
+    assert (await pull(sides)).failure is Fallback.NOT_CONFIRMED
+    np.testing.assert_array_equal(sides.destination.kv[:, 3], sides.source.kv[:, 1])
+
+
+async def test_record_that_makes_no_sense_still_gets_its_report(sides):
+    sides.handoff.owner.ClearField("data_endpoints")
+    assert (await pull(sides)).failure is Fallback.PULL_FAILED
+
+
+async def test_link_to_a_peer_that_has_left_or_restarted_is_closed_without_traffic(sides):
+    earlier = Handoff(owner=Worker(incarnation="0"), owner_endpoint=sides.handoff.owner_endpoint)
+    transport = Mock(**{"connect.side_effect": lambda endpoint: Mock()})
+    with contextlib.closing(Links(transport, ping_interval_s=0.02)) as links:
+        with links.use(sides.handoff, None) as live, links.use(earlier, None) as restarted:
+            pass
+        await asyncio.to_thread(eventually, lambda: restarted.link.close.called)
+        assert (len(links), live.link.close.called) == (1, False)
+        await sides.owner.stop()
+        await asyncio.to_thread(eventually, lambda: live.link.close.called)
+
+
+async def test_owner_has_health_checking_and_reflection(sides):
+    await asyncio.to_thread(assert_healthy_and_reflective, str(sides.address), "OwnerService")

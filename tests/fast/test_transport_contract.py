@@ -1,0 +1,90 @@
+"""What every transport must do, between two processes.
+
+`datadist` runs on a double of llm_datadist. With `--npu` it runs alone, on two real NPUs.
+"""
+
+import contextlib
+import signal
+
+import numpy as np
+import pytest
+
+from kvrelay.addresses import Address
+from kvrelay_worker.transports import TRANSPORTS
+from kvrelay_worker.transports.base import PullError
+from tests.support import ranks
+
+LAYOUTS = ["separate K and V", "K and V in one buffer", "MLA"]
+
+
+@pytest.fixture(params=TRANSPORTS)
+def make_pair(request, rank_processes):
+    if request.config.getoption("--npu") and request.param != "datadist":
+        pytest.skip("only datadist runs on NPUs")
+
+    def make(layout=LAYOUTS[0], **options):
+        return ranks.Pair(request.param, *rank_processes, layout, **options)
+
+    return make
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_pull_writes_the_planned_blocks_and_no_other(make_pair, layout):
+    pair = make_pair(layout)
+    pair.pull(([1, 2, 3, 7], [10, 0, 1, 5]))
+    pair.pull(([0], [5]))
+
+
+def test_pull_of_no_blocks_succeeds(make_pair):
+    make_pair().pull(([], []))
+
+
+def test_thousands_of_scattered_blocks(make_pair):
+    random = np.random.default_rng(0)
+    make_pair(num_blocks=2000).pull([random.permutation(2000).tolist() for _ in range(2)])
+
+
+def test_many_pulls_at_once(make_pair):
+    make_pair(num_blocks=32).pull(*(([block], [31 - block]) for block in range(32)))
+
+
+@pytest.mark.parametrize("layout", ["narrow K and V", "MLA"])
+def test_peer_with_other_pages_is_never_read(make_pair, layout):
+    pair = make_pair()
+    pair.start_source(layout)
+    with pytest.raises(PullError):
+        pair.pull(([1], [1]))
+    pair.assert_nothing_else_was_written()
+
+
+def test_run_of_blocks_that_leaves_the_peers_pool_is_refused(make_pair):
+    pair = make_pair()
+    with pytest.raises(PullError):
+        pair.pull(([7, 8], [1, 2]))
+    pair.pull(([7], [3]))
+
+
+def test_dead_peer_fails_the_pull_and_its_successor_is_never_taken_for_it(make_pair):
+    pair = make_pair(pull_timeout_s=2)
+    pair.pull(([1], [1]))
+    earlier = pair.endpoint, pair.seed
+    pair.source.kill()
+    with pytest.raises(PullError):
+        pair.pull(([2], [2]))
+    pair.start_source(port=Address.parse(pair.endpoint.address).port)
+    with pytest.raises(PullError):
+        pair.destination(ranks.pull, *earlier, ([3], [3]))
+    pair.pull(([2, 4], [2, 4]))
+
+
+def test_frozen_peer_holds_a_pull_only_until_its_timeout(make_pair):
+    pair = make_pair(pull_timeout_s=0.3)
+    pair.pull(([1], [1]))
+    pair.source.signal(signal.SIGSTOP)
+    try:
+        # A one-sided read may well succeed without the peer's CPU.
+        with contextlib.suppress(PullError):
+            pair.pull(([2], [2]))
+    finally:
+        pair.source.signal(signal.SIGCONT)
+    pair.pull(([3], [2]))

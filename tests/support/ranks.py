@@ -1,0 +1,194 @@
+"""A transport in a process of its own, with a cache in one of the layouts that Ascend has."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from kvrelay_worker.cache import Cache, CacheTensor
+from kvrelay_worker.plan import Plan
+from kvrelay_worker.transports import TRANSPORTS
+from kvrelay_worker.transports.base import RankSettings
+from kvrelay_worker.transports.grants import Grant, Grants
+
+DOUBLES = Path(__file__).parents[1] / "doubles/ascend"
+DOUBLES_ENVIRONMENT = {"PYTHONPATH": str(DOUBLES), "PATH": f"{DOUBLES}/bin:{os.environ['PATH']}"}
+ALIGNMENT = 2 << 20
+LAYERS = 2
+# A layer's buffers. Each lists the pages that one of its rows holds, as (tokens, heads, width).
+LAYOUTS = {
+    "separate K and V": [[(16, 2, 8)], [(16, 2, 8)]],
+    "K and V in one buffer": [[(16, 2, 8), (16, 2, 8)]],
+    "MLA": [[(16, 1, 512)], [(16, 1, 64)]],
+    "narrow K and V": [[(16, 2, 4)], [(16, 2, 4)]],
+}
+
+
+def initial_buffers(layout, num_blocks, seed):
+    """For each buffer, an array of 16-bit numbers with one row for each block."""
+    random = np.random.default_rng(seed)
+    widths = [sum(np.prod(page) for page in pages) for pages in LAYOUTS[layout] * LAYERS]
+    return [random.integers(1 << 15, size=(num_blocks, n), dtype=np.int16) for n in widths]
+
+
+def describe(layout, num_blocks, addresses, device_type):
+    tensors = []
+    for pages, address in zip(LAYOUTS[layout] * LAYERS, addresses, strict=True):
+        row = int(sum(np.prod(page) for page in pages))
+        for tokens, heads, width in pages:
+            shape, strides = (num_blocks, tokens, heads, width), (row, heads * width, width, 1)
+            tensors.append(
+                CacheTensor.from_strides(f"t{len(tensors)}", 0, address, shape, strides, 2)
+            )
+            address += tokens * heads * width * 2
+    return Cache(tuple(tensors), num_blocks, device_type)
+
+
+class HostBuffer:
+    def __init__(self, array):
+        padded = np.zeros(array.size + ALIGNMENT, np.int16)
+        start = -padded.ctypes.data % ALIGNMENT // 2
+        self._array = padded[start : start + array.size].reshape(array.shape)
+        self._array[:] = array
+        self.address = self._array.ctypes.data
+
+    def read(self):
+        return self._array
+
+
+class NpuBuffer:
+    def __init__(self, array):
+        import torch
+        import torch_npu
+
+        padded = torch.zeros(array.size + ALIGNMENT, dtype=torch.int16, device="npu")
+        start = -padded.data_ptr() % ALIGNMENT // 2
+        self._tensor = padded[start : start + array.size].view(array.shape)
+        self._tensor.copy_(torch.from_numpy(array))
+        torch_npu.npu.synchronize()
+        self.address = self._tensor.data_ptr()
+
+    def read(self):
+        return self._tensor.cpu().numpy()
+
+
+# What the functions below keep, in the rank's own process.
+here = SimpleNamespace(stack=contextlib.ExitStack())
+
+
+def _set_up(device, on_npu):
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "") if on_npu else ""
+    os.environ["ASCEND_RT_VISIBLE_DEVICES"] = (visible or "0,1,2").split(",")[device]
+    here.buffer_type = NpuBuffer if on_npu else HostBuffer
+    if not on_npu:
+        sys.path.insert(0, str(DOUBLES))
+        os.environ["PATH"] = DOUBLES_ENVIRONMENT["PATH"]
+
+
+def start(name, layout, num_blocks, seed, serves, settings):
+    stop()
+    here.buffers = list(map(here.buffer_type, initial_buffers(layout, num_blocks, seed)))
+    addresses = [buffer.address for buffer in here.buffers]
+    cache = describe(layout, num_blocks, addresses, "npu" if name == "datadist" else "cpu")
+    grants = Grants()
+    grants.grant(Grant(f"handoff {seed}", b"secret", (tuple(range(num_blocks)),)))
+    here.transport = TRANSPORTS[name](RankSettings(**settings))
+    here.stack.callback(here.transport.close)
+    here.links = {}
+    return here.transport.register(cache, grants if serves else None)
+
+
+def stop():
+    here.stack.close()
+
+
+def pull(endpoint, seed, *plans):
+    """Runs the plans at once, each a pair of block lists, on the link to that start of a peer."""
+    if seed not in here.links:
+        here.links[seed] = here.transport.connect(endpoint)
+        here.stack.callback(here.links[seed].close)
+
+    def run(blocks, wait_for_device):
+        wait_for_device()
+        plan = Plan((tuple(blocks[0]),), (tuple(blocks[1]),))
+        here.links[seed].pull_blocks(f"handoff {seed}", b"secret", plan)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(run, plans, [here.transport.fence() for _ in plans]))
+
+
+def close_link(seed):
+    here.links.pop(seed).close()
+
+
+def read():
+    return [buffer.read() for buffer in here.buffers]
+
+
+def run_code(code):
+    """For the tests that look inside the doubles."""
+    import llm_datadist
+    import torch_npu
+
+    return eval(code, {"lib": llm_datadist, "torch_npu": torch_npu})
+
+
+class RankProcess:
+    """Starts its process when it is first needed, and again after `kill`."""
+
+    def __init__(self, device, on_npu=False):
+        self._arguments = device, on_npu
+        self._pool = None
+
+    def __call__(self, function, *arguments):
+        if self._pool is None:
+            context = multiprocessing.get_context("spawn")
+            self._pool = ProcessPoolExecutor(1, context, _set_up, self._arguments)
+            self._pid = self._pool.submit(os.getpid).result(120)
+        return self._pool.submit(function, *arguments).result(120)
+
+    def signal(self, number):
+        os.kill(self._pid, number)
+
+    def kill(self):
+        if self._pool:
+            self.signal(signal.SIGKILL)
+            self._pool.shutdown()
+            self._pool = None
+
+
+class Pair:
+    """A source and a destination with a larger pool, and what the destination ought to hold."""
+
+    def __init__(self, name, source, destination, layout, num_blocks=8, **settings):
+        self._name, self._layout, self._num_blocks = name, layout, num_blocks
+        self._settings = settings
+        self.source, self.destination = source, destination
+        self.seed = 0
+        self.registration = destination(start, name, layout, num_blocks + 3, 0, False, settings)
+        self.expected = initial_buffers(layout, num_blocks + 3, 0)
+        self.start_source()
+
+    def start_source(self, layout=None, **settings):
+        self.seed += 1
+        arguments = layout or self._layout, self._num_blocks, self.seed
+        settings = self._settings | settings
+        self.endpoint = self.source(start, self._name, *arguments, True, settings).endpoint
+        self._held = initial_buffers(*arguments)
+
+    def pull(self, *plans):
+        self.destination(pull, self.endpoint, self.seed, *plans)
+        for source, destination in plans:
+            for expected, held in zip(self.expected, self._held, strict=True):
+                expected[list(destination)] = held[list(source)]
+        self.assert_nothing_else_was_written()
+
+    def assert_nothing_else_was_written(self):
+        for actual, expected in zip(self.destination(read), self.expected, strict=True):
+            np.testing.assert_array_equal(actual, expected)
