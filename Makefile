@@ -13,9 +13,9 @@ test: .venv/.dev engine redis
 
 # The tests that need no engine.
 test-fast: .venv/.dev redis
-	$(BIN)/pytest tests/fast
+	$(BIN)/pytest tests/fast -m "not slow"
 
-test-full: .venv/.dev engine redis
+test-full: .venv/.dev engine redis .venv/vllm-0.30 .venv/vllm-0.35
 	$(PIP) --no-deps --requirement requirements-nixl.txt
 	$(BIN)/pytest
 
@@ -44,6 +44,14 @@ engine: .venv/.installed
 
 redis:
 	@sh scripts/install-redis.sh
+
+# The oldest and the newest vLLM, beside the installed one and on its dependencies. The newest has
+# no CPU build, so it is only imported.
+.venv/vllm-0.30: | .venv/.installed
+	$(PIP) --no-deps --require-hashes --target $@ --requirement requirements-oldest-vllm.txt
+
+.venv/vllm-0.35: | .venv/.installed
+	$(PIP) --no-deps --no-compile --target $@ vllm==0.35.0
 
 .venv/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvrelay needs Python 3.11 or later; name one with PYTHON=")'

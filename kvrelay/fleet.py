@@ -1,8 +1,10 @@
 """The fleet as the JSON document that /fleet and `kvrelay status` show."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from kvrelay.pairing import mismatch
 from kvrelay.v1 import fleet_pb2 as pb
 
 
@@ -10,8 +12,10 @@ def fleet_document(
     members: Iterable[pb.Member], handoffs: Iterable[pb.HandoffSummary] | None
 ) -> dict[str, Any]:
     """`handoffs` is None if the registry is down."""
+    members = sorted(members, key=_by_id)
     return {
-        "workers": [_worker(m.worker, m.status) for m in sorted(members, key=_by_id)],
+        "workers": [_worker(m.worker, m.status) for m in members],
+        "unpaired": _unpaired([member.worker for member in members]),
         "handoffs": [_handoff(handoff) for handoff in handoffs or ()],
         "registry_reachable": handoffs is not None,
     }
@@ -19,6 +23,23 @@ def fleet_document(
 
 def role_name(role: pb.Role.ValueType) -> str:
     return _short_name(pb.Role, role)
+
+
+def _unpaired(workers: list[pb.Worker]) -> list[dict[str, Any]]:
+    """Workers that serve one model name and cannot pair, in groups so that the list stays short."""
+    groups: dict[int, dict[bytes, list[pb.Worker]]] = defaultdict(lambda: defaultdict(list))
+    for w in workers:
+        kind = pb.Worker(
+            models=w.models, identity=w.identity, layout=w.layout, transports=w.transports
+        )
+        groups[w.role][kind.SerializeToString()].append(w)
+    return [
+        {"prefill": [w.id for w in prefills], "decode": [w.id for w in decodes], "field": field}
+        for prefills in groups[pb.ROLE_PREFILL].values()
+        for decodes in groups[pb.ROLE_DECODE].values()
+        if set(prefills[0].models) & set(decodes[0].models)
+        and (field := mismatch(prefills[0], decodes[0]))
+    ]
 
 
 def _by_id(member: pb.Member) -> str:
@@ -40,7 +61,7 @@ def _worker(worker: pb.Worker, status: pb.WorkerStatus) -> dict[str, Any]:
         "hostname": worker.hostname,
         "pid": worker.pid,
         "endpoint": worker.endpoint,
-        "data_endpoints": [endpoint.address for endpoint in worker.data_endpoints],
+        "data_endpoints": list(dict.fromkeys(e.address for e in worker.data_endpoints)),
         "transports": list(worker.transports),
         "block_size": worker.layout.block_size,
         "tensor_parallel_size": worker.layout.tensor_parallel_size,

@@ -1,21 +1,50 @@
 """Whether a prefill worker's KV can serve a decode worker."""
 
-from kvrelay.v1.fleet_pb2 import Worker
+from collections.abc import Iterator
+
+from google.protobuf.message import Message
+
+from kvrelay.v1.fleet_pb2 import Layout, Worker
+
+# These follow from other fields, which make better names for what is wrong.
+_CONSEQUENCES = ("pages", "rows")
 
 
 def mismatch(prefill: Worker, decode: Worker) -> str | None:
     """The first field that keeps the two apart, or None if they pair."""
-    for part in "identity", "layout":
-        ours, theirs = getattr(prefill, part), getattr(decode, part)
-        if ours == theirs:
-            continue
-        for field in ours.DESCRIPTOR.fields:
-            if getattr(ours, field.name) != getattr(theirs, field.name):
-                return f"{part}.{field.name}"
-        return part  # They differ in a field that only a later release knows.
-    return None if shared_transport(prefill, decode) else "transports"
+    if field := next(_differences(prefill.identity, decode.identity), None):
+        return f"identity.{field}"
+    if field := layout_mismatch(prefill.layout, decode.layout):
+        return f"layout.{field}"
+    return None if shared_transports(prefill, decode) else "transports"
 
 
-def shared_transport(prefill: Worker, decode: Worker) -> str | None:
-    """Decode's best transport among those that both have."""
-    return next((name for name in decode.transports if name in prefill.transports), None)
+def layout_mismatch(prefill: Layout, decode: Layout) -> str | None:
+    fields = list(_differences(prefill, decode))
+    if "tensor_parallel_size" in fields:
+        if not (prefill.num_kv_heads and decode.num_kv_heads) or "rows" in fields:
+            return "tensor_parallel_size"
+        fields.remove("tensor_parallel_size")
+    if prefill.splits_by_token and decode.splits_by_token and "rows" not in fields:
+        fields = [field for field in fields if field not in ("block_size", "group_block_sizes")]
+    if "head_position" in fields and not (prefill.head_position and decode.head_position):
+        fields.remove("head_position")  # One head reads the same in any order.
+    return min(fields, key=lambda field: field in _CONSEQUENCES, default=None)
+
+
+def shared_transports(prefill: Worker, decode: Worker) -> list[str]:
+    """Those that both have, best first."""
+    return [name for name in decode.transports if name in prefill.transports]
+
+
+def shares_adapter(prefill: Worker, decode: Worker, model: str | None) -> bool:
+    """True also if `model` is not one of decode's adapters."""
+    name = model or ""
+    return name not in decode.adapters or prefill.adapters.get(name) == decode.adapters[name]
+
+
+def _differences(ours: Message, theirs: Message) -> Iterator[str]:
+    if ours != theirs:
+        names = [field.name for field in ours.DESCRIPTOR.fields]
+        known = [name for name in names if getattr(ours, name) != getattr(theirs, name)]
+        yield from known or ["a field of a later release"]

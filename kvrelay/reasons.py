@@ -28,7 +28,6 @@ class LocalPrefill(StrEnum):
     PROMPT_LOGPROBS = auto()
     MEDIA = auto()
     PROMPT_EMBEDS = auto()
-    ADAPTER = auto()
     SEVERAL_CHOICES = auto()
     PREEMPTED = auto()
     NOT_PREFILLED = auto()

@@ -1,6 +1,7 @@
 """What hardware this machine has, and how the engines of `kvrelay up` share it."""
 
 import argparse
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -53,11 +54,11 @@ def this_machine() -> Machine:
 
 def ranks_per_engine(vllm_flags: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument(
-        "--tensor-parallel-size", "--tensor_parallel_size", "-tp", type=int, default=1
-    )
+    for kind in "tensor", "pipeline", "data":
+        flags = f"--{kind}-parallel-size", f"--{kind}_parallel_size", f"-{kind[0]}p"
+        parser.add_argument(*flags, type=int, default=1)
     try:
-        return max(1, int(parser.parse_known_args(vllm_flags)[0].tensor_parallel_size))
+        return max(1, math.prod(vars(parser.parse_known_args(vllm_flags)[0]).values()))
     except argparse.ArgumentError:
         return 1  # vLLM will say what is wrong with the flag.
 

@@ -30,6 +30,7 @@ _WORKER_COLUMNS: Columns = {
     "RUNNING": lambda w: w["running_requests"],
     "PINNED": lambda w: w["pinned_blocks"],
     "PULLED": lambda w: w["pulled_blocks"],
+    "TRANSPORT": lambda w: w["last_pull"]["transport"] if w["last_pull"] else "-",
     "FALLBACKS": lambda w: _reasons(w["fallbacks"]),
     "LOCAL PREFILLS": lambda w: _reasons(w["local_prefills"]),
 }
@@ -61,6 +62,9 @@ def status(gateway: str | None, port: int, registry: Address | None, as_json: bo
         click.echo(json.dumps(fleet, indent=2))
         return
     click.echo(_table(_WORKER_COLUMNS, fleet["workers"]) or "No workers.")
+    for apart in fleet["unpaired"]:
+        prefill, decode = (", ".join(apart[role]) for role in ("prefill", "decode"))
+        click.echo(f"\n{prefill} cannot pair with {decode}: they differ in {apart['field']}.")
     if fleet["registry_reachable"]:
         click.echo("\n" + (_table(_HANDOFF_COLUMNS, fleet["handoffs"]) or "No live handoffs."))
     else:

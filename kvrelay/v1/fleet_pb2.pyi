@@ -132,9 +132,16 @@ class Layout(_message.Message):
     PAGE_FORMAT_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    NUM_KV_HEADS_FIELD_NUMBER: _builtins.int
+    HEAD_POSITION_FIELD_NUMBER: _builtins.int
+    PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
+    GROUP_BLOCK_SIZES_FIELD_NUMBER: _builtins.int
+    SPECULATIVE_METHOD_FIELD_NUMBER: _builtins.int
+    SPLITS_BY_TOKEN_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
-    """Tokens in one block."""
+    """Tokens in one block of the first KV cache group."""
     tensor_parallel_size: _builtins.int
+    """May differ between a pair if `num_kv_heads` is set."""
     kv_dtype: _builtins.str
     """The cache's element type, such as "float32"."""
     page_format: _builtins.str
@@ -142,11 +149,32 @@ class Layout(_message.Message):
     engine's version, the attention backend and, on CPUs, its instruction set.
     """
     pages: _builtins.str
-    """Hex SHA-256 over each cache tensor's name, group, shape and memory order."""
+    """Hex SHA-256 over each cache tensor's name, group, shape and memory order,
+    less its count of heads if `num_kv_heads` is set.
+    """
     rows: _builtins.str
     """Hex SHA-256 over how pages share rows of memory. Empty unless the transport
     moves whole rows, as `datadist` does.
     """
+    num_kv_heads: _builtins.int
+    """The model's KV heads, over all ranks: 1 for MLA. Ranks hold equal runs of
+    them in order, or each head is on a run of ranks if there are more ranks.
+    0: pages cannot be split by head.
+    """
+    head_position: _builtins.int
+    """Where heads come in a page's memory order, from 1. 0: a rank has one head."""
+    pipeline_parallel_size: _builtins.int
+    """Rank r is tensor rank r % tensor_parallel_size of stage r / tensor_parallel_size."""
+    speculative_method: _builtins.str
+    """The method of speculation, if its drafter keeps KV in this cache."""
+    splits_by_token: _builtins.bool
+    """The order of tokens within a page is known, so block sizes may differ
+    between a pair. `pages` then leaves the count of tokens out too.
+    """
+    @_builtins.property
+    def group_block_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Tokens in one block, for each KV cache group."""
+
     def __init__(
         self,
         *,
@@ -156,10 +184,16 @@ class Layout(_message.Message):
         page_format: _builtins.str = ...,
         pages: _builtins.str = ...,
         rows: _builtins.str = ...,
+        num_kv_heads: _builtins.int = ...,
+        head_position: _builtins.int = ...,
+        pipeline_parallel_size: _builtins.int = ...,
+        group_block_sizes: _abc.Iterable[_builtins.int] | None = ...,
+        speculative_method: _builtins.str = ...,
+        splits_by_token: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "kv_dtype", b"kv_dtype", "page_format", b"page_format", "pages", b"pages", "rows", b"rows", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "group_block_sizes", b"group_block_sizes", "head_position", b"head_position", "kv_dtype", b"kv_dtype", "num_kv_heads", b"num_kv_heads", "page_format", b"page_format", "pages", b"pages", "pipeline_parallel_size", b"pipeline_parallel_size", "rows", b"rows", "speculative_method", b"speculative_method", "splits_by_token", b"splits_by_token", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,11 +209,14 @@ class DataEndpoint(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     DATADIST_FIELD_NUMBER: _builtins.int
+    PID_SPACE_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     transport: _builtins.str
     """The transport's name, such as "tcp"."""
     address: _builtins.str
     """host:port."""
+    pid_space: _builtins.str
+    """Set for the `local` transport. Equal for two processes that see each other's pids."""
     @_builtins.property
     def datadist(self) -> Global___DatadistEndpoint:
         """Set for the `datadist` transport."""
@@ -191,10 +228,11 @@ class DataEndpoint(_message.Message):
         transport: _builtins.str = ...,
         address: _builtins.str = ...,
         datadist: Global___DatadistEndpoint | None = ...,
+        pid_space: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["datadist", b"datadist"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "datadist", b"datadist", "rank", b"rank", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "datadist", b"datadist", "pid_space", b"pid_space", "rank", b"rank", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -273,6 +311,26 @@ class Worker(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AdaptersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
@@ -285,6 +343,7 @@ class Worker(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     HOSTNAME_FIELD_NUMBER: _builtins.int
     NPU_DEVICES_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -315,6 +374,10 @@ class Worker(_message.Message):
     def npu_devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___NpuDevice]:
         """In rank order. Empty unless it uses the `datadist` transport."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For each LoRA adapter's name, a hex SHA-256 over its files."""
+
     def __init__(
         self,
         *,
@@ -330,10 +393,11 @@ class Worker(_message.Message):
         pid: _builtins.int = ...,
         hostname: _builtins.str = ...,
         npu_devices: _abc.Iterable[Global___NpuDevice] | None = ...,
+        adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "models", b"models", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "models", b"models", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -506,7 +570,8 @@ Global___Member: _TypeAlias = Member  # noqa: Y015
 @_typing.final
 class BlockTable(_message.Message):
     """The blocks of one KV cache group, in token order: entry i holds the tokens
-    from i * block_size on.
+    from i times the group's block size on. Block 0 is a placeholder for tokens
+    whose state is not kept, as before a sliding window.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

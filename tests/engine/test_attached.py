@@ -31,7 +31,6 @@ def attached(tmp_path_factory, random_llama, _starting_plain_llama):
                 ["--kv-transfer-config", json.dumps(config)],
                 VLLM_NIXL_SIDE_CHANNEL_HOST="127.0.0.1",
                 VLLM_NIXL_SIDE_CHANNEL_PORT=str(free_port()),
-                UCX_NET_DEVICES="lo",
             )
             fleet.servers[name] = stack.enter_context(contextlib.closing(server))
             fleet.attach(name, server.url)

@@ -39,7 +39,7 @@ class Stack(Gateway):
         _, self.meddler = (
             stack.enter_context(contextlib.closing(Meddler(p))) for p in ports.values()
         )
-        extra = PRODUCER_EXTRA | ports
+        extra = PRODUCER_EXTRA | ports | {"transport": "tcp"}
         self.prefill = start(
             "AscendSimpleConnector", "kv_producer", kv_connector_extra_config=extra
         )

@@ -197,8 +197,8 @@ def test_missing_library_says_where_it_comes_from(monkeypatch):
 
 
 def test_npu_chooses_datadist_by_itself():
-    assert transports.choose("auto", cache_of(SEPARATE, "npu")) == "datadist"
-    assert transports.choose("auto", cache_of(SEPARATE, "cpu")) == "tcp"
+    assert transports.choose("auto", cache_of(SEPARATE, "npu")) == ["datadist"]
+    assert transports.choose("auto", cache_of(SEPARATE, "cpu")) == ["local", "tcp"]
 
 
 @pytest.mark.parametrize(

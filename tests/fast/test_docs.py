@@ -42,6 +42,16 @@ def test_every_setting_of_the_connector_is_listed():
     assert {name for name, _ in old} == OLD_KEYS
 
 
+def test_all_that_is_called_tested_names_a_test():
+    files = list((ROOT / "tests/engine").glob("test_*.py"))
+    tests = {
+        name for f in files for name in (f.name, *re.findall(r"def (test_\w+)", f.read_text()))
+    }
+    page = (ROOT / "docs/compatibility.md").read_text()
+    assert set(re.findall(r"`(test_[\w.]+)`", page)) <= tests
+    assert page.count("| Tested here |") == page.count("| Tested here | `test_") > 0
+
+
 def test_every_link_leads_to_a_file():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
     links = [(p, t) for p in pages for t in re.findall(r"\]\((?!http)([^)#]+)", p.read_text())]

@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.pairing import mismatch
 from kvrelay.v1.fleet_pb2 import Layout, ModelIdentity, Worker
-from kvrelay_worker.identity import config_digest, handoff_digest, weights_digest
+from kvrelay_worker.identity import adapter_digest, config_digest, handoff_digest, weights_digest
 
 
 def test_handoff_digest_changes_with_all_that_kv_depends_on():
@@ -52,9 +52,34 @@ def test_weights_digest_follows_content_and_not_place(tmp_path):
         ({"identity": ModelIdentity(dtype="bfloat16")}, "identity.dtype"),
         ({"layout": Layout(block_size=32)}, "layout.block_size"),
         ({"layout": Layout(tensor_parallel_size=2)}, "layout.tensor_parallel_size"),
+        ({"layout": Layout(pages="x", pipeline_parallel_size=2)}, "layout.pipeline_parallel_size"),
         ({"transports": ["other"]}, "transports"),
     ],
 )
 def test_mismatch_names_the_field(fields, expected):
     prefill = Worker(**{"transports": ["tcp"]} | fields)
     assert mismatch(prefill, Worker(transports=["tcp"])) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"head_position": 1}, None),
+        ({"head_position": 0}, None),
+        ({"head_position": 2}, "layout.head_position"),
+        ({"rows": "as datadist has them"}, "layout.tensor_parallel_size"),
+    ],
+)
+def test_tensor_parallelism_may_differ_where_pages_split_by_head(fields, expected):
+    prefill = Layout(tensor_parallel_size=2, num_kv_heads=4, **fields)
+    decode = Layout(tensor_parallel_size=1, num_kv_heads=4, head_position=1)
+    assert mismatch(*(Worker(layout=x, transports=["tcp"]) for x in (prefill, decode))) == expected
+
+
+def test_adapter_digest_follows_its_files(tmp_path):
+    for name, alpha in ("a", 8), ("copy", 8), ("scaled", 16):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "adapter_model.safetensors").write_bytes(b"weights")
+        (tmp_path / name / "adapter_config.json").write_text(f'{{"lora_alpha": {alpha}}}')
+    a, copy, scaled = (adapter_digest(str(tmp_path / name)) for name in ("a", "copy", "scaled"))
+    assert a == copy != scaled

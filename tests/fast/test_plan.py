@@ -1,62 +1,136 @@
 import ctypes
+import os
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from kvrelay.v1.fleet_pb2 import Layout
-from kvrelay_worker.cache import Cache
+from kvrelay_worker.cache import Cache, paired
 from kvrelay_worker.plan import Plan, PlanError, plan_pull
+from kvrelay_worker.transports.vectored import read_process
 from tests.support.caches import ORDERS, ArrayCache, tensor_of
 
-LAYOUT = Layout(block_size=4, tensor_parallel_size=1)
+BLOCK_SIZE = 4
 SOURCE, DESTINATION = ((10, 11, 12),), ((5, 2, 7),)
+# Ascend keeps K and V apart, or as views of one buffer, and either may have heads or tokens first.
+ASCEND_ORDERS = ["LKBNHC", "LBKNHC", "LKBHNC", "LBKHNC"]
+
+
+def layout(**fields):
+    return Layout(**{"group_block_sizes": [BLOCK_SIZE], "tensor_parallel_size": 1} | fields)
 
 
 def read(spans):
     return b"".join(ctypes.string_at(int(address), int(size)) for address, size in spans)
 
 
-@pytest.mark.parametrize(
-    ("tokens", "source", "destination"),
-    [
-        (range(1), (10,), (5,)),
-        (range(4), (10,), (5,)),
-        (range(5), (10, 11), (5, 2)),
-        (range(4, 12), (11, 12), (2, 7)),
-        (range(8, 9), (12,), (7,)),
-        (range(8, 8), (), ()),
-    ],
-)
-def test_blocks_are_matched_by_token_position(tokens, source, destination):
-    assert plan_pull(LAYOUT, SOURCE, LAYOUT, DESTINATION, tokens) == Plan((source,), (destination,))
+def heads_of(rank, size, total):
+    """As vLLM deals them out: evenly, or each to a run of ranks."""
+    heads = np.arange(total) if size <= total else np.repeat(np.arange(total), size // total)
+    return heads.reshape(size, -1)[rank]
 
 
-def test_blocks_in_falling_order_are_sorted_as_pairs():
-    plan = plan_pull(LAYOUT, ((9, 8, 7),), LAYOUT, ((3, 2, 1),), range(12))
-    assert plan == Plan(((7, 8, 9),), ((1, 2, 3),))
+@st.composite
+def pulls(draw):
+    total = draw(st.sampled_from([1, 2, 3, 4, 6, 8, 12, 16, 30]))
+    sizes = st.sampled_from([n for n in range(1, 17) if total % n == 0 or n % total == 0])
+    num_tokens = draw(st.integers(1, 5 * BLOCK_SIZE))
+    cached_blocks = draw(st.integers(0, (num_tokens - 1) // BLOCK_SIZE))
+    tables = [draw(st.permutations(range(1, 7))) for _ in range(2)]
+    return total, draw(sizes), draw(sizes), range(cached_blocks * BLOCK_SIZE, num_tokens), *tables
 
 
-@pytest.mark.parametrize(
-    ("layout", "source", "tokens", "cause"),
-    [
-        (Layout(block_size=8, tensor_parallel_size=1), SOURCE, range(4), "layouts differ"),
-        (LAYOUT, SOURCE * 2, range(4), "layouts differ"),
-        (LAYOUT, ((10,),), range(5), "too short"),
-        (LAYOUT, SOURCE, range(2, 8), "inside a block"),
-    ],
-)
-def test_impossible_plan_is_refused(layout, source, tokens, cause):
-    with pytest.raises(PlanError, match=cause):
-        plan_pull(layout, source, LAYOUT, DESTINATION, tokens)
+@pytest.mark.parametrize("order", ORDERS + ASCEND_ORDERS)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(pulls())
+def test_each_needed_byte_is_written_once_and_no_other(order, pull):
+    total, source_size, size, tokens, theirs, ours = pull
+    model = ArrayCache(7, order, layers=2, heads=total, content=2).kv
+    sources = []
+    for rank in range(source_size):
+        heads = heads_of(rank, source_size, total)
+        sources.append(ArrayCache(7, order, layers=2, heads=len(heads), content=2))
+        sources[-1].kv[:] = model[:, :, heads]
+    layouts = [layout(tensor_parallel_size=n, num_kv_heads=total) for n in (source_size, size)]
+    plans = plan_pull(layouts[0], (tuple(theirs),), layouts[1], (tuple(ours),), tokens)
+
+    assert len(plans) == size
+    positions = sorted({token // BLOCK_SIZE for token in tokens})
+    for rank, own_plans in enumerate(plans):
+        heads = heads_of(rank, size, total)
+        target = ArrayCache(7, order, seed=1, layers=2, heads=len(heads), content=2)
+        expected, written_bytes = target.kv.copy(), 0
+        for position in positions:
+            expected[:, ours[position]] = model[:, theirs[position]][:, heads]
+        for plan in own_plans:
+            source = sources[plan.source_rank].cache.spans(plan.source, plan.source_heads)
+            destination = target.cache.spans(plan.destination, plan.destination_heads)
+            assert source[:, 1].sum() == destination[:, 1].sum()
+            for (start, size_bytes), (to, _) in zip(
+                *paired(source, destination, 1000), strict=True
+            ):
+                ctypes.memmove(int(to), int(start), int(size_bytes))
+                written_bytes += size_bytes
+        np.testing.assert_array_equal(target.kv, expected)
+        assert written_bytes == expected[:, 0].nbytes * len(positions)
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_spans_hold_exactly_the_blocks(order):
-    array, blocks = ArrayCache(8, order), (5, 1, 2)
-    pages = array.kv[:, blocks]
-    in_memory_order = pages.swapaxes(2, 3) if "NH" in order else pages
-    assert read(array.cache.spans((blocks,))) == in_memory_order.tobytes()
-    assert array.cache.size_bytes((blocks,)) == pages.nbytes
+@pytest.mark.parametrize("sizes", [(4, 8), (8, 4), (6, 4)])
+def test_unequal_blocks_are_matched_token_by_token(order, sizes):
+    source, target = (ArrayCache(8, order, seed, tokens=size) for seed, size in enumerate(sizes))
+    tables, tokens = ((5, 1, 7, 2, 3, 4), (2, 6, 3, 1, 4, 7)), range(sizes[1], 20)
+    layouts = [layout(group_block_sizes=[size], splits_by_token=True) for size in sizes]
+    ((plan,),) = plan_pull(layouts[0], tables[:1], layouts[1], tables[1:], tokens)
+    expected = target.kv.copy()
+    for token in tokens:
+        (theirs, at), (ours, to) = (divmod(token, size) for size in sizes)
+        expected[:, tables[1][ours], :, to] = source.kv[:, tables[0][theirs], :, at]
+    sides = (source.cache, plan.source), (target.cache, plan.destination)
+    read_process(os.getpid(), *(cache.spans(ids, None, plan.part_tokens) for cache, ids in sides))
+    np.testing.assert_array_equal(target.kv, expected)
+
+
+def test_blocks_in_falling_order_are_sorted_as_pairs():
+    plans = plan_pull(layout(), ((9, 8, 7),), layout(), ((3, 2, 1),), range(12))
+    assert plans == [[Plan(((7, 8, 9),), ((1, 2, 3),))]]
+
+
+def test_each_group_moves_only_the_blocks_that_it_keeps():
+    groups = layout(group_block_sizes=[4, 4, 512])
+    source, destination = ((1, 2, 3), (0, 4, 5), (6,)), ((11, 12, 13), (0, 0, 15), (16,))
+    ((plan,),) = plan_pull(groups, source, groups, destination, range(12))
+    assert (plan.source, plan.destination) == (
+        ((1, 2, 3), (5,), (6,)),
+        ((11, 12, 13), (15,), (16,)),
+    )
+
+
+def test_each_stage_reads_its_own_and_readers_spread_over_copies_of_a_head():
+    source, destination = (
+        layout(tensor_parallel_size=size, pipeline_parallel_size=2, num_kv_heads=1)
+        for size in (2, 4)
+    )
+    plans = plan_pull(source, SOURCE, destination, DESTINATION, range(4))
+    assert [plan.source_rank for (plan,) in plans] == [0, 1, 0, 1, 2, 3, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("source_layout", "source", "tokens", "cause"),
+    [
+        (layout(group_block_sizes=[8]), SOURCE, range(4), "layouts differ"),
+        (layout(tensor_parallel_size=2), SOURCE, range(4), "layouts differ"),
+        (layout(), SOURCE * 2, range(4), "layouts differ"),
+        (layout(), ((10,),), range(5), "too short"),
+        (layout(), ((0, 11),), range(5), "has dropped a block"),
+        (layout(), SOURCE, range(2, 8), "inside a block"),
+    ],
+)
+def test_impossible_plan_is_refused(source_layout, source, tokens, cause):
+    with pytest.raises(PlanError, match=cause):
+        plan_pull(source_layout, source, layout(), DESTINATION, tokens)
 
 
 def test_adjacent_blocks_are_one_span():
@@ -64,6 +138,12 @@ def test_adjacent_blocks_are_one_span():
     assert len(cache.spans(((2, 3, 4, 6),))) == 3 * 2
     assert len(cache.spans((tuple(range(8)),))) == 1
     assert len(cache.spans(((),))) == 0
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_extents_cover_the_cache_once(order):
+    array = ArrayCache(8, order)
+    assert sum(size for _, size in array.cache.extents()) == array.kv.nbytes
 
 
 def test_padding_between_pages_is_left_out():
@@ -78,14 +158,17 @@ def test_block_that_the_kernel_splits_takes_all_its_rows():
     assert read(cache.spans(((3,),))) == rows[6:8].tobytes()
 
 
-@pytest.mark.parametrize("block", [-1, 8])
-def test_block_outside_the_pool_never_becomes_an_address(block):
-    with pytest.raises(ValueError, match="outside the pool"):
-        ArrayCache(8).cache.spans(((0, block),))
+@pytest.mark.parametrize(("block", "heads"), [(-1, None), (8, None), (1, range(1, 3))])
+def test_block_or_head_outside_the_cache_never_becomes_an_address(block, heads):
+    with pytest.raises(ValueError, match=r"outside the pool|has no heads"):
+        ArrayCache(8).cache.spans(((0, block),), heads)
 
 
-def test_pages_digest_follows_memory_order_and_not_pool_size():
-    digest = ArrayCache(8, "LBHNC").cache.pages_digest()
-    assert ArrayCache(99, "LBHNC").cache.pages_digest() == digest
-    assert ArrayCache(8, "LBNHC").cache.pages_digest() != digest
-    assert ArrayCache(8, "LBHNC", heads=4).cache.pages_digest() != digest
+def test_description_follows_memory_order_and_not_pool_size_or_head_count():
+    def described(*arguments, **options):
+        cache = ArrayCache(*arguments, **options).cache
+        return cache.pages_digest(), cache.head_position()
+
+    assert described(8, "LBHNC") == described(99, "LBHNC", heads=4)
+    assert described(8, "LBHNC") != described(8, "LBNHC")
+    assert described(8, "LBHNC") != described(8, "LBHNC", content=4)

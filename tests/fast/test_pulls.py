@@ -16,7 +16,7 @@ class Table:
     """A prompt of 11 tokens, in blocks of 4, of which decode wants 10."""
 
     def __init__(self, request_ids=("r",), num_ranks=1, has_front_end=True):
-        layout = Layout(block_size=4, tensor_parallel_size=num_ranks)
+        layout = Layout(group_block_sizes=[4], tensor_parallel_size=num_ranks)
         self.owner = Worker(id="p", layout=layout, transports=["tcp"])
         self.listener = Mock()
         self.pulls = Pulls(Worker(layout=layout, transports=["tcp"]), self.listener, has_front_end)
@@ -51,7 +51,7 @@ def test_request_waits_for_its_claim_and_then_pulls_what_it_lacks():
     assert table.pulls.tokens_to_load("r", 4) is None
     assert table.claim().pulls.tokens_to_load("r", 4) == 6
     (order,) = table.load(cached=4).pulls
-    assert order.plan == Plan(((8, 9),), ((2, 3),))
+    assert order.plans == [[Plan(((8, 9),), ((2, 3),))]]
     table.pulls.report(PullResult("r", size_bytes=100))
     table.assert_ended(State.PULLED)
     counters = table.pulls.counters()

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import copy
+import errno
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -20,8 +22,8 @@ from kvrelay_worker.connector.pins import Pins, State
 from kvrelay_worker.connector.ranks import DecodeRank, PrefillRank
 from kvrelay_worker.connector.steps import Orders, PullOrder
 from kvrelay_worker.plan import Plan
+from kvrelay_worker.transports import local
 from kvrelay_worker.transports.base import RankSettings
-from kvrelay_worker.transports.tcp import TcpTransport
 from tests.support.caches import ArrayCache
 from tests.support.grpc_checks import assert_healthy_and_reflective
 from tests.support.processes import eventually
@@ -36,13 +38,17 @@ async def sides():
         owner_pb2.DESCRIPTOR, add_OwnerServiceServicer_to_server, OwnerService(pins, "1")
     )
     address = await owner.start(Address(LOOPBACK, 0))
-    prefill = PrefillRank(TcpTransport(RankSettings()), source.cache)
-    decode = DecodeRank(TcpTransport(RankSettings()), "tcp", destination.cache, 0, 1)
+    prefill = PrefillRank(["local", "tcp"], RankSettings(), source.cache)
+    decode = DecodeRank(["local", "tcp"], RankSettings(), destination.cache)
     pins.expect("p", "", b"digest", 8)
     pins.grant_early("p", ((1, 2),))
     prefill.obey(pins.take_orders())
     pin = pins.finish("p", ((1, 2),))
-    worker = Worker(id="p", incarnation="1", data_endpoints=[prefill.registration.endpoint])
+    worker = Worker(
+        id="p",
+        incarnation="1",
+        data_endpoints=[r.endpoint for r in prefill.transports.registrations.values()],
+    )
     handoff = Handoff(
         id=pin.handoff_id, secret=pin.secret, owner=worker, owner_endpoint=str(address)
     )
@@ -52,7 +58,9 @@ async def sides():
 
 
 async def pull(sides):
-    order = PullOrder("d", sides.handoff, Plan(((1, 2),), ((3, 0),)), "claimant")
+    order = PullOrder(
+        "d", sides.handoff, [[Plan(((1, 2),), ((3, 0),))]], ["local", "tcp"], "claimant"
+    )
     sides.decode.obey(Orders(pulls=[order]))
     (result,) = await asyncio.to_thread(eventually, lambda: sides.decode.progress().results)
     assert sides.decode.progress().results == []
@@ -79,21 +87,37 @@ async def test_bytes_that_the_owner_does_not_vouch_for_are_a_failure(sides, faul
     np.testing.assert_array_equal(sides.destination.kv[:, 3], sides.source.kv[:, 1])
 
 
+@pytest.mark.parametrize("obstacle", [None, "another machine", "ptrace_scope"])
+async def test_pair_uses_local_where_it_can_and_else_tcp_and_says_why(
+    sides, monkeypatch, caplog, obstacle
+):
+    if obstacle == "another machine":
+        sides.handoff.owner.data_endpoints[0].pid_space = "elsewhere"
+    elif obstacle:
+        monkeypatch.setattr(local, "read_process", Mock(side_effect=OSError(errno.EPERM, "")))
+    result = await pull(sides)
+    assert (result.failure, result.transport) == (None, "tcp" if obstacle else "local")
+    assert (obstacle or "") in caplog.text
+    np.testing.assert_array_equal(sides.destination.kv[:, [3, 0]], sides.source.kv[:, [1, 2]])
+
+
 async def test_record_that_makes_no_sense_still_gets_its_report(sides):
     sides.handoff.owner.ClearField("data_endpoints")
     assert (await pull(sides)).failure is Fallback.PULL_FAILED
 
 
 async def test_link_to_a_peer_that_has_left_or_restarted_is_closed_without_traffic(sides):
-    earlier = Handoff(owner=Worker(incarnation="0"), owner_endpoint=sides.handoff.owner_endpoint)
-    transport = Mock(**{"connect.side_effect": lambda endpoint: Mock()})
-    with contextlib.closing(Links(transport, ping_interval_s=0.02)) as links:
-        with links.use(sides.handoff, None) as live, links.use(earlier, None) as restarted:
+    earlier = copy.deepcopy(sides.handoff)
+    earlier.owner.incarnation = "0"
+    live, restarted = Mock(), Mock()
+    transport = Mock(**{"connect.side_effect": [live, restarted]})
+    with contextlib.closing(Links({"tcp": transport}, ping_interval_s=0.02)) as links:
+        with links.use(sides.handoff), links.use(earlier):
             pass
-        await asyncio.to_thread(eventually, lambda: restarted.link.close.called)
-        assert (len(links), live.link.close.called) == (1, False)
+        await asyncio.to_thread(eventually, lambda: restarted.close.called)
+        assert (len(links), live.close.called) == (1, False)
         await sides.owner.stop()
-        await asyncio.to_thread(eventually, lambda: live.link.close.called)
+        await asyncio.to_thread(eventually, lambda: live.close.called)
 
 
 async def test_owner_has_health_checking_and_reflection(sides):

@@ -1,5 +1,6 @@
 import pytest
 
+from kvrelay.fleet import fleet_document
 from kvrelay.reasons import Fallback
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
@@ -68,6 +69,23 @@ def test_request_goes_to_its_model_and_to_prefill_workers_with_the_same_weights(
     )
     assert (chosen(fleet, "a"), chosen(fleet, "b")) == (["d1", "p1"], ["d2", "p2"])
     assert status_of(fleet, "") == 400
+
+
+def test_adapter_goes_only_to_workers_that_hold_the_same_one():
+    members = [member(name) for name in ("d1", "d2", "p1", "p2", "p3")]
+    for holder, digest in (members[1], "same"), (members[3], "another"), (members[4], "same"):
+        holder.worker.models.append("adapter")
+        holder.worker.adapters["adapter"] = digest
+    assert chosen(fleet_of(*members), "adapter") == ["d2", "p3"]
+    assert chosen(fleet_of(*members)) == ["d1", "p1", "p2", "p3"]
+
+
+def test_fleet_document_names_the_field_that_keeps_workers_apart():
+    members = [member("d"), member("p1"), member("p2", weights="new"), member("p3", weights="new")]
+    document = fleet_document([*members, member("p4", "another model", weights="x")], [])
+    assert document["unpaired"] == [
+        {"prefill": ["p2", "p3"], "decode": ["d"], "field": "identity.weights"}
+    ]
 
 
 def test_draining_workers_get_nothing_new():

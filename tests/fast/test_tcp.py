@@ -1,7 +1,6 @@
 """What the tcp transport does beyond the contract that all transports share."""
 
 import contextlib
-import dataclasses
 import socket
 import struct
 
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 from kvrelay.addresses import LOOPBACK, Address
-from kvrelay.errors import SetupError
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay_worker.connector.ranks import PrefillRank
 from kvrelay_worker.connector.steps import Orders, Revocation
@@ -110,11 +108,16 @@ def test_revoked_handoff_is_refused(make_pair):
 
 def test_blocks_are_freed_only_once_a_stalled_read_has_been_cut_off():
     source, blocks = ArrayCache(8, **LARGE_PAGES), (tuple(range(8)),)
-    with contextlib.closing(PrefillRank(TcpTransport(RankSettings()), source.cache)) as rank:
+    with contextlib.closing(PrefillRank(["tcp"], RankSettings(), source.cache)) as rank:
         rank.obey(Orders(grants=[Grant("h", SECRET, blocks)]))
-        with socket.create_connection(Address.parse(rank.registration.endpoint.address)) as reader:
+        with socket.create_connection(
+            Address.parse(rank.transports.registrations["tcp"].endpoint.address)
+        ) as reader:
             send_frame(
-                reader, pb.ReadRequest(handoff_id="h", secret=SECRET, blocks=to_tables(blocks))
+                reader,
+                pb.ReadRequest(
+                    handoff_id="h", secret=SECRET, blocks=to_tables(blocks), transport="tcp"
+                ),
             )
             assert receive_frame(reader, pb.ReadResponse).status == pb.READ_STATUS_OK
             rank.obey(Orders(revocations=[Revocation("h", "request")]))
@@ -160,7 +163,8 @@ def test_malformed_frame_closes_only_its_own_connection(make_pair, data):
     pair.assert_pulls([1], [1])
 
 
-def test_cache_in_device_memory_is_refused_at_start():
-    cache = dataclasses.replace(ArrayCache(2).cache, device_type="cuda")
-    with pytest.raises(SetupError, match="cuda memory"):
-        TcpTransport(RankSettings()).register(cache, Grants())
+@pytest.mark.parametrize("fields", [{"source_heads": range(1, 3)}, {"part_tokens": 2}])
+def test_heads_or_parts_outside_the_handoff_are_refused(make_pair, fields):
+    plan = Plan(((1,),), ((1,),), **fields)  # The part numbered 1 is in block 0.
+    with pytest.raises(PullError, match="refused"):
+        make_pair().link.pull_blocks("h", SECRET, plan)

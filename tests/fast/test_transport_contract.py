@@ -17,10 +17,16 @@ from tests.support import ranks
 LAYOUTS = ["separate K and V", "K and V in one buffer", "MLA"]
 
 
-@pytest.fixture(params=TRANSPORTS)
+# `make test-full` installs NIXL.
+@pytest.fixture(
+    params=[pytest.param(n, marks=[pytest.mark.slow] * (n == "nixl")) for n in TRANSPORTS]
+)
 def make_pair(request, rank_processes):
     if request.config.getoption("--npu") and request.param != "datadist":
         pytest.skip("only datadist runs on NPUs")
+
+    if request.param == "local" and not ranks.may_read_each_other(*rank_processes):
+        pytest.skip("this system does not let one process read another's memory")
 
     def make(layout=LAYOUTS[0], **options):
         return ranks.Pair(request.param, *rank_processes, layout, **options)
@@ -75,6 +81,13 @@ def test_dead_peer_fails_the_pull_and_its_successor_is_never_taken_for_it(make_p
     with pytest.raises(PullError):
         pair.destination(ranks.pull, *earlier, ([3], [3]))
     pair.pull(([2, 4], [2, 4]))
+
+
+def test_idle_transport_does_not_spin(make_pair):
+    pair = make_pair()
+    pair.pull(([1], [1]))
+    for process in pair.source, pair.destination:
+        assert process(ranks.cpu_seconds_while_asleep, 0.2) < 0.1
 
 
 def test_frozen_peer_holds_a_pull_only_until_its_timeout(make_pair):

@@ -1,11 +1,14 @@
 """The models that engine tests run, and prompts for them."""
 
 import functools
+import itertools
+import json
 
 from tests.support.fleet import BLOCK_SIZE
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_GROUPED_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 _STORY = (
     "The lighthouse keeper kept a diary of every ship that passed the rocks. On Monday a red "
     "trawler went north with a cargo of salt. On Tuesday two ferries raced each other to the "
@@ -36,6 +39,65 @@ def save_random_llama(folder):
     return _save_random(folder, "llama", num_attention_heads=4, num_key_value_heads=4)
 
 
+def save_random_llama_with_one_kv_head(folder):
+    return _save_random(folder, "llama", num_attention_heads=4, num_key_value_heads=1)
+
+
+def save_random_mistral(folder):
+    return _save_random(folder, "mistral", **_GROUPED_HEADS, sliding_window=64)
+
+
+def save_random_gemma(folder):
+    """Window and full layers in turn. With larger embeddings, it only repeats its last token."""
+    fields = {"sliding_window": 64, "query_pre_attn_scalar": 32, "embedding_scale": 0.05}
+    return _save_random(folder, "gemma2", **_GROUPED_HEADS, **fields)
+
+
+def save_random_hybrid(folder):
+    """Mamba 2 and attention in turn."""
+    mamba = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 32}
+    fields = {"layer_types": ["mamba", "attention"] * 2, "num_local_experts": 0}
+    fields |= {"shared_intermediate_size": 256, "position_embedding_type": "rope"}
+    return _save_random(folder, "granitemoehybrid", **_GROUPED_HEADS, **mamba, **fields)
+
+
+def save_random_eagle(folder):
+    """An EAGLE head for the random Llama: one layer, behind a projection."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    weights = load_file(save_random_llama(folder) / "model.safetensors")
+    kept = (
+        "model.embed_tokens",
+        "model.layers.0.self_attn",
+        "model.layers.0.mlp",
+        "model.layers.0.post",
+    )
+    head = {name.removeprefix("model."): w for name, w in weights.items() if name.startswith(kept)}
+    save_file(head | {"fc.weight": 0.1 * torch.randn(128, 256)}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def save_random_adapter(folder, seed):
+    """A LoRA for the random Llama, which changes its keys and values."""
+    import torch
+    from safetensors.torch import save_file
+
+    torch.manual_seed(seed)
+    targets, weights = ["k_proj", "v_proj"], {}
+    for layer, target in itertools.product(range(4), targets):
+        name = f"base_model.model.model.layers.{layer}.self_attn.{target}"
+        weights[f"{name}.lora_A.weight"] = 0.2 * torch.randn(8, 128)
+        weights[f"{name}.lora_B.weight"] = 0.2 * torch.randn(128, 8)
+    folder.mkdir()
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
 def save_random_deepseek(folder):
     """MLA with DeepSeek-V2-Lite's sizes."""
     heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "v_head_dim": 128}
@@ -54,7 +116,7 @@ def save_random_deepseek(folder):
     )
 
 
-def _save_random(folder, model_type, **fields):
+def _save_random(folder, model_type, embedding_scale=1, **fields):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -70,6 +132,8 @@ def _save_random(folder, model_type, **fields):
         initializer_range=0.2,
         **fields,
     )
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config)
+    model.get_input_embeddings().weight.data *= embedding_scale
+    model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
     return folder

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -129,6 +130,24 @@ def close_link(seed):
 
 def read():
     return [buffer.read() for buffer in here.buffers]
+
+
+def cpu_seconds_while_asleep(seconds):
+    before = time.process_time()
+    time.sleep(seconds)
+    return time.process_time() - before
+
+
+def _open_memory(pid):
+    Path(f"/proc/{pid}/mem").open("rb").close()
+
+
+def may_read_each_other(source, destination):
+    try:
+        destination(_open_memory, source(os.getpid))
+    except PermissionError:
+        return False
+    return True
 
 
 def run_code(code):

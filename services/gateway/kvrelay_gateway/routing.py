@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from kvrelay.pairing import mismatch
+from kvrelay.pairing import mismatch, shares_adapter
 from kvrelay.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_READY, Member
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
@@ -79,7 +79,11 @@ class Fleet:
             of_model = f" for `{model}`" if model in self._models_seen else ""
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"No decode worker{of_model} is ready.")
         decode = min(candidates, key=WorkerView.rank)
-        ready = (w for w in self._partners_of(decode) if w.ready)
+        ready = (
+            w
+            for w in self._partners_of(decode)
+            if w.ready and shares_adapter(w.worker, decode.worker, model)
+        )
         prefills = sorted(ready, key=WorkerView.rank)[:_MAX_PREFILL_PEERS]
         for view in decode, *prefills[:1]:
             view.picked_at = next(self._picks)

@@ -1,9 +1,11 @@
 """Where one rank's KV lies in memory, worked out from addresses and strides."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,8 @@ from numpy.typing import NDArray
 Blocks = tuple[tuple[int, ...], ...]
 # Rows of (address, size in bytes): the memory of an array of C's `struct iovec`.
 Spans = NDArray[np.int64]
+# A run of a rank's own heads. None: whole pages.
+Heads = range | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class CacheTensor:
     item_bytes: int
     # The page's axes in memory order, outermost first.
     axes: tuple[Axis, ...]
+    # The logical index of the axis that counts heads. None: pages cannot be split by head.
+    head_axis: int | None = None
+    # Likewise for tokens. It is set only where the backend's packing is known.
+    token_axis: int | None = None
 
     @classmethod
     def from_strides(
@@ -44,6 +52,7 @@ class CacheTensor:
         strides: Sequence[int],
         item_bytes: int,
         rows_per_block: int = 1,
+        head_axis: int | None = None,
     ) -> "CacheTensor":
         """Takes a tensor whose first axis counts blocks, with strides in elements.
 
@@ -57,23 +66,56 @@ class CacheTensor:
         ]
         axes.sort(key=lambda axis: -axis.stride_bytes)
         block_stride_bytes = strides[0] * rows_per_block * item_bytes
-        return cls(name, group, address, block_stride_bytes, item_bytes, tuple(axes))
-
-    @cached_property
-    def pieces(self) -> tuple[NDArray[np.int64], int]:
-        """The offsets of a page's contiguous pieces, and the size that they all have."""
-        outer, size_bytes = list(self.axes), self.item_bytes
-        while outer and outer[-1].stride_bytes == size_bytes:
-            size_bytes *= outer.pop().size
-        offsets = np.zeros(1, np.int64)
-        for axis in outer:
-            offsets = np.add.outer(offsets, np.arange(axis.size) * axis.stride_bytes).ravel()
-        return offsets, size_bytes
+        return cls(name, group, address, block_stride_bytes, item_bytes, tuple(axes), head_axis)
 
     @property
-    def page_bytes(self) -> int:
-        offsets, size_bytes = self.pieces
-        return len(offsets) * size_bytes
+    def num_heads(self) -> int:
+        return next((axis.size for axis in self.axes if axis.index == self.head_axis), 1)
+
+    def cut(self, part_tokens: int) -> tuple["CacheTensor", int, int]:
+        """The first part of each page, the count of parts, and the stride from one to the next."""
+        (axis,) = (axis for axis in self.axes if axis.index == self.token_axis)
+        if axis.size % part_tokens:
+            raise ValueError(f"a block of {axis.size} tokens has no parts of {part_tokens}")
+        axes = tuple(replace(a, size=part_tokens) if a is axis else a for a in self.axes)
+        return replace(self, axes=axes), axis.size // part_tokens, part_tokens * axis.stride_bytes
+
+    def pieces(self, heads: Heads = None) -> tuple[NDArray[np.int64], int]:
+        """The offsets of the contiguous pieces in a page, and the size that they all have."""
+        if heads is not None and (self.head_axis is None or heads.stop > self.num_heads):
+            raise ValueError(f"{self.name} has no heads {heads.start} to {heads.stop - 1}")
+        return _pieces(self.axes, self.item_bytes, self.head_axis, heads)
+
+
+@cache
+def _pieces(
+    axes: tuple[Axis, ...], item_bytes: int, head_axis: int | None, heads: Heads
+) -> tuple[NDArray[np.int64], int]:
+    outer, size_bytes, offsets = [], item_bytes, np.zeros(1, np.int64)
+    for axis in axes:
+        if heads is not None and axis.index == head_axis:
+            offsets += heads.start * axis.stride_bytes
+            axis = replace(axis, size=len(heads))
+        if axis.size > 1:
+            outer.append(axis)
+    while outer and outer[-1].stride_bytes == size_bytes:
+        size_bytes *= outer.pop().size
+    for axis in outer:
+        offsets = np.add.outer(offsets, np.arange(axis.size) * axis.stride_bytes).ravel()
+    return offsets, size_bytes
+
+
+class Device(Protocol):
+    """A cache's memory that the host cannot address, and so reaches through staging buffers."""
+
+    def fence(self) -> Callable[[], None]:
+        """See `Transport.fence`."""
+
+    def send(self, connection: socket.socket, blocks: Blocks, heads: Heads) -> None:
+        """Sends what `Cache.spans` describes. Raises OSError."""
+
+    def receive(self, connection: socket.socket, blocks: Blocks, heads: Heads) -> None:
+        """The reverse. However it ends, nothing is written after it."""
 
 
 @dataclass(frozen=True)
@@ -83,32 +125,88 @@ class Cache:
     # Torch's device type, such as "cpu", and the device's ordinal in this process.
     device_type: str = "cpu"
     device_index: int = 0
+    # None for host memory.
+    device: Device | None = None
+    # The same memory, described down to its tokens. Empty if that is not known.
+    by_token: tuple[CacheTensor, ...] = ()
 
     def pages_digest(self) -> str:
-        """Equal for two caches whose pages, read in memory order, mean the same."""
-        pages = [
-            (t.name, t.group, t.item_bytes, [(axis.index, axis.size) for axis in t.axes])
-            for t in self.tensors
-        ]
+        """Equal for two caches whose heads, each read in memory order, mean the same."""
+        pages = []
+        for t in self.by_token or self.tensors:
+            axes = [
+                (a.index, a.index == t.token_axis or a.size)
+                for a in t.axes
+                if a.index != t.head_axis
+            ]
+            pages.append((t.name, t.group, t.item_bytes, axes))
         return hashlib.sha256(repr(pages).encode()).hexdigest()
 
-    def size_bytes(self, blocks: Blocks) -> int:
-        return sum(tensor.page_bytes * len(blocks[tensor.group]) for tensor in self.tensors)
+    def head_position(self) -> int:
+        """See Layout.head_position."""
+        first = self.tensors[0]
+        return next((n for n, axis in enumerate(first.axes, 1) if axis.index == first.head_axis), 0)
 
-    def spans(self, blocks: Blocks) -> Spans:
-        """The blocks' memory, by tensor, then block, then piece, with neighbours merged."""
-        ids = [np.asarray(group, np.int64) for group in blocks]
-        if any(
-            len(group) and not 0 <= group.min() <= group.max() < self.num_blocks for group in ids
-        ):
+    def parts_per_block(self, part_tokens: int) -> int:
+        return self._cuts(part_tokens)[0][1]
+
+    def size_bytes(self, blocks: Blocks, heads: Heads = None, part_tokens: int = 0) -> int:
+        pages = ((t.pieces(heads), len(blocks[t.group])) for t, _, _ in self._cuts(part_tokens))
+        return sum(len(offsets) * size_bytes * count for (offsets, size_bytes), count in pages)
+
+    def check(self, blocks: Blocks, part_tokens: int = 0) -> None:
+        limit = self.num_blocks * self.parts_per_block(part_tokens)
+        if any(group and not 0 <= min(group) <= max(group) < limit for group in blocks):
             raise ValueError(f"a block is outside the pool of {self.num_blocks}")
+
+    def spans(self, blocks: Blocks, heads: Heads = None, part_tokens: int = 0) -> Spans:
+        """The blocks' memory, by tensor, then block, then piece, with neighbours merged.
+
+        With `part_tokens`, the ids count parts of blocks that hold so many tokens each.
+        """
+        self.check(blocks, part_tokens)
+        parts = self.parts_per_block(part_tokens)
+        places = [np.divmod(np.asarray(group, np.int64), parts) for group in blocks]
         starts, sizes = [], []
-        for tensor in self.tensors:
-            offsets, size_bytes = tensor.pieces
-            pages = tensor.address + ids[tensor.group] * tensor.block_stride_bytes
+        for tensor, _, part_stride_bytes in self._cuts(part_tokens):
+            offsets, size_bytes = tensor.pieces(heads)
+            block, part = places[tensor.group]
+            pages = tensor.address + block * tensor.block_stride_bytes + part * part_stride_bytes
             starts.append(np.add.outer(pages, offsets).ravel())
             sizes.append(size_bytes)
         return _merge(np.concatenate(starts), np.repeat(sizes, [len(s) for s in starts]))
+
+    def _cuts(self, part_tokens: int) -> list[tuple[CacheTensor, int, int]]:
+        if not part_tokens:
+            return [(tensor, 1, 0) for tensor in self.tensors]
+        if not self.by_token:
+            raise ValueError("these pages cannot be split by token")
+        return [tensor.cut(part_tokens) for tensor in self.by_token]
+
+    def extents(self) -> list[tuple[int, int]]:
+        """The first address and the size of each stretch of memory that the tensors lie in."""
+        ends: dict[int, int] = {}
+        start = -1
+        for tensor in sorted(self.tensors, key=lambda tensor: tensor.address):
+            offsets, size_bytes = tensor.pieces()
+            last_page = tensor.address + (self.num_blocks - 1) * tensor.block_stride_bytes
+            if tensor.address >= ends.get(start, 0):
+                start = tensor.address
+            ends[start] = max(ends.get(start, 0), last_page + int(offsets.max()) + size_bytes)
+        return [(start, end - start) for start, end in ends.items()]
+
+
+def paired(source: Spans, destination: Spans, max_bytes: int) -> tuple[Spans, Spans]:
+    """Cuts two lists of the same bytes so that row i of one is row i of the other."""
+    ends = [np.cumsum(spans[:, 1]) for spans in (source, destination)]
+    cuts = np.unique(np.concatenate([*ends, np.arange(0, ends[0][-1], max_bytes)]))
+    starts, sizes = cuts[:-1], np.diff(cuts)
+
+    def cut(spans: Spans, span_ends: NDArray[np.int64]) -> Spans:
+        rows = np.searchsorted(span_ends, starts, side="right")
+        return np.column_stack((spans[rows].sum(axis=1) - (span_ends[rows] - starts), sizes))
+
+    return cut(source, ends[0]), cut(destination, ends[1])
 
 
 def _merge(starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Spans:

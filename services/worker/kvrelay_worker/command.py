@@ -60,7 +60,7 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
     "--pull-timeout-seconds",
     type=_SECONDS,
     default=DEFAULT_PULL_TIMEOUT_S,
-    help="How long a pull may stall (tcp) or take (datadist).",
+    help="How long a pull may stall (tcp) or take (nixl, datadist).",
 )
 @options.option("--device-ids", metavar="ID,...", help="Ascend: each rank's physical device id.")
 @options.option("--device-ips", metavar="IP,...", help="Ascend: each rank's device address.")

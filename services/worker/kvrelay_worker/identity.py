@@ -1,5 +1,6 @@
 """Digests of all that KV depends on, so that it is never used for anything else."""
 
+import functools
 import hashlib
 import json
 import re
@@ -54,6 +55,17 @@ def weights_digest(model_path: Path) -> str | None:
         return None
     with ThreadPoolExecutor() as pool:
         return hashlib.sha256("".join(pool.map(_file_digest, files)).encode()).hexdigest()
+
+
+def adapter_digest(path: str) -> str:
+    """Over an adapter's weights and settings, or only over `path` if that is not a folder here."""
+    files = sorted(file for file in Path(path).glob("adapter_*") if file.is_file())
+    return _files_digest(tuple((f, f.stat().st_mtime_ns) for f in files)) if files else path
+
+
+@functools.lru_cache(maxsize=1024)
+def _files_digest(files: tuple[tuple[Path, int], ...]) -> str:
+    return hashlib.sha256("".join(_file_digest(path) for path, _ in files).encode()).hexdigest()
 
 
 def _file_digest(path: Path) -> str:

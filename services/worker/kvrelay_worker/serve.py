@@ -5,7 +5,10 @@ import contextlib
 import functools
 import os
 import signal
+from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -14,21 +17,27 @@ from kvrelay.errors import SetupError
 from kvrelay.tasks import until_first
 from kvrelay.v1.control_pb2 import FrontReport
 from kvrelay.v1.fleet_pb2 import Worker
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
 from kvrelay_worker.engine import generate, launch
 from kvrelay_worker.front.control import Control
 from kvrelay_worker.front.decode import DecodeService
 from kvrelay_worker.front.dispatch import Dispatcher
 from kvrelay_worker.front.lifecycle import (
+    Front,
     WorkerSettings,
     drain_on_signal,
+    open_front,
     open_prefiller,
-    open_server,
 )
 from kvrelay_worker.front.policy import PrefixGuess
 from kvrelay_worker.front.prefill import PrefillService
 from kvrelay_worker.front.tally import Tally
+from kvrelay_worker.identity import adapter_digest
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+
+# For each data-parallel engine, the line to its connector and its counters.
+_Lines = Sequence[tuple[Control, Tally]]
 
 
 async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str]) -> None:
@@ -36,42 +45,63 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.default_int_handler)
     args = launch.parse_flags(model, vllm_flags)
-    control, tally = Control(settings.connector.control_socket), Tally()
-    async with contextlib.AsyncExitStack() as stack:
+    async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         engine = await enter(
             launch.start_engine(args, _KV_ROLES[settings.role], settings.connector)
         )
-        service: PrefillService | DecodeService
-        if settings.role == "prefill":
-            service = PrefillService(
-                functools.partial(generate.compute_prompt, engine), control, tally
-            )
-        else:
-            prefiller = await enter(open_prefiller(settings))
-            threshold = settings.min_remote_tokens
-            dispatcher = Dispatcher(prefiller, control, tally, _prefix_guess(engine), threshold)
-            app = await enter(launch.openai_app(args, generate.DecodeEngine(engine, dispatcher)))
-            service = DecodeService(app, tally)
-        server, endpoint = await enter(open_server(settings, service))
-        front = Worker(endpoint=endpoint, models=launch.served_models(args), pid=os.getpid())
+        parallel = engine.vllm_config.parallel_config
+        connectors = [
+            settings.connector.for_engine(index, parallel.world_size)
+            for index in range(parallel.data_parallel_size)
+        ]
+        lines = [(Control(connector.control_socket), Tally()) for connector in connectors]
+        make_services = _prefill_services if settings.role == "prefill" else _decode_services
+        services = await make_services(settings, args, engine, lines, stack)
+        adapters = {name: adapter_digest(path) for name, path in launch.adapters(args).items()}
+        described = Worker(models=launch.served_models(args), adapters=adapters, pid=os.getpid())
+        fronts, presences = [], []
+        for connector, service, (control, tally) in zip(connectors, services, lines, strict=True):
+            own = replace(settings, connector=connector)
+            fronts.append(await enter(open_front(own, service, tally, control.pinned_blocks)))
+            presences.append(_stay_in_fleet(control, described, fronts[-1]))
         await until_first(
-            _stay_in_fleet(control, front, tally),
-            _watch_engine(engine),
-            drain_on_signal(
-                server, tally, settings.drain_s, lambda: control.member.status.pinned_blocks
-            ),
+            *presences, _watch_engine(engine), drain_on_signal(fronts, settings.drain_s)
         )
 
 
-def _prefix_guess(engine: Any) -> PrefixGuess:
+async def _prefill_services(
+    settings: WorkerSettings, args: Namespace, engine: Any, lines: _Lines, stack: AsyncExitStack
+) -> Sequence[WorkerServiceServicer]:
+    prefill = generate.PrefillEngine(engine)
+    await prefill.load_adapters(launch.adapters(args))
+    return [
+        PrefillService(functools.partial(prefill.compute, i), *line) for i, line in enumerate(lines)
+    ]
+
+
+async def _decode_services(
+    settings: WorkerSettings, args: Namespace, engine: Any, lines: _Lines, stack: AsyncExitStack
+) -> Sequence[WorkerServiceServicer]:
+    prefiller = await stack.enter_async_context(open_prefiller(settings))
     cache = engine.vllm_config.cache_config
-    return PrefixGuess(cache.block_size, cache.num_gpu_blocks if cache.enable_prefix_caching else 0)
+    capacity = cache.num_gpu_blocks // len(lines) if cache.enable_prefix_caching else 0
+    dispatchers = [
+        Dispatcher(
+            prefiller, *line, PrefixGuess(cache.block_size, capacity), settings.min_remote_tokens
+        )
+        for line in lines
+    ]
+    wrapped = generate.DecodeEngine(engine, dispatchers)
+    app = await stack.enter_async_context(launch.openai_app(args, wrapped))
+    return [DecodeService(app, tally, index) for index, (_, tally) in enumerate(lines)]
 
 
-async def _stay_in_fleet(control: Control, front: Worker, tally: Tally) -> None:
+async def _stay_in_fleet(control: Control, described: Worker, front: Front) -> None:
+    worker = Worker(endpoint=front.endpoint)
+    worker.MergeFrom(described)
     with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-        await control.attach(lambda: FrontReport(worker=front, status=tally.status()))
+        await control.attach(lambda: FrontReport(worker=worker, status=front.tally.status()))
     raise SetupError("the engine has died")
 
 

@@ -21,8 +21,8 @@ from kvrelay_worker.front.decode import DecodeService
 from kvrelay_worker.front.lifecycle import (
     WorkerSettings,
     drain_on_signal,
+    open_front,
     open_prefiller,
-    open_server,
 )
 from kvrelay_worker.front.tally import Tally
 from kvrelay_worker.identity import config_digest
@@ -46,7 +46,7 @@ async def serve(settings: WorkerSettings, url: str) -> None:
             prefiller = await stack.enter_async_context(open_prefiller(settings))
             app = AttachedDecodeApp(server, prefiller, tally, settings.min_remote_tokens)
             service = DecodeService(app, tally)
-        grpc_server, endpoint = await stack.enter_async_context(open_server(settings, service))
+        front = await stack.enter_async_context(open_front(settings, service, tally))
         registry = settings.connector.registry
         channel = await stack.enter_async_context(rpc.channel(registry))
         membership = Membership(RegistryServiceStub(channel), registry)
@@ -57,13 +57,13 @@ async def serve(settings: WorkerSettings, url: str) -> None:
                 log.info("waiting for %s", server.url)
                 while not await server.is_healthy():
                     await asyncio.sleep(_HEALTH_INTERVAL_S)
-                worker = _worker(settings, endpoint, await server.describe())
+                worker = _worker(settings, front.endpoint, await server.describe())
                 if isinstance(service, AttachedPrefillService):
                     service.incarnation = worker.incarnation
                 await until_first(_stay(membership, worker, tally), _until_unhealthy(server))
                 log.warning("%s is not healthy, so this worker has left the fleet", server.url)
 
-        await until_first(follow_server(), drain_on_signal(grpc_server, tally, settings.drain_s))
+        await until_first(follow_server(), drain_on_signal([front], settings.drain_s))
 
 
 async def _stay(membership: Membership, worker: Worker, tally: Tally) -> None:

@@ -13,7 +13,7 @@ from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
 from kvrelay_worker.connector import ascend_names
 from kvrelay_worker.connector.settings import ConnectorSettings
 
-_INTERNAL = {"control_dir", "hosts_registry"}
+_INTERNAL = {"control_dir", "hosts_registry", "engine_index"}
 SETTING_TYPES = {
     field.name: field.type
     for field in msgspec.structs.fields(ConnectorSettings)

@@ -1,38 +1,62 @@
 """A decode rank's kept links to prefill workers, and their clean-up."""
 
 import contextlib
+import logging
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
-
-import grpc
+from collections.abc import Iterator, Mapping, Sequence
 
 from kvrelay import rpc
-from kvrelay.v1.fleet_pb2 import DataEndpoint, Handoff
+from kvrelay.v1.fleet_pb2 import Handoff
 from kvrelay.v1.owner_pb2 import PingRequest
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
-from kvrelay_worker.transports.base import Link, Transport
+from kvrelay_worker.plan import Plan
+from kvrelay_worker.transports.base import Link, PullError, Transport, Unusable
+
+log = logging.getLogger(__name__)
 
 _PING_INTERVAL_S = 5.0
 
 
-@dataclass
 class Peer:
-    link: Link
-    channel: grpc.Channel
-    owner: OwnerServiceStub
-    users: int = 0
+    """One incarnation of a prefill worker."""
+
+    def __init__(self, handoff: Handoff, transports: Mapping[str, Transport]) -> None:
+        self.users = 0
+        self._id = handoff.owner.id
+        self._channel = rpc.blocking_channel(handoff.owner_endpoint)
+        self.owner = OwnerServiceStub(self._channel)
+        self._links: dict[tuple[str, int], Link] = {
+            (endpoint.transport, endpoint.rank): transports[endpoint.transport].connect(endpoint)
+            for endpoint in handoff.owner.data_endpoints
+            if endpoint.transport in transports
+        }
+        self._unusable: set[str] = set()
+
+    def pull_blocks(self, handoff: Handoff, plan: Plan, transports: Sequence[str]) -> str:
+        """Uses the first transport that works between these two, and returns its name."""
+        for name in (name for name in transports if name not in self._unusable):
+            try:
+                self._links[name, plan.source_rank].pull_blocks(handoff.id, handoff.secret, plan)
+            except Unusable as why:
+                self._unusable.add(name)
+                log.warning("not using the %s transport with %s: %s", name, self._id, why)
+            else:
+                return name
+        raise PullError("no transport works between these two workers")
 
     def close(self) -> None:
-        self.link.close()
-        self.channel.close()
+        for link in self._links.values():
+            link.close()
+        self._channel.close()
 
 
 class Links:
     """Keyed by incarnation, so that a worker restarted at the same address starts afresh."""
 
-    def __init__(self, transport: Transport, ping_interval_s: float = _PING_INTERVAL_S) -> None:
-        self._transport = transport
+    def __init__(
+        self, transports: Mapping[str, Transport], ping_interval_s: float = _PING_INTERVAL_S
+    ) -> None:
+        self._transports = transports
         self._ping_interval_s = ping_interval_s
         self._lock = threading.Lock()
         self._peers: dict[str, Peer] = {}
@@ -44,14 +68,11 @@ class Links:
         return len(self._peers)
 
     @contextlib.contextmanager
-    def use(self, handoff: Handoff, endpoint: DataEndpoint) -> Iterator[Peer]:
+    def use(self, handoff: Handoff) -> Iterator[Peer]:
         with self._lock:
             peer = self._peers.get(handoff.owner.incarnation)
             if peer is None:
-                link = self._transport.connect(endpoint)
-                channel = rpc.blocking_channel(handoff.owner_endpoint)
-                peer = Peer(link, channel, OwnerServiceStub(channel))
-                self._peers[handoff.owner.incarnation] = peer
+                peer = self._peers[handoff.owner.incarnation] = Peer(handoff, self._transports)
             peer.users += 1
         try:
             yield peer

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
-from kvrelay.pairing import mismatch, shared_transport
+from kvrelay.pairing import mismatch, shared_transports
 from kvrelay.reasons import Fallback, LocalPrefill
 from kvrelay.v1.fleet_pb2 import Handoff, PullSummary, Worker, WorkerStatus
 from kvrelay_worker.cache import Blocks
 from kvrelay_worker.connector.handles import Handle
 from kvrelay_worker.connector.steps import Orders, PullOrder, PullResult
-from kvrelay_worker.plan import PlanError, from_tables, plan_pull
+from kvrelay_worker.plan import PlanError, from_tables, num_ranks, plan_pull
 
 # Ended pulls are remembered for a while, since one of `n` children can reach the engine late.
 # Without a front end none is: a handle that comes again is a replay, and must be claimed again.
@@ -149,7 +149,7 @@ class Pulls:
             if pull is None or pull.state is not State.PULLING:
                 return
             pull.results.append(result)
-            if len(pull.results) < self._worker.layout.tensor_parallel_size:
+            if len(pull.results) < num_ranks(self._worker.layout):
                 return
             if failure := next((r.failure for r in pull.results if r.failure), None):
                 self._fail(pull, failure)
@@ -201,19 +201,22 @@ class Pulls:
         handoff = pull.handoff
         source, tokens = from_tables(handoff.block_tables), range(cached_tokens, pull.wanted_tokens)
         try:
-            plan = plan_pull(handoff.owner.layout, source, self._worker.layout, blocks, tokens)
+            plans = plan_pull(handoff.owner.layout, source, self._worker.layout, blocks, tokens)
         except PlanError:
             self._fail(pull, Fallback.LAYOUT_MISMATCH)
             return
         pull.leader_id, pull.cached_tokens = request_id, cached_tokens
-        pull.num_blocks = plan.num_blocks
-        self._orders.pulls.append(PullOrder(request_id, handoff, plan, self._worker.incarnation))
+        pull.num_blocks = plans[0][0].num_blocks
+        transports = shared_transports(handoff.owner, self._worker)
+        self._orders.pulls.append(
+            PullOrder(request_id, handoff, plans, transports, self._worker.incarnation)
+        )
         self._move(pull, Event.START)
 
     def _count_pull(self, pull: Pull) -> None:
         summary = PullSummary(
             prefill_worker_id=pull.handoff.owner.id,
-            transport=shared_transport(pull.handoff.owner, self._worker) or "",
+            transport="+".join(sorted({result.transport for result in pull.results})),
             blocks=pull.num_blocks,
             size_bytes=sum(result.size_bytes for result in pull.results),
             duration_ms=max(result.duration_ms for result in pull.results),

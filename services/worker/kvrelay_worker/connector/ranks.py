@@ -3,7 +3,7 @@
 import logging
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -13,7 +13,8 @@ from kvrelay.v1.owner_pb2 import ConfirmPullRequest
 from kvrelay_worker.cache import Cache
 from kvrelay_worker.connector.links import Links
 from kvrelay_worker.connector.steps import Orders, Progress, PullOrder, PullResult, Revocation
-from kvrelay_worker.transports.base import PullError, Transport
+from kvrelay_worker.transports import Transports
+from kvrelay_worker.transports.base import PullError, RankSettings
 from kvrelay_worker.transports.grants import Grants
 
 log = logging.getLogger(__name__)
@@ -27,11 +28,10 @@ _READ_GRACE_S = 0.25
 
 
 class PrefillRank:
-    def __init__(self, transport: Transport, cache: Cache) -> None:
-        self._transport = transport
+    def __init__(self, names: Sequence[str], settings: RankSettings, cache: Cache) -> None:
         self._grants = Grants()
         self._unpinning: list[tuple[Revocation, float]] = []
-        self.registration = transport.register(cache, self._grants)
+        self.transports = Transports(names, settings, cache, self._grants)
 
     def obey(self, orders: Orders) -> None:
         for grant in orders.grants:
@@ -43,7 +43,7 @@ class PrefillRank:
     def end_step(self, orders: Orders) -> None:
         """The step's output may lead to a pin, so its KV must be in memory before it returns."""
         if orders.grants:
-            self._transport.fence()()
+            self.transports.fence()()
 
     def progress(self) -> Progress:
         """vLLM frees the blocks that this reports, so it waits for reads in flight."""
@@ -59,26 +59,21 @@ class PrefillRank:
         return progress
 
     def close(self) -> None:
-        self._transport.close()
+        self.transports.close()
 
 
 class DecodeRank:
-    def __init__(
-        self, transport: Transport, transport_name: str, cache: Cache, rank: int, num_ranks: int
-    ) -> None:
-        self._transport = transport
-        self._transport_name = transport_name
+    def __init__(self, names: Sequence[str], settings: RankSettings, cache: Cache) -> None:
         self._cache = cache
-        self._rank = rank
-        self._num_ranks = num_ranks
-        self.registration = transport.register(cache, None)
-        self._links = Links(transport)
+        self._rank = settings.rank
+        self.transports = Transports(names, settings, cache, None)
+        self._links = Links(self.transports.by_name)
         self._threads = ThreadPoolExecutor(_PULL_THREADS, "kvrelay-pull")
         self._results: queue.SimpleQueue[PullResult] = queue.SimpleQueue()
 
     def obey(self, orders: Orders) -> None:
         for order in orders.pulls:
-            self._threads.submit(self._run, order, self._transport.fence())
+            self._threads.submit(self._run, order, self.transports.fence())
         for request_id in orders.doomed_request_ids:
             self._results.put(PullResult(request_id, Fallback.CLAIM_FAILED))
 
@@ -91,7 +86,7 @@ class DecodeRank:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         self._links.close()
-        self._transport.close()
+        self.transports.close()
 
     def _run(self, order: PullOrder, wait_for_device: Callable[[], None]) -> None:
         """Always reports, or vLLM would hold the request's blocks for good."""
@@ -112,20 +107,21 @@ class DecodeRank:
 
     def _pull(self, order: PullOrder) -> PullResult:
         handoff, started = order.handoff, time.perf_counter()
-        endpoints = {(e.transport, e.rank): e for e in handoff.owner.data_endpoints}
-        with self._links.use(handoff, endpoints[self._transport_name, self._rank]) as peer:
-            peer.link.pull_blocks(handoff.id, handoff.secret, order.plan)
+        plans = order.plans[self._rank]
+        with self._links.use(handoff) as peer:
+            used = [peer.pull_blocks(handoff, plan, order.transports) for plan in plans]
             # vLLM caches the blocks as soon as this rank reports, so the owner's word comes first.
             confirmation = ConfirmPullRequest(
                 handoff_id=handoff.id,
                 secret=handoff.secret,
                 claimant=order.claimant,
                 rank=self._rank,
-                num_ranks=self._num_ranks,
+                num_ranks=len(order.plans),
             )
             peer.owner.ConfirmPull(confirmation, timeout=_CONFIRM_TIMEOUT_S)
         return PullResult(
             order.request_id,
-            size_bytes=self._cache.size_bytes(order.plan.destination),
+            size_bytes=self._cache.size_bytes(plans[0].destination, None, plans[0].part_tokens),
+            transport=used[-1],
             duration_ms=(time.perf_counter() - started) * 1000,
         )

@@ -34,6 +34,19 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     # A private folder that `kvrelay worker` shares with its engine. Empty in any other vLLM.
     control_dir: str = ""
     hosts_registry: bool = False
+    engine_index: int = 0
+
+    def for_engine(self, index: int, num_ranks: int) -> "ConnectorSettings":
+        """Under data parallelism, each engine is a worker of its own, with the next ports."""
+        if index == 0:
+            return self
+        return msgspec.structs.replace(
+            self,
+            worker_id=f"{self.worker_id}-dp{index}",
+            owner_port=self.owner_port and self.owner_port + index,
+            data_port=self.data_port and self.data_port + index * num_ranks,
+            engine_index=index,
+        )
 
     def for_rank(self, rank: int) -> RankSettings:
         return RankSettings(
@@ -51,7 +64,7 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def control_socket(self) -> Path:
-        return Path(self.control_dir, "control")
+        return Path(self.control_dir, f"control-{self.engine_index}")
 
     @property
     def error_file(self) -> Path:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -30,9 +30,10 @@ from kvrelay_worker.connector.ascend_names import ASCEND_NAMES
 from kvrelay_worker.connector.configure import fleet_role, read_settings
 from kvrelay_worker.connector.owner import Owner
 from kvrelay_worker.connector.ranks import DecodeRank, PrefillRank
-from kvrelay_worker.connector.steps import Orders, PullResult, RankInfo
+from kvrelay_worker.connector.steps import Orders, PullResult, RankInfo, combine_ranks
+from kvrelay_worker.engine import versions
 from kvrelay_worker.engine.caches import describe_cache, describe_layout
-from kvrelay_worker.engine.model import check_supported, model_identity
+from kvrelay_worker.engine.model import check_supported, model_identity, must_stop_short
 from kvrelay_worker.engine.scheduler import DecodeHooks, Hooks, PrefillHooks
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class _Results(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
         return _Results(self.results + other.results)
 
 
-class KVRelayConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
+class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
     def __init__(
         self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
@@ -64,19 +65,26 @@ class KVRelayConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
         _log_as_vllm_does()
         transfer = vllm_config.kv_transfer_config
         self._fleet_role = fleet_role(transfer.kv_role)
-        self._settings, notes = read_settings(
+        settings, notes = read_settings(
             transfer.kv_connector,
             self._fleet_role,
             transfer.kv_port,
             transfer.kv_connector_extra_config,
             os.environ,
         )
-        for note in notes if role is base.KVConnectorRole.SCHEDULER else ():
+        parallel = vllm_config.parallel_config
+        self._settings = settings.for_engine(parallel.data_parallel_index, parallel.world_size)
+        for note in notes + versions.warnings() if role is base.KVConnectorRole.SCHEDULER else ():
             log.warning("%s", note)
         self._on_shutdown = contextlib.ExitStack()
         self._results: list[PullResult] = []
         with self._reporting_errors():
             check_supported(vllm_config, kv_cache_config)
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: object) -> Any:
+        """Only 0.35 asks. NIXL needs memory that it can register."""
+        return versions.registering_access()
 
     def shutdown(self) -> None:
         self._on_shutdown.close()
@@ -93,25 +101,22 @@ class KVRelayConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
     # In each rank's process.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._kv_caches = kv_caches  # The transport holds only their addresses.
-        rank = get_tensor_model_parallel_rank()
+        self._kv_caches = kv_caches  # A transport holds only their addresses.
+        config, cache_config = self._vllm_config, self._kv_cache_config
+        stage_start = get_pp_group().rank_in_group * config.parallel_config.tensor_parallel_size
+        rank = stage_start + get_tensor_model_parallel_rank()
         with self._reporting_errors():
-            cache = describe_cache(kv_caches, self._kv_cache_config)
-            layout = describe_layout(cache, self._vllm_config, self._kv_cache_config)
-            name = transports.choose(self._settings.transport, cache)
-            transport = transports.TRANSPORTS[name](self._settings.for_rank(rank))
-            self._rank = (
-                PrefillRank(transport, cache)
-                if self._fleet_role == ROLE_PREFILL
-                else DecodeRank(transport, name, cache, rank, layout.tensor_parallel_size)
-            )
+            cache = describe_cache(kv_caches, config, cache_config)
+            names = transports.choose(self._settings.transport, cache)
+            kind = PrefillRank if self._fleet_role == ROLE_PREFILL else DecodeRank
+            self._rank: PrefillRank | DecodeRank = kind(names, self._settings.for_rank(rank), cache)
         self._on_shutdown.callback(self._rank.close)
-        layout.rows = self._rank.registration.rows
-        self._rank_info = RankInfo(layout, name, self._rank.registration)
+        registrations = self._rank.transports.registrations
+        self._rank_info = RankInfo(describe_layout(cache, config, cache_config), registrations)
         if rank == 0:
             is_ascend_name = self._kv_transfer_config.kv_connector in ASCEND_NAMES
             why = ", as there is no NPU" if is_ascend_name and cache.device_type != "npu" else ""
-            log.info("blocks move over the %s transport%s", name, why)
+            log.info("blocks move over the %s transport%s", " or ".join(registrations), why)
 
     def get_handshake_metadata(self) -> _Handshake:
         return _Handshake(self._rank_info)
@@ -144,36 +149,35 @@ class KVRelayConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
 
     # In the scheduler's process.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, _Handshake]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], _Handshake]
+    ) -> None:
         """The last hook of start-up: every rank has registered its cache."""
         with self._reporting_errors():
-            worker = self._describe([metadata[rank].info for rank in sorted(metadata)])
+            worker = Worker(
+                id=self._settings.worker_id,
+                incarnation=secrets.token_hex(8),
+                role=self._fleet_role,
+                models=[self._vllm_config.model_config.served_model_name],
+                identity=model_identity(self._vllm_config),
+                pid=os.getpid(),
+                hostname=socket.gethostname(),
+            )
+            worker.MergeFrom(combine_ranks([metadata[key].info for key in sorted(metadata)]))
             agent = Agent(self._settings, worker, self._engine_status)
         self._on_shutdown.callback(agent.stop)
         atexit.register(agent.stop)  # An offline engine may end without being shut down.
         has_front_end = self._settings.has_front_end
         self._hooks: Hooks = (
-            PrefillHooks(agent.side, worker, self._kv_cache_manager, has_front_end)
+            PrefillHooks(
+                agent.side,
+                worker,
+                self._kv_cache_manager,
+                has_front_end,
+                must_stop_short(self._kv_cache_config),
+            )
             if isinstance(agent.side, Owner)
             else DecodeHooks(agent.side.pulls, worker, has_front_end)
-        )
-
-    def _describe(self, ranks: list[RankInfo]) -> Worker:
-        if any(rank.layout != ranks[0].layout for rank in ranks):
-            raise SetupError("the ranks' KV caches are laid out differently")
-        registrations = [rank.registration for rank in ranks]
-        return Worker(
-            id=self._settings.worker_id,
-            incarnation=secrets.token_hex(8),
-            role=self._fleet_role,
-            models=[self._vllm_config.model_config.served_model_name],
-            identity=model_identity(self._vllm_config),
-            layout=ranks[0].layout,
-            transports=[ranks[0].transport],
-            data_endpoints=[r.endpoint for r in registrations if r.endpoint],
-            npu_devices=[r.device for r in registrations if r.device],
-            pid=os.getpid(),
-            hostname=socket.gethostname(),
         )
 
     def _engine_status(self) -> WorkerStatus:
@@ -205,10 +209,10 @@ class KVRelayConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
         meta = connector_output.kv_connector_worker_meta
         self._hooks.reported(connector_output, meta.results if meta else [])
 
-    def request_finished(
-        self, request: Request, block_ids: list[int]
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        params = self._hooks.finished(request, (tuple(block_ids),))
+        params = self._hooks.finished(request, tuple(map(tuple, block_ids)))
         return params is not None, params
 
 

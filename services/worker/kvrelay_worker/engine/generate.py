@@ -2,42 +2,65 @@
 
 import copy
 import secrets
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.lora.request import LoRARequest
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
+from kvrelay.errors import SetupError, first_line
 from kvrelay.reasons import LocalPrefill
-from kvrelay_worker.front.dispatch import Dispatcher
+from kvrelay_worker.engine.versions import needs_whole_prompt
+from kvrelay_worker.front.dispatch import ROUTE, Dispatcher
 from kvrelay_worker.front.policy import Prompt
 from kvrelay_worker.front.prefill import Computed, EngineRefusal
 
 _TRANSFER = "kv_transfer_params"
 
 
-async def compute_prompt(
-    engine: EngineClient, prompt: Prompt, transfer_params: dict[str, Any]
-) -> Computed:
-    """Prefill's one token is dropped, so none of the client's sampling settings matter here."""
-    params = SamplingParams(
-        max_tokens=1, temperature=0, detokenize=False, extra_args={_TRANSFER: transfer_params}
-    )
-    tokens = {"type": "token", "prompt_token_ids": prompt.token_ids}
-    if prompt.cache_salt:
-        tokens["cache_salt"] = prompt.cache_salt
-    request_id = f"prefill-{secrets.token_hex(8)}"
-    try:
-        outputs = [
-            o async for o in engine.generate(tokens, params, request_id, priority=prompt.priority)
-        ]
-    except Exception as error:
-        refusal = create_error_response(error).error
-        raise EngineRefusal(refusal.code, refusal.message) from error
-    return Computed(outputs[-1].kv_transfer_params, outputs[-1].num_cached_tokens or 0)
+class PrefillEngine:
+    def __init__(self, engine: EngineClient) -> None:
+        self._engine = engine
+        self._adapters: dict[str, LoRARequest] = {}
+
+    async def load_adapters(self, paths: dict[str, str]) -> None:
+        for number, (name, path) in enumerate(paths.items(), 1):
+            self._adapters[name] = LoRARequest(name, number, path)
+            try:
+                await self._engine.add_lora(self._adapters[name])
+            except Exception as error:
+                raise SetupError(f"cannot load the adapter {name}: {first_line(error)}") from None
+
+    async def compute(
+        self, engine_index: int, prompt: Prompt, transfer_params: dict[str, Any]
+    ) -> Computed:
+        """Prefill's one token is dropped, so none of the client's sampling settings matter here."""
+        if prompt.adapter and prompt.adapter not in self._adapters:
+            raise EngineRefusal(404, f"the adapter {prompt.adapter} is not loaded")
+        params = SamplingParams(
+            max_tokens=1, temperature=0, detokenize=False, extra_args={_TRANSFER: transfer_params}
+        )
+        tokens = {"type": "token", "prompt_token_ids": prompt.token_ids}
+        if prompt.cache_salt:
+            tokens["cache_salt"] = prompt.cache_salt
+        generation = self._engine.generate(
+            tokens,
+            params,
+            f"prefill-{secrets.token_hex(8)}",
+            priority=prompt.priority,
+            lora_request=self._adapters.get(prompt.adapter),
+            data_parallel_rank=engine_index,
+        )
+        try:
+            outputs = [output async for output in generation]
+        except Exception as error:
+            refusal = create_error_response(error).error
+            raise EngineRefusal(refusal.code, refusal.message) from error
+        return Computed(outputs[-1].kv_transfer_params, outputs[-1].num_cached_tokens or 0)
 
 
 def cached_block_size(engine: EngineClient) -> int:
@@ -49,9 +72,10 @@ def cached_block_size(engine: EngineClient) -> int:
 class DecodeEngine:
     """Stands in for the engine before vLLM's OpenAI layer, which has made tokens of the prompt."""
 
-    def __init__(self, engine: EngineClient, dispatcher: Dispatcher) -> None:
+    def __init__(self, engine: EngineClient, dispatchers: Sequence[Dispatcher]) -> None:
+        """Takes one dispatcher for each data-parallel engine."""
         self._engine = engine
-        self._dispatcher = dispatcher
+        self._dispatchers = dispatchers
         self._cached_block_size = cached_block_size(engine)
 
     def __getattr__(self, name: str) -> Any:
@@ -60,6 +84,9 @@ class DecodeEngine:
     def generate(
         self, prompt: Any, sampling_params: SamplingParams, request_id: str, **options: Any
     ) -> AsyncGenerator[RequestOutput, None]:
+        engine_index = options["data_parallel_rank"] = ROUTE.get().engine_index
+        adapter = options.get("lora_request")
+
         def start(params: SamplingParams) -> Any:
             return self._engine.generate(prompt, params, request_id, **options)
 
@@ -67,25 +94,22 @@ class DecodeEngine:
             token_ids=prompt.get("prompt_token_ids") or (),
             cache_salt=prompt.get("cache_salt") or "",
             priority=options.get("priority", 0),
-            must_prefill_locally=self._local_need(prompt, sampling_params, options),
+            adapter=adapter.lora_name if adapter else "",
+            must_prefill_locally=self._local_need(prompt, sampling_params),
         )
         generation = _Generation(start, sampling_params, self._cached_block_size)
-        return self._dispatcher.generate(described, generation)
+        return self._dispatchers[engine_index].generate(described, generation)
 
     async def notify_kv_transfer_request_rejected(self, *args: Any, **kwargs: Any) -> None:
         """vLLM would pass a client's own transfer parameters to the connector here."""
 
-    def _local_need(
-        self, prompt: Any, params: SamplingParams, options: dict[str, Any]
-    ) -> LocalPrefill | None:
+    def _local_need(self, prompt: Any, params: SamplingParams) -> LocalPrefill | None:
         if prompt["type"] == "embeds":
             return LocalPrefill.PROMPT_EMBEDS
         if prompt["type"] != "token":
             return LocalPrefill.MEDIA
-        if params.skip_reading_prefix_cache or params.prompt_logprobs is not None:
+        if needs_whole_prompt(params):
             return LocalPrefill.PROMPT_LOGPROBS
-        if options.get("lora_request"):
-            return LocalPrefill.ADAPTER
         if params.n > 1 and not self._cached_block_size:
             return LocalPrefill.SEVERAL_CHOICES  # They share one pull through the prefix cache.
         return None

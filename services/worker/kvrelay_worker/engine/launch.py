@@ -30,7 +30,8 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
         raise SetupError(f"vLLM's flags: {message}")
 
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    parser = versions.make_arg_parser(FlexibleArgumentParser(prog="kvrelay worker MODEL --"))
+    cli_args = versions.cli_args()
+    parser = cli_args.make_arg_parser(FlexibleArgumentParser(prog="kvrelay worker MODEL --"))
     parser.error = refuse
     args: Namespace = parser.parse_args(list(flags))
     args.model = model
@@ -39,12 +40,12 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
     if current_platform.is_cpu():
         _apply_cpu_defaults(args, parser, flags)
     try:
-        versions.validate_parsed_serve_args(args)
+        cli_args.validate_parsed_serve_args(args)
         if args.tool_parser_plugin:
             ToolParserManager.import_tool_parser(args.tool_parser_plugin)
         if args.reasoning_parser_plugin:
             ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
-        versions.validate_api_server_args(args)
+        versions.validate_server_args(args)
     except (KeyError, TypeError, ValueError) as error:
         refuse(first_line(error))
     return args
@@ -57,8 +58,13 @@ def _apply_cpu_defaults(args: Namespace, parser: Any, flags: Sequence[str]) -> N
     sized = not (untouched("kv_cache_memory_bytes") and untouched("gpu_memory_utilization"))
     if not sized and "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
         args.kv_cache_memory_bytes = _CPU_KV_CACHE_BYTES
-    # Compiling takes minutes on a CPU.
-    if untouched("compilation_config") and "--no-enforce-eager" not in flags:
+    # Compiling takes minutes on a CPU. But uncompiled, a second stage dies at its first request.
+    if args.pipeline_parallel_size > 1:
+        if args.enforce_eager:
+            raise SetupError(
+                "on a CPU, vLLM cannot run --pipeline-parallel-size with --enforce-eager"
+            )
+    elif untouched("compilation_config") and "--no-enforce-eager" not in flags:
         args.enforce_eager = True
     # Left to itself, every engine on a machine binds its threads to the same cores.
     if os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
@@ -93,9 +99,13 @@ def _why_not_started(model: str, settings: ConnectorSettings, error: Exception) 
     return f"cannot load {model}: {first_line(Exception(details.removeprefix('Value error, ')))}"
 
 
+def adapters(args: Namespace) -> dict[str, str]:
+    """Each LoRA adapter's path, by name."""
+    return {module.name: module.path for module in args.lora_modules or ()}
+
+
 def served_models(args: Namespace) -> list[str]:
-    adapters = [module.name for module in args.lora_modules or ()]
-    return [*(args.served_model_name or [args.model]), *adapters]
+    return [*(args.served_model_name or [args.model]), *adapters(args)]
 
 
 @contextlib.asynccontextmanager

@@ -2,54 +2,70 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import constants, try_to_load_from_cache
 from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import ModelIdentity
+from kvrelay_worker.engine.versions import Keeps, cache_groups
 from kvrelay_worker.identity import config_digest, weights_digest
 
 log = logging.getLogger(__name__)
 
-_PARALLELISMS = (
-    "pipeline_parallel_size",
-    "data_parallel_size",
-    "decode_context_parallel_size",
-    "prefill_context_parallel_size",
-)
+_CONTEXT_PARALLELISMS = ("decode_context_parallel_size", "prefill_context_parallel_size")
+# Speculation whose drafts come from the text alone, so that only decode needs the setting.
+_WITHOUT_KV = ("ngram",)
+_WITH_KV = ("draft_model", "eagle")
 
 
 def check_supported(config: VllmConfig, cache_config: KVCacheConfig) -> None:
-    """Refuses, by name, whatever would need more than a copy of whole blocks."""
-    for name in _PARALLELISMS:
-        if getattr(config.parallel_config, name, 1) > 1:
+    """Refuses, by name, whatever would need more than a copy of blocks."""
+    parallel = config.parallel_config
+    for name in *_CONTEXT_PARALLELISMS, "nnodes":
+        if getattr(parallel, name, 1) > 1:
             raise SetupError(f"--{name.replace('_', '-')} above 1 is not supported")
-    if config.speculative_config is not None:
-        raise SetupError("--speculative-config is not supported")
+    if parallel.data_parallel_size_local < parallel.data_parallel_size:
+        raise SetupError(
+            "--data-parallel-size-local is not supported: run a worker on each machine"
+        )
+    speculation = config.speculative_config
+    if speculation and speculation.method not in (*_WITHOUT_KV, *_WITH_KV):
+        raise SetupError(
+            f"--speculative-config with the method {speculation.method} is not supported"
+        )
     if config.model_config.runner_type != "generate":
         raise SetupError("only models that generate text are supported")
     if getattr(config.cache_config, "calculate_kv_scales", False):
         raise SetupError("--calculate-kv-scales is not supported: each worker's would differ")
     if isinstance(config.additional_config, dict) and config.additional_config.get("enable_kv_nz"):
         raise SetupError("enable_kv_nz is not supported: decode's blocks would need converting")
-    for spec in layer_specs(cache_config).values():
-        if not isinstance(spec, FullAttentionSpec | MLAAttentionSpec):
-            raise SetupError(f"a KV cache of kind {type(spec).__name__} is not supported")
-        if getattr(spec, "non_causal", False):
+    for group in cache_groups(cache_config):
+        if group.keeps is None:
+            raise SetupError(f"a KV cache of kind {group.kind} is not supported")
+        causal = getattr(config.model_config.hf_config, "is_causal", True)
+        if not causal or any(getattr(spec, "non_causal", False) for spec in group.specs.values()):
             raise SetupError("models with non-causal attention are not supported")
-    if len(cache_config.kv_cache_groups) != 1:
-        raise SetupError("models with several KV cache groups are not supported")
+        if group.keeps is Keeps.RECURRENT_STATE and config.cache_config.enable_prefix_caching:
+            # A pull brings only the last state, and none of the checkpoints that are cached.
+            raise SetupError("models with Mamba layers need --no-enable-prefix-caching")
+        if speculation and group.keeps is Keeps.RECURRENT_STATE:
+            raise SetupError("--speculative-config is not supported for models with Mamba layers")
 
 
-def layer_specs(cache_config: KVCacheConfig) -> dict[str, Any]:
-    return {
-        name: getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(name, group.kv_cache_spec)
-        for group in cache_config.kv_cache_groups
-        for name in group.layer_names
-    }
+def speculative_method(config: VllmConfig) -> str:
+    """See Layout.speculative_method."""
+    method = config.speculative_config and config.speculative_config.method
+    return method if method in _WITH_KV else ""
+
+
+def must_stop_short(cache_config: KVCacheConfig) -> bool:
+    """Whether computing the prompt's last token would drop state that decode needs to redo it.
+
+    A window moves on, and a Mamba state is overwritten.
+    """
+    return any(group.keeps is not Keeps.ALL for group in cache_groups(cache_config))
 
 
 def model_identity(config: VllmConfig) -> ModelIdentity:

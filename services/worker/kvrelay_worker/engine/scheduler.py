@@ -14,7 +14,8 @@ from kvrelay_worker.connector import handles
 from kvrelay_worker.connector.owner import Owner
 from kvrelay_worker.connector.pulls import Pulls
 from kvrelay_worker.connector.steps import Orders, PullResult
-from kvrelay_worker.identity import handoff_digest
+from kvrelay_worker.engine.versions import drop_last_prompt_token, needs_whole_prompt
+from kvrelay_worker.identity import adapter_digest, handoff_digest
 
 # A prefill ends as stopped when its one token happens to be the end of the text.
 _COMPUTED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
@@ -37,7 +38,7 @@ class Hooks(Protocol):
 
 def _digest(worker: Worker, request: Request) -> bytes:
     lora = request.lora_request
-    adapter = f"{lora.lora_name}\0{lora.lora_path}" if lora else ""
+    adapter = f"{lora.lora_name}\0{adapter_digest(lora.lora_path)}" if lora else ""
     salt = request.cache_salt or ""
     return handoff_digest(worker.identity, request.prompt_token_ids, salt, adapter)
 
@@ -48,10 +49,8 @@ def _local_need(request: Request) -> LocalPrefill | None:
         return LocalPrefill.PROMPT_EMBEDS
     if request.mm_features:
         return LocalPrefill.MEDIA
-    if request.skip_reading_prefix_cache:
+    if needs_whole_prompt(request.sampling_params):
         return LocalPrefill.PROMPT_LOGPROBS
-    if request.lora_request:
-        return LocalPrefill.ADAPTER
     return LocalPrefill.SHORT_PROMPT if request.num_prompt_tokens < 2 else None
 
 
@@ -67,21 +66,31 @@ def _as_blocks(block_ids: tuple[list[int], ...]) -> Blocks:
 
 class PrefillHooks:
     def __init__(
-        self, owner: Owner, worker: Worker, cache_manager: KVCacheManager, has_front_end: bool
+        self,
+        owner: Owner,
+        worker: Worker,
+        cache_manager: KVCacheManager,
+        has_front_end: bool,
+        stops_short: bool,
     ) -> None:
         self._owner = owner
         self._pins = owner.pins
         self._worker = worker
         self._cache_manager = cache_manager
+        self._stops_short = stops_short
         self._has_front_end = has_front_end
 
     def arrived(self, request: Request) -> None:
         ticket = handles.read_ticket(request.kv_transfer_params)
         # With no parameters at all, asking for one token is what marks a prefill.
         wanted = ticket is not None or (not request.kv_transfer_params and request.max_tokens == 1)
-        if wanted and request.sampling_params and not _local_need(request):
+        # A prompt that is cut short gives a meaningless token, which only a proxy is sure to drop.
+        wanted = wanted and (ticket is not None or not self._stops_short)
+        if wanted and not _local_need(request):
             digest = _digest(self._worker, request)
             self._pins.expect(request.request_id, ticket or "", digest, request.num_prompt_tokens)
+            if self._stops_short:
+                drop_last_prompt_token(request)
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int:
         return 0

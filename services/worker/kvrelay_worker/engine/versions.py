@@ -1,15 +1,98 @@
-"""The names that have moved between vLLM's releases."""
+"""What differs between the releases of vLLM that kvrelay supports, or is private to vLLM."""
 
+import importlib
 import importlib.util
+import re
+from argparse import Namespace
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
 
-if importlib.util.find_spec("vllm.entrypoints.launchers.cli_args"):
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
-    from vllm.entrypoints.launchers.launcher import validate_api_server_args
-else:  # As in 0.35.
-    from vllm.entrypoints.common.cli_args import (
-        make_arg_parser,
-        validate_api_server_args,
-        validate_parsed_serve_args,
-    )
+import vllm
+from vllm.sampling_params import SamplingParams
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request
 
-__all__ = ["make_arg_parser", "validate_api_server_args", "validate_parsed_serve_args"]
+OLDEST, NEWEST = (0, 30), (0, 35)
+
+
+class Keeps(Enum):
+    """Which tokens' state a cache group keeps."""
+
+    ALL = auto()
+    WINDOW = auto()
+    RECURRENT_STATE = auto()
+
+
+@dataclass(frozen=True)
+class Group:
+    # vLLM's name for this kind of cache.
+    kind: str
+    # None for a kind that kvrelay does not know.
+    keeps: Keeps | None
+    block_size: int
+    # Each layer's KVCacheSpec, by name.
+    specs: dict[str, Any]
+
+
+def cache_groups(cache_config: KVCacheConfig) -> list[Group]:
+    """Up to 0.32 a group's spec says how its blocks are kept. By 0.35 its manager does."""
+    groups = []
+    for group in cache_config.kv_cache_groups:
+        if hasattr(group, "manager_cls"):
+            kind, block_size, specs = group.manager_cls, group.block_size, group.kv_cache_specs
+        else:
+            shared = group.kv_cache_spec
+            own = getattr(shared, "kv_cache_specs", {})
+            specs = {name: own.get(name, shared) for name in group.layer_names}
+            kind, block_size = type(next(iter(own.values()), shared)), shared.block_size
+        groups.append(Group(kind.__name__, _keeps(kind), block_size, dict(specs)))
+    return groups
+
+
+def _keeps(kind: type) -> Keeps | None:
+    names = [re.sub("(Spec|Manager)$", "", base.__name__) for base in kind.__mro__]
+    if "FullAttention" in names:
+        return Keeps.ALL
+    return {"SlidingWindow": Keeps.WINDOW, "Mamba": Keeps.RECURRENT_STATE}.get(names[0])
+
+
+def warnings(version: str = vllm.__version__) -> list[str]:
+    numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+    if OLDEST <= numbers <= NEWEST:
+        return []
+    return [f"vLLM {version} is untested: kvrelay supports 0.{OLDEST[1]} to 0.{NEWEST[1]}"]
+
+
+def cli_args() -> Any:
+    """The module with the server's argument parser, which 0.35 has moved."""
+    old, new = "vllm.entrypoints.launchers.cli_args", "vllm.entrypoints.common.cli_args"
+    return importlib.import_module(old if importlib.util.find_spec(old) else new)
+
+
+def validate_server_args(args: Namespace) -> None:
+    home = cli_args()
+    if not hasattr(home, "validate_api_server_args"):
+        home = importlib.import_module("vllm.entrypoints.launchers.launcher")
+    home.validate_api_server_args(args)
+
+
+def registering_access() -> Any:
+    return importlib.import_module("vllm.config.kv_transfer").KVCacheAccess.REGISTERS
+
+
+def needs_whole_prompt(params: SamplingParams | None) -> bool:
+    """Whether the request wants something of each prompt token, as prompt logprobs do."""
+    if params is None:
+        return True  # It is a pooling request.
+    by_token_id = getattr(params, "prompt_logprob_token_ids", None)
+    asks = params.prompt_logprobs is not None or by_token_id is not None
+    return asks or bool(params.skip_reading_prefix_cache)
+
+
+def drop_last_prompt_token(request: Request) -> None:
+    """vLLM has no hook for this. Call it before the request is first scheduled."""
+    request.prompt_token_ids.pop()
+    request._all_token_ids.pop()
+    request.num_prompt_tokens -= 1
+    request.max_tokens = 1

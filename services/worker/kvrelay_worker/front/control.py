@@ -30,6 +30,9 @@ class Control:
             call = ControlServiceStub(channel).Attach()
             await until_first(self._report(report), self._write(call), self._read(call))
 
+    def pinned_blocks(self) -> int:
+        return self.member.status.pinned_blocks
+
     def release(self, ticket: str) -> None:
         self._outbox.put(ticket)
 

@@ -19,7 +19,8 @@ _REASONS = {reason.value: reason for reason in Fallback}
 
 
 class DecodeService(WorkerServiceServicer):
-    def __init__(self, app: AsgiApp, tally: Tally) -> None:
+    def __init__(self, app: AsgiApp, tally: Tally, engine_index: int = 0) -> None:
+        self._engine_index = engine_index
         self._app = app
         self._tally = tally
         self._tasks = Tasks()
@@ -71,6 +72,7 @@ class DecodeService(WorkerServiceServicer):
             no_peer_reason=_REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER),
             always_hand_off=pb.Header(name=HANDOFF_HEADER, value=b"always") in start.headers,
             on_prefilled=exchange.prefilled,
+            engine_index=self._engine_index,
         )
         ROUTE.set(route)
         with self._tally.running():

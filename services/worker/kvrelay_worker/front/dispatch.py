@@ -32,6 +32,8 @@ class Route:
     no_peer_reason: Fallback
     always_hand_off: bool
     on_prefilled: Callable[[], None]
+    # The data-parallel engine that the gateway chose.
+    engine_index: int
 
 
 # vLLM's OpenAI layer lies between the relay, which sets this, and `Dispatcher.generate`.
@@ -106,7 +108,11 @@ class Dispatcher:
     ) -> AsyncGenerator[Output, None]:
         """Raises PrefillError or _LoadFailed only before its first output."""
         async with self._prefiller.prefill(
-            peer, token_ids=prompt.token_ids, cache_salt=prompt.cache_salt, priority=prompt.priority
+            peer,
+            token_ids=prompt.token_ids,
+            cache_salt=prompt.cache_salt,
+            priority=prompt.priority,
+            adapter=prompt.adapter,
         ) as prefilled:
             route.on_prefilled()
             handoff = prefilled.response.handoff

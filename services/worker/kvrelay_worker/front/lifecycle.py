@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 from kvrelay import rpc
@@ -32,16 +32,32 @@ class WorkerSettings:
     connector: ConnectorSettings
 
 
+@dataclass(frozen=True)
+class Front:
+    """One worker in the fleet. A process has several under data parallelism."""
+
+    server: rpc.Server
+    # Where others reach it.
+    endpoint: str
+    tally: Tally
+    pinned_blocks: Callable[[], int]
+
+
 @contextlib.asynccontextmanager
-async def open_server(
-    settings: WorkerSettings, service: WorkerServiceServicer
-) -> AsyncIterator[tuple[rpc.Server, str]]:
-    """Also gives the endpoint to advertise."""
+async def open_front(
+    settings: WorkerSettings,
+    service: WorkerServiceServicer,
+    tally: Tally,
+    pinned_blocks: Callable[[], int] = lambda: 0,
+) -> AsyncIterator[Front]:
+    connector = settings.connector
+    port = settings.grpc_port and settings.grpc_port + connector.engine_index
     server = rpc.Server(worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service)
     try:
-        address = await server.start(Address(settings.connector.host, settings.grpc_port))
-        log.info("%s is serving at %s", settings.connector.worker_id, address)
-        yield server, str(Address(settings.connector.advertise_host, address.port))
+        address = await server.start(Address(connector.host, port))
+        log.info("%s is serving at %s", connector.worker_id, address)
+        endpoint = str(Address(connector.advertise_host, address.port))
+        yield Front(server, endpoint, tally, pinned_blocks)
     finally:
         await server.stop()
 
@@ -56,13 +72,12 @@ async def open_prefiller(settings: WorkerSettings) -> AsyncIterator[Prefiller]:
         await tasks.cancel()
 
 
-async def drain_on_signal(
-    server: rpc.Server, tally: Tally, drain_s: float, pinned_blocks: Callable[[], int] = lambda: 0
-) -> None:
+async def drain_on_signal(fronts: Sequence[Front], drain_s: float) -> None:
     await stop_signal()
     log.info("draining for up to %g s; signal again to stop at once", drain_s)
-    tally.draining = True
-    await server.set_serving(False)
+    for front in fronts:
+        front.tally.draining = True
+        await front.server.set_serving(False)
 
     async def drained() -> None:
         deadline = time.monotonic() + drain_s
@@ -70,7 +85,8 @@ async def drain_on_signal(
         idle_checks = 0
         # Twice, so that the connector's count of pins is newer than the last request's end.
         while idle_checks < 2 and time.monotonic() < deadline:
-            idle_checks = 0 if tally.running_requests or pinned_blocks() else idle_checks + 1
+            busy = any(front.tally.running_requests or front.pinned_blocks() for front in fronts)
+            idle_checks = 0 if busy else idle_checks + 1
             await asyncio.sleep(0.3)
 
     await until_first(drained(), stop_signal())

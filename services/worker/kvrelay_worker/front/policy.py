@@ -12,6 +12,7 @@ class Prompt:
     token_ids: Sequence[int]
     cache_salt: str = ""
     priority: int = 0
+    adapter: str = ""
     # Set if the request needs something that a handoff cannot give it.
     must_prefill_locally: LocalPrefill | None = None
 
@@ -45,7 +46,7 @@ class PrefixGuess:
             self._blocks.popitem(last=False)
 
     def _hashes(self, prompt: Prompt, num_tokens: int) -> Iterator[int]:
-        chained = hash(prompt.cache_salt)
+        chained = hash((prompt.cache_salt, prompt.adapter))
         for end in range(self._block_size, num_tokens + 1, self._block_size):
             chained = hash((chained, *prompt.token_ids[end - self._block_size : end]))
             yield chained

@@ -54,7 +54,9 @@ class PrefillService(PrefillServicer):
         # The registry can tell others of this worker before the connector has told its front end.
         if self._control.member.worker.incarnation not in ("", request.incarnation):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has restarted")
-        prompt = Prompt(list(request.token_ids), request.cache_salt, request.priority)
+        prompt = Prompt(
+            list(request.token_ids), request.cache_salt, request.priority, request.adapter
+        )
         ticket = secrets.token_hex(16)
         try:
             with self._tally.running():

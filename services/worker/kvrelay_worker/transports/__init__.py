@@ -1,16 +1,27 @@
 """The ways to move blocks between two ranks. Each implements `base.Transport`."""
 
-from collections.abc import Callable
+import contextlib
+import importlib.util
+import logging
+from collections.abc import Callable, Sequence
 
 from kvrelay.errors import SetupError
 from kvrelay_worker.cache import Cache
-from kvrelay_worker.transports.base import RankSettings, Transport
+from kvrelay_worker.transports.base import RankSettings, Registration, Transport
 from kvrelay_worker.transports.datadist import DatadistTransport
+from kvrelay_worker.transports.grants import Grants
+from kvrelay_worker.transports.local import LocalTransport
+from kvrelay_worker.transports.nixl import NixlTransport
+from kvrelay_worker.transports.reads import ReadServer
 from kvrelay_worker.transports.tcp import TcpTransport
 
+log = logging.getLogger(__name__)
+
 AUTO = "auto"
-TRANSPORTS: dict[str, Callable[[RankSettings], Transport]] = {
+TRANSPORTS: dict[str, Callable[[RankSettings, ReadServer], Transport]] = {
     "tcp": TcpTransport,
+    "local": LocalTransport,
+    "nixl": NixlTransport,
     "datadist": DatadistTransport,
 }
 
@@ -22,8 +33,41 @@ def check_name(name: str) -> None:
         )
 
 
-def choose(name: str, cache: Cache) -> str:
+def choose(name: str, cache: Cache) -> list[str]:
+    """Best first. Whether `local` works shows only for a pair, so it always has `tcp` behind it."""
     check_name(name)
+    if name == "local" or (name == AUTO and cache.device_type == "cpu"):
+        return ["local", "tcp"]
     if name != AUTO:
-        return name
-    return "datadist" if cache.device_type == "npu" else "tcp"
+        return [name]
+    if cache.device_type == "npu":
+        return ["datadist"]
+    has_nixl = cache.device_type == "cuda" and importlib.util.find_spec("nixl")
+    return ["nixl", "tcp"] if has_nixl else ["tcp"]
+
+
+class Transports:
+    """One rank's transports, registered. One that fails to start is left out, unless it is last."""
+
+    def __init__(
+        self, names: Sequence[str], settings: RankSettings, cache: Cache, grants: Grants | None
+    ) -> None:
+        self.by_name: dict[str, Transport] = {}
+        self.registrations: dict[str, Registration] = {}
+        reads = ReadServer(settings)
+        with contextlib.ExitStack() as stack:
+            for name in names:
+                transport = TRANSPORTS[name](settings, reads)
+                stack.callback(transport.close)
+                try:
+                    self.registrations[name] = transport.register(cache, grants)
+                except SetupError as error:
+                    if name == names[-1]:
+                        raise
+                    log.warning("not using the %s transport: %s", name, error)
+                else:
+                    self.by_name[name] = transport
+            self.close = stack.pop_all().close
+
+    def fence(self) -> Callable[[], None]:
+        return next(iter(self.by_name.values())).fence()  # They all share one device.

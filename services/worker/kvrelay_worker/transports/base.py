@@ -19,6 +19,10 @@ class PullError(Exception):
     reason = Fallback.PULL_FAILED
 
 
+class Unusable(PullError):
+    """The transport cannot work between these two ranks, though another may."""
+
+
 class TransportBroken(PullError):
     """No pull will work until the worker is restarted."""
 

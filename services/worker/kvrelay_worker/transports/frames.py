@@ -24,18 +24,18 @@ def send_frame(connection: socket.socket, message: Message) -> None:
 
 
 def receive_frame(connection: socket.socket, kind: type[M]) -> M:
-    magic, size = _HEADER.unpack(_receive(connection, _HEADER.size))
+    magic, size = _HEADER.unpack(receive_bytes(connection, _HEADER.size))
     if magic != _MAGIC:
         raise FrameError("the peer does not speak kvrelay's protocol")
     if size > MAX_FRAME_BYTES:
         raise FrameError(f"a frame of {size} bytes is over the limit of {MAX_FRAME_BYTES}")
     try:
-        return kind.FromString(_receive(connection, size))
+        return kind.FromString(receive_bytes(connection, size))
     except DecodeError:
         raise FrameError("a frame is malformed") from None
 
 
-def _receive(connection: socket.socket, size: int) -> bytes:
+def receive_bytes(connection: socket.socket, size: int) -> bytes:
     data = bytearray()
     while len(data) < size:
         part = connection.recv(size - len(data))

@@ -19,14 +19,16 @@ class Grant:
     secret: bytes = field(repr=False)
     blocks: Blocks
 
-    def covers(self, secret: bytes, blocks: Blocks) -> bool:
+    def covers(self, secret: bytes, blocks: Blocks, parts: int) -> bool:
+        """Each block counts as `parts` ids."""
         return (
             hmac.compare_digest(self.secret, secret)
             and len(blocks) == len(self.blocks)
             # Without repeats, a read is never larger than the handoff.
             and all(len(set(wanted)) == len(wanted) for wanted in blocks)
             and all(
-                set(wanted) <= set(own) for wanted, own in zip(blocks, self.blocks, strict=True)
+                {n // parts for n in wanted} <= set(own)
+                for wanted, own in zip(blocks, self.blocks, strict=True)
             )
         )
 
@@ -59,12 +61,17 @@ class Grants:
 
     @contextlib.contextmanager
     def reading(
-        self, handoff_id: str, secret: bytes, blocks: Blocks, interrupt: Callable[[], None]
+        self,
+        handoff_id: str,
+        secret: bytes,
+        blocks: Blocks,
+        parts: int,
+        interrupt: Callable[[], None],
     ) -> Iterator[None]:
         """Keeps the blocks from being freed during a read. Raises Refused."""
         with self._lock:
             grant = self._grants.get(handoff_id)
-            if grant is None or not grant.covers(secret, blocks):
+            if grant is None or not grant.covers(secret, blocks, parts):
                 raise Refused
             self._reads.setdefault(handoff_id, []).append(interrupt)
         try:

@@ -1,4 +1,4 @@
-"""Scatter and gather on a socket, straight from an array of spans.
+"""Scatter and gather on a socket or between processes, straight from an array of spans.
 
 Python's own `sendmsg` wants an object for each piece. Here the kernel gets the array itself, a
 thousand pieces a call, with the GIL released.
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from kvrelay_worker.cache import Spans
+from kvrelay_worker.cache import Spans, paired
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
 
@@ -36,6 +36,12 @@ _libc = ctypes.CDLL(None, use_errno=True)
 for _function in _libc.sendmsg, _libc.recvmsg:
     _function.argtypes = (ctypes.c_int, ctypes.POINTER(_MessageHeader), ctypes.c_int)
     _function.restype = ctypes.c_ssize_t
+_libc.process_vm_readv.argtypes = (
+    ctypes.c_int,
+    *(ctypes.c_void_p, ctypes.c_ulong) * 2,
+    ctypes.c_ulong,
+)
+_libc.process_vm_readv.restype = ctypes.c_ssize_t
 
 
 def set_timeouts(connection: socket.socket, *, send_s: float, receive_s: float) -> None:
@@ -52,6 +58,20 @@ def send_spans(connection: socket.socket, spans: Spans) -> None:
 
 def receive_spans(connection: socket.socket, spans: Spans) -> None:
     _move(_libc.recvmsg, connection, spans, socket.MSG_WAITALL)
+
+
+def read_process(pid: int, source: Spans, destination: Spans) -> None:
+    """Copies from another process's memory into this one's."""
+    # A call takes at most 2 GiB.
+    source, destination = paired(source, destination, max_bytes=1 << 20)
+    for row in range(0, len(source), _IOV_MAX):
+        theirs, ours = source[row : row + _IOV_MAX], destination[row : row + _IOV_MAX]
+        count = _libc.process_vm_readv(
+            pid, ours.ctypes.data, len(ours), theirs.ctypes.data, len(ours), 0
+        )
+        if count != ours[:, 1].sum():
+            number = ctypes.get_errno() if count < 0 else errno.EFAULT
+            raise OSError(number, os.strerror(number))
 
 
 def _move(call: Any, connection: socket.socket, spans: Spans, flags: int) -> None:

@@ -47,7 +47,8 @@ class DatadistLink:
 
     def _check(self, plan: Plan) -> None:
         """The library compares no layouts, and checks only the first block of each run."""
-        if self._peer.rows != self._regions.digest:
+        whole = not (plan.source_heads or plan.destination_heads or plan.part_tokens)
+        if self._peer.rows != self._regions.digest or not whole:
             raise PullError(f"{self._address} lays its blocks out differently")
         for groups, limit in (
             (plan.source, self._peer.num_blocks),

@@ -48,7 +48,7 @@ def find_regions(cache: Cache) -> Regions:
     if cache.device_type != "cpu" and size_bytes > _MAX_DEVICE_BYTES:
         _refuse("it is over llm_datadist's limit of 50 GB; lower --kv-cache-memory-bytes")
     rows = [
-        (t.name, firsts[t].name, t.address - firsts[t].address, t.block_stride_bytes)
+        (t.name, firsts[t].name, t.address - firsts[t].address, t.block_stride_bytes, t.axes)
         for t in cache.tensors
     ]
     return Regions(regions, hashlib.sha256(repr((rows, cache.pages_digest())).encode()).hexdigest())
@@ -63,7 +63,7 @@ def _first_of_row(cache: Cache) -> dict[CacheTensor, CacheTensor]:
             or tensor.address >= first.address + first.block_stride_bytes * cache.num_blocks
         ):
             first = tensor
-        offsets, piece_bytes = tensor.pieces
+        offsets, piece_bytes = tensor.pieces()
         end = tensor.address + int(offsets.max()) + piece_bytes
         if first is tensor and end > first.address + first.block_stride_bytes:
             _refuse(f"a block of {tensor.name} is not one run of memory")

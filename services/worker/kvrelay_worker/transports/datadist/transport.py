@@ -21,7 +21,8 @@ _PRESENCE_PORT_OFFSET = 100
 
 
 class DatadistTransport:
-    def __init__(self, settings: RankSettings) -> None:
+    def __init__(self, settings: RankSettings, reads: object = None) -> None:
+        """The source takes no part in a read, so this has no use for the rank's ReadServer."""
         self._settings = settings
         self._on_close = contextlib.ExitStack()
 

@@ -1,0 +1,78 @@
+"""The `local` transport: the kernel copies once, from one process's cache to the other's."""
+
+import errno
+import os
+import socket
+from pathlib import Path
+
+from kvrelay.errors import SetupError
+from kvrelay.v1 import tcp_pb2 as pb
+from kvrelay.v1.fleet_pb2 import DataEndpoint
+from kvrelay_worker.cache import Blocks, Cache, Heads
+from kvrelay_worker.plan import Plan
+from kvrelay_worker.transports import reads
+from kvrelay_worker.transports.base import Registration, Unusable
+from kvrelay_worker.transports.frames import receive_bytes
+from kvrelay_worker.transports.grants import Grants
+from kvrelay_worker.transports.vectored import read_process
+
+_FORBIDDEN = (
+    "the system does not let this process read that one's memory; it takes the same user, and"
+    " kernel.yama.ptrace_scope=0 or CAP_SYS_PTRACE"
+)
+
+
+def _pid_space() -> str:
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot_id}/{Path('/proc/self/ns/pid').stat().st_ino}"
+
+
+class LocalTransport(reads.ReadTransport):
+    name = "local"
+
+    def register(self, cache: Cache, grants: Grants | None) -> Registration:
+        if cache.device_type != "cpu":
+            raise SetupError(f"the local transport cannot move KV in {cache.device_type} memory")
+        try:
+            self._pid_space = _pid_space()
+        except OSError as error:
+            raise SetupError(f"cannot tell which processes are on this machine: {error}") from None
+        registration = super().register(cache, grants)
+        if registration.endpoint:
+            registration.endpoint.pid_space = self._pid_space
+        return registration
+
+    def connect(self, peer: DataEndpoint) -> reads.ReadLink:
+        kind = _Link if peer.pid_space == self._pid_space else _NoLink
+        return kind(peer, self._cache, self._settings.pull_timeout_s)
+
+    def _answer(
+        self,
+        connection: socket.socket,
+        request: pb.ReadRequest,
+        response: pb.ReadResponse,
+        blocks: Blocks,
+        heads: Heads,
+    ) -> None:
+        response.pid = os.getpid()
+        reads.send_addresses(
+            connection, response, self._cache.spans(blocks, heads, request.part_tokens)
+        )
+        receive_bytes(connection, 1)
+
+
+class _Link(reads.ReadLink):
+    def _take(self, connection: socket.socket, response: pb.ReadResponse, plan: Plan) -> None:
+        source = reads.receive_addresses(connection, response)
+        try:
+            read_process(response.pid, source, self._destination(plan))
+        except OSError as error:
+            if error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
+                raise Unusable(_FORBIDDEN) from None
+            raise
+        reads.say_done(connection)
+
+
+class _NoLink(reads.ReadLink):
+    def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
+        raise Unusable("it is on another machine, or in another container")

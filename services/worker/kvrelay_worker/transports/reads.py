@@ -1,0 +1,207 @@
+"""What `tcp`, `local` and `nixl` share: the reader asks, and the source checks its grants."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+
+import numpy as np
+
+from kvrelay.addresses import Address
+from kvrelay.v1 import tcp_pb2 as pb
+from kvrelay.v1.fleet_pb2 import DataEndpoint
+from kvrelay_worker.cache import Blocks, Cache, Heads, Spans
+from kvrelay_worker.plan import Plan, from_tables, to_tables
+from kvrelay_worker.transports.base import PullError, RankSettings, Registration
+from kvrelay_worker.transports.frames import FrameError, receive_bytes, receive_frame, send_frame
+from kvrelay_worker.transports.grants import Grants, Refused
+from kvrelay_worker.transports.server import ThreadedServer, interrupt
+from kvrelay_worker.transports.vectored import set_timeouts
+
+# The server closes a connection that asks for nothing; the link then opens another.
+_IDLE_TIMEOUT_S = 300.0
+_SPAN_BYTES = 16
+
+# Sends the response, which is filled in so far, and returns once the read is over.
+Answer = Callable[[socket.socket, pb.ReadRequest, pb.ReadResponse, Blocks, Heads], None]
+
+
+class ReadServer:
+    """One rank's port. It starts listening when the first transport is offered on it."""
+
+    def __init__(self, settings: RankSettings) -> None:
+        self._settings = settings
+        self._answers: dict[str, Answer] = {}
+        self._server: ThreadedServer | None = None
+
+    def offer(self, name: str, answer: Answer, cache: Cache, grants: Grants) -> DataEndpoint:
+        self._answers[name], self._cache, self._grants = answer, cache, grants
+        settings = self._settings
+        self._server = self._server or ThreadedServer(
+            Address(settings.host, settings.port), self._serve
+        )
+        address = Address(settings.advertise_host, self._server.port)
+        return DataEndpoint(rank=settings.rank, transport=name, address=str(address))
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+            self._server = None
+
+    def _serve(self, connection: socket.socket) -> None:
+        stall_s = self._settings.pull_timeout_s
+        set_timeouts(connection, send_s=stall_s, receive_s=stall_s)
+        try:
+            while True:
+                self._answer(connection, receive_frame(connection, pb.ReadRequest))
+                # Only a peer that has shown a secret may keep its connection.
+                set_timeouts(connection, send_s=stall_s, receive_s=_IDLE_TIMEOUT_S)
+        except Refused:
+            send_frame(connection, pb.ReadResponse(status=pb.READ_STATUS_REFUSED))
+
+    def _answer(self, connection: socket.socket, request: pb.ReadRequest) -> None:
+        blocks, part_tokens = from_tables(request.blocks), request.part_tokens
+        heads = range(request.first_head, request.first_head + request.num_heads) or None
+        try:
+            answer, parts = (
+                self._answers[request.transport],
+                self._cache.parts_per_block(part_tokens),
+            )
+            size_bytes = self._cache.size_bytes(blocks, heads, part_tokens)
+        except (LookupError, ValueError):
+            raise Refused from None
+        with self._grants.reading(
+            request.handoff_id, request.secret, blocks, parts, lambda: interrupt(connection)
+        ):
+            response = pb.ReadResponse(status=pb.READ_STATUS_OK, size_bytes=size_bytes)
+            answer(connection, request, response, blocks, heads)
+
+
+class ReadTransport:
+    """A subclass says how the source answers a read, and makes the links."""
+
+    name: str
+
+    def __init__(self, settings: RankSettings, reads: ReadServer | None = None) -> None:
+        self._settings = settings
+        self._reads = reads or ReadServer(settings)
+
+    def register(self, cache: Cache, grants: Grants | None) -> Registration:
+        self._cache = cache
+        if grants is None:
+            return Registration()
+        return Registration(self._reads.offer(self.name, self._answer, cache, grants))
+
+    def fence(self) -> Callable[[], None]:
+        # A CPU's work is done when its call returns.
+        return self._cache.device.fence() if self._cache.device else lambda: None
+
+    def close(self) -> None:
+        self._reads.close()
+
+    def _answer(
+        self,
+        connection: socket.socket,
+        request: pb.ReadRequest,
+        response: pb.ReadResponse,
+        blocks: Blocks,
+        heads: Heads,
+    ) -> None:
+        raise NotImplementedError
+
+
+class ReadLink:
+    """A subclass says how the reader takes what it was granted."""
+
+    def __init__(self, peer: DataEndpoint, cache: Cache, timeout_s: float) -> None:
+        self._endpoint = peer
+        self._peer = Address.parse(peer.address)
+        self._cache = cache
+        self._timeout_s = timeout_s
+        self._wants_metadata = False
+        # At most one for each thread that pulls. A list's append and pop need no lock.
+        self._kept: list[socket.socket] = []
+
+    def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
+        self._cache.check(plan.destination, plan.part_tokens)
+        expected = self._cache.size_bytes(
+            plan.destination, plan.destination_heads, plan.part_tokens
+        )
+        if not expected:
+            return
+        heads = plan.source_heads or range(0)
+        request = pb.ReadRequest(
+            handoff_id=handoff_id,
+            secret=secret,
+            blocks=to_tables(plan.source),
+            first_head=heads.start,
+            num_heads=len(heads),
+            part_tokens=plan.part_tokens,
+            transport=self._endpoint.transport,
+            wants_metadata=self._wants_metadata,
+        )
+        try:
+            connection, response = self._ask(request)
+            with contextlib.ExitStack() as unless_done:
+                unless_done.enter_context(connection)
+                if response.status != pb.READ_STATUS_OK:
+                    raise PullError(f"{self._peer} refused the read: the handoff is not live")
+                if response.size_bytes != expected:
+                    raise PullError(f"{self._peer} has {response.size_bytes} bytes, not {expected}")
+                self._take(connection, response, plan)
+                unless_done.pop_all()
+        except BlockingIOError:
+            raise PullError(f"{self._peer} sent nothing for {self._timeout_s:g} s") from None
+        except OSError as error:
+            raise PullError(f"{self._peer}: {error}") from None
+        self._kept.append(connection)
+
+    def close(self) -> None:
+        while self._kept:
+            self._kept.pop().close()
+
+    def _destination(self, plan: Plan) -> Spans:
+        return self._cache.spans(plan.destination, plan.destination_heads, plan.part_tokens)
+
+    def _take(self, connection: socket.socket, response: pb.ReadResponse, plan: Plan) -> None:
+        raise NotImplementedError
+
+    def _ask(self, request: pb.ReadRequest) -> tuple[socket.socket, pb.ReadResponse]:
+        # No connection is kept, or the peer has closed this one since its last use.
+        with contextlib.suppress(IndexError, ConnectionError):
+            return _ask_on(self._kept.pop(), request)
+        connection = socket.create_connection(self._peer, self._timeout_s)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        set_timeouts(connection, send_s=self._timeout_s, receive_s=self._timeout_s)
+        return _ask_on(connection, request)
+
+
+def _ask_on(
+    connection: socket.socket, request: pb.ReadRequest
+) -> tuple[socket.socket, pb.ReadResponse]:
+    try:
+        send_frame(connection, request)
+        return connection, receive_frame(connection, pb.ReadResponse)
+    except OSError:
+        connection.close()
+        raise
+
+
+def send_addresses(connection: socket.socket, response: pb.ReadResponse, spans: Spans) -> None:
+    response.num_spans = len(spans)
+    send_frame(connection, response)
+    connection.sendall(spans.astype("<i8").tobytes(), socket.MSG_NOSIGNAL)
+
+
+def receive_addresses(connection: socket.socket, response: pb.ReadResponse) -> Spans:
+    if not 0 < response.num_spans <= response.size_bytes:
+        raise FrameError("the count of spans is impossible")
+    data = receive_bytes(connection, response.num_spans * _SPAN_BYTES)
+    spans = np.frombuffer(data, "<i8").reshape(-1, 2).astype(np.int64)
+    sizes = spans[:, 1]
+    if sizes.min() <= 0 or sizes.max() > response.size_bytes or sizes.sum() != response.size_bytes:
+        raise FrameError("the spans do not add up to the read")
+    return spans
+
+
+def say_done(connection: socket.socket) -> None:
+    connection.sendall(b"\1", socket.MSG_NOSIGNAL)

@@ -1,0 +1,55 @@
+"""Settings that would need more than a copy of blocks are refused by name. No engine starts."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.config import CacheConfig, ParallelConfig
+from vllm.v1 import kv_cache_interface as specs
+
+from kvrelay.errors import SetupError
+from kvrelay_worker.engine.model import check_supported
+
+PAGE = {"block_size": 16, "num_kv_heads": 1, "head_size": 32, "dtype": torch.float32}
+FULL = specs.FullAttentionSpec(**PAGE)
+MAMBA = specs.MambaSpec(block_size=16, shapes=((1,),), dtypes=(torch.float32,))
+
+
+def check(spec=FULL, **settings):
+    config = SimpleNamespace(
+        parallel_config=ParallelConfig(),
+        cache_config=CacheConfig(),
+        model_config=SimpleNamespace(runner_type="generate", hf_config=None),
+        speculative_config=None,
+        additional_config={},
+    )
+    for path, value in settings.items():
+        section, _, name = path.rpartition("__")
+        setattr(getattr(config, f"{section}_config") if section else config, name, value)
+    groups = [specs.KVCacheGroupSpec(["layer"], spec)]
+    check_supported(config, SimpleNamespace(kv_cache_groups=groups))
+
+
+def speculating(method):
+    return {"speculative_config": SimpleNamespace(method=method)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"parallel__decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
+        ({"parallel__nnodes": 2}, "--nnodes"),
+        ({"parallel__data_parallel_size": 2}, "--data-parallel-size-local"),
+        ({"model__runner_type": "pooling"}, "generate text"),
+        ({"additional_config": {"enable_kv_nz": True}}, "enable_kv_nz"),
+        (speculating("mtp"), "the method mtp"),
+        ({"spec": specs.CrossAttentionSpec(**PAGE)}, "CrossAttentionSpec"),
+        ({"spec": specs.FullAttentionSpec(**PAGE, non_causal=True)}, "non-causal"),
+        ({"spec": MAMBA}, "--no-enable-prefix-caching"),
+        ({"spec": MAMBA, "cache__enable_prefix_caching": False} | speculating("ngram"), "Mamba"),
+    ],
+)
+def test_setting_is_refused_by_name(settings, cause):
+    check()
+    with pytest.raises(SetupError, match=cause):
+        check(**settings)

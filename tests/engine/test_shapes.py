@@ -1,0 +1,183 @@
+"""Other models and engine settings: each must move blocks and give one plain server's answer."""
+
+import contextlib
+import json
+
+import pytest
+
+from tests.support import models
+from tests.support.answers import assert_same, text_of
+from tests.support.fleet import Fleet, PlainServer
+from tests.support.models import story
+from tests.support.processes import eventually, run_kvrelay
+
+pytestmark = pytest.mark.slow
+
+TWO_RANKS = ["--tensor-parallel-size", 2]
+
+
+@pytest.fixture
+def start(tmp_path, random_llama, request):
+    """Starts workers, each given as (kvrelay's flags, vLLM's flags), and a plain server."""
+    with contextlib.ExitStack() as stack:
+
+        def start(model, workers=None, flags=()):
+            if model is random_llama and not flags:
+                plain = request.getfixturevalue("_starting_plain_llama")
+            else:
+                plain = stack.enter_context(contextlib.closing(PlainServer(model, tmp_path, flags)))
+            fleet = stack.enter_context(contextlib.closing(Fleet(tmp_path)))
+            workers = workers or {"prefill": ([], []), "decode": ([], [])}
+            for name, (own, vllm_flags) in workers.items():
+                fleet.add_worker(name, model, own, [*flags, *vllm_flags])
+            fleet.wait_for(*workers)
+            return fleet, plain.wait_until_ready()
+
+        yield start
+
+
+def assert_handed_off(fleet, plain, prompt, blocks=None, model="model", **options):
+    options = {"max_tokens": 16} | options
+    with fleet.counting(pulls=1, **({"pulled_blocks": blocks} if blocks else {})):
+        answer = fleet.complete(prompt, model=model, **options)
+    expected = plain.complete(prompt, model="model" if model == "other" else model, **options)
+    assert_same(answer["choices"], expected["choices"])
+    return text_of(answer)
+
+
+def assert_answer_depends_on_pulled_tokens(plain, num_tokens, at):
+    prompt = story(num_tokens)
+    changed = prompt[:at] + story(8, skip=50) + prompt[at + 8 :]
+    assert len({text_of(plain.complete(p, max_tokens=16)) for p in (prompt, changed)}) == 2
+
+
+@pytest.mark.parametrize("shape", ["dense", "one KV head", "MLA"])
+def test_unequal_tensor_parallelism(start, tmp_path, random_llama, salt, shape):
+    save = {
+        "one KV head": models.save_random_llama_with_one_kv_head,
+        "MLA": models.save_random_deepseek,
+    }
+    model = save[shape](tmp_path / "model") if shape in save else random_llama
+    # The transports keep the two pairs apart.
+    one_way, other_way = ["--transport", "local"], ["--transport", "nixl"]
+    other = ["--served-model-name", "other"]
+    workers = {
+        "prefill-2": (one_way, TWO_RANKS),
+        "decode-1": (one_way, []),
+        "prefill-1": (other_way, other),
+        "decode-2": (other_way, [*other, *TWO_RANKS]),
+    }
+    fleet, plain = start(model, workers)
+    for name in "model", "other":
+        for num_tokens in 33, 150:
+            assert_handed_off(fleet, plain, story(num_tokens), model=name, cache_salt=salt)
+    last = [fleet.workers()[name]["last_pull"] for name in ("decode-1", "decode-2")]
+    pairs = [(pull["prefill_worker"], pull["transport"]) for pull in last]
+    assert pairs == [("prefill-2", "local"), ("prefill-1", "nixl")]
+    assert_answer_depends_on_pulled_tokens(plain, 150, at=40)
+
+
+def test_sliding_window_with_ngram_speculation_on_decode(start, tmp_path):
+    ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+    ngram["prompt_lookup_min"] = 1
+    workers = {"prefill": ([], []), "decode": ([], ["--speculative-config", json.dumps(ngram)])}
+    fleet, plain = start(models.save_random_mistral(tmp_path / "model"), workers)
+    # The window is 64 tokens, or two blocks. At 127 it is about to leave a block behind.
+    for num_tokens, blocks in (20, 1), (127, 3), (128, 2), (129, 2), (300, 3):
+        assert_handed_off(fleet, plain, story(num_tokens), blocks, cache_salt=str(num_tokens))
+    # With one token allowed, every draft after the second is right.
+    assert_handed_off(fleet, plain, story(200), allowed_token_ids=story(2))
+    eventually(lambda: "SpecDecoding metrics" in fleet.processes["decode"].log(), 20)
+    assert_answer_depends_on_pulled_tokens(plain, 300, at=260)
+
+
+def test_window_and_full_layers_mixed(start, tmp_path):
+    fleet, plain = start(models.save_random_gemma(tmp_path / "model"))
+    for num_tokens, blocks in (20, 1 + 1), (127, 4 + 3), (300, 10 + 3):
+        assert_handed_off(fleet, plain, story(num_tokens), blocks, cache_salt=str(num_tokens))
+    assert_handed_off(fleet, plain, story(400), (13 - 9) + 3, cache_salt="300")
+    assert_answer_depends_on_pulled_tokens(plain, 300, at=10)
+
+
+def test_hybrid_mamba(start, tmp_path):
+    fleet, plain = start(
+        models.save_random_hybrid(tmp_path / "model"), flags=["--no-enable-prefix-caching"]
+    )
+    for num_tokens in 2, 20, 129, 300, 400:
+        assert_handed_off(fleet, plain, story(num_tokens))
+    assert_answer_depends_on_pulled_tokens(plain, 300, at=280)
+
+
+def test_half_precisions_share_a_fleet_and_never_pair_with_each_other(
+    start, random_llama, tmp_path
+):
+    bfloat16, float16 = ["--dtype", "bfloat16"], ["--dtype", "float16"]
+    other = ["--served-model-name", "other", "both"]
+    own = ["--served-model-name", "model", "both"]
+    workers = {f"{role}-b": ([], own) for role in ("prefill", "decode")}
+    workers |= {f"{role}-f": ([], [*other, *float16]) for role in ("prefill", "decode")}
+    with contextlib.closing(PlainServer(random_llama, tmp_path, float16)) as plain_f:
+        fleet, plain_b = start(random_llama, workers, bfloat16)
+        for name, plain in ("model", plain_b), ("other", plain_f.wait_until_ready()):
+            # Rounding depends on the batch. With this cached, the plain server's are the same.
+            plain.complete(story(129))
+            assert_handed_off(fleet, plain, story(129), 4, model=name)
+    status = run_kvrelay("status", "--port", fleet.port).stdout
+    assert "prefill-b cannot pair with decode-f: they differ in identity.dtype." in status
+
+
+def test_adapters_share_no_kv_and_go_to_workers_that_hold_them(start, tmp_path, random_llama):
+    paths = [models.save_random_adapter(tmp_path / f"lora{seed}", seed) for seed in range(3)]
+
+    def holding(*indexes):
+        named = zip(("a", "b", "c"), indexes, strict=False)
+        return ["--lora-modules", *(f"{name}={paths[index]}" for name, index in named)]
+
+    flags = ["--enable-lora", "--dtype", "bfloat16", *holding(0, 1, 2)]
+    # Prefill's c has other weights than decode's.
+    workers = {"prefill": ([], holding(0, 1, 0)), "decode": ([], [])}
+    fleet, plain = start(random_llama, workers, flags)
+    texts = set()
+    for name in "model", "a", "b":
+        plain.complete(story(65), model=name)  # As above.
+        texts.add(assert_handed_off(fleet, plain, story(65), 2, model=name))
+    with fleet.counting(no_compatible_prefill_worker=1):
+        answer = fleet.complete(story(65), model="c", max_tokens=16)
+    assert text_of(answer) == text_of(plain.complete(story(65), model="c", max_tokens=16))
+    assert len(texts | {text_of(answer)}) == 4
+
+
+def test_pipeline_parallelism(start, random_llama, salt):
+    traced = ["--no-enforce-eager", "--compilation-config", '{"mode": 2, "backend": "eager"}']
+    two_stages = [], ["--pipeline-parallel-size", 2, *traced]
+    fleet, plain = start(random_llama, {"prefill": two_stages, "decode": two_stages})
+    for num_tokens, blocks in (33, 1), (150, 4):
+        assert_handed_off(fleet, plain, story(num_tokens), blocks, cache_salt=salt)
+
+
+def test_data_parallel_engines_are_workers_of_their_own(start, random_llama, salt):
+    two_engines = [], ["--data-parallel-size", 2]
+    fleet, plain = start(random_llama, {"prefill": two_engines, "decode": two_engines})
+    eventually(lambda: len(fleet.workers()) == 4)
+    for skip in range(4):
+        assert_handed_off(fleet, plain, story(70, skip), 3, cache_salt=salt)
+    last = [fleet.workers()[name]["last_pull"] for name in ("decode", "decode-dp1")]
+    assert {pull["prefill_worker"] for pull in last} == {"prefill", "prefill-dp1"}
+
+
+@pytest.mark.parametrize("method", ["draft_model", "eagle"])
+def test_speculation_whose_drafter_has_kv(start, tmp_path, random_llama, salt, method):
+    drafter = models.save_random_eagle(tmp_path / "eagle") if method == "eagle" else random_llama
+    draft = {"method": method, "model": str(drafter), "num_speculative_tokens": 3}
+    drafting = [], ["--speculative-config", json.dumps(draft)]
+    fleet, plain = start(random_llama, {"prefill": drafting, "decode": drafting})
+    for num_tokens in 33, 150:
+        assert_handed_off(fleet, plain, story(num_tokens), cache_salt=salt)
+
+
+def test_unequal_block_sizes(start, random_llama, salt):
+    """Of 96 and 64, neither divides the other. Blocks are counted in parts of 32."""
+    workers = {"prefill": ([], ["--block-size", 96]), "decode": ([], ["--block-size", 64])}
+    fleet, plain = start(random_llama, workers)
+    for num_tokens, parts in (20, 1), (100, 4), (300, 10 - 2):
+        assert_handed_off(fleet, plain, story(num_tokens), parts, cache_salt=salt)

@@ -1,0 +1,102 @@
+"""The tcp transport's path for accelerator memory, on CPU tensors and, if there is one, a GPU."""
+
+import contextlib
+import dataclasses
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from kvrelay_worker.cache import Cache, CacheTensor
+from kvrelay_worker.engine.staging import StagedDevice
+from kvrelay_worker.plan import Plan
+from kvrelay_worker.transports import TRANSPORTS
+from kvrelay_worker.transports.base import PullError, RankSettings
+from kvrelay_worker.transports.grants import Grant, Grants
+from tests.support.caches import ORDERS
+from tests.support.meddler import MEDDLER_HOST, Meddler
+from tests.support.processes import free_port
+
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
+
+
+def make_cache(order, heads, device, dtype, staged):
+    """Returns the logical view, as bytes, and its description. A buffer holds under three pages."""
+    sizes = {"L": 3, "B": 12, "H": heads, "N": 16, "C": 64}
+    with torch.inference_mode():
+        memory = torch.randint(
+            255, [sizes[axis] for axis in order], dtype=torch.uint8, device=device
+        )
+        kv = memory.permute([order.index(axis) for axis in "LBHNC"])
+        parts = list(kv.view(dtype))
+    tensors = [
+        CacheTensor.from_strides("t", 0, p.data_ptr(), p.shape, p.stride(), p.element_size(), 1, 1)
+        for p in parts
+    ]
+    cache = Cache(tuple(tensors), 12, device)
+    if staged:
+        cache = dataclasses.replace(cache, device=StagedDevice(tensors, parts, 12, heads * 2500))
+    return kv, cache
+
+
+@contextlib.contextmanager
+def linked(name, source, destination, **settings):
+    grants = Grants()
+    grants.grant(Grant("h", b"secret", (tuple(range(12)),)))
+    with (
+        contextlib.closing(TRANSPORTS[name](RankSettings(**settings))) as server,
+        contextlib.closing(TRANSPORTS[name](RankSettings())) as client,
+    ):
+        endpoint = server.register(source, grants).endpoint
+        client.register(destination, None)
+        client.fence()()
+        with contextlib.closing(client.connect(endpoint)) as link:
+            yield lambda plan: link.pull_blocks("h", b"secret", plan)
+
+
+def assert_moves_two_of_four_heads(name, order, dtype, theirs, ours):
+    (source, source_cache), (kv, cache) = (
+        make_cache(order, heads, side[0], dtype, side[1])
+        for heads, side in ((4, theirs), (2, ours))
+    )
+    expected = kv.cpu().clone()
+    expected[:, [9, 1, 2, 0, 5]] = source.cpu()[:, [1, 2, 3, 7, 11], 2:]
+    with linked(name, source_cache, cache) as pull:
+        pull(Plan(((1, 2, 3, 7, 11),), ((9, 1, 2, 0, 5),), source_heads=range(2, 4)))
+    assert torch.equal(kv.cpu(), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("order", ORDERS)
+def test_staged_and_direct_sides_agree_on_every_byte(order, device):
+    staged, direct = (device, True), ("cpu", False)
+    sides = [(staged, staged), (staged, direct), (direct, staged)]
+    for dtype, pair in itertools.product(
+        [torch.float32, torch.bfloat16, torch.float8_e4m3fn], sides
+    ):
+        assert_moves_two_of_four_heads("tcp", order, dtype, *pair)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_more_pulls_than_lanes_and_failed_ones_leave_the_pool_whole(device):
+    (source, source_cache), (kv, cache) = (
+        make_cache("LBHNC", 8, device, torch.half, True) for _ in "ab"
+    )
+    port = free_port()
+    with (
+        contextlib.closing(Meddler(port)) as meddler,
+        linked("tcp", source_cache, cache, port=port, advertise_host=MEDDLER_HOST) as pull,
+    ):
+        for _ in range(6):
+            with meddler.fault("cut"), pytest.raises(PullError):
+                pull(Plan(((1, 2),), ((1, 2),)))
+        with ThreadPoolExecutor(12) as pool:
+            list(pool.map(pull, (Plan(((block,),), ((11 - block,),)) for block in range(12))))
+    assert torch.equal(kv.flip(1), source)
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_nixl_reads_gpu_memory(device):
+    assert_moves_two_of_four_heads("nixl", "LBHNC", torch.bfloat16, (device, True), (device, True))

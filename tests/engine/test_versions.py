@@ -1,0 +1,43 @@
+"""The oldest and the newest vLLM that kvrelay supports. `make test-full` puts them in `.venv`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import environment
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
+
+
+def run_with(version, *arguments):
+    variables = environment(PYTHONPATH=f"{ROOT}/.venv/vllm-{version}")
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("version", ["0.30", "0.35"])
+def test_every_name_and_signature_that_the_adapter_uses_is_there(version):
+    run = run_with(version, "-m", "tests.support.vllm_surface")
+    found, *problems = run.stdout.rpartition("vLLM\n")[2].splitlines() or [run.stderr]
+    assert found.startswith(f"{version}.0"), run.stderr
+    assert problems == []
+
+
+@pytest.mark.timeout(1200)
+def test_end_to_end_on_the_oldest():
+    names = "same_answer", "bad_requests", "faults", "grpc_api"
+    run = run_with(
+        "0.30", "-m", "pytest", "-q", *(f"tests/engine/test_{name}.py" for name in names)
+    )
+    assert run.returncode == 0, run.stdout[-20_000:]
+
+
+def test_any_other_version_gets_a_warning():
+    from kvrelay_worker.engine.versions import warnings
+
+    versions = "0.29.1", "0.30.0", "0.35.0rc1+cpu", "0.36.0", "1.0.0", "dev"
+    assert [v for v in versions if not warnings(v)] == ["0.30.0", "0.35.0rc1+cpu"]
+    assert "vLLM 0.36.0 is untested" in warnings("0.36.0")[0]

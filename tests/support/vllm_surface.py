@@ -1,0 +1,142 @@
+"""Checks each vLLM name and signature that the adapter uses, against the vLLM that imports here.
+
+Run as a program, it prints vLLM's version and then one line for each thing that is wrong.
+"""
+
+import importlib
+import inspect
+import pkgutil
+import re
+
+import vllm
+
+import kvrelay_worker.engine
+from kvrelay_worker.engine import versions
+from kvrelay_worker.engine.connector import KVRelayConnector
+
+CONNECTOR = "vllm.distributed.kv_transfer.kv_connector"
+SPECS = "vllm.v1.kv_cache_interface"
+MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
+ENTRY = "vllm.entrypoints.launchers.api_server.entry"
+# Imports are checked by importing. These are what the adapter then reads from vLLM's objects.
+ATTRIBUTES = {
+    "vllm.config:VllmConfig": "model_config cache_config parallel_config load_config"
+    " speculative_config additional_config kv_transfer_config",
+    "vllm.config:ModelConfig": "model hf_config max_model_len dtype quantization seed revision"
+    " runner_type served_model_name use_mla get_num_kv_heads get_total_num_kv_heads",
+    "vllm.config:CacheConfig": "block_size cache_dtype enable_prefix_caching num_gpu_blocks",
+    "vllm.config:ParallelConfig": "tensor_parallel_size pipeline_parallel_size world_size nnodes"
+    " data_parallel_size data_parallel_size_local data_parallel_index"
+    " decode_context_parallel_size prefill_context_parallel_size",
+    "vllm.config:LoadConfig": "load_format download_dir",
+    "vllm.config:SpeculativeConfig": "method",
+    "vllm.config:KVTransferConfig": "kv_connector kv_role kv_port kv_connector_extra_config"
+    " kv_connector_module_path kv_load_failure_policy",
+    "vllm.engine.arg_utils:EngineArgs": "kv_cache_memory_bytes gpu_memory_utilization"
+    " pipeline_parallel_size compilation_config enforce_eager served_model_name kv_transfer_config",
+    "vllm.v1.request:Request": "request_id prompt_token_ids _all_token_ids num_prompt_tokens"
+    " num_computed_tokens num_preemptions max_tokens status cache_salt lora_request mm_features"
+    " prompt_embeds sampling_params kv_transfer_params abort_immediately",
+    "vllm.v1.request:RequestStatus": "FINISHED_LENGTH_CAPPED FINISHED_STOPPED FINISHED_ERROR",
+    "vllm.v1.kv_cache_interface:KVCacheConfig": "num_blocks kv_cache_groups",
+    f"{SPECS}:AttentionSpec": "block_size real_page_size_bytes num_kv_heads",
+    f"{SPECS}:MambaSpec": "real_page_size_bytes",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool",
+    "vllm.v1.core.block_pool:BlockPool": "num_gpu_blocks get_num_free_blocks",
+    "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens",
+    "vllm.v1.outputs:KVConnectorOutput": "finished_sending kv_connector_worker_meta",
+    "vllm.outputs:RequestOutput": "outputs prompt_token_ids num_cached_tokens kv_transfer_params",
+    "vllm.sampling_params:SamplingParams": "n extra_args prompt_logprobs detokenize"
+    " skip_reading_prefix_cache",
+    "vllm.lora.request:LoRARequest": "lora_name lora_path",
+    "vllm.v1.engine.async_llm:AsyncLLM": "errored vllm_config model_config get_supported_tasks"
+    " notify_kv_transfer_request_rejected",
+    f"{CONNECTOR}.factory:KVConnectorFactory": "_registry",
+    f"{CONNECTOR}.v1.base:KVConnectorBase_V1": "_kv_cache_manager _kv_cache_config _vllm_config"
+    " _kv_transfer_config _get_connector_metadata has_connector_metadata",
+}
+if hasattr(importlib.import_module(SPECS), "KVCacheGroup"):
+    ATTRIBUTES[f"{SPECS}:KVCacheGroup"] = "manager_cls block_size kv_cache_specs"
+    KINDS = [f"{MANAGERS}:{name}Manager" for name in ("FullAttention", "SlidingWindow", "Mamba")]
+else:
+    ATTRIBUTES[f"{SPECS}:KVCacheGroupSpec"] = "layer_names kv_cache_spec"
+    KINDS = [f"{SPECS}:{name}Spec" for name in ("MLAAttention", "SlidingWindow", "Mamba")]
+# Each call's count of positional arguments, `self` included, and its keywords.
+CALLS = {
+    f"{ENTRY}:build_async_engine_client": (1, ""),
+    f"{ENTRY}:build_app": (3, ""),
+    f"{ENTRY}:init_app_state": (4, ""),
+    "vllm.v1.engine.async_llm:AsyncLLM.generate": (4, "priority lora_request data_parallel_rank"),
+    "vllm.v1.engine.async_llm:AsyncLLM.add_lora": (2, ""),
+    "vllm.lora.request:LoRARequest": (3, ""),
+    "vllm.v1.core.kv_cache_manager:KVCacheManager.get_block_ids": (2, ""),
+    "vllm.v1.core.kv_cache_manager:KVCacheBlocks.get_block_ids": (1, ""),
+    "vllm.config:ModelConfig.get_num_kv_heads": (2, ""),
+    "vllm.tool_parsers:ToolParserManager.import_tool_parser": (1, ""),
+    "vllm.reasoning:ReasoningParserManager.import_reasoning_parser": (1, ""),
+    "vllm.entrypoints.serve.exception_handling.error_response:create_error_response": (1, ""),
+    f"{CONNECTOR}.factory:KVConnectorFactory.register_connector": (3, ""),
+    f"{CONNECTOR}.utils:get_current_attn_backends": (1, ""),
+    f"{CONNECTOR}.v1.base:KVConnectorBase_V1": (3, ""),
+    f"{CONNECTOR}.v1.base:KVConnectorTransferResults": (
+        0,
+        "finished_sending finished_recving failed_recving",
+    ),
+}
+
+
+def has_attribute(kind, name):
+    sources = (
+        inspect.getsource(base) for base in kind.__mro__ if base.__module__.startswith("vllm")
+    )
+    return hasattr(kind, name) or any(
+        re.search(rf"(self\.|^    ){name}\b ?[:=]", s, re.M) for s in sources
+    )
+
+
+def problems():
+    for module in pkgutil.iter_modules(kvrelay_worker.engine.__path__):
+        importlib.import_module(f"kvrelay_worker.engine.{module.name}")
+    for path, names in ATTRIBUTES.items():
+        kind = pkgutil.resolve_name(path)
+        yield from (
+            f"{path} has no {name}" for name in names.split() if not has_attribute(kind, name)
+        )
+    calls = {path: (pkgutil.resolve_name(path), *use) for path, use in CALLS.items()}
+    for name in "make_arg_parser", "validate_parsed_serve_args":
+        calls[name] = getattr(versions.cli_args(), name), 1, ""
+    for path, (function, count, keywords) in calls.items():
+        try:
+            inspect.signature(function).bind(*[None] * count, **dict.fromkeys(keywords.split()))
+        except TypeError as error:
+            yield f"{path}: {error}"
+    if [versions._keeps(pkgutil.resolve_name(kind)) for kind in KINDS] != list(versions.Keeps):
+        yield "the kinds of cache are not told apart"
+    yield from hook_problems()
+
+
+def hook_problems():
+    yield from (f"{name} is not implemented" for name in KVRelayConnector.__abstractmethods__)
+    for name, ours in vars(KVRelayConnector).items():
+        if name.startswith("_"):
+            continue
+        theirs = next((vars(b)[name] for b in KVRelayConnector.__bases__ if name in vars(b)), None)
+        if name == "kv_cache_access":
+            if theirs:
+                versions.registering_access()
+        elif theirs is None:
+            yield f"vLLM has no hook {name}"
+        else:
+            names = [
+                p.name
+                for p in inspect.signature(theirs).parameters.values()
+                if p.kind != p.VAR_KEYWORD
+            ]
+            try:
+                inspect.signature(ours).bind(*names)
+            except TypeError as error:
+                yield f"the hook {name}: {error}"
+
+
+if __name__ == "__main__":
+    print("vLLM", vllm.__version__, *problems(), sep="\n")
