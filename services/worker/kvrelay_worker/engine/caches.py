@@ -18,6 +18,8 @@ from kvrelay_worker.engine.model import speculative_method
 from kvrelay_worker.engine.staging import StagedDevice
 from kvrelay_worker.engine.versions import Keeps, cache_groups
 
+_KNOWN_PACKING = "vllm-0.32/CPUAttentionBackend/x86_64"
+
 
 def describe_cache(
     kv_caches: Mapping[str, Any], config: VllmConfig, cache_config: KVCacheConfig
@@ -55,10 +57,10 @@ def describe_cache(
 
 
 def _has_known_packing(cache: Cache, config: VllmConfig, cache_config: KVCacheConfig) -> bool:
-    """True for the CPU backend's plain x86 kernels, on one group of full attention."""
+    """A wrong guess would give wrong text, so this holds only for what a test has shown."""
     group, *others = cache_groups(cache_config)
     return (
-        _page_format(cache, config).endswith("/CPUAttentionBackend/x86_64")
+        _page_format(cache, config) == _KNOWN_PACKING
         and not others
         and group.keeps is Keeps.ALL
         and config.cache_config.cache_dtype == "auto"
@@ -107,6 +109,8 @@ def describe_layout(cache: Cache, config: VllmConfig, cache_config: KVCacheConfi
     model, kv_dtype = config.model_config, config.cache_config.cache_dtype
     block_sizes = [group.block_size for group in cache_groups(cache_config)]
     num_kv_heads = 1 if model.use_mla else model.get_total_num_kv_heads()
+    # A drafter's heads need not be split as the model's are.
+    splits_by_head = cache.tensors[0].head_axis is not None and not speculative_method(config)
     return Layout(
         block_size=block_sizes[0],
         group_block_sizes=block_sizes,
@@ -115,10 +119,7 @@ def describe_layout(cache: Cache, config: VllmConfig, cache_config: KVCacheConfi
         kv_dtype=str(model.dtype if kv_dtype == "auto" else kv_dtype).removeprefix("torch."),
         page_format=_page_format(cache, config),
         pages=cache.pages_digest(),
-        # A drafter's heads need not be split as the model's are.
-        num_kv_heads=0
-        if cache.tensors[0].head_axis is None or speculative_method(config)
-        else num_kv_heads,
+        num_kv_heads=num_kv_heads if splits_by_head else 0,
         head_position=cache.head_position(),
         splits_by_token=bool(cache.by_token),
         speculative_method=speculative_method(config),

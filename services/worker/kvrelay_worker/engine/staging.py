@@ -52,10 +52,10 @@ class StagedDevice:
     ) -> None:
         self._place = parts[0].device
         self._api = torch.get_device_module(self._place)
-        self._pages = [
-            (t, _in_memory_order(t, p, num_blocks)) for t, p in zip(tensors, parts, strict=True)
-        ]
-        self._buffer_bytes = max(buffer_bytes, *(pages[0].nbytes for _, pages in self._pages))
+        self._tensors = list(zip(tensors, parts, strict=True))
+        self._num_blocks = num_blocks
+        page_bytes = (t.item_bytes * math.prod(axis.size for axis in t.axes) for t in tensors)
+        self._buffer_bytes = max(buffer_bytes, *page_bytes)
         # A lane is made when it is first needed. With none free, a transfer waits its turn.
         self._lanes: queue.LifoQueue[_Lane | None] = queue.LifoQueue()
         for _ in range(_LANES):
@@ -122,7 +122,8 @@ class StagedDevice:
         """Fills one buffer after another, in the order of `Cache.spans`."""
         ids = [torch.tensor(group, dtype=torch.int64, device=self._place) for group in blocks]
         batch: list[_Copy] = []
-        for tensor, pages in self._pages:
+        for tensor, part in self._tensors:
+            pages = _in_memory_order(tensor, part, self._num_blocks)
             for place, axis in enumerate(tensor.axes, 1):
                 if heads is not None and axis.index == tensor.head_axis:
                     pages = pages.narrow(place, heads.start, len(heads))

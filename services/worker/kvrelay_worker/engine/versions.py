@@ -92,7 +92,7 @@ def needs_whole_prompt(params: SamplingParams | None) -> bool:
 
 def drop_last_prompt_token(request: Request) -> None:
     """vLLM has no hook for this. Call it before the request is first scheduled."""
-    request.prompt_token_ids.pop()
+    request.prompt_token_ids = request.prompt_token_ids[:-1]  # Offline, the list is the caller's.
     request._all_token_ids.pop()
     request.num_prompt_tokens -= 1
     request.max_tokens = 1
