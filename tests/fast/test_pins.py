@@ -111,5 +111,15 @@ def test_request_that_ends_early_pins_nothing_and_loses_its_grant(released_first
     table.listener.pinned.assert_not_called()
 
 
+@pytest.mark.parametrize("arrives_late", [False, True])
+def test_of_siblings_only_the_last_to_finish_stays_pinned(arrives_late):
+    table = Table()
+    steps = [lambda: table.pins.expect("sibling", "ticket", b"digest", 10), table.pin]
+    for step in reversed(steps) if arrives_late else steps:
+        step()
+    last = table.pins.finish("sibling", BLOCKS)
+    assert (table.held.state, last.state) == (State.RELEASED, State.PINNED)
+
+
 def test_ordinary_request_pins_nothing():
     assert Table().pins.finish("another", BLOCKS) is None

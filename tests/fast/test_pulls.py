@@ -25,7 +25,9 @@ class Table:
         self.pull = self.listener.started.call_args.args[0]
 
     def arrive(self, request_id, digest=b"digest"):
-        self.pulls.expect(request_id, Handle("h"), digest, 11)
+        self.pulls.expect(
+            request_id, Handle("h"), digest, 11, None if request_id in ("r", "replay") else "parent"
+        )
 
     def claim(self, digest=b"digest", blocks=(7, 8, 9)):
         tables = to_tables((blocks,))
@@ -144,6 +146,8 @@ def test_siblings_wait_until_the_one_pull_has_reached_the_prefix_cache():
     table.arrive("late")
     assert table.pulls.tokens_to_load("late", 8) == 0
     table.assert_ended(State.PULLED)
+    table.arrive("replay")
+    assert table.pulls.tokens_to_load("replay", 8) is None
 
 
 def test_sibling_does_not_wait_for_a_leader_that_was_aborted():

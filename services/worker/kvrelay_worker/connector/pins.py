@@ -84,10 +84,6 @@ class Pins:
         pin = self._by_request.get(request_id)
         return pin is not None and pin.state is State.COMPUTING
 
-    def computing(self) -> list[Pin]:
-        with self._lock:
-            return [pin for pin in self._by_request.values() if pin.state is State.COMPUTING]
-
     def grant_early(self, request_id: str, blocks: Blocks) -> None:
         """Tells the ranks of the blocks with the step that computes them.
 
@@ -100,12 +96,18 @@ class Pins:
                 self._orders.grants.append(Grant(pin.handoff_id, pin.secret, blocks))
 
     def finish(self, request_id: str, blocks: Blocks | None) -> Pin | None:
-        """Pins `blocks`, or None if the prompt was not computed. Returns the pin, if any."""
+        """Pins `blocks`, or None if the prompt was not computed. Returns the pin, if any.
+
+        A pin replaces any earlier one with the same ticket.
+        """
         with self._lock:
             pin = self._by_request.get(request_id)
             if pin is None:
                 return None
             if blocks and pin.state is State.COMPUTING:
+                for earlier in self._by_request.values() if pin.ticket else ():
+                    if earlier.ticket == pin.ticket and earlier.state is State.PINNED:
+                        self._move(earlier, Event.RELEASE)
                 pin.blocks, pin.deadline = blocks, self._clock() + self._lease_s
                 self._move(pin, Event.PIN)
                 return pin

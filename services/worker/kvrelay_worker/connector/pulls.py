@@ -15,7 +15,6 @@ from kvrelay_worker.connector.steps import Orders, PullOrder, PullResult
 from kvrelay_worker.plan import PlanError, from_tables, num_ranks, plan_pull
 
 # Ended pulls are remembered for a while, since one of `n` children can reach the engine late.
-# Without a front end none is: a handle that comes again is a replay, and must be claimed again.
 _REMEMBERED_PULLS = 256
 
 
@@ -62,6 +61,8 @@ class Pull:
     digest: bytes
     # Decode computes the prompt's last token itself, to sample from it.
     wanted_tokens: int
+    # Set if the request is one of `n` children.
+    parent_id: str | None
     state: State = State.CLAIMING
     handoff: Handoff = field(default_factory=Handoff, repr=False)
     failure: Fallback | None = None
@@ -97,12 +98,20 @@ class Pulls:
         self._orders = Orders()
         self._counters = WorkerStatus()
 
-    def expect(self, request_id: str, handle: Handle, digest: bytes, num_tokens: int) -> None:
+    def expect(
+        self,
+        request_id: str,
+        handle: Handle,
+        digest: bytes,
+        num_tokens: int,
+        parent_id: str | None = None,
+    ) -> None:
         key = handle.handoff_id, digest
         with self._lock:
             pull = self._live.get(key) or self._ended.get(key)
-            if pull is None:
-                pull = self._live[key] = Pull(handle, digest, num_tokens - 1)
+            # From anyone but a sibling, a handle that has ended is a replay, and is claimed again.
+            if pull is None or (pull.state not in _LIVE and pull.parent_id != parent_id):
+                pull = self._live[key] = Pull(handle, digest, num_tokens - 1, parent_id)
                 self._listener.started(pull)
             pull.request_ids.add(request_id)
             self._by_request[request_id] = pull
@@ -244,7 +253,7 @@ class Pulls:
         if before in _LIVE and pull.state not in _LIVE:
             key = pull.handle.handoff_id, pull.digest
             del self._live[key]
-            if self._has_front_end:
+            if pull.parent_id:
                 self._ended[key] = pull
             if len(self._ended) > _REMEMBERED_PULLS:
                 self._ended.popitem(last=False)

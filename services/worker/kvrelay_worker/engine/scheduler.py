@@ -88,6 +88,8 @@ class PrefillHooks:
         wanted = wanted and (ticket is not None or not self._stops_short)
         if wanted and not _local_need(request):
             digest = _digest(self._worker, request)
+            # A proxy passes `n` on to prefill, and gets only the last child's parameters back.
+            ticket = ticket if self._has_front_end else _parent_id(request.request_id)
             self._pins.expect(request.request_id, ticket or "", digest, request.num_prompt_tokens)
             if self._stops_short:
                 drop_last_prompt_token(request)
@@ -112,19 +114,10 @@ class PrefillHooks:
         computed = (
             request.status in _COMPUTED and request.num_computed_tokens >= request.num_prompt_tokens
         )
-        wanted = computed and not self._has_unfinished_sibling(request.request_id)
-        if (pin := self._pins.finish(request.request_id, blocks if wanted else None)) is None:
+        if (pin := self._pins.finish(request.request_id, blocks if computed else None)) is None:
             return None
         reply = handles.front_params if self._has_front_end else handles.proxy_params
         return reply(self._owner.record(pin))
-
-    def _has_unfinished_sibling(self, request_id: str) -> bool:
-        """A proxy passes `n` on to prefill, and gets only the last child's parameters back."""
-        parent_id = _parent_id(request_id)
-        return parent_id is not None and any(
-            pin.request_id != request_id and _parent_id(pin.request_id) == parent_id
-            for pin in self._pins.computing()
-        )
 
 
 class DecodeHooks:
@@ -145,7 +138,10 @@ class DecodeHooks:
         need = None if rejected else _local_need(request)
         if not rejected and not need:
             digest = _digest(self._worker, request)
-            self._pulls.expect(request.request_id, handle, digest, request.num_prompt_tokens)
+            parent_id = _parent_id(request.request_id)
+            self._pulls.expect(
+                request.request_id, handle, digest, request.num_prompt_tokens, parent_id
+            )
             return
         if need:
             self._pulls.count_local(need)
