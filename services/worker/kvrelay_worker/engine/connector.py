@@ -33,7 +33,12 @@ from kvrelay_worker.connector.ranks import DecodeRank, PrefillRank
 from kvrelay_worker.connector.steps import Orders, PullResult, RankInfo, combine_ranks
 from kvrelay_worker.engine import versions
 from kvrelay_worker.engine.caches import describe_cache, describe_layout
-from kvrelay_worker.engine.model import check_supported, model_identity, must_stop_short
+from kvrelay_worker.engine.model import (
+    check_supported,
+    loaded_config_digest,
+    model_identity,
+    must_stop_short,
+)
 from kvrelay_worker.engine.scheduler import DecodeHooks, Hooks, PrefillHooks
 
 log = logging.getLogger(__name__)
@@ -42,6 +47,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
     info: RankInfo
+    config_digest: str
 
 
 @dataclass
@@ -119,7 +125,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             log.info("blocks move over the %s transport%s", " or ".join(registrations), why)
 
     def get_handshake_metadata(self) -> _Handshake:
-        return _Handshake(self._rank_info)
+        return _Handshake(self._rank_info, loaded_config_digest(self._vllm_config))
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
         self._rank.obey(self._get_connector_metadata().orders)
@@ -159,7 +165,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
                 incarnation=secrets.token_hex(8),
                 role=self._fleet_role,
                 models=[self._vllm_config.model_config.served_model_name],
-                identity=model_identity(self._vllm_config),
+                identity=model_identity(self._vllm_config, metadata[0, 0].config_digest),
                 pid=os.getpid(),
                 hostname=socket.gethostname(),
             )

@@ -68,15 +68,21 @@ def must_stop_short(cache_config: KVCacheConfig) -> bool:
     return any(group.keeps is not Keeps.ALL for group in cache_groups(cache_config))
 
 
-def model_identity(config: VllmConfig) -> ModelIdentity:
+def loaded_config_digest(config: VllmConfig) -> str:
+    """Call it in a rank. Loading a model can change its configuration, in that process alone."""
     model = config.model_config
     settings = model.hf_config.to_dict()
     if "longrope" in str(settings):
         # vLLM picks this kind of rotary embedding's factors by the length limit.
         settings["max_model_len"] = model.max_model_len
+    return config_digest(settings)
+
+
+def model_identity(config: VllmConfig, loaded_config: str) -> ModelIdentity:
+    model = config.model_config
     return ModelIdentity(
         weights=_weights(config),
-        config=config_digest(settings),
+        config=loaded_config,
         dtype=str(model.dtype).removeprefix("torch."),
         quantization=model.quantization or "",
     )
