@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-fast test-full test-npu lint format stubs engine redis
+.PHONY: run test test-fast test-full test-npu chaos fuzz lint format stubs engine redis
 
 # Serves the default model on port 8000. ARGS go to `kvrelay up`.
 run: engine
@@ -18,6 +18,16 @@ test-fast: .venv/.dev redis
 test-full: .venv/.dev engine redis .venv/vllm-0.30 .venv/vllm-0.35
 	$(PIP) --no-deps --requirement requirements-nixl.txt
 	$(BIN)/pytest
+
+# ARGS may set --seed, --requests and --faults.
+chaos: .venv/.dev engine redis
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+# Fuzzes the data path's frames for SECONDS. What it finds goes in tests/fuzz/found, as a test.
+SECONDS ?= 120
+fuzz: .venv/.dev
+	$(PIP) --requirement requirements-fuzz.txt
+	$(BIN)/python -m tests.fuzz -max_total_time=$(SECONDS)
 
 # The transport contract on two real Ascend NPUs. $(PYTHON) must have torch_npu and CANN.
 test-npu:

@@ -30,6 +30,11 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+def parse_addresses(text: str) -> list[Address]:
+    """Reads a list with commas. Raises ValueError."""
+    return [Address.parse(part) for part in text.split(",")]
+
+
 def is_wildcard(host: str) -> bool:
     return host in ("0.0.0.0", "::")
 
@@ -56,6 +61,17 @@ def reserve_ports(host: str, *ports: int) -> list[int]:
     """Checks that each port is free now, and replaces each 0 with a free one."""
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(listen(Address(host, p))).getsockname()[1] for p in ports]
+
+
+def is_another_machine(peer: Address) -> bool:
+    """False if that cannot be told yet. Sends nothing."""
+    with contextlib.suppress(OSError):
+        for family, kind, _, _, target in socket.getaddrinfo(*peer, type=socket.SOCK_DGRAM):
+            with socket.socket(family, kind) as probe, contextlib.suppress(OSError):
+                probe.bind((target[0], 0))
+                return False
+        return True
+    return False
 
 
 def host_to_advertise(host: str, peer: Address) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import msgspec
 
 from kvrelay import rpc
+from kvrelay.network import Network
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay.v1.gateway_pb2_grpc import GatewayServiceStub
 
@@ -18,10 +19,24 @@ class Client:
 
     A keyword option is a field of `Sampling` or of the request message in gateway.proto, or
     else any other field of the HTTP API. A failed call raises `grpc.RpcError`.
+
+    With `tls_ca`, a PEM file, it speaks TLS. `tls_cert` and `tls_key` are its own, for mutual TLS.
     """
 
-    def __init__(self, target: str, *, timeout_s: float | None = None) -> None:
-        self._channel = rpc.blocking_channel(target)
+    def __init__(
+        self,
+        target: str,
+        *,
+        timeout_s: float | None = None,
+        api_key: str | None = None,
+        tls_ca: str = "",
+        tls_cert: str = "",
+        tls_key: str = "",
+    ) -> None:
+        if (tls_cert or tls_key) and not (tls_cert and tls_key and tls_ca):
+            raise ValueError("mutual TLS needs tls_ca, tls_cert and tls_key")
+        network = Network((api_key,) if api_key else (), tls_cert, tls_key, tls_ca)
+        self._channel = rpc.blocking_channel(target, network)
         self._stub = GatewayServiceStub(self._channel)
         self._timeout_s = timeout_s
 

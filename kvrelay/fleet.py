@@ -74,6 +74,7 @@ def _worker(worker: pb.Worker, status: pb.WorkerStatus) -> dict[str, Any]:
         "pulled_bytes": status.pulled_bytes,
         "fallbacks": dict(sorted(status.fallbacks.items())),
         "local_prefills": dict(sorted(status.local_prefills.items())),
+        "migrations": dict(sorted(status.migrations.items())),
         "last_pull": _pull(status.last_pull) if status.HasField("last_pull") else None,
     }
 

@@ -1,4 +1,4 @@
-"""Why a prompt was served without a handoff. These are the keys in /fleet and /metrics."""
+"""Why a prompt left the usual path. These are the keys in /fleet and /metrics."""
 
 from enum import StrEnum, auto
 
@@ -9,6 +9,7 @@ class Fallback(StrEnum):
     NO_PREFILL_WORKER = auto()
     NO_COMPATIBLE_PREFILL_WORKER = auto()
     PREFILL_UNREACHABLE = auto()
+    PREFILL_OVERLOADED = auto()
     PREFILL_TIMEOUT = auto()
     PREFILL_REFUSED = auto()
     PREFILL_FAILED = auto()
@@ -16,6 +17,7 @@ class Fallback(StrEnum):
     IDENTITY_MISMATCH = auto()
     LAYOUT_MISMATCH = auto()
     PULL_FAILED = auto()
+    CHECKSUM_MISMATCH = auto()
     NOT_CONFIRMED = auto()
     TRANSPORT_BROKEN = auto()
 
@@ -32,3 +34,11 @@ class LocalPrefill(StrEnum):
     PREEMPTED = auto()
     NOT_PREFILLED = auto()
     TRUNCATED_PROMPT = auto()
+
+
+class Migration(StrEnum):
+    """How a decode worker went on with a prompt whose stream had lost another."""
+
+    CONTINUED = auto()
+    REPLAYED = auto()
+    DIVERGED = auto()

@@ -1,5 +1,9 @@
 """What gateways and workers agree on about HTTP."""
 
+from http import HTTPStatus
+
+import msgspec
+
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 MODELS = "/v1/models"
@@ -11,3 +15,21 @@ INFERENCE_ROUTES = frozenset({COMPLETIONS, CHAT, MODELS})
 HANDOFF_HEADER = b"x-kvrelay-handoff"
 
 Headers = list[tuple[bytes, bytes]]
+
+DONE = b"data: [DONE]\n\n"
+
+
+def is_event_stream(headers: Headers) -> bool:
+    return dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
+
+
+def error_body(status: HTTPStatus, message: str, param: str | None = None) -> bytes:
+    """In the shape of vLLM's."""
+    kind = status.phrase.replace(" ", "").removesuffix("Error") + "Error"
+    error = {"message": message, "type": kind, "param": param, "code": status.value}
+    return msgspec.json.encode({"error": error})
+
+
+def last_events(error: bytes) -> bytes:
+    """How a stream ends that cannot go on."""
+    return b"data: %s\n\n%s" % (error, DONE)

@@ -1,7 +1,8 @@
 """The one way in which kvrelay makes gRPC servers and channels."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, cast
 
 import grpc
 from google.protobuf.descriptor import FileDescriptor
@@ -9,55 +10,134 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvrelay.addresses import Address, reserve_ports
-
-# The largest request body that a gateway takes. A million-token prompt is about 8 MB.
-MAX_BODY_BYTES = 64 << 20
-
-_COMMON_OPTIONS: list[tuple[str, Any]] = [
-    ("grpc.max_receive_message_length", 2 * MAX_BODY_BYTES),
-    # Pings find a peer that has frozen, or vanished without closing its socket.
-    ("grpc.keepalive_time_ms", 5_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
-_SERVER_OPTIONS = [
-    *_COMMON_OPTIONS,
-    # Otherwise two servers share a busy port, and each gets half of the calls.
-    ("grpc.so_reuseport", 0),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
-]
-_CHANNEL_OPTIONS = [
-    *_COMMON_OPTIONS,
-    # Calls within a fleet must not follow the host's http_proxy.
-    ("grpc.enable_http_proxy", 0),
-    # A channel to a new incarnation must not inherit the old one's back-off.
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1_000),
-    # Despite its name, this bounds one attempt to connect.
-    ("grpc.min_reconnect_backoff_ms", 5_000),
-]
+from kvrelay.errors import SetupError
+from kvrelay.limits import MAX_MESSAGE_BYTES
+from kvrelay.network import Network
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Options = list[tuple[str, Any]]
+
+OPEN = Network()
 
 
-def channel(target: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(target, options=_CHANNEL_OPTIONS)
+def _common_options(network: Network) -> Options:
+    timeout_ms = round(network.peer_timeout_s * 1000)
+    return [
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        # Pings find a peer that has frozen, or vanished without closing its socket. gRPC's own
+        # threads answer them, so a peer that is only busy is not taken for one.
+        ("grpc.keepalive_time_ms", timeout_ms // 4),
+        ("grpc.keepalive_timeout_ms", timeout_ms * 3 // 4),
+        ("grpc.http2.ping_timeout_ms", timeout_ms * 3 // 4),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
 
 
-def blocking_channel(target: str) -> grpc.Channel:
-    return grpc.insecure_channel(target, options=_CHANNEL_OPTIONS)
+def _server_options(network: Network) -> Options:
+    return [
+        *_common_options(network),
+        # Otherwise two servers share a busy port, and each gets half of the calls.
+        ("grpc.so_reuseport", 0),
+        ("grpc.keepalive_permit_without_calls", 1),
+        # A server that was frozen finds its clients' pings all at once.
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+
+
+def _channel_options(network: Network) -> Options:
+    name = network.server_name
+    return [
+        *_common_options(network),
+        *([("grpc.ssl_target_name_override", name)] if name else []),
+        # Calls within a fleet must not follow the host's http_proxy.
+        ("grpc.enable_http_proxy", 0),
+        # A channel to a new incarnation must not inherit the old one's back-off.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1_000),
+        # Despite its name, this bounds one attempt to connect.
+        ("grpc.min_reconnect_backoff_ms", round(network.peer_timeout_s * 500)),
+    ]
+
+
+def channel(target: str, network: Network = OPEN) -> grpc.aio.Channel:
+    return cast(grpc.aio.Channel, _open(grpc.aio, target, network))
+
+
+def blocking_channel(target: str, network: Network = OPEN) -> grpc.Channel:
+    return cast(grpc.Channel, _open(grpc, target, network))
+
+
+def _open(api: Any, target: str, network: Network) -> Any:
+    options = _channel_options(network)
+    if network.ca:
+        files = map(_read, (network.ca, network.key, network.cert))
+        opened = api.secure_channel(target, grpc.ssl_channel_credentials(*files), options)
+    else:
+        opened = api.insecure_channel(target, options)
+    # gRPC's call credentials need TLS, and its interceptors add a task to every call.
+    if network.tokens:
+        metadata = (("authorization", f"Bearer {network.tokens[0]}"),)
+        for kind in "unary_unary", "unary_stream", "stream_stream":
+            setattr(opened, kind, _with_metadata(getattr(opened, kind), metadata))
+    return opened
+
+
+def _with_metadata(make_method: Callable[..., Any], metadata: object) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _Method(make_method(*args, **kwargs), metadata)
+
+
+class _Method:
+    def __init__(self, method: Any, metadata: object) -> None:
+        self._method = method
+        self._metadata = metadata
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method(*args, metadata=self._metadata, **kwargs)
+
+    def future(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method.future(*args, metadata=self._metadata, **kwargs)
+
+
+def _read(path: str) -> bytes | None:
+    return Path(path).read_bytes() if path else None
+
+
+class _Guard(grpc.aio.ServerInterceptor):
+    """Refuses a call before its message is parsed. Health checks stay open, for probes."""
+
+    def __init__(self, network: Network, secret_name: str) -> None:
+        async def refuse(requests: object, context: Context) -> None:
+            message = f"the {secret_name} is missing or wrong"
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+
+        self._network = network
+        self._refusal: Any = grpc.stream_stream_rpc_method_handler(refuse)
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        shown = dict(handler_call_details.invocation_metadata).get("authorization", "")
+        is_probe = handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/")
+        if is_probe or self._network.admits(shown.encode(errors="replace")):
+            return await continuation(handler_call_details)
+        return self._refusal
 
 
 class Server:
     """Serves one proto file's service, with standard health checking and reflection."""
 
     def __init__(
-        self, proto: FileDescriptor, add_servicer: Callable[[Any, Any], None], servicer: object
+        self,
+        proto: FileDescriptor,
+        add_servicer: Callable[[Any, Any], None],
+        servicer: object,
+        network: Network = OPEN,
+        secret_name: str = "cluster token",
     ) -> None:
-        self._server = grpc.aio.server(options=_SERVER_OPTIONS)
+        guards = [_Guard(network, secret_name)] if network.tokens else []
+        self._server = grpc.aio.server(options=_server_options(network), interceptors=guards)
+        self._network = network
         self._services = [service.full_name for service in proto.services_by_name.values()]
         self._health = health.aio.HealthServicer()
         add_servicer(servicer, self._server)
@@ -69,7 +149,16 @@ class Server:
     async def start(self, address: Address) -> Address:
         """Returns the address served, with port 0 replaced. Raises SetupError if it is busy."""
         reserve_ports(*address)  # gRPC's own error does not say why a bind failed.
-        port = self._server.add_insecure_port(str(address))
+        network = self._network
+        if network.cert:
+            pair = Path(network.key).read_bytes(), Path(network.cert).read_bytes()
+            ca = _read(network.ca) if network.mutual else None
+            credentials = grpc.ssl_server_credentials([pair], ca, network.mutual)
+            port = self._server.add_secure_port(str(address), credentials)
+        elif network.ca:
+            raise SetupError("to serve TLS, give --cluster-tls-cert and --cluster-tls-key too")
+        else:
+            port = self._server.add_insecure_port(str(address))
         await self._start()
         return Address(address.host, port)
 

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
-from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.addresses import LOOPBACK, Address, parse_addresses
+from kvrelay.network import DEFAULT_PEER_TIMEOUT_S
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,7 +26,18 @@ class _AddressType(click.ParamType[Address]):
             self.fail(str(error), param, ctx)
 
 
+class _AddressesType(click.ParamType[list[Address]]):
+    name = "HOST:PORT,..."
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> list[Address]:
+        try:
+            return value if isinstance(value, list) else parse_addresses(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
 ADDRESS = _AddressType()
+ADDRESSES = _AddressesType()
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
@@ -41,8 +53,75 @@ def port(flag: str, help: str, default: int = 0) -> Callable[[F], F]:
 
 
 def registry(command: F) -> F:
-    return option("--registry", type=ADDRESS, default=DEFAULT_REGISTRY, help="The registry.")(
-        command
+    text = "The registry, or several of its replicas."
+    return option("--registry", type=ADDRESSES, default=DEFAULT_REGISTRY, help=text)(command)
+
+
+def _stack(command: F, *flags: Callable[[F], F]) -> F:
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
+def _file(flag: str, help: str) -> Callable[[F], F]:
+    return option(flag, metavar="FILE", help=help)
+
+
+def cluster(command: F) -> F:
+    """The arguments of `cluster_network`."""
+    return _stack(
+        command,
+        option("--cluster-token", metavar="SECRET", help="The secret that the services share."),
+        _file("--cluster-tls-ca", "Speak TLS within the fleet, and trust this authority."),
+        _file("--cluster-tls-cert", "This service's certificate within the fleet."),
+        _file("--cluster-tls-key", "That certificate's key."),
+        option("--cluster-tls-name", metavar="NAME", help="The name in every peer's certificate."),
+        option("--cluster-mtls", is_flag=True, help="Admit only peers with a certificate."),
+        option(
+            "--peer-timeout-seconds",
+            type=click.FloatRange(min=2, max=3600),
+            default=DEFAULT_PEER_TIMEOUT_S,
+            help="How long a peer may be silent before it counts as dead.",
+        ),
+    )
+
+
+def insecure(command: F) -> F:
+    text = "Listen beyond loopback even without a cluster token."
+    return option("--insecure", is_flag=True, help=text)(command)
+
+
+def api_key(command: F) -> F:
+    text = "The gateway's API key, or several with commas."
+    return option("--api-key", metavar="KEY", help=text)(command)
+
+
+def tls(command: F) -> F:
+    return _stack(
+        command,
+        _file("--tls-cert", "Serve clients over TLS, with this certificate."),
+        _file("--tls-key", "That certificate's key."),
+    )
+
+
+def verify(command: F) -> F:
+    kind, text = click.Choice(["sample", "full", "off"]), "Which pulled bytes decode checks."
+    return option("--verify", type=kind, default="sample", help=text)(command)
+
+
+def on_handoff_failure(command: F) -> F:
+    return option(
+        "--on-handoff-failure",
+        type=click.Choice(["recompute", "fail"]),
+        default="recompute",
+        help="What decode does when no prefill worker could hand a prompt off.",
+    )(command)
+
+
+def max_requests(default: int) -> Callable[[F], F]:
+    text = "How many requests it holds at once. More are turned away."
+    return option(
+        "--max-requests", type=click.IntRange(min=1), metavar="N", default=default, help=text
     )
 
 

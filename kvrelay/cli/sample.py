@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from kvrelay import routes
-from kvrelay.cli import web
+from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
 
 _QUESTION = "What is the capital of France?"
@@ -17,10 +17,10 @@ _ANSWER_TIMEOUT_S = 600.0
 _COUNTERS_TIMEOUT_S = 10.0
 
 
-def show_sample(url: str, model: str) -> None:
-    before = {worker["id"]: worker for worker in web.read_fleet(url)["workers"]}
+def show_sample(gateway: GatewayClient, model: str) -> None:
+    before = {worker["id"]: worker for worker in gateway.fleet()["workers"]}
     started = time.monotonic()
-    path, body, status, answer = _ask(url, model)
+    path, body, status, answer = _ask(gateway, model)
     elapsed_ms = (time.monotonic() - started) * 1000
     if status == 401:
         click.echo("\nNo sample request was made, because the workers want an API key.")
@@ -30,8 +30,9 @@ def show_sample(url: str, model: str) -> None:
     choice = answer["choices"][0]
     message = choice.get("message", {})
     text = choice.get("text") or message.get("content") or message.get("reasoning") or ""
-    decode = _worker_that_pulled(url, before)
+    decode = _worker_that_pulled(gateway, before)
     pull = decode["last_pull"]
+    key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if gateway.has_api_key else ""
     click.echo(
         f"\nPrompt:  {_QUESTION}"
         f"\nAnswer:  {text.strip()}"
@@ -40,12 +41,12 @@ def show_sample(url: str, model: str) -> None:
         f"\nHandoff: {pull['blocks']} block{'s' * (pull['blocks'] != 1)}, {pull['bytes']:,} bytes"
         f" in {pull['duration_ms']:.1f} ms over {pull['transport']}"
         f" (whole request: {elapsed_ms:,.0f} ms)"
-        f"\n\nTry it:\n  curl {url}{path} -H 'Content-Type: application/json'"
+        f"\n\nTry it:\n  curl {gateway.url}{path}{key} -H 'Content-Type: application/json'"
         f" -d {shlex.quote(json.dumps(body))}"
     )
 
 
-def _ask(url: str, model: str) -> tuple[str, dict[str, Any], int, Any]:
+def _ask(gateway: GatewayClient, model: str) -> tuple[str, dict[str, Any], int, Any]:
     common = {"model": model, "max_tokens": 32, "temperature": 0}
     headers = {routes.HANDOFF_HEADER.decode(): "always"}
     # A model without a chat template refuses the first.
@@ -53,17 +54,17 @@ def _ask(url: str, model: str) -> tuple[str, dict[str, Any], int, Any]:
         (routes.CHAT, {**common, "messages": [{"role": "user", "content": _QUESTION}]}),
         (routes.COMPLETIONS, {**common, "prompt": _QUESTION}),
     ):
-        status, answer = web.call(url + path, body, headers, _ANSWER_TIMEOUT_S)
+        status, answer = gateway.call(path, body, headers, _ANSWER_TIMEOUT_S)
         if status != 400:
             break
     return path, body, status, answer
 
 
-def _worker_that_pulled(url: str, before: dict[str, Any]) -> Any:
+def _worker_that_pulled(gateway: GatewayClient, before: dict[str, Any]) -> Any:
     deadline = time.monotonic() + _COUNTERS_TIMEOUT_S
     reasons: Counter[str] = Counter()
     while not reasons and time.monotonic() < deadline:
-        for worker in web.read_fleet(url)["workers"]:
+        for worker in gateway.fleet()["workers"]:
             earlier = before.get(worker["id"], worker)
             if worker["pulls"] > earlier["pulls"]:
                 return worker

@@ -8,9 +8,11 @@ import grpc
 
 from kvrelay import rpc
 from kvrelay.addresses import LOOPBACK, Address
-from kvrelay.cli import options, web
+from kvrelay.cli import options
+from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
 from kvrelay.fleet import fleet_document
+from kvrelay.network import Network, cluster_network, read_tokens
 from kvrelay.v1.fleet_pb2 import HandoffSummary, Member
 from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
@@ -49,15 +51,28 @@ _HANDOFF_COLUMNS: Columns = {
     "--gateway", metavar="URL", help="Ask this gateway.", show_default="the one at --port"
 )
 @options.http_port
-@options.option("--registry", type=options.ADDRESS, help="Ask this registry, and no gateway.")
+@options.option("--registry", type=options.ADDRESSES, help="Ask this registry, and no gateway.")
 @options.option("--json", "as_json", is_flag=True, help="Print the document that /fleet serves.")
-def status(gateway: str | None, port: int, registry: Address | None, as_json: bool) -> None:
+@options.api_key
+@options.option("--tls-ca", metavar="FILE", help="Ask the gateway over TLS, and trust this.")
+@options.cluster
+def status(
+    gateway: str | None,
+    port: int,
+    registry: list[Address] | None,
+    as_json: bool,
+    api_key: str | None,
+    tls_ca: str | None,
+    **cluster: Any,
+) -> None:
     """Show the workers and the live handoffs."""
     if registry and not gateway:
-        fleet = fleet_document(*read_registry(registry))
+        fleet = fleet_document(*read_registry(registry, cluster_network(**cluster)))
     else:
         url = gateway or f"{LOOPBACK}:{port}"
-        fleet = web.read_fleet(url if "://" in url else f"http://{url}")
+        url = url if "://" in url else f"{'https' if tls_ca else 'http'}://{url}"
+        network = Network(read_tokens("--api-key", api_key), ca=tls_ca or "")
+        fleet = GatewayClient(url, network).fleet()
     if as_json:
         click.echo(json.dumps(fleet, indent=2))
         return
@@ -73,14 +88,18 @@ def status(gateway: str | None, port: int, registry: Address | None, as_json: bo
         )
 
 
-def read_registry(address: Address) -> tuple[Sequence[Member], Sequence[HandoffSummary]]:
-    with rpc.blocking_channel(str(address)) as channel:
-        registry = RegistryServiceStub(channel)
-        try:
-            members = registry.ListWorkers(ListWorkersRequest(), timeout=5).members
-            return members, registry.ListHandoffs(ListHandoffsRequest(), timeout=5).handoffs
-        except grpc.RpcError as error:
-            raise SetupError(f"cannot read the registry at {address}: {error.details()}") from None
+def read_registry(
+    replicas: Sequence[Address], network: Network
+) -> tuple[Sequence[Member], Sequence[HandoffSummary]]:
+    for address in replicas:
+        with rpc.blocking_channel(str(address), network) as channel:
+            registry = RegistryServiceStub(channel)
+            try:
+                members = registry.ListWorkers(ListWorkersRequest(), timeout=5).members
+                return members, registry.ListHandoffs(ListHandoffsRequest(), timeout=5).handoffs
+            except grpc.RpcError as error:
+                cause = error.details()
+    raise SetupError(f"cannot read the registry at {address}: {cause}")
 
 
 def _table(columns: Columns, items: Sequence[Any]) -> str:

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import click
 
-from kvrelay.addresses import LOOPBACK, Address, is_wildcard, reserve_ports
-from kvrelay.cli import machine, options, web
+from kvrelay.addresses import LOOPBACK, Address, is_loopback, is_wildcard, reserve_ports
+from kvrelay.cli import machine, options
 from kvrelay.cli.engine import require_engine
 from kvrelay.cli.sample import show_sample
 from kvrelay.cli.supervisor import Child, Supervisor
+from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
+from kvrelay.network import TOKEN_VARIABLE, Network, public_network
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -55,6 +57,11 @@ _COUNT = click.IntRange(min=1)
 @options.redis_url
 @options.transport
 @options.min_remote_tokens
+@options.verify
+@options.on_handoff_failure
+@options.api_key
+@options.tls
+@options.insecure
 def up(
     model: str,
     prefill: int,
@@ -66,40 +73,63 @@ def up(
     redis_url: str | None,
     transport: str,
     min_remote_tokens: int,
+    verify: str,
+    on_handoff_failure: str,
+    api_key: str | None,
+    tls_cert: str | None,
+    tls_key: str | None,
+    insecure: bool,
     vllm_flags: list[str],
 ) -> None:
     """Run a whole fleet on this machine, until Ctrl-C."""
+    public = public_network(api_key, tls_cert, tls_key, None)
+    _check_door(host, bool(api_key) or insecure)
     port, grpc_port = reserve_ports(host, port, grpc_port)
     registry = Address(LOOPBACK, *reserve_ports(LOOPBACK, registry_port))
     require_engine()
     roles = ["prefill"] * prefill + ["decode"] * decode
     shares = machine.share(machine.this_machine(), len(roles), machine.ranks_per_engine(vllm_flags))
     public_host = LOOPBACK if is_wildcard(host) else host
-    url = f"http://{Address(public_host, port)}"
+    url = f"{'https' if tls_cert else 'http'}://{Address(public_host, port)}"
+    client = GatewayClient(url, Network(public.tokens, ca=public.cert), check_hostname=False)
     inherited = {name: value for name, value in os.environ.items() if name not in _PER_PROCESS}
     common = ["--registry", registry, "--drain-seconds", 1]
 
     with _supervised() as (supervisor, log_dir):
         click.echo(f"Starting {model} on {prefill} prefill and {decode} decode. Logs: {log_dir}")
-        # The URL may hold a password, which a command line would show to every user.
-        store = {"KVRELAY_REDIS_URL": redis_url} if redis_url else {}
+        store = _variables(REDIS_URL=redis_url)
         supervisor.start("registry", ["registry", "--listen", registry], inherited | store)
-        ports = ["--host", host, "--port", port, "--grpc-port", grpc_port]
-        gateway = supervisor.start("gateway", ["gateway", *common, *ports], inherited)
+        ports = ["--host", host, "--port", port, "--grpc-port", grpc_port, "--insecure"]
+        door = _variables(API_KEY=api_key, TLS_CERT=tls_cert, TLS_KEY=tls_key)
+        gateway = supervisor.start("gateway", ["gateway", *common, *ports], inherited | door)
         workers = []
         for role, share in zip(roles, shares, strict=True):
             name = f"{role}-{secrets.token_hex(3)}"
             arguments = ["worker", model, "--role", role, "--worker-id", name, *common]
             arguments += ["--host", LOOPBACK, "--transport", transport]
-            arguments += ["--min-remote-tokens", min_remote_tokens]
+            arguments += ["--min-remote-tokens", min_remote_tokens, "--verify", verify]
+            arguments += ["--on-handoff-failure", on_handoff_failure]
             arguments += ["--", *share.vllm_flags, *vllm_flags]
             workers.append(supervisor.start(name, arguments, share.applied_to(inherited)))
-        show_sample(url, _wait_until_ready(supervisor, workers, url))
+        show_sample(client, _wait_until_ready(supervisor, workers, client))
         click.echo(
             f"\nServing HTTP at {url}, gRPC at {Address(public_host, grpc_port)}"
             f" and the registry at {registry}. Ctrl-C stops it all."
         )
         _serve(supervisor, gateway)
+
+
+def _check_door(host: str, is_settled: bool) -> None:
+    """All else is on loopback, so here it is the API key that guards the fleet."""
+    if not (is_settled or is_loopback(host) or os.environ.get(TOKEN_VARIABLE)):
+        raise SetupError(f"listening on {host} needs --api-key, or --insecure to let anyone in")
+    if os.environ.get("KVRELAY_TLS_CLIENT_CA"):
+        raise SetupError("`up` has no certificate for KVRELAY_TLS_CLIENT_CA; run `kvrelay gateway`")
+
+
+def _variables(**values: str | None) -> dict[str, str]:
+    """For secrets, which a command line would show to every user."""
+    return {f"KVRELAY_{name}": value for name, value in values.items() if value}
 
 
 @contextlib.contextmanager
@@ -122,7 +152,7 @@ def _supervised() -> Iterator[tuple[Supervisor, Path]]:
     click.echo("\nStopped.")
 
 
-def _wait_until_ready(supervisor: Supervisor, workers: list[Child], url: str) -> str:
+def _wait_until_ready(supervisor: Supervisor, workers: list[Child], client: GatewayClient) -> str:
     """Returns the name that the model is served under."""
     started, shown = time.monotonic(), dict.fromkeys(workers, ("", 0.0))
     joined = {}
@@ -131,7 +161,7 @@ def _wait_until_ready(supervisor: Supervisor, workers: list[Child], url: str) ->
         for child in supervisor.take_ended():
             raise SetupError(child.why_it_ended())
         with contextlib.suppress(SetupError):  # The gateway may not listen yet.
-            joined = {worker["id"]: worker for worker in web.read_fleet(url)["workers"]}
+            joined = {worker["id"]: worker for worker in client.fleet()["workers"]}
         elapsed_s = time.monotonic() - started
         for child, (last_stage, shown_at_s) in list(shown.items()):
             stage = "ready" if child.name in joined else _stage(child.log())

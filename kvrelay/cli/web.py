@@ -1,6 +1,7 @@
 """The command line's HTTP calls to a gateway."""
 
 import json
+import ssl
 import urllib.error
 import urllib.request
 from collections.abc import Mapping
@@ -8,34 +9,54 @@ from http.client import HTTPException
 from typing import Any
 
 from kvrelay.errors import SetupError
-
-# A gateway on this machine or in this fleet is not behind the host's http_proxy.
-_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from kvrelay.network import Network
 
 
-def call(
-    url: str, body: object = None, headers: Mapping[str, str] | None = None, timeout_s: float = 5
-) -> tuple[int, Any]:
-    """POSTs `body`, or else GETs. Returns the status and the JSON, or raises SetupError."""
-    data = None if body is None else json.dumps(body).encode()
-    try:
-        request = urllib.request.Request(
-            url, data, {"Content-Type": "application/json", **(headers or {})}
-        )
+class GatewayClient:
+    def __init__(self, url: str, network: Network, check_hostname: bool = True) -> None:
+        self.url = url.rstrip("/")
+        self.has_api_key = bool(network.tokens)
+        self._headers = {"Content-Type": "application/json"}
+        if network.tokens:
+            self._headers["Authorization"] = f"Bearer {network.tokens[0]}"
         try:
-            response = _opener.open(request, timeout=timeout_s)
-        except urllib.error.HTTPError as error:
-            response = error
-        with response:
-            return response.status, json.load(response)
-    except (OSError, ValueError, HTTPException) as error:
-        raise SetupError(
-            f"no gateway answers at {url}: {getattr(error, 'reason', error)}"
-        ) from None
+            context = ssl.create_default_context(cafile=network.ca or None)
+        except OSError as error:
+            raise SetupError(f"cannot read a certificate from {network.ca}: {error}") from None
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # So a server's own will do.
+        context.check_hostname = check_hostname
+        # A gateway on this machine or in this fleet is not behind the host's http_proxy.
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+        )
 
+    def call(
+        self,
+        path: str,
+        body: object = None,
+        headers: Mapping[str, str] | None = None,
+        timeout_s: float = 5,
+    ) -> tuple[int, Any]:
+        """POSTs `body`, or else GETs. Returns the status and the JSON, or raises SetupError."""
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            request = urllib.request.Request(
+                self.url + path, data, {**self._headers, **(headers or {})}
+            )
+            try:
+                response = self._opener.open(request, timeout=timeout_s)
+            except urllib.error.HTTPError as error:
+                response = error
+            with response:
+                return response.status, json.load(response)
+        except (OSError, ValueError, HTTPException) as error:
+            cause = getattr(error, "reason", error)
+            raise SetupError(f"no gateway answers at {self.url}{path}: {cause}") from None
 
-def read_fleet(gateway_url: str) -> dict[str, Any]:
-    status, document = call(f"{gateway_url.rstrip('/')}/fleet")
-    if status != 200 or not isinstance(document, dict) or "workers" not in document:
-        raise SetupError(f"{gateway_url} is not a kvrelay gateway: /fleet gave status {status}")
-    return document
+    def fleet(self) -> dict[str, Any]:
+        status, document = self.call("/fleet")
+        if status == 401:
+            raise SetupError(f"the API key for {self.url} is missing or wrong; set KVRELAY_API_KEY")
+        if status != 200 or not isinstance(document, dict) or "workers" not in document:
+            raise SetupError(f"{self.url} is not a kvrelay gateway: /fleet gave status {status}")
+        return document

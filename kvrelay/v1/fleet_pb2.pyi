@@ -210,6 +210,7 @@ class DataEndpoint(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     DATADIST_FIELD_NUMBER: _builtins.int
     PID_SPACE_FIELD_NUMBER: _builtins.int
+    CHECK_ADDRESS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     transport: _builtins.str
     """The transport's name, such as "tcp"."""
@@ -217,6 +218,8 @@ class DataEndpoint(_message.Message):
     """host:port."""
     pid_space: _builtins.str
     """Set for the `local` transport. Equal for two processes that see each other's pids."""
+    check_address: _builtins.str
+    """host:port that answers the checks in tcp.proto."""
     @_builtins.property
     def datadist(self) -> Global___DatadistEndpoint:
         """Set for the `datadist` transport."""
@@ -229,10 +232,11 @@ class DataEndpoint(_message.Message):
         address: _builtins.str = ...,
         datadist: Global___DatadistEndpoint | None = ...,
         pid_space: _builtins.str = ...,
+        check_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["datadist", b"datadist"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "datadist", b"datadist", "pid_space", b"pid_space", "rank", b"rank", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "check_address", b"check_address", "datadist", b"datadist", "pid_space", b"pid_space", "rank", b"rank", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -483,6 +487,26 @@ class WorkerStatus(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class MigrationsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATE_FIELD_NUMBER: _builtins.int
     RUNNING_REQUESTS_FIELD_NUMBER: _builtins.int
     PINNED_BLOCKS_FIELD_NUMBER: _builtins.int
@@ -494,6 +518,7 @@ class WorkerStatus(_message.Message):
     FALLBACKS_FIELD_NUMBER: _builtins.int
     LOCAL_PREFILLS_FIELD_NUMBER: _builtins.int
     LAST_PULL_FIELD_NUMBER: _builtins.int
+    MIGRATIONS_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     running_requests: _builtins.int
     """Requests queued or running now."""
@@ -518,6 +543,10 @@ class WorkerStatus(_message.Message):
     def last_pull(self) -> Global___PullSummary:
         """Unset before the first pull."""
 
+    @_builtins.property
+    def migrations(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Streams that it took over from a lost decode worker, by how it went on."""
+
     def __init__(
         self,
         *,
@@ -532,10 +561,11 @@ class WorkerStatus(_message.Message):
         fallbacks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         local_prefills: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         last_pull: Global___PullSummary | None = ...,
+        migrations: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "running_requests", b"running_requests", "state", b"state", "total_blocks", b"total_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "running_requests", b"running_requests", "state", b"state", "total_blocks", b"total_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

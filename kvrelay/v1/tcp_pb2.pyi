@@ -13,6 +13,9 @@ Over `tcp`, those `size_bytes` bytes follow. Otherwise `num_spans` pairs of
 little-endian 64-bit numbers follow, each an address and a size. The decode
 rank reads that memory itself, and then sends one byte.
 
+A request with `check` moves no blocks: its response holds their checksum, and
+nothing follows. Every prefill rank answers those, on any transport.
+
 The connection then takes the next request. A malformed frame or a refusal
 closes it.
 """
@@ -44,7 +47,7 @@ class _ReadStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReadStatus
     READ_STATUS_OK: _ReadStatus.ValueType  # 1
     READ_STATUS_REFUSED: _ReadStatus.ValueType  # 2
     """No live handoff has this id and secret, a block or head is not one of its
-    own, or the rank does not offer this transport.
+    own, the proof is wrong, or the rank does not offer this transport.
     """
 
 class ReadStatus(_ReadStatus, metaclass=_ReadStatusEnumTypeWrapper): ...
@@ -53,7 +56,7 @@ READ_STATUS_UNSPECIFIED: ReadStatus.ValueType  # 0
 READ_STATUS_OK: ReadStatus.ValueType  # 1
 READ_STATUS_REFUSED: ReadStatus.ValueType  # 2
 """No live handoff has this id and secret, a block or head is not one of its
-own, or the rank does not offer this transport.
+own, the proof is wrong, or the rank does not offer this transport.
 """
 Global___ReadStatus: _TypeAlias = ReadStatus  # noqa: Y015
 
@@ -69,6 +72,8 @@ class ReadRequest(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     WANTS_METADATA_FIELD_NUMBER: _builtins.int
     PART_TOKENS_FIELD_NUMBER: _builtins.int
+    PROOF_FIELD_NUMBER: _builtins.int
+    CHECK_FIELD_NUMBER: _builtins.int
     handoff_id: _builtins.str
     secret: _builtins.bytes
     first_head: _builtins.int
@@ -82,10 +87,14 @@ class ReadRequest(_message.Message):
     """Cuts each block into parts of this many tokens, and makes `blocks` count
     those parts through the pool. 0: whole blocks. See Layout.splits_by_token.
     """
+    proof: _builtins.bytes
+    """HMAC-SHA256 of `secret` under the cluster token. Empty if there is no token."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.BlockTable]:
         """For each KV cache group, the handoff's blocks to read. None may repeat."""
 
+    @_builtins.property
+    def check(self) -> Global___Check: ...
     def __init__(
         self,
         *,
@@ -97,14 +106,43 @@ class ReadRequest(_message.Message):
         transport: _builtins.str = ...,
         wants_metadata: _builtins.bool = ...,
         part_tokens: _builtins.int = ...,
+        proof: _builtins.bytes = ...,
+        check: Global___Check | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "first_head", b"first_head", "handoff_id", b"handoff_id", "num_heads", b"num_heads", "part_tokens", b"part_tokens", "secret", b"secret", "transport", b"transport", "wants_metadata", b"wants_metadata"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "check", b"check", "first_head", b"first_head", "handoff_id", b"handoff_id", "num_heads", b"num_heads", "part_tokens", b"part_tokens", "proof", b"proof", "secret", b"secret", "transport", b"transport", "wants_metadata", b"wants_metadata"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReadRequest: _TypeAlias = ReadRequest  # noqa: Y015
+
+@_typing.final
+class Check(_message.Message):
+    """Which bytes of a read its checksum covers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FULL_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
+    full: _builtins.bool
+    """All of them. Otherwise 8-byte words of each page: its first, its last, and
+    one at `phase` modulo the length of each of its stretches of 8 KiB.
+    """
+    phase: _builtins.int
+    def __init__(
+        self,
+        *,
+        full: _builtins.bool = ...,
+        phase: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["full", b"full", "phase", b"phase"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Check: _TypeAlias = Check  # noqa: Y015
 
 @_typing.final
 class ReadResponse(_message.Message):
@@ -116,6 +154,7 @@ class ReadResponse(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     NIXL_METADATA_FIELD_NUMBER: _builtins.int
     DEVICE_INDEX_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
     status: Global___ReadStatus.ValueType
     size_bytes: _builtins.int
     """0 unless the status is OK."""
@@ -125,6 +164,8 @@ class ReadResponse(_message.Message):
     nixl_metadata: _builtins.bytes
     """For `nixl`: the agent's metadata, and the device that the memory is on."""
     device_index: _builtins.int
+    checksum: _builtins.int
+    """For a check: the CRC-32 of the bytes that it covers, in the read's order."""
     def __init__(
         self,
         *,
@@ -134,10 +175,11 @@ class ReadResponse(_message.Message):
         pid: _builtins.int = ...,
         nixl_metadata: _builtins.bytes = ...,
         device_index: _builtins.int = ...,
+        checksum: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_index", b"device_index", "nixl_metadata", b"nixl_metadata", "num_spans", b"num_spans", "pid", b"pid", "size_bytes", b"size_bytes", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "device_index", b"device_index", "nixl_metadata", b"nixl_metadata", "num_spans", b"num_spans", "pid", b"pid", "size_bytes", b"size_bytes", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

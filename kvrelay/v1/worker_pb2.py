@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import fleet_pb2 as kvrelay_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"@\n\x0bPrefillPeer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\"\xb6\x01\n\x05Start\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12#\n\x07headers\x18\x03 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12.\n\rprefill_peers\x18\x05 \x03(\x0b\x32\x17.kvrelay.v1.PrefillPeer\x12\x16\n\x0eno_peer_reason\x18\x06 \x01(\t\x12\x14\n\x0cwindow_bytes\x18\x07 \x01(\r\"t\n\x07\x43ommand\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.StartH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x16\n\x0c\x63redit_bytes\x18\x04 \x01(\rH\x00\x42\x06\n\x04kind\"5\n\x0cRelayRequest\x12%\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x13.kvrelay.v1.Command\"\x8f\x01\n\x05\x45vent\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\x11\n\tprefilled\x18\x02 \x01(\x08\x12\x0e\n\x06status\x18\x03 \x01(\r\x12#\n\x07headers\x18\x04 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x05 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x06 \x01(\x08\x12\x0e\n\x06\x62roken\x18\x07 \x01(\x08\"2\n\rRelayResponse\x12!\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x11.kvrelay.v1.Event\"\x90\x01\n\x0ePrefillRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\x12\x12\x1f\n\x04http\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.Start\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\"l\n\x0fPrefillResponse\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x1c\n\x14transfer_params_json\x18\x03 \x01(\x0c\x32\x97\x01\n\rWorkerService\x12@\n\x05Relay\x12\x18.kvrelay.v1.RelayRequest\x1a\x19.kvrelay.v1.RelayResponse(\x01\x30\x01\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"@\n\x0bPrefillPeer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\"\xc7\x01\n\x05Start\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12#\n\x07headers\x18\x03 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12.\n\rprefill_peers\x18\x05 \x03(\x0b\x32\x17.kvrelay.v1.PrefillPeer\x12\x16\n\x0eno_peer_reason\x18\x06 \x01(\t\x12\x14\n\x0cwindow_bytes\x18\x07 \x01(\r\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\"t\n\x07\x43ommand\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.StartH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x16\n\x0c\x63redit_bytes\x18\x04 \x01(\rH\x00\x42\x06\n\x04kind\"5\n\x0cRelayRequest\x12%\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x13.kvrelay.v1.Command\"\xb4\x01\n\x05\x45vent\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\x11\n\tprefilled\x18\x02 \x01(\x08\x12\x0e\n\x06status\x18\x03 \x01(\r\x12#\n\x07headers\x18\x04 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x05 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x06 \x01(\x08\x12\x0e\n\x06\x62roken\x18\x07 \x01(\x08\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\x12\x12\n\noverloaded\x18\t \x01(\x08\"2\n\rRelayResponse\x12!\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x11.kvrelay.v1.Event\"\x90\x01\n\x0ePrefillRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\x12\x12\x1f\n\x04http\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.Start\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\"l\n\x0fPrefillResponse\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x1c\n\x14transfer_params_json\x18\x03 \x01(\x0c\x32\x97\x01\n\rWorkerService\x12@\n\x05Relay\x12\x18.kvrelay.v1.RelayRequest\x1a\x19.kvrelay.v1.RelayResponse(\x01\x30\x01\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,19 +37,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREFILLPEER']._serialized_start=102
   _globals['_PREFILLPEER']._serialized_end=166
   _globals['_START']._serialized_start=169
-  _globals['_START']._serialized_end=351
-  _globals['_COMMAND']._serialized_start=353
-  _globals['_COMMAND']._serialized_end=469
-  _globals['_RELAYREQUEST']._serialized_start=471
-  _globals['_RELAYREQUEST']._serialized_end=524
-  _globals['_EVENT']._serialized_start=527
-  _globals['_EVENT']._serialized_end=670
-  _globals['_RELAYRESPONSE']._serialized_start=672
-  _globals['_RELAYRESPONSE']._serialized_end=722
-  _globals['_PREFILLREQUEST']._serialized_start=725
-  _globals['_PREFILLREQUEST']._serialized_end=869
-  _globals['_PREFILLRESPONSE']._serialized_start=871
-  _globals['_PREFILLRESPONSE']._serialized_end=979
-  _globals['_WORKERSERVICE']._serialized_start=982
-  _globals['_WORKERSERVICE']._serialized_end=1133
+  _globals['_START']._serialized_end=368
+  _globals['_COMMAND']._serialized_start=370
+  _globals['_COMMAND']._serialized_end=486
+  _globals['_RELAYREQUEST']._serialized_start=488
+  _globals['_RELAYREQUEST']._serialized_end=541
+  _globals['_EVENT']._serialized_start=544
+  _globals['_EVENT']._serialized_end=724
+  _globals['_RELAYRESPONSE']._serialized_start=726
+  _globals['_RELAYRESPONSE']._serialized_end=776
+  _globals['_PREFILLREQUEST']._serialized_start=779
+  _globals['_PREFILLREQUEST']._serialized_end=923
+  _globals['_PREFILLRESPONSE']._serialized_start=925
+  _globals['_PREFILLRESPONSE']._serialized_end=1033
+  _globals['_WORKERSERVICE']._serialized_start=1036
+  _globals['_WORKERSERVICE']._serialized_end=1187
 # @@protoc_insertion_point(module_scope)

@@ -83,6 +83,7 @@ class Start(_message.Message):
     PREFILL_PEERS_FIELD_NUMBER: _builtins.int
     NO_PEER_REASON_FIELD_NUMBER: _builtins.int
     WINDOW_BYTES_FIELD_NUMBER: _builtins.int
+    JOURNAL_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     path: _builtins.str
     """One of the inference routes; any other gets a 404."""
@@ -91,7 +92,13 @@ class Start(_message.Message):
     no_peer_reason: _builtins.str
     """Why `prefill_peers` is empty: the reason that the fallback is counted under."""
     window_bytes: _builtins.int
-    """How many response bytes the worker may send before it waits for credit."""
+    """How many response bytes the worker may send before it waits for credit.
+    It overshoots rather than split a server-sent event.
+    """
+    journal: _builtins.bytes
+    """The journal of a stream that another worker began. The body then holds only
+    the events that the journal does not list as sent.
+    """
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     @_builtins.property
@@ -108,10 +115,11 @@ class Start(_message.Message):
         prefill_peers: _abc.Iterable[Global___PrefillPeer] | None = ...,
         no_peer_reason: _builtins.str = ...,
         window_bytes: _builtins.int = ...,
+        journal: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "method", b"method", "no_peer_reason", b"no_peer_reason", "path", b"path", "prefill_peers", b"prefill_peers", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "method", b"method", "no_peer_reason", b"no_peer_reason", "path", b"path", "prefill_peers", b"prefill_peers", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -186,6 +194,8 @@ class Event(_message.Message):
     BODY_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     BROKEN_FIELD_NUMBER: _builtins.int
+    JOURNAL_FIELD_NUMBER: _builtins.int
+    OVERLOADED_FIELD_NUMBER: _builtins.int
     exchange_id: _builtins.int
     prefilled: _builtins.bool
     """The exchange no longer waits for a prefill worker. It may come more than
@@ -198,6 +208,12 @@ class Event(_message.Message):
     """The response is whole."""
     broken: _builtins.bool
     """The worker gave up on the response. No event follows."""
+    journal: _builtins.bytes
+    """The next part of the stream's journal, which covers `body`. After a body
+    that has none, no other worker can go on with the stream.
+    """
+    overloaded: _builtins.bool
+    """In place of a response: the worker holds all the requests that it may."""
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     def __init__(
@@ -210,10 +226,12 @@ class Event(_message.Message):
         body: _builtins.bytes = ...,
         end: _builtins.bool = ...,
         broken: _builtins.bool = ...,
+        journal: _builtins.bytes = ...,
+        overloaded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "exchange_id", b"exchange_id", "headers", b"headers", "prefilled", b"prefilled", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "overloaded", b"overloaded", "prefilled", b"prefilled", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

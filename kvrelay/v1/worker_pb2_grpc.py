@@ -54,7 +54,8 @@ class WorkerServiceServicer:
     def Relay(self, request_iterator, context):
         """On decode workers. Carries all of one gateway's HTTP exchanges with this
         worker, batched so that an engine step costs about one message. Ending the
-        call cancels every exchange on it.
+        call cancels every exchange on it. While the worker's engine answers, an
+        empty message comes at once and then twice a second, however busy it is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -66,7 +67,8 @@ class WorkerServiceServicer:
         dies, the computation stops and the blocks are unpinned. A retry makes a
         new handoff.
         INVALID_ARGUMENT: the engine refused the prompt.
-        UNAVAILABLE: the worker is overloaded, or is another incarnation.
+        RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
+        UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
         INTERNAL: the engine failed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -36,7 +36,8 @@ class WorkerServiceStub:
     Relay: _grpc.StreamStreamMultiCallable[_worker_pb2.RelayRequest, _worker_pb2.RelayResponse]
     """On decode workers. Carries all of one gateway's HTTP exchanges with this
     worker, batched so that an engine step costs about one message. Ending the
-    call cancels every exchange on it.
+    call cancels every exchange on it. While the worker's engine answers, an
+    empty message comes at once and then twice a second, however busy it is.
     """
     Prefill: _grpc.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.PrefillResponse]
     """On prefill workers. Computes a prompt, pins its blocks, sends one response
@@ -44,7 +45,8 @@ class WorkerServiceStub:
     dies, the computation stops and the blocks are unpinned. A retry makes a
     new handoff.
     INVALID_ARGUMENT: the engine refused the prompt.
-    UNAVAILABLE: the worker is overloaded, or is another incarnation.
+    RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
+    UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
     INTERNAL: the engine failed.
     """
 
@@ -56,7 +58,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     Relay: _aio.StreamStreamMultiCallable[_worker_pb2.RelayRequest, _worker_pb2.RelayResponse]  # type: ignore[assignment]
     """On decode workers. Carries all of one gateway's HTTP exchanges with this
     worker, batched so that an engine step costs about one message. Ending the
-    call cancels every exchange on it.
+    call cancels every exchange on it. While the worker's engine answers, an
+    empty message comes at once and then twice a second, however busy it is.
     """
     Prefill: _aio.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.PrefillResponse]  # type: ignore[assignment]
     """On prefill workers. Computes a prompt, pins its blocks, sends one response
@@ -64,7 +67,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     dies, the computation stops and the blocks are unpinned. A retry makes a
     new handoff.
     INVALID_ARGUMENT: the engine refused the prompt.
-    UNAVAILABLE: the worker is overloaded, or is another incarnation.
+    RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
+    UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
     INTERNAL: the engine failed.
     """
 
@@ -79,7 +83,8 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.RelayResponse], _abc.AsyncIterator[_worker_pb2.RelayResponse]]:
         """On decode workers. Carries all of one gateway's HTTP exchanges with this
         worker, batched so that an engine step costs about one message. Ending the
-        call cancels every exchange on it.
+        call cancels every exchange on it. While the worker's engine answers, an
+        empty message comes at once and then twice a second, however busy it is.
         """
 
     @_abc_1.abstractmethod
@@ -93,7 +98,8 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         dies, the computation stops and the blocks are unpinned. A retry makes a
         new handoff.
         INVALID_ARGUMENT: the engine refused the prompt.
-        UNAVAILABLE: the worker is overloaded, or is another incarnation.
+        RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
+        UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
         INTERNAL: the engine failed.
         """
 

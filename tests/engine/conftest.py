@@ -33,7 +33,7 @@ def fleet(tmp_path_factory, _starting_plain):
         fleet.meddler = fleet.add_meddled_prefill_worker(
             "prefill-1", SMOL, ["--pin-lease-seconds", 4]
         )
-        fleet.add_worker("decode-1", SMOL)
+        fleet.relay = fleet.add_meddled_decode_worker("decode-1", SMOL)
         fleet.wait_for("prefill-1", "decode-1")
         yield fleet
 

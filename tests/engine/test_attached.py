@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import time
 
 import pytest
 
@@ -116,6 +117,7 @@ def test_grpc_and_errors_need_nothing_special(attached, plain_llama, salt):
 def test_worker_leaves_with_its_server_and_requests_go_on(attached, plain_llama, salt):
     attached.servers["prefill"].process.kill()
     eventually(lambda: list(attached.workers()) == ["decode"], 30)
+    time.sleep(6)  # Until then the gateway allows that the registry may only have been wiped.
     with attached.counting(no_prefill_worker=1):
         answer = attached.complete(story(40), cache_salt=salt)
     assert_same(answer, plain_llama.complete(story(40), cache_salt=salt))

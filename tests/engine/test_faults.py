@@ -35,11 +35,13 @@ def prefill_call(fleet, **fields):
         yield WorkerServiceStub(channel).Prefill(request, timeout=60)
 
 
-def test_damaged_block_changes_the_answer(fleet, plain, salt):
-    """Shows that the other tests' comparisons can fail."""
-    with fleet.counting(pulls=1), fleet.meddler.fault("damage"):
-        answer = fleet.complete(story(60), cache_salt=salt, max_tokens=16)
-    assert text_of(answer) != text_of(plain.complete(story(60), cache_salt=salt, max_tokens=16))
+def test_damaged_block_is_counted_and_never_reaches_the_prefix_cache(fleet, plain, salt):
+    with fleet.counting(checksum_mismatch=1), fleet.meddler.fault("damage"):
+        answer = fleet.complete(story(60), cache_salt=salt, logprobs=1)
+    assert_same(answer, plain.complete(story(60), cache_salt=salt, logprobs=1))
+    with fleet.counting(pulls=1, pulled_blocks=1):
+        answer = fleet.complete(story(60), cache_salt=salt, logprobs=1)
+    assert_same(answer, plain.complete(story(60), cache_salt=salt, logprobs=1))
 
 
 @pytest.mark.parametrize(
@@ -157,6 +159,7 @@ def test_workers_restore_their_records_after_redis_is_wiped(fleet, plain, salt):
             answer = pool.submit(fleet.complete, story(40), cache_salt=salt)
             assert fleet.meddler.holding.wait(60)
             fleet.redis.client.flushall()
+            assert all(fleet.answers("/ready") for _ in range(200))
             eventually(lambda: (stored("workers"), stored("handoffs")) == (2, 1))
         assert_same(answer.result(), plain.complete(story(40), cache_salt=salt))
         eventually(lambda: len(fleet.workers()) == 2)

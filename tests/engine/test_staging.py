@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from kvrelay.v1.tcp_pb2 import Check
 from kvrelay_worker.cache import Cache, CacheTensor
+from kvrelay_worker.checksum import checksum
 from kvrelay_worker.engine.staging import StagedDevice
 from kvrelay_worker.plan import Plan
 from kvrelay_worker.transports import TRANSPORTS
@@ -66,6 +68,10 @@ def assert_moves_two_of_four_heads(name, order, dtype, theirs, ours):
     with linked(name, source_cache, cache) as pull:
         pull(Plan(((1, 2, 3, 7, 11),), ((9, 1, 2, 0, 5),), source_heads=range(2, 4)))
     assert torch.equal(kv.cpu(), expected)
+    for check in Check(phase=12_345), Check(full=True):
+        right = checksum(source_cache, ((1, 2, 3),), range(2, 4), 0, check)
+        assert checksum(cache, ((9, 1, 2),), None, 0, check) == right
+        assert checksum(cache, ((9, 1, 0),), None, 0, check) != right
 
 
 @pytest.mark.parametrize("device", DEVICES)

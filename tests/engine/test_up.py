@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -55,6 +56,7 @@ def test_up_serves_survives_its_prefill_worker_and_leaves_nothing_behind(tmp_pat
         reasons = eventually(lambda: gateway.workers()[decode["id"]]["fallbacks"])
         assert reasons in ({"prefill_unreachable": 1}, {"no_prefill_worker": 1})
         eventually(lambda: list(gateway.workers()) == [decode["id"]], 30)
+        time.sleep(6)  # Until then the gateway allows that the registry may only have been wiped.
         with gateway.counting(no_prefill_worker=1):
             answer = gateway.complete(story(140, 2), cache_salt=salt)
         assert_same(answer, plain.complete(story(140, 2), cache_salt=salt))

@@ -1,5 +1,8 @@
+import contextlib
+
 import pytest
 
+from tests.support.front import Front, until
 from tests.support.ranks import RankProcess
 
 
@@ -10,3 +13,17 @@ def rank_processes(request):
     yield processes
     for process in processes:
         process.kill()
+
+
+@pytest.fixture
+async def start_front():
+    """Takes the gateway's settings."""
+    async with contextlib.AsyncExitStack() as stack:
+        front = Front()
+        yield lambda **settings: front.start(stack, **settings)
+        await until(lambda: front.in_flight() == 0)
+
+
+@pytest.fixture
+async def front(start_front):
+    return await start_front()

@@ -111,8 +111,8 @@ def test_parameters_that_name_no_record_leave_the_match_to_content(params):
 async def test_second_producer_shares_the_embedded_registry_and_takes_it_over():
     address = Address(LOOPBACK, free_port())
     async with contextlib.AsyncExitStack() as first, contextlib.AsyncExitStack() as second:
-        await first.enter_async_context(embedded.embedded_registry(address))
-        await second.enter_async_context(embedded.embedded_registry(address))
+        await first.enter_async_context(embedded.embedded_registry(address, rpc.OPEN))
+        await second.enter_async_context(embedded.embedded_registry(address, rpc.OPEN))
         await first.aclose()
         async with rpc.channel(str(address)) as channel:
             call = RegistryServiceStub(channel).ListWorkers
@@ -122,5 +122,5 @@ async def test_second_producer_shares_the_embedded_registry_and_takes_it_over():
 async def test_kv_port_that_something_else_holds_is_refused(monkeypatch):
     monkeypatch.setattr(embedded, "_START_TIMEOUT_S", 0.2)
     with socket.create_server((LOOPBACK, 0)) as busy, pytest.raises(SetupError, match="in use"):
-        async with embedded.embedded_registry(Address(*busy.getsockname())):
+        async with embedded.embedded_registry(Address(*busy.getsockname()), rpc.OPEN):
             pass

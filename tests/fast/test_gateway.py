@@ -1,118 +1,16 @@
-"""A real registry, gateway and relay, before a small ASGI application in vLLM's place."""
+"""The gateway's routes, before a small ASGI application in vLLM's place."""
 
 import asyncio
-import contextlib
 import json
 
 import grpc
-import httpx
 import pytest
 
-from kvrelay import Client, rpc
-from kvrelay.addresses import LOOPBACK, Address
-from kvrelay.tasks import Tasks
-from kvrelay.v1 import fleet_pb2, registry_pb2, worker_pb2
-from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
-from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
-from kvrelay_gateway.server import open_gateway
-from kvrelay_registry.server import open_registry
-from kvrelay_worker.front.decode import DecodeService
-from kvrelay_worker.front.tally import Tally
+from kvrelay import Client
+from kvrelay.limits import MAX_BODY_BYTES
+from kvrelay.v1 import registry_pb2
+from tests.support.front import PATH, until
 from tests.support.grpc_checks import assert_healthy_and_reflective, refused
-
-ANY_PORT = Address(LOOPBACK, 0)
-PATH = "/v1/completions"
-
-
-async def until(check):
-    async with asyncio.timeout(10):
-        while not check():
-            await asyncio.sleep(0.01)
-
-
-class App:
-    """Echoes a request, unless its prompt is "hang", "flood" or "crash"."""
-
-    def __init__(self, name, model):
-        self.name, self.model = name, model
-        self.bodies = []
-        self.disconnects = 0
-        self.flooded_bytes = 0
-
-    async def __call__(self, scope, receive, send):
-        async def respond(status, content_type, body, more=False):
-            headers = [(b"content-type", content_type), (b"x-worker", self.name.encode())]
-            await send({"type": "http.response.start", "status": status, "headers": headers})
-            await send({"type": "http.response.body", "body": body, "more_body": more})
-
-        body = (await receive())["body"]
-        self.bodies.append(body)
-        if scope["path"] == "/v1/models":
-            await respond(
-                200, b"application/json", json.dumps({"data": [{"id": self.model}]}).encode()
-            )
-        elif b"hang" in body or b"flood" in body or b"crash" in body:
-            chunk = {"id": "1", "model": self.model, "choices": [{"index": 0, "text": "one"}]}
-            await respond(
-                200, b"text/event-stream", b"data: %s\n\n" % json.dumps(chunk).encode(), True
-            )
-            if b"crash" in body:
-                raise RuntimeError("a crash that the test asked for")
-            left = asyncio.ensure_future(receive())
-            while b"flood" in body and not left.done():
-                await send(
-                    {"type": "http.response.body", "body": bytes(1 << 16), "more_body": True}
-                )
-                self.flooded_bytes += 1 << 16
-                await asyncio.sleep(0)
-            self.disconnects += (await left)["type"] == "http.disconnect"
-        else:
-            await respond(418, b"application/octet-stream", body)
-
-
-class Front:
-    async def start(self, stack):
-        self._stack, tasks = stack, Tasks()
-        registry = await stack.enter_async_context(open_registry(ANY_PORT))
-        self.gateway = await stack.enter_async_context(
-            open_gateway(registry.address, LOOPBACK, 0, 0, 1)
-        )
-        stack.push_async_callback(tasks.cancel)
-        tasks.spawn(registry.run())
-        tasks.spawn(self.gateway.run())
-        channel = await stack.enter_async_context(rpc.channel(str(registry.address)))
-        self.registry = RegistryServiceStub(channel)
-        client = httpx.AsyncClient(
-            base_url=f"http://{self.gateway.http_address}", trust_env=False, timeout=20
-        )
-        self.http = await stack.enter_async_context(client)
-        self.grpc = stack.enter_context(Client(str(self.gateway.grpc_address), timeout_s=20))
-        return self
-
-    async def add_worker(self, name, model="m", **status):
-        app = App(name, model)
-        service = DecodeService(app, Tally())
-        app.server = rpc.Server(worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service)
-        self._stack.push_async_callback(app.server.stop)
-        endpoint = str(await app.server.start(ANY_PORT))
-        worker = fleet_pb2.Worker(
-            id=name, incarnation="1", role=fleet_pb2.ROLE_DECODE, endpoint=endpoint, models=[model]
-        )
-        status = fleet_pb2.WorkerStatus(state=fleet_pb2.WORKER_STATE_READY, **status)
-        await self.registry.Join(registry_pb2.JoinRequest(worker=worker, status=status))
-        await until(lambda: name in self.gateway.router.fleet.workers)
-        return app
-
-    def in_flight(self):
-        return sum(view.in_flight for view in self.gateway.router.fleet.workers.values())
-
-
-@pytest.fixture
-async def front():
-    async with contextlib.AsyncExitStack() as stack:
-        front = await Front().start(stack)
-        yield front
-        await until(lambda: front.in_flight() == 0)
 
 
 async def test_gateway_is_alive_at_once_and_ready_with_a_decode_worker(front):
@@ -171,7 +69,7 @@ async def test_only_listed_routes_are_served(front, method, path, status):
 
 async def test_body_over_the_limit_is_refused(front):
     app = await front.add_worker("d")
-    response = await front.http.post(PATH, content=bytes(rpc.MAX_BODY_BYTES + 1))
+    response = await front.http.post(PATH, content=bytes(MAX_BODY_BYTES + 1))
     assert (response.status_code, app.bodies) == (413, [])
     assert "64 MiB" in response.json()["error"]["message"]
 
@@ -184,7 +82,9 @@ async def test_request_for_a_dead_worker_goes_to_another(front):
 
 
 @pytest.mark.parametrize("prompt", ["hang", "crash"])
-async def test_stream_that_loses_its_worker_ends_with_an_error_event(front, prompt):
+async def test_stream_without_a_journal_that_loses_its_worker_ends_with_an_error_event(
+    front, prompt
+):
     app = await front.add_worker("d")
     async with front.http.stream("POST", PATH, json={"prompt": prompt}) as response:
         if prompt == "hang":
@@ -201,12 +101,13 @@ async def test_grpc_stream_that_loses_its_worker_ends_as_unavailable(front):
     await refused(asyncio.to_thread(list, chunks), grpc.StatusCode.UNAVAILABLE)
 
 
-async def test_stream_outlives_its_workers_registry_record(front):
+async def test_worker_that_answers_outlives_its_registry_record(front):
     app = await front.add_worker("d")
     async with front.http.stream("POST", PATH, json={"prompt": "hang"}):
         await front.registry.Leave(registry_pb2.LeaveRequest(worker_id="d", incarnation="1"))
         await until(lambda: not front.gateway.router.fleet.workers)
-        assert (await front.http.get("/ready")).status_code == 503
+        assert (await front.http.get("/ready")).status_code == 200
+        assert (await front.http.post(PATH, json={})).status_code == 418
         assert app.disconnects == 0
     await until(lambda: app.disconnects == 1)
 

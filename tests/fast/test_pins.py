@@ -14,7 +14,7 @@ class Table:
     def __init__(self):
         self.now = 0
         self.listener = Mock()
-        self.pins = Pins(LEASE_S, lambda: self.now, self.listener)
+        self.pins = Pins(LEASE_S, lambda: self.now, self.listener, max_blocks=5)
         self.pins.expect("r", "ticket", b"digest", 10)
 
     def pin(self):
@@ -123,3 +123,18 @@ def test_of_siblings_only_the_last_to_finish_stays_pinned(arrives_late):
 
 def test_ordinary_request_pins_nothing():
     assert Table().pins.finish("another", BLOCKS) is None
+
+
+def test_pins_stop_at_the_cap_which_counts_a_shared_block_once():
+    table = Table().pin()
+
+    def pin(request_id, *blocks):
+        table.pins.expect(request_id, "", b"digest", 10)
+        return table.pins.finish(request_id, (blocks,))
+
+    assert pin("shares two", 4, 5, 7, 8)
+    assert not pin("one too many", 4, 9)
+    table.wait()
+    for request_id in "r", "shares two":
+        table.pins.freed(request_id)
+    assert pin("alone and over the cap", *range(1, 9))

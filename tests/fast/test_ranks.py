@@ -33,7 +33,7 @@ from tests.support.processes import eventually
 async def sides():
     """A handoff of blocks 1 and 2 that is pinned, and granted on the prefill rank."""
     source, destination = ArrayCache(4, seed=1), ArrayCache(4, seed=2)
-    pins = Pins(30, lambda: 0, Mock())
+    pins = Pins(30, lambda: 0, Mock(), 4)
     owner = rpc.Server(
         owner_pb2.DESCRIPTOR, add_OwnerServiceServicer_to_server, OwnerService(pins, "1")
     )
@@ -111,7 +111,9 @@ async def test_link_to_a_peer_that_has_left_or_restarted_is_closed_without_traff
     earlier.owner.incarnation = "0"
     live, restarted = Mock(), Mock()
     transport = Mock(**{"connect.side_effect": [live, restarted]})
-    with contextlib.closing(Links({"tcp": transport}, ping_interval_s=0.02)) as links:
+    with contextlib.closing(
+        Links(Mock(by_name={"tcp": transport}), rpc.OPEN, ping_interval_s=0.02)
+    ) as links:
         with links.use(sides.handoff), links.use(earlier):
             pass
         await asyncio.to_thread(eventually, lambda: restarted.close.called)

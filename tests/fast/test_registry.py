@@ -1,4 +1,4 @@
-"""The registry's contract, over real gRPC, on the embedded store and on a real Redis."""
+"""The registry's contract, over real gRPC, on the embedded store and on each kind of real Redis."""
 
 import asyncio
 import contextlib
@@ -9,14 +9,16 @@ import pytest
 from kvrelay import rpc
 from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.errors import SetupError
+from kvrelay.limits import MAX_BLOCKS
 from kvrelay.v1 import fleet_pb2 as fleet
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay_registry.redis_store import RedisStore
 from kvrelay_registry.server import open_registry
+from tests.support.certificates import Authority
 from tests.support.grpc_checks import assert_healthy_and_reflective, refused
-from tests.support.processes import free_port
-from tests.support.redis_server import RedisServer
+from tests.support.processes import free_port, lasting_port
+from tests.support.redis_server import RedisCluster, RedisSentinels, RedisServer
 
 Code = grpc.StatusCode
 SHORT_LEASE_S = 0.6
@@ -36,13 +38,29 @@ async def replica(redis_url, lease_s=30):
                 await asyncio.wait([running])
 
 
-@pytest.fixture(params=["embedded", "redis"])
+@pytest.fixture(scope="module")
+def sentinels(tmp_path_factory):
+    with RedisSentinels(tmp_path_factory.mktemp("sentinels")) as servers:
+        yield servers
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with RedisCluster(tmp_path_factory.mktemp("cluster")) as servers:
+        yield servers
+
+
+SLOW = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("sentinels", "cluster")]
+
+
+@pytest.fixture(params=["embedded", "redis_server", *SLOW])
 def store_url(request):
-    if request.param == "redis":
-        server = request.getfixturevalue("redis_server")
+    if request.param == "embedded":
+        return None
+    store = request.getfixturevalue(request.param)
+    for server in getattr(store, "nodes", [getattr(store, "master", store)]):
         server.client.flushall()
-        return server.url
-    return None
+    return store.url
 
 
 @pytest.fixture
@@ -272,3 +290,83 @@ async def test_unreachable_redis_is_named_without_its_password():
     with pytest.raises(SetupError, match=f"cannot use Redis at 127.0.0.1:{port}") as raised:
         await RedisStore.connect(f"redis://user:hunter2@127.0.0.1:{port}/0")
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sentinels", "cluster"])
+async def test_registry_follows_a_failover_with_no_restart(tmp_path, kind):
+    with (
+        RedisSentinels(tmp_path) if kind == "sentinels" else RedisCluster(tmp_path, True) as servers
+    ):
+        async with replica(servers.url) as registry:
+            await join(registry, "before")
+            servers.kill_master()
+            async with asyncio.timeout(60):
+                while True:
+                    try:
+                        await join(registry, "after")
+                        watch = registry.WatchWorkers(pb.WatchWorkersRequest())
+                        await watch.read()
+                        await join(registry, "later")
+                        while "later" not in [
+                            m.worker.id for m in (await next_change(watch)).members
+                        ]:
+                            pass
+                        break
+                    except grpc.aio.AioRpcError as error:
+                        assert error.code() is Code.UNAVAILABLE
+                        await asyncio.sleep(0.2)
+            await publish(registry)
+            assert (await claim(registry)).handoff == handoff()
+
+
+@pytest.mark.slow
+async def test_plain_url_of_a_cluster_says_what_to_write(cluster):
+    with pytest.raises(SetupError, match=r"write redis\+cluster://"):
+        await RedisStore.connect(cluster.nodes[0].url)
+
+
+async def test_redis_over_mutual_tls_and_with_a_password(tmp_path):
+    ours, theirs, port = (
+        Authority(tmp_path / "ours"),
+        Authority(tmp_path / "theirs"),
+        lasting_port(),
+    )
+    flags = ["--tls-port", port, "--tls-cert-file", ours.cert, "--tls-key-file", ours.key]
+    flags += ["--tls-ca-cert-file", ours.ca, "--requirepass", "p@ss"]
+    url = f"rediss://:p%40ss@127.0.0.1:{port}/0?ssl_certfile={ours.cert}&ssl_keyfile={ours.key}"
+    with contextlib.closing(RedisServer(tmp_path, *flags)):
+        async with replica(f"{url}&ssl_ca_certs={ours.ca}") as registry:
+            await join(registry)
+            assert await workers(registry) == [("p", "1")]
+        with pytest.raises(SetupError, match="certificate verify failed"):
+            await RedisStore.connect(f"{url}&ssl_ca_certs={theirs.ca}")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis+sentinel://:hunter2@127.0.0.1:{}",
+        "redis+sentinel://:hunter2@127.0.0.1:{}/main/x",
+        "redis+cluster://:hunter2@127.0.0.1",
+        "redis+cluster://:hunter2@127.0.0.1:{}/3",
+        "redis+pigeon://:hunter2@127.0.0.1:{}",
+        "redis://:hunter2@127.0.0.1:{}?no_such_option=1",
+        "rediss+cluster://:hunter2@127.0.0.1:{}",
+        "rediss+sentinel://:hunter2@127.0.0.1:{}/main?sentinel_password=hunter2",
+    ],
+)
+async def test_bad_or_dead_url_gives_one_error_without_its_password(url):
+    with pytest.raises(SetupError) as raised:
+        await RedisStore.connect(url.format(free_port()))
+    assert "hunter2" not in str(raised.value)
+
+
+async def test_block_table_over_the_limit_is_refused_and_one_at_it_fits():
+    async with replica(None) as registry:
+        record = handoff()
+        record.block_tables[0].block_ids[:] = range(MAX_BLOCKS)
+        await registry.PublishHandoff(pb.PublishHandoffRequest(handoff=record))
+        record.block_tables.add(block_ids=[1])
+        call = registry.PublishHandoff(pb.PublishHandoffRequest(handoff=record))
+        assert "block_tables" in await refused(call, Code.INVALID_ARGUMENT)

@@ -1,11 +1,14 @@
+import json
+
 import pytest
 
 from kvrelay.fleet import fleet_document
+from kvrelay.limits import MAX_JSON_DEPTH
 from kvrelay.reasons import Fallback
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
+from kvrelay_gateway.bodies import model_of
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.router import model_of
 from kvrelay_gateway.routing import Fleet
 
 
@@ -114,14 +117,44 @@ def test_any_worker_answers_for_a_missing_or_unknown_name(model):
 def test_model_whose_workers_have_gone_is_unavailable_and_not_unknown():
     fleet = fleet_of(member("d1", "a"), member("d2", "b"))
     fleet.apply(WatchWorkersResponse(removed_ids=["d1"]))
+    fleet.decoders()[0].answers = False
+    fleet.forget_unlisted()
     assert status_of(fleet, "a") == 503
+
+
+def test_unlisted_worker_is_a_last_resort_for_a_while_or_as_long_as_it_answers():
+    now = 0
+    fleet = Fleet(lambda: now)
+    leaving = member("d3", state=pb.WORKER_STATE_DRAINING)
+    fleet.apply(WatchWorkersResponse(members=[member("d1"), member("d2"), leaving, member("p")]))
+    fleet.workers["d1"].answers = fleet.workers["d3"].answers = True
+    fleet.apply(WatchWorkersResponse(snapshot=True))
+    fleet.forget_unlisted()
+    assert (fleet.workers, chosen(fleet), chosen(fleet)) == ({}, ["d1", "p"], ["d2", "p"])
+    now = 6
+    fleet.forget_unlisted()
+    assert [chosen(fleet), chosen(fleet)] == [["d1"], ["d1"]]
+    fleet.apply(WatchWorkersResponse(members=[member("d4", running=9)]))
+    assert chosen(fleet) == ["d4"]
+
+
+def test_worker_whose_link_has_failed_comes_last():
+    fleet = fleet_of(member("d1"), member("d2", running=9))
+    fleet.workers["d1"].answers = False
+    assert chosen(fleet) == ["d2"]
+
+
+def test_stream_moves_only_to_a_worker_with_the_same_weights():
+    fleet = fleet_of(member("d1", weights="new"), member("d2", running=9))
+    assert fleet.choose("m", like=member("gone").worker).decode.worker.id == "d2"
 
 
 def test_restarted_worker_is_paired_afresh():
     fleet = fleet_of(member("d"), member("p"))
     assert chosen(fleet) == ["d", "p"]
-    gone = fleet.apply(WatchWorkersResponse(members=[member("p", weights="new", incarnation="2")]))
-    assert [view.worker.incarnation for view in gone] == ["1"]
+    earlier = fleet.workers["p"]
+    fleet.apply(WatchWorkersResponse(members=[member("p", weights="new", incarnation="2")]))
+    assert earlier not in fleet
     assert chosen(fleet) == ["d"]
 
 
@@ -136,8 +169,25 @@ def test_restarted_worker_is_paired_afresh():
         (b'{"model": ["m"]}', None),
         (b"[]", None),
         (b"\xff", None),
-        pytest.param(b'{"a":' + b"[" * 100_000, None, id="deep"),
     ],
 )
 def test_model_is_read_from_the_body(body, model):
     assert model_of(body) == model
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    "text", ["[" * 300, '\\"[' * 300, "]" * 300 + "\\", "\u225b" * 300, "[" * (1 << 20)], ids=len
+)
+def test_nesting_is_limited_whatever_the_strings_hold(text, encoding):
+    def body(depth):
+        value = [text] if depth % 2 else {text: 1}
+        for _ in range(depth - 2):
+            value = [value]
+        return json.dumps({"text": text, "deep": value, "model": "m"}, ensure_ascii=False).encode(
+            encoding
+        )
+
+    assert model_of(body(MAX_JSON_DEPTH)) == "m"
+    with pytest.raises(ApiError, match="nested over the limit of 128"):
+        model_of(body(MAX_JSON_DEPTH + 1))

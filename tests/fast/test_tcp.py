@@ -3,6 +3,8 @@
 import contextlib
 import socket
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -168,3 +170,20 @@ def test_heads_or_parts_outside_the_handoff_are_refused(make_pair, fields):
     plan = Plan(((1,),), ((1,),), **fields)  # The part numbered 1 is in block 0.
     with pytest.raises(PullError, match="refused"):
         make_pair().link.pull_blocks("h", SECRET, plan)
+
+
+def test_32_peers_that_make_first_contact_at_once_all_get_their_blocks():
+    source, grants, together = ArrayCache(2, seed=1), Grants(), threading.Barrier(32)
+    grants.grant(Grant("h", SECRET, ((1,),)))
+
+    def pull(seed):
+        destination, client = ArrayCache(2, seed=seed), TcpTransport(RankSettings())
+        client.register(destination.cache, None)
+        with contextlib.closing(client.connect(endpoint)) as link:
+            together.wait(10)
+            link.pull_blocks("h", SECRET, Plan(((1,),), ((0,),)))
+        return (destination.kv[:, 0] == source.kv[:, 1]).all()
+
+    with contextlib.closing(TcpTransport(RankSettings())) as server, ThreadPoolExecutor(32) as pool:
+        endpoint = server.register(source.cache, grants).endpoint
+        assert all(pool.map(pull, range(2, 34)))

@@ -11,7 +11,7 @@ import pytest
 
 from kvrelay.addresses import Address
 from kvrelay_worker.transports import TRANSPORTS
-from kvrelay_worker.transports.base import PullError
+from kvrelay_worker.transports.base import ChecksumMismatch, PullError
 from tests.support import ranks
 
 LAYOUTS = ["separate K and V", "K and V in one buffer", "MLA"]
@@ -39,6 +39,17 @@ def test_pull_writes_the_planned_blocks_and_no_other(make_pair, layout):
     pair = make_pair(layout)
     pair.pull(([1, 2, 3, 7], [10, 0, 1, 5]))
     pair.pull(([0], [5]))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_pulled_blocks_pass_the_check_and_others_fail_it(make_pair, layout, request):
+    if request.config.getoption("--npu"):
+        pytest.skip("these caches have no engine to sample their device's memory")
+    pair = make_pair(layout)
+    pair.pull(([1, 2], [5, 3]))
+    pair.destination(ranks.verify, pair.endpoint, pair.seed, (1, 2), (5, 3))
+    with pytest.raises(ChecksumMismatch):
+        pair.destination(ranks.verify, pair.endpoint, pair.seed, (1, 2), (5, 4))
 
 
 def test_pull_of_no_blocks_succeeds(make_pair):

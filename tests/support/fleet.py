@@ -86,6 +86,7 @@ class Gateway(Server):
             totals.update({name: worker[name] for name in ("pulls", "pulled_blocks")})
             totals.update(worker["fallbacks"])
             totals.update(worker["local_prefills"])
+            totals.update(worker["migrations"])
         return totals
 
     def assert_idle(self):
@@ -99,7 +100,7 @@ class Gateway(Server):
     def counting(self, **expected):
         """Asserts that exactly these counters rise, and that nothing stays pinned or in use.
 
-        The names are `pulls`, `pulled_blocks`, and the reasons for fallbacks and local prefills.
+        The names are `pulls`, `pulled_blocks`, and the reasons and ways that /fleet counts.
         """
         before = self.counters()
         yield
@@ -162,6 +163,14 @@ class Fleet(Gateway):
             flags += [flag, port]
         self.add_worker(name, model, flags, **options)
         return meddlers["--data-port"]
+
+    def add_meddled_decode_worker(self, name, model, flags=(), **options):
+        """Returns the meddler between it and the gateway."""
+        port = free_port()
+        self.add_worker(
+            name, model, ["--advertise-host", MEDDLER_HOST, "--grpc-port", port, *flags], **options
+        )
+        return self._stack.enter_context(contextlib.closing(Meddler(port)))
 
     def wait_for(self, *names):
         self.processes["gateway"].wait_until(lambda: self.answers("/health"))

@@ -1,4 +1,4 @@
-"""A TCP proxy that can damage, cut or hold what a server sends."""
+"""A TCP proxy that can damage, cut or hold what a server sends, or part it from its clients."""
 
 import contextlib
 import socket
@@ -19,6 +19,10 @@ class Meddler:
         self._port = port
         self._fault = None
         self._resume = threading.Event()
+        self._events_left = None
+        self._clients = set()
+        self._flowing = threading.Event()
+        self._flowing.set()
         self._listener = socket.create_server((MEDDLER_HOST, port))
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -33,6 +37,23 @@ class Meddler:
         finally:
             self._fault = None
             self._resume.set()
+
+    def cut_after(self, num_events):
+        """Cuts the connection that is about to carry one server-sent event more than this."""
+        self._events_left = num_events
+
+    def cut_all(self):
+        for client in list(self._clients):
+            _shut(client)
+
+    @contextlib.contextmanager
+    def partition(self):
+        """Nothing gets through either way, and no connection is closed."""
+        self._flowing.clear()
+        try:
+            yield
+        finally:
+            self._flowing.set()
 
     def close(self):
         _shut(self._listener)
@@ -53,14 +74,27 @@ class Meddler:
         ):
             for end in client, server:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            requests = threading.Thread(target=_pump, args=(client, server), daemon=True)
+            requests = threading.Thread(
+                target=_pump, args=(client, server, self._pass), daemon=True
+            )
+            self._clients.add(client)
             requests.start()
             _pump(server, client, self._meddle)
             requests.join()
+            self._clients.discard(client)
+
+    def _pass(self, sink, data):
+        self._flowing.wait(120)
+        sink.sendall(data)
 
     def _meddle(self, sink, data):
+        if self._events_left is not None:
+            self._events_left -= data.count(b"}\n\n")
+            if self._events_left < 0:
+                self._events_left = None
+                raise ConnectionAbortedError
         if self._fault is None or len(data) < 4096:
-            sink.sendall(data)
+            self._pass(sink, data)
             return
         fault, self._fault = self._fault, None
         sink.sendall(data[:_FRAME_BYTES])
@@ -74,7 +108,7 @@ class Meddler:
         sink.sendall(b"\x42" * len(rest) if fault == "damage" else rest)
 
 
-def _pump(source, sink, forward=socket.socket.sendall):
+def _pump(source, sink, forward):
     with contextlib.suppress(OSError):
         while data := source.recv(1 << 15):
             forward(sink, data)

@@ -1,7 +1,9 @@
 """Starting and stopping the processes that tests talk to."""
 
 import contextlib
+import itertools
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import time
 import psutil
 
 from kvrelay.addresses import LOOPBACK, reserve_ports
+from kvrelay.errors import SetupError
 
 # Engines stay on loopback, and take one core each.
 ENVIRONMENT = {
@@ -23,10 +26,18 @@ ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
 }
 KVRELAY = [sys.executable, "-m", "kvrelay"]
+_LOW_PORTS = itertools.count(random.SystemRandom().randrange(15_000, 30_000))
 
 
 def free_port():
     return reserve_ports(LOOPBACK, 0)[0]
+
+
+def lasting_port():
+    """Below the ports that the system hands out, so that it is still free after a restart."""
+    while True:
+        with contextlib.suppress(SetupError):
+            return reserve_ports(LOOPBACK, next(_LOW_PORTS))[0]
 
 
 def environment(**extra):
@@ -83,6 +94,18 @@ class Process:
 
     def signal(self, number):
         self.popen.send_signal(number)
+
+    @contextlib.contextmanager
+    def frozen(self, only_children=False):
+        processes = self.descendants() + [psutil.Process(self.popen.pid)] * (not only_children)
+        for process in processes:
+            process.suspend()
+        try:
+            yield
+        finally:
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.resume()
 
     def kill(self):
         with contextlib.suppress(ProcessLookupError):

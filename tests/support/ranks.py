@@ -14,7 +14,7 @@ import numpy as np
 
 from kvrelay_worker.cache import Cache, CacheTensor
 from kvrelay_worker.plan import Plan
-from kvrelay_worker.transports import TRANSPORTS
+from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import RankSettings
 from kvrelay_worker.transports.grants import Grant, Grants
 
@@ -99,10 +99,12 @@ def start(name, layout, num_blocks, seed, serves, settings):
     cache = describe(layout, num_blocks, addresses, "npu" if name == "datadist" else "cpu")
     grants = Grants()
     grants.grant(Grant(f"handoff {seed}", b"secret", (tuple(range(num_blocks)),)))
-    here.transport = TRANSPORTS[name](RankSettings(**settings))
-    here.stack.callback(here.transport.close)
-    here.links = {}
-    return here.transport.register(cache, grants if serves else None)
+    here.transports = Transports(
+        [name], RankSettings(**settings), cache, grants if serves else None
+    )
+    here.stack.callback(here.transports.close)
+    here.transport, here.links = here.transports.by_name[name], {}
+    return here.transports.registrations[name]
 
 
 def stop():
@@ -122,6 +124,11 @@ def pull(endpoint, seed, *plans):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(run, plans, [here.transport.fence() for _ in plans]))
+
+
+def verify(endpoint, seed, source, destination):
+    with contextlib.closing(here.transports.checker(endpoint)) as checker:
+        checker.verify(f"handoff {seed}", b"secret", Plan((source,), (destination,)))
 
 
 def close_link(seed):

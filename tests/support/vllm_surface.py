@@ -17,13 +17,15 @@ from kvrelay_worker.engine.connector import KVRelayConnector
 CONNECTOR = "vllm.distributed.kv_transfer.kv_connector"
 SPECS = "vllm.v1.kv_cache_interface"
 MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
+DETOKENIZER = "vllm.v1.engine.detokenizer:IncrementalDetokenizer"
 ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 # Imports are checked by importing. These are what the adapter then reads from vLLM's objects.
 ATTRIBUTES = {
     "vllm.config:VllmConfig": "model_config cache_config parallel_config load_config"
     " speculative_config additional_config kv_transfer_config",
     "vllm.config:ModelConfig": "model hf_config max_model_len dtype quantization seed revision"
-    " runner_type served_model_name use_mla get_num_kv_heads get_total_num_kv_heads",
+    " logits_processors runner_type"
+    " served_model_name use_mla get_num_kv_heads get_total_num_kv_heads",
     "vllm.config:CacheConfig": "block_size cache_dtype enable_prefix_caching num_gpu_blocks",
     "vllm.config:ParallelConfig": "tensor_parallel_size pipeline_parallel_size world_size nnodes"
     " data_parallel_size data_parallel_size_local data_parallel_index"
@@ -45,12 +47,15 @@ ATTRIBUTES = {
     "vllm.v1.core.block_pool:BlockPool": "num_gpu_blocks get_num_free_blocks",
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens",
     "vllm.v1.outputs:KVConnectorOutput": "finished_sending kv_connector_worker_meta",
-    "vllm.outputs:RequestOutput": "outputs prompt_token_ids num_cached_tokens kv_transfer_params",
-    "vllm.sampling_params:SamplingParams": "n extra_args prompt_logprobs detokenize"
+    "vllm.outputs:RequestOutput": "outputs prompt_token_ids num_cached_tokens kv_transfer_params"
+    " prompt_logprobs finished",
+    "vllm.outputs:CompletionOutput": "index token_ids logprobs finish_reason stop_reason",
+    "vllm.sampling_params:SamplingParams": "seed temperature max_tokens min_tokens output_kind"
+    " n extra_args prompt_logprobs detokenize"
     " skip_reading_prefix_cache",
     "vllm.lora.request:LoRARequest": "lora_name lora_path",
     "vllm.v1.engine.async_llm:AsyncLLM": "errored vllm_config model_config get_supported_tasks"
-    " notify_kv_transfer_request_rejected",
+    " renderer notify_kv_transfer_request_rejected",
     f"{CONNECTOR}.factory:KVConnectorFactory": "_registry",
     f"{CONNECTOR}.v1.base:KVConnectorBase_V1": "_kv_cache_manager _kv_cache_config _vllm_config"
     " _kv_transfer_config _get_connector_metadata has_connector_metadata",
@@ -68,6 +73,11 @@ CALLS = {
     f"{ENTRY}:init_app_state": (4, ""),
     "vllm.v1.engine.async_llm:AsyncLLM.generate": (4, "priority lora_request data_parallel_rank"),
     "vllm.v1.engine.async_llm:AsyncLLM.add_lora": (2, ""),
+    "vllm.outputs:RequestOutput": (6, ""),
+    "vllm.outputs:CompletionOutput": (5, ""),
+    f"{DETOKENIZER}.from_new_request": (2, ""),
+    f"{DETOKENIZER}.update": (3, ""),
+    f"{DETOKENIZER}.get_next_output_text": (3, ""),
     "vllm.lora.request:LoRARequest": (3, ""),
     "vllm.v1.core.kv_cache_manager:KVCacheManager.get_block_ids": (2, ""),
     "vllm.v1.core.kv_cache_manager:KVCacheBlocks.get_block_ids": (1, ""),

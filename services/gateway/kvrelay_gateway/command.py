@@ -1,12 +1,15 @@
 import logging
 import resource
+from typing import Any
 
 import click
 
-from kvrelay.addresses import Address
+from kvrelay.addresses import Address, is_loopback
 from kvrelay.cli import options
+from kvrelay.network import cluster_network, public_network
 from kvrelay.tasks import run_service, stop_signal, until_first
-from kvrelay_gateway.server import open_gateway
+from kvrelay_gateway.admission import DEFAULT_MAX_REQUESTS
+from kvrelay_gateway.server import GatewaySettings, open_gateway
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +25,41 @@ log = logging.getLogger(__name__)
     default=30,
     help="How long to go on with running requests after SIGTERM.",
 )
-def gateway(registry: Address, host: str, port: int, grpc_port: int, drain_seconds: int) -> None:
+@options.max_requests(DEFAULT_MAX_REQUESTS)
+@options.api_key
+@options.tls
+@options.option("--tls-client-ca", metavar="FILE", help="Admit only clients that this signed for.")
+@options.cluster
+@options.insecure
+def gateway(
+    registry: list[Address],
+    host: str,
+    port: int,
+    grpc_port: int,
+    drain_seconds: int,
+    max_requests: int,
+    api_key: str | None,
+    tls_cert: str | None,
+    tls_key: str | None,
+    tls_client_ca: str | None,
+    insecure: bool,
+    **cluster_flags: Any,
+) -> None:
     """Run the HTTP and gRPC front door."""
+    cluster = cluster_network(**cluster_flags)
+    cluster.check_host(host, insecure)
+    public = public_network(api_key, tls_cert, tls_key, tls_client_ca)
+    settings = GatewaySettings(
+        registry, host, port, grpc_port, drain_seconds, max_requests, cluster, public
+    )
     # Each stream holds a socket, and the usual soft limit is 1,024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
     async def serve() -> None:
-        async with open_gateway(registry, host, port, grpc_port, drain_seconds) as running:
+        if not (public.tokens or public.mutual or is_loopback(host)):
+            log.warning("there is no --api-key, so anyone who reaches %s may use the fleet", host)
+        async with open_gateway(settings) as running:
             log.info(
                 "serving HTTP at %s and gRPC at %s", running.http_address, running.grpc_address
             )

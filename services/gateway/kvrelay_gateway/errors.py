@@ -1,8 +1,7 @@
 from http import HTTPStatus
 
-import msgspec
-
-from kvrelay.rpc import MAX_BODY_BYTES
+from kvrelay.limits import MAX_BODY_BYTES
+from kvrelay.routes import error_body
 
 
 class ApiError(Exception):
@@ -14,9 +13,7 @@ class ApiError(Exception):
         self.param = param
 
     def body(self) -> bytes:
-        kind = self.status.phrase.replace(" ", "").removesuffix("Error") + "Error"
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.status.value}
-        return msgspec.json.encode({"error": error})
+        return error_body(self.status, str(self), self.param)
 
 
 def too_large() -> ApiError:

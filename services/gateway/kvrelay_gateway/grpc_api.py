@@ -8,14 +8,15 @@ import grpc
 import msgspec
 
 from kvrelay import routes
-from kvrelay.rpc import MAX_BODY_BYTES, Context
+from kvrelay.rpc import Context
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay.v1.gateway_pb2_grpc import GatewayServiceServicer
 from kvrelay_gateway import translate
-from kvrelay_gateway.errors import ApiError, too_large
+from kvrelay_gateway.admission import Admission
+from kvrelay_gateway.answer import Answer
+from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.metrics import Metrics
-from kvrelay_gateway.relay import Exchange, WorkerLost
-from kvrelay_gateway.router import Request, Router, lost_worker_error
+from kvrelay_gateway.router import Request, Router
 from kvrelay_gateway.translate import Json
 
 _CODES = {
@@ -33,39 +34,40 @@ _MAX_MESSAGE_BYTES = 2000
 
 
 class GrpcApi(GatewayServiceServicer):
-    def __init__(self, router: Router, metrics: Metrics) -> None:
+    def __init__(self, router: Router, metrics: Metrics, admission: Admission) -> None:
+        self._admission = admission
         self._router = router
         self._metrics = metrics
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with self._statuses(routes.COMPLETIONS, context):
             body = translate.generate_body(request, stream=False)
-            async with self._exchange(routes.COMPLETIONS, body, context) as exchange:
-                return translate.generate_response(msgspec.json.decode(await exchange.read_all()))
+            async with self._answer(routes.COMPLETIONS, body, context) as answer:
+                return translate.generate_response(msgspec.json.decode(await answer.read_all()))
 
     async def GenerateStream(  # type: ignore[override]
         self, request: pb.GenerateStreamRequest, context: Context
     ) -> None:
         async with self._statuses(routes.COMPLETIONS, context):
             body = translate.generate_body(request.request, stream=True)
-            async with self._exchange(routes.COMPLETIONS, body, context) as exchange:
-                async for event in _events(exchange):
+            async with self._answer(routes.COMPLETIONS, body, context) as answer:
+                async for event in _events(answer):
                     chunk = translate.generate_response(event)
                     await context.write(pb.GenerateStreamResponse(chunk=chunk))
 
     async def Chat(self, request: pb.ChatRequest, context: Context) -> pb.ChatResponse:
         async with self._statuses(routes.CHAT, context):
             body = translate.chat_body(request, stream=False)
-            async with self._exchange(routes.CHAT, body, context) as exchange:
-                return translate.chat_response(msgspec.json.decode(await exchange.read_all()))
+            async with self._answer(routes.CHAT, body, context) as answer:
+                return translate.chat_response(msgspec.json.decode(await answer.read_all()))
 
     async def ChatStream(  # type: ignore[override]
         self, request: pb.ChatStreamRequest, context: Context
     ) -> None:
         async with self._statuses(routes.CHAT, context):
             body = translate.chat_body(request.request, stream=True)
-            async with self._exchange(routes.CHAT, body, context) as exchange:
-                async for event in _events(exchange):
+            async with self._answer(routes.CHAT, body, context) as answer:
+                async for event in _events(answer):
                     await context.write(pb.ChatStreamResponse(chunk=translate.chat_response(event)))
 
     async def ListModels(
@@ -81,8 +83,7 @@ class GrpcApi(GatewayServiceServicer):
     async def _statuses(self, path: str, context: Context) -> AsyncIterator[None]:
         try:
             yield
-        except (ApiError, WorkerLost) as raised:
-            error = raised if isinstance(raised, ApiError) else lost_worker_error(raised)
+        except ApiError as error:
             self._metrics.responded("grpc", path, error.status)
             message = str(error).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
             await context.abort(_CODES.get(error.status, grpc.StatusCode.INTERNAL), message)
@@ -90,14 +91,14 @@ class GrpcApi(GatewayServiceServicer):
             self._metrics.responded("grpc", path, HTTPStatus.OK)
 
     @contextlib.asynccontextmanager
-    async def _exchange(self, path: str, body: bytes, context: Context) -> AsyncIterator[Exchange]:
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large()
-        exchange = await self._router.send(Request("POST", path, _headers(context), body))
-        with contextlib.closing(exchange):
-            if exchange.status != HTTPStatus.OK:
-                raise _worker_error(exchange.status, await exchange.read_all())
-            yield exchange
+    async def _answer(self, path: str, body: bytes, context: Context) -> AsyncIterator[Answer]:
+        answer = Answer(self._router, Request("POST", path, _headers(context), body))
+        with self._admission.request() as hold, contextlib.closing(answer):
+            hold(len(body))
+            await answer.begin()
+            if answer.status != HTTPStatus.OK:
+                raise _worker_error(answer.status, await answer.read_all())
+            yield answer
 
 
 def _headers(context: Context) -> routes.Headers:
@@ -114,11 +115,11 @@ def _worker_error(status: int, body: bytes) -> ApiError:
     return ApiError(HTTPStatus(status), message)
 
 
-async def _events(exchange: Exchange) -> AsyncGenerator[Json, None]:
+async def _events(answer: Answer) -> AsyncGenerator[Json, None]:
     """The JSON of each server-sent event. vLLM reports an error after a 200 as one of them."""
     rest = b""
-    while not exchange.finished:
-        *lines, rest = (rest + await exchange.read()).split(b"\n")
+    while not answer.finished:
+        *lines, rest = (rest + await answer.read()).split(b"\n")
         for line in lines:
             if line.startswith(b"data: {"):
                 event = msgspec.json.decode(line[6:])

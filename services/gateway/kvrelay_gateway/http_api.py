@@ -1,5 +1,6 @@
 """The gateway's HTTP routes, as a bare ASGI application: a framework would cost more per chunk."""
 
+import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, MutableMapping
 from http import HTTPStatus
@@ -11,19 +12,29 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from kvrelay import routes
 from kvrelay.fleet import fleet_document
-from kvrelay.rpc import MAX_BODY_BYTES
+from kvrelay.limits import MAX_BODY_BYTES
+from kvrelay.network import Network
 from kvrelay.tasks import until_first
+from kvrelay_gateway.admission import Admission
+from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.errors import ApiError, too_large
 from kvrelay_gateway.metrics import Metrics
 from kvrelay_gateway.registry import RegistryReader
-from kvrelay_gateway.relay import Exchange, WorkerLost
-from kvrelay_gateway.router import Request, Router, lost_worker_error
+from kvrelay_gateway.router import Request, Router
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 _STATUS_PAGE = resources.files("kvrelay_gateway").joinpath("status.html").read_bytes()
+# These say nothing of the fleet, and probes and browsers send no key.
+_OPEN_ROUTES = ("/", "/health", "/ready")
+_BODY_STALL_S = 60.0
+_ERROR_HEADERS: dict[int, routes.Headers] = {
+    HTTPStatus.UNAUTHORIZED: [(b"www-authenticate", b"Bearer")],
+    HTTPStatus.TOO_MANY_REQUESTS: [(b"retry-after", b"1")],
+    HTTPStatus.SERVICE_UNAVAILABLE: [(b"retry-after", b"1")],
+}
 
 
 class Page(NamedTuple):
@@ -33,7 +44,16 @@ class Page(NamedTuple):
 
 
 class HttpApi:
-    def __init__(self, router: Router, registry: RegistryReader, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        router: Router,
+        registry: RegistryReader,
+        metrics: Metrics,
+        admission: Admission,
+        public: Network,
+    ) -> None:
+        self._admission = admission
+        self._public = public
         self._router = router
         self._registry = registry
         self._metrics = metrics
@@ -49,6 +69,8 @@ class HttpApi:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         path, method = scope["path"], scope["method"]
         try:
+            if self._public.tokens and path not in _OPEN_ROUTES:
+                self._check_key(scope)
             if path in routes.INFERENCE_ROUTES and method in ("POST", "OPTIONS"):
                 await self._infer(scope, receive, send)
             elif path in self._pages and method in ("GET", "HEAD"):
@@ -62,20 +84,31 @@ class HttpApi:
                 self._metrics.responded("http", path, error.status)
             await _send_page(send, Page(error.body(), error.status))
 
+    def _check_key(self, scope: Message) -> None:
+        headers = dict(scope["headers"])
+        # A browser sends no key with the question that it asks before a request.
+        is_preflight = scope["method"] == "OPTIONS" and b"access-control-request-method" in headers
+        shown = headers.get(b"authorization") or b"Bearer " + headers.get(b"x-api-key", b"")
+        if not (is_preflight or self._public.admits(shown)):
+            raise ApiError(HTTPStatus.UNAUTHORIZED, "The API key is missing or wrong.")
+
     async def _infer(self, scope: Message, receive: Receive, send: Send) -> None:
-        body = await _read_body(receive)
-        if body is not None:
-            request = Request(scope["method"], scope["path"], scope["headers"], body)
-            # With the body read, the next message can only be that the client has left.
-            await until_first(self._forward(request, send), _next_message(receive))
+        method, headers = scope["method"], scope["headers"]
+        if int(dict(headers).get(b"content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large()
+        with self._admission.request() as hold:
+            body = await _read_body(receive, hold) if method == "POST" else b""
+            if body is not None:
+                request = Request(method, scope["path"], headers, body)
+                await until_first(self._forward(request, send), _disconnect(receive))
 
     async def _forward(self, request: Request, send: Send) -> None:
-        exchange = await self._router.send(request)
-        with contextlib.closing(exchange):
-            self._metrics.responded("http", request.path, exchange.status)
-            start = {"status": exchange.status, "headers": exchange.headers}
-            await send({"type": "http.response.start", **start})
-            await _send_body(exchange, send)
+        with contextlib.closing(Answer(self._router, request)) as answer:
+            await answer.begin()
+            self._metrics.responded("http", request.path, answer.status)
+            headers = answer.headers + _ERROR_HEADERS.get(answer.status, [])
+            await send({"type": "http.response.start", "status": answer.status, "headers": headers})
+            await _send_body(answer, send)
 
     async def _status_page(self, scope: Message) -> Page:
         return Page(_STATUS_PAGE, content_type="text/html; charset=utf-8")
@@ -84,7 +117,7 @@ class HttpApi:
         return Page(b'{"status":"alive"}')
 
     async def _ready(self, scope: Message) -> Page:
-        if not self._router.fleet.decoders():
+        if all(view.answers is False for view in self._router.fleet.decoders()):
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, "No decode worker is ready.")
         return Page(b'{"status":"ready"}')
 
@@ -101,44 +134,45 @@ class HttpApi:
         return Page(body, status)
 
 
-async def _next_message(receive: Receive) -> None:
-    await receive()
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
-async def _read_body(receive: Receive) -> bytes | None:
+async def _read_body(receive: Receive, hold: Callable[[int], None]) -> bytes | None:
     """None if the client left first."""
-    parts, size_bytes = [], 0
-    while (message := await receive())["type"] == "http.request":
-        parts.append(message.get("body", b""))
-        size_bytes += len(parts[-1])
-        if size_bytes > MAX_BODY_BYTES:
-            raise too_large()
+    body = bytearray()
+    while True:
+        try:
+            async with asyncio.timeout(_BODY_STALL_S):
+                message = await receive()
+        except TimeoutError:
+            cause = f"No more of the request's body came for {_BODY_STALL_S:g} s."
+            raise ApiError(HTTPStatus.REQUEST_TIMEOUT, cause) from None
+        if message["type"] != "http.request":
+            return None
+        hold(len(message["body"]))
+        body += message["body"]
         if not message.get("more_body"):
-            return b"".join(parts)
-    return None
+            return bytes(body)
 
 
-async def _send_body(exchange: Exchange, send: Send) -> None:
-    body, more = b"", True
+async def _send_body(answer: Answer, send: Send) -> None:
     try:
-        while more:
-            body = await exchange.read()
-            more = not exchange.finished
-            await send({"type": "http.response.body", "body": body, "more_body": more})
-    except WorkerLost as lost:
-        # Any other response is left unfinished, which its client sees for itself.
-        if dict(exchange.headers).get(b"content-type", b"").startswith(b"text/event-stream"):
-            gap = b"" if body.endswith(b"\n\n") or not body else b"\n\n"
-            event = b"%sdata: %s\n\ndata: [DONE]\n\n" % (gap, lost_worker_error(lost).body())
-            await send({"type": "http.response.body", "body": event})
+        while not answer.finished:
+            body = await answer.read()
+            await send(
+                {"type": "http.response.body", "body": body, "more_body": not answer.finished}
+            )
+    except ApiError as error:
+        await send({"type": "http.response.body", "body": routes.last_events(error.body())})
 
 
 async def _send_page(send: Send, page: Page) -> None:
     headers = [
         (b"content-type", page.content_type.encode()),
         (b"content-length", b"%d" % len(page.body)),
+        *_ERROR_HEADERS.get(page.status, []),
     ]
-    if page.status == HTTPStatus.SERVICE_UNAVAILABLE:
-        headers.append((b"retry-after", b"1"))
     await send({"type": "http.response.start", "status": page.status, "headers": headers})
     await send({"type": "http.response.body", "body": page.body})

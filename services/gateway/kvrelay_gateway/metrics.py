@@ -20,6 +20,7 @@ _WORKER_FIELDS = (
 _REASON_FIELDS = (
     ("fallbacks", "Handoffs that were wanted and failed."),
     ("local_prefills", "Handoffs that were skipped by choice."),
+    ("migrations", "Streams taken over from a lost decode worker."),
 )
 
 

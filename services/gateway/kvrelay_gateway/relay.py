@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 
 from kvrelay import rpc
+from kvrelay.network import Network
 from kvrelay.outbox import Outbox
 from kvrelay.routes import Headers
 from kvrelay.tasks import until_first
@@ -16,9 +17,18 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 
 # The most that the gateway buffers for one response.
 WINDOW_BYTES = 64 << 10
+_SILENCE_CHECKS = 10
 
 
 class WorkerLost(Exception):
+    pass
+
+
+class Unreached(WorkerLost):
+    """The worker never had the request."""
+
+
+class Overloaded(Unreached):
     pass
 
 
@@ -29,6 +39,8 @@ class Exchange:
         self.status = 0
         self.headers: Headers = []
         self.on_close: Callable[[], None] = lambda: None
+        # What it adds to its stream's journal. None once some of the body came without one.
+        self.journal: bytearray | None = bytearray()
         self._id = exchange_id
         self._link = link
         self._on_prefilled = on_prefilled
@@ -80,10 +92,16 @@ class Exchange:
             self.headers = [(header.name, header.value) for header in event.headers]
         if body := event.body:
             self._parts.append(body)
+            if self.journal is not None and (journal := event.journal):
+                self.journal += journal
+            elif not body.startswith(b":"):  # A comment only keeps the connection open.
+                self.journal = None
         if event.end:
             self._ended = True
         if event.broken:
             self.fail(WorkerLost("it gave up on the response"))
+        if event.overloaded:
+            self.fail(Overloaded("it is full"))
         self._arrived.set()
 
     def fail(self, error: WorkerLost) -> None:
@@ -100,9 +118,12 @@ class Exchange:
 class Link:
     """One Relay call. Once it has ended, the gateway makes a new link."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, network: Network, on_answer: Callable[[], None]) -> None:
         self.ended = False
         self._endpoint = endpoint
+        self._network = network
+        self._on_answer = on_answer
+        self._messages = 0
         self._ids = itertools.count(1)
         self._exchanges: dict[int, Exchange] = {}
         self._outbox: Outbox[pb.Command] = Outbox(pb.Command.ByteSize)
@@ -133,9 +154,16 @@ class Link:
     async def run(self) -> None:
         cause = "its connection ended"
         try:
-            async with rpc.channel(self._endpoint) as channel:
+            async with rpc.channel(self._endpoint, self._network) as channel:
                 call = WorkerServiceStub(channel).Relay()
-                await until_first(self._write(call), self._read(call), self._retired.wait())
+                await until_first(
+                    self._write(call),
+                    self._read(call),
+                    self._expect_messages(),
+                    self._retired.wait(),
+                )
+        except TimeoutError:
+            cause = f"it was silent for {self._network.peer_timeout_s:g} s"
         except grpc.aio.AioRpcError as error:
             cause = f"its connection ended with {error.code().name}"
         except asyncio.InvalidStateError:
@@ -143,7 +171,16 @@ class Link:
         finally:
             self.ended = True
             for exchange in self._exchanges.values():
-                exchange.fail(WorkerLost(cause))
+                exchange.fail((WorkerLost if self._messages else Unreached)(cause))
+
+    async def _expect_messages(self) -> None:
+        """Counts checks and not seconds, so that a pause of this process blames no worker."""
+        silent_checks = 0
+        while silent_checks < _SILENCE_CHECKS:
+            before = self._messages
+            await asyncio.sleep(self._network.peer_timeout_s / (_SILENCE_CHECKS + 1))
+            silent_checks = silent_checks + 1 if self._messages == before else 0
+        raise TimeoutError
 
     async def _write(self, call: Any) -> None:
         while True:
@@ -151,6 +188,9 @@ class Link:
 
     async def _read(self, call: Any) -> None:
         async for response in call:
+            if not self._messages:
+                self._on_answer()
+            self._messages += 1
             for event in response.events:
                 if exchange := self._exchanges.get(event.exchange_id):
                     exchange.deliver(event)

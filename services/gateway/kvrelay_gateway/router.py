@@ -1,9 +1,7 @@
-"""Sends a request to the fleet. The HTTP and the gRPC API both come through here."""
+"""Opens exchanges with the fleet's decode workers, and keeps the links that carry them."""
 
 import asyncio
 import contextlib
-import json
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -12,14 +10,13 @@ from typing import Any
 import msgspec
 
 from kvrelay import routes
+from kvrelay.network import Network
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.registry_pb2 import WatchWorkersResponse
-from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.relay import WINDOW_BYTES, Exchange, Link, WorkerLost
 from kvrelay_gateway.routing import Choice, Fleet, WorkerView
 
-log = logging.getLogger(__name__)
+_TEND_INTERVAL_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,83 +27,27 @@ class Request:
     body: bytes = b""
 
 
-class _Named(msgspec.Struct):
-    model: str | None = None
-
-
-_read_name = msgspec.json.Decoder(_Named).decode
-
-
-def model_of(body: bytes) -> str | None:
-    """Skips over the rest of the body, which only the worker parses."""
-    try:
-        return _read_name(body).model or ""
-    except (ValueError, RecursionError):
-        return _model_of_loose_json(body)
-
-
-def _model_of_loose_json(body: bytes) -> str | None:
-    """vLLM also takes what Python's parser does, such as NaN, lone surrogates and UTF-16."""
-    try:
-        model = json.loads(body).get("model") or ""
-    except (ValueError, RecursionError, AttributeError):
-        return None
-    return model if isinstance(model, str) else None
-
-
-def lost_worker_error(lost: WorkerLost) -> ApiError:
-    return ApiError(HTTPStatus.BAD_GATEWAY, f"The decode worker was lost mid-answer: {lost}.")
-
-
 class Router:
-    def __init__(self) -> None:
+    def __init__(self, network: Network) -> None:
         self.fleet = Fleet()
+        self.network = network
+        self.closed = False
         self._links: dict[WorkerView, Link] = {}
         self._tasks = Tasks()
 
-    def apply(self, change: WatchWorkersResponse) -> None:
-        for gone in self.fleet.apply(change):
-            if link := self._links.pop(gone, None):
-                link.retire()
-
-    async def send(self, request: Request) -> Exchange:
-        """Returns once a response has begun. Raises ApiError."""
-        model = model_of(request.body)
-        tried: list[WorkerView] = []
+    async def tend_links(self) -> None:
+        """Retires the links to workers that are gone, and tries those that broke again."""
         while True:
-            choice = self.fleet.choose(model, tried)
-            try:
-                return await self._try(choice, request)
-            except WorkerLost as lost:
-                log.warning("%s did not answer: %s", choice.decode.worker.id, lost)
-                tried.append(choice.decode)
+            await asyncio.sleep(_TEND_INTERVAL_S)
+            self.fleet.forget_unlisted()
+            for view in list(self._links):
+                if view not in self.fleet:
+                    self._links.pop(view).retire()
+                elif not self.closed:
+                    self._link(view)
 
-    async def models(self, headers: routes.Headers) -> tuple[int, bytes]:
-        """vLLM's own list, from one worker for each set of names, merged."""
-        groups: dict[frozenset[str], list[WorkerView]] = {}
-        for view in self.fleet.decoders():
-            groups.setdefault(view.models, []).append(view)
-        request = Request("GET", routes.MODELS, headers)
-        cards: dict[str, Any] = {}
-        for answer in await asyncio.gather(*(self._ask_any(g, request) for g in groups.values())):
-            if answer and answer[0] != HTTPStatus.OK:
-                return answer
-            for card in msgspec.json.decode(answer[1])["data"] if answer else ():
-                cards.setdefault(card["id"], card)
-        return HTTPStatus.OK, msgspec.json.encode({"object": "list", "data": list(cards.values())})
-
-    async def close(self) -> None:
-        await self._tasks.cancel()
-
-    async def _ask_any(self, views: list[WorkerView], request: Request) -> tuple[int, bytes] | None:
-        for view in views:
-            with contextlib.suppress(WorkerLost):
-                exchange = await self._try(Choice(view, [], None), request)
-                with contextlib.closing(exchange):
-                    return exchange.status, await exchange.read_all()
-        return None
-
-    async def _try(self, choice: Choice, request: Request) -> Exchange:
+    async def open(self, choice: Choice, request: Request, journal: bytes = b"") -> Exchange:
+        """Returns once a response has begun. Raises WorkerLost."""
         start = pb.Start(
             method=request.method,
             path=request.path,
@@ -115,6 +56,7 @@ class Router:
             prefill_peers=[_peer(view) for view in choice.prefills],
             no_peer_reason=choice.no_prefill_reason or "",
             window_bytes=WINDOW_BYTES,
+            journal=journal,
         )
         prefilled, decoded = _add_load(choice.prefills[:1]), _add_load([choice.decode])
 
@@ -131,12 +73,47 @@ class Router:
             raise
         return exchange
 
+    async def models(self, headers: routes.Headers) -> tuple[int, bytes]:
+        """vLLM's own list, from one worker for each set of names, merged."""
+        groups: dict[frozenset[str], list[WorkerView]] = {}
+        for view in self.fleet.decoders():
+            groups.setdefault(view.models, []).append(view)
+        request = Request("GET", routes.MODELS, headers)
+        cards: dict[str, Any] = {}
+        for answer in await asyncio.gather(*(self._ask_any(g, request) for g in groups.values())):
+            if answer and answer[0] != HTTPStatus.OK:
+                return answer
+            for card in msgspec.json.decode(answer[1])["data"] if answer else ():
+                cards.setdefault(card["id"], card)
+        return HTTPStatus.OK, msgspec.json.encode({"object": "list", "data": list(cards.values())})
+
+    async def close(self) -> None:
+        self.closed = True
+        await self._tasks.cancel()
+
+    async def _ask_any(self, views: list[WorkerView], request: Request) -> tuple[int, bytes] | None:
+        for view in sorted(views, key=WorkerView.rank):
+            with contextlib.suppress(WorkerLost):
+                exchange = await self.open(Choice(view, [], None), request)
+                with contextlib.closing(exchange):
+                    return exchange.status, await exchange.read_all()
+        return None
+
     def _link(self, view: WorkerView) -> Link:
         link = self._links.get(view)
         if link is None or link.ended:
-            link = self._links[view] = Link(view.worker.endpoint)
-            self._tasks.spawn(link.run())
+
+            def answered() -> None:
+                view.answers = True
+
+            link = self._links[view] = Link(view.worker.endpoint, self.network, answered)
+            self._tasks.spawn(_run(link, view))
         return link
+
+
+async def _run(link: Link, view: WorkerView) -> None:
+    await link.run()
+    view.answers = False
 
 
 def _peer(view: WorkerView) -> pb.PrefillPeer:

@@ -1,17 +1,20 @@
 """Which workers serve a request. Reads a view of the fleet, and does no I/O."""
 
 import itertools
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from http import HTTPStatus
 
 from kvrelay.pairing import mismatch, shares_adapter
 from kvrelay.reasons import Fallback
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_READY, Member
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_READY, Member, Worker
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
 
 _MAX_PREFILL_PEERS = 3
+# Time for the workers to join again after the registry has lost their records.
+_UNLISTED_GRACE_S = 5.0
 
 
 class WorkerView:
@@ -23,16 +26,21 @@ class WorkerView:
         # Requests from this gateway, which it knows of at once.
         self.in_flight = 0
         self.picked_at = 0
+        # Whether this gateway's link to it works. None before there is one.
+        self.answers: bool | None = None
+        # When the registry dropped it, though it had not said that it was leaving.
+        self.unlisted_at: float | None = None
         self.update(member)
 
     def update(self, member: Member) -> None:
-        self.member = member
+        self.member, self.unlisted_at = member, None
         self.ready = member.status.state == WORKER_STATE_READY and bool(self.worker.endpoint)
         self._from_others = max(0, member.status.running_requests - self.in_flight)
 
-    def rank(self) -> tuple[int, int]:
-        """Least loaded first; among equals, the one that has waited longest."""
-        return self.in_flight + self._from_others, self.picked_at
+    def rank(self) -> tuple[bool, bool, int, int]:
+        """Those in doubt last. Else the least loaded, and then the longest unpicked, first."""
+        load = self.in_flight + self._from_others
+        return self.answers is False, self.unlisted_at is not None, load, self.picked_at
 
 
 @dataclass(frozen=True)
@@ -44,37 +52,57 @@ class Choice:
 
 
 class Fleet:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        # Those that the registry lists.
         self.workers: dict[str, WorkerView] = {}
+        # Those and the unlisted, which are a last resort: the store may only have been wiped.
+        self._known: dict[str, WorkerView] = {}
         # So that a model whose workers have all gone gets a 503, which clients retry, not a 404.
         self._models_seen: set[str] = set()
         self._partners: dict[WorkerView, list[WorkerView]] = {}
         self._picks = itertools.count(1)
 
-    def apply(self, change: WatchWorkersResponse) -> list[WorkerView]:
-        """Returns the incarnations that are gone."""
-        before = set(self.workers.values())
+    def __contains__(self, view: WorkerView) -> bool:
+        return self._known.get(view.worker.id) is view
+
+    def apply(self, change: WatchWorkersResponse) -> None:
         listed = {member.worker.id for member in change.members}
         for worker_id in self.workers.keys() - listed if change.snapshot else change.removed_ids:
-            self.workers.pop(worker_id, None)
+            if view := self.workers.pop(worker_id, None):
+                view.unlisted_at = self._clock()
         for member in change.members:
-            view = self.workers.get(member.worker.id)
+            view = self._known.get(member.worker.id)
             if view and view.worker.incarnation == member.worker.incarnation:
                 view.update(member)
             else:
-                self.workers[member.worker.id] = WorkerView(member)
+                view = self._known[member.worker.id] = WorkerView(member)
                 self._models_seen.update(member.worker.models)
-        after = set(self.workers.values())
-        if after != before:
-            self._partners.clear()
-        return list(before - after)
+                self._partners.clear()
+            self.workers[member.worker.id] = view
+
+    def forget_unlisted(self) -> None:
+        """Keeps one that still answers, and for a while one that may."""
+        for worker_id in self._known.keys() - self.workers.keys():
+            view = self._known[worker_id]
+            is_recent = self._clock() - (view.unlisted_at or 0) < _UNLISTED_GRACE_S
+            if not (view.ready and (is_recent if view.answers is None else view.answers)):
+                del self._known[worker_id]
+                self._partners.clear()
 
     def decoders(self) -> list[WorkerView]:
-        return [w for w in self.workers.values() if w.ready and w.worker.role == ROLE_DECODE]
+        return [w for w in self._known.values() if w.ready and w.worker.role == ROLE_DECODE]
 
-    def choose(self, model: str | None, tried: Collection[WorkerView] = ()) -> Choice:
-        """`model` is "" if the request names none, and None if it is too malformed to tell."""
+    def choose(
+        self, model: str | None, tried: Collection[WorkerView] = (), like: Worker | None = None
+    ) -> Choice:
+        """`model` is "" if the request names none, and None if it is too malformed to tell.
+
+        A stream that has begun needs a worker with the same weights, `like` its first.
+        """
         candidates = [w for w in self._serving(model) if w not in tried]
+        if like:
+            candidates = [w for w in candidates if _computes_alike(w.worker, like, model)]
         if not candidates:
             of_model = f" for `{model}`" if model in self._models_seen else ""
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"No decode worker{of_model} is ready.")
@@ -100,7 +128,7 @@ class Fleet:
         return decoders
 
     def _prefillers(self) -> list[WorkerView]:
-        return [w for w in self.workers.values() if w.worker.role == ROLE_PREFILL]
+        return [w for w in self._known.values() if w.worker.role == ROLE_PREFILL]
 
     def _partners_of(self, decode: WorkerView) -> list[WorkerView]:
         if decode not in self._partners:
@@ -112,3 +140,7 @@ class Fleet:
         if any(w.ready and w.models & decode.models for w in self._prefillers()):
             return Fallback.NO_COMPATIBLE_PREFILL_WORKER
         return Fallback.NO_PREFILL_WORKER
+
+
+def _computes_alike(worker: Worker, other: Worker, model: str | None) -> bool:
+    return worker.identity == other.identity and shares_adapter(worker, other, model)

@@ -2,30 +2,38 @@
 
 import asyncio
 import contextlib
-import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-import uvicorn
-
 from kvrelay import rpc
-from kvrelay.addresses import Address, listen
+from kvrelay.addresses import LOOPBACK, Address, listen
+from kvrelay.network import Network
+from kvrelay.replicas import open_replicas
+from kvrelay.tasks import Tasks, until_first
 from kvrelay.v1 import gateway_pb2
 from kvrelay.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
+from kvrelay_gateway.admission import DEFAULT_MAX_REQUESTS, Admission
 from kvrelay_gateway.grpc_api import GrpcApi
 from kvrelay_gateway.http_api import HttpApi
+from kvrelay_gateway.http_server import HttpServer
 from kvrelay_gateway.metrics import Metrics
 from kvrelay_gateway.registry import RegistryReader
 from kvrelay_gateway.router import Router
 
-# Longer than clients and load balancers keep an idle connection, so that they close it first.
-_KEEP_ALIVE_S = 650
+# After the drain, for each request that is left to be told why it ends.
+_FAREWELL_S = 2
 
 
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # The command handles signals, for both servers.
+@dataclass(frozen=True)
+class GatewaySettings:
+    registry: Sequence[Address]
+    host: str = LOOPBACK
+    port: int = 0
+    grpc_port: int = 0
+    drain_s: int = 0
+    max_requests: int = DEFAULT_MAX_REQUESTS
+    cluster: Network = rpc.OPEN
+    public: Network = rpc.OPEN
 
 
 @dataclass(frozen=True)
@@ -33,51 +41,44 @@ class Gateway:
     http_address: Address
     grpc_address: Address
     router: Router
-    reader: RegistryReader
+    _following: asyncio.Task[object]
 
     async def run(self) -> None:
-        await self.reader.watch(self.router.apply)
+        """Ends only on a fault. The fleet is followed until the last request has drained."""
+        await asyncio.shield(self._following)
 
 
 @contextlib.asynccontextmanager
-async def open_gateway(
-    registry: Address, host: str, port: int, grpc_port: int, drain_s: int
-) -> AsyncIterator[Gateway]:
-    """Starts listening. The caller awaits `run`. At the end, requests get `drain_s` to finish."""
+async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
+    """Starts listening. At the end, requests get `drain_s` to finish."""
+    host, stop_s = settings.host, settings.drain_s + _FAREWELL_S
     async with contextlib.AsyncExitStack() as stack:
-        listener = stack.enter_context(listen(Address(host, port)))
-        channel = await stack.enter_async_context(rpc.channel(str(registry)))
-        router, reader = Router(), RegistryReader(channel, str(registry))
-        metrics = Metrics(router.fleet)
-        stack.push_async_callback(router.close)
-
-        service = GrpcApi(router, metrics)
-        grpc_server = rpc.Server(
-            gateway_pb2.DESCRIPTOR, add_GatewayServiceServicer_to_server, service
+        listener = stack.enter_context(listen(Address(host, settings.port)))
+        replicas = await stack.enter_async_context(
+            open_replicas(settings.registry, settings.cluster)
         )
-        grpc_address = await grpc_server.start(Address(host, grpc_port))
-        http_server = _http_server(HttpApi(router, reader, metrics), drain_s)
-        http_address = Address(host, listener.getsockname()[1])
+        router, reader, tasks = Router(settings.cluster), RegistryReader(replicas), Tasks()
+        metrics, admission = Metrics(router.fleet), Admission(settings.max_requests)
+        stack.push_async_callback(router.close)
+        stack.push_async_callback(tasks.cancel)
+
+        grpc_server = rpc.Server(
+            gateway_pb2.DESCRIPTOR,
+            add_GatewayServiceServicer_to_server,
+            GrpcApi(router, metrics, admission),
+            settings.public,
+            "API key",
+        )
+        grpc_address = await grpc_server.start(Address(host, settings.grpc_port))
+        app = HttpApi(router, reader, metrics, admission, settings.public)
+        http_server = HttpServer(app, settings.public, stop_s)
+        following = tasks.spawn(until_first(reader.watch(router.fleet.apply), router.tend_links()))
         serving = asyncio.create_task(http_server.serve([listener]))
         try:
-            yield Gateway(http_address, grpc_address, router, reader)
+            yield Gateway(Address(host, listener.getsockname()[1]), grpc_address, router, following)
         finally:
             http_server.should_exit = True
-            await asyncio.gather(serving, grpc_server.stop(drain_s))
-
-
-def _http_server(app: HttpApi, drain_s: int) -> _HttpServer:
-    config = uvicorn.Config(
-        app,
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        proxy_headers=False,
-        server_header=False,
-        access_log=False,
-        log_config=None,
-        log_level=logging.WARNING,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=drain_s,
-    )
-    return _HttpServer(config)
+            stopped = asyncio.gather(serving, grpc_server.stop(stop_s))
+            await asyncio.wait([stopped], timeout=settings.drain_s)
+            await router.close()
+            await stopped

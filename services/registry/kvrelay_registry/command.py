@@ -1,9 +1,11 @@
 import logging
+from typing import Any
 
 import click
 
 from kvrelay.addresses import Address
 from kvrelay.cli import options
+from kvrelay.network import cluster_network
 from kvrelay.tasks import run_service, stop_signal, until_first
 from kvrelay_registry.server import DEFAULT_LEASE_S, open_registry
 
@@ -21,11 +23,17 @@ log = logging.getLogger(__name__)
     default=DEFAULT_LEASE_S,
     help="How long a silent worker stays in the fleet.",
 )
-def registry(listen: Address, redis_url: str | None, lease_seconds: float) -> None:
+@options.cluster
+@options.insecure
+def registry(
+    listen: Address, redis_url: str | None, lease_seconds: float, insecure: bool, **cluster: Any
+) -> None:
     """Run a registry of workers and handoffs."""
+    network = cluster_network(**cluster)
+    network.check_host(listen.host, insecure)
 
     async def serve() -> None:
-        async with open_registry(listen, redis_url, lease_seconds) as running:
+        async with open_registry(listen, redis_url, lease_seconds, network) as running:
             store = "Redis" if redis_url else "the embedded store"
             log.info("serving at %s, on %s", running.address, store)
             await until_first(running.run(), stop_signal())

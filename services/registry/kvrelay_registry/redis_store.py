@@ -4,22 +4,20 @@ A table is a hash of values and a sorted set of deadlines, by Redis's own clock.
 the schema version and one hash tag, so that a script touches a single Redis Cluster slot.
 """
 
+import asyncio
 import contextlib
+import hashlib
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
-from urllib.parse import urlsplit
 
-import redis
-from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.client import PubSub
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
+from redis.exceptions import NoScriptError
 
 from kvrelay.errors import SetupError, first_line
+from kvrelay_registry import redis_client
+from kvrelay_registry.redis_client import TIMEOUT_S, Topology
 from kvrelay_registry.store import StoreUnavailable, Table
 
-_TIMEOUT_S = 2.0
-_MAX_CONNECTIONS = 64
 _MAX_FEED_BATCH = 1000
 
 # Every script starts by dropping what has expired, so no reader sees it and no reaper is needed.
@@ -55,6 +53,7 @@ if new ~= expected then redis.call('PUBLISH', ARGV[5], key) end
 return 1
 """
 )
+_DIGESTS = {script: hashlib.sha1(script.encode()).hexdigest() for script in (_GET, _ITEMS, _SWAP)}
 
 
 def _name(table: Table, part: str) -> str:
@@ -69,7 +68,7 @@ def _keys(table: Table) -> list[str]:
 def _store_errors() -> Iterator[None]:
     try:
         yield
-    except (redis.RedisError, OSError) as error:
+    except redis_client.ERRORS as error:
         raise StoreUnavailable(first_line(error)) from error
 
 
@@ -90,62 +89,58 @@ class _RedisFeed:
 
 
 class RedisStore:
-    def __init__(self, client: Redis) -> None:
-        self._client = client
-        self._get = client.register_script(_GET)
-        self._items = client.register_script(_ITEMS)
-        self._swap = client.register_script(_SWAP)
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        # Beyond its size, the pool of a cluster or of Sentinel fails a call that could have waited.
+        self._turns = asyncio.Semaphore(redis_client.MAX_CONNECTIONS - 1)
 
     @classmethod
     async def connect(cls, url: str) -> "RedisStore":
         """Raises SetupError, without the URL's password, if Redis does not answer."""
+        store = cls(redis_client.open_redis(url))
         try:
-            pool = BlockingConnectionPool.from_url(
-                url,
-                max_connections=_MAX_CONNECTIONS,
-                timeout=_TIMEOUT_S,
-                socket_timeout=_TIMEOUT_S,
-                socket_connect_timeout=_TIMEOUT_S,
-                # One more try, for a kept connection that Redis has since closed.
-                retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
-            )
-        except ValueError:
-            raise SetupError("--redis-url must look like redis://HOST:PORT/DB") from None
-        store = cls(Redis.from_pool(pool))
-        try:
-            await store.items(Table.WORKERS)
-        except StoreUnavailable as error:
+            for table in Table:
+                await store.items(table)
+        except (StoreUnavailable, TypeError) as error:  # redis-py checks a URL's options late.
             await store.close()
-            parts = urlsplit(url)
-            where = parts.netloc.rpartition("@")[2] or parts.path
-            raise SetupError(f"cannot use Redis at {where}: {error}") from None
+            is_cluster = type(error.__cause__).__name__ == "MovedError"
+            cause = "it is a cluster, so write redis+cluster://" if is_cluster else error
+            raise SetupError(f"cannot use Redis at {redis_client.place_of(url)}: {cause}") from None
         return store
 
     async def get(self, table: Table, key: str) -> bytes | None:
-        with _store_errors():
-            value: bytes | None = await self._get(_keys(table), [key])
+        value: bytes | None = await self._run(_GET, table, key)
         return value
 
     async def swap(
         self, table: Table, key: str, expected: bytes | None, new: bytes | None, ttl_s: float
     ) -> bool:
-        ttl_ms = max(1, round(ttl_s * 1000))
-        arguments: list[Any] = [key, expected or b"", new or b"", ttl_ms, _name(table, "changes")]
-        with _store_errors():
-            return bool(await self._swap(_keys(table), arguments))
+        ttl_ms, changes = max(1, round(ttl_s * 1000)), _name(table, "changes")
+        return bool(
+            await self._run(_SWAP, table, key, expected or b"", new or b"", ttl_ms, changes)
+        )
 
     async def items(self, table: Table) -> dict[str, bytes]:
-        with _store_errors():
-            flat = await self._items(_keys(table))
+        flat = await self._run(_ITEMS, table)
         return {key.decode(): value for key, value in zip(flat[::2], flat[1::2], strict=True)}
 
     @contextlib.asynccontextmanager
     async def feed(self, table: Table) -> AsyncIterator[_RedisFeed]:
-        async with self._client.pubsub() as pubsub:
+        async with self._topology.subscriber() as server, server.pubsub() as pubsub:
             with _store_errors():
                 await pubsub.subscribe(_name(table, "changes"))
-                await pubsub.get_message(timeout=_TIMEOUT_S)  # Redis's confirmation.
+                await pubsub.get_message(timeout=TIMEOUT_S)  # Redis's confirmation.
             yield _RedisFeed(pubsub)
 
     async def close(self) -> None:
-        await self._client.aclose()
+        await self._topology.close()
+
+    async def _run(self, script: str, table: Table, *arguments: object) -> Any:
+        client, rest = self._topology.client, (2, *_keys(table), *arguments)
+        async with self._turns:
+            with _store_errors():
+                try:
+                    return await client.evalsha(_DIGESTS[script], *rest)
+                except NoScriptError:
+                    # Loading it instead would need every master of a cluster to be up.
+                    return await client.eval(script, *rest)

@@ -6,6 +6,7 @@ None is an absent record. A call that the record does not allow raises a Refusal
 import hmac
 from typing import Any
 
+from kvrelay.limits import MAX_BLOCKS
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from kvrelay.v1.fleet_pb2 import Member
 from kvrelay.v1.registry_pb2 import HandoffIndex, HandoffRecord
@@ -71,6 +72,8 @@ def publish(
 ) -> HandoffRecord:
     handoff = request.handoff
     _require(id=handoff.id, owner=handoff.owner.id, digest=handoff.digest, secret=handoff.secret)
+    if sum(len(table.block_ids) or 1 for table in handoff.block_tables) > MAX_BLOCKS:
+        raise Invalid(f"block_tables hold more than {MAX_BLOCKS} blocks")
     if record is None:
         return HandoffRecord(
             handoff=handoff,

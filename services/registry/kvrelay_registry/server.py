@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 from kvrelay import rpc
 from kvrelay.addresses import Address
+from kvrelay.network import Network
 from kvrelay.tasks import until_first
 from kvrelay.v1 import registry_pb2
 from kvrelay.v1.registry_pb2_grpc import add_RegistryServiceServicer_to_server
@@ -35,13 +36,18 @@ class Registry:
 
 @contextlib.asynccontextmanager
 async def open_registry(
-    listen: Address, redis_url: str | None = None, lease_s: float = DEFAULT_LEASE_S
+    listen: Address,
+    redis_url: str | None = None,
+    lease_s: float = DEFAULT_LEASE_S,
+    network: Network = rpc.OPEN,
 ) -> AsyncIterator[Registry]:
     """Starts listening. The caller awaits `run`."""
     store: Store = await RedisStore.connect(redis_url) if redis_url else MemoryStore()
     watch = WorkerWatch(store)
     service = RegistryService(store, watch, lease_s)
-    server = rpc.Server(registry_pb2.DESCRIPTOR, add_RegistryServiceServicer_to_server, service)
+    server = rpc.Server(
+        registry_pb2.DESCRIPTOR, add_RegistryServiceServicer_to_server, service, network
+    )
     try:
         await watch.reread()
         yield Registry(await server.start(listen), server, watch)

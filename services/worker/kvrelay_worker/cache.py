@@ -2,10 +2,10 @@
 
 import hashlib
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ Blocks = tuple[tuple[int, ...], ...]
 Spans = NDArray[np.int64]
 # A run of a rank's own heads. None: whole pages.
 Heads = range | None
+# From the sizes of a page and of an item, to the items' offsets. All are in bytes.
+SampleOffsets = Callable[[int, int], NDArray[np.int64]]
 
 
 @dataclass(frozen=True)
@@ -105,17 +107,26 @@ def _pieces(
     return offsets, size_bytes
 
 
+class Sink(Protocol):
+    """A socket, or anything else that takes bytes."""
+
+    def sendall(self, data: Any, flags: int = 0, /) -> None: ...
+
+
 class Device(Protocol):
     """A cache's memory that the host cannot address, and so reaches through staging buffers."""
 
     def fence(self) -> Callable[[], None]:
         """See `Transport.fence`."""
 
-    def send(self, connection: socket.socket, blocks: Blocks, heads: Heads) -> None:
+    def send(self, connection: Sink, blocks: Blocks, heads: Heads) -> None:
         """Sends what `Cache.spans` describes. Raises OSError."""
 
     def receive(self, connection: socket.socket, blocks: Blocks, heads: Heads) -> None:
         """The reverse. However it ends, nothing is written after it."""
+
+    def sample(self, blocks: Blocks, heads: Heads, offsets: SampleOffsets) -> bytes:
+        """Of what `send` would send, only the items at these offsets in each page."""
 
 
 @dataclass(frozen=True)
@@ -164,17 +175,26 @@ class Cache:
 
         With `part_tokens`, the ids count parts of blocks that hold so many tokens each.
         """
-        self.check(blocks, part_tokens)
-        parts = self.parts_per_block(part_tokens)
-        places = [np.divmod(np.asarray(group, np.int64), parts) for group in blocks]
         starts, sizes = [], []
-        for tensor, _, part_stride_bytes in self._cuts(part_tokens):
+        for tensor, pages in self.pages(blocks, part_tokens):
             offsets, size_bytes = tensor.pieces(heads)
-            block, part = places[tensor.group]
-            pages = tensor.address + block * tensor.block_stride_bytes + part * part_stride_bytes
             starts.append(np.add.outer(pages, offsets).ravel())
             sizes.append(size_bytes)
         return _merge(np.concatenate(starts), np.repeat(sizes, [len(s) for s in starts]))
+
+    def pages(
+        self, blocks: Blocks, part_tokens: int
+    ) -> Iterator[tuple[CacheTensor, NDArray[np.int64]]]:
+        """Each tensor, with the addresses of its pages in these blocks."""
+        self.check(blocks, part_tokens)
+        parts = self.parts_per_block(part_tokens)
+        places = [np.divmod(np.asarray(group, np.int64), parts) for group in blocks]
+        for tensor, _, part_stride_bytes in self._cuts(part_tokens):
+            block, part = places[tensor.group]
+            yield (
+                tensor,
+                tensor.address + block * tensor.block_stride_bytes + part * part_stride_bytes,
+            )
 
     def _cuts(self, part_tokens: int) -> list[tuple[CacheTensor, int, int]]:
         if not part_tokens:

@@ -5,15 +5,27 @@ from urllib.parse import urlsplit
 
 import click
 
-from kvrelay.addresses import Address, host_to_advertise, is_loopback, reserve_ports
+from kvrelay.addresses import (
+    Address,
+    host_to_advertise,
+    is_another_machine,
+    is_loopback,
+    reserve_ports,
+)
 from kvrelay.cli import options
 from kvrelay.cli.engine import require_engine
 from kvrelay.errors import SetupError
+from kvrelay.network import TOKEN_VARIABLE, read_tokens
 from kvrelay.tasks import run_service
 from kvrelay_worker import transports
 from kvrelay_worker.connector.configure import convert_setting, new_worker_id
-from kvrelay_worker.connector.settings import DEFAULT_PIN_LEASE_S, ConnectorSettings
+from kvrelay_worker.connector.settings import (
+    DEFAULT_MAX_PINNED_FRACTION,
+    DEFAULT_PIN_LEASE_S,
+    ConnectorSettings,
+)
 from kvrelay_worker.front.lifecycle import WorkerSettings
+from kvrelay_worker.front.tally import DEFAULT_MAX_REQUESTS
 from kvrelay_worker.transports.base import DEFAULT_PULL_TIMEOUT_S
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
@@ -62,6 +74,17 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
     default=DEFAULT_PULL_TIMEOUT_S,
     help="How long a pull may stall (tcp) or take (nixl, datadist).",
 )
+@options.verify
+@options.on_handoff_failure
+@options.max_requests(DEFAULT_MAX_REQUESTS)
+@options.option(
+    "--max-pinned-fraction",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=DEFAULT_MAX_PINNED_FRACTION,
+    help="Prefill: how much of its KV cache may be pinned at once.",
+)
+@options.cluster
+@options.insecure
 @options.option("--device-ids", metavar="ID,...", help="Ascend: each rank's physical device id.")
 @options.option("--device-ips", metavar="IP,...", help="Ascend: each rank's device address.")
 @options.option("--rank-table", metavar="FILE", help="Ascend: read the devices from this file.")
@@ -70,21 +93,33 @@ def worker(
     model: str | None,
     attach: str | None,
     role: str,
-    registry: Address,
+    registry: list[Address],
     grpc_port: int,
     min_remote_tokens: int,
     prefill_timeout_seconds: float,
     drain_seconds: float,
+    max_requests: int,
+    on_handoff_failure: str,
+    cluster_token: str | None,
     vllm_flags: list[str],
     **connector_flags: Any,
 ) -> None:
     """Run one vLLM engine as a prefill or decode worker, or attach one that is running."""
+    if read_tokens("--cluster-token", cluster_token):
+        os.environ[TOKEN_VARIABLE] = str(cluster_token)  # vLLM logs the engine's settings.
     # All that can fail fast does so before vLLM is imported, which takes seconds.
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as control_dir:
         connector = _connector_settings(role, registry, control_dir, connector_flags)
         reserve_ports(connector.host, grpc_port, connector.owner_port, connector.data_port)
         settings = WorkerSettings(
-            role, grpc_port, min_remote_tokens, prefill_timeout_seconds, drain_seconds, connector
+            role,
+            grpc_port,
+            min_remote_tokens,
+            prefill_timeout_seconds,
+            drain_seconds,
+            max_requests,
+            on_handoff_failure == "recompute",
+            connector,
         )
         if attach and not (model or vllm_flags):
             _run_attached(settings, attach)
@@ -95,15 +130,23 @@ def worker(
 
 
 def _connector_settings(
-    role: str, registry: Address, control_dir: str, flags: dict[str, Any]
+    role: str, registry: list[Address], control_dir: str, flags: dict[str, Any]
 ) -> ConnectorSettings:
     given = {name: value for name, value in flags.items() if value is not None}
     values = {n: convert_setting(n, f"--{n.replace('_', '-')}", v) for n, v in given.items()}
     transports.check_name(values["transport"])
     values.setdefault("worker_id", new_worker_id(role))
     if "advertise_host" not in values:
-        values["advertise_host"] = host_to_advertise(values["host"], registry)
-    return ConnectorSettings(registry=str(registry), control_dir=control_dir, **values)
+        values["advertise_host"] = host_to_advertise(values["host"], registry[0])
+        if is_loopback(values["host"]) and is_another_machine(registry[0]):
+            raise SetupError(
+                f"the registry at {registry[0]} is on another machine, which cannot reach"
+                f" {values['host']}; set --host, or --advertise-host if this is meant"
+            )
+    replicas = ",".join(map(str, registry))
+    settings = ConnectorSettings(registry=replicas, control_dir=control_dir, **values)
+    settings.check()
+    return settings
 
 
 def _run_attached(settings: WorkerSettings, url: str) -> None:

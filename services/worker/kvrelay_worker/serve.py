@@ -32,6 +32,7 @@ from kvrelay_worker.front.lifecycle import (
 from kvrelay_worker.front.policy import PrefixGuess
 from kvrelay_worker.front.prefill import PrefillService
 from kvrelay_worker.front.tally import Tally
+from kvrelay_worker.front.vitals import Vitals
 from kvrelay_worker.identity import adapter_digest
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -55,7 +56,10 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
             settings.connector.for_engine(index, parallel.world_size)
             for index in range(parallel.data_parallel_size)
         ]
-        lines = [(Control(connector.control_socket), Tally()) for connector in connectors]
+        lines = [
+            (Control(connector.control_socket), Tally(settings.max_requests))
+            for connector in connectors
+        ]
         make_services = _prefill_services if settings.role == "prefill" else _decode_services
         services = await make_services(settings, args, engine, lines, stack)
         adapters = {name: adapter_digest(path) for name, path in launch.adapters(args).items()}
@@ -63,7 +67,10 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
         fronts, presences = [], []
         for connector, service, (control, tally) in zip(connectors, services, lines, strict=True):
             own = replace(settings, connector=connector)
-            fronts.append(await enter(open_front(own, service, tally, control.pinned_blocks)))
+            vitals = _vitals(engine, control)
+            fronts.append(
+                await enter(open_front(own, service, tally, vitals, control.pinned_blocks))
+            )
             presences.append(_stay_in_fleet(control, described, fronts[-1]))
         await until_first(
             *presences, _watch_engine(engine), drain_on_signal(fronts, settings.drain_s)
@@ -75,8 +82,10 @@ async def _prefill_services(
 ) -> Sequence[WorkerServiceServicer]:
     prefill = generate.PrefillEngine(engine)
     await prefill.load_adapters(launch.adapters(args))
+    timeout_s = settings.connector.peer_timeout_seconds
     return [
-        PrefillService(functools.partial(prefill.compute, i), *line) for i, line in enumerate(lines)
+        PrefillService(functools.partial(prefill.compute, i), *line, timeout_s)
+        for i, line in enumerate(lines)
     ]
 
 
@@ -88,13 +97,24 @@ async def _decode_services(
     capacity = cache.num_gpu_blocks // len(lines) if cache.enable_prefix_caching else 0
     dispatchers = [
         Dispatcher(
-            prefiller, *line, PrefixGuess(cache.block_size, capacity), settings.min_remote_tokens
+            prefiller,
+            *line,
+            PrefixGuess(cache.block_size, capacity),
+            settings.min_remote_tokens,
+            settings.recomputes,
         )
         for line in lines
     ]
     wrapped = generate.DecodeEngine(engine, dispatchers)
     app = await stack.enter_async_context(launch.openai_app(args, wrapped))
-    return [DecodeService(app, tally, index) for index, (_, tally) in enumerate(lines)]
+    return [
+        DecodeService(app, tally, _vitals(engine, control), index)
+        for index, (control, tally) in enumerate(lines)
+    ]
+
+
+def _vitals(engine: Any, control: Control) -> Vitals:
+    return Vitals(lambda: bool(engine.errored), control.silent_s)
 
 
 async def _stay_in_fleet(control: Control, described: Worker, front: Front) -> None:

@@ -7,6 +7,7 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 
 from kvrelay import routes
 from kvrelay.reasons import Fallback, LocalPrefill
@@ -15,7 +16,7 @@ from kvrelay.v1.worker_pb2 import Header, PrefillPeer, Start
 from kvrelay_worker.attached import bodies
 from kvrelay_worker.attached.merge import Merger, event_json
 from kvrelay_worker.attached.server import Answer, VllmServer
-from kvrelay_worker.front.dispatch import ROUTE
+from kvrelay_worker.front.dispatch import ROUTE, HandoffFailed
 from kvrelay_worker.front.exchange import AsgiMessage
 from kvrelay_worker.front.prefiller import Prefiller, PrefillError
 from kvrelay_worker.front.tally import Tally
@@ -40,8 +41,14 @@ class _Request:
 
 class AttachedDecodeApp:
     def __init__(
-        self, server: VllmServer, prefiller: Prefiller, tally: Tally, min_remote_tokens: int
+        self,
+        server: VllmServer,
+        prefiller: Prefiller,
+        tally: Tally,
+        min_remote_tokens: int,
+        recomputes: bool,
     ) -> None:
+        self._recomputes = recomputes
         self._server = server
         self._prefiller = prefiller
         self._tally = tally
@@ -97,19 +104,29 @@ class AttachedDecodeApp:
         route = ROUTE.get()
         if reason is None and not route.peers:
             reason = route.no_peer_reason
+        failure = reason
         for peer in route.peers if reason is None else ():
             try:
                 if answer := await self._hand_off(peer, request, stack):
                     return answer
                 log.warning("the server failed a request whose KV was to come from %s", peer.id)
-                self._tally.count(Fallback.PULL_FAILED)
+                self._tally.count(failure := Fallback.PULL_FAILED)
             except PrefillError as error:
                 if error.reason is Fallback.PREFILL_REFUSED:
                     reason = error.reason
                     break
                 log.warning("%s did not prefill a prompt: %s", peer.id, error)
-                self._tally.count(error.reason)
-        return await self._local(request, [reason], stack)
+                self._tally.count(failure := error.reason)
+        if self._recomputes or isinstance(reason, LocalPrefill):
+            return await self._local(request, [reason], stack)
+        if reason is Fallback.PREFILL_REFUSED:  # It may be the client's error.
+            if (answer := await self._local(request, [reason], stack)).status != 200:
+                return answer
+        elif reason:
+            self._tally.count(reason)
+        status = HTTPStatus.SERVICE_UNAVAILABLE
+        body = routes.error_body(status, str(HandoffFailed(str(reason or failure))))
+        return Answer(status, [(b"content-type", b"application/json")], [body])
 
     async def _hand_off(
         self, peer: PrefillPeer, request: _Request, stack: contextlib.AsyncExitStack
@@ -121,7 +138,7 @@ class AttachedDecodeApp:
         )
         async with self._prefiller.prefill(peer, http=http) as prefilled:
             params = json.loads(prefilled.response.transfer_params_json)
-        ROUTE.get().on_prefilled()
+        ROUTE.get().exchange.prefilled()
         answer, code = await self._ask(request, {bodies.TRANSFER: params}, stack)
         if code == 200:
             self._tally.count_pull(bodies.offered_blocks(params))
@@ -133,7 +150,7 @@ class AttachedDecodeApp:
         reasons: Sequence[Fallback | LocalPrefill | None],
         stack: contextlib.AsyncExitStack,
     ) -> Answer:
-        ROUTE.get().on_prefilled()
+        ROUTE.get().exchange.prefilled()
         answer, code = await self._ask(request, {}, stack)
         for reason in (
             filter(None, reasons) if code == 200 else ()

@@ -2,9 +2,9 @@
 
 import json
 
+from kvrelay.routes import DONE
 from kvrelay_worker.attached.bodies import Json
 
-DONE = b"data: [DONE]\n\n"
 _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
 
 

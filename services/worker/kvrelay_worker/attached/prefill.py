@@ -10,12 +10,15 @@ from kvrelay.errors import first_line
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay_worker.attached import bodies
 from kvrelay_worker.attached.server import VllmServer
-from kvrelay_worker.front.prefill import EngineRefusal, PrefillServicer
+from kvrelay_worker.front.prefill import EngineRefusal, PrefillServicer, admitted, unless_silent
 from kvrelay_worker.front.tally import Tally
 
 
 class AttachedPrefillService(PrefillServicer):
-    def __init__(self, server: VllmServer, routable_host: str, tally: Tally) -> None:
+    def __init__(
+        self, server: VllmServer, routable_host: str, tally: Tally, peer_timeout_s: float
+    ) -> None:
+        self._peer_timeout_s = peer_timeout_s
         self.incarnation = ""
         self._server = server
         self._routable_host = routable_host
@@ -27,8 +30,9 @@ class AttachedPrefillService(PrefillServicer):
         if request.incarnation != self.incarnation:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has restarted")
         try:
-            with self._tally.running():
-                params = await self._compute(request.http)
+            with admitted(self._tally):
+                work = self._compute(request.http)
+                params = await unless_silent(work, self._server.silent_s, self._peer_timeout_s)
         except EngineRefusal as refusal:
             await context.abort(refusal.code, str(refusal))
         except aiohttp.ClientError as error:

@@ -8,11 +8,10 @@ import secrets
 import socket
 from urllib.parse import urlsplit
 
-from kvrelay import rpc
-from kvrelay.addresses import is_loopback
+from kvrelay.addresses import is_loopback, parse_addresses
+from kvrelay.replicas import open_replicas
 from kvrelay.tasks import until_first
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Layout, Member, ModelIdentity, Worker
-from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay_worker.attached.decode import AttachedDecodeApp
 from kvrelay_worker.attached.prefill import AttachedPrefillService
 from kvrelay_worker.attached.server import Description, VllmServer
@@ -25,6 +24,7 @@ from kvrelay_worker.front.lifecycle import (
     open_prefiller,
 )
 from kvrelay_worker.front.tally import Tally
+from kvrelay_worker.front.vitals import Vitals
 from kvrelay_worker.identity import config_digest
 
 log = logging.getLogger(__name__)
@@ -34,22 +34,27 @@ _HEALTH_FAILURES = 3
 
 
 async def serve(settings: WorkerSettings, url: str) -> None:
-    tally = Tally()
+    tally = Tally(settings.max_requests)
     async with contextlib.AsyncExitStack() as stack:
         server = await stack.enter_async_context(contextlib.aclosing(VllmServer(url)))
+        vitals = Vitals(silent_s=server.silent_s)
         service: AttachedPrefillService | DecodeService
         if settings.role == "prefill":
             host = urlsplit(url).hostname or ""
             routable = settings.connector.advertise_host if is_loopback(host) else host
-            service = AttachedPrefillService(server, routable, tally)
+            service = AttachedPrefillService(
+                server, routable, tally, settings.connector.peer_timeout_seconds
+            )
         else:
             prefiller = await stack.enter_async_context(open_prefiller(settings))
-            app = AttachedDecodeApp(server, prefiller, tally, settings.min_remote_tokens)
-            service = DecodeService(app, tally)
-        front = await stack.enter_async_context(open_front(settings, service, tally))
-        registry = settings.connector.registry
-        channel = await stack.enter_async_context(rpc.channel(registry))
-        membership = Membership(RegistryServiceStub(channel), registry)
+            app = AttachedDecodeApp(
+                server, prefiller, tally, settings.min_remote_tokens, settings.recomputes
+            )
+            service = DecodeService(app, tally, vitals)
+        front = await stack.enter_async_context(open_front(settings, service, tally, vitals))
+        connector = settings.connector
+        replicas = open_replicas(parse_addresses(connector.registry), connector.network())
+        membership = Membership(await stack.enter_async_context(replicas))
 
         async def follow_server() -> None:
             """The worker is in the fleet while its server is healthy, and anew after a restart."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,7 @@ class Description:
 class VllmServer:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
+        self._asked_at: float | None = None
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
             timeout=aiohttp.ClientTimeout(sock_connect=5),
@@ -73,9 +75,16 @@ class VllmServer:
             else:
                 yield Answer(response.status, got, [await response.read()])
 
+    def silent_s(self) -> float:
+        """Since the first health check that it has not passed."""
+        return 0 if self._asked_at is None else time.monotonic() - self._asked_at
+
     async def is_healthy(self) -> bool:
+        self._asked_at = self._asked_at or time.monotonic()
         try:
             async with self._session.get(f"{self.url}/health", timeout=_PROBE_TIMEOUT) as response:
+                if response.ok:
+                    self._asked_at = None
                 return response.ok
         except (aiohttp.ClientError, TimeoutError):
             return False

@@ -11,12 +11,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from kvrelay import rpc
-from kvrelay.addresses import Address
+from kvrelay.addresses import Address, parse_addresses
+from kvrelay.network import PRIVATE
+from kvrelay.replicas import open_replicas
 from kvrelay.tasks import until_first
 from kvrelay.v1 import control_pb2
 from kvrelay.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 from kvrelay.v1.fleet_pb2 import ROLE_PREFILL, Member, Worker, WorkerStatus
-from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay_worker.connector.claimant import Claimant
 from kvrelay_worker.connector.control import ControlService
 from kvrelay_worker.connector.embedded import embedded_registry
@@ -62,17 +63,22 @@ class Agent:
 
     async def _serve(self) -> None:
         self._loop = asyncio.get_running_loop()
-        settings = self._settings
+        settings, network = self._settings, self._settings.network()
         async with contextlib.AsyncExitStack() as stack:
             if settings.hosts_registry:
-                await stack.enter_async_context(embedded_registry(Address.parse(settings.registry)))
-            channel = await stack.enter_async_context(rpc.channel(settings.registry))
-            membership = Membership(RegistryServiceStub(channel), settings.registry)
+                await stack.enter_async_context(
+                    embedded_registry(Address.parse(settings.registry), network)
+                )
+            replicas = open_replicas(parse_addresses(settings.registry), network)
+            membership = Membership(await stack.enter_async_context(replicas))
+            stack.push_async_callback(membership.leave)  # A stop may cut its own attempt short.
             if self._worker.role == ROLE_PREFILL:
-                self.side = Owner(settings, self._worker, membership)
+                self.side = Owner(
+                    settings, self._worker, membership, self._engine_status().total_blocks
+                )
                 await self.side.start()
             else:
-                self.side = Claimant(self._worker, membership, settings.has_front_end)
+                self.side = Claimant(self._worker, membership, network, settings.has_front_end)
             if settings.has_front_end:
                 stack.push_async_callback((await self._start_control(membership)).stop)
                 presence = _follow_front_end()
@@ -87,7 +93,9 @@ class Agent:
         else:
             control = ControlService(membership, self._describe, lambda tickets: None)
             self.side.on_ended = control.send_outcome
-        server = rpc.Server(control_pb2.DESCRIPTOR, add_ControlServiceServicer_to_server, control)
+        server = rpc.Server(
+            control_pb2.DESCRIPTOR, add_ControlServiceServicer_to_server, control, PRIVATE
+        )
         await server.start_unix(str(self._settings.control_socket))
         return server
 

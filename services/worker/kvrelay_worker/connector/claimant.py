@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 
 from kvrelay import rpc
+from kvrelay.network import Network
 from kvrelay.reasons import Fallback, LocalPrefill
 from kvrelay.tasks import Tasks
 from kvrelay.v1.fleet_pb2 import Handoff, Worker, WorkerStatus
@@ -31,7 +32,10 @@ _OWNER_TIMEOUT_S = 5.0
 class Claimant:
     """Lives on the agent's loop. `started` and `ended` are safe from any thread."""
 
-    def __init__(self, worker: Worker, membership: Membership, has_front_end: bool) -> None:
+    def __init__(
+        self, worker: Worker, membership: Membership, network: Network, has_front_end: bool
+    ) -> None:
+        self._network = network
         self.pulls = Pulls(worker, self, has_front_end)
         self.on_ended: Callable[[Pull], None] = lambda pull: None
         self._worker = worker
@@ -69,9 +73,13 @@ class Claimant:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(ended.wait(), claim.lease_ms / 1000 / 4)
                 break
-            await _tell_owner(claim, RenewPinRequest(handoff_id=claim.id, secret=claim.secret))
+            await _tell_owner(
+                claim, self._network, RenewPinRequest(handoff_id=claim.id, secret=claim.secret)
+            )
         if pull.state is not State.PULLED:
-            await _tell_owner(claim, ReleasePinRequest(handoff_id=claim.id, secret=claim.secret))
+            await _tell_owner(
+                claim, self._network, ReleasePinRequest(handoff_id=claim.id, secret=claim.secret)
+            )
 
     async def _claim(self, pull: Pull) -> Handoff | Fallback | LocalPrefill:
         if self._membership.reachable:
@@ -79,7 +87,7 @@ class Claimant:
         if pull.handle.carried:
             return pull.handle.carried
         # The kept channel is backing off, and would miss a registry that has only just started.
-        async with rpc.channel(self._membership.address) as channel:
+        async with rpc.channel(str(self._membership.replicas.address), self._network) as channel:
             return await self._claim_from(RegistryServiceStub(channel), pull)
 
     async def _claim_from(self, registry: Any, pull: Pull) -> Handoff | Fallback | LocalPrefill:
@@ -130,9 +138,11 @@ class Claimant:
         return grpc.StatusCode.NOT_FOUND
 
 
-async def _tell_owner(handoff: Handoff, request: RenewPinRequest | ReleasePinRequest) -> None:
+async def _tell_owner(
+    handoff: Handoff, network: Network, request: RenewPinRequest | ReleasePinRequest
+) -> None:
     """Both calls are rare, so no channel is kept. If one is lost, the lease has the last word."""
-    async with rpc.channel(handoff.owner_endpoint) as channel:
+    async with rpc.channel(handoff.owner_endpoint, network) as channel:
         owner = OwnerServiceStub(channel)
         with contextlib.suppress(grpc.aio.AioRpcError):
             if isinstance(request, RenewPinRequest):

@@ -6,7 +6,7 @@ from typing import Any, get_origin
 
 import msgspec
 
-from kvrelay.addresses import LOOPBACK, Address, host_to_advertise
+from kvrelay.addresses import LOOPBACK, host_to_advertise, parse_addresses
 from kvrelay.errors import SetupError
 from kvrelay.fleet import role_name
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
@@ -59,6 +59,8 @@ def read_settings(
             values[name] = convert_setting(name, variable, value)
         if name in extra:
             values[name] = convert_setting(name, name, extra[name])
+    if "cluster_token" in extra:
+        raise SetupError("vLLM logs its settings, so put cluster_token in KVRELAY_CLUSTER_TOKEN")
     notes += [f"{key} is not a setting of kvrelay, and is ignored" for key in extra.keys() - known]
     return _with_defaults(values, role, kv_port), notes
 
@@ -76,15 +78,15 @@ def convert_setting(name: str, source: str, value: Any) -> Any:
 
 def _with_defaults(values: dict[str, Any], role: Role.ValueType, kv_port: int) -> ConnectorSettings:
     try:
-        registry = Address.parse(values.get("registry") or f"{LOOPBACK}:{kv_port}")
+        replicas = parse_addresses(values.get("registry") or f"{LOOPBACK}:{kv_port}")
     except ValueError as error:
         raise SetupError(f"registry: {error}") from None
     settled: dict[str, Any] = {
-        "registry": str(registry),
+        "registry": ",".join(map(str, replicas)),
         "hosts_registry": role == ROLE_PREFILL and not values.get("registry"),
         "worker_id": values.get("worker_id") or new_worker_id(role_name(role)),
         "advertise_host": values.get("advertise_host")
-        or host_to_advertise(values.get("host", LOOPBACK), registry),
+        or host_to_advertise(values.get("host", LOOPBACK), replicas[0]),
     }
     return ConnectorSettings(**values | settled)
 

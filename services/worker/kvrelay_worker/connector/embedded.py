@@ -11,6 +11,7 @@ import grpc
 from kvrelay import rpc
 from kvrelay.addresses import Address
 from kvrelay.errors import SetupError
+from kvrelay.network import Network
 from kvrelay.tasks import Tasks
 from kvrelay.v1.registry_pb2 import ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
@@ -22,7 +23,7 @@ _START_TIMEOUT_S = 10.0
 
 
 @contextlib.asynccontextmanager
-async def embedded_registry(address: Address) -> AsyncIterator[None]:
+async def embedded_registry(address: Address, network: Network) -> AsyncIterator[None]:
     """Producers on one machine share the first one's, and another takes over when it ends."""
     open_registry = entry_points(group="kvrelay.embedded")["registry"].load()
     tasks = Tasks()
@@ -30,22 +31,24 @@ async def embedded_registry(address: Address) -> AsyncIterator[None]:
     async def host() -> None:
         while True:
             with contextlib.suppress(SetupError):  # The port is busy.
-                async with open_registry(address) as registry:
+                async with open_registry(address, network=network) as registry:
                     log.info("hosting a registry at %s", address)
                     await registry.run()
             await asyncio.sleep(_TAKEOVER_INTERVAL_S)
 
     tasks.spawn(host())
     try:
-        if not await _answers(address):
-            raise SetupError(f"kv_port {address.port} is in use, and not by a kvrelay registry")
+        if not await _answers(address, network):
+            raise SetupError(
+                f"kv_port {address.port} is in use, and not by a registry of this fleet"
+            )
         yield
     finally:
         await tasks.cancel()
 
 
-async def _answers(address: Address) -> bool:
-    async with rpc.channel(str(address)) as channel:
+async def _answers(address: Address, network: Network) -> bool:
+    async with rpc.channel(str(address), network) as channel:
         try:
             registry = RegistryServiceStub(channel)
             await registry.ListWorkers(

@@ -3,14 +3,16 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from kvrelay import rpc
+from kvrelay.network import Network
 from kvrelay.v1.fleet_pb2 import Handoff
 from kvrelay.v1.owner_pb2 import PingRequest
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
 from kvrelay_worker.plan import Plan
-from kvrelay_worker.transports.base import Link, PullError, Transport, Unusable
+from kvrelay_worker.transports import Transports
+from kvrelay_worker.transports.base import Link, PullError, Unusable
 
 log = logging.getLogger(__name__)
 
@@ -20,20 +22,21 @@ _PING_INTERVAL_S = 5.0
 class Peer:
     """One incarnation of a prefill worker."""
 
-    def __init__(self, handoff: Handoff, transports: Mapping[str, Transport]) -> None:
+    def __init__(self, handoff: Handoff, transports: Transports, network: Network) -> None:
         self.users = 0
         self._id = handoff.owner.id
-        self._channel = rpc.blocking_channel(handoff.owner_endpoint)
+        self._channel = rpc.blocking_channel(handoff.owner_endpoint, network)
         self.owner = OwnerServiceStub(self._channel)
         self._links: dict[tuple[str, int], Link] = {
-            (endpoint.transport, endpoint.rank): transports[endpoint.transport].connect(endpoint)
-            for endpoint in handoff.owner.data_endpoints
-            if endpoint.transport in transports
+            (e.transport, e.rank): transports.by_name[e.transport].connect(e)
+            for e in handoff.owner.data_endpoints
+            if e.transport in transports.by_name
         }
+        self._checkers = {e.rank: transports.checker(e) for e in handoff.owner.data_endpoints}
         self._unusable: set[str] = set()
 
     def pull_blocks(self, handoff: Handoff, plan: Plan, transports: Sequence[str]) -> str:
-        """Uses the first transport that works between these two, and returns its name."""
+        """Uses the first transport that works, checks the bytes, and returns its name."""
         for name in (name for name in transports if name not in self._unusable):
             try:
                 self._links[name, plan.source_rank].pull_blocks(handoff.id, handoff.secret, plan)
@@ -41,11 +44,12 @@ class Peer:
                 self._unusable.add(name)
                 log.warning("not using the %s transport with %s: %s", name, self._id, why)
             else:
+                self._checkers[plan.source_rank].verify(handoff.id, handoff.secret, plan)
                 return name
         raise PullError("no transport works between these two workers")
 
     def close(self) -> None:
-        for link in self._links.values():
+        for link in *self._links.values(), *self._checkers.values():
             link.close()
         self._channel.close()
 
@@ -54,9 +58,10 @@ class Links:
     """Keyed by incarnation, so that a worker restarted at the same address starts afresh."""
 
     def __init__(
-        self, transports: Mapping[str, Transport], ping_interval_s: float = _PING_INTERVAL_S
+        self, transports: Transports, network: Network, ping_interval_s: float = _PING_INTERVAL_S
     ) -> None:
         self._transports = transports
+        self._network = network
         self._ping_interval_s = ping_interval_s
         self._lock = threading.Lock()
         self._peers: dict[str, Peer] = {}
@@ -72,7 +77,9 @@ class Links:
         with self._lock:
             peer = self._peers.get(handoff.owner.incarnation)
             if peer is None:
-                peer = self._peers[handoff.owner.incarnation] = Peer(handoff, self._transports)
+                peer = self._peers[handoff.owner.incarnation] = Peer(
+                    handoff, self._transports, self._network
+                )
             peer.users += 1
         try:
             yield peer

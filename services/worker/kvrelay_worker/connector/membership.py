@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from kvrelay.replicas import Replicas
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import Member
 
@@ -23,13 +24,16 @@ _MAX_QUIET_S = 1.0
 
 
 class Membership:
-    def __init__(self, registry: "RegistryServiceAsyncStub", address: str) -> None:
-        self.registry = registry
+    def __init__(self, replicas: Replicas) -> None:
+        self.replicas = replicas
         # While this is false, handoffs do not wait for the registry.
         self.reachable = True
-        self.address = address
         self._joined: Member | None = None
         self._quiet_s = _MAX_QUIET_S
+
+    @property
+    def registry(self) -> "RegistryServiceAsyncStub":
+        return self.replicas.stub
 
     async def keep(self, describe: Callable[[], Member | None]) -> None:
         """Reports each change, and leaves when cancelled. Without a member, the lease lapses."""
@@ -37,12 +41,13 @@ class Membership:
         try:
             while True:
                 member = describe()
-                if member and (member != sent or time.monotonic() - sent_at >= self._quiet_s):
+                is_due = time.monotonic() - sent_at >= self._quiet_s or not self.reachable
+                if member and (member != sent or is_due):
                     sent, sent_at = member, time.monotonic()
                     await self._report(member)
                 await asyncio.sleep(_CHECK_INTERVAL_S)
         finally:
-            await self._leave()
+            await self.leave()
 
     async def _report(self, member: Member) -> None:
         try:
@@ -50,8 +55,11 @@ class Membership:
                 await self._join(member)
         except grpc.aio.AioRpcError as error:
             if self.reachable:
-                log.warning("no lease from the registry at %s: %s", self.address, error.details())
+                log.warning(
+                    "no lease from the registry at %s: %s", self.replicas.address, error.details()
+                )
             self.reachable = False
+            self.replicas.try_next()
         else:
             self.reachable = True
 
@@ -72,11 +80,12 @@ class Membership:
         response = await self.registry.Join(request, timeout=REGISTRY_TIMEOUT_S)
         self._joined = member
         self._quiet_s = min(_MAX_QUIET_S, response.lease_ms / 1000 / 4)
-        log.info("joined the fleet at %s as %s", self.address, member.worker.id)
+        log.info("joined the fleet at %s as %s", self.replicas.address, member.worker.id)
 
-    async def _leave(self) -> None:
+    async def leave(self) -> None:
         if self._joined:
-            worker, self._joined = self._joined.worker, None
+            worker = self._joined.worker
             request = pb.LeaveRequest(worker_id=worker.id, incarnation=worker.incarnation)
             with contextlib.suppress(grpc.aio.AioRpcError):  # The lease ends it anyway.
                 await self.registry.Leave(request, timeout=REGISTRY_TIMEOUT_S)
+            self._joined = None

@@ -62,8 +62,11 @@ class OwnerService(OwnerServiceServicer):
 class Owner:
     """Lives on the agent's loop. `record`, `pinned` and `unpinned` are safe from any thread."""
 
-    def __init__(self, settings: ConnectorSettings, worker: Worker, membership: Membership) -> None:
-        self.pins = Pins(settings.pin_lease_seconds, time.monotonic, self)
+    def __init__(
+        self, settings: ConnectorSettings, worker: Worker, membership: Membership, total_blocks: int
+    ) -> None:
+        max_blocks = int(total_blocks * settings.max_pinned_fraction)
+        self.pins = Pins(settings.pin_lease_seconds, time.monotonic, self, max_blocks)
         self._settings = settings
         self._worker = worker
         self._membership = membership
@@ -71,7 +74,9 @@ class Owner:
         self._publishers = Tasks()
         self._unpinned: dict[str, asyncio.Event] = {}
         service = OwnerService(self.pins, worker.incarnation)
-        self._server = rpc.Server(pb.DESCRIPTOR, add_OwnerServiceServicer_to_server, service)
+        self._server = rpc.Server(
+            pb.DESCRIPTOR, add_OwnerServiceServicer_to_server, service, settings.network()
+        )
 
     async def start(self) -> None:
         address = await self._server.start(Address(self._settings.host, self._settings.owner_port))
@@ -114,7 +119,7 @@ class Owner:
 
     async def _publish(self, pin: Pin, unpinned: asyncio.Event) -> None:
         """One task makes all of a record's calls, so a late publish cannot undo its release."""
-        registry = self._membership.registry
+        replicas = self._membership.replicas
         published, interval_s = False, _MAX_RENEW_INTERVAL_S
         while not unpinned.is_set():
             deadline_unix_ms = round((time.time() + pin.deadline - time.monotonic()) * 1000)
@@ -125,13 +130,15 @@ class Owner:
                         deadline_unix_ms=deadline_unix_ms,
                         findable_by_digest=not self._settings.has_front_end,
                     )
-                    response = await registry.PublishHandoff(request, timeout=REGISTRY_TIMEOUT_S)
+                    response = await replicas.stub.PublishHandoff(
+                        request, timeout=REGISTRY_TIMEOUT_S
+                    )
                     published, interval_s = True, min(interval_s, response.lease_ms / 1000 / 4)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(unpinned.wait(), interval_s)
         release = registry_pb2.ReleaseHandoffRequest(handoff_id=pin.handoff_id, secret=pin.secret)
         with contextlib.suppress(grpc.aio.AioRpcError):  # The record's lease ends it anyway.
-            await registry.ReleaseHandoff(release, timeout=REGISTRY_TIMEOUT_S)
+            await replicas.stub.ReleaseHandoff(release, timeout=REGISTRY_TIMEOUT_S)
 
     async def _renew(self, pin: Pin, deadline_unix_ms: int) -> bool:
         request = registry_pb2.RenewHandoffRequest(

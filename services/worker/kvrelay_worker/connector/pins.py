@@ -1,9 +1,10 @@
 """The owner's side of a handoff: which requests' blocks are pinned, and until when. No I/O."""
 
 import hmac
+import itertools
 import secrets
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -66,7 +67,12 @@ class PinListener(Protocol):
 class Pins:
     """The scheduler's thread calls the first group of methods, and the agent's the second."""
 
-    def __init__(self, lease_s: float, clock: Callable[[], float], listener: PinListener) -> None:
+    def __init__(
+        self, lease_s: float, clock: Callable[[], float], listener: PinListener, max_blocks: int
+    ) -> None:
+        self._max_blocks = max_blocks
+        # For each block that is held, by how many pins.
+        self._holders: Counter[int] = Counter()
         self._lease_s = lease_s
         self._clock = clock
         self._listener = listener
@@ -98,17 +104,18 @@ class Pins:
     def finish(self, request_id: str, blocks: Blocks | None) -> Pin | None:
         """Pins `blocks`, or None if the prompt was not computed. Returns the pin, if any.
 
-        A pin replaces any earlier one with the same ticket.
+        A pin replaces any earlier one with the same ticket. Beyond the cap there is none.
         """
         with self._lock:
             pin = self._by_request.get(request_id)
             if pin is None:
                 return None
-            if blocks and pin.state is State.COMPUTING:
+            if blocks and pin.state is State.COMPUTING and self._fits(blocks):
                 for earlier in self._by_request.values() if pin.ticket else ():
                     if earlier.ticket == pin.ticket and earlier.state is State.PINNED:
                         self._move(earlier, Event.RELEASE)
                 pin.blocks, pin.deadline = blocks, self._clock() + self._lease_s
+                self._holders.update(itertools.chain(*blocks))
                 self._move(pin, Event.PIN)
                 return pin
             self._move(pin, Event.RELEASE)
@@ -166,6 +173,11 @@ class Pins:
         with self._lock:
             return sum(len(group) for pin in self._by_request.values() for group in pin.blocks)
 
+    def _fits(self, blocks: Blocks) -> bool:
+        """A first pin always does, or a prompt that the pool can hold might never be handed off."""
+        new = {block for block in itertools.chain(*blocks) if block not in self._holders}
+        return not (self._holders and new) or len(self._holders) + len(new) <= self._max_blocks
+
     def _pinned(self, handoff_id: str, secret: bytes) -> Pin | None:
         pin = self._by_handoff.get(handoff_id)
         if pin and pin.state is State.PINNED and hmac.compare_digest(pin.secret, secret):
@@ -188,3 +200,7 @@ class Pins:
 
     def _forget(self, pin: Pin) -> None:
         del self._by_request[pin.request_id], self._by_handoff[pin.handoff_id]
+        for block in itertools.chain(*pin.blocks):
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]

@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 # More pulls than this wait their turn. The size of the pool bounds how many there can be.
 _PULL_THREADS = 8
-_CONFIRM_TIMEOUT_S = 10.0
 # A read can be confirmed before its thread has noted its end. Interrupting that one would only
 # cost a kept connection.
 _READ_GRACE_S = 0.25
@@ -67,7 +66,8 @@ class DecodeRank:
         self._cache = cache
         self._rank = settings.rank
         self.transports = Transports(names, settings, cache, None)
-        self._links = Links(self.transports.by_name)
+        self._links = Links(self.transports, settings.network)
+        self._confirm_timeout_s = settings.network.peer_timeout_s
         self._threads = ThreadPoolExecutor(_PULL_THREADS, "kvrelay-pull")
         self._results: queue.SimpleQueue[PullResult] = queue.SimpleQueue()
 
@@ -118,7 +118,7 @@ class DecodeRank:
                 rank=self._rank,
                 num_ranks=len(order.plans),
             )
-            peer.owner.ConfirmPull(confirmation, timeout=_CONFIRM_TIMEOUT_S)
+            peer.owner.ConfirmPull(confirmation, timeout=self._confirm_timeout_s)
         return PullResult(
             order.request_id,
             size_bytes=self._cache.size_bytes(plans[0].destination, None, plans[0].part_tokens),

@@ -1,14 +1,18 @@
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
-from kvrelay.addresses import LOOPBACK
+from kvrelay.addresses import LOOPBACK, is_wildcard
+from kvrelay.errors import SetupError
+from kvrelay.network import DEFAULT_PEER_TIMEOUT_S, TOKEN_VARIABLE, Network, cluster_network
 from kvrelay_worker.ascend.devices import DeviceHints
 from kvrelay_worker.transports import AUTO
 from kvrelay_worker.transports.base import DEFAULT_PULL_TIMEOUT_S, RankSettings
 
 DEFAULT_PIN_LEASE_S = 30.0
+DEFAULT_MAX_PINNED_FRACTION = 0.8
 
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
@@ -17,6 +21,7 @@ Seconds = Annotated[float, msgspec.Meta(gt=0)]
 class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Reaches the engine's processes as vLLM's `kv_connector_extra_config`."""
 
+    # Its replicas, with commas.
     registry: str
     worker_id: str
     host: str = LOOPBACK
@@ -27,6 +32,16 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     transport: str = AUTO
     pin_lease_seconds: Seconds = DEFAULT_PIN_LEASE_S
     pull_timeout_seconds: Seconds = DEFAULT_PULL_TIMEOUT_S
+    verify: Literal["sample", "full", "off"] = "sample"
+    max_pinned_fraction: Annotated[float, msgspec.Meta(gt=0, le=1)] = DEFAULT_MAX_PINNED_FRACTION
+    peer_timeout_seconds: Annotated[float, msgspec.Meta(ge=2, le=3600)] = DEFAULT_PEER_TIMEOUT_S
+    # The cluster token is not here but in the environment, because vLLM logs these.
+    insecure: bool = False
+    cluster_tls_ca: str = ""
+    cluster_tls_cert: str = ""
+    cluster_tls_key: str = ""
+    cluster_tls_name: str = ""
+    cluster_mtls: bool = False
     device_ids: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
     device_ips: tuple[str, ...] = ()
     rank_table: str = ""
@@ -35,6 +50,22 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     control_dir: str = ""
     hosts_registry: bool = False
     engine_index: int = 0
+
+    def network(self) -> Network:
+        return cluster_network(
+            os.environ.get(TOKEN_VARIABLE) or None,
+            self.cluster_tls_cert,
+            self.cluster_tls_key,
+            self.cluster_tls_ca,
+            self.cluster_tls_name,
+            self.cluster_mtls,
+            self.peer_timeout_seconds,
+        )
+
+    def check(self) -> None:
+        self.network().check_host(self.host, self.insecure)
+        if is_wildcard(self.advertise_host):
+            raise SetupError(f"no peer can dial {self.advertise_host}; advertise another address")
 
     def for_engine(self, index: int, num_ranks: int) -> "ConnectorSettings":
         """Under data parallelism, each engine is a worker of its own, with the next ports."""
@@ -55,6 +86,8 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
             advertise_host=self.advertise_host,
             port=self.data_port and self.data_port + rank,
             pull_timeout_s=self.pull_timeout_seconds,
+            verify=self.verify,
+            network=self.network(),
             hints=DeviceHints(self.device_ids, self.device_ips, self.rank_table, self.hccn_tool),
         )
 

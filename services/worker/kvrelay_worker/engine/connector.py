@@ -54,6 +54,10 @@ class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
 class _Step(base.KVConnectorMetadata):  # type: ignore[misc]
     orders: Orders
 
+    def anon_repr(self) -> str:
+        """What vLLM logs when its engine fails. It would otherwise walk down to the secrets."""
+        return repr(self.orders)
+
 
 @dataclass
 class _Results(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
@@ -85,6 +89,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._on_shutdown = contextlib.ExitStack()
         self._results: list[PullResult] = []
         with self._reporting_errors():
+            self._settings.check()
             check_supported(vllm_config, kv_cache_config)
 
     @classmethod

@@ -1,21 +1,26 @@
 """Where kvrelay meets `EngineClient.generate`, in each role."""
 
+import asyncio
 import copy
 import secrets
 from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.lora.request import LoRARequest
 from vllm.outputs import RequestOutput
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from kvrelay.errors import SetupError, first_line
 from kvrelay.reasons import LocalPrefill
+from kvrelay_worker.engine.migration import Outputs, StreamedPrompt
 from kvrelay_worker.engine.versions import needs_whole_prompt
-from kvrelay_worker.front.dispatch import ROUTE, Dispatcher
+from kvrelay_worker.front.dispatch import ROUTE, Dispatcher, HandoffFailed
+from kvrelay_worker.front.journal import Diverged
 from kvrelay_worker.front.policy import Prompt
 from kvrelay_worker.front.prefill import Computed, EngineRefusal
 
@@ -58,6 +63,8 @@ class PrefillEngine:
         try:
             outputs = [output async for output in generation]
         except Exception as error:
+            if self._engine.errored:
+                raise EngineRefusal(502, "its engine has died") from error
             refusal = create_error_response(error).error
             raise EngineRefusal(refusal.code, refusal.message) from error
         return Computed(outputs[-1].kv_transfer_params, outputs[-1].num_cached_tokens or 0)
@@ -83,22 +90,35 @@ class DecodeEngine:
 
     def generate(
         self, prompt: Any, sampling_params: SamplingParams, request_id: str, **options: Any
-    ) -> AsyncGenerator[RequestOutput, None]:
-        engine_index = options["data_parallel_rank"] = ROUTE.get().engine_index
+    ) -> Outputs:
+        route = ROUTE.get()
+        dispatcher = self._dispatchers[route.engine_index]
+        options["data_parallel_rank"] = route.engine_index
         adapter = options.get("lora_request")
 
-        def start(params: SamplingParams) -> Any:
-            return self._engine.generate(prompt, params, request_id, **options)
+        def run(prompt: Any, params: SamplingParams) -> Outputs:
+            def start(params: SamplingParams) -> Any:
+                return self._engine.generate(prompt, params, request_id, **options)
 
-        described = Prompt(
-            token_ids=prompt.get("prompt_token_ids") or (),
-            cache_salt=prompt.get("cache_salt") or "",
-            priority=options.get("priority", 0),
-            adapter=adapter.lora_name if adapter else "",
-            must_prefill_locally=self._local_need(prompt, sampling_params),
-        )
-        generation = _Generation(start, sampling_params, self._cached_block_size)
-        return self._dispatchers[engine_index].generate(described, generation)
+            described = Prompt(
+                token_ids=prompt.get("prompt_token_ids") or (),
+                cache_salt=prompt.get("cache_salt") or "",
+                priority=options.get("priority", 0),
+                adapter=adapter.lora_name if adapter else "",
+                must_prefill_locally=self._local_need(prompt, params),
+            )
+            generation = _Generation(start, params, self._cached_block_size)
+            return _unless_aborted(dispatcher.generate(described, generation))
+
+        # A client must not choose the peer that this worker dials, so its own are dropped.
+        params = copy.copy(sampling_params)
+        params.extra_args = {
+            k: v for k, v in (params.extra_args or {}).items() if k != _TRANSFER
+        } or None
+        if params.output_kind is not RequestOutputKind.DELTA:
+            return _reporting_failures(run(prompt, params))
+        streamed = StreamedPrompt(self._engine, route.exchange.journal, prompt, params, run)
+        return _reporting_failures(streamed.outputs(dispatcher.tally.count))
 
     async def notify_kv_transfer_request_rejected(self, *args: Any, **kwargs: Any) -> None:
         """vLLM would pass a client's own transfer parameters to the connector here."""
@@ -115,6 +135,34 @@ class DecodeEngine:
         return None
 
 
+class _Aborted(Exception):
+    """The engine is stopping. kvrelay's own aborts come after it has stopped reading."""
+
+
+async def _unless_aborted(outputs: Outputs) -> Outputs:
+    async with aclosing(outputs):
+        async for output in outputs:
+            if any(choice.finish_reason == "abort" for choice in output.outputs):
+                raise _Aborted
+            yield output
+
+
+async def _reporting_failures(outputs: Outputs) -> Outputs:
+    exchange = ROUTE.get().exchange
+    try:
+        async with aclosing(outputs):
+            async for output in outputs:
+                yield output
+        return
+    except HandoffFailed as failure:
+        exchange.fail(HTTPStatus.SERVICE_UNAVAILABLE, str(failure))
+    except Diverged as why:
+        exchange.diverged(why)
+    except _Aborted:
+        exchange.give_up()
+    await asyncio.Future()  # vLLM now sees a disconnect, and cancels the request.
+
+
 @dataclass(frozen=True)
 class _Generation:
     generate: Callable[[SamplingParams], AsyncGenerator[RequestOutput, None]]
@@ -122,12 +170,9 @@ class _Generation:
     cached_block_size: int
 
     def start(self, transfer_params: dict[str, Any] | None) -> AsyncGenerator[RequestOutput, None]:
-        # A client must not choose the peer that this worker dials, so its own are dropped.
-        extra = {k: v for k, v in (self.params.extra_args or {}).items() if k != _TRANSFER}
-        if transfer_params:
-            extra[_TRANSFER] = transfer_params
         params = copy.copy(self.params)
-        params.extra_args = extra or None
+        if transfer_params:
+            params.extra_args = (params.extra_args or {}) | {_TRANSFER: transfer_params}
         return self.generate(params)
 
     def is_error(self, output: RequestOutput) -> bool:

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from kvrelay_worker.cache import Blocks, CacheTensor, Heads
+from kvrelay_worker.cache import Blocks, CacheTensor, Heads, SampleOffsets, Sink
 
 # So the pool never pins more than 64 MiB, unless one page is larger than a buffer.
 _LANES = 4
@@ -67,7 +68,7 @@ class StagedDevice:
         wait: Callable[[], None] = event.synchronize
         return wait
 
-    def send(self, connection: socket.socket, blocks: Blocks, heads: Heads) -> None:
+    def send(self, connection: Sink, blocks: Blocks, heads: Heads) -> None:
         with self._lane() as lane:
             gathered: list[tuple[Callable[[], None], torch.Tensor]] = []
 
@@ -99,6 +100,21 @@ class StagedDevice:
                     copy.pages.index_copy_(0, copy.block_ids, pages)
                 scattered[number % 2] = self.fence()
 
+    def sample(self, blocks: Blocks, heads: Heads, offsets: SampleOffsets) -> bytes:
+        with self._lane():
+            places: dict[tuple[Any, int], list[torch.Tensor]] = {}
+            samples = []
+            for pages, block_ids in self._pages(blocks, heads):
+                shape, item = key = pages.shape[1:], pages.element_size()
+                if key not in places:
+                    indices = np.unravel_index(
+                        offsets(math.prod(shape) * item, item) // item, shape
+                    )
+                    places[key] = [torch.tensor(axis, device=self._place) for axis in indices]
+                items = pages[(block_ids[:, None], *places[key])]
+                samples.append(items.contiguous().flatten().view(torch.uint8))
+            return bytes(torch.cat(samples).cpu().numpy())
+
     @contextlib.contextmanager
     def _lane(self) -> Iterator[_Lane]:
         lane = self._lanes.get()
@@ -118,20 +134,26 @@ class StagedDevice:
         pinned = self._place.type != "cpu"
         return torch.empty(self._buffer_bytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
 
-    def _batches(self, blocks: Blocks, heads: Heads) -> Iterator[list[_Copy]]:
-        """Fills one buffer after another, in the order of `Cache.spans`."""
+    def _pages(self, blocks: Blocks, heads: Heads) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each tensor in memory order and with only these heads, and the ids of its blocks."""
         ids = [torch.tensor(group, dtype=torch.int64, device=self._place) for group in blocks]
-        batch: list[_Copy] = []
         for tensor, part in self._tensors:
             pages = _in_memory_order(tensor, part, self._num_blocks)
             for place, axis in enumerate(tensor.axes, 1):
                 if heads is not None and axis.index == tensor.head_axis:
                     pages = pages.narrow(place, heads.start, len(heads))
-            page_bytes, left = math.prod(pages.shape[1:]) * tensor.item_bytes, ids[tensor.group]
+            if len(ids[tensor.group]):
+                yield pages, ids[tensor.group]
+
+    def _batches(self, blocks: Blocks, heads: Heads) -> Iterator[list[_Copy]]:
+        """Fills one buffer after another, in the order of `Cache.spans`."""
+        batch: list[_Copy] = []
+        for pages, left in self._pages(blocks, heads):
+            page_bytes = math.prod(pages.shape[1:]) * pages.element_size()
             while len(left):
                 used = batch[-1].end if batch else 0
                 count = min(len(left), (self._buffer_bytes - used) // page_bytes)
-                if not count or used % tensor.item_bytes:
+                if not count or used % pages.element_size():
                     yield batch
                     batch = []
                     continue

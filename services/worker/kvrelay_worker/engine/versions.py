@@ -6,10 +6,12 @@ import re
 from argparse import Namespace
 from dataclasses import dataclass
 from enum import Enum, auto
+from types import SimpleNamespace
 from typing import Any
 
 import vllm
 from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
@@ -96,3 +98,15 @@ def drop_last_prompt_token(request: Request) -> None:
     request._all_token_ids.pop()
     request.num_prompt_tokens -= 1
     request.max_tokens = 1
+
+
+def new_detokenizer(engine: Any, prompt: Any, params: SamplingParams) -> Any:
+    """The one that the engine would make for this prompt."""
+    request = SimpleNamespace(
+        request_id="resumed",
+        sampling_params=params,
+        prompt_token_ids=prompt.get("prompt_token_ids"),
+        prompt_embeds=prompt.get("prompt_embeds"),
+    )
+    tokenizer = engine.renderer.tokenizer if params.detokenize else None
+    return IncrementalDetokenizer.from_new_request(tokenizer, request)

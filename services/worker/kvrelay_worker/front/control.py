@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay import rpc
+from kvrelay.network import PRIVATE
 from kvrelay.outbox import Outbox
 from kvrelay.tasks import until_first
 from kvrelay.v1 import control_pb2 as pb
@@ -14,6 +15,7 @@ from kvrelay.v1.control_pb2_grpc import ControlServiceStub
 from kvrelay.v1.fleet_pb2 import Member
 
 _REPORT_INTERVAL_S = 0.25
+_MAX_UNANSWERED_REPORTS = 8
 
 
 class Control:
@@ -21,17 +23,22 @@ class Control:
         # The whole worker, as the connector last described it.
         self.member = Member()
         self._socket_path = socket_path
+        self._unanswered_reports = 0
         self._outbox: Outbox[pb.FrontReport | str] = Outbox()
         self._outcomes: dict[str, asyncio.Future[pb.PullOutcome]] = {}
 
     async def attach(self, report: Callable[[], pb.FrontReport]) -> None:
         """Keeps the worker in the fleet until cancelled. Ends if the engine does."""
-        async with rpc.channel(f"unix:{self._socket_path}") as channel:
+        async with rpc.channel(f"unix:{self._socket_path}", PRIVATE) as channel:
             call = ControlServiceStub(channel).Attach()
             await until_first(self._report(report), self._write(call), self._read(call))
 
     def pinned_blocks(self) -> int:
         return self.member.status.pinned_blocks
+
+    def silent_s(self) -> float:
+        """By reports and not by the clock, so that a pause of this process does not count."""
+        return self._unanswered_reports * _REPORT_INTERVAL_S
 
     def release(self, ticket: str) -> None:
         self._outbox.put(ticket)
@@ -46,7 +53,10 @@ class Control:
 
     async def _report(self, report: Callable[[], pb.FrontReport]) -> None:
         while True:
-            self._outbox.put(report())
+            # A frozen engine's reports would pile up.
+            if self._unanswered_reports < _MAX_UNANSWERED_REPORTS:
+                self._outbox.put(report())
+            self._unanswered_reports += 1
             await asyncio.sleep(_REPORT_INTERVAL_S)
 
     async def _write(self, call: Any) -> None:
@@ -62,7 +72,7 @@ class Control:
     async def _read(self, call: Any) -> None:
         async for response in call:
             if response.HasField("member"):
-                self.member = response.member
+                self.member, self._unanswered_reports = response.member, 0
             for outcome in response.outcomes:
                 waiter = self._outcomes.get(outcome.handoff_id)
                 if waiter and not waiter.done():

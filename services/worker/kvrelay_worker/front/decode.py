@@ -1,5 +1,6 @@
 """WorkerService on a decode worker."""
 
+import asyncio
 from collections.abc import AsyncIterator
 
 import grpc
@@ -14,12 +15,17 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
 from kvrelay_worker.front.dispatch import ROUTE, Route
 from kvrelay_worker.front.exchange import AsgiApp, Exchange
 from kvrelay_worker.front.tally import Tally
+from kvrelay_worker.front.vitals import Vitals
 
 _REASONS = {reason.value: reason for reason in Fallback}
+_BEAT_INTERVAL_S = 0.5
+# None stands for a message with no event.
+_Outbox = Outbox[pb.Event | None]
 
 
 class DecodeService(WorkerServiceServicer):
-    def __init__(self, app: AsgiApp, tally: Tally, engine_index: int = 0) -> None:
+    def __init__(self, app: AsgiApp, tally: Tally, vitals: Vitals, engine_index: int = 0) -> None:
+        self._vitals = vitals
         self._engine_index = engine_index
         self._app = app
         self._tally = tally
@@ -28,7 +34,7 @@ class DecodeService(WorkerServiceServicer):
     async def Relay(  # type: ignore[override]
         self, requests: AsyncIterator[pb.RelayRequest], context: rpc.Context
     ) -> None:
-        outbox: Outbox[pb.Event] = Outbox(lambda event: len(event.body))
+        outbox: _Outbox = Outbox(lambda event: len(event.body) if event else 0)
         exchanges: dict[int, Exchange] = {}
 
         async def read() -> None:
@@ -38,10 +44,17 @@ class DecodeService(WorkerServiceServicer):
 
         async def write() -> None:
             while True:
-                await context.write(pb.RelayResponse(events=await outbox.take()))
+                await context.write(pb.RelayResponse(events=filter(None, await outbox.take())))
+
+        async def beat() -> None:
+            """Without it, the gateway takes this worker for dead, and moves its streams."""
+            while True:
+                if self._vitals.silent_s() <= _BEAT_INTERVAL_S:
+                    outbox.put(None)
+                await asyncio.sleep(_BEAT_INTERVAL_S)
 
         try:
-            await until_first(read(), write())
+            await until_first(read(), write(), beat())
         finally:
             for exchange in exchanges.values():
                 exchange.cancel()
@@ -51,14 +64,14 @@ class DecodeService(WorkerServiceServicer):
     ) -> None:
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a decode worker")
 
-    def _obey(
-        self, command: pb.Command, exchanges: dict[int, Exchange], outbox: Outbox[pb.Event]
-    ) -> None:
+    def _obey(self, command: pb.Command, exchanges: dict[int, Exchange], outbox: _Outbox) -> None:
         exchange_id = command.exchange_id
         exchange = exchanges.get(exchange_id)
         if exchange is None:
             if command.HasField("start"):
-                exchange = exchanges[exchange_id] = Exchange(exchange_id, command.start, outbox.put)
+                exchange = exchanges[exchange_id] = Exchange(
+                    exchange_id, command.start, outbox.put, self._vitals.is_dead
+                )
                 task = self._tasks.spawn(self._serve(exchange, command.start))
                 task.add_done_callback(lambda _: exchanges.pop(exchange_id))
         elif command.cancel:
@@ -67,11 +80,14 @@ class DecodeService(WorkerServiceServicer):
             exchange.credit(command.credit_bytes)
 
     async def _serve(self, exchange: Exchange, start: pb.Start) -> None:
+        if start.method == "POST" and not self._tally.has_room(has_begun=bool(start.journal)):
+            exchange.refuse()
+            return
         route = Route(
             peers=start.prefill_peers,
             no_peer_reason=_REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER),
             always_hand_off=pb.Header(name=HANDOFF_HEADER, value=b"always") in start.headers,
-            on_prefilled=exchange.prefilled,
+            exchange=exchange,
             engine_index=self._engine_index,
         )
         ROUTE.set(route)

@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from kvrelay.reasons import Fallback, LocalPrefill
 from kvrelay.v1.worker_pb2 import PrefillPeer
 from kvrelay_worker.connector.handles import front_params
 from kvrelay_worker.front.control import Control
+from kvrelay_worker.front.exchange import Exchange
 from kvrelay_worker.front.policy import PrefixGuess, Prompt, local_reason
 from kvrelay_worker.front.prefiller import Prefiller, PrefillError
 from kvrelay_worker.front.tally import Tally
@@ -31,7 +32,7 @@ class Route:
     peers: Sequence[PrefillPeer]
     no_peer_reason: Fallback
     always_hand_off: bool
-    on_prefilled: Callable[[], None]
+    exchange: Exchange
     # The data-parallel engine that the gateway chose.
     engine_index: int
 
@@ -50,6 +51,11 @@ class Generation(Protocol[Output]):
     def set_cached_tokens(self, output: Output, cached_tokens: int) -> None: ...
 
 
+class HandoffFailed(Exception):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The prompt's handoff failed ({reason}), and recomputing is turned off.")
+
+
 class _LoadFailed(Exception):
     """The engine gave up on a handoff before any token. The connector has counted it."""
 
@@ -62,21 +68,25 @@ class Dispatcher:
         tally: Tally,
         guess: PrefixGuess,
         min_remote_tokens: int,
+        recomputes: bool,
     ) -> None:
+        self._recomputes = recomputes
         self._prefiller = prefiller
         self._control = control
-        self._tally = tally
+        self.tally = tally
         self._guess = guess
         self._min_remote_tokens = min_remote_tokens
 
     async def generate(
         self, prompt: Prompt, generation: Generation[Output]
     ) -> AsyncGenerator[Output, None]:
+        """Raises HandoffFailed."""
         route = ROUTE.get()
         threshold = 0 if route.always_hand_off else self._min_remote_tokens
         reason: Fallback | LocalPrefill | None = local_reason(prompt, self._guess, threshold)
         if reason is None and not route.peers:
             reason = route.no_peer_reason
+        failure = ""
         for peer in route.peers if reason is None else ():
             try:
                 async with aclosing(self._hand_off(route, peer, prompt, generation)) as outputs:
@@ -88,15 +98,36 @@ class Dispatcher:
                     reason = error.reason
                     break
                 log.warning("%s did not prefill a prompt: %s", peer.id, error)
-                self._tally.count(error.reason)
-            except _LoadFailed:
-                continue
-        route.on_prefilled()
+                self.tally.count(failure := error.reason)
+            except _LoadFailed as error:
+                failure = str(error)
+        route.exchange.prefilled()
+        # Only this engine can say whether a prompt that was refused is the client's error.
+        if not (
+            self._recomputes
+            or isinstance(reason, LocalPrefill)
+            or reason is Fallback.PREFILL_REFUSED
+        ):
+            self._give_up(reason, failure)
+        async with aclosing(self._compute_here(prompt, generation, reason)) as outputs:
+            async for output in outputs:
+                yield output
+
+    def _give_up(self, uncounted: Fallback | None, failure: str = "") -> NoReturn:
+        if uncounted:
+            self.tally.count(uncounted)
+        raise HandoffFailed(uncounted or failure)
+
+    async def _compute_here(
+        self, prompt: Prompt, generation: Generation[Output], reason: Fallback | LocalPrefill | None
+    ) -> AsyncGenerator[Output, None]:
         async with aclosing(generation.start(None)) as outputs:
             # Counted once the engine has taken the request: a client's error is no fallback.
             first = await anext(outputs)
+            if isinstance(reason, Fallback) and not self._recomputes:
+                self._give_up(reason)
             if reason:
-                self._tally.count(reason)
+                self.tally.count(reason)
             if not prompt.must_prefill_locally:
                 self._guess.remember(prompt)
             yield first
@@ -114,7 +145,7 @@ class Dispatcher:
             priority=prompt.priority,
             adapter=prompt.adapter,
         ) as prefilled:
-            route.on_prefilled()
+            route.exchange.prefilled()
             handoff = prefilled.response.handoff
             with self._control.outcome(handoff.id) as ended:
                 # An unstreamed request's first output is its last, which is too late to let go.
@@ -123,7 +154,7 @@ class Dispatcher:
                     output = await anext(outputs)
                     outcome = await asyncio.wait_for(ended, _OUTCOME_TIMEOUT_S)
                     if outcome.failure and generation.is_error(output):
-                        raise _LoadFailed
+                        raise _LoadFailed(outcome.failure)
                     self._guess.remember(prompt)
                     # vLLM takes pulled tokens for cache hits, and clients are billed by those.
                     cached_tokens = max(outcome.cached_tokens, prefilled.response.cached_tokens)

@@ -3,12 +3,17 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, MutableMapping
+from http import HTTPStatus
 from typing import Any
 
-from kvrelay.routes import INFERENCE_ROUTES
+from kvrelay import routes
 from kvrelay.v1.worker_pb2 import Event, Header, Start
+from kvrelay_worker.front.journal import Diverged, Journal
 
 log = logging.getLogger(__name__)
+
+# A client that reads nothing for this long loses its place. If it reads again, its stream moves.
+_STALL_S = 120.0
 
 AsgiMessage = MutableMapping[str, Any]
 AsgiApp = Callable[
@@ -18,7 +23,17 @@ AsgiApp = Callable[
 
 
 class Exchange:
-    def __init__(self, exchange_id: int, start: Start, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self,
+        exchange_id: int,
+        start: Start,
+        emit: Callable[[Event], None],
+        engine_is_dead: Callable[[], bool],
+    ) -> None:
+        self.journal = Journal(start.journal)
+        self._engine_is_dead = engine_is_dead
+        self._has_begun = False
+        self._is_stream = False
         self._id = exchange_id
         self._start = start
         self._emit = emit
@@ -28,15 +43,35 @@ class Exchange:
         self._over = asyncio.Event()
 
     async def run(self, app: AsgiApp) -> None:
-        if self._start.path not in INFERENCE_ROUTES:
+        if self._start.path not in routes.INFERENCE_ROUTES:
             self._emit(Event(exchange_id=self._id, status=404, end=True))
             return
         try:
             await app(self._scope(), self._receive, self._send)
         except Exception:
             log.exception("%s failed", self._start.path)
-        if not self._over.is_set():
-            self._emit(Event(exchange_id=self._id, broken=True))
+        self.give_up()
+
+    def give_up(self) -> None:
+        """Has the gateway take the request to another worker."""
+        self._end(Event(broken=True))
+
+    def refuse(self) -> None:
+        self._end(Event(overloaded=True))
+
+    def fail(self, status: HTTPStatus, message: str) -> None:
+        body = routes.error_body(status, message)
+        if self._has_begun:
+            self._end(Event(body=routes.last_events(body), end=True))
+        else:
+            json = Header(name=b"content-type", value=b"application/json")
+            self._end(Event(status=status, headers=[json], body=body, end=True))
+
+    def diverged(self, why: Diverged) -> None:
+        message = (
+            f"The decode worker was lost mid-answer, and the next could not retrace it: {why}."
+        )
+        self.fail(HTTPStatus.BAD_GATEWAY, message)
 
     def cancel(self) -> None:
         """vLLM stops generating when it reads `http.disconnect`, not when its task is cancelled."""
@@ -49,6 +84,12 @@ class Exchange:
 
     def prefilled(self) -> None:
         self._emit(Event(exchange_id=self._id, prefilled=True))
+
+    def _end(self, event: Event) -> None:
+        if not self._over.is_set():
+            event.exchange_id = self._id
+            self._emit(event)
+            self.cancel()
 
     def _scope(self) -> AsgiMessage:
         return {
@@ -73,28 +114,45 @@ class Exchange:
         return {"type": "http.disconnect"}
 
     async def _send(self, message: AsgiMessage) -> None:
+        if self._engine_is_dead():
+            self.give_up()  # vLLM is about to report that as this request's error.
         if self._over.is_set():
             return
         if message["type"] == "http.response.start":
+            self._has_begun, self._is_stream = True, routes.is_event_stream(message["headers"])
             headers = [Header(name=name, value=value) for name, value in message["headers"]]
             self._emit(Event(exchange_id=self._id, status=message["status"], headers=headers))
-        else:
-            await self._send_body(message.get("body", b""), not message.get("more_body"))
+            return
+        body = message.get("body", b"")
+        await (self._send_event(body) if self._is_stream else self._send_in_parts(body))
+        if not message.get("more_body"):
+            self._end(Event(end=True))
 
-    async def _send_body(self, body: bytes, is_last: bool) -> None:
+    async def _send_event(self, event: bytes) -> None:
+        """In one part, so that a client never has half of one."""
+        try:
+            event, journal = self.journal.pass_event(event)
+        except Diverged as why:
+            self.diverged(why)
+            return
+        if event:
+            await self._send_part(event, journal)
+        else:
+            await asyncio.sleep(0)  # Dropping a long stream's events must not hold up the others.
+
+    async def _send_in_parts(self, body: bytes) -> None:
+        size = self._start.window_bytes or len(body) + 1
+        for offset in range(0, len(body), size):
+            await self._send_part(body[offset : offset + size], b"")
+
+    async def _send_part(self, part: bytes, journal: bytes) -> None:
         """Waits while the window is shut, so a slow client holds up only its own request."""
-        sent = 0
-        while not self._over.is_set():
-            if sent < len(body) and not self._window_bytes:
-                self._window_changed.clear()
-                await self._window_changed.wait()
-                continue
-            part = body[sent : sent + self._window_bytes]
-            sent += len(part)
+        while self._window_bytes <= 0 and not self._over.is_set():
+            self._window_changed.clear()
+            try:
+                await asyncio.wait_for(self._window_changed.wait(), _STALL_S)
+            except TimeoutError:
+                self.give_up()
+        if not self._over.is_set():
             self._window_bytes -= len(part)
-            end = is_last and sent == len(body)
-            self._emit(Event(exchange_id=self._id, body=part, end=end))
-            if end:
-                self._over.set()
-            if sent == len(body):
-                return
+            self._emit(Event(exchange_id=self._id, body=part, journal=journal))

@@ -15,6 +15,7 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceS
 from kvrelay_worker.connector.settings import ConnectorSettings
 from kvrelay_worker.front.prefiller import Prefiller
 from kvrelay_worker.front.tally import Tally
+from kvrelay_worker.front.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,8 @@ class WorkerSettings:
     min_remote_tokens: int
     prefill_timeout_s: float
     drain_s: float
+    max_requests: int
+    recomputes: bool
     connector: ConnectorSettings
 
 
@@ -36,7 +39,6 @@ class WorkerSettings:
 class Front:
     """One worker in the fleet. A process has several under data parallelism."""
 
-    server: rpc.Server
     # Where others reach it.
     endpoint: str
     tally: Tally
@@ -48,23 +50,37 @@ async def open_front(
     settings: WorkerSettings,
     service: WorkerServiceServicer,
     tally: Tally,
+    vitals: Vitals,
     pinned_blocks: Callable[[], int] = lambda: 0,
 ) -> AsyncIterator[Front]:
     connector = settings.connector
     port = settings.grpc_port and settings.grpc_port + connector.engine_index
-    server = rpc.Server(worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service)
+    server = rpc.Server(
+        worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service, connector.network()
+    )
+    tasks = Tasks()
     try:
         address = await server.start(Address(connector.host, port))
         log.info("%s is serving at %s", connector.worker_id, address)
         endpoint = str(Address(connector.advertise_host, address.port))
-        yield Front(server, endpoint, tally, pinned_blocks)
+        tasks.spawn(_report_health(server, tally, vitals, connector.peer_timeout_seconds))
+        yield Front(endpoint, tally, pinned_blocks)
     finally:
+        await tasks.cancel()
         await server.stop()
+
+
+async def _report_health(
+    server: rpc.Server, tally: Tally, vitals: Vitals, timeout_s: float
+) -> None:
+    while True:
+        await server.set_serving(not tally.draining and vitals.silent_s() < timeout_s)
+        await asyncio.sleep(0.5)
 
 
 @contextlib.asynccontextmanager
 async def open_prefiller(settings: WorkerSettings) -> AsyncIterator[Prefiller]:
-    prefiller, tasks = Prefiller(settings.prefill_timeout_s), Tasks()
+    prefiller, tasks = Prefiller(settings.prefill_timeout_s, settings.connector.network()), Tasks()
     tasks.spawn(prefiller.close_idle_channels())
     try:
         yield prefiller
@@ -77,11 +93,12 @@ async def drain_on_signal(fronts: Sequence[Front], drain_s: float) -> None:
     log.info("draining for up to %g s; signal again to stop at once", drain_s)
     for front in fronts:
         front.tally.draining = True
-        await front.server.set_serving(False)
 
     async def drained() -> None:
         deadline = time.monotonic() + drain_s
         await asyncio.sleep(min(drain_s, _DRAIN_NOTICE_S))
+        for front in fronts:
+            front.tally.closed = True
         idle_checks = 0
         # Twice, so that the connector's count of pins is newer than the last request's end.
         while idle_checks < 2 and time.monotonic() < deadline:

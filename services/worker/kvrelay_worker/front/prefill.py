@@ -1,10 +1,11 @@
 """WorkerService on a prefill worker."""
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
@@ -15,6 +16,10 @@ from kvrelay_worker.connector.handles import prefill_params, read_front_handle
 from kvrelay_worker.front.control import Control
 from kvrelay_worker.front.policy import Prompt
 from kvrelay_worker.front.tally import Tally
+
+T = TypeVar("T")
+
+_SILENCE_CHECK_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,36 @@ class EngineRefusal(Exception):
         super().__init__(message)
         self.code = grpc.StatusCode.INTERNAL
         if http_status in (429, 503):
+            self.code = grpc.StatusCode.RESOURCE_EXHAUSTED
+        elif http_status == 502:
             self.code = grpc.StatusCode.UNAVAILABLE
         elif http_status < 500:
             self.code = grpc.StatusCode.INVALID_ARGUMENT
 
 
 # Computes a prompt under these transfer parameters. Raises EngineRefusal.
-Compute = Callable[[Prompt, dict[str, Any]], Awaitable[Computed]]
+Compute = Callable[[Prompt, dict[str, Any]], Coroutine[Any, Any, Computed]]
+
+
+@contextlib.contextmanager
+def admitted(tally: Tally) -> Iterator[None]:
+    if not tally.has_room():
+        raise EngineRefusal(429, "it is draining" if tally.closed else "it is at --max-requests")
+    with tally.running():
+        yield
+
+
+async def unless_silent(
+    work: Coroutine[Any, Any, T], silent_s: Callable[[], float], timeout_s: float
+) -> T:
+    task = asyncio.create_task(work)
+    try:
+        while silent_s() < timeout_s:
+            if (await asyncio.wait([task], timeout=_SILENCE_CHECK_S))[0]:
+                return task.result()
+        raise EngineRefusal(502, f"its engine has been silent for {timeout_s:g} s")
+    finally:
+        task.cancel()
 
 
 class PrefillServicer(WorkerServiceServicer):
@@ -43,7 +71,10 @@ class PrefillServicer(WorkerServiceServicer):
 
 
 class PrefillService(PrefillServicer):
-    def __init__(self, compute: Compute, control: Control, tally: Tally) -> None:
+    def __init__(
+        self, compute: Compute, control: Control, tally: Tally, peer_timeout_s: float
+    ) -> None:
+        self._peer_timeout_s = peer_timeout_s
         self._compute = compute
         self._control = control
         self._tally = tally
@@ -59,11 +90,12 @@ class PrefillService(PrefillServicer):
         )
         ticket = secrets.token_hex(16)
         try:
-            with self._tally.running():
-                computed = await self._compute(prompt, prefill_params(ticket))
+            with admitted(self._tally):
+                work = self._compute(prompt, prefill_params(ticket))
+                computed = await unless_silent(work, self._control.silent_s, self._peer_timeout_s)
             handle = read_front_handle(computed.transfer_params)
             if handle is None:
-                raise EngineRefusal(500, "the engine pinned nothing")
+                raise EngineRefusal(429, "it pinned nothing, as happens at --max-pinned-fraction")
             await context.write(
                 pb.PrefillResponse(handoff=handle.carried, cached_tokens=computed.cached_tokens)
             )

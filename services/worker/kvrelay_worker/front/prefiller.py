@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from kvrelay import rpc
+from kvrelay.network import Network
 from kvrelay.reasons import Fallback
 from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillRequest, PrefillResponse
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
@@ -18,6 +19,7 @@ _IDLE_CHANNEL_S = 60.0
 _FAILURES = {
     grpc.StatusCode.UNAVAILABLE: Fallback.PREFILL_UNREACHABLE,
     grpc.StatusCode.CANCELLED: Fallback.PREFILL_UNREACHABLE,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: Fallback.PREFILL_OVERLOADED,
     grpc.StatusCode.INVALID_ARGUMENT: Fallback.PREFILL_REFUSED,
 }
 
@@ -50,7 +52,8 @@ def _request(peer: PrefillPeer, fields: dict[str, Any]) -> PrefillRequest:
 
 
 class Prefiller:
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, network: Network) -> None:
+        self._network = network
         self._timeout_s = timeout_s
         self._channels: dict[str, _Channel] = {}
 
@@ -59,7 +62,7 @@ class Prefiller:
         """Takes the request's fields. Any way out releases the handoff. Raises PrefillError."""
         request = _request(peer, fields)
         if peer.incarnation not in self._channels:
-            self._channels[peer.incarnation] = _Channel(rpc.channel(peer.endpoint))
+            self._channels[peer.incarnation] = _Channel(rpc.channel(peer.endpoint, self._network))
         kept = self._channels[peer.incarnation]
         call = WorkerServiceStub(kept.channel).Prefill(request)
         kept.users += 1

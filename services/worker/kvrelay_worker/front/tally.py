@@ -2,21 +2,32 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
-from kvrelay.reasons import Fallback, LocalPrefill
+from kvrelay.reasons import Fallback, LocalPrefill, Migration
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, WorkerStatus
+
+DEFAULT_MAX_REQUESTS = 1024
+
+Reason = Fallback | LocalPrefill | Migration
 
 
 class Tally:
     """The front end's share of the worker's status."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_requests: int = DEFAULT_MAX_REQUESTS) -> None:
+        self._max_requests = max_requests
         self.draining = False
+        # Set once gateways have had time to hear that it is draining.
+        self.closed = False
         self.running_requests = 0
         self._pulls = 0
         self._pulled_blocks = 0
-        self._reasons: Counter[Fallback | LocalPrefill] = Counter()
+        self._reasons: Counter[Reason] = Counter()
 
-    def count(self, reason: Fallback | LocalPrefill) -> None:
+    def has_room(self, has_begun: bool = False) -> bool:
+        """A stream that has begun can no longer be turned away cleanly, so more of those fit."""
+        return not self.closed and self.running_requests < self._max_requests * (1 + has_begun)
+
+    def count(self, reason: Reason) -> None:
         self._reasons[reason] += 1
 
     def count_pull(self, num_blocks: int) -> None:
@@ -41,4 +52,5 @@ class Tally:
             pulled_blocks=self._pulled_blocks,
             fallbacks={reason: n for reason, n in counts if isinstance(reason, Fallback)},
             local_prefills={reason: n for reason, n in counts if isinstance(reason, LocalPrefill)},
+            migrations={reason: n for reason, n in counts if isinstance(reason, Migration)},
         )

@@ -4,10 +4,13 @@ import contextlib
 import importlib.util
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from kvrelay.errors import SetupError
+from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.cache import Cache
 from kvrelay_worker.transports.base import RankSettings, Registration, Transport
+from kvrelay_worker.transports.checker import Checker
 from kvrelay_worker.transports.datadist import DatadistTransport
 from kvrelay_worker.transports.grants import Grants
 from kvrelay_worker.transports.local import LocalTransport
@@ -18,6 +21,8 @@ from kvrelay_worker.transports.tcp import TcpTransport
 log = logging.getLogger(__name__)
 
 AUTO = "auto"
+# llm_datadist takes the data port for itself, so with a fixed one, checks come this far above it.
+_CHECK_PORT_OFFSET = 200
 TRANSPORTS: dict[str, Callable[[RankSettings, ReadServer], Transport]] = {
     "tcp": TcpTransport,
     "local": LocalTransport,
@@ -54,8 +59,11 @@ class Transports:
     ) -> None:
         self.by_name: dict[str, Transport] = {}
         self.registrations: dict[str, Registration] = {}
-        reads = ReadServer(settings)
+        self._settings, self._cache = settings, cache
+        offset = _CHECK_PORT_OFFSET if settings.port and "datadist" in names else 0
+        reads = ReadServer(replace(settings, port=settings.port + offset))
         with contextlib.ExitStack() as stack:
+            stack.callback(reads.close)
             for name in names:
                 transport = TRANSPORTS[name](settings, reads)
                 stack.callback(transport.close)
@@ -67,7 +75,13 @@ class Transports:
                     log.warning("not using the %s transport: %s", name, error)
                 else:
                     self.by_name[name] = transport
+            for registration in self.registrations.values():
+                if registration.endpoint and grants:
+                    registration.endpoint.check_address = reads.listen(cache, grants)
             self.close = stack.pop_all().close
+
+    def checker(self, peer: DataEndpoint) -> Checker:
+        return Checker(DataEndpoint(address=peer.check_address), self._cache, self._settings)
 
     def fence(self) -> Callable[[], None]:
         return next(iter(self.by_name.values())).fence()  # They all share one device.

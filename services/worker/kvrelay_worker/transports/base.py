@@ -3,6 +3,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvrelay.addresses import LOOPBACK
+from kvrelay.network import Network
 from kvrelay.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import DataEndpoint, NpuDevice
 from kvrelay_worker.ascend.devices import DeviceHints
@@ -29,6 +30,10 @@ class TransportBroken(PullError):
     reason = Fallback.TRANSPORT_BROKEN
 
 
+class ChecksumMismatch(PullError):
+    reason = Fallback.CHECKSUM_MISMATCH
+
+
 @dataclass(frozen=True)
 class RankSettings:
     rank: int = 0
@@ -37,6 +42,8 @@ class RankSettings:
     # Where the rank serves its blocks. 0 picks a free port.
     port: int = 0
     pull_timeout_s: float = DEFAULT_PULL_TIMEOUT_S
+    verify: str = "sample"
+    network: Network = field(default_factory=Network)
     hints: DeviceHints = field(default_factory=DeviceHints)
 
 

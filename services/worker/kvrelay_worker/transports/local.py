@@ -8,7 +8,7 @@ from pathlib import Path
 from kvrelay.errors import SetupError
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
-from kvrelay_worker.cache import Blocks, Cache, Heads
+from kvrelay_worker.cache import Cache
 from kvrelay_worker.plan import Plan
 from kvrelay_worker.transports import reads
 from kvrelay_worker.transports.base import Registration, Unusable
@@ -44,21 +44,12 @@ class LocalTransport(reads.ReadTransport):
 
     def connect(self, peer: DataEndpoint) -> reads.ReadLink:
         kind = _Link if peer.pid_space == self._pid_space else _NoLink
-        return kind(peer, self._cache, self._settings.pull_timeout_s)
+        return kind(peer, self._cache, self._settings)
 
-    def _answer(
-        self,
-        connection: socket.socket,
-        request: pb.ReadRequest,
-        response: pb.ReadResponse,
-        blocks: Blocks,
-        heads: Heads,
-    ) -> None:
-        response.pid = os.getpid()
-        reads.send_addresses(
-            connection, response, self._cache.spans(blocks, heads, request.part_tokens)
-        )
-        receive_bytes(connection, 1)
+    def _answer(self, read: reads.Read) -> None:
+        read.response.pid = os.getpid()
+        reads.send_addresses(read, self._cache)
+        receive_bytes(read.connection, 1)
 
 
 class _Link(reads.ReadLink):

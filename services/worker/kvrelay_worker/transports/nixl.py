@@ -20,10 +20,10 @@ from kvrelay.addresses import is_loopback
 from kvrelay.errors import SetupError, first_line
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
-from kvrelay_worker.cache import Blocks, Cache, Heads, Spans, paired
+from kvrelay_worker.cache import Cache, Spans, paired
 from kvrelay_worker.plan import Plan
 from kvrelay_worker.transports import reads
-from kvrelay_worker.transports.base import PullError, Registration
+from kvrelay_worker.transports.base import PullError, RankSettings, Registration
 from kvrelay_worker.transports.frames import receive_bytes
 from kvrelay_worker.transports.grants import Grants
 
@@ -78,7 +78,7 @@ class NixlTransport(reads.ReadTransport):
 
     def connect(self, peer: DataEndpoint) -> reads.ReadLink:
         assert self._agent
-        return _Link(peer, self._cache, self._settings.pull_timeout_s, self._agent)
+        return _Link(peer, self._cache, self._settings, self._agent)
 
     def close(self) -> None:
         super().close()
@@ -87,21 +87,13 @@ class NixlTransport(reads.ReadTransport):
             with contextlib.suppress(PullError):
                 agent.call("deregister_memory", agent.registered)
 
-    def _answer(
-        self,
-        connection: socket.socket,
-        request: pb.ReadRequest,
-        response: pb.ReadResponse,
-        blocks: Blocks,
-        heads: Heads,
-    ) -> None:
+    def _answer(self, read: reads.Read) -> None:
         assert self._agent
-        if request.wants_metadata:
+        connection, response = read.connection, read.response
+        if read.request.wants_metadata:
             response.nixl_metadata = self._agent.call("get_agent_metadata")
         response.device_index = self._cache.device_index
-        reads.send_addresses(
-            connection, response, self._cache.spans(blocks, heads, request.part_tokens)
-        )
+        reads.send_addresses(read, self._cache)
         # Without RDMA hardware, UCX needs the source to take part in a read.
         done, deadline = select.poll(), time.monotonic() + self._settings.pull_timeout_s
         done.register(connection, select.POLLIN)
@@ -114,8 +106,10 @@ class NixlTransport(reads.ReadTransport):
 
 
 class _Link(reads.ReadLink):
-    def __init__(self, peer: DataEndpoint, cache: Cache, timeout_s: float, agent: _Agent) -> None:
-        super().__init__(peer, cache, timeout_s)
+    def __init__(
+        self, peer: DataEndpoint, cache: Cache, settings: RankSettings, agent: _Agent
+    ) -> None:
+        super().__init__(peer, cache, settings)
         self._agent = agent
         self._remote: str | None = None
         self._wants_metadata = True

@@ -2,14 +2,17 @@
 
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from kvrelay.addresses import Address
+from kvrelay.limits import MAX_BLOCKS
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.cache import Blocks, Cache, Heads, Spans
+from kvrelay_worker.checksum import checksum
 from kvrelay_worker.plan import Plan, from_tables, to_tables
 from kvrelay_worker.transports.base import PullError, RankSettings, Registration
 from kvrelay_worker.transports.frames import FrameError, receive_bytes, receive_frame, send_frame
@@ -20,9 +23,26 @@ from kvrelay_worker.transports.vectored import set_timeouts
 # The server closes a connection that asks for nothing; the link then opens another.
 _IDLE_TIMEOUT_S = 300.0
 _SPAN_BYTES = 16
+# So that no sum of an address and a size overflows.
+_MAX_ADDRESS = 1 << 62
 
-# Sends the response, which is filled in so far, and returns once the read is over.
-Answer = Callable[[socket.socket, pb.ReadRequest, pb.ReadResponse, Blocks, Heads], None]
+
+@dataclass(frozen=True)
+class Read:
+    """One that the source has granted. Its response is filled in so far, and not yet sent."""
+
+    connection: socket.socket
+    request: pb.ReadRequest
+    response: pb.ReadResponse
+    blocks: Blocks
+    heads: Heads
+
+    def spans(self, cache: Cache) -> Spans:
+        return cache.spans(self.blocks, self.heads, self.request.part_tokens)
+
+
+# Returns once the read is over.
+Answer = Callable[[Read], None]
 
 
 class ReadServer:
@@ -34,13 +54,18 @@ class ReadServer:
         self._server: ThreadedServer | None = None
 
     def offer(self, name: str, answer: Answer, cache: Cache, grants: Grants) -> DataEndpoint:
-        self._answers[name], self._cache, self._grants = answer, cache, grants
-        settings = self._settings
+        self._answers[name] = answer
+        return DataEndpoint(
+            rank=self._settings.rank, transport=name, address=self.listen(cache, grants)
+        )
+
+    def listen(self, cache: Cache, grants: Grants) -> str:
+        """Returns the address at which it answers checks. Safe to call twice."""
+        self._cache, self._grants, settings = cache, grants, self._settings
         self._server = self._server or ThreadedServer(
             Address(settings.host, settings.port), self._serve
         )
-        address = Address(settings.advertise_host, self._server.port)
-        return DataEndpoint(rank=settings.rank, transport=name, address=str(address))
+        return str(Address(settings.advertise_host, self._server.port))
 
     def close(self) -> None:
         if self._server:
@@ -59,13 +84,15 @@ class ReadServer:
             send_frame(connection, pb.ReadResponse(status=pb.READ_STATUS_REFUSED))
 
     def _answer(self, connection: socket.socket, request: pb.ReadRequest) -> None:
+        if not self._settings.network.accepts(request.proof, request.secret):
+            raise Refused
+        if sum(len(table.block_ids) or 1 for table in request.blocks) > MAX_BLOCKS:
+            raise Refused
         blocks, part_tokens = from_tables(request.blocks), request.part_tokens
         heads = range(request.first_head, request.first_head + request.num_heads) or None
         try:
-            answer, parts = (
-                self._answers[request.transport],
-                self._cache.parts_per_block(part_tokens),
-            )
+            answer = self._check if request.HasField("check") else self._answers[request.transport]
+            parts = self._cache.parts_per_block(part_tokens)
             size_bytes = self._cache.size_bytes(blocks, heads, part_tokens)
         except (LookupError, ValueError):
             raise Refused from None
@@ -73,7 +100,14 @@ class ReadServer:
             request.handoff_id, request.secret, blocks, parts, lambda: interrupt(connection)
         ):
             response = pb.ReadResponse(status=pb.READ_STATUS_OK, size_bytes=size_bytes)
-            answer(connection, request, response, blocks, heads)
+            answer(Read(connection, request, response, blocks, heads))
+
+    def _check(self, read: Read) -> None:
+        request = read.request
+        read.response.checksum = checksum(
+            self._cache, read.blocks, read.heads, request.part_tokens, request.check
+        )
+        send_frame(read.connection, read.response)
 
 
 class ReadTransport:
@@ -98,56 +132,60 @@ class ReadTransport:
     def close(self) -> None:
         self._reads.close()
 
-    def _answer(
-        self,
-        connection: socket.socket,
-        request: pb.ReadRequest,
-        response: pb.ReadResponse,
-        blocks: Blocks,
-        heads: Heads,
-    ) -> None:
+    def _answer(self, read: Read) -> None:
         raise NotImplementedError
 
 
 class ReadLink:
     """A subclass says how the reader takes what it was granted."""
 
-    def __init__(self, peer: DataEndpoint, cache: Cache, timeout_s: float) -> None:
+    def __init__(self, peer: DataEndpoint, cache: Cache, settings: RankSettings) -> None:
+        self._settings = settings
         self._endpoint = peer
         self._peer = Address.parse(peer.address)
         self._cache = cache
-        self._timeout_s = timeout_s
+        self._timeout_s = settings.pull_timeout_s
         self._wants_metadata = False
         # At most one for each thread that pulls. A list's append and pop need no lock.
         self._kept: list[socket.socket] = []
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
+        if plan.num_blocks:
+            with self._read(handoff_id, secret, plan) as (connection, response):
+                self._take(connection, response, plan)
+
+    @contextlib.contextmanager
+    def _read(
+        self, handoff_id: str, secret: bytes, plan: Plan, check: pb.Check | None = None
+    ) -> Iterator[tuple[socket.socket, pb.ReadResponse]]:
+        """Yields once the source has granted it. The connection is kept if nothing fails."""
         self._cache.check(plan.destination, plan.part_tokens)
         expected = self._cache.size_bytes(
             plan.destination, plan.destination_heads, plan.part_tokens
         )
-        if not expected:
-            return
         heads = plan.source_heads or range(0)
         request = pb.ReadRequest(
             handoff_id=handoff_id,
             secret=secret,
+            proof=self._settings.network.proof(secret),
             blocks=to_tables(plan.source),
             first_head=heads.start,
             num_heads=len(heads),
             part_tokens=plan.part_tokens,
             transport=self._endpoint.transport,
             wants_metadata=self._wants_metadata,
+            check=check,
         )
         try:
             connection, response = self._ask(request)
             with contextlib.ExitStack() as unless_done:
                 unless_done.enter_context(connection)
                 if response.status != pb.READ_STATUS_OK:
-                    raise PullError(f"{self._peer} refused the read: the handoff is not live")
+                    cause = "the handoff is not live, or the cluster tokens differ"
+                    raise PullError(f"{self._peer} refused the read: {cause}")
                 if response.size_bytes != expected:
                     raise PullError(f"{self._peer} has {response.size_bytes} bytes, not {expected}")
-                self._take(connection, response, plan)
+                yield connection, response
                 unless_done.pop_all()
         except BlockingIOError:
             raise PullError(f"{self._peer} sent nothing for {self._timeout_s:g} s") from None
@@ -186,10 +224,11 @@ def _ask_on(
         raise
 
 
-def send_addresses(connection: socket.socket, response: pb.ReadResponse, spans: Spans) -> None:
-    response.num_spans = len(spans)
-    send_frame(connection, response)
-    connection.sendall(spans.astype("<i8").tobytes(), socket.MSG_NOSIGNAL)
+def send_addresses(read: Read, cache: Cache) -> None:
+    spans = read.spans(cache)
+    read.response.num_spans = len(spans)
+    send_frame(read.connection, read.response)
+    read.connection.sendall(spans.astype("<i8").tobytes(), socket.MSG_NOSIGNAL)
 
 
 def receive_addresses(connection: socket.socket, response: pb.ReadResponse) -> Spans:
@@ -200,6 +239,8 @@ def receive_addresses(connection: socket.socket, response: pb.ReadResponse) -> S
     sizes = spans[:, 1]
     if sizes.min() <= 0 or sizes.max() > response.size_bytes or sizes.sum() != response.size_bytes:
         raise FrameError("the spans do not add up to the read")
+    if spans[:, 0].min() < 0 or spans[:, 0].max() >= _MAX_ADDRESS:
+        raise FrameError("a span is at an impossible address")
     return spans
 
 

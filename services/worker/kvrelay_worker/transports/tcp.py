@@ -4,10 +4,9 @@ import socket
 
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
-from kvrelay_worker.cache import Blocks, Heads
 from kvrelay_worker.plan import Plan
 from kvrelay_worker.transports.frames import send_frame
-from kvrelay_worker.transports.reads import ReadLink, ReadTransport
+from kvrelay_worker.transports.reads import Read, ReadLink, ReadTransport
 from kvrelay_worker.transports.vectored import receive_spans, send_spans
 
 
@@ -15,21 +14,14 @@ class TcpTransport(ReadTransport):
     name = "tcp"
 
     def connect(self, peer: DataEndpoint) -> ReadLink:
-        return _Link(peer, self._cache, self._settings.pull_timeout_s)
+        return _Link(peer, self._cache, self._settings)
 
-    def _answer(
-        self,
-        connection: socket.socket,
-        request: pb.ReadRequest,
-        response: pb.ReadResponse,
-        blocks: Blocks,
-        heads: Heads,
-    ) -> None:
-        send_frame(connection, response)
+    def _answer(self, read: Read) -> None:
+        send_frame(read.connection, read.response)
         if self._cache.device:
-            self._cache.device.send(connection, blocks, heads)
+            self._cache.device.send(read.connection, read.blocks, read.heads)
         else:
-            send_spans(connection, self._cache.spans(blocks, heads, request.part_tokens))
+            send_spans(read.connection, read.spans(self._cache))
 
 
 class _Link(ReadLink):

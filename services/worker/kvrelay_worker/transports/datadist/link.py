@@ -4,6 +4,7 @@ import socket
 import threading
 
 from kvrelay.addresses import Address
+from kvrelay.network import Network
 from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.plan import Plan
 from kvrelay_worker.transports.base import PullError, TransportBroken
@@ -17,8 +18,14 @@ _SUCCESS = "LLM_SUCCESS"
 
 class DatadistLink:
     def __init__(
-        self, library: Library, regions: Regions, num_blocks: int, peer: DataEndpoint
+        self,
+        library: Library,
+        regions: Regions,
+        num_blocks: int,
+        peer: DataEndpoint,
+        network: Network,
     ) -> None:
+        self._network = network
         self._library = library
         self._regions = regions
         self._num_blocks = num_blocks
@@ -80,7 +87,7 @@ class DatadistLink:
         port = Address(self._address.host, self._peer.presence_port)
         for timeout_ms in LINK_TIMEOUT_MS, 3 * LINK_TIMEOUT_MS:
             self._presence = presence.announce(
-                port, self._library.cluster_id, self._peer.cluster_id
+                port, self._library.cluster_id, self._peer.cluster_id, self._network
             )
             status = self._library.link(self._peer.cluster_id, self._address, timeout_ms)
             if status == _SUCCESS:

@@ -5,18 +5,24 @@ import socket
 from collections.abc import Callable
 
 from kvrelay.addresses import Address
+from kvrelay.network import Network
 from kvrelay.v1.datadist_pb2 import Hello
 from kvrelay_worker.transports.base import PullError
-from kvrelay_worker.transports.frames import receive_frame, send_frame
+from kvrelay_worker.transports.frames import FrameError, receive_frame, send_frame
 
 _TIMEOUT_S = 5.0
 # Finds, within a minute, a host that has vanished without closing its connections.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 
 
-def serve(connection: socket.socket, cluster_id: int, unlink: Callable[[int], object]) -> None:
+def serve(
+    connection: socket.socket, cluster_id: int, unlink: Callable[[int], object], network: Network
+) -> None:
     connection.settimeout(_TIMEOUT_S)
     reader = receive_frame(connection, Hello)
+    if not network.accepts(reader.proof, b"%d %d" % (reader.cluster_id, cluster_id)):
+        send_frame(connection, Hello())
+        raise FrameError("the peer showed no proof of the cluster token")
     send_frame(connection, Hello(cluster_id=cluster_id))
     connection.settimeout(None)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -28,14 +34,17 @@ def serve(connection: socket.socket, cluster_id: int, unlink: Callable[[int], ob
         unlink(reader.cluster_id)
 
 
-def announce(address: Address, cluster_id: int, peer_cluster_id: int) -> socket.socket:
+def announce(
+    address: Address, cluster_id: int, peer_cluster_id: int, network: Network
+) -> socket.socket:
     """Raises PullError unless the rank that was meant is there."""
     try:
         with contextlib.ExitStack() as unless_done:
             connection = unless_done.enter_context(socket.create_connection(address, _TIMEOUT_S))
-            send_frame(connection, Hello(cluster_id=cluster_id))
+            proof = network.proof(b"%d %d" % (cluster_id, peer_cluster_id))
+            send_frame(connection, Hello(cluster_id=cluster_id, proof=proof))
             if receive_frame(connection, Hello).cluster_id != peer_cluster_id:
-                raise PullError(f"another worker is at {address} now")
+                raise PullError(f"another worker is at {address} now, or the cluster tokens differ")
             unless_done.pop_all()
     except OSError as error:
         raise PullError(f"{address}: {error}") from None

@@ -46,7 +46,9 @@ class DatadistTransport:
         return self._library.fence()
 
     def connect(self, peer: DataEndpoint) -> DatadistLink:
-        return DatadistLink(self._library, self._regions, self._num_blocks, peer)
+        return DatadistLink(
+            self._library, self._regions, self._num_blocks, peer, self._settings.network
+        )
 
     def close(self) -> None:
         self._on_close.close()
@@ -54,7 +56,10 @@ class DatadistTransport:
     def _serve(self, listen: Address, host_ip: str) -> DataEndpoint:
         library, port = self._library, self._settings.port
         serve = functools.partial(
-            presence.serve, cluster_id=library.cluster_id, unlink=library.unlink
+            presence.serve,
+            cluster_id=library.cluster_id,
+            unlink=library.unlink,
+            network=self._settings.network,
         )
         server = ThreadedServer(Address(listen.host, port and port + _PRESENCE_PORT_OFFSET), serve)
         self._on_close.callback(server.close)

@@ -1,0 +1,125 @@
+"""Whom a process admits, how it proves itself, and how long it waits for a silent peer."""
+
+import hmac
+import re
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvrelay.addresses import is_loopback
+from kvrelay.errors import SetupError
+
+TOKEN_VARIABLE = "KVRELAY_CLUSTER_TOKEN"
+DEFAULT_PEER_TIMEOUT_S = 10.0
+
+
+@dataclass(frozen=True)
+class Network:
+    # The first is presented, and any is admitted, so that one can be changed under load.
+    tokens: tuple[str, ...] = field(default=(), repr=False)
+    # PEM files. With `cert` it serves TLS, and with `ca` it dials TLS.
+    cert: str = ""
+    key: str = ""
+    ca: str = ""
+    # A client must show a certificate that `ca` signed.
+    mutual: bool = False
+    # The name in the peers' certificates. Empty: the host that is dialled.
+    server_name: str = ""
+    peer_timeout_s: float = DEFAULT_PEER_TIMEOUT_S
+
+    def admits(self, authorization: bytes) -> bool:
+        """Takes the value of an `authorization` header."""
+        scheme, _, token = authorization.partition(b" ")
+        return not self.tokens or (
+            scheme.lower() == b"bearer"
+            and any(hmac.compare_digest(token.strip(), own.encode()) for own in self.tokens)
+        )
+
+    def proof(self, subject: bytes) -> bytes:
+        """Shows that the token is known, on a connection that is too open for the token itself."""
+        return _proof(self.tokens[0], subject) if self.tokens else b""
+
+    def accepts(self, proof: bytes, subject: bytes) -> bool:
+        proofs = (_proof(token, subject) for token in self.tokens)
+        return not self.tokens or any(hmac.compare_digest(proof, own) for own in proofs)
+
+    def check_host(self, host: str, insecure: bool) -> None:
+        if not (self.tokens or insecure or is_loopback(host)):
+            raise SetupError(
+                f"listening on {host} needs a cluster token: set {TOKEN_VARIABLE} to one secret on"
+                " every service, or pass --insecure (KVRELAY_INSECURE=1) if you trust the network"
+            )
+
+
+# For a Unix socket within one worker, which outlasts a freeze of either end.
+PRIVATE = Network(peer_timeout_s=7 * 24 * 3600)
+
+
+def _proof(token: str, subject: bytes) -> bytes:
+    return hmac.digest(token.encode(), subject, "sha256")
+
+
+def cluster_network(
+    cluster_token: str | None = None,
+    cluster_tls_cert: str | None = None,
+    cluster_tls_key: str | None = None,
+    cluster_tls_ca: str | None = None,
+    cluster_tls_name: str | None = None,
+    cluster_mtls: bool = False,
+    peer_timeout_seconds: float = DEFAULT_PEER_TIMEOUT_S,
+) -> Network:
+    """Between a fleet's own services, from the flags of these names. Raises SetupError."""
+    if (cluster_tls_cert or cluster_mtls or cluster_tls_name) and not cluster_tls_ca:
+        raise SetupError("TLS within the fleet needs --cluster-tls-ca, to check its peers")
+    network = Network(
+        read_tokens("--cluster-token", cluster_token),
+        cluster_tls_cert or "",
+        cluster_tls_key or "",
+        cluster_tls_ca or "",
+        cluster_mtls,
+        cluster_tls_name or "",
+        peer_timeout_seconds,
+    )
+    _check_files(network, "--cluster-tls")
+    return network
+
+
+def public_network(
+    api_key: str | None, tls_cert: str | None, tls_key: str | None, tls_client_ca: str | None
+) -> Network:
+    """Between a gateway and its clients, from the flags of these names. Raises SetupError."""
+    tokens, ca = read_tokens("--api-key", api_key), tls_client_ca or ""
+    network = Network(tokens, tls_cert or "", tls_key or "", ca, mutual=bool(ca))
+    _check_files(network, "--tls")
+    return network
+
+
+def read_tokens(flag: str, text: str | None) -> tuple[str, ...]:
+    """An empty value is refused, since an unset shell variable must not open the door."""
+    tokens = () if text is None else tuple(token.strip() for token in text.split(","))
+    if not all(re.fullmatch("[!-~]+", token) for token in tokens):
+        raise SetupError(f"{flag} takes printable ASCII without spaces; commas separate several")
+    return tokens
+
+
+def _check_files(network: Network, prefix: str) -> None:
+    """gRPC would only say that it cannot bind, or cannot connect."""
+    if bool(network.cert) != bool(network.key) or (network.mutual and not network.cert):
+        raise SetupError(f"give both {prefix}-cert and {prefix}-key")
+    for path in filter(None, (network.cert, network.key, network.ca)):
+        try:
+            Path(path).read_bytes()
+        except OSError as error:
+            raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        if network.cert:
+            context.load_cert_chain(network.cert, network.key, password="")
+    except ssl.SSLError:
+        pair = f"{network.cert} and {network.key}"
+        raise SetupError(f"{pair} are not a PEM certificate and its unencrypted key") from None
+    try:
+        if network.ca:
+            context.load_verify_locations(network.ca)
+    except ssl.SSLError:
+        raise SetupError(f"{network.ca} holds no PEM certificate") from None

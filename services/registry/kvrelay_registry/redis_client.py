@@ -1,0 +1,127 @@
+"""Reaches one Redis server, the master that Sentinels name, or a Redis Cluster."""
+
+import contextlib
+import random
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+import redis
+from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster, Sentinel
+from redis.asyncio.cluster import ClusterNode
+from redis.asyncio.connection import parse_url
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from kvrelay.addresses import Address, parse_addresses
+from kvrelay.errors import SetupError
+
+TIMEOUT_S = 2.0
+MAX_CONNECTIONS = 64
+ERRORS = (redis.RedisError, redis.exceptions.RedisClusterException, OSError)
+
+_FORMS = (
+    "--redis-url must look like redis://HOST:PORT/DB, redis+cluster://HOST:PORT,... or"
+    " redis+sentinel://HOST:PORT,.../MASTER/DB, with rediss for TLS"
+)
+_TIMEOUTS: dict[str, Any] = {"socket_timeout": TIMEOUT_S, "socket_connect_timeout": TIMEOUT_S}
+
+
+def _once_more() -> Retry:
+    """For a kept connection that Redis has since closed."""
+    return Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
+
+
+class Topology(Protocol):
+    # Takes commands.
+    client: Any
+
+    def subscriber(self) -> contextlib.AbstractAsyncContextManager[Redis]:
+        """A server that hears what `client` publishes."""
+
+    async def close(self) -> None: ...
+
+
+@dataclass
+class _Single:
+    client: Redis
+    sentinels: tuple[Redis, ...] = ()
+
+    def subscriber(self) -> contextlib.AbstractAsyncContextManager[Redis]:
+        return contextlib.nullcontext(self.client)
+
+    async def close(self) -> None:
+        for client in self.client, *self.sentinels:
+            await client.aclose()
+
+
+class _Cluster:
+    def __init__(self, seeds: list[Address], options: dict[str, Any]) -> None:
+        self._seeds, self._options = seeds, options
+        nodes = [ClusterNode(*seed) for seed in seeds]
+        self.client = RedisCluster(
+            startup_nodes=nodes, retry=_once_more(), require_full_coverage=False, **options
+        )
+
+    @contextlib.asynccontextmanager
+    async def subscriber(self) -> AsyncIterator[Redis]:
+        """Every node hears every message, so after a failure any other will do."""
+        known = [Address(node.host, int(node.port)) for node in self.client.get_nodes()]
+        host, port = random.choice(known or self._seeds)
+        async with Redis(host=host, port=port, retry=_once_more(), **self._options) as node:
+            yield node
+
+    async def close(self) -> None:
+        await self.client.aclose()
+
+
+def open_redis(url: str) -> Topology:
+    """Does no I/O. Raises SetupError, without the URL's password."""
+    scheme, _, rest = url.partition("://")
+    plain_scheme, _, kind = scheme.partition("+")
+    try:
+        if not kind:
+            pool = BlockingConnectionPool.from_url(
+                url,
+                max_connections=MAX_CONNECTIONS,
+                timeout=TIMEOUT_S,
+                retry=_once_more(),
+                **_TIMEOUTS,
+            )
+            return _Single(Redis.from_pool(pool))
+        hosts = rest.split("/")[0].split("?")[0].rpartition("@")[2]
+        # redis-py reads the user, the password and the query of a URL with one host.
+        parts = urlsplit(
+            f"{plain_scheme}://{rest.replace(f'@{hosts}', '@host').replace(hosts, 'host')}"
+        )
+        options = _TIMEOUTS | dict(parse_url(parts._replace(path="").geturl()))
+        del options["host"]
+        if options.pop("connection_class", None):
+            options["ssl"] = True
+        if kind == "cluster" and parts.path in ("", "/", "/0"):
+            return _Cluster(parse_addresses(hosts), options)
+        if kind == "sentinel":
+            return _through_sentinels(parse_addresses(hosts), parts.path, options)
+    except (ValueError, TypeError, LookupError, *ERRORS):
+        pass
+    raise SetupError(_FORMS)
+
+
+def _through_sentinels(addresses: list[Address], path: str, options: dict[str, Any]) -> Topology:
+    master, _, db = path.strip("/").partition("/")
+    if not master:
+        raise ValueError
+    own = options | {
+        name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")
+    }
+    own = {name: value for name, value in own.items() if not name.startswith("sentinel_")}
+    kind: Any = Sentinel
+    sentinel = kind(addresses, sentinel_kwargs=own | {"retry": _once_more()}, **options)
+    client = sentinel.master_for(master, db=int(db or 0), retry=_once_more())
+    return _Single(client, tuple(sentinel.sentinels))
+
+
+def place_of(url: str) -> str:
+    """What may be shown of a URL."""
+    return url.partition("://")[2].partition("?")[0].rpartition("@")[2]

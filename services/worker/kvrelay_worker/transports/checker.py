@@ -1,0 +1,23 @@
+"""Compares what a pull wrote with what its source holds, whichever transport moved it."""
+
+import secrets
+
+from kvrelay.v1.tcp_pb2 import Check
+from kvrelay_worker.checksum import checksum
+from kvrelay_worker.plan import Plan
+from kvrelay_worker.transports.base import ChecksumMismatch
+from kvrelay_worker.transports.reads import ReadLink
+
+
+class Checker(ReadLink):
+    def verify(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
+        """Raises PullError."""
+        if self._settings.verify == "off" or not plan.num_blocks:
+            return
+        check = Check(full=self._settings.verify == "full", phase=secrets.randbits(32))
+        with self._read(handoff_id, secret, plan, check) as (_, response):
+            theirs = response.checksum
+        if theirs != checksum(
+            self._cache, plan.destination, plan.destination_heads, plan.part_tokens, check
+        ):
+            raise ChecksumMismatch(f"the blocks differ from those at {self._peer}")

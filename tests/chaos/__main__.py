@@ -1,0 +1,45 @@
+"""`make chaos`. It fails on any wrong answer, failed request, held block or growth in memory."""
+
+import argparse
+import contextlib
+import random
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.chaos import faults
+from tests.chaos.run import run
+from tests.support.fleet import PlainServer
+from tests.support.models import save_random_llama
+
+MAX_GROWTH = 0.05
+
+parser = argparse.ArgumentParser(prog="make chaos")
+for flag, default in ("--seed", 0), ("--requests", 2000), ("--faults", 30):
+    parser.add_argument(flag, type=int, default=default)
+options = parser.parse_args()
+
+folder = Path(tempfile.mkdtemp(prefix="kvrelay-chaos-"))
+print(f"Logs, kept if it fails: {folder}")
+model = save_random_llama(folder / "model")
+with contextlib.closing(PlainServer(model, folder)) as plain:
+    dealt = faults.deal(random.Random(options.seed), options.faults)
+    report = run(folder, model, plain, dealt, options.requests, options.seed)
+
+for problem in report.problems[:10]:
+    print(*problem, sep="\n  ")
+print(
+    "Answers:", {name: report.answers[name] for name in ("right", "wrong", "failed", "cancelled")}
+)
+print("Workers' counters:", dict(sorted(report.counters.items())))
+print("Blocks left pinned or in use:", report.pinned_blocks)
+print("Secrets or prompts in logs and pages:", len(report.leaked_words))
+grew = False
+for name, samples in report.memory.items():
+    warm = samples[len(samples) // 3]
+    print(f"{name}: {warm >> 20} MiB a third of the way in, {samples[-1] >> 20} MiB at the end")
+    grew |= samples[-1] > warm * (1 + MAX_GROWTH)
+if report.problems or report.pinned_blocks or report.leaked_words or grew:
+    sys.exit("FAILED")
+shutil.rmtree(folder)

@@ -1,0 +1,111 @@
+"""Each fault is a function of the fleet, the load and its victim's name."""
+
+import contextlib
+import time
+
+from tests.chaos.fleet import PEER_TIMEOUT_S
+
+# Long enough for every deadline and lease to run out.
+_OUTAGE_S = PEER_TIMEOUT_S + 2
+
+
+def kill(fleet, load, name):
+    fleet.processes[name].kill()
+
+
+def kill_and_restart(fleet, load, name):
+    kill(fleet, load, name)
+    fleet.start(name)
+
+
+def kill_engine_and_restart(fleet, load, name):
+    process = fleet.processes[name]
+    for child in process.descendants():
+        child.kill()
+    assert process.popen.wait(60) != 0
+    fleet.start(name)
+
+
+def drain_and_restart(fleet, load, name):
+    if name in fleet.gateways:
+        load.in_rotation = set(fleet.gateways) - {name}
+        time.sleep(0.3)  # For requests that have chosen it to arrive.
+    fleet.processes[name].popen.terminate()
+    assert fleet.processes[name].popen.wait(60) == 0
+    fleet.start(name)
+    fleet.wait_until_whole()
+    load.in_rotation = set(fleet.gateways)
+
+
+def freeze(fleet, load, name):
+    with (fleet.redis.process if name == "redis" else fleet.processes[name]).frozen():
+        time.sleep(_OUTAGE_S)
+
+
+def freeze_engine(fleet, load, name):
+    with fleet.processes[name].frozen(only_children=True):
+        time.sleep(_OUTAGE_S)
+
+
+def cut_links(fleet, load, name):
+    for meddler in fleet.meddlers[name]:
+        meddler.cut_all()
+
+
+def partition(fleet, load, name):
+    with contextlib.ExitStack() as stack:
+        for meddler in fleet.meddlers[name]:
+            stack.enter_context(meddler.partition())
+        time.sleep(_OUTAGE_S)
+
+
+def damage_blocks(fleet, load, name):
+    with fleet.meddlers[name][-1].fault("damage"):
+        time.sleep(2)
+
+
+def wipe(fleet, load, name):
+    fleet.redis.client.flushall()
+
+
+def lose(fleet, load, name):
+    fleet.redis.process.kill()
+    time.sleep(_OUTAGE_S)
+    fleet.redis.start()
+
+
+def cancel(fleet, load, name):
+    load.leaving = True
+    time.sleep(2)
+    load.leaving = False
+
+
+# Services numbered 1 are never killed here, so that their memory can be followed.
+DECK = [
+    *(
+        (fault, name)
+        for fault in (kill_and_restart, kill_engine_and_restart, drain_and_restart)
+        for name in ("prefill-2", "decode-2")
+    ),
+    *(
+        (fault, name)
+        for fault in (freeze, freeze_engine, cut_links, partition)
+        for name in ("prefill-1", "decode-1")
+    ),
+    *((freeze, name) for name in ("prefill-2", "decode-2", "registry-1", "redis")),
+    (cut_links, "decode-2"),
+    (damage_blocks, "prefill-1"),
+    (kill_and_restart, "registry-2"),
+    (drain_and_restart, "registry-2"),
+    (drain_and_restart, "gateway-2"),
+    (wipe, "redis"),
+    (lose, "redis"),
+    (cancel, "clients"),
+]
+
+
+def deal(draw, count):
+    """Every fault of the deck, before any comes again."""
+    return [fault for _ in range(0, count, len(DECK)) for fault in draw.sample(DECK, len(DECK))][
+        :count
+    ]

@@ -1,0 +1,139 @@
+"""Two of every service, on Redis, with every guard on and a meddler before each worker's port."""
+
+import contextlib
+import secrets
+import ssl
+
+import httpx
+import psutil
+
+from tests.support.certificates import Authority
+from tests.support.fleet import VLLM_FLAGS, Gateway
+from tests.support.meddler import MEDDLER_HOST, Meddler
+from tests.support.processes import KVRELAY, Process, eventually, lasting_port
+from tests.support.redis_server import RedisServer
+
+PEER_TIMEOUT_S = 4
+WORKERS = ("prefill-1", "prefill-2", "decode-1", "decode-2")
+
+
+class ChaosFleet(contextlib.ExitStack):
+    def __init__(self, folder, model):
+        super().__init__()
+        self._folder, self._model = folder, model
+        self.secrets = token, key = secrets.token_hex(16), secrets.token_hex(16)
+        self._tls = tls = Authority(folder / "tls", "fleet", "127.0.0.1")
+        settings = {"CLUSTER_TOKEN": token, "CLUSTER_TLS_NAME": "fleet", "CLUSTER_MTLS": "1"}
+        settings |= {
+            "CLUSTER_TLS_CA": tls.ca,
+            "CLUSTER_TLS_CERT": tls.cert,
+            "CLUSTER_TLS_KEY": tls.key,
+        }
+        settings |= {"API_KEY": key, "TLS_CERT": tls.cert, "TLS_KEY": tls.key}
+        self._registries = {f"registry-{n}": f"127.0.0.1:{lasting_port()}" for n in (1, 2)}
+        settings |= {"PEER_TIMEOUT_SECONDS": str(PEER_TIMEOUT_S)}
+        self._variables = {f"KVRELAY_{name}": value for name, value in settings.items()}
+        self.gateways = {f"gateway-{n}": self._client(lasting_port()) for n in (1, 2)}
+        self.processes, self.meddlers = {}, {}
+        self._ports = {name: {"--grpc-port": lasting_port()} for name in WORKERS}
+        for name in WORKERS[:2]:
+            self._ports[name] |= {"--owner-port": lasting_port(), "--data-port": lasting_port()}
+
+    def start_all(self):
+        self.redis = self.enter_context(contextlib.closing(RedisServer(self._folder)))
+        for name, ports in self._ports.items():
+            self.meddlers[name] = [
+                self.enter_context(contextlib.closing(Meddler(p))) for p in ports.values()
+            ]
+        self.callback(self._stop_all)
+        for name in *self._registries, *self.gateways, *WORKERS:
+            self.start(name)
+        self.wait_until_whole()
+
+    def start(self, name):
+        """A restart takes the same ports and name."""
+        kind = name.partition("-")[0]
+        # Each registry is the first choice of half the fleet.
+        replicas = sorted(self._registries.values(), reverse=name.endswith("2"))
+        if kind == "registry":
+            arguments = [
+                "registry",
+                "--listen",
+                self._registries[name],
+                "--redis-url",
+                self.redis.url,
+                "--lease-seconds",
+                PEER_TIMEOUT_S,
+            ]
+        elif kind == "gateway":
+            arguments = [
+                "gateway",
+                "--registry",
+                ",".join(replicas),
+                "--port",
+                self.gateways[name].port,
+            ]
+        else:
+            arguments = ["worker", self._model, "--role", kind, "--worker-id", name]
+            arguments += ["--registry", ",".join(replicas), "--advertise-host", MEDDLER_HOST]
+            arguments += [part for flag in self._ports[name].items() for part in flag]
+            arguments += ["--min-remote-tokens", 0, "--pull-timeout-seconds", PEER_TIMEOUT_S]
+            arguments += ["--pin-lease-seconds", 2 * PEER_TIMEOUT_S]
+            arguments += ["--transport", "tcp" if name == "prefill-1" else "auto"]
+            # So short that decode hands its streams over, and does not finish them.
+            arguments += ["--drain-seconds", 0.2 if name == "decode-2" else 30]
+            # A pool that is soon all in use, so that stale blocks hold other prompts.
+            arguments += ["--", *VLLM_FLAGS, "--kv-cache-memory-bytes", 16 << 20]
+        log_path = self._folder / f"{name}.log"
+        self.processes[name] = Process([*KVRELAY, *arguments], log_path, **self._variables)
+
+    def alive(self, *kinds):
+        return [
+            n for n, p in self.processes.items() if n.startswith(kinds) and p.popen.poll() is None
+        ]
+
+    def wait_until_whole(self):
+        """Until both gateways list exactly the workers that run."""
+
+        def listed(gateway):
+            document = gateway.answers("/ready") and gateway.document()
+            ready = document and document["registry_reachable"] and document["workers"]
+            return {w["pid"] for w in ready or () if w["state"] == "ready"}
+
+        running = [self.processes[name] for name in self.alive("prefill", "decode")]
+
+        def is_whole():
+            for process in running:
+                process.wait_until(lambda: True)
+            return all(listed(g) == {p.popen.pid for p in running} for g in self.gateways.values())
+
+        eventually(is_whole, 420, interval_s=0.5)
+
+    def memory_bytes(self, name):
+        process = self.processes[name]
+        return sum(
+            p.memory_info().rss for p in [psutil.Process(process.popen.pid), *process.descendants()]
+        )
+
+    def all_that_it_shows(self):
+        pages = [
+            g.http.get(path).text for g in self.gateways.values() for path in ("/fleet", "/metrics")
+        ]
+        return "".join([*pages, *(process.log() for process in self.processes.values())])
+
+    def _client(self, port):
+        gateway = Gateway(port)
+        gateway.http = httpx.Client(
+            base_url=f"https://127.0.0.1:{port}",
+            headers={"authorization": f"Bearer {self.secrets[1]}"},
+            verify=ssl.create_default_context(cafile=self._tls.ca),
+            timeout=120,
+            trust_env=False,
+        )
+        return gateway
+
+    def _stop_all(self):
+        for process in self.processes.values():
+            process.popen.terminate()
+        for process in self.processes.values():
+            process.close()

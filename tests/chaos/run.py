@@ -1,0 +1,63 @@
+import contextlib
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tests.chaos.fleet import ChaosFleet
+from tests.chaos.load import CANARY, Load, make_cases
+from tests.support.processes import eventually
+
+SURVIVORS = ("gateway-1", "registry-1", "prefill-1", "decode-1")
+
+
+@dataclass
+class Report:
+    answers: Counter
+    problems: list
+    # The workers' counters, over all their incarnations.
+    counters: Counter = field(default_factory=Counter)
+    pinned_blocks: int = 0
+    leaked_words: list = field(default_factory=list)
+    # Each survivor's memory in bytes, after every fault.
+    memory: dict = field(default_factory=lambda: {name: [] for name in SURVIVORS})
+
+
+def run(folder, model, plain, faults, min_requests, seed=0, num_cases=100):
+    with ChaosFleet(folder, model) as fleet:
+        fleet.start_all()
+        cases = make_cases(plain.wait_until_ready(), random.Random(seed), num_cases)
+        load = Load(fleet.gateways, cases, seed)
+        report, seen = Report(load.counts, load.problems), {}
+
+        def observe(more_requests):
+            goal = load.counts.total() + more_requests
+            eventually(lambda: load.counts.total() >= goal, 600)
+            for worker in fleet.gateways["gateway-1"].workers().values():
+                reasons = worker["fallbacks"] | worker["local_prefills"] | worker["migrations"]
+                seen[worker["incarnation"]] = Counter(reasons, pulls=worker["pulls"])
+            for name, samples in report.memory.items():
+                samples.append(fleet.memory_bytes(name))
+
+        with load.running():
+            observe(16)
+            for number, (fault, name) in enumerate(faults, 1):
+                print(
+                    f"{time.strftime('%X')} {number:3} {fault.__name__} {name} {dict(load.counts)}",
+                    flush=True,
+                )
+                fault(fleet, load, name)
+                fleet.wait_until_whole()
+                observe(max(8, (min_requests - load.counts.total()) // (len(faults) - number + 1)))
+            observe(max(0, min_requests - load.counts["right"]))
+        gateway = fleet.gateways["gateway-1"]
+        with contextlib.suppress(AssertionError):
+            eventually(gateway.assert_idle, 30)
+        report.pinned_blocks = sum(
+            w["total_blocks"] - w["free_blocks"] for w in gateway.workers().values()
+        )
+        observe(0)
+        report.counters = sum(seen.values(), Counter())
+        shown = fleet.all_that_it_shows()
+        report.leaked_words = [word for word in (CANARY, *fleet.secrets) if word in shown]
+        return report

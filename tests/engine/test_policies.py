@@ -1,0 +1,92 @@
+"""Settings that the shared fleet does not have, and a pool of seven blocks."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.answers import assert_same, text_of
+from tests.support.fleet import BLOCK_SIZE, Fleet
+from tests.support.models import story
+from tests.support.processes import eventually
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory, random_llama, _starting_plain_llama):
+    with contextlib.closing(Fleet(tmp_path_factory.mktemp("strict"))) as fleet:
+        # vLLM keeps one block as a placeholder.
+        length = ["--max-model-len", 7 * BLOCK_SIZE]
+        fleet.meddler = fleet.add_meddled_prefill_worker(
+            "prefill",
+            random_llama,
+            ["--max-pinned-fraction", 0.5],
+            vllm_flags=[*length, "--num-gpu-blocks-override", 21],
+        )
+        flags = ["--verify", "off", "--on-handoff-failure", "fail", "--max-requests", 3]
+        fleet.add_worker("decode", random_llama, flags, [*length, "--num-gpu-blocks-override", 8])
+        fleet.wait_for("prefill", "decode")
+        yield fleet
+
+
+def test_without_verification_a_damaged_block_changes_the_answer(strict, plain_llama, salt):
+    """Shows that the other tests' comparisons can fail."""
+    with strict.counting(pulls=1), strict.meddler.fault("damage"):
+        answer = strict.complete(story(60), cache_salt=salt, max_tokens=16)
+    assert text_of(answer) != text_of(plain_llama.complete(story(60), max_tokens=16))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_policy_fail_gives_an_error_that_names_the_reason(strict, salt, stream):
+    with (
+        strict.counting(pull_failed=1),
+        strict.meddler.fault("cut"),
+        pytest.raises(openai.APIError, match=r"handoff failed \(pull_failed\)") as raised,
+    ):
+        strict.complete(story(60), cache_salt=salt, stream=stream)
+    assert raised.value.body["code"] == 503
+    assert stream or raised.value.response.headers["retry-after"] == "1"
+
+
+def test_policy_fail_leaves_client_errors_and_local_prefills_alone(strict):
+    with strict.counting(short_prompt=1):
+        strict.complete(story(1))
+        assert strict.http.post("/v1/completions", json={"prompt": [1, 10**6]}).status_code == 400
+
+
+def test_pulls_that_would_fill_the_pool_between_them_both_finish(strict, plain_llama, salt):
+    """They take four and three blocks, and each needs one more for its last token."""
+    prompts = [story(4 * BLOCK_SIZE + 1), story(3 * BLOCK_SIZE + 1, 1)]
+    with strict.counting(pulls=2):
+        answer = strict.complete(prompts, cache_salt=salt)
+    assert_same(answer["choices"], plain_llama.complete(prompts)["choices"])
+
+
+def test_pins_stop_at_their_cap_and_requests_at_theirs(strict, plain_llama, salt):
+    def ask(skip, num_tokens=150):
+        return strict.complete(story(num_tokens, skip), cache_salt=salt)
+
+    def pinned():
+        return strict.workers()["prefill"]["pinned_blocks"]
+
+    with strict.counting(pulls=2, prefill_overloaded=1), ThreadPoolExecutor() as pool:
+        with strict.meddler.fault("hold"):
+            held = [pool.submit(ask, skip) for skip in (0, 1)]
+            eventually(lambda: pinned() == 10, 60)
+            with pytest.raises(openai.InternalServerError, match="prefill_overloaded"):
+                ask(2)
+            with strict.processes["prefill"].frozen(only_children=True):
+                third = strict.http.send(
+                    strict.http.build_request(
+                        "POST", "/v1/completions", json={"prompt": story(9), "stream": True}
+                    ),
+                    stream=True,
+                )
+                with pytest.raises(openai.RateLimitError):
+                    ask(4)
+                third.close()
+                eventually(lambda: strict.workers()["decode"]["running_requests"] == 2)
+        for skip, answer in enumerate(held):
+            assert text_of(answer.result()) == text_of(plain_llama.complete(story(150, skip)))

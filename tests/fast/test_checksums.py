@@ -1,0 +1,79 @@
+"""The check of a pull's bytes, between any two caches that pair."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from kvrelay.v1.tcp_pb2 import Check
+from kvrelay_worker.checksum import checksum
+from kvrelay_worker.plan import Plan
+from kvrelay_worker.transports import Transports
+from kvrelay_worker.transports.base import ChecksumMismatch, RankSettings
+from kvrelay_worker.transports.grants import Grant, Grants
+from tests.support.caches import ORDERS, ArrayCache
+
+CHECKS = [Check(phase=0), Check(phase=987_654_321), Check(full=True)]
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("content", [3, 64])
+def test_some_heads_of_a_wide_rank_match_a_narrow_one_until_any_page_differs(order, content):
+    shape = {"tokens": 32, "content": content}
+    wide, narrow = (
+        ArrayCache(6, order, 1, heads=6, **shape),
+        ArrayCache(4, order, 2, heads=3, **shape),
+    )
+    narrow.kv[:, [3, 0]] = wide.kv[:, [1, 5], 3:]
+
+    def agree(check):
+        theirs = checksum(wide.cache, ((1, 5),), range(3, 6), 0, check)
+        return theirs == checksum(narrow.cache, ((3, 0),), None, 0, check)
+
+    assert all(map(agree, CHECKS))
+    for layer, block in np.ndindex(3, 2):
+        narrow.kv[layer, block * 3] ^= 1
+        assert not any(map(agree, CHECKS))
+        narrow.kv[layer, block * 3] ^= 1
+
+
+def test_blocks_of_unequal_size_match_by_their_parts():
+    large, small = ArrayCache(2, seed=1, tokens=8), ArrayCache(4, seed=2, tokens=4)
+    small.kv[:, 3], small.kv[:, 1] = large.kv[:, 1, :, :4], large.kv[:, 1, :, 4:]
+    for check in CHECKS:
+        theirs = checksum(large.cache, ((2, 3),), None, 4, check)
+        assert checksum(small.cache, ((3, 1),), None, 4, check) == theirs
+        assert checksum(small.cache, ((1, 3),), None, 4, check) != theirs
+
+
+def test_sample_sees_any_16_kib_that_are_wrong_and_full_sees_one_bit():
+    cache = ArrayCache(2, layers=1, heads=1, tokens=1, content=1 << 15)
+    page = cache.kv[0, 1, 0, 0]
+
+    def checksums():
+        return [checksum(cache.cache, ((1,),), None, 0, check) for check in CHECKS]
+
+    right = checksums()
+    for start in range(0, len(page) - 4096, 999):
+        page[start : start + 4096] ^= 1
+        assert all(a != b for a, b in zip(checksums(), right, strict=True))
+        page[start : start + 4096] ^= 1
+    page[12_345] ^= 1
+    assert [a == b for a, b in zip(checksums(), right, strict=True)] == [True, True, False]
+
+
+@pytest.mark.parametrize("mode", ["sample", "full", "off"])
+def test_reader_compares_with_its_source(mode):
+    source, destination, grants = ArrayCache(3, seed=1), ArrayCache(3, seed=2), Grants()
+    grants.grant(Grant("h", b"secret", ((1, 2),)))
+    with (
+        contextlib.closing(Transports(["tcp"], RankSettings(), source.cache, grants)) as server,
+        contextlib.closing(
+            Transports(["tcp"], RankSettings(verify=mode), destination.cache, None)
+        ) as client,
+        contextlib.closing(client.checker(server.registrations["tcp"].endpoint)) as checker,
+    ):
+        destination.kv[:, [2, 0]] = source.kv[:, [1, 2]]
+        checker.verify("h", b"secret", Plan(((1, 2),), ((2, 0),)))
+        with contextlib.nullcontext() if mode == "off" else pytest.raises(ChecksumMismatch):
+            checker.verify("h", b"secret", Plan(((1, 2),), ((0, 2),)))

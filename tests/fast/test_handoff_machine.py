@@ -1,0 +1,234 @@
+"""The real pins, pulls and ranks, under a fake clock and a network that does its worst.
+
+Only the engine's memory and the wire are stood in for. Reads are one-sided, as over RDMA, so
+nothing but the owner's confirmation stands between a freed block and the client.
+"""
+
+import contextlib
+import itertools
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import grpc
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from kvrelay.reasons import Fallback
+from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
+from kvrelay_worker.connector.handles import Handle
+from kvrelay_worker.connector.pins import Pins
+from kvrelay_worker.connector.pulls import Pulls, State
+from kvrelay_worker.connector.ranks import DecodeRank, PrefillRank
+from kvrelay_worker.plan import to_tables
+from kvrelay_worker.transports.base import RankSettings
+from tests.support.caches import ArrayCache
+
+LEASE_S, POOL, NUM_RANKS = 10, range(1, 7), 2
+LAYOUT = Layout(group_block_sizes=[4], tensor_parallel_size=NUM_RANKS)
+WORKER = Worker(layout=LAYOUT, transports=["wire"])
+CACHE = ArrayCache(8).cache
+ENDINGS = Counter()
+INDEX = st.integers(0, 7)
+# What may happen between any two steps of a pull.
+MEANWHILE = st.sampled_from([*["nothing"] * 12, "expiry", "late message", "owner crash"])
+
+
+class Unanswered(grpc.RpcError):
+    def details(self):
+        return "no confirmation"
+
+
+def pick(items, index):
+    return items[index % len(items)]
+
+
+class Handoffs(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.now, self.names = 0, itertools.count()
+        self.records, self.messages = [], []
+        self.start_prefill()
+        self.start_decode()
+
+    def start_prefill(self):
+        self.pins = Pins(LEASE_S, lambda: self.now, Mock(), len(POOL))
+        self.ranks = [PrefillRank([], RankSettings(), CACHE) for _ in range(NUM_RANKS)]
+        # For each block that vLLM holds, the request whose KV is in it.
+        self.held, self.unpinned_by = {}, Counter()
+
+    def start_decode(self):
+        self.started, self.orders, self.results, self.reads = [], [], [], {}
+        self.pulls = Pulls(WORKER, SimpleNamespace(started=self.started.append, ended=Mock()), True)
+
+    @precondition(lambda self: len(POOL) - len(self.held) >= 2)
+    @rule(cancelled=st.sampled_from([False, False, True]))
+    def prefill(self, cancelled):
+        name = f"p{next(self.names)}"
+        blocks = (tuple(block for block in POOL if block not in self.held)[:2],)
+        self.pins.expect(name, name, name.encode(), 8)
+        self.pins.grant_early(name, blocks)
+        self.messages.append(lambda: self.pins.release_tickets({name}))
+        if cancelled:
+            self.messages[-1]()
+        if pin := self.pins.finish(name, blocks):
+            self.held |= dict.fromkeys(blocks[0], name)
+            record = Handoff(
+                id=pin.handoff_id,
+                secret=pin.secret,
+                digest=pin.digest,
+                owner=WORKER,
+                block_tables=to_tables(blocks),
+            )
+            self.records.append(record)
+            self.messages.append(lambda: self.pins.renew(record.id, record.secret))
+            self.messages.append(lambda: self.pins.release(record.id, record.secret))
+
+    @rule()
+    def prefill_step(self):
+        orders = self.pins.take_orders()
+        for rank in self.ranks:
+            rank.obey(orders)
+            self.unpinned_by.update(rank.progress().unpinned_request_ids)
+        assert max(self.unpinned_by.values(), default=0) <= NUM_RANKS, "unpinned twice"
+        for name in set(self.held.values()):
+            if self.unpinned_by[name] == NUM_RANKS:
+                self.pins.freed(name)
+                self.held = {block: holder for block, holder in self.held.items() if holder != name}
+
+    @rule(seconds=st.sampled_from([1, LEASE_S]))
+    def wait(self, seconds):
+        self.now += seconds
+        self.pins.expire()
+
+    @precondition(lambda self: self.messages)
+    @rule(index=INDEX)
+    def deliver(self, index):
+        """A message is never used up, so it comes late, often, or not at all."""
+        pick(self.messages, index)()
+
+    @precondition(lambda self: self.records)
+    @rule(index=INDEX, claim_lost=st.sampled_from([False, False, True]))
+    def decode(self, index, claim_lost):
+        name, record = f"d{next(self.names)}", pick(self.records, -1 - index)
+        self.pulls.expect(name, Handle(record.id), record.digest, 9)
+        pull = next(pull for pull in self.started if name in pull.request_ids)
+        if claim_lost:
+            self.pulls.not_claimed(pull, Fallback.CLAIM_FAILED)
+        self.pulls.claimed(pull, record)
+        if num_tokens := self.pulls.tokens_to_load(name, 0):
+            self.pulls.load(name, ((1, 2),), num_tokens)
+        self.orders += itertools.product(self.pulls.take_orders().pulls, range(NUM_RANKS))
+        self.messages.append(partial(self.pulls.finish, name))
+
+    @precondition(lambda self: self.orders)
+    @rule(data=st.data())
+    def pull(self, data):
+        order, number = self.orders.pop(0)
+        reads = self.reads.setdefault(order.request_id, [])
+
+        def pull_blocks(handoff, plan, transports):
+            for block in plan.source[0]:
+                self.meanwhile(data)
+                reads.append(self.held.get(block) == handoff.digest.decode())
+            self.meanwhile(data)
+            return "wire"
+
+        peer = SimpleNamespace(
+            pull_blocks=pull_blocks, owner=SimpleNamespace(ConfirmPull=partial(self.confirm, data))
+        )
+        with contextlib.closing(DecodeRank([], RankSettings(rank=number), CACHE)) as rank:
+            rank._links.use = lambda handoff: contextlib.nullcontext(peer)
+            rank._run(order, lambda: None)
+            (result,) = rank.progress().results
+        assert result.failure in (None, Fallback.NOT_CONFIRMED)
+        assert result.failure or all(reads[-2:]), "accepted a read from a block that was unpinned"
+        self.pulls.report(result)
+
+    @precondition(lambda self: len(POOL) - len(self.held) >= 2)
+    @rule(data=st.data())
+    def whole_handoff(self, data):
+        """Steps drawn one at a time would seldom get this far."""
+        self.prefill(cancelled=False)
+        self.decode(0, claim_lost=False)
+        while self.orders:
+            self.pull(data)
+
+    def confirm(self, data, request, timeout):
+        def arrive():
+            fields = request.handoff_id, request.secret, request.claimant, request.rank
+            return self.pins.confirm(*fields, request.num_ranks)
+
+        self.messages.append(arrive)
+        fate = data.draw(st.sampled_from([*["answered"] * 4, "lost", "answer lost"]))
+        if fate == "lost" or not arrive() or fate == "answer lost":
+            raise Unanswered
+
+    def meanwhile(self, data):
+        event = data.draw(MEANWHILE)
+        if event == "expiry":
+            self.wait(LEASE_S)
+        elif event == "late message":
+            self.deliver(data.draw(INDEX))
+        elif event == "owner crash":
+            self.start_prefill()
+        self.prefill_step()
+
+    @rule(role=st.sampled_from(["prefill", "decode"]))
+    def crash(self, role):
+        (self.start_prefill if role == "prefill" else self.start_decode)()
+
+    @invariant()
+    def pulled_blocks_are_the_prompts_own(self):
+        for pull in self.started:
+            if pull.state is State.PULLED:
+                reads = self.reads[pull.results[0].request_id]
+                assert reads == [True] * 2 * NUM_RANKS
+
+    @invariant()
+    def blocks_add_up(self):
+        assert self.pins.pinned_blocks() == len(self.held)
+
+    def teardown(self):
+        ENDINGS.update(pull.state for pull in self.started)
+        self.wait(LEASE_S)
+        self.prefill_step()
+        assert (self.held, self.pins.pinned_blocks()) == ({}, 0), "stayed pinned"
+
+
+class WithoutConfirmation(Handoffs):
+    def confirm(self, data, request, timeout):
+        pass
+
+
+def run(machine, max_examples):
+    quick = settings(
+        max_examples=max_examples,
+        stateful_step_count=30,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+    )
+    run_state_machine_as_test(machine, settings=quick)
+
+
+@pytest.mark.parametrize("max_examples", [100, pytest.param(2000, marks=pytest.mark.slow)])
+def test_no_stale_read_is_accepted_and_every_block_is_unpinned_once(max_examples):
+    ENDINGS.clear()
+    run(Handoffs, max_examples)
+    assert {State.PULLED, State.FAILED} <= set(ENDINGS)
+
+
+def test_machine_finds_a_stale_read_when_the_confirmation_is_removed():
+    with pytest.raises(AssertionError, match="accepted a read from a block that was unpinned"):
+        run(WithoutConfirmation, 100)

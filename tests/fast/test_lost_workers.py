@@ -1,0 +1,204 @@
+"""What a gateway does when a decode worker is lost, silent or full. No engine is involved."""
+
+import asyncio
+import json
+
+import grpc
+import pytest
+
+from kvrelay.limits import MAX_HEADER_BYTES
+from kvrelay.network import Network
+from kvrelay_gateway.admission import Admission
+from kvrelay_gateway.errors import ApiError
+from kvrelay_worker.front import exchange
+from tests.support.front import PATH, Counting, until
+from tests.support.grpc_checks import refused
+
+IMPATIENT = Network(peer_timeout_s=1)
+STREAM = {"prompt": ["6"], "stream": True}
+
+
+async def events_of(response, after_first=None):
+    events = []
+    async for line in response.aiter_lines():
+        if line:
+            events.append(line[6:] if line.endswith("[DONE]") else json.loads(line[6:]))
+            if len(events) == 1 and after_first:
+                await after_first()
+    return events
+
+
+def assert_whole(events):
+    *chunks, done = events
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "0 1 2 3 4 5 "
+    assert ({chunk["id"] for chunk in chunks}, done) == ({"d1"}, "[DONE]")
+
+
+async def add(front, name, pause_at=None, **options):
+    return await front.add_worker(name, app=Counting(name, pause_at), **options)
+
+
+async def test_stream_moves_from_worker_to_worker_as_long_as_it_gets_further(front):
+    apps = [await add(front, f"d{n}", pause_at=n if n < 5 else None) for n in range(1, 6)]
+
+    async def stop_each():
+        for app in apps[:-1]:
+            await until(lambda app=app: app.requests)
+            await asyncio.sleep(0.05)
+            await app.server.stop()
+
+    async with front.http.stream("POST", PATH, json=STREAM) as response:
+        assert_whole(await events_of(response, stop_each))
+
+
+async def test_grpc_stream_moves_too(front):
+    first, _ = await add(front, "d1", pause_at=2), await add(front, "d2")
+    chunks = front.grpc.generate_stream("6")
+    start = await asyncio.to_thread(next, chunks)
+    await first.server.stop()
+    texts = [chunk.choices[0].text for chunk in [start, *await asyncio.to_thread(list, chunks)]]
+    assert "".join(texts) == "0 1 2 3 4 5 "
+
+
+async def test_unstreamed_request_that_loses_its_worker_midway_is_asked_again(front):
+    first, _ = await add(front, "d1", pause_at=2), await add(front, "d2")
+    asked = asyncio.ensure_future(front.http.post(PATH, json={"prompt": ["3"]}))
+    await until(lambda: first.requests)
+    await asyncio.sleep(0.05)
+    await first.server.stop()
+    assert ((await asked).text.count('"d2"'), asked.result().text.count('"d1"')) == (3, 0)
+
+
+async def test_stream_waits_for_a_worker_that_is_about_to_join(front):
+    first = await add(front, "d1", pause_at=2)
+
+    async def replace():
+        await first.server.stop()
+        await asyncio.sleep(0.3)
+        await add(front, "d2")
+
+    async with front.http.stream("POST", PATH, json=STREAM) as response:
+        assert_whole(await events_of(response, replace))
+
+
+async def test_stream_that_no_worker_can_take_ends_with_an_error_event(start_front):
+    front = await start_front(cluster=IMPATIENT)
+    only = await add(front, "d1", pause_at=2)
+    async with front.http.stream("POST", PATH, json=STREAM) as response:
+        *_, last, done = await events_of(response, only.server.stop)
+    assert (last["error"]["code"], done) == (502, "[DONE]")
+    assert "no other took the stream over" in last["error"]["message"]
+    assert (await front.http.get("/ready")).status_code == 503
+
+
+async def test_request_that_breaks_every_worker_is_given_only_three(front):
+    async def crash(scope, receive, send):
+        crash.calls += 1
+        raise RuntimeError("a crash that the test asked for")
+
+    crash.calls = 0
+    for number in range(5):
+        await front.add_worker(f"d{number}", app=crash)
+    assert ((await front.http.post(PATH, json={})).status_code, crash.calls) == (502, 3)
+
+
+async def test_frozen_engine_loses_its_streams_and_a_busy_one_keeps_them(start_front):
+    front = await start_front(cluster=IMPATIENT)
+    first, second = await add(front, "d1", pause_at=2), await add(front, "d2")
+
+    async def be_busy_and_then_freeze():
+        await asyncio.sleep(1.5)
+        assert (first.requests, second.requests) == (1, 0)
+        first.silent_s = 60
+
+    async with front.http.stream("POST", PATH, json=STREAM) as response:
+        assert_whole(await events_of(response, be_busy_and_then_freeze))
+    first.silent_s = 0
+    await until(lambda: front.gateway.router.fleet.workers["d1"].answers)
+
+
+async def test_error_of_a_dead_engine_never_reaches_the_client(front):
+    dead, _ = await front.add_worker("d1"), await front.add_worker("d2")
+    dead.is_dead = True
+    assert (await front.http.post(PATH, json={})).headers["x-worker"] == "d2"
+    assert len(dead.bodies) == 1
+
+
+async def test_stream_that_outlasts_its_gateways_drain_ends_with_an_error_event(front):
+    await add(front, "d1", pause_at=2)
+    async with front.http.stream("POST", PATH, json=STREAM) as response:
+        *_, last, done = await events_of(response, front.gateway_stack.aclose)
+    assert ("shutting down" in last["error"]["message"], done) == (True, "[DONE]")
+
+
+async def test_client_that_reads_nothing_loses_its_place_on_the_worker(front, monkeypatch):
+    monkeypatch.setattr(exchange, "_STALL_S", 0.2)
+    app = await front.add_worker("d")
+    async with front.http.stream("POST", PATH, json={"prompt": "flood"}):
+        await until(lambda: (app.disconnects, app.tally.running_requests) == (1, 0))
+
+
+@pytest.mark.parametrize("full", ["gateway", "workers"])
+async def test_overload_gets_a_429_with_retry_after_and_then_passes(start_front, full):
+    front = await start_front(max_requests=2 if full == "gateway" else 100)
+    for name in "d1", "d2":
+        await front.add_worker(name, max_requests=1 if full == "workers" else 100)
+    hang = {"prompt": "hang"}
+    async with (
+        front.http.stream("POST", PATH, json=hang),
+        front.http.stream("POST", PATH, json=hang),
+    ):
+        response = await front.http.post(PATH, json={})
+        await refused(
+            asyncio.to_thread(front.grpc.generate, "a"), grpc.StatusCode.RESOURCE_EXHAUSTED
+        )
+        assert (await front.http.get("/v1/models")).status_code == 200
+    assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+    await until(lambda: front.in_flight() == 0)
+    await asyncio.sleep(0.05)
+    assert (await front.http.post(PATH, json={})).status_code == 418
+
+
+async def test_full_worker_is_passed_over_but_still_takes_a_stream_that_has_begun(front):
+    first, full = await add(front, "d1", pause_at=2), await add(front, "d2", max_requests=1)
+    with full.tally.running():
+        async with front.http.stream("POST", PATH, json=STREAM) as response:
+            assert (await front.http.post(PATH, json={"prompt": ["1"]})).text.count('"d1"') == 1
+            assert_whole(await events_of(response, first.server.stop))
+
+
+def test_bodies_that_a_gateway_holds_are_bounded_together():
+    admission = Admission(10, max_held_bytes=100)
+    for _ in range(2):
+        with admission.request() as hold, admission.request() as hold_another:
+            hold(60)
+            with pytest.raises(ApiError, match="holds all"):
+                hold_another(41)
+
+
+async def test_hundreds_of_streams_are_open_at_once(front):
+    app = await front.add_worker("d", max_requests=1000)
+    request = b'POST /v1/completions HTTP/1.1\r\ncontent-length: 6\r\n\r\n"hang"'
+    connections = [await asyncio.open_connection(*front.gateway.http_address) for _ in range(300)]
+    for _, writer in connections:
+        writer.write(request)
+    assert {await reader.readline() for reader, _ in connections} == {b"HTTP/1.1 200 OK\r\n"}
+    for _, writer in connections:
+        writer.close()
+    await until(lambda: app.disconnects == 300)
+
+
+async def test_limits_refuse_at_once_and_a_million_tokens_fit(front):
+    app = await front.add_worker("d")
+    deep = await front.http.post(PATH, content=b"[" * 100_000)
+    headers = await front.http.post(PATH, json={}, headers={"x": "x" * MAX_HEADER_BYTES})
+    reader, writer = await asyncio.open_connection(*front.gateway.http_address)
+    writer.write(b"POST /v1/completions HTTP/1.1\r\ncontent-length: 99999999999\r\n\r\n")
+    assert b" 413 " in await reader.readline()
+    writer.close()
+    assert (deep.status_code, headers.status_code, app.bodies) == (400, 431, [])
+    nested = json.dumps({"a": json.loads("[" * 200 + "]" * 200)})
+    call = asyncio.to_thread(front.grpc.generate, "a", extra_json=nested)
+    assert "nested" in await refused(call, grpc.StatusCode.INVALID_ARGUMENT)
+    million = {"prompt": list(range(100_000, 1_100_000))}
+    assert (await front.http.post(PATH, json=million)).json() == million
