@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from kvrelay import rpc
 from kvrelay.addresses import Address
 from kvrelay.cli.status import read_registry
 from kvrelay.fleet import fleet_document
@@ -53,7 +54,7 @@ class Stack(Gateway):
         router.wait_until(lambda: self.answers("/health") and len(self.workers()) == 2)
 
     def document(self):
-        return fleet_document(*read_registry(self._registry))
+        return fleet_document(*read_registry([self._registry], rpc.OPEN))
 
     def handle_for(self, prompt, **options):
         params = {"do_remote_decode": True, "do_remote_prefill": False}

@@ -14,7 +14,7 @@ def assert_unnoticed(report):
 def test_no_client_notices_a_lost_process(tmp_path, random_llama, _starting_plain_llama):
     dealt = [
         (faults.wipe, "redis"),
-        (faults.kill, "registry-1"),
+        (faults.kill, "registry-2"),
         (faults.damage_blocks, "prefill-1"),
         (faults.cancel, "clients"),
         (faults.freeze_engine, "decode-1"),

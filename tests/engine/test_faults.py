@@ -89,12 +89,15 @@ def test_slow_pull_is_visible_and_outlasts_its_lease(fleet, plain, salt):
     assert pinned_blocks == 2
 
 
-def test_client_that_leaves_during_a_pull_frees_both_sides(fleet, plain, salt):
+@pytest.mark.parametrize("link", ["resumes", "breaks"])
+def test_client_that_leaves_during_a_pull_frees_both_sides(fleet, plain, salt, link):
     with fleet.counting(), fleet.meddler.fault("hold"):
         with abandoned_request(fleet, {"prompt": story(300), "cache_salt": salt}):
             assert fleet.meddler.holding.wait(60)
             eventually(lambda: fleet.workers()["prefill-1"]["pinned_blocks"] > 0)
         eventually(lambda: fleet.workers()["prefill-1"]["pinned_blocks"] == 0)
+        if link == "breaks":
+            fleet.meddler.cut_all()
     with fleet.counting(pulls=1, pulled_blocks=2):
         answer = fleet.complete(story(40), cache_salt=salt)
     assert text_of(answer) == text_of(plain.complete(story(40), cache_salt=salt))

@@ -5,10 +5,14 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.answers import assert_same, text_of
 from tests.support.grpc_checks import assert_healthy_and_reflective
 from tests.support.models import SMOL, story
 from tests.support.processes import eventually, is_running
+
+pytestmark = pytest.mark.slow
 
 MAX_REQUESTS = 1000
 

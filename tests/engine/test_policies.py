@@ -23,7 +23,7 @@ def strict(tmp_path_factory, random_llama, _starting_plain_llama):
             "prefill",
             random_llama,
             ["--max-pinned-fraction", 0.5],
-            vllm_flags=[*length, "--num-gpu-blocks-override", 21],
+            vllm_flags=["--max-model-len", 200, "--num-gpu-blocks-override", 21],
         )
         flags = ["--verify", "off", "--on-handoff-failure", "fail", "--max-requests", 3]
         fleet.add_worker("decode", random_llama, flags, [*length, "--num-gpu-blocks-override", 8])
@@ -48,6 +48,14 @@ def test_policy_fail_gives_an_error_that_names_the_reason(strict, salt, stream):
         strict.complete(story(60), cache_salt=salt, stream=stream)
     assert raised.value.body["code"] == 503
     assert stream or raised.value.response.headers["retry-after"] == "1"
+
+
+def test_prompt_that_only_prefill_refuses_is_never_decoded_from_part_of_its_kv(strict, salt):
+    with (
+        strict.counting(prefill_refused=1),
+        pytest.raises(openai.APIError, match="prefill_refused"),
+    ):
+        strict.complete(story(210), cache_salt=salt)
 
 
 def test_policy_fail_leaves_client_errors_and_local_prefills_alone(strict):

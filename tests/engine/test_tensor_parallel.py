@@ -11,6 +11,8 @@ from tests.support.fleet import Fleet
 from tests.support.models import blocks_for, story
 from tests.support.processes import eventually, is_running
 
+pytestmark = pytest.mark.slow
+
 TWO_RANKS = ["--tensor-parallel-size", 2]
 # 4 layers of 4 heads, each with 32 floats of K and of V for each of 32 tokens.
 BLOCK_BYTES = 4 * 4 * 64 * 4 * 32

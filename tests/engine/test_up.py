@@ -86,10 +86,13 @@ def test_unknown_model_gives_one_line(tmp_path):
 
 
 @pytest.mark.slow
-def test_up_with_no_arguments_prints_a_curl_line_that_works(tmp_path):
-    with up(tmp_path) as (process, gateway):
+def test_up_with_its_default_model_and_a_key_prints_a_curl_line_that_works(tmp_path, monkeypatch):
+    with up(tmp_path, "--api-key", "hunter2") as (process, gateway):
+        monkeypatch.setenv("KVRELAY_API_KEY", "hunter2")
+        gateway.http.headers["x-api-key"] = "hunter2"
         process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
         curl = re.search(r"curl .*", process.log())[0]
         answer = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
         assert "Paris" in text_of(json.loads(answer))
         assert gateway.counters()["pulls"] == 1
+        assert "hunter2" not in process.log()

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from kvrelay.cli.main import cli
-from kvrelay.reasons import Fallback, LocalPrefill
+from kvrelay.reasons import Fallback, LocalPrefill, Migration
 from kvrelay_worker.connector.ascend_names import OLD_KEYS
 from kvrelay_worker.connector.configure import SETTING_TYPES
 
@@ -21,7 +21,7 @@ def table_rows(page, heading):
 
 def test_every_reason_is_explained():
     explained = {name for name, _ in table_rows("running.md", "Counters")}
-    assert explained == {*Fallback, *LocalPrefill}
+    assert explained == {*Fallback, *LocalPrefill, *Migration}
 
 
 def test_every_flag_is_listed_with_its_commands():
@@ -43,12 +43,13 @@ def test_every_setting_of_the_connector_is_listed():
 
 
 def test_all_that_is_called_tested_names_a_test():
-    files = list((ROOT / "tests/engine").glob("test_*.py"))
+    files = list((ROOT / "tests").glob("*/test_*.py"))
     tests = {
         name for f in files for name in (f.name, *re.findall(r"def (test_\w+)", f.read_text()))
     }
     page = (ROOT / "docs/compatibility.md").read_text()
-    assert set(re.findall(r"`(test_[\w.]+)`", page)) <= tests
+    named = page + (ROOT / "docs/reliability.md").read_text()
+    assert set(re.findall(r"`(test_[\w.]+)`", named)) <= tests
     assert page.count("| Tested here |") == page.count("| Tested here | `test_") > 0
 
 

@@ -169,3 +169,13 @@ async def test_fleet_metrics_and_status_page(front):
 async def test_grpc_server_has_health_checking_and_reflection(front):
     address = str(front.gateway.grpc_address)
     await asyncio.to_thread(assert_healthy_and_reflective, address, "GatewayService")
+
+
+@pytest.mark.slow
+async def test_idle_connection_outlasts_the_usual_five_seconds(front):
+    reader, writer = await asyncio.open_connection(*front.gateway.http_address)
+    for pause_s in 6, 0:
+        writer.write(b"GET /health HTTP/1.1\r\n\r\n")
+        assert (await reader.readuntil(b"}")).startswith(b"HTTP/1.1 200")
+        await asyncio.sleep(pause_s)
+    writer.close()
