@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := sh scripts/install-package.sh
 
-.PHONY: run test test-fast test-full test-npu chaos fuzz lint format stubs engine redis
+.PHONY: run test test-fast test-full test-npu chaos fuzz bench lint format stubs engine redis
 
 # Serves the default model on port 8000. ARGS go to `kvrelay up`.
 run: engine
@@ -29,6 +30,16 @@ fuzz: .venv/.dev
 	$(PIP) --requirement requirements-fuzz.txt
 	$(BIN)/python -m tests.fuzz -max_total_time=$(SECONDS)
 
+# ARGS may name some of its parts. With --publish it rewrites the figures in docs/.
+bench: .venv/.dev engine redis .venv/peers
+	$(PIP) --requirement benchmarks/requirements.txt
+	@/sbin/ldconfig -p | grep -q libibverbs.so || $(INSTALL) libibverbs1 libibverbs libibverbs1 rdma-core
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Only the peers' processes have this on their path.
+.venv/peers: | .venv/.installed
+	$(PIP) --no-deps --target $@ --requirement benchmarks/requirements-peers.txt
+
 # The transport contract on two real Ascend NPUs. $(PYTHON) must have torch_npu and CANN.
 test-npu:
 	test -x .venv-npu/bin/pip || $(PYTHON) -m venv --system-site-packages .venv-npu
@@ -53,7 +64,7 @@ engine: .venv/.installed
 	@$(BIN)/kvrelay install-engine
 
 redis:
-	@sh scripts/install-redis.sh
+	@command -v redis-server >/dev/null || $(INSTALL) redis-server /usr/bin/redis-server redis redis
 
 # The oldest and the newest vLLM, beside the installed one and on its dependencies. The newest has
 # no CPU build, so it is only imported.

@@ -66,6 +66,8 @@ def _worker(worker: pb.Worker, status: pb.WorkerStatus) -> dict[str, Any]:
         "block_size": worker.layout.block_size,
         "tensor_parallel_size": worker.layout.tensor_parallel_size,
         "running_requests": status.running_requests,
+        "queued_tokens": status.queued_tokens,
+        "saturated": status.saturated,
         "total_blocks": status.total_blocks,
         "free_blocks": status.free_blocks,
         "pinned_blocks": status.pinned_blocks,

@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 from kvrelay.v1.fleet_pb2 import Layout, Worker
 
 # These follow from other fields, which make better names for what is wrong.
-_CONSEQUENCES = ("pages", "rows")
+_CONSEQUENCES = ("pages", "rows", "stops_short")
 
 
 def mismatch(prefill: Worker, decode: Worker) -> str | None:

@@ -27,6 +27,8 @@ class LocalPrefill(StrEnum):
 
     SHORT_PROMPT = auto()
     CACHED_PROMPT = auto()
+    PREFILL_SATURATED = auto()
+    ENDED_AT_FIRST_TOKEN = auto()
     PROMPT_LOGPROBS = auto()
     MEDIA = auto()
     PROMPT_EMBEDS = auto()

@@ -14,6 +14,9 @@ INFERENCE_ROUTES = frozenset({COMPLETIONS, CHAT, MODELS})
 # With the value "always", the request is handed off however short or cached its prompt is.
 HANDOFF_HEADER = b"x-kvrelay-handoff"
 
+# For a guess at a text's length where no tokenizer is at hand.
+BYTES_PER_TOKEN = 4
+
 Headers = list[tuple[bytes, bytes]]
 
 DONE = b"data: [DONE]\n\n"

@@ -138,6 +138,7 @@ class Layout(_message.Message):
     GROUP_BLOCK_SIZES_FIELD_NUMBER: _builtins.int
     SPECULATIVE_METHOD_FIELD_NUMBER: _builtins.int
     SPLITS_BY_TOKEN_FIELD_NUMBER: _builtins.int
+    STOPS_SHORT_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """Tokens in one block of the first KV cache group."""
     tensor_parallel_size: _builtins.int
@@ -171,6 +172,8 @@ class Layout(_message.Message):
     """The order of tokens within a page is known, so block sizes may differ
     between a pair. `pages` then leaves the count of tokens out too.
     """
+    stops_short: _builtins.bool
+    """Prefill leaves out the prompt's last token, so it samples no first token."""
     @_builtins.property
     def group_block_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens in one block, for each KV cache group."""
@@ -190,10 +193,11 @@ class Layout(_message.Message):
         group_block_sizes: _abc.Iterable[_builtins.int] | None = ...,
         speculative_method: _builtins.str = ...,
         splits_by_token: _builtins.bool = ...,
+        stops_short: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "group_block_sizes", b"group_block_sizes", "head_position", b"head_position", "kv_dtype", b"kv_dtype", "num_kv_heads", b"num_kv_heads", "page_format", b"page_format", "pages", b"pages", "pipeline_parallel_size", b"pipeline_parallel_size", "rows", b"rows", "speculative_method", b"speculative_method", "splits_by_token", b"splits_by_token", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "group_block_sizes", b"group_block_sizes", "head_position", b"head_position", "kv_dtype", b"kv_dtype", "num_kv_heads", b"num_kv_heads", "page_format", b"page_format", "pages", b"pages", "pipeline_parallel_size", b"pipeline_parallel_size", "rows", b"rows", "speculative_method", b"speculative_method", "splits_by_token", b"splits_by_token", "stops_short", b"stops_short", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -519,6 +523,8 @@ class WorkerStatus(_message.Message):
     LOCAL_PREFILLS_FIELD_NUMBER: _builtins.int
     LAST_PULL_FIELD_NUMBER: _builtins.int
     MIGRATIONS_FIELD_NUMBER: _builtins.int
+    QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
+    SATURATED_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     running_requests: _builtins.int
     """Requests queued or running now."""
@@ -531,6 +537,11 @@ class WorkerStatus(_message.Message):
     """Confirmed pulls, and what they moved."""
     pulled_blocks: _builtins.int
     pulled_bytes: _builtins.int
+    queued_tokens: _builtins.int
+    """Prefill: the prompt tokens of its running requests, and whether at its
+    recent pace they will take longer than --max-backlog-seconds.
+    """
+    saturated: _builtins.bool
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Handoffs that were wanted and failed, by reason."""
@@ -562,10 +573,12 @@ class WorkerStatus(_message.Message):
         local_prefills: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         last_pull: Global___PullSummary | None = ...,
         migrations: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        queued_tokens: _builtins.int = ...,
+        saturated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "running_requests", b"running_requests", "state", b"state", "total_blocks", b"total_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,31 +25,39 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import fleet_pb2 as kvrelay_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"@\n\x0bPrefillPeer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\"\xc7\x01\n\x05Start\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12#\n\x07headers\x18\x03 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12.\n\rprefill_peers\x18\x05 \x03(\x0b\x32\x17.kvrelay.v1.PrefillPeer\x12\x16\n\x0eno_peer_reason\x18\x06 \x01(\t\x12\x14\n\x0cwindow_bytes\x18\x07 \x01(\r\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\"t\n\x07\x43ommand\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.StartH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x16\n\x0c\x63redit_bytes\x18\x04 \x01(\rH\x00\x42\x06\n\x04kind\"5\n\x0cRelayRequest\x12%\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x13.kvrelay.v1.Command\"\xb4\x01\n\x05\x45vent\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\x11\n\tprefilled\x18\x02 \x01(\x08\x12\x0e\n\x06status\x18\x03 \x01(\r\x12#\n\x07headers\x18\x04 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x05 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x06 \x01(\x08\x12\x0e\n\x06\x62roken\x18\x07 \x01(\x08\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\x12\x12\n\noverloaded\x18\t \x01(\x08\"2\n\rRelayResponse\x12!\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x11.kvrelay.v1.Event\"\x90\x01\n\x0ePrefillRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\x12\x12\x1f\n\x04http\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.Start\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\"l\n\x0fPrefillResponse\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x1c\n\x14transfer_params_json\x18\x03 \x01(\x0c\x32\x97\x01\n\rWorkerService\x12@\n\x05Relay\x12\x18.kvrelay.v1.RelayRequest\x1a\x19.kvrelay.v1.RelayResponse(\x01\x30\x01\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"@\n\x0bPrefillPeer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\"\xe2\x01\n\x05Start\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12#\n\x07headers\x18\x03 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12.\n\rprefill_peers\x18\x05 \x03(\x0b\x32\x17.kvrelay.v1.PrefillPeer\x12\x16\n\x0eno_peer_reason\x18\x06 \x01(\t\x12\x14\n\x0cwindow_bytes\x18\x07 \x01(\r\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\x12\x19\n\x11prefill_saturated\x18\t \x01(\x08\"t\n\x07\x43ommand\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.StartH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x16\n\x0c\x63redit_bytes\x18\x04 \x01(\rH\x00\x42\x06\n\x04kind\"5\n\x0cRelayRequest\x12%\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x13.kvrelay.v1.Command\"\xca\x01\n\x05\x45vent\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\x11\n\tprefilled\x18\x02 \x01(\x08\x12\x0e\n\x06status\x18\x03 \x01(\r\x12#\n\x07headers\x18\x04 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x05 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x06 \x01(\x08\x12\x0e\n\x06\x62roken\x18\x07 \x01(\x08\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\x12\x12\n\noverloaded\x18\t \x01(\x08\x12\x14\n\x0cprefilled_by\x18\n \x01(\t\"2\n\rRelayResponse\x12!\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x11.kvrelay.v1.Event\"\xc2\x01\n\x0ePrefillRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\x12\x12\x1f\n\x04http\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.Start\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x12\x30\n\x08sampling\x18\x07 \x01(\x0b\x32\x1e.kvrelay.v1.FirstTokenSampling\"\xc2\x02\n\x12\x46irstTokenSampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x12\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x01\x12\x41\n\nlogit_bias\x18\x06 \x03(\x0b\x32-.kvrelay.v1.FirstTokenSampling.LogitBiasEntry\x12\x19\n\x11\x61llowed_token_ids\x18\x07 \x03(\r\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x12\n\nmin_tokens\x18\n \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"D\n\nFirstToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05stops\x18\x02 \x01(\x08\x12\x15\n\ris_stop_token\x18\x03 \x01(\x08\"\x99\x01\n\x0fPrefillResponse\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x1c\n\x14transfer_params_json\x18\x03 \x01(\x0c\x12+\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.FirstToken2\x97\x01\n\rWorkerService\x12@\n\x05Relay\x12\x18.kvrelay.v1.RelayRequest\x1a\x19.kvrelay.v1.RelayResponse(\x01\x30\x01\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._loaded_options = None
+  _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_HEADER']._serialized_start=63
   _globals['_HEADER']._serialized_end=100
   _globals['_PREFILLPEER']._serialized_start=102
   _globals['_PREFILLPEER']._serialized_end=166
   _globals['_START']._serialized_start=169
-  _globals['_START']._serialized_end=368
-  _globals['_COMMAND']._serialized_start=370
-  _globals['_COMMAND']._serialized_end=486
-  _globals['_RELAYREQUEST']._serialized_start=488
-  _globals['_RELAYREQUEST']._serialized_end=541
-  _globals['_EVENT']._serialized_start=544
-  _globals['_EVENT']._serialized_end=724
-  _globals['_RELAYRESPONSE']._serialized_start=726
-  _globals['_RELAYRESPONSE']._serialized_end=776
-  _globals['_PREFILLREQUEST']._serialized_start=779
-  _globals['_PREFILLREQUEST']._serialized_end=923
-  _globals['_PREFILLRESPONSE']._serialized_start=925
-  _globals['_PREFILLRESPONSE']._serialized_end=1033
-  _globals['_WORKERSERVICE']._serialized_start=1036
-  _globals['_WORKERSERVICE']._serialized_end=1187
+  _globals['_START']._serialized_end=395
+  _globals['_COMMAND']._serialized_start=397
+  _globals['_COMMAND']._serialized_end=513
+  _globals['_RELAYREQUEST']._serialized_start=515
+  _globals['_RELAYREQUEST']._serialized_end=568
+  _globals['_EVENT']._serialized_start=571
+  _globals['_EVENT']._serialized_end=773
+  _globals['_RELAYRESPONSE']._serialized_start=775
+  _globals['_RELAYRESPONSE']._serialized_end=825
+  _globals['_PREFILLREQUEST']._serialized_start=828
+  _globals['_PREFILLREQUEST']._serialized_end=1022
+  _globals['_FIRSTTOKENSAMPLING']._serialized_start=1025
+  _globals['_FIRSTTOKENSAMPLING']._serialized_end=1347
+  _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._serialized_start=1299
+  _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._serialized_end=1347
+  _globals['_FIRSTTOKEN']._serialized_start=1349
+  _globals['_FIRSTTOKEN']._serialized_end=1417
+  _globals['_PREFILLRESPONSE']._serialized_start=1420
+  _globals['_PREFILLRESPONSE']._serialized_end=1573
+  _globals['_WORKERSERVICE']._serialized_start=1576
+  _globals['_WORKERSERVICE']._serialized_end=1727
 # @@protoc_insertion_point(module_scope)

@@ -84,6 +84,7 @@ class Start(_message.Message):
     NO_PEER_REASON_FIELD_NUMBER: _builtins.int
     WINDOW_BYTES_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
+    PREFILL_SATURATED_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     path: _builtins.str
     """One of the inference routes; any other gets a 404."""
@@ -99,6 +100,8 @@ class Start(_message.Message):
     """The journal of a stream that another worker began. The body then holds only
     the events that the journal does not list as sent.
     """
+    prefill_saturated: _builtins.bool
+    """Every prefill worker that pairs with this one is saturated."""
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     @_builtins.property
@@ -116,10 +119,11 @@ class Start(_message.Message):
         no_peer_reason: _builtins.str = ...,
         window_bytes: _builtins.int = ...,
         journal: _builtins.bytes = ...,
+        prefill_saturated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "method", b"method", "no_peer_reason", b"no_peer_reason", "path", b"path", "prefill_peers", b"prefill_peers", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "method", b"method", "no_peer_reason", b"no_peer_reason", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -196,6 +200,7 @@ class Event(_message.Message):
     BROKEN_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
     OVERLOADED_FIELD_NUMBER: _builtins.int
+    PREFILLED_BY_FIELD_NUMBER: _builtins.int
     exchange_id: _builtins.int
     prefilled: _builtins.bool
     """The exchange no longer waits for a prefill worker. It may come more than
@@ -214,6 +219,10 @@ class Event(_message.Message):
     """
     overloaded: _builtins.bool
     """In place of a response: the worker holds all the requests that it may."""
+    prefilled_by: _builtins.str
+    """With `prefilled`: the id of the prefill worker that computed the prompt, and
+    so has it cached. Empty: none did.
+    """
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     def __init__(
@@ -228,10 +237,11 @@ class Event(_message.Message):
         broken: _builtins.bool = ...,
         journal: _builtins.bytes = ...,
         overloaded: _builtins.bool = ...,
+        prefilled_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "overloaded", b"overloaded", "prefilled", b"prefilled", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -267,6 +277,7 @@ class PrefillRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     HTTP_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    SAMPLING_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """The incarnation that the caller means to reach."""
     cache_salt: _builtins.str
@@ -283,6 +294,10 @@ class PrefillRequest(_message.Message):
         request for one prompt. It sets only method, path, headers and body.
         """
 
+    @_builtins.property
+    def sampling(self) -> Global___FirstTokenSampling:
+        """Asks for PrefillResponse.first_token."""
+
     def __init__(
         self,
         *,
@@ -292,14 +307,113 @@ class PrefillRequest(_message.Message):
         priority: _builtins.int = ...,
         http: Global___Start | None = ...,
         adapter: _builtins.str = ...,
+        sampling: Global___FirstTokenSampling | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "http", b"http", "incarnation", b"incarnation", "priority", b"priority", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "http", b"http", "incarnation", b"incarnation", "priority", b"priority", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PrefillRequest: _TypeAlias = PrefillRequest  # noqa: Y015
+
+@_typing.final
+class FirstTokenSampling(_message.Message):
+    """vLLM's sampling parameters of these names: all that bear on a first token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    TOP_P_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    IGNORE_EOS_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    temperature: _builtins.float
+    top_p: _builtins.float
+    top_k: _builtins.int
+    min_p: _builtins.float
+    repetition_penalty: _builtins.float
+    ignore_eos: _builtins.bool
+    min_tokens: _builtins.int
+    """0 or 1."""
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    @_builtins.property
+    def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        temperature: _builtins.float = ...,
+        top_p: _builtins.float = ...,
+        top_k: _builtins.int = ...,
+        min_p: _builtins.float = ...,
+        repetition_penalty: _builtins.float = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        ignore_eos: _builtins.bool = ...,
+        min_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_token_ids", b"allowed_token_ids", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "repetition_penalty", b"repetition_penalty", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FirstTokenSampling: _TypeAlias = FirstTokenSampling  # noqa: Y015
+
+@_typing.final
+class FirstToken(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_ID_FIELD_NUMBER: _builtins.int
+    STOPS_FIELD_NUMBER: _builtins.int
+    IS_STOP_TOKEN_FIELD_NUMBER: _builtins.int
+    token_id: _builtins.int
+    stops: _builtins.bool
+    """It is the end of the text, or one of the stop tokens."""
+    is_stop_token: _builtins.bool
+    def __init__(
+        self,
+        *,
+        token_id: _builtins.int = ...,
+        stops: _builtins.bool = ...,
+        is_stop_token: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_stop_token", b"is_stop_token", "stops", b"stops", "token_id", b"token_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FirstToken: _TypeAlias = FirstToken  # noqa: Y015
 
 @_typing.final
 class PrefillResponse(_message.Message):
@@ -308,6 +422,7 @@ class PrefillResponse(_message.Message):
     HANDOFF_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     TRANSFER_PARAMS_JSON_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """Prompt tokens that the prefill worker found in its own prefix cache."""
     transfer_params_json: _builtins.bytes
@@ -321,16 +436,21 @@ class PrefillResponse(_message.Message):
         registry is down or has lost the record.
         """
 
+    @_builtins.property
+    def first_token(self) -> Global___FirstToken:
+        """Unset unless it was asked for, and for a layout that stops short."""
+
     def __init__(
         self,
         *,
         handoff: _fleet_pb2.Handoff | None = ...,
         cached_tokens: _builtins.int = ...,
         transfer_params_json: _builtins.bytes = ...,
+        first_token: Global___FirstToken | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["first_token", b"first_token", "handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "handoff", b"handoff", "transfer_params_json", b"transfer_params_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "first_token", b"first_token", "handoff", b"handoff", "transfer_params_json", b"transfer_params_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

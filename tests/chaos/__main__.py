@@ -38,6 +38,7 @@ print("Secrets or prompts in logs and pages:", len(report.leaked_words))
 grew = False
 for name, samples in report.memory.items():
     warm = samples[len(samples) // 3]
+    print(f"{name}, MiB after each fault:", *(sample >> 20 for sample in samples))
     print(f"{name}: {warm >> 20} MiB a third of the way in, {samples[-1] >> 20} MiB at the end")
     grew |= samples[-1] > warm * (1 + MAX_GROWTH)
 if report.problems or report.pinned_blocks or report.leaked_words or grew:

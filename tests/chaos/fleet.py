@@ -84,6 +84,8 @@ class ChaosFleet(contextlib.ExitStack):
             arguments += ["--drain-seconds", 0.2 if name == "decode-2" else 30]
             # A pool that is soon all in use, so that stale blocks hold other prompts.
             arguments += ["--", *VLLM_FLAGS, "--kv-cache-memory-bytes", 16 << 20]
+            # vLLM's memory follows its largest batch so far, so let that come early.
+            arguments += ["--max-num-batched-tokens", 256, "--max-num-seqs", 32]
         log_path = self._folder / f"{name}.log"
         self.processes[name] = Process([*KVRELAY, *arguments], log_path, **self._variables)
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import uuid
 
 import pytest
 
 from tests.support import models
-from tests.support.answers import assert_same, text_of
+from tests.support.answers import assert_same, joined, text_of
 from tests.support.fleet import Fleet, PlainServer
 from tests.support.models import story
 from tests.support.processes import eventually, run_kvrelay
@@ -21,7 +22,7 @@ def start(tmp_path, random_llama, request):
     """Starts workers, each given as (kvrelay's flags, vLLM's flags), and a plain server."""
     with contextlib.ExitStack() as stack:
 
-        def start(model, workers=None, flags=()):
+        def start(model, workers=None, flags=(), meddled=False):
             if model is random_llama and not flags:
                 plain = request.getfixturevalue("_starting_plain_llama")
             else:
@@ -29,19 +30,31 @@ def start(tmp_path, random_llama, request):
             fleet = stack.enter_context(contextlib.closing(Fleet(tmp_path)))
             workers = workers or {"prefill": ([], []), "decode": ([], [])}
             for name, (own, vllm_flags) in workers.items():
-                fleet.add_worker(name, model, own, [*flags, *vllm_flags])
+                if meddled and name == "prefill":
+                    fleet.meddler = fleet.add_meddled_prefill_worker(name, model)
+                else:
+                    fleet.add_worker(name, model, own, [*flags, *vllm_flags])
             fleet.wait_for(*workers)
             return fleet, plain.wait_until_ready()
 
         yield start
 
 
-def assert_handed_off(fleet, plain, prompt, blocks=None, model="model", **options):
+def assert_handed_off(
+    fleet, plain, prompt, blocks=None, model="model", also_streamed=True, **options
+):
     options = {"max_tokens": 16} | options
     with fleet.counting(pulls=1, **({"pulled_blocks": blocks} if blocks else {})):
         answer = fleet.complete(prompt, model=model, **options)
     expected = plain.complete(prompt, model="model" if model == "other" else model, **options)
     assert_same(answer["choices"], expected["choices"])
+    # A stream takes its first token from prefill, where the model allows.
+    if also_streamed:
+        with fleet.counting(pulls=1):
+            chunks = fleet.complete(
+                prompt, model=model, stream=True, **options | {"cache_salt": uuid.uuid4().hex}
+            )
+        assert joined(chunks)["choices"][0]["text"] == text_of(expected)
     return text_of(answer)
 
 
@@ -92,7 +105,11 @@ def test_sliding_window_with_ngram_speculation_on_decode(start, tmp_path):
 
 
 def test_window_and_full_layers_mixed(start, tmp_path):
-    fleet, plain = start(models.save_random_gemma(tmp_path / "model"))
+    fleet, plain = start(models.save_random_gemma(tmp_path / "model"), meddled=True)
+    for fault, reason in ("cut", "pull_failed"), ("damage", "checksum_mismatch"):
+        with fleet.counting(**{reason: 1}), fleet.meddler.fault(fault):
+            answer = fleet.complete(story(200), cache_salt=fault)
+        assert text_of(answer) == text_of(plain.complete(story(200)))
     for num_tokens, blocks in (20, 1 + 1), (127, 4 + 3), (300, 10 + 3):
         assert_handed_off(fleet, plain, story(num_tokens), blocks, cache_salt=str(num_tokens))
     assert_handed_off(fleet, plain, story(400), (13 - 9) + 3, cache_salt="300")
@@ -121,7 +138,7 @@ def test_half_precisions_share_a_fleet_and_never_pair_with_each_other(
         for name, plain in ("model", plain_b), ("other", plain_f.wait_until_ready()):
             # Rounding depends on the batch. With this cached, the plain server's are the same.
             plain.complete(story(129))
-            assert_handed_off(fleet, plain, story(129), 4, model=name)
+            assert_handed_off(fleet, plain, story(129), 4, model=name, also_streamed=False)
     status = run_kvrelay("status", "--port", fleet.port).stdout
     assert "prefill-b cannot pair with decode-f: they differ in identity.dtype." in status
 

@@ -7,7 +7,7 @@ from kvrelay.limits import MAX_JSON_DEPTH
 from kvrelay.reasons import Fallback
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
-from kvrelay_gateway.bodies import model_of
+from kvrelay_gateway.bodies import describe
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.routing import Fleet
 
@@ -22,7 +22,10 @@ def member(name, model="m", running=0, weights="w", state=pb.WORKER_STATE_READY,
         identity=pb.ModelIdentity(weights=weights),
         transports=["tcp"],
     )
-    return pb.Member(worker=worker, status=pb.WorkerStatus(state=state, running_requests=running))
+    return pb.Member(
+        worker=worker,
+        status=pb.WorkerStatus(state=state, running_requests=running, queued_tokens=100 * running),
+    )
 
 
 def fleet_of(*members):
@@ -172,7 +175,7 @@ def test_restarted_worker_is_paired_afresh():
     ],
 )
 def test_model_is_read_from_the_body(body, model):
-    assert model_of(body) == model
+    assert describe(body)[0] == model
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -188,6 +191,6 @@ def test_nesting_is_limited_whatever_the_strings_hold(text, encoding):
             encoding
         )
 
-    assert model_of(body(MAX_JSON_DEPTH)) == "m"
+    assert describe(body(MAX_JSON_DEPTH))[0] == "m"
     with pytest.raises(ApiError, match="nested over the limit of 128"):
-        model_of(body(MAX_JSON_DEPTH + 1))
+        describe(body(MAX_JSON_DEPTH + 1))

@@ -39,6 +39,14 @@ def save_random_llama(folder):
     return _save_random(folder, "llama", num_attention_heads=4, num_key_value_heads=4)
 
 
+def save_random_llama_with_large_kv(folder):
+    """128 KiB a token in float32, as a model of 8 billion weights has in bfloat16."""
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+    return _save_random(
+        folder, "llama", num_hidden_layers=16, max_position_embeddings=8192, **heads
+    )
+
+
 def save_random_llama_with_one_kv_head(folder):
     return _save_random(folder, "llama", num_attention_heads=4, num_key_value_heads=1)
 
@@ -126,11 +134,9 @@ def _save_random(folder, model_type, embedding_scale=1, **fields):
         vocab_size=49152,
         hidden_size=128,
         intermediate_size=256,
-        num_hidden_layers=4,
-        max_position_embeddings=1024,
         # With the usual small weights, the next token hardly depends on the KV.
         initializer_range=0.2,
-        **fields,
+        **{"num_hidden_layers": 4, "max_position_embeddings": 1024} | fields,
     )
     model = AutoModelForCausalLM.from_config(config)
     model.get_input_embeddings().weight.data *= embedding_scale

@@ -7,11 +7,12 @@ from http import HTTPStatus
 
 from kvrelay import routes
 from kvrelay.v1.fleet_pb2 import Worker
-from kvrelay_gateway.bodies import model_of
+from kvrelay_gateway.bodies import describe
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.prefixes import Prefix
 from kvrelay_gateway.relay import Exchange, Overloaded, Unreached, WorkerLost
 from kvrelay_gateway.router import Request, Router
-from kvrelay_gateway.routing import WorkerView
+from kvrelay_gateway.view import WorkerView
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class Answer:
         self._router = router
         self._request = request
         self._model: str | None = None
+        self._prefix = Prefix()
         self._exchange: Exchange | None = None
         # A stream's latest part, or all of any other response.
         self._body = b""
@@ -46,7 +48,8 @@ class Answer:
         """Waits for a stream to start, or for all of any other response. Raises ApiError."""
         body = self._request.body
         is_small = len(body) < _INLINE_BODY_BYTES
-        self._model = model_of(body) if is_small else await asyncio.to_thread(model_of, body)
+        described = describe(body) if is_small else await asyncio.to_thread(describe, body)
+        self._model, self._prefix = described
         while True:
             exchange = await self._next_exchange()
             self.status, self.headers = exchange.status, exchange.headers
@@ -107,7 +110,7 @@ class Answer:
                 raise ApiError(HTTPStatus.BAD_GATEWAY, message)
             try:
                 like = self._author if self._journal else None
-                choice = router.fleet.choose(self._model, self._tried, like)
+                choice = router.fleet.choose(self._model, self._prefix, self._tried, like)
             except ApiError:
                 if self._losses and time.monotonic() < deadline:
                     self._tried.clear()

@@ -8,29 +8,43 @@ import numpy as np
 
 from kvrelay.limits import MAX_JSON_DEPTH
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.prefixes import Prefix
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = np.zeros(256, np.int8)
 _DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
 _BATCH_BYTES = 1 << 20
+_ABSENT = msgspec.Raw()
 
 
-class _Named(msgspec.Struct):
+class _Fields(msgspec.Struct):
+    """Raw fields are found, and not parsed."""
+
     model: str | None = None
+    cache_salt: msgspec.Raw = _ABSENT
+    # What makes up the prompt on any route, roughly in the order of a chat template.
+    instructions: msgspec.Raw = _ABSENT
+    system: msgspec.Raw = _ABSENT
+    tools: msgspec.Raw = _ABSENT
+    messages: msgspec.Raw = _ABSENT
+    input: msgspec.Raw = _ABSENT
+    prompt: msgspec.Raw = _ABSENT
 
 
-_read_name = msgspec.json.Decoder(_Named).decode
+_read_fields = msgspec.json.Decoder(_Fields).decode
 
 
-def model_of(body: bytes) -> str | None:
-    """Skips over the rest of the body, which only the worker parses. Raises ApiError."""
+def describe(body: bytes) -> tuple[str | None, Prefix]:
+    """The model, as `Fleet.choose` takes it, and the prompt's prefix. Raises ApiError."""
     if _is_too_deep(body):
         message = f"The request's JSON is nested over the limit of {MAX_JSON_DEPTH} levels."
         raise ApiError(HTTPStatus.BAD_REQUEST, message)
     try:
-        return _read_name(body).model or ""
+        fields = _read_fields(body)
     except ValueError:
-        return _model_of_loose_json(body)
+        return _model_of_loose_json(body), Prefix()
+    model, cache_salt, *parts = msgspec.structs.astuple(fields)
+    return model or "", Prefix.of(b"".join(parts), (model or "", bytes(cache_salt)))
 
 
 def _model_of_loose_json(body: bytes) -> str | None:

@@ -9,6 +9,7 @@ from kvrelay.cli import options
 from kvrelay.network import cluster_network, public_network
 from kvrelay.tasks import run_service, stop_signal, until_first
 from kvrelay_gateway.admission import DEFAULT_MAX_REQUESTS
+from kvrelay_gateway.scoring import DEFAULT_POLICY, POLICIES
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,12 @@ log = logging.getLogger(__name__)
     help="How long to go on with running requests after SIGTERM.",
 )
 @options.max_requests(DEFAULT_MAX_REQUESTS)
+@options.option(
+    "--routing",
+    type=click.Choice(list(POLICIES)),
+    default=DEFAULT_POLICY,
+    help="How to pick workers.",
+)
 @options.api_key
 @options.tls
 @options.option("--tls-client-ca", metavar="FILE", help="Admit only clients that this signed for.")
@@ -38,6 +45,7 @@ def gateway(
     grpc_port: int,
     drain_seconds: int,
     max_requests: int,
+    routing: str,
     api_key: str | None,
     tls_cert: str | None,
     tls_key: str | None,
@@ -50,7 +58,7 @@ def gateway(
     cluster.check_host(host, insecure)
     public = public_network(api_key, tls_cert, tls_key, tls_client_ca)
     settings = GatewaySettings(
-        registry, host, port, grpc_port, drain_seconds, max_requests, cluster, public
+        registry, host, port, grpc_port, drain_seconds, max_requests, cluster, public, routing
     )
     # Each stream holds a socket, and the usual soft limit is 1,024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -11,6 +11,7 @@ from kvrelay_gateway.routing import Fleet
 
 _WORKER_FIELDS = (
     (GaugeMetricFamily, "running_requests", "Requests queued or running on a worker."),
+    (GaugeMetricFamily, "queued_tokens", "Prompt tokens that a prefill worker has yet to finish."),
     (GaugeMetricFamily, "pinned_blocks", "Blocks that a worker holds for handoffs."),
     (GaugeMetricFamily, "free_blocks", "Blocks that no request or pin holds."),
     (CounterMetricFamily, "pulls", "Confirmed pulls."),

@@ -35,10 +35,16 @@ class Overloaded(Unreached):
 class Exchange:
     """One response as it arrives. Close it in every case."""
 
-    def __init__(self, exchange_id: int, link: "Link", on_prefilled: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        exchange_id: int,
+        link: "Link",
+        on_prefilled: Callable[[str], None],
+        on_close: Callable[[], None],
+    ) -> None:
         self.status = 0
         self.headers: Headers = []
-        self.on_close: Callable[[], None] = lambda: None
+        self._on_close = on_close
         # What it adds to its stream's journal. None once some of the body came without one.
         self.journal: bytearray | None = bytearray()
         self._id = exchange_id
@@ -79,14 +85,14 @@ class Exchange:
         return b"".join(parts)
 
     def close(self) -> None:
-        if self._link.forget(self._id) and not self._ended:
-            self._link.send(pb.Command(exchange_id=self._id, cancel=True))
-        on_close, self.on_close = self.on_close, lambda: None
-        on_close()
+        if self._link.forget(self._id):
+            self._on_close()
+            if not self._ended:
+                self._link.send(pb.Command(exchange_id=self._id, cancel=True))
 
     def deliver(self, event: pb.Event) -> None:
         if event.prefilled:
-            self._on_prefilled()
+            self._on_prefilled(event.prefilled_by)
         if event.status:
             self.status = event.status
             self.headers = [(header.name, header.value) for header in event.headers]
@@ -130,9 +136,13 @@ class Link:
         self._retiring = False
         self._retired = asyncio.Event()
 
-    def open(self, start: pb.Start, on_prefilled: Callable[[], None]) -> Exchange:
+    def open(
+        self, start: pb.Start, on_prefilled: Callable[[str], None], on_close: Callable[[], None]
+    ) -> Exchange:
         exchange_id = next(self._ids)
-        exchange = self._exchanges[exchange_id] = Exchange(exchange_id, self, on_prefilled)
+        exchange = self._exchanges[exchange_id] = Exchange(
+            exchange_id, self, on_prefilled, on_close
+        )
         self.send(pb.Command(exchange_id=exchange_id, start=start))
         return exchange
 

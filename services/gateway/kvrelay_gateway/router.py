@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
@@ -14,7 +13,8 @@ from kvrelay.network import Network
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay_gateway.relay import WINDOW_BYTES, Exchange, Link, WorkerLost
-from kvrelay_gateway.routing import Choice, Fleet, WorkerView
+from kvrelay_gateway.routing import Choice, Fleet
+from kvrelay_gateway.view import WorkerView
 
 _TEND_INTERVAL_S = 0.5
 
@@ -28,8 +28,8 @@ class Request:
 
 
 class Router:
-    def __init__(self, network: Network) -> None:
-        self.fleet = Fleet()
+    def __init__(self, network: Network, policy: str) -> None:
+        self.fleet = Fleet(policy=policy)
         self.network = network
         self.closed = False
         self._links: dict[WorkerView, Link] = {}
@@ -57,15 +57,10 @@ class Router:
             no_peer_reason=choice.no_prefill_reason or "",
             window_bytes=WINDOW_BYTES,
             journal=journal,
+            prefill_saturated=bool(choice.prefills) and choice.prefills[0].saturated,
         )
-        prefilled, decoded = _add_load(choice.prefills[:1]), _add_load([choice.decode])
-
-        def unload() -> None:
-            prefilled()
-            decoded()
-
-        exchange = self._link(choice.decode).open(start, prefilled)
-        exchange.on_close = unload
+        load = _Load(self.fleet, choice)
+        exchange = self._link(choice.decode).open(start, load.prefilled, load.ended)
         try:
             await exchange.started()
         except BaseException:
@@ -92,7 +87,7 @@ class Router:
         await self._tasks.cancel()
 
     async def _ask_any(self, views: list[WorkerView], request: Request) -> tuple[int, bytes] | None:
-        for view in sorted(views, key=WorkerView.rank):
+        for view in sorted(views, key=WorkerView.doubt):
             with contextlib.suppress(WorkerLost):
                 exchange = await self.open(Choice(view, [], None), request)
                 with contextlib.closing(exchange):
@@ -121,13 +116,30 @@ def _peer(view: WorkerView) -> pb.PrefillPeer:
     return pb.PrefillPeer(id=worker.id, incarnation=worker.incarnation, endpoint=worker.endpoint)
 
 
-def _add_load(views: list[WorkerView]) -> Callable[[], None]:
-    """Returns what takes the load off again, which is safe to call twice."""
-    for view in views:
-        view.in_flight += 1
+class _Load:
+    """What one exchange puts on its workers, and leaves in their caches."""
 
-    def remove() -> None:
-        while views:
-            views.pop().in_flight -= 1
+    def __init__(self, fleet: Fleet, choice: Choice) -> None:
+        self._fleet, self._choice = fleet, choice
+        choice.decode.in_flight += 1
+        self._queued_at = next(iter(choice.prefills), None)
+        if view := self._queued_at:
+            self._tokens = choice.prefix.num_tokens - view.prefixes.cached_tokens(choice.prefix)
+            view.in_flight += 1
+            view.tokens_in_flight += self._tokens
 
-    return remove
+    def prefilled(self, worker_id: str) -> None:
+        choice = self._choice
+        for view in choice.decode, *(p for p in choice.prefills if p.worker.id == worker_id):
+            self._fleet.remember(view, choice.prefix)
+        self._dequeue()
+
+    def ended(self) -> None:
+        self._choice.decode.in_flight -= 1
+        self._dequeue()
+
+    def _dequeue(self) -> None:
+        if view := self._queued_at:
+            self._queued_at = None
+            view.in_flight -= 1
+            view.tokens_in_flight -= self._tokens

@@ -1,4 +1,4 @@
-"""Which workers serve a request. Reads a view of the fleet, and does no I/O."""
+"""Which workers serve a request: filter, score and pick. It does no I/O."""
 
 import itertools
 import time
@@ -8,39 +8,20 @@ from http import HTTPStatus
 
 from kvrelay.pairing import mismatch, shares_adapter
 from kvrelay.reasons import Fallback
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_READY, Member, Worker
+from kvrelay.routes import BYTES_PER_TOKEN
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Worker
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.prefixes import CHUNK_BYTES, Prefix
+from kvrelay_gateway.scoring import DEFAULT_POLICY, POLICIES, best_first
+from kvrelay_gateway.view import WorkerView
 
+NO_PREFIX = Prefix()
 _MAX_PREFILL_PEERS = 3
 # Time for the workers to join again after the registry has lost their records.
 _UNLISTED_GRACE_S = 5.0
-
-
-class WorkerView:
-    """One incarnation of a worker, and the load that this gateway knows it to have."""
-
-    def __init__(self, member: Member) -> None:
-        self.worker = member.worker
-        self.models = frozenset(member.worker.models)
-        # Requests from this gateway, which it knows of at once.
-        self.in_flight = 0
-        self.picked_at = 0
-        # Whether this gateway's link to it works. None before there is one.
-        self.answers: bool | None = None
-        # When the registry dropped it, though it had not said that it was leaving.
-        self.unlisted_at: float | None = None
-        self.update(member)
-
-    def update(self, member: Member) -> None:
-        self.member, self.unlisted_at = member, None
-        self.ready = member.status.state == WORKER_STATE_READY and bool(self.worker.endpoint)
-        self._from_others = max(0, member.status.running_requests - self.in_flight)
-
-    def rank(self) -> tuple[bool, bool, int, int]:
-        """Those in doubt last. Else the least loaded, and then the longest unpicked, first."""
-        load = self.in_flight + self._from_others
-        return self.answers is False, self.unlisted_at is not None, load, self.picked_at
+# Over all workers: about 100 MB, and 64 million tokens.
+_MAX_REMEMBERED_CHUNKS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -49,10 +30,14 @@ class Choice:
     # Best first.
     prefills: list[WorkerView]
     no_prefill_reason: Fallback | None
+    prefix: Prefix = NO_PREFIX
 
 
 class Fleet:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, clock: Callable[[], float] = time.monotonic, policy: str = DEFAULT_POLICY
+    ) -> None:
+        self._policy = POLICIES[policy]
         self._clock = clock
         # Those that the registry lists.
         self.workers: dict[str, WorkerView] = {}
@@ -91,10 +76,14 @@ class Fleet:
                 self._partners.clear()
 
     def decoders(self) -> list[WorkerView]:
-        return [w for w in self._known.values() if w.ready and w.worker.role == ROLE_DECODE]
+        return [w for w in self._known.values() if w.ready and w.role == ROLE_DECODE]
 
     def choose(
-        self, model: str | None, tried: Collection[WorkerView] = (), like: Worker | None = None
+        self,
+        model: str | None,
+        prefix: Prefix = NO_PREFIX,
+        tried: Collection[WorkerView] = (),
+        like: Worker | None = None,
     ) -> Choice:
         """`model` is "" if the request names none, and None if it is too malformed to tell.
 
@@ -106,16 +95,22 @@ class Fleet:
         if not candidates:
             of_model = f" for `{model}`" if model in self._models_seen else ""
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"No decode worker{of_model} is ready.")
-        decode = min(candidates, key=WorkerView.rank)
+        decode = best_first(self._policy.decode, prefix, candidates)[0]
         ready = (
             w
             for w in self._partners_of(decode)
             if w.ready and shares_adapter(w.worker, decode.worker, model)
         )
-        prefills = sorted(ready, key=WorkerView.rank)[:_MAX_PREFILL_PEERS]
+        prefills = best_first(self._policy.prefill, prefix, list(ready))[:_MAX_PREFILL_PEERS]
         for view in decode, *prefills[:1]:
             view.picked_at = next(self._picks)
-        return Choice(decode, prefills, None if prefills else self._why_no_prefill(decode))
+        return Choice(decode, prefills, None if prefills else self._why_no_prefill(decode), prefix)
+
+    def remember(self, view: WorkerView, prefix: Prefix) -> None:
+        """Notes that the worker has the prompt's KV now."""
+        share = _MAX_REMEMBERED_CHUNKS // max(1, len(self._known))
+        capacity = view.total_tokens * BYTES_PER_TOKEN // CHUNK_BYTES
+        view.prefixes.remember(prefix, min(share, capacity or share))
 
     def _serving(self, model: str | None) -> Iterable[WorkerView]:
         decoders = self.decoders()
@@ -128,7 +123,7 @@ class Fleet:
         return decoders
 
     def _prefillers(self) -> list[WorkerView]:
-        return [w for w in self._known.values() if w.worker.role == ROLE_PREFILL]
+        return [w for w in self._known.values() if w.role == ROLE_PREFILL]
 
     def _partners_of(self, decode: WorkerView) -> list[WorkerView]:
         if decode not in self._partners:

@@ -19,6 +19,7 @@ from kvrelay_gateway.http_server import HttpServer
 from kvrelay_gateway.metrics import Metrics
 from kvrelay_gateway.registry import RegistryReader
 from kvrelay_gateway.router import Router
+from kvrelay_gateway.scoring import DEFAULT_POLICY
 
 # After the drain, for each request that is left to be told why it ends.
 _FAREWELL_S = 2
@@ -34,6 +35,7 @@ class GatewaySettings:
     max_requests: int = DEFAULT_MAX_REQUESTS
     cluster: Network = rpc.OPEN
     public: Network = rpc.OPEN
+    routing: str = DEFAULT_POLICY
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,11 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         replicas = await stack.enter_async_context(
             open_replicas(settings.registry, settings.cluster)
         )
-        router, reader, tasks = Router(settings.cluster), RegistryReader(replicas), Tasks()
+        router, reader, tasks = (
+            Router(settings.cluster, settings.routing),
+            RegistryReader(replicas),
+            Tasks(),
+        )
         metrics, admission = Metrics(router.fleet), Admission(settings.max_requests)
         stack.push_async_callback(router.close)
         stack.push_async_callback(tasks.cancel)

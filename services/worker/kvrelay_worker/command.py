@@ -24,6 +24,7 @@ from kvrelay_worker.connector.settings import (
     DEFAULT_PIN_LEASE_S,
     ConnectorSettings,
 )
+from kvrelay_worker.front.backlog import DEFAULT_MAX_BACKLOG_S
 from kvrelay_worker.front.lifecycle import WorkerSettings
 from kvrelay_worker.front.tally import DEFAULT_MAX_REQUESTS
 from kvrelay_worker.transports.base import DEFAULT_PULL_TIMEOUT_S
@@ -83,6 +84,12 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
     default=DEFAULT_MAX_PINNED_FRACTION,
     help="Prefill: how much of its KV cache may be pinned at once.",
 )
+@options.option(
+    "--max-backlog-seconds",
+    type=_SECONDS,
+    default=DEFAULT_MAX_BACKLOG_S,
+    help="Prefill: with more work queued than this, it is saturated.",
+)
 @options.cluster
 @options.insecure
 @options.option("--device-ids", metavar="ID,...", help="Ascend: each rank's physical device id.")
@@ -99,6 +106,7 @@ def worker(
     prefill_timeout_seconds: float,
     drain_seconds: float,
     max_requests: int,
+    max_backlog_seconds: float,
     on_handoff_failure: str,
     cluster_token: str | None,
     vllm_flags: list[str],
@@ -118,6 +126,7 @@ def worker(
             prefill_timeout_seconds,
             drain_seconds,
             max_requests,
+            max_backlog_seconds,
             on_handoff_failure == "recompute",
             connector,
         )

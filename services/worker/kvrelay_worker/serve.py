@@ -57,8 +57,7 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
             for index in range(parallel.data_parallel_size)
         ]
         lines = [
-            (Control(connector.control_socket), Tally(settings.max_requests))
-            for connector in connectors
+            (Control(connector.control_socket), settings.new_tally()) for connector in connectors
         ]
         make_services = _prefill_services if settings.role == "prefill" else _decode_services
         services = await make_services(settings, args, engine, lines, stack)

@@ -5,12 +5,11 @@ from typing import Any
 
 from kvrelay.addresses import is_wildcard
 from kvrelay.reasons import LocalPrefill
+from kvrelay.routes import BYTES_PER_TOKEN
 
 Json = dict[str, Any]
 
 TRANSFER = "kv_transfer_params"
-# No tokenizer is at hand, so a text's length in tokens is a guess.
-_CHARACTERS_PER_TOKEN = 4
 # vLLM's own default limit. A longer list goes to it whole, to be refused.
 _MAX_PROMPTS = 1024
 
@@ -84,7 +83,7 @@ def _guess_tokens(request: Json) -> int:
     if isinstance(prompt, list):
         return len(prompt)
     text = prompt or [request.get("messages"), request.get("tools")]
-    return len(str(text)) // _CHARACTERS_PER_TOKEN
+    return len(str(text)) // BYTES_PER_TOKEN
 
 
 def prefill_leg(request: Json) -> Json:

@@ -83,6 +83,8 @@ class AttachedDecodeApp:
             bodies.split(request.fields) if request.path == routes.COMPLETIONS else [request.fields]
         )
         reasons = [bodies.local_reason(part, threshold) for part in parts]
+        if threshold and ROUTE.get().prefill_saturated:
+            reasons = [reason or LocalPrefill.PREFILL_SATURATED for reason in reasons]
         if all(reasons):
             return await self._local(request, reasons, stack)
         if len(parts) == 1:
@@ -138,7 +140,7 @@ class AttachedDecodeApp:
         )
         async with self._prefiller.prefill(peer, http=http) as prefilled:
             params = json.loads(prefilled.response.transfer_params_json)
-        ROUTE.get().exchange.prefilled()
+        ROUTE.get().exchange.prefilled(peer.id)
         answer, code = await self._ask(request, {bodies.TRANSFER: params}, stack)
         if code == 200:
             self._tally.count_pull(bodies.offered_blocks(params))

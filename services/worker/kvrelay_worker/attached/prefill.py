@@ -7,6 +7,7 @@ import grpc
 
 from kvrelay import routes, rpc
 from kvrelay.errors import first_line
+from kvrelay.routes import BYTES_PER_TOKEN
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay_worker.attached import bodies
 from kvrelay_worker.attached.server import VllmServer
@@ -30,7 +31,7 @@ class AttachedPrefillService(PrefillServicer):
         if request.incarnation != self.incarnation:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has restarted")
         try:
-            with admitted(self._tally):
+            with admitted(self._tally, len(request.http.body) // BYTES_PER_TOKEN):
                 work = self._compute(request.http)
                 params = await unless_silent(work, self._server.silent_s, self._peer_timeout_s)
         except EngineRefusal as refusal:

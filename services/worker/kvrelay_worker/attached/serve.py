@@ -34,7 +34,7 @@ _HEALTH_FAILURES = 3
 
 
 async def serve(settings: WorkerSettings, url: str) -> None:
-    tally = Tally(settings.max_requests)
+    tally = settings.new_tally()
     async with contextlib.AsyncExitStack() as stack:
         server = await stack.enter_async_context(contextlib.aclosing(VllmServer(url)))
         vitals = Vitals(silent_s=server.silent_s)

@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import Layout
 from kvrelay_worker.cache import Axis, Cache, CacheTensor
-from kvrelay_worker.engine.model import speculative_method
+from kvrelay_worker.engine.model import must_stop_short, speculative_method
 from kvrelay_worker.engine.staging import StagedDevice
 from kvrelay_worker.engine.versions import Keeps, cache_groups
 
@@ -122,6 +122,7 @@ def describe_layout(cache: Cache, config: VllmConfig, cache_config: KVCacheConfi
         num_kv_heads=num_kv_heads if splits_by_head else 0,
         head_position=cache.head_position(),
         splits_by_token=bool(cache.by_token),
+        stops_short=must_stop_short(cache_config),
         speculative_method=speculative_method(config),
     )
 

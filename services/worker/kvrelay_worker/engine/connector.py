@@ -37,7 +37,6 @@ from kvrelay_worker.engine.model import (
     check_supported,
     loaded_config_digest,
     model_identity,
-    must_stop_short,
 )
 from kvrelay_worker.engine.scheduler import DecodeHooks, Hooks, PrefillHooks
 
@@ -185,7 +184,6 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
                 worker,
                 self._kv_cache_manager,
                 has_front_end,
-                must_stop_short(self._kv_cache_config),
             )
             if isinstance(agent.side, Owner)
             else DecodeHooks(agent.side.pulls, worker, has_front_end)

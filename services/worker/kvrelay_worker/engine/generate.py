@@ -3,28 +3,25 @@
 import asyncio
 import copy
 import secrets
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
 from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.lora.request import LoRARequest
-from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from kvrelay.errors import SetupError, first_line
-from kvrelay.reasons import LocalPrefill
-from kvrelay_worker.engine.migration import Outputs, StreamedPrompt
-from kvrelay_worker.engine.versions import needs_whole_prompt
+from kvrelay.v1.worker_pb2 import FirstToken, FirstTokenSampling
+from kvrelay_worker.engine.continuation import Outputs
+from kvrelay_worker.engine.generation import TRANSFER, Generation
+from kvrelay_worker.engine.migration import StreamedPrompt
 from kvrelay_worker.front.dispatch import ROUTE, Dispatcher, HandoffFailed
 from kvrelay_worker.front.journal import Diverged
 from kvrelay_worker.front.policy import Prompt
 from kvrelay_worker.front.prefill import Computed, EngineRefusal
-
-_TRANSFER = "kv_transfer_params"
 
 
 class PrefillEngine:
@@ -41,39 +38,50 @@ class PrefillEngine:
                 raise SetupError(f"cannot load the adapter {name}: {first_line(error)}") from None
 
     async def compute(
-        self, engine_index: int, prompt: Prompt, transfer_params: dict[str, Any]
+        self,
+        engine_index: int,
+        prompt: Prompt,
+        sampling: FirstTokenSampling | None,
+        transfer_params: dict[str, Any],
     ) -> Computed:
-        """Prefill's one token is dropped, so none of the client's sampling settings matter here."""
         if prompt.adapter and prompt.adapter not in self._adapters:
             raise EngineRefusal(404, f"the adapter {prompt.adapter} is not loaded")
-        params = SamplingParams(
-            max_tokens=1, temperature=0, detokenize=False, extra_args={_TRANSFER: transfer_params}
-        )
         tokens = {"type": "token", "prompt_token_ids": prompt.token_ids}
         if prompt.cache_salt:
             tokens["cache_salt"] = prompt.cache_salt
-        generation = self._engine.generate(
-            tokens,
-            params,
-            f"prefill-{secrets.token_hex(8)}",
-            priority=prompt.priority,
-            lora_request=self._adapters.get(prompt.adapter),
-            data_parallel_rank=engine_index,
-        )
         try:
-            outputs = [output async for output in generation]
+            params = _one_token(sampling)
+            params.extra_args = {TRANSFER: transfer_params}
+            generation = self._engine.generate(
+                tokens,
+                params,
+                f"prefill-{secrets.token_hex(8)}",
+                priority=prompt.priority,
+                lora_request=self._adapters.get(prompt.adapter),
+                data_parallel_rank=engine_index,
+            )
+            *_, output = [output async for output in generation]
         except Exception as error:
             if self._engine.errored:
                 raise EngineRefusal(502, "its engine has died") from error
             refusal = create_error_response(error).error
             raise EngineRefusal(refusal.code, refusal.message) from error
-        return Computed(outputs[-1].kv_transfer_params, outputs[-1].num_cached_tokens or 0)
+        first, (choice,) = None, output.outputs
+        if sampling is not None and choice.token_ids:
+            stops, is_stop_token = choice.finish_reason == "stop", choice.stop_reason is not None
+            first = FirstToken(
+                token_id=choice.token_ids[0], stops=stops, is_stop_token=is_stop_token
+            )
+        return Computed(output.kv_transfer_params, output.num_cached_tokens or 0, first)
 
 
-def cached_block_size(engine: EngineClient) -> int:
-    """Tokens in a block of the prefix cache. 0 if that cache is off."""
-    config = engine.vllm_config.cache_config
-    return int(config.block_size) if config.enable_prefix_caching else 0
+def _one_token(sampling: FirstTokenSampling | None) -> SamplingParams:
+    if sampling is None:  # The token is dropped.
+        return SamplingParams(max_tokens=1, detokenize=False, temperature=0)
+    fields = {field.name: getattr(sampling, field.name) for field in sampling.DESCRIPTOR.fields}
+    for name, kind in ("logit_bias", dict), ("allowed_token_ids", list), ("stop_token_ids", list):
+        fields[name] = kind(fields[name]) or None
+    return SamplingParams(max_tokens=1, detokenize=False, **fields)
 
 
 class DecodeEngine:
@@ -83,7 +91,6 @@ class DecodeEngine:
         """Takes one dispatcher for each data-parallel engine."""
         self._engine = engine
         self._dispatchers = dispatchers
-        self._cached_block_size = cached_block_size(engine)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -94,26 +101,18 @@ class DecodeEngine:
         route = ROUTE.get()
         dispatcher = self._dispatchers[route.engine_index]
         options["data_parallel_rank"] = route.engine_index
-        adapter = options.get("lora_request")
+
+        def submit(prompt: Any, params: SamplingParams) -> Any:
+            return self._engine.generate(prompt, params, request_id, **options)
 
         def run(prompt: Any, params: SamplingParams) -> Outputs:
-            def start(params: SamplingParams) -> Any:
-                return self._engine.generate(prompt, params, request_id, **options)
-
-            described = Prompt(
-                token_ids=prompt.get("prompt_token_ids") or (),
-                cache_salt=prompt.get("cache_salt") or "",
-                priority=options.get("priority", 0),
-                adapter=adapter.lora_name if adapter else "",
-                must_prefill_locally=self._local_need(prompt, params),
-            )
-            generation = _Generation(start, params, self._cached_block_size)
-            return _unless_aborted(dispatcher.generate(described, generation))
+            generation = Generation(self._engine, submit, prompt, params, options)
+            return _unless_aborted(dispatcher.generate(generation))
 
         # A client must not choose the peer that this worker dials, so its own are dropped.
         params = copy.copy(sampling_params)
         params.extra_args = {
-            k: v for k, v in (params.extra_args or {}).items() if k != _TRANSFER
+            k: v for k, v in (params.extra_args or {}).items() if k != TRANSFER
         } or None
         if params.output_kind is not RequestOutputKind.DELTA:
             return _reporting_failures(run(prompt, params))
@@ -122,17 +121,6 @@ class DecodeEngine:
 
     async def notify_kv_transfer_request_rejected(self, *args: Any, **kwargs: Any) -> None:
         """vLLM would pass a client's own transfer parameters to the connector here."""
-
-    def _local_need(self, prompt: Any, params: SamplingParams) -> LocalPrefill | None:
-        if prompt["type"] == "embeds":
-            return LocalPrefill.PROMPT_EMBEDS
-        if prompt["type"] != "token":
-            return LocalPrefill.MEDIA
-        if needs_whole_prompt(params):
-            return LocalPrefill.PROMPT_LOGPROBS
-        if params.n > 1 and not self._cached_block_size:
-            return LocalPrefill.SEVERAL_CHOICES  # They share one pull through the prefix cache.
-        return None
 
 
 class _Aborted(Exception):
@@ -161,29 +149,3 @@ async def _reporting_failures(outputs: Outputs) -> Outputs:
     except _Aborted:
         exchange.give_up()
     await asyncio.Future()  # vLLM now sees a disconnect, and cancels the request.
-
-
-@dataclass(frozen=True)
-class _Generation:
-    generate: Callable[[SamplingParams], AsyncGenerator[RequestOutput, None]]
-    params: SamplingParams
-    cached_block_size: int
-
-    def start(self, transfer_params: dict[str, Any] | None) -> AsyncGenerator[RequestOutput, None]:
-        params = copy.copy(self.params)
-        if transfer_params:
-            params.extra_args = (params.extra_args or {}) | {_TRANSFER: transfer_params}
-        return self.generate(params)
-
-    def is_error(self, output: RequestOutput) -> bool:
-        return any(choice.finish_reason == "error" for choice in output.outputs)
-
-    def set_cached_tokens(self, output: RequestOutput, cached_tokens: int) -> None:
-        output.num_cached_tokens = cached_tokens
-        if (
-            self.cached_block_size
-            and getattr(output, "num_cache_creation_tokens", None) is not None
-        ):
-            num_tokens = len(output.prompt_token_ids)
-            in_full_blocks = num_tokens - num_tokens % self.cached_block_size
-            output.num_cache_creation_tokens = max(0, in_full_blocks - cached_tokens)

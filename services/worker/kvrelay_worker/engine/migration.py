@@ -3,40 +3,30 @@
 import copy
 import secrets
 import zlib
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing
 from typing import Any
 
 import numpy as np
 from vllm.engine.protocol import EngineClient
-from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
 from kvrelay.reasons import Migration
+from kvrelay_worker.engine.continuation import (
+    Outputs,
+    blank_output,
+    can_continue,
+    completion_of,
+    continued,
+    ending_of,
+)
 from kvrelay_worker.engine.versions import new_detokenizer
 from kvrelay_worker.front.journal import Diverged, Journal, Past
-from kvrelay_worker.front.retrace import Ending, Retrace, Step, journal_step
+from kvrelay_worker.front.retrace import Ending, Retrace, journal_step
 
-Outputs = AsyncGenerator[RequestOutput, None]
 # Takes a prompt in vLLM's form.
 Run = Callable[[Any, SamplingParams], Outputs]
-
-# These mean the same when the tokens so far are moved into the prompt. Any other, such as a
-# grammar or a frequency penalty, must be at its default; so one that vLLM adds is safe too.
-_SAFE = {
-    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logit_bias"),
-    *("allowed_token_ids", "max_tokens", "min_tokens", "ignore_eos", "stop_token_ids"),
-    *("stop", "include_stop_str_in_output", "output_text_buffer_length", "detokenize"),
-    *("skip_special_tokens", "spaces_between_special_tokens"),
-    *("output_kind", "stream_interval", "skip_clone"),
-}
-_DEFAULT = SamplingParams()
-_OTHERS = [name for name in _DEFAULT.__struct_fields__ if name not in _SAFE and name[0] != "_"]
-
-
-def can_continue(prompt: Any, params: SamplingParams) -> bool:
-    changed = {name for name in _OTHERS if getattr(params, name) != getattr(_DEFAULT, name)}
-    return prompt["type"] == "token" and changed <= ({"seed"} if not params.temperature else set())
 
 
 class StreamedPrompt:
@@ -48,7 +38,7 @@ class StreamedPrompt:
         self._index, self._past = journal.next_prompt()
         self._prompt = prompt
         self._run = run
-        self._continues = can_continue(prompt, params) and not engine.model_config.logits_processors
+        self._continues = can_continue(engine, prompt, params)
         self._params = copy.copy(params)
         self._seed: int | None = None
         if not self._continues and params.temperature and params.seed is None:
@@ -74,7 +64,7 @@ class StreamedPrompt:
                         cache_creation_tokens=getattr(output, "num_cache_creation_tokens", None),
                     )
                 for choice in output.outputs:
-                    self._note(choice.index, choice.token_ids, _ending(choice))
+                    self._note(choice.index, choice.token_ids, ending_of(choice))
                 yield output
 
     async def _resume(self, past: Past, count: Callable[[Migration], None]) -> Outputs:
@@ -99,16 +89,16 @@ class StreamedPrompt:
             )
             for index in range(params.n)
         ]
-        latest = RequestOutput(
-            "", prompt.get("prompt"), prompt.get("prompt_token_ids"), None, [], False
-        )
+        latest = blank_output(prompt)
         if self._continues:
             sent = choices[0].trust_the_past()
             for output in self._outputs(past, latest, choices, 0):
                 yield output
             if choices[0].finished:
                 return
-            prompt, params = _continued(prompt, params, sent)
+            if params.max_tokens is not None and params.max_tokens <= len(sent):
+                raise Diverged("its --max-model-len is too low")
+            prompt, params = continued(prompt, params, sent)
         async with aclosing(self._run(prompt, params)) as outputs:
             async for new in outputs:
                 # The usage counts the prompt's tokens, and only a first output has their logprobs.
@@ -118,7 +108,7 @@ class StreamedPrompt:
                 for part in new.outputs:
                     if part.finish_reason == "error":
                         raise Diverged("its engine failed")
-                    choices[part.index].add(part.token_ids, part.logprobs or (), _ending(part))
+                    choices[part.index].add(part.token_ids, part.logprobs or (), ending_of(part))
                     for output in self._outputs(past, latest, choices, part.index):
                         yield output
                 if all(choice.finished for choice in choices):
@@ -131,7 +121,7 @@ class StreamedPrompt:
             if step.is_new:
                 self._note(index, step.token_ids, step.ending)
             output = copy.copy(latest)
-            output.outputs = [_completion(index, step)]
+            output.outputs = [completion_of(index, step)]
             output.finished = all(choice.finished for choice in choices)
             for name in "cached_tokens", "cache_creation_tokens":
                 noted = getattr(past.prompt, name) if past.prompt.HasField(name) else None
@@ -143,25 +133,3 @@ class StreamedPrompt:
 
     def _checksum(self) -> int:
         return zlib.crc32(np.asarray(self._prompt.get("prompt_token_ids") or (), "<u4").tobytes())
-
-
-def _continued(prompt: Any, params: SamplingParams, sent: list[int]) -> tuple[Any, SamplingParams]:
-    params = copy.copy(params)
-    if params.max_tokens is not None:
-        params.max_tokens -= len(sent)
-        if params.max_tokens < 1:
-            raise Diverged("its --max-model-len is too low")
-    params.min_tokens = max(0, params.min_tokens - len(sent))
-    return prompt | {"prompt_token_ids": [*prompt["prompt_token_ids"], *sent]}, params
-
-
-def _ending(choice: CompletionOutput) -> Ending | None:
-    return Ending(choice.finish_reason, choice.stop_reason) if choice.finish_reason else None
-
-
-def _completion(index: int, step: Step) -> CompletionOutput:
-    completion = CompletionOutput(index, step.text, step.token_ids, None, step.logprobs)
-    if step.ending:
-        completion.finish_reason = step.ending.finish_reason
-        completion.stop_reason = step.ending.stop_reason
-    return completion

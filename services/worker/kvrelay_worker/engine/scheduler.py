@@ -36,11 +36,11 @@ class Hooks(Protocol):
         """Returns transfer parameters if the blocks are pinned, and vLLM must not free them."""
 
 
-def _digest(worker: Worker, request: Request) -> bytes:
+def _digest(worker: Worker, request: Request, num_tokens: int | None = None) -> bytes:
     lora = request.lora_request
     adapter = f"{lora.lora_name}\0{adapter_digest(lora.lora_path)}" if lora else ""
     salt = request.cache_salt or ""
-    return handoff_digest(worker.identity, request.prompt_token_ids, salt, adapter)
+    return handoff_digest(worker.identity, request.prompt_token_ids[:num_tokens], salt, adapter)
 
 
 def _local_need(request: Request) -> LocalPrefill | None:
@@ -71,13 +71,12 @@ class PrefillHooks:
         worker: Worker,
         cache_manager: KVCacheManager,
         has_front_end: bool,
-        stops_short: bool,
     ) -> None:
         self._owner = owner
         self._pins = owner.pins
         self._worker = worker
         self._cache_manager = cache_manager
-        self._stops_short = stops_short
+        self._stops_short = worker.layout.stops_short
         self._has_front_end = has_front_end
 
     def arrived(self, request: Request) -> None:
@@ -137,7 +136,10 @@ class DecodeHooks:
         rejected = request.abort_immediately
         need = None if rejected else _local_need(request)
         if not rejected and not need:
-            digest = _digest(self._worker, request)
+            # A prompt that ends with prefill's first token is one longer than its handoff.
+            wanted = request.num_prompt_tokens - 1
+            has_first_token = handle.carried and handle.carried.num_tokens == wanted
+            digest = _digest(self._worker, request, wanted if has_first_token else None)
             parent_id = _parent_id(request.request_id)
             self._pulls.expect(
                 request.request_id, handle, digest, request.num_prompt_tokens, parent_id

@@ -86,6 +86,7 @@ class DecodeService(WorkerServiceServicer):
         route = Route(
             peers=start.prefill_peers,
             no_peer_reason=_REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER),
+            prefill_saturated=start.prefill_saturated,
             always_hand_off=pb.Header(name=HANDOFF_HEADER, value=b"always") in start.headers,
             exchange=exchange,
             engine_index=self._engine_index,

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from kvrelay.reasons import Fallback, LocalPrefill
-from kvrelay.v1.worker_pb2 import PrefillPeer
+from kvrelay.v1.worker_pb2 import FirstToken, PrefillPeer
 from kvrelay_worker.connector.handles import front_params
 from kvrelay_worker.front.control import Control
 from kvrelay_worker.front.exchange import Exchange
 from kvrelay_worker.front.policy import PrefixGuess, Prompt, local_reason
-from kvrelay_worker.front.prefiller import Prefiller, PrefillError
+from kvrelay_worker.front.prefiller import Prefilled, Prefiller, PrefillError
 from kvrelay_worker.front.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ class Route:
 
     peers: Sequence[PrefillPeer]
     no_peer_reason: Fallback
+    prefill_saturated: bool
     always_hand_off: bool
     exchange: Exchange
     # The data-parallel engine that the gateway chose.
@@ -43,6 +44,16 @@ ROUTE: ContextVar[Route] = ContextVar("route")
 
 class Generation(Protocol[Output]):
     """One call of the engine's `generate`, which can be made again."""
+
+    prompt: Prompt
+
+    def first_token_sampling(self) -> dict[str, Any] | None:
+        """The fields of a FirstTokenSampling, if prefill's token can begin the stream."""
+
+    def begin_with(self, first: FirstToken) -> Output:
+        """Makes it the first output, and from then on a part of the prompt."""
+
+    def is_last(self, output: Output) -> bool: ...
 
     def start(self, transfer_params: dict[str, Any] | None) -> AsyncGenerator[Output, None]: ...
 
@@ -77,19 +88,21 @@ class Dispatcher:
         self._guess = guess
         self._min_remote_tokens = min_remote_tokens
 
-    async def generate(
-        self, prompt: Prompt, generation: Generation[Output]
-    ) -> AsyncGenerator[Output, None]:
+    async def generate(self, generation: Generation[Output]) -> AsyncGenerator[Output, None]:
         """Raises HandoffFailed."""
         route = ROUTE.get()
         threshold = 0 if route.always_hand_off else self._min_remote_tokens
-        reason: Fallback | LocalPrefill | None = local_reason(prompt, self._guess, threshold)
+        reason: Fallback | LocalPrefill | None = local_reason(
+            generation.prompt, self._guess, threshold
+        )
+        if reason is None and threshold and route.prefill_saturated:
+            reason = LocalPrefill.PREFILL_SATURATED
         if reason is None and not route.peers:
             reason = route.no_peer_reason
         failure = ""
         for peer in route.peers if reason is None else ():
             try:
-                async with aclosing(self._hand_off(route, peer, prompt, generation)) as outputs:
+                async with aclosing(self._hand_off(route, peer, generation)) as outputs:
                     async for output in outputs:
                         yield output
                 return
@@ -109,7 +122,7 @@ class Dispatcher:
             or reason is Fallback.PREFILL_REFUSED
         ):
             self._give_up(reason, failure)
-        async with aclosing(self._compute_here(prompt, generation, reason)) as outputs:
+        async with aclosing(self._compute_here(generation, reason)) as outputs:
             async for output in outputs:
                 yield output
 
@@ -119,7 +132,7 @@ class Dispatcher:
         raise HandoffFailed(uncounted or failure)
 
     async def _compute_here(
-        self, prompt: Prompt, generation: Generation[Output], reason: Fallback | LocalPrefill | None
+        self, generation: Generation[Output], reason: Fallback | LocalPrefill | None
     ) -> AsyncGenerator[Output, None]:
         async with aclosing(generation.start(None)) as outputs:
             # Counted once the engine has taken the request: a client's error is no fallback.
@@ -128,38 +141,57 @@ class Dispatcher:
                 self._give_up(reason)
             if reason:
                 self.tally.count(reason)
-            if not prompt.must_prefill_locally:
-                self._guess.remember(prompt)
+            if not generation.prompt.must_prefill_locally:
+                self._guess.remember(generation.prompt)
             yield first
             async for output in outputs:
                 yield output
 
     async def _hand_off(
-        self, route: Route, peer: PrefillPeer, prompt: Prompt, generation: Generation[Output]
+        self, route: Route, peer: PrefillPeer, generation: Generation[Output]
     ) -> AsyncGenerator[Output, None]:
-        """Raises PrefillError or _LoadFailed only before its first output."""
+        """Raises PrefillError or _LoadFailed only before this worker's engine has given a token."""
+        prompt = generation.prompt
         async with self._prefiller.prefill(
             peer,
             token_ids=prompt.token_ids,
             cache_salt=prompt.cache_salt,
             priority=prompt.priority,
             adapter=prompt.adapter,
+            sampling=generation.first_token_sampling(),
         ) as prefilled:
-            route.exchange.prefilled()
-            handoff = prefilled.response.handoff
-            with self._control.outcome(handoff.id) as ended:
-                # An unstreamed request's first output is its last, which is too late to let go.
-                ended.add_done_callback(lambda _: prefilled.release())
-                async with aclosing(generation.start(front_params(handoff))) as outputs:
-                    output = await anext(outputs)
-                    outcome = await asyncio.wait_for(ended, _OUTCOME_TIMEOUT_S)
-                    if outcome.failure and generation.is_error(output):
-                        raise _LoadFailed(outcome.failure)
-                    self._guess.remember(prompt)
-                    # vLLM takes pulled tokens for cache hits, and clients are billed by those.
-                    cached_tokens = max(outcome.cached_tokens, prefilled.response.cached_tokens)
+            route.exchange.prefilled(peer.id)
+            if prefilled.response.HasField("first_token"):
+                first = generation.begin_with(prefilled.response.first_token)
+                generation.set_cached_tokens(first, prefilled.response.cached_tokens)
+                if is_last := generation.is_last(first):
+                    prefilled.release()
+                    self.tally.count(LocalPrefill.ENDED_AT_FIRST_TOKEN)
+                yield first
+                if is_last:
+                    return
+                await route.exchange.flush()  # The pull would compete with it for the CPU.
+            async with aclosing(self._pull(prefilled, generation)) as outputs:
+                async for output in outputs:
+                    yield output
+
+    async def _pull(
+        self, prefilled: Prefilled, generation: Generation[Output]
+    ) -> AsyncGenerator[Output, None]:
+        handoff = prefilled.response.handoff
+        with self._control.outcome(handoff.id) as ended:
+            # An unstreamed request's first output is its last, which is too late to let go.
+            ended.add_done_callback(lambda _: prefilled.release())
+            async with aclosing(generation.start(front_params(handoff))) as outputs:
+                output = await anext(outputs)
+                outcome = await asyncio.wait_for(ended, _OUTCOME_TIMEOUT_S)
+                if outcome.failure and generation.is_error(output):
+                    raise _LoadFailed(outcome.failure)
+                self._guess.remember(generation.prompt)
+                # vLLM takes pulled tokens for cache hits, and clients are billed by those.
+                cached_tokens = max(outcome.cached_tokens, prefilled.response.cached_tokens)
+                generation.set_cached_tokens(output, cached_tokens)
+                yield output
+                async for output in outputs:
                     generation.set_cached_tokens(output, cached_tokens)
                     yield output
-                    async for output in outputs:
-                        generation.set_cached_tokens(output, cached_tokens)
-                        yield output

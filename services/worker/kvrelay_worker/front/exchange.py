@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 # A client that reads nothing for this long loses its place. If it reads again, its stream moves.
 _STALL_S = 120.0
+# Turns of the loop between an output and its write.
+_FLUSH_TURNS = 8
 
 AsgiMessage = MutableMapping[str, Any]
 AsgiApp = Callable[
@@ -82,8 +84,13 @@ class Exchange:
         self._window_bytes += size_bytes
         self._window_changed.set()
 
-    def prefilled(self) -> None:
-        self._emit(Event(exchange_id=self._id, prefilled=True))
+    def prefilled(self, worker_id: str = "") -> None:
+        self._emit(Event(exchange_id=self._id, prefilled=True, prefilled_by=worker_id))
+
+    async def flush(self) -> None:
+        """Lets what has been sent so far reach the relay's socket."""
+        for _ in range(_FLUSH_TURNS):
+            await asyncio.sleep(0)
 
     def _end(self, event: Event) -> None:
         if not self._over.is_set():

@@ -31,8 +31,12 @@ class WorkerSettings:
     prefill_timeout_s: float
     drain_s: float
     max_requests: int
+    max_backlog_s: float
     recomputes: bool
     connector: ConnectorSettings
+
+    def new_tally(self) -> Tally:
+        return Tally(self.max_requests, self.max_backlog_s)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ _SILENCE_CHECK_S = 0.5
 class Computed:
     transfer_params: dict[str, Any] | None
     cached_tokens: int
+    first_token: pb.FirstToken | None
 
 
 class EngineRefusal(Exception):
@@ -41,14 +42,16 @@ class EngineRefusal(Exception):
 
 
 # Computes a prompt under these transfer parameters. Raises EngineRefusal.
-Compute = Callable[[Prompt, dict[str, Any]], Coroutine[Any, Any, Computed]]
+Compute = Callable[
+    [Prompt, pb.FirstTokenSampling | None, dict[str, Any]], Coroutine[Any, Any, Computed]
+]
 
 
 @contextlib.contextmanager
-def admitted(tally: Tally) -> Iterator[None]:
+def admitted(tally: Tally, num_tokens: int) -> Iterator[None]:
     if not tally.has_room():
         raise EngineRefusal(429, "it is draining" if tally.closed else "it is at --max-requests")
-    with tally.running():
+    with tally.running(), tally.backlog.holding(num_tokens):
         yield
 
 
@@ -90,14 +93,20 @@ class PrefillService(PrefillServicer):
         )
         ticket = secrets.token_hex(16)
         try:
-            with admitted(self._tally):
-                work = self._compute(prompt, prefill_params(ticket))
+            with admitted(self._tally, len(prompt.token_ids)):
+                sampling = request.sampling if request.HasField("sampling") else None
+                work = self._compute(prompt, sampling, prefill_params(ticket))
                 computed = await unless_silent(work, self._control.silent_s, self._peer_timeout_s)
             handle = read_front_handle(computed.transfer_params)
-            if handle is None:
+            if handle is None or handle.carried is None:
                 raise EngineRefusal(429, "it pinned nothing, as happens at --max-pinned-fraction")
+            first_token = None if handle.carried.owner.layout.stops_short else computed.first_token
             await context.write(
-                pb.PrefillResponse(handoff=handle.carried, cached_tokens=computed.cached_tokens)
+                pb.PrefillResponse(
+                    handoff=handle.carried,
+                    cached_tokens=computed.cached_tokens,
+                    first_token=first_token,
+                )
             )
             await asyncio.Future()  # The call holds the pin until its caller ends it.
         except EngineRefusal as refusal:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from kvrelay.reasons import Fallback, LocalPrefill, Migration
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, WorkerStatus
+from kvrelay_worker.front.backlog import DEFAULT_MAX_BACKLOG_S, Backlog
 
 DEFAULT_MAX_REQUESTS = 1024
 
@@ -13,7 +14,10 @@ Reason = Fallback | LocalPrefill | Migration
 class Tally:
     """The front end's share of the worker's status."""
 
-    def __init__(self, max_requests: int = DEFAULT_MAX_REQUESTS) -> None:
+    def __init__(
+        self, max_requests: int = DEFAULT_MAX_REQUESTS, max_backlog_s: float = DEFAULT_MAX_BACKLOG_S
+    ) -> None:
+        self.backlog = Backlog(max_backlog_s)
         self._max_requests = max_requests
         self.draining = False
         # Set once gateways have had time to hear that it is draining.
@@ -48,6 +52,8 @@ class Tally:
         return WorkerStatus(
             state=WORKER_STATE_DRAINING if self.draining else WORKER_STATE_READY,
             running_requests=self.running_requests,
+            queued_tokens=self.backlog.tokens,
+            saturated=self.backlog.saturated,
             pulls=self._pulls,
             pulled_blocks=self._pulled_blocks,
             fallbacks={reason: n for reason, n in counts if isinstance(reason, Fallback)},

@@ -1,0 +1,1 @@
+"""`make bench`. docs/performance.md says what each part measures, and how."""

@@ -1,0 +1,128 @@
+"""The gateway's CPU and memory against vllm-router's, before a stand-in engine."""
+
+import asyncio
+import contextlib
+import json
+import resource
+import sys
+from collections import defaultdict
+from statistics import median
+
+import aiohttp
+import uvloop
+
+from benchmarks.measure import Result, Row, cpu_seconds, family, start_router
+from benchmarks.stand_in import CHUNK
+from tests.support.fleet import Fleet, Server
+from tests.support.processes import Process, free_port
+
+_ROUNDS, _STREAMS, _CHUNKS, _REQUESTS, _OPEN_STREAMS = 3, 256, 80, 3000, 10_000
+
+
+def _body(number, max_tokens):
+    """A prompt of about 500 tokens, new each time."""
+    return {
+        "model": "model",
+        "prompt": f"{number} " + "word " * 400,
+        "stream": True,
+        "max_tokens": max_tokens,
+    }
+
+
+async def _cost_s(door, num_requests, concurrency, max_tokens):
+    numbers = iter(range(num_requests))
+
+    async def client(session):
+        for number in numbers:
+            async with session.post(
+                f"{door.url}/v1/completions", json=_body(number, max_tokens)
+            ) as response:
+                assert await response.read() == CHUNK * max_tokens + b"data: [DONE]\n\n"
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        before = cpu_seconds(door.process)
+        await asyncio.gather(*(client(session) for _ in range(concurrency)))
+        return cpu_seconds(door.process) - before
+
+
+async def _bytes_for_each_open_stream(door):
+    def memory():
+        return sum(member.memory_info().rss for member in family(door.process))
+
+    before, writers = memory(), []
+    for number in range(_OPEN_STREAMS):
+        body = json.dumps(_body(number, 0)).encode()
+        reader, writer = await asyncio.open_connection("127.0.0.1", door.port)
+        writer.write(
+            b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+        )
+        await reader.readuntil(CHUNK)
+        writers.append(writer)
+    grown = memory() - before
+    assert door.workers() and not any(writer.is_closing() for writer in writers)
+    for writer in writers:
+        writer.close()
+    return grown / _OPEN_STREAMS
+
+
+def run(folder):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with contextlib.ExitStack() as stack:
+        fleet, engine = stack.enter_context(contextlib.closing(Fleet(folder))), Server(free_port())
+        command = [sys.executable, "-m", "benchmarks.stand_in", fleet.registry, engine.port]
+        process = stack.enter_context(contextlib.closing(Process(command, folder / "stand-in.log")))
+        process.wait_until(lambda: engine.answers("/health") and fleet.answers("/ready"))
+        fleet.process = fleet.processes["gateway"]
+        # The router tells its workers apart by their URLs.
+        roles = "--prefill", engine.url, "--decode", f"http://localhost:{engine.port}"
+        doors = {
+            "kvrelay": fleet,
+            "vllm-router": start_router(stack, folder, "--vllm-pd-disaggregation", *roles),
+            "vllm-router, not disaggregating": start_router(
+                stack, folder, "--worker-urls", engine.url
+            ),
+        }
+        requests, chunks = defaultdict(list), defaultdict(list)
+        for _ in range(_ROUNDS):
+            for name, door in doors.items():
+                requests[name].append(uvloop.run(_cost_s(door, _REQUESTS, 32, 1)) / _REQUESTS)
+                long, short = (
+                    uvloop.run(_cost_s(door, _STREAMS, _STREAMS, n)) for n in (1 + _CHUNKS, 1)
+                )
+                chunks[name].append((long - short) / _STREAMS / _CHUNKS)
+        stream_bytes = uvloop.run(_bytes_for_each_open_stream(fleet))
+    request, chunk = (
+        {name: median(costs) * 1e6 for name, costs in c.items()} for c in (requests, chunks)
+    )
+    better = min(list(doors)[1:], key=chunk.get)
+    rows = [
+        Row(
+            "Gateway CPU for each chunk, 256 streams",
+            chunk["kvrelay"],
+            "vllm-router",
+            chunk[better],
+            "µs",
+            at_most=0.7,
+        ),
+        Row(
+            "Gateway CPU for each request",
+            request["kvrelay"],
+            "vllm-router",
+            request["vllm-router"],
+            "µs",
+            at_most=1,
+        ),
+        Row(
+            "Gateway memory for each of 10,000 streams",
+            stream_bytes / 1024,
+            "its budget",
+            100,
+            "KiB",
+            at_most=1,
+        ),
+    ]
+    table = [
+        ["CPU, µs", "For each chunk", "For each request"],
+        *([n, chunk[n], request[n]] for n in doors),
+    ]
+    return Result(rows, {"front-door": table})

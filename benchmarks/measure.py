@@ -1,0 +1,74 @@
+"""What the parts share: rows of results, the peers' environment, and reading a process's cost."""
+
+import contextlib
+import os
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from tests.support.fleet import Server
+from tests.support.processes import Process, free_port
+
+ROOT = Path(__file__).parents[1]
+PEERS = ROOT / ".venv/peers"
+PEERS_ENVIRONMENT = {
+    "PYTHONPATH": os.pathsep.join([str(PEERS), *sys.path[:1], os.environ.get("PYTHONPATH", "")])
+}
+
+
+@dataclass
+class Row:
+    what: str
+    ours: float
+    against: str
+    theirs: float
+    unit: str
+    # Bounds on ours / theirs. A row with neither only informs.
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @property
+    def ratio(self):
+        return self.ours / self.theirs
+
+    @property
+    def is_met(self):
+        return self.ratio <= self.at_most if self.at_most else self.ratio >= (self.at_least or 0)
+
+
+@dataclass
+class Result:
+    rows: list[Row] = field(default_factory=list)
+    # By name, each a list of rows with its heading first. Plots are drawn from these too.
+    tables: dict[str, list[list]] = field(default_factory=dict)
+
+
+def family(process):
+    return [psutil.Process(process.popen.pid), *process.descendants()]
+
+
+def cpu_seconds(*processes):
+    """By the kernel's clock for each process, which is finer than its ticks."""
+    pids = [member.pid for process in processes for member in family(process)]
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+
+def pin(process, core):
+    for member in family(process):
+        for thread in member.threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, {sorted(os.sched_getaffinity(0))[core]})
+
+
+def start_router(stack, folder, *arguments):
+    router = Server(free_port())
+    command = [sys.executable, PEERS / "bin/vllm-router", *arguments, "--log-level", "error"]
+    command += ["--host", "127.0.0.1", "--port", router.port, "--prometheus-host", "127.0.0.1"]
+    command += ["--prometheus-port", free_port(), "--policy", "round_robin"]
+    process = Process(command, folder / "router.log", **PEERS_ENVIRONMENT)
+    router.process = stack.enter_context(contextlib.closing(process))
+    process.wait_until(lambda: router.answers("/health"))
+    return router

@@ -1,0 +1,94 @@
+"""Prefill tokens computed for a trace of conversations: a real gateway, and stand-in engines."""
+
+import asyncio
+import contextlib
+import json
+import random
+from collections import defaultdict
+
+import aiohttp
+import uvloop
+
+from benchmarks.measure import Result, Row
+from benchmarks.stand_in import decode_worker, member
+from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.v1.registry_pb2 import WatchWorkersResponse
+from kvrelay_gateway.server import GatewaySettings, open_gateway
+from kvrelay_registry.server import open_registry
+from kvrelay_worker.front.dispatch import ROUTE
+
+_CONVERSATIONS, _AT_ONCE, _BLOCK_TOKENS, _TOKEN_S = 96, 16, 16, 20e-6
+
+
+class _Engines:
+    """A word is a token. A prefill worker computes one prompt at a time, and keeps its blocks."""
+
+    def __init__(self, shares_one_cache):
+        self.computed = defaultdict(int)
+        self._shares = shares_one_cache
+        self._caches, self._turns = defaultdict(set), defaultdict(asyncio.Lock)
+
+    async def __call__(self, scope, receive, send):
+        messages, route = json.loads((await receive())["body"])["messages"], ROUTE.get()
+        tokens, name = " ".join(m["content"] for m in messages).split(), route.peers[0].id
+        blocks, chained = [], 0
+        for end in range(_BLOCK_TOKENS, len(tokens), _BLOCK_TOKENS):
+            blocks.append(chained := hash((chained, *tokens[end - _BLOCK_TOKENS : end])))
+        async with self._turns[name]:
+            cache = self._caches[None if self._shares else name]
+            missing = len(tokens) - _BLOCK_TOKENS * len(cache.intersection(blocks))
+            await asyncio.sleep(missing * _TOKEN_S)
+            cache.update(blocks)
+        self.computed[name] += missing
+        route.exchange.prefilled(name)
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body"})
+
+
+def _text(draw, least, most):
+    return " ".join(f"w{draw.randrange(999)}" for _ in range(draw.randint(least, most)))
+
+
+async def _converse(session, url, numbers):
+    for number in numbers:
+        draw = random.Random(number)
+        messages = [{"role": "system", "content": _text(random.Random(-1 - number % 3), 300, 800)}]
+        for _ in range(draw.randint(4, 12)):
+            messages.append({"role": "user", "content": _text(draw, 20, 300)})
+            async with session.post(url, json={"messages": messages}) as response:
+                assert response.status == 200
+            messages.append({"role": "assistant", "content": _text(draw, 50, 300)})
+            await asyncio.sleep(draw.uniform(0, 0.05))
+
+
+async def _computed(policy, shares_one_cache=False):
+    engines = _Engines(shares_one_cache)
+    async with contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        registry = await enter(open_registry(Address(LOOPBACK, 0)))
+        members = [await enter(decode_worker(f"decode-{n}", engines)) for n in range(2)]
+        members += [member(f"prefill-{n}") for n in range(4)]
+        gateway = await enter(open_gateway(GatewaySettings([registry.address], routing=policy)))
+        await asyncio.sleep(0.5)  # For the registry's empty snapshot.
+        gateway.router.fleet.apply(WatchWorkersResponse(members=members))
+        session, numbers = await enter(aiohttp.ClientSession()), iter(range(_CONVERSATIONS))
+        url = f"http://{gateway.http_address}/v1/chat/completions"
+        await asyncio.gather(*(_converse(session, url, numbers) for _ in range(_AT_ONCE)))
+    total = sum(engines.computed.values())
+    return total / 1000, max(engines.computed.values()) / total * 100
+
+
+def run(folder):
+    found = {
+        name: uvloop.run(_computed(name)) for name in ("cache-aware", "least-loaded", "round-robin")
+    }
+    found["one shared cache"] = uvloop.run(_computed("round-robin", shares_one_cache=True))
+    what, ours = "Prefill tokens computed, 4 workers", found["cache-aware"][0]
+    rows = [
+        Row(what, ours, name, found[name][0], "thousand", at_most=bound)
+        for name, bound in (("round-robin", 0.5), ("one shared cache", 1.1))
+    ]
+    heading = ["Routing", "Tokens computed, thousands", "The busiest worker's share, %"]
+    return Result(
+        rows, {"routing": [heading, *([name, *figures] for name, figures in found.items())]}
+    )

@@ -1,0 +1,112 @@
+"""A stand-in engine that only paces out chunks. It is a kvrelay decode worker and an HTTP server.
+
+Its arguments are the registry's address and its HTTP port.
+"""
+
+import asyncio
+import contextlib
+import sys
+
+import msgspec
+import uvicorn
+import uvloop
+
+from kvrelay import rpc
+from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.replicas import open_replicas
+from kvrelay.tasks import until_first
+from kvrelay.v1 import fleet_pb2 as pb
+from kvrelay.v1 import worker_pb2
+from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
+from kvrelay_worker.connector.membership import Membership
+from kvrelay_worker.front.decode import DecodeService
+from kvrelay_worker.front.dispatch import ROUTE
+from kvrelay_worker.front.tally import Tally
+from kvrelay_worker.front.vitals import Vitals
+
+STEP_S = 0.05
+CHUNK = (
+    b'data: {"id":"cmpl-8f14e45fceea167a","object":"text_completion","created":1798171589,'
+    b'"model":"model","choices":[{"index":0,"text":" word","logprobs":null,"finish_reason":null,'
+    b'"stop_reason":null,"prompt_token_ids":null,"token_ids":null}]}\n\n'
+)
+_WHOLE = b'{"choices":[],"data":[],"kv_transfer_params":{"do_remote_prefill":true}}'
+
+
+class _Request(msgspec.Struct):
+    stream: bool = False
+    max_tokens: int = 1
+
+
+class Engine:
+    def __init__(self):
+        self._step = asyncio.Event()
+
+    async def run(self):
+        while True:
+            await asyncio.sleep(STEP_S)
+            self._step.set()
+            self._step.clear()
+
+    async def __call__(self, scope, receive, send):
+        request = msgspec.json.decode((await receive()).get("body") or b"{}", type=_Request)
+        kind = b"text/event-stream" if request.stream else b"application/json"
+        await send(
+            {"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]}
+        )
+        if not request.stream:
+            await send({"type": "http.response.body", "body": _WHOLE})
+            return
+        if route := ROUTE.get(None):
+            route.exchange.journal.next_prompt()
+            route.exchange.prefilled("prefill")
+        for number in range(request.max_tokens or 1):
+            if number:
+                await self._step.wait()
+            if route:
+                route.exchange.journal.notes.steps.add(token_ids=[20_000])
+            await send({"type": "http.response.body", "body": CHUNK, "more_body": True})
+        if not request.max_tokens:  # It stays open.
+            await receive()
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+def member(name, endpoint=f"{LOOPBACK}:1"):
+    role = pb.ROLE_PREFILL if name.startswith("prefill") else pb.ROLE_DECODE
+    worker = pb.Worker(
+        id=name, incarnation="1", role=role, endpoint=endpoint, models=["model"], transports=["tcp"]
+    )
+    return pb.Member(worker=worker, status=pb.WorkerStatus(state=pb.WORKER_STATE_READY))
+
+
+@contextlib.asynccontextmanager
+async def decode_worker(name, app):
+    service = DecodeService(app, Tally(1 << 20), Vitals())
+    server = rpc.Server(worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service)
+    try:
+        yield member(name, str(await server.start(Address(LOOPBACK, 0))))
+    finally:
+        await server.stop()
+
+
+async def main(registry, port):
+    engine = Engine()
+    config = uvicorn.Config(
+        engine,
+        LOOPBACK,
+        int(port),
+        lifespan="off",
+        log_level="error",
+        interface="asgi3",
+        timeout_keep_alive=600,
+    )
+    async with (
+        decode_worker("decode", engine) as decode,
+        open_replicas([Address.parse(registry)], rpc.OPEN) as replicas,
+    ):
+        stays = (Membership(replicas).keep(lambda m=m: m) for m in (decode, member("prefill")))
+        await until_first(engine.run(), uvicorn.Server(config).serve(), *stays)
+
+
+if __name__ == "__main__":
+    uvloop.run(main(*sys.argv[1:]))

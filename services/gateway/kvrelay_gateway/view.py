@@ -1,0 +1,46 @@
+from kvrelay.v1.fleet_pb2 import WORKER_STATE_READY, Member
+from kvrelay_gateway.prefixes import PrefixMemory
+
+
+class WorkerView:
+    """One incarnation of a worker, and what this gateway knows of its load and its cache."""
+
+    def __init__(self, member: Member) -> None:
+        self.worker = member.worker
+        self.role = member.worker.role
+        self.models = frozenset(member.worker.models)
+        self.prefixes = PrefixMemory()
+        # From this gateway, which knows of them at once.
+        self.in_flight = 0
+        self.tokens_in_flight = 0
+        self.picked_at = 0
+        # Whether this gateway's link to it works. None before there is one.
+        self.answers: bool | None = None
+        # When the registry dropped it, though it had not said that it was leaving.
+        self.unlisted_at: float | None = None
+        self.update(member)
+
+    def update(self, member: Member) -> None:
+        self.member, self.unlisted_at = member, None
+        status, block_size = member.status, self.worker.layout.block_size
+        self.ready = status.state == WORKER_STATE_READY and bool(self.worker.endpoint)
+        self.saturated = status.saturated
+        # Both are 0 for an attached worker, which cannot tell.
+        self.total_tokens = status.total_blocks * block_size
+        self.free_tokens = status.free_blocks * block_size
+        self._from_others = max(0, status.running_requests - self.in_flight)
+        self._tokens_from_others = (
+            status.queued_tokens * self._from_others // max(1, status.running_requests)
+        )
+
+    @property
+    def load(self) -> int:
+        return self.in_flight + self._from_others
+
+    @property
+    def queued_tokens(self) -> int:
+        return self.tokens_in_flight + self._tokens_from_others
+
+    def doubt(self) -> tuple[bool, bool, bool]:
+        """Whatever the scores, a worker in less doubt comes first."""
+        return self.answers is False, self.unlisted_at is not None, self.saturated

@@ -1,0 +1,37 @@
+"""How much a prefill worker has yet to compute, and how long that will take. No I/O."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+DEFAULT_MAX_BACKLOG_S = 30.0
+# How much each finished prompt leaves of the earlier ones' weight in the pace.
+_MEMORY = 0.95
+
+
+class Backlog:
+    def __init__(
+        self, max_s: float = DEFAULT_MAX_BACKLOG_S, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.tokens = 0
+        self._max_s = max_s
+        self._clock = clock
+        self._done_tokens = self._busy_s = self._since = 0.0
+
+    @property
+    def saturated(self) -> bool:
+        """False until it has a pace."""
+        return self.tokens * self._busy_s > self._max_s * self._done_tokens
+
+    @contextlib.contextmanager
+    def holding(self, num_tokens: int) -> Iterator[None]:
+        if not self.tokens:
+            self._since = self._clock()
+        self.tokens += num_tokens
+        try:
+            yield
+        finally:
+            self.tokens -= num_tokens
+        now = self._clock()
+        self._done_tokens = self._done_tokens * _MEMORY + num_tokens
+        self._busy_s, self._since = self._busy_s * _MEMORY + now - self._since, now
