@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import secrets
 import sys
-import time
 from statistics import median
 
 import grpc
@@ -20,7 +19,7 @@ from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from tests.support.processes import KVRELAY, Process, free_port
 from tests.support.redis_server import RedisServer
 
-_ROUNDS, _CALLS, _CONCURRENCY = 3, 1500, 16
+_ROUNDS, _CALLS, _CONCURRENCY, _HEARTBEATS = 5, 600, 16, 3
 
 
 async def _serve_nothing(address):
@@ -37,7 +36,6 @@ async def _serve_nothing(address):
 
 
 async def _cost_s(process, call):
-    """Less what the process spends meanwhile on anything else, such as heartbeats."""
     turns = iter(range(_CALLS))
 
     async def client():
@@ -45,11 +43,8 @@ async def _cost_s(process, call):
             await call()
 
     before = cpu_seconds(process)
-    await asyncio.sleep(1)
-    started, idle = time.monotonic(), cpu_seconds(process)
     await asyncio.gather(*(client() for _ in range(_CONCURRENCY)))
-    background_s = (idle - before) * (time.monotonic() - started)
-    return (cpu_seconds(process) - idle - background_s) / _CALLS, idle - before
+    return (cpu_seconds(process) - before) / _CALLS
 
 
 async def _hand_off(registry):
@@ -70,14 +65,16 @@ async def _hand_off(registry):
     assert claimed.handoff == record
 
 
-async def _worker(registry, name, delay_s):
+async def _live(registry, name, delay_s):
     own = member(name)
     await asyncio.sleep(delay_s)
     await registry.Join(pb.JoinRequest(worker=own.worker, status=own.status))
-    while True:
+    for _ in range(_HEARTBEATS - 1):
+        await asyncio.sleep(1)
         own.status.pulls += 1
-        heartbeat = pb.HeartbeatRequest(worker_id=name, incarnation="1", status=own.status)
-        await asyncio.gather(asyncio.sleep(1), registry.Heartbeat(heartbeat))
+        await registry.Heartbeat(
+            pb.HeartbeatRequest(worker_id=name, incarnation="1", status=own.status)
+        )
 
 
 async def _watch(registry):
@@ -92,6 +89,8 @@ async def _measure(folder, redis_url, num_workers):
         [
             *KVRELAY,
             "registry",
+            "--lease-seconds",
+            120,
             "--listen",
             addresses[1],
             *(["--redis-url", redis_url] if redis_url else []),
@@ -107,18 +106,21 @@ async def _measure(folder, redis_url, num_workers):
         nothing, registry = channels[0].unary_unary("/Empty/Call"), RegistryServiceStub(channels[1])
         stack.push_async_callback(tasks.cancel)
         tasks.spawn(_watch(registry))
-        for number in range(num_workers):
-            tasks.spawn(_worker(registry, f"decode-{number}", number / num_workers))
-        await asyncio.sleep(1.5)
+        # Heartbeats are timed apart. They cost the same with any number of handoffs.
+        before = cpu_seconds(served)
+        await asyncio.gather(
+            *(_live(registry, f"decode-{n}", n / num_workers) for n in range(num_workers))
+        )
+        background = (cpu_seconds(served) - before) / _HEARTBEATS
         samples = [
             (
-                (await _cost_s(empty, lambda: nothing(b"")))[0],
-                *await _cost_s(served, lambda: _hand_off(registry)),
+                await _cost_s(empty, lambda: nothing(b"")),
+                await _cost_s(served, lambda: _hand_off(registry)),
             )
             for _ in range(_ROUNDS)
         ]
         assert len((await registry.ListWorkers(pb.ListWorkersRequest())).members) == num_workers
-    empty_s, handoff_s, background = map(median, zip(*samples, strict=True))
+    empty_s, handoff_s = map(median, zip(*samples, strict=True))
     return empty_s * 1e6, handoff_s * 1e6, background * 100
 
 

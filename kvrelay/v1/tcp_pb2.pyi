@@ -126,8 +126,9 @@ class Check(_message.Message):
     FULL_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
     full: _builtins.bool
-    """All of them. Otherwise 8-byte words of each page: its first, its last, and
-    one at `phase` modulo the length of each of its stretches of 8 KiB.
+    """All of them. Otherwise one 8-byte word in each stretch of 32 KiB of each
+    page. In a stretch of n words of tensor t, counted from 0, it is word
+    (phase + t % 4 * (n / 4 + 1)) % n.
     """
     phase: _builtins.int
     def __init__(

@@ -215,7 +215,8 @@ class Event(_message.Message):
     """The worker gave up on the response. No event follows."""
     journal: _builtins.bytes
     """The next part of the stream's journal, which covers `body`. After a body
-    that has none, no other worker can go on with the stream.
+    that has none, no other worker can go on with the stream. An event with
+    a journal has no field set but `body` and its id.
     """
     overloaded: _builtins.bool
     """In place of a response: the worker holds all the requests that it may."""

@@ -46,19 +46,19 @@ def test_blocks_of_unequal_size_match_by_their_parts():
         assert checksum(small.cache, ((1, 3),), None, 4, check) != theirs
 
 
-def test_sample_sees_any_16_kib_that_are_wrong_and_full_sees_one_bit():
-    cache = ArrayCache(2, layers=1, heads=1, tokens=1, content=1 << 15)
+def test_sample_sees_any_64_kib_that_are_wrong_and_full_sees_one_bit():
+    cache = ArrayCache(2, layers=1, heads=1, tokens=1, content=1 << 17)
     page = cache.kv[0, 1, 0, 0]
 
     def checksums():
         return [checksum(cache.cache, ((1,),), None, 0, check) for check in CHECKS]
 
     right = checksums()
-    for start in range(0, len(page) - 4096, 999):
-        page[start : start + 4096] ^= 1
+    for start in range(0, len(page) - 16_384, 3999):
+        page[start : start + 16_384] ^= 1
         assert all(a != b for a, b in zip(checksums(), right, strict=True))
-        page[start : start + 4096] ^= 1
-    page[12_345] ^= 1
+        page[start : start + 16_384] ^= 1
+    page[12_344] ^= 1
     assert [a == b for a, b in zip(checksums(), right, strict=True)] == [True, True, False]
 
 

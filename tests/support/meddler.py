@@ -10,6 +10,8 @@ from kvrelay.addresses import LOOPBACK
 MEDDLER_HOST = "127.0.0.2"
 # Leaves a read's response frame whole, so that only block bytes are touched.
 _FRAME_BYTES = 64
+# As much as the default check is sure to find.
+_DAMAGE_BYTES = 64 << 10
 
 
 class Meddler:
@@ -19,7 +21,7 @@ class Meddler:
         self._port = port
         self._fault = None
         self._resume = threading.Event()
-        self._events_left = None
+        self._events_left = self._damaging = None
         self._clients = set()
         self._flowing = threading.Event()
         self._flowing.set()
@@ -93,6 +95,9 @@ class Meddler:
             if self._events_left < 0:
                 self._events_left = None
                 raise ConnectionAbortedError
+        if self._damaging is sink:
+            self._damage(sink, data)
+            return
         if self._fault is None or len(data) < 4096:
             self._pass(sink, data)
             return
@@ -104,8 +109,18 @@ class Meddler:
         if fault == "hold":
             self.holding.set()
             self._resume.wait(60)
+        if fault == "damage":
+            self._damage_left = _DAMAGE_BYTES
+            self._damage(sink, rest)
+        else:
+            sink.sendall(rest)
+
+    def _damage(self, sink, data):
+        count = min(len(data), self._damage_left)
+        self._damage_left -= count
+        self._damaging = sink if self._damage_left else None
         # The same byte throughout makes a plain number (48.6) at any alignment.
-        sink.sendall(b"\x42" * len(rest) if fault == "damage" else rest)
+        sink.sendall(b"\x42" * count + data[count:])
 
 
 def _pump(source, sink, forward):

@@ -10,7 +10,7 @@ from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_gateway.bodies import describe
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.prefixes import Prefix
-from kvrelay_gateway.relay import Exchange, Overloaded, Unreached, WorkerLost
+from kvrelay_gateway.relay import Exchange, Overloaded, Shortcut, Unreached, WorkerLost
 from kvrelay_gateway.router import Request, Router
 from kvrelay_gateway.view import WorkerView
 
@@ -31,6 +31,8 @@ class Answer:
         self.headers: routes.Headers = []
         self.is_stream = False
         self.finished = False
+        # While `read` waits, parts may go this way instead.
+        self.shortcut: Shortcut | None = None
         self._router = router
         self._request = request
         self._model: str | None = None
@@ -65,7 +67,7 @@ class Answer:
         assert self._exchange
         while self.is_stream:
             try:
-                self._body = await self._exchange.read()
+                self._body = await self._exchange.read(self.shortcut)
             except WorkerLost as lost:
                 if self._body.endswith(routes.DONE):
                     self.finished = True

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, Coroutine, MutableMapping
 from http import HTTPStatus
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -14,7 +14,6 @@ from kvrelay import routes
 from kvrelay.fleet import fleet_document
 from kvrelay.limits import MAX_BODY_BYTES
 from kvrelay.network import Network
-from kvrelay.tasks import until_first
 from kvrelay_gateway.admission import Admission
 from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.errors import ApiError, too_large
@@ -30,11 +29,22 @@ _STATUS_PAGE = resources.files("kvrelay_gateway").joinpath("status.html").read_b
 # These say nothing of the fleet, and probes and browsers send no key.
 _OPEN_ROUTES = ("/", "/health", "/ready")
 _BODY_STALL_S = 60.0
+CONNECTION = "kvrelay.connection"
 _ERROR_HEADERS: dict[int, routes.Headers] = {
     HTTPStatus.UNAUTHORIZED: [(b"www-authenticate", b"Bearer")],
     HTTPStatus.TOO_MANY_REQUESTS: [(b"retry-after", b"1")],
     HTTPStatus.SERVICE_UNAVAILABLE: [(b"retry-after", b"1")],
 }
+
+
+class Connection(Protocol):
+    """In the scope, under CONNECTION. Plain ASGI would need a task's turn for each of these."""
+
+    def write_at_once(self, part: bytes) -> bool:
+        """Sends a part of the body, or returns False if that would have to wait."""
+
+    async def unless_lost(self, work: Coroutine[Any, Any, None]) -> None:
+        """Cancels the work if the client leaves."""
 
 
 class Page(NamedTuple):
@@ -100,14 +110,16 @@ class HttpApi:
             body = await _read_body(receive, hold) if method == "POST" else b""
             if body is not None:
                 request = Request(method, scope["path"], headers, body)
-                await until_first(self._forward(request, send), _disconnect(receive))
+                connection: Connection = scope[CONNECTION]
+                await connection.unless_lost(self._forward(request, send, connection))
 
-    async def _forward(self, request: Request, send: Send) -> None:
+    async def _forward(self, request: Request, send: Send, connection: Connection) -> None:
         with contextlib.closing(Answer(self._router, request)) as answer:
             await answer.begin()
             self._metrics.responded("http", request.path, answer.status)
             headers = answer.headers + _ERROR_HEADERS.get(answer.status, [])
             await send({"type": "http.response.start", "status": answer.status, "headers": headers})
+            answer.shortcut = connection.write_at_once
             await _send_body(answer, send)
 
     async def _status_page(self, scope: Message) -> Page:
@@ -132,11 +144,6 @@ class HttpApi:
     async def _models(self, scope: Message) -> Page:
         status, body = await self._router.models(scope["headers"])
         return Page(body, status)
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 async def _read_body(receive: Receive, hold: Callable[[int], None]) -> bytes | None:

@@ -1,18 +1,20 @@
 """uvicorn, as the gateway needs it."""
 
+import asyncio
 import contextlib
 import logging
 import ssl
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from http import HTTPStatus
+from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from kvrelay.limits import MAX_HEADER_BYTES
 from kvrelay.network import Network
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.http_api import HttpApi
+from kvrelay_gateway.http_api import CONNECTION, HttpApi
 
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 _KEEP_ALIVE_S = 650
@@ -26,10 +28,50 @@ _REFUSAL = (
 )
 
 
-class _Protocol(HttpToolsProtocol):
-    """httptools would gather headers without end, and trailers too."""
+class _Connection:
+    """See `http_api.Connection`."""
 
-    _room_bytes = MAX_HEADER_BYTES
+    def __init__(self, cycle: RequestResponseCycle, tasks: set[asyncio.Task[Any]]) -> None:
+        self._cycle = cycle
+        self._tasks = tasks
+
+    def write_at_once(self, part: bytes) -> bool:
+        cycle = self._cycle
+        if cycle.flow.write_paused or not cycle.chunked_encoding or cycle.transport.is_closing():
+            return False
+        cycle.transport.write(b"%x\r\n%s\r\n" % (len(part), part))
+        return True
+
+    async def unless_lost(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.current_task()
+        assert task
+        if self._cycle.transport.is_closing():
+            work.close()
+            return
+        self._tasks.add(task)
+        try:
+            await work
+        except asyncio.CancelledError:
+            if task in self._tasks:  # It was not the connection's end that cancelled it.
+                raise
+            task.uncancel()
+            self._cycle.disconnected = True
+        finally:
+            self._tasks.discard(task)
+
+
+class _Protocol(HttpToolsProtocol):
+    """Gives each request its Connection, and bounds headers, which httptools does not."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._room_bytes = MAX_HEADER_BYTES
+        self._watchers: set[asyncio.Task[Any]] = set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        while self._watchers:
+            self._watchers.pop().cancel()
 
     def data_received(self, data: bytes) -> None:
         while data and not self.transport.is_closing():
@@ -44,6 +86,7 @@ class _Protocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._room_bytes = MAX_HEADER_BYTES
         super().on_headers_complete()
+        self.scope[CONNECTION] = _Connection(self.cycle, self._watchers)  # type: ignore[literal-required]
 
     def on_body(self, body: bytes) -> None:
         self._room_bytes = MAX_HEADER_BYTES

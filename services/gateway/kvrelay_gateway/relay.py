@@ -19,6 +19,9 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 WINDOW_BYTES = 64 << 10
 _SILENCE_CHECKS = 10
 
+# Passes a part of a body on without waiting, or else returns False.
+Shortcut = Callable[[bytes], bool]
+
 
 class WorkerLost(Exception):
     pass
@@ -51,6 +54,7 @@ class Exchange:
         self._link = link
         self._on_prefilled = on_prefilled
         self._parts: list[bytes] = []
+        self._shortcut: Shortcut | None = None
         self._ended = False
         self._error: WorkerLost | None = None
         self._arrived = asyncio.Event()
@@ -66,16 +70,17 @@ class Exchange:
         while not self.status:
             await self._wait()
 
-    async def read(self) -> bytes:
+    async def read(self, shortcut: Shortcut | None = None) -> bytes:
         """Returns all of the body that has come since the last call. Raises WorkerLost."""
-        while not self._parts and not self._ended:
-            await self._wait()
+        try:
+            self._shortcut = shortcut
+            while not self._parts and not self._ended:
+                await self._wait()
+        finally:
+            self._shortcut = None
         data = b"".join(self._parts)
         self._parts.clear()
-        self._uncredited_bytes += len(data)
-        if self._uncredited_bytes >= WINDOW_BYTES // 2 and not self._ended:
-            self._link.send(pb.Command(exchange_id=self._id, credit_bytes=self._uncredited_bytes))
-            self._uncredited_bytes = 0
+        self._credit(len(data))
         return data
 
     async def read_all(self) -> bytes:
@@ -91,17 +96,21 @@ class Exchange:
                 self._link.send(pb.Command(exchange_id=self._id, cancel=True))
 
     def deliver(self, event: pb.Event) -> None:
+        if (body := event.body) and (journal := event.journal) and self.journal is not None:
+            # Such an event, one of a stream's chunks, has nothing else in it.
+            self.journal += journal
+            if self._shortcut and not self._parts and self._shortcut(body):
+                self._credit(len(body))
+                return
+        elif body and not body.startswith(b":"):  # A comment only keeps the connection open.
+            self.journal = None
         if event.prefilled:
             self._on_prefilled(event.prefilled_by)
         if event.status:
             self.status = event.status
             self.headers = [(header.name, header.value) for header in event.headers]
-        if body := event.body:
+        if body:
             self._parts.append(body)
-            if self.journal is not None and (journal := event.journal):
-                self.journal += journal
-            elif not body.startswith(b":"):  # A comment only keeps the connection open.
-                self.journal = None
         if event.end:
             self._ended = True
         if event.broken:
@@ -113,6 +122,12 @@ class Exchange:
     def fail(self, error: WorkerLost) -> None:
         self._error = error
         self._arrived.set()
+
+    def _credit(self, size_bytes: int) -> None:
+        self._uncredited_bytes += size_bytes
+        if self._uncredited_bytes >= WINDOW_BYTES // 2 and not self._ended:
+            self._link.send(pb.Command(exchange_id=self._id, credit_bytes=self._uncredited_bytes))
+            self._uncredited_bytes = 0
 
     async def _wait(self) -> None:
         if self._error:

@@ -51,7 +51,6 @@ class Router:
         start = pb.Start(
             method=request.method,
             path=request.path,
-            headers=[pb.Header(name=name, value=value) for name, value in request.headers],
             body=request.body,
             prefill_peers=[_peer(view) for view in choice.prefills],
             no_peer_reason=choice.no_prefill_reason or "",
@@ -59,6 +58,8 @@ class Router:
             journal=journal,
             prefill_saturated=bool(choice.prefills) and choice.prefills[0].saturated,
         )
+        for name, value in request.headers:
+            start.headers.add(name=name, value=value)
         load = _Load(self.fleet, choice)
         exchange = self._link(choice.decode).open(start, load.prefilled, load.ended)
         try:

@@ -1,8 +1,10 @@
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from google.protobuf.message import Message
 
+from kvrelay_registry.rules import Refusal
 from kvrelay_registry.store import Store, StoreUnavailable, Table
 
 Record = TypeVar("Record", bound=Message)
@@ -11,6 +13,7 @@ After = TypeVar("After", bound=Message | None)
 
 # Every attempt that fails is another writer's success, so this bounds concurrent writers.
 _MAX_ATTEMPTS = 64
+_MAX_GUESSES, _MAX_GUESS_BYTES = 4096, 16 << 10
 
 
 class Records(Generic[Record]):
@@ -21,20 +24,36 @@ class Records(Generic[Record]):
         self._table = table
         self._kind = kind
         self._lease_s = lease_s
+        self._written: OrderedDict[str, bytes] = OrderedDict()
 
     async def apply(
         self, key: str, rule: Callable[[Record | None, Request], After], request: Request
     ) -> After:
         """Stores what the rule returns for one more lease, unless that is the record it got."""
+        # A guess saves a read. It stands only if the swap bears it out.
+        stored, is_guess = self._written.pop(key, None), True
         for _ in range(_MAX_ATTEMPTS):
-            stored = await self._store.get(self._table, key)
             before = None if stored is None else self._kind.FromString(stored)
-            after = rule(before, request)
-            new = None if after is None else after.SerializeToString(deterministic=True)
-            unchanged = after is before
-            if unchanged or await self._store.swap(self._table, key, stored, new, self._lease_s):
-                return after
+            try:
+                after = rule(before, request)
+            except Refusal:
+                if not is_guess:
+                    raise
+            else:
+                if await self._swap(key, stored, after) if after is not before else not is_guess:
+                    return after
+            stored, is_guess = await self._store.get(self._table, key), False
         raise StoreUnavailable(f"too many writers are changing {key}")
+
+    async def _swap(self, key: str, stored: bytes | None, after: Message | None) -> bool:
+        new = None if after is None else after.SerializeToString(deterministic=True)
+        if not await self._store.swap(self._table, key, stored, new, self._lease_s):
+            return False
+        if new is not None and len(new) <= _MAX_GUESS_BYTES:
+            self._written[key] = new
+            if len(self._written) > _MAX_GUESSES:
+                self._written.popitem(last=False)
+        return True
 
     async def get(self, key: str) -> Record | None:
         stored = await self._store.get(self._table, key)

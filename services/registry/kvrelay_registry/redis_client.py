@@ -18,7 +18,7 @@ from kvrelay.addresses import Address, parse_addresses
 from kvrelay.errors import SetupError
 
 TIMEOUT_S = 2.0
-MAX_CONNECTIONS = 64
+_MAX_CONNECTIONS = 64
 ERRORS = (redis.RedisError, redis.exceptions.RedisClusterException, OSError)
 
 _FORMS = (
@@ -84,7 +84,7 @@ def open_redis(url: str) -> Topology:
         if not kind:
             pool = BlockingConnectionPool.from_url(
                 url,
-                max_connections=MAX_CONNECTIONS,
+                max_connections=_MAX_CONNECTIONS,
                 timeout=TIMEOUT_S,
                 retry=_once_more(),
                 **_TIMEOUTS,

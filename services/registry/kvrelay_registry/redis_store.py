@@ -4,9 +4,10 @@ A table is a hash of values and a sorted set of deadlines, by Redis's own clock.
 the schema version and one hash tag, so that a script touches a single Redis Cluster slot.
 """
 
-import asyncio
 import contextlib
+import functools
 import hashlib
+import itertools
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from redis.exceptions import NoScriptError
 
 from kvrelay.errors import SetupError, first_line
 from kvrelay_registry import redis_client
+from kvrelay_registry.batcher import Batcher
 from kvrelay_registry.redis_client import TIMEOUT_S, Topology
 from kvrelay_registry.store import StoreUnavailable, Table
 
@@ -29,31 +31,38 @@ for _, key in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', now)) do
   redis.call('ZREM', KEYS[2], key)
 end
 """
-_GET = _EXPIRE + "return redis.call('HGET', KEYS[1], ARGV[1])"
 _ITEMS = _EXPIRE + "return redis.call('HGETALL', KEYS[1])"
-# Values are never empty, so the empty string stands for an absent entry.
-_SWAP = (
+# Each operation is a key, the expected value, the new value and its life, or 0 for only a read.
+# Values are never empty, so the empty string stands for an absent entry. Returns what each found.
+_OPERATE = (
     _EXPIRE
     + """
-local key, expected, new, ttl_ms = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
-if (redis.call('HGET', KEYS[1], key) or '') ~= expected then return 0 end
-if new == '' then
-  redis.call('HDEL', KEYS[1], key)
-  redis.call('ZREM', KEYS[2], key)
-else
-  redis.call('HSET', KEYS[1], key, new)
-  redis.call('ZADD', KEYS[2], now + ttl_ms, key)
-  -- The table outlives its last entry by nothing, so a stopped fleet leaves no key behind.
-  if redis.call('PTTL', KEYS[1]) < ttl_ms then
-    redis.call('PEXPIRE', KEYS[1], ttl_ms)
-    redis.call('PEXPIRE', KEYS[2], ttl_ms)
+local found = {}
+for i = 2, #ARGV, 4 do
+  local key, expected, new, ttl_ms = ARGV[i], ARGV[i + 1], ARGV[i + 2], tonumber(ARGV[i + 3])
+  found[#found + 1] = redis.call('HGET', KEYS[1], key) or ''
+  if ttl_ms > 0 and found[#found] == expected then
+    if new == '' then
+      redis.call('HDEL', KEYS[1], key)
+      redis.call('ZREM', KEYS[2], key)
+    else
+      redis.call('HSET', KEYS[1], key, new)
+      redis.call('ZADD', KEYS[2], now + ttl_ms, key)
+      -- The table outlives its last entry by nothing, so a stopped fleet leaves no key behind.
+      if redis.call('PTTL', KEYS[1]) < ttl_ms then
+        redis.call('PEXPIRE', KEYS[1], ttl_ms)
+        redis.call('PEXPIRE', KEYS[2], ttl_ms)
+      end
+    end
+    if new ~= expected then redis.call('PUBLISH', ARGV[1], key) end
   end
 end
-if new ~= expected then redis.call('PUBLISH', ARGV[5], key) end
-return 1
+return found
 """
 )
-_DIGESTS = {script: hashlib.sha1(script.encode()).hexdigest() for script in (_GET, _ITEMS, _SWAP)}
+_DIGESTS = {script: hashlib.sha1(script.encode()).hexdigest() for script in (_ITEMS, _OPERATE)}
+
+_Operation = tuple[str, bytes, bytes, int]
 
 
 def _name(table: Table, part: str) -> str:
@@ -91,8 +100,10 @@ class _RedisFeed:
 class RedisStore:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        # Beyond its size, the pool of a cluster or of Sentinel fails a call that could have waited.
-        self._turns = asyncio.Semaphore(redis_client.MAX_CONNECTIONS - 1)
+        # A call to Redis costs this process far more than an operation within it.
+        self._batchers = {
+            table: Batcher(functools.partial(self._operate, table)) for table in Table
+        }
 
     @classmethod
     async def connect(cls, url: str) -> "RedisStore":
@@ -109,16 +120,13 @@ class RedisStore:
         return store
 
     async def get(self, table: Table, key: str) -> bytes | None:
-        value: bytes | None = await self._run(_GET, table, key)
-        return value
+        return await self._batchers[table].submit((key, b"", b"", 0)) or None
 
     async def swap(
         self, table: Table, key: str, expected: bytes | None, new: bytes | None, ttl_s: float
     ) -> bool:
-        ttl_ms, changes = max(1, round(ttl_s * 1000)), _name(table, "changes")
-        return bool(
-            await self._run(_SWAP, table, key, expected or b"", new or b"", ttl_ms, changes)
-        )
+        operation = key, expected or b"", new or b"", max(1, round(ttl_s * 1000))
+        return await self._batchers[table].submit(operation) == (expected or b"")
 
     async def items(self, table: Table) -> dict[str, bytes]:
         flat = await self._run(_ITEMS, table)
@@ -133,14 +141,19 @@ class RedisStore:
             yield _RedisFeed(pubsub)
 
     async def close(self) -> None:
+        for batcher in self._batchers.values():
+            await batcher.close()
         await self._topology.close()
+
+    async def _operate(self, table: Table, operations: list[_Operation]) -> list[bytes]:
+        arguments = itertools.chain.from_iterable(operations)
+        return list(await self._run(_OPERATE, table, _name(table, "changes"), *arguments))
 
     async def _run(self, script: str, table: Table, *arguments: object) -> Any:
         client, rest = self._topology.client, (2, *_keys(table), *arguments)
-        async with self._turns:
-            with _store_errors():
-                try:
-                    return await client.evalsha(_DIGESTS[script], *rest)
-                except NoScriptError:
-                    # Loading it instead would need every master of a cluster to be up.
-                    return await client.eval(script, *rest)
+        with _store_errors():
+            try:
+                return await client.evalsha(_DIGESTS[script], *rest)
+            except NoScriptError:
+                # Loading it instead would need every master of a cluster to be up.
+                return await client.eval(script, *rest)

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 # The feed says nothing of expiry or of a wiped store; reading the whole table finds both.
 _REREAD_INTERVAL_S = 1.0
 _QUIET_INTERVAL_S = 2.0
+# So that a large fleet's heartbeats reach each watcher in a few messages.
+_GATHER_S = 0.02
 
 
 class WorkerWatch:
@@ -69,8 +71,11 @@ class WorkerWatch:
             await self.reread()
             deadline = time.monotonic() + _REREAD_INTERVAL_S
             while (left_s := deadline - time.monotonic()) > 0:
-                for key in await feed.changed_keys(left_s):
-                    self._set(key, await self._store.get(Table.WORKERS, key))
+                keys = list(await feed.changed_keys(left_s))
+                values = await asyncio.gather(*(self._store.get(Table.WORKERS, k) for k in keys))
+                for key, value in zip(keys, values, strict=True):
+                    self._set(key, value)
+                await asyncio.sleep(_GATHER_S)
 
     def _set(self, key: str, value: bytes | None) -> None:
         if self._members.get(key) == value:

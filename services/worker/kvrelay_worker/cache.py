@@ -16,8 +16,10 @@ Blocks = tuple[tuple[int, ...], ...]
 Spans = NDArray[np.int64]
 # A run of a rank's own heads. None: whole pages.
 Heads = range | None
-# From the sizes of a page and of an item, to the items' offsets. All are in bytes.
-SampleOffsets = Callable[[int, int], NDArray[np.int64]]
+# From a tensor's number and the bytes of a page and of an item, to the items' offsets in bytes.
+SampleOffsets = Callable[[int, int, int], NDArray[np.int64]]
+# Tensors take turns among this many places to sample, as part of a page may be unused.
+TURNS = 4
 
 
 @dataclass(frozen=True)

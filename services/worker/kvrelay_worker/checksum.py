@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay.v1.tcp_pb2 import Check
-from kvrelay_worker.cache import Blocks, Cache, Heads
+from kvrelay_worker.cache import TURNS, Blocks, Cache, Heads
 
 _WORD_BYTES = 8
-_STRETCH_WORDS = 1024
+_STRETCH_WORDS = 4096
 _BATCH_BYTES = 1 << 20
 
 
@@ -48,38 +48,38 @@ def _add_sample(
     tensors = [(pages, *tensor.pieces(heads)) for tensor, pages in cache.pages(blocks, part_tokens)]
     # A word that lies in two pieces is read in smaller items.
     item_bytes = math.gcd(_WORD_BYTES, *(size_bytes for _, _, size_bytes in tensors))
-    in_page: dict[int, NDArray[np.int64]] = {}  # Tensors of one shape share their array of offsets.
+    # Tensors of one shape share their array of offsets.
+    in_page: dict[tuple[int, int], NDArray[np.int64]] = {}
     addresses = []
-    for pages, offsets, size_bytes in tensors:
-        if id(offsets) not in in_page:
-            piece, rest = np.divmod(
-                _sampled(phase, len(offsets) * size_bytes, item_bytes), size_bytes
-            )
-            in_page[id(offsets)] = offsets[piece] + rest
-        addresses.append(np.add.outer(pages, in_page[id(offsets)]).ravel())
+    for number, (pages, offsets, size_bytes) in enumerate(tensors):
+        if (key := (id(offsets), number % TURNS)) not in in_page:
+            sampled = _sampled(phase, number, len(offsets) * size_bytes, item_bytes)
+            in_page[key] = offsets[sampled // size_bytes] + sampled % size_bytes
+        addresses.append((pages[:, None] + in_page[key]).ravel())
     _add(crc, np.concatenate(addresses), item_bytes)
 
 
-def _sampled(phase: int, page_bytes: int, item_bytes: int) -> NDArray[np.int64]:
+def _sampled(phase: int, tensor: int, page_bytes: int, item_bytes: int) -> NDArray[np.int64]:
     """The offsets of the items that Check describes."""
-    if not (num_words := page_bytes // _WORD_BYTES):
-        return np.arange(0, page_bytes, item_bytes)
-    starts = np.arange(0, num_words, _STRETCH_WORDS)
-    words = np.r_[0, starts + phase % np.minimum(_STRETCH_WORDS, num_words - starts), num_words - 1]
-    offsets: NDArray[np.int64] = np.add.outer(
-        words * _WORD_BYTES, range(0, _WORD_BYTES, item_bytes)
-    )
-    return offsets.ravel()
+    num_words, offsets = page_bytes // _WORD_BYTES, list[int]()
+    for start in range(0, num_words, _STRETCH_WORDS):
+        length = min(_STRETCH_WORDS, num_words - start)
+        word = start + (phase + tensor % TURNS * (length // TURNS + 1)) % length
+        offsets += range(word * _WORD_BYTES, (word + 1) * _WORD_BYTES, item_bytes)
+    return np.array(offsets or range(0, page_bytes, item_bytes), np.int64)
 
 
 def _add(crc: _Crc, addresses: NDArray[np.int64], size_bytes: int) -> None:
     if not len(addresses):
         return
     # An array with an item at every address, so that NumPy gathers them with no Python loop.
-    first, last = int(addresses.min()), int(addresses.max())
-    described = {"data": (first, True), "shape": (last - first + 1,), "strides": (1,), "version": 3}
-    kind = "<u8" if size_bytes == _WORD_BYTES else f"|V{size_bytes}"
-    memory = np.asarray(SimpleNamespace(__array_interface__=described | {"typestr": kind}))
+    first = int(addresses.min())
+    places, stride, kind = addresses - first, 1, f"|V{size_bytes}"
+    if size_bytes == _WORD_BYTES and not np.bitwise_or.reduce(addresses) % _WORD_BYTES:
+        places, stride, kind = places >> 3, _WORD_BYTES, "<u8"  # Its loads then overlap.
+    shape = (int(places.max()) + 1,)
+    described = {"data": (first, True), "shape": shape, "strides": (stride,), "typestr": kind}
+    memory = np.asarray(SimpleNamespace(__array_interface__=described | {"version": 3}))
     count = max(1, _BATCH_BYTES // size_bytes)
-    for start in range(0, len(addresses), count):
-        crc.sendall(memory[addresses[start : start + count] - first].view(np.uint8))
+    for start in range(0, len(places), count):
+        crc.sendall(memory[places[start : start + count]].view(np.uint8))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvrelay_worker.cache import Blocks, CacheTensor, Heads, SampleOffsets, Sink
+from kvrelay_worker.cache import TURNS, Blocks, CacheTensor, Heads, SampleOffsets, Sink
 
 # So the pool never pins more than 64 MiB, unless one page is larger than a buffer.
 _LANES = 4
@@ -102,17 +102,18 @@ class StagedDevice:
 
     def sample(self, blocks: Blocks, heads: Heads, offsets: SampleOffsets) -> bytes:
         with self._lane():
-            places: dict[tuple[Any, int], list[torch.Tensor]] = {}
+            places: dict[tuple[Any, int, int], list[torch.Tensor]] = {}
             samples = []
-            for pages, block_ids in self._pages(blocks, heads):
-                shape, item = key = pages.shape[1:], pages.element_size()
+            for number, (pages, block_ids) in enumerate(self._pages(blocks, heads)):
+                shape, item, _ = key = pages.shape[1:], pages.element_size(), number % TURNS
                 if key not in places:
                     indices = np.unravel_index(
-                        offsets(math.prod(shape) * item, item) // item, shape
+                        offsets(number, math.prod(shape) * item, item) // item, shape
                     )
                     places[key] = [torch.tensor(axis, device=self._place) for axis in indices]
-                items = pages[(block_ids[:, None], *places[key])]
-                samples.append(items.contiguous().flatten().view(torch.uint8))
+                if len(block_ids):
+                    items = pages[(block_ids[:, None], *places[key])]
+                    samples.append(items.contiguous().flatten().view(torch.uint8))
             return bytes(torch.cat(samples).cpu().numpy())
 
     @contextlib.contextmanager
@@ -142,8 +143,7 @@ class StagedDevice:
             for place, axis in enumerate(tensor.axes, 1):
                 if heads is not None and axis.index == tensor.head_axis:
                     pages = pages.narrow(place, heads.start, len(heads))
-            if len(ids[tensor.group]):
-                yield pages, ids[tensor.group]
+            yield pages, ids[tensor.group]
 
     def _batches(self, blocks: Blocks, heads: Heads) -> Iterator[list[_Copy]]:
         """Fills one buffer after another, in the order of `Cache.spans`."""

@@ -15,9 +15,12 @@ class Checker(ReadLink):
         if self._settings.verify == "off" or not plan.num_blocks:
             return
         check = Check(full=self._settings.verify == "full", phase=secrets.randbits(32))
-        with self._read(handoff_id, secret, plan, check) as (_, response):
+        place, ours = (plan.destination, plan.destination_heads, plan.part_tokens), []
+
+        def check_ours() -> None:
+            ours.append(checksum(self._cache, *place, check))
+
+        with self._read(handoff_id, secret, plan, check, meanwhile=check_ours) as (_, response):
             theirs = response.checksum
-        if theirs != checksum(
-            self._cache, plan.destination, plan.destination_heads, plan.part_tokens, check
-        ):
+        if theirs != ours[-1]:
             raise ChecksumMismatch(f"the blocks differ from those at {self._peer}")

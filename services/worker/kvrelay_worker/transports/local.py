@@ -14,7 +14,7 @@ from kvrelay_worker.transports import reads
 from kvrelay_worker.transports.base import Registration, Unusable
 from kvrelay_worker.transports.frames import receive_bytes
 from kvrelay_worker.transports.grants import Grants
-from kvrelay_worker.transports.vectored import read_process
+from kvrelay_worker.transports.vectored import read_process, use_huge_pages
 
 _FORBIDDEN = (
     "the system does not let this process read that one's memory; it takes the same user, and"
@@ -37,6 +37,8 @@ class LocalTransport(reads.ReadTransport):
             self._pid_space = _pid_space()
         except OSError as error:
             raise SetupError(f"cannot tell which processes are on this machine: {error}") from None
+        for extent in cache.extents():
+            use_huge_pages(*extent)
         registration = super().register(cache, grants)
         if registration.endpoint:
             registration.endpoint.pid_space = self._pid_space

@@ -156,7 +156,12 @@ class ReadLink:
 
     @contextlib.contextmanager
     def _read(
-        self, handoff_id: str, secret: bytes, plan: Plan, check: pb.Check | None = None
+        self,
+        handoff_id: str,
+        secret: bytes,
+        plan: Plan,
+        check: pb.Check | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> Iterator[tuple[socket.socket, pb.ReadResponse]]:
         """Yields once the source has granted it. The connection is kept if nothing fails."""
         self._cache.check(plan.destination, plan.part_tokens)
@@ -177,7 +182,7 @@ class ReadLink:
             check=check,
         )
         try:
-            connection, response = self._ask(request)
+            connection, response = self._ask(request, meanwhile)
             with contextlib.ExitStack() as unless_done:
                 unless_done.enter_context(connection)
                 if response.status != pb.READ_STATUS_OK:
@@ -203,21 +208,24 @@ class ReadLink:
     def _take(self, connection: socket.socket, response: pb.ReadResponse, plan: Plan) -> None:
         raise NotImplementedError
 
-    def _ask(self, request: pb.ReadRequest) -> tuple[socket.socket, pb.ReadResponse]:
+    def _ask(
+        self, request: pb.ReadRequest, meanwhile: Callable[[], None]
+    ) -> tuple[socket.socket, pb.ReadResponse]:
         # No connection is kept, or the peer has closed this one since its last use.
         with contextlib.suppress(IndexError, ConnectionError):
-            return _ask_on(self._kept.pop(), request)
+            return _ask_on(self._kept.pop(), request, meanwhile)
         connection = socket.create_connection(self._peer, self._timeout_s)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         set_timeouts(connection, send_s=self._timeout_s, receive_s=self._timeout_s)
-        return _ask_on(connection, request)
+        return _ask_on(connection, request, meanwhile)
 
 
 def _ask_on(
-    connection: socket.socket, request: pb.ReadRequest
+    connection: socket.socket, request: pb.ReadRequest, meanwhile: Callable[[], None]
 ) -> tuple[socket.socket, pb.ReadResponse]:
     try:
         send_frame(connection, request)
+        meanwhile()
         return connection, receive_frame(connection, pb.ReadResponse)
     except OSError:
         connection.close()

@@ -6,9 +6,11 @@ thousand pieces a call, with the GIL released.
 
 import ctypes
 import errno
+import mmap
 import os
 import socket
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,9 @@ import numpy as np
 from kvrelay_worker.cache import Spans, paired
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
+# One core cannot fill the memory bus, but a second thread pays only for a large copy.
+_SHARED_COPY_BYTES = 16 << 20
+_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
 
 
 class _MessageHeader(ctypes.Structure):
@@ -42,6 +47,7 @@ _libc.process_vm_readv.argtypes = (
     ctypes.c_ulong,
 )
 _libc.process_vm_readv.restype = ctypes.c_ssize_t
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def set_timeouts(connection: socket.socket, *, send_s: float, receive_s: float) -> None:
@@ -64,6 +70,24 @@ def read_process(pid: int, source: Spans, destination: Spans) -> None:
     """Copies from another process's memory into this one's."""
     # A call takes at most 2 GiB.
     source, destination = paired(source, destination, max_bytes=1 << 20)
+    if source[:, 1].sum() < _SHARED_COPY_BYTES or len(os.sched_getaffinity(0)) < 2:
+        _read_rows(pid, source, destination)
+        return
+    half = len(source) // 2
+    with ThreadPoolExecutor(1, "kvrelay-copy") as helper:
+        other_half = helper.submit(_read_rows, pid, source[half:], destination[half:])
+        _read_rows(pid, source[:half], destination[:half])
+    other_half.result()
+
+
+def use_huge_pages(address: int, size_bytes: int) -> None:
+    """The kernel pins memory page by page to copy it. This is only advice, and may be refused."""
+    skipped = -address % mmap.PAGESIZE
+    for advice in _MADV_HUGEPAGE, _MADV_COLLAPSE:
+        _libc.madvise(address + skipped, max(0, size_bytes - skipped), advice)
+
+
+def _read_rows(pid: int, source: Spans, destination: Spans) -> None:
     for row in range(0, len(source), _IOV_MAX):
         theirs, ours = source[row : row + _IOV_MAX], destination[row : row + _IOV_MAX]
         count = _libc.process_vm_readv(
