@@ -16,7 +16,9 @@ test: .venv/.dev engine redis
 test-fast: .venv/.dev redis
 	$(BIN)/pytest tests/fast -m "not slow"
 
-test-full: .venv/.dev engine redis .venv/vllm-0.30 .venv/vllm-0.35
+test-full: .venv/.dev engine redis .venv/vllm-0.30 .venv/vllm-0.35 .venv/tools
+	@command -v chromium >/dev/null || $(INSTALL) chromium chromium chromium chromium
+	@command -v ip >/dev/null || $(INSTALL) iproute2 iproute iproute2 iproute2
 	$(PIP) --no-deps --requirement requirements-nixl.txt
 	$(BIN)/pytest
 
@@ -36,6 +38,11 @@ bench: .venv/.dev engine redis .venv/peers
 	@/sbin/ldconfig -p | grep -q libibverbs.so || $(INSTALL) libibverbs1 libibverbs libibverbs1 rdma-core
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# Without micromamba, the tests look for these on PATH, and are skipped if they are not there.
+.venv/tools: | .venv/.installed
+	! command -v micromamba >/dev/null || micromamba create --quiet --yes --prefix ./$@ \
+		--channel conda-forge kubernetes-helm docker-compose grpcurl
+
 # Only the peers' processes have this on their path.
 .venv/peers: | .venv/.installed
 	$(PIP) --no-deps --target $@ --requirement benchmarks/requirements-peers.txt
@@ -52,12 +59,16 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python scripts/stubs.py --check
+	$(BIN)/buf lint protos
+	$(BIN)/buf breaking protos --against protos/released.binpb
 
 format: .venv/.dev
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
 stubs: .venv/.dev
+	$(BIN)/buf breaking protos --against protos/released.binpb
+	$(BIN)/buf build protos --exclude-source-info --output protos/released.binpb
 	$(BIN)/python scripts/stubs.py
 
 engine: .venv/.installed

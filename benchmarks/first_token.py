@@ -55,20 +55,25 @@ def _stopped(processes):
         yield
 
 
-def _idle_row(fleet):
-    workers, seconds = [fleet.processes[role] for role in ("prefill", "decode")], 10
+def _stages(requests):
+    names = [stage["name"] for stage in requests[0]["stages"]]
+    times = (median(r["stages"][n]["duration_ms"] for r in requests) for n in range(len(names)))
+    return [["Stage", *names], [f"ms, prompt of {_LENGTHS[-1]:,}", *times]]
+
+
+def _idle_rows(fleet, plain):
+    processes, seconds = [plain.process, *(fleet.processes[r] for r in ("prefill", "decode"))], 15
     eventually(fleet.assert_idle)
-    before = list(map(cpu_seconds, workers))
+    before = list(map(cpu_seconds, processes))
     time.sleep(seconds)
-    busiest = max(cpu_seconds(worker) - b for worker, b in zip(workers, before, strict=True))
-    return Row(
-        "An idle worker, with its engine",
-        busiest / seconds * 100,
-        "one core",
-        100,
-        "%",
-        at_most=0.02,
+    alone, *workers = (
+        (cpu_seconds(p) - b) / seconds * 100 for p, b in zip(processes, before, strict=True)
     )
+    what = "An idle worker, with its engine"
+    return [
+        Row(what, max(workers), "one core", 100, "%", at_most=0.02),
+        Row(what, max(workers), "one idle engine", alone, "%"),
+    ]
 
 
 def _pull_row(fleet):
@@ -110,8 +115,9 @@ def run(folder):
                         samples[name, length] += quietly(
                             send(server, [_prompt(length)] * (1 + _REPEATS), 4)
                         )[1:]
+        stages = _stages(fleet.document()["requests"][:_REPEATS])
         with _stopped(spinners):
-            others = [_idle_row(fleet), _pull_row(fleet)]
+            others = [*_idle_rows(fleet, plain), _pull_row(fleet)]
     result = Result()
     first = {key: median(s.first_token_s for s in found) * 1e3 for key, found in samples.items()}
     fourth = {key: median(s.whole_s for s in found) * 1e3 for key, found in samples.items()}
@@ -149,4 +155,5 @@ def run(folder):
             )
         )
     result.rows += others
+    result.tables["stages"] = stages
     return result

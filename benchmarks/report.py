@@ -68,11 +68,12 @@ def plot(tables, path):
             panel.legend()
     bars = (
         ("transfers", 1, "Pulling 32 KiB pieces", "GB/s"),
-        ("smoothness", 2, "p99 gap between tokens", "ms"),
+        ("smoothness", 3, "p99 gap while the longest prompts arrive", "ms"),
     )
     for panel, (name, column, title, unit) in zip(panels[1], bars, strict=True):
         if table := tables.get(name):
-            names, values = ([row[n] for row in table[:0:-1]] for n in (0, column))
+            latest = {row[0]: row[column] for row in table[1:]}
+            names, values = list(latest)[::-1], list(latest.values())[::-1]
             colours = ["C1" if name.startswith("kvrelay") else "C7" for name in names]
             labels = [name.replace(", ", ",\n") for name in names]
             panel.bar_label(

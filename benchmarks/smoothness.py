@@ -10,7 +10,8 @@ from benchmarks.measure import Result, Row, pin, start_router
 from tests.support.fleet import Fleet, PlainServer
 from tests.support.models import SMOL, story
 
-_STREAMS, _STREAM_TOKENS, _LONG_PROMPTS, _LONG_TOKENS = 4, 200, 6, 512
+_STREAMS, _STREAM_TOKENS, _LONG_PROMPTS = 4, 160, 4
+_LONG_LENGTHS = 512, 1024
 _FLAGS = ["--max-model-len", 2048]
 # None is vLLM's default.
 _CHUNK_SIZES = None, 128, 32
@@ -18,18 +19,22 @@ _SHORT_LENGTHS = 4, 8, 16, 32, 64, 128
 
 
 def _unique(length, number):
-    return [1000 + number, *story(length - 1)]
+    return [1000 + number, *(story(500) * 3)[: length - 1]]
 
 
 def _measure(server):
-    """Returns the texts, and the figures."""
     quietly(send(server, [_unique(200, n) for n in (50, 51)], 4, at_once=2))
+    return {length: _measure_with(server, length) for length in _LONG_LENGTHS}
+
+
+def _measure_with(server, length):
+    """Returns the texts, and the figures."""
     streams = send(server, [_unique(8, n) for n in range(_STREAMS)], _STREAM_TOKENS, _STREAMS)
-    long = send(server, [_unique(_LONG_TOKENS, 10 + n) for n in range(_LONG_PROMPTS)], 2)
+    long = send(server, [_unique(length, length + n) for n in range(_LONG_PROMPTS)], 2)
     streams, long = quietly(beside(streams, long, 1.5))
     gaps_ms = np.multiply(gaps_between(streams, long[0].sent_at, long[-1].times()[-1]), 1e3)
     elapsed_s = max(s.times()[-1] for s in streams + long) - streams[0].sent_at
-    num_tokens = _STREAMS * _STREAM_TOKENS + _LONG_PROMPTS * (_LONG_TOKENS + 2)
+    num_tokens = _STREAMS * _STREAM_TOKENS + _LONG_PROMPTS * (length + 2)
     figures = [
         *np.percentile(gaps_ms, [50, 99]),
         median(s.first_token_s for s in long) * 1e3,
@@ -44,7 +49,7 @@ def _threshold_table(fleet):
     for length in _SHORT_LENGTHS:
         table.append([length])
         for number, headers in (100, {"X-KVRelay-Handoff": "always"}), (200, None):
-            prompts = [_unique(length, number + length * 10 + n) for n in range(3)]
+            prompts = [_unique(length, number + length * 100 + n) for n in range(3)]
             stream = send(fleet, [_unique(8, 0)], 25 + length // 3)
             streams, samples = quietly(
                 beside(stream, send(fleet, prompts, 2, headers=headers), 0.3)
@@ -62,7 +67,7 @@ def _kvrelay(folder):
         fleet.wait_for("prefill", "decode")
         for core, role in enumerate(("prefill", "decode")):
             pin(fleet.processes[role], core)
-        with fleet.counting(pulls=2 + _LONG_PROMPTS, short_prompt=_STREAMS):
+        with fleet.counting(pulls=2 + 2 * _LONG_PROMPTS, short_prompt=2 * _STREAMS):
             found = _measure(fleet)
         return found, _threshold_table(fleet)
 
@@ -87,23 +92,16 @@ def run(folder):
     found = {"kvrelay": ours}
     for size in _CHUNK_SIZES:
         found[f"two engines, chunks of {size or 'the default size'}"] = _plain(folder, size)
-    # Over a long greedy answer, a near tie can go either way in another batch.
-    assert len({tuple(text[:60] for text in texts) for texts, _ in found.values()}) == 1, (
-        "the answers differ"
-    )
-    p99 = {name: figures[1] for name, (_, figures) in found.items()}
-    _, default, *tuned = found
-    best, what = min(tuned, key=p99.get), "p99 gap while long prompts arrive"
-    rows = [
-        Row(what, p99["kvrelay"], default, p99[default], "ms", at_most=0.1),
-        Row(what, p99["kvrelay"], best, p99[best], "ms"),
-    ]
-    heading = [
-        "Stack",
-        "Median gap, ms",
-        "p99 gap, ms",
-        "Long prompt's first token, ms",
-        "Tokens a second",
-    ]
-    table = [heading, *([name, *figures] for name, (_, figures) in found.items())]
+    figures = "Median gap, ms", "p99 gap, ms", "Their first token, ms", "Tokens a second"
+    rows, table = [], [["Stack", "Long prompts", *figures]]
+    for length in _LONG_LENGTHS:
+        # Over a long greedy answer, a near tie can go either way in another batch.
+        starts = {tuple(text[:60] for text in runs[length][0]) for runs in found.values()}
+        assert len(starts) == 1, "the answers differ"
+        p99 = {name: runs[length][1][1] for name, runs in found.items()}
+        _, default, *tuned = found
+        best, what = min(tuned, key=p99.get), f"p99 gap while prompts of {length:,} arrive"
+        rows.append(Row(what, p99["kvrelay"], default, p99[default], "ms", at_most=0.1))
+        rows.append(Row(what, p99["kvrelay"], best, p99[best], "ms"))
+        table += [[name, length, *runs[length][1]] for name, runs in found.items()]
     return Result(rows, {"smoothness": table, "threshold": threshold})

@@ -61,6 +61,7 @@ def _worker(worker: pb.Worker, status: pb.WorkerStatus) -> dict[str, Any]:
         "hostname": worker.hostname,
         "pid": worker.pid,
         "endpoint": worker.endpoint,
+        "metrics_endpoint": worker.metrics_endpoint or None,
         "data_endpoints": list(dict.fromkeys(e.address for e in worker.data_endpoints)),
         "transports": list(worker.transports),
         "block_size": worker.layout.block_size,
@@ -99,5 +100,8 @@ def _handoff(handoff: pb.HandoffSummary) -> dict[str, Any]:
         "claimant": handoff.claimant_id or None,
         "tokens": handoff.num_tokens,
         "blocks": handoff.num_blocks,
+        "first_block_ids": list(handoff.first_block_ids),
+        "request_id": handoff.request_id or None,
+        "pinned_at_unix_ms": handoff.pinned_at_unix_ms,
         "deadline_unix_ms": handoff.deadline_unix_ms,
     }

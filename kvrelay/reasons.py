@@ -36,6 +36,7 @@ class LocalPrefill(StrEnum):
     PREEMPTED = auto()
     NOT_PREFILLED = auto()
     TRUNCATED_PROMPT = auto()
+    OTHER_ROUTE = auto()
 
 
 class Migration(StrEnum):

@@ -6,13 +6,18 @@ import msgspec
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+COUNT_TOKENS = "/v1/messages/count_tokens"
 MODELS = "/v1/models"
 
 # A fixed list, because vLLM's /v1/ also holds routes that load adapters or keep state.
-INFERENCE_ROUTES = frozenset({COMPLETIONS, CHAT, MODELS})
+INFERENCE_ROUTES = frozenset({COMPLETIONS, CHAT, RESPONSES, MESSAGES, COUNT_TOKENS, MODELS})
 
 # With the value "always", the request is handed off however short or cached its prompt is.
 HANDOFF_HEADER = b"x-kvrelay-handoff"
+
+REQUEST_ID_HEADER = b"x-kvrelay-request-id"
 
 # For a guess at a text's length where no tokenizer is at hand.
 BYTES_PER_TOKEN = 4
@@ -33,6 +38,8 @@ def error_body(status: HTTPStatus, message: str, param: str | None = None) -> by
     return msgspec.json.encode({"error": error})
 
 
-def last_events(error: bytes) -> bytes:
-    """How a stream ends that cannot go on."""
+def last_events(path: str, error: bytes) -> bytes:
+    """How a stream ends that cannot go on. Takes an `error_body`."""
+    if path in (RESPONSES, MESSAGES):
+        return b'event: error\ndata: {"type":"error",%s\n\n' % error[1:]
     return b"data: %s\n\n%s" % (error, DONE)

@@ -8,14 +8,17 @@ from typing import Any
 
 import uvloop
 
+from kvrelay import logs, tracing
+
 log = logging.getLogger(__name__)
 
 
-def run_service(main: Coroutine[Any, Any, None]) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    for package in "kvrelay", "kvrelay_registry", "kvrelay_worker", "kvrelay_gateway":
+def run_service(name: str, main: Coroutine[Any, Any, None]) -> None:
+    logging.basicConfig(handlers=[logs.new_handler()])
+    for package in logs.PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
-    uvloop.run(main)
+    with tracing.exporting(name):
+        uvloop.run(main)
 
 
 async def stop_signal() -> None:

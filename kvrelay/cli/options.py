@@ -13,7 +13,7 @@ from kvrelay.network import DEFAULT_PEER_TIMEOUT_S
 F = TypeVar("F", bound=Callable[..., Any])
 
 DEFAULT_REGISTRY = f"{LOOPBACK}:8100"
-DEFAULT_MIN_REMOTE_TOKENS = 128
+DEFAULT_MIN_REMOTE_TOKENS = 32
 
 
 class _AddressType(click.ParamType[Address]):
@@ -57,7 +57,7 @@ def registry(command: F) -> F:
     return option("--registry", type=ADDRESSES, default=DEFAULT_REGISTRY, help=text)(command)
 
 
-def _stack(command: F, *flags: Callable[[F], F]) -> F:
+def stack(command: F, *flags: Callable[[F], F]) -> F:
     for flag in reversed(flags):
         command = flag(command)
     return command
@@ -69,7 +69,7 @@ def _file(flag: str, help: str) -> Callable[[F], F]:
 
 def cluster(command: F) -> F:
     """The arguments of `cluster_network`."""
-    return _stack(
+    return stack(
         command,
         option("--cluster-token", metavar="SECRET", help="The secret that the services share."),
         _file("--cluster-tls-ca", "Speak TLS within the fleet, and trust this authority."),
@@ -79,11 +79,38 @@ def cluster(command: F) -> F:
         option("--cluster-mtls", is_flag=True, help="Admit only peers with a certificate."),
         option(
             "--peer-timeout-seconds",
-            type=click.FloatRange(min=2, max=3600),
+            type=click.FloatRange(min=3, max=3600),
             default=DEFAULT_PEER_TIMEOUT_S,
             help="How long a peer may be silent before it counts as dead.",
         ),
     )
+
+
+def _export(ctx: click.Context, param: click.Parameter, value: str | None) -> None:
+    """For the processes that this one starts, as well as for itself."""
+    if value and value != param.default:
+        os.environ[str(param.envvar)] = value
+    else:
+        os.environ.pop(str(param.envvar), None)
+
+
+def telemetry(command: F) -> F:
+    exported: dict[str, Any] = {"callback": _export, "expose_value": False}
+    formats = click.Choice(["text", "json"])
+    return stack(
+        command,
+        option("--log-format", type=formats, default="text", help="How to log.", **exported),
+        option(
+            "--otlp-endpoint",
+            metavar="URL",
+            help="Send traces here, by OTLP over gRPC.",
+            **exported,
+        ),
+    )
+
+
+def metrics_port(command: F) -> F:
+    return port("--metrics-port", "The port for Prometheus.")(command)
 
 
 def insecure(command: F) -> F:
@@ -97,7 +124,7 @@ def api_key(command: F) -> F:
 
 
 def tls(command: F) -> F:
-    return _stack(
+    return stack(
         command,
         _file("--tls-cert", "Serve clients over TLS, with this certificate."),
         _file("--tls-key", "That certificate's key."),

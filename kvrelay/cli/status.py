@@ -1,21 +1,14 @@
+import contextlib
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
-import grpc
 
-from kvrelay import rpc
-from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.cli import options
-from kvrelay.cli.web import GatewayClient
+from kvrelay.cli.source import FleetSource, source
 from kvrelay.errors import SetupError
-from kvrelay.fleet import fleet_document
-from kvrelay.network import Network, cluster_network, read_tokens
-from kvrelay.v1.fleet_pb2 import HandoffSummary, Member
-from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListWorkersRequest
-from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 
 Columns = Mapping[str, Callable[[Any], object]]
 
@@ -30,6 +23,9 @@ _WORKER_COLUMNS: Columns = {
     "STATE": lambda w: w["state"],
     "MODEL": lambda w: next(iter(w["models"]), "-"),
     "RUNNING": lambda w: w["running_requests"],
+    "KV USED": lambda w: (
+        f"{1 - w['free_blocks'] / w['total_blocks']:.0%}" if w["total_blocks"] else "-"
+    ),
     "PINNED": lambda w: w["pinned_blocks"],
     "PULLED": lambda w: w["pulled_blocks"],
     "TRANSPORT": lambda w: w["last_pull"]["transport"] if w["last_pull"] else "-",
@@ -38,6 +34,7 @@ _WORKER_COLUMNS: Columns = {
 }
 _HANDOFF_COLUMNS: Columns = {
     "HANDOFF": lambda h: h["id"],
+    "REQUEST": lambda h: h["request_id"] or "-",
     "STATE": lambda h: h["state"],
     "OWNER": lambda h: h["owner"],
     "CLAIMANT": lambda h: h["claimant"] or "-",
@@ -47,59 +44,47 @@ _HANDOFF_COLUMNS: Columns = {
 
 
 @click.command()
-@options.option(
-    "--gateway", metavar="URL", help="Ask this gateway.", show_default="the one at --port"
-)
-@options.http_port
-@options.option("--registry", type=options.ADDRESSES, help="Ask this registry, and no gateway.")
+@source
 @options.option("--json", "as_json", is_flag=True, help="Print the document that /fleet serves.")
-@options.api_key
-@options.option("--tls-ca", metavar="FILE", help="Ask the gateway over TLS, and trust this.")
-@options.cluster
-def status(
-    gateway: str | None,
-    port: int,
-    registry: list[Address] | None,
-    as_json: bool,
-    api_key: str | None,
-    tls_ca: str | None,
-    **cluster: Any,
-) -> None:
+@options.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
+def status(as_json: bool, watch: bool, **where: Any) -> None:
     """Show the workers and the live handoffs."""
-    if registry and not gateway:
-        fleet = fleet_document(*read_registry(registry, cluster_network(**cluster)))
-    else:
-        url = gateway or f"{LOOPBACK}:{port}"
-        url = url if "://" in url else f"{'https' if tls_ca else 'http'}://{url}"
-        network = Network(read_tokens("--api-key", api_key), ca=tls_ca or "")
-        fleet = GatewayClient(url, network).fleet()
-    if as_json:
-        click.echo(json.dumps(fleet, indent=2))
+    fleet = FleetSource(**where)
+
+    def text() -> str:
+        document = fleet.read()
+        return json.dumps(document, indent=None if watch else 2) if as_json else _text(document)
+
+    if not watch:
+        click.echo(text())
         return
-    click.echo(_table(_WORKER_COLUMNS, fleet["workers"]) or "No workers.")
-    for apart in fleet["unpaired"]:
-        prefill, decode = (", ".join(apart[role]) for role in ("prefill", "decode"))
-        click.echo(f"\n{prefill} cannot pair with {decode}: they differ in {apart['field']}.")
-    if fleet["registry_reachable"]:
-        click.echo("\n" + (_table(_HANDOFF_COLUMNS, fleet["handoffs"]) or "No live handoffs."))
-    else:
-        click.echo(
-            "\nThe registry is down: the workers may be out of date, and handoffs are unknown."
-        )
-
-
-def read_registry(
-    replicas: Sequence[Address], network: Network
-) -> tuple[Sequence[Member], Sequence[HandoffSummary]]:
-    for address in replicas:
-        with rpc.blocking_channel(str(address), network) as channel:
-            registry = RegistryServiceStub(channel)
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
             try:
-                members = registry.ListWorkers(ListWorkersRequest(), timeout=5).members
-                return members, registry.ListHandoffs(ListHandoffsRequest(), timeout=5).handoffs
-            except grpc.RpcError as error:
-                cause = error.details()
-    raise SetupError(f"cannot read the registry at {address}: {cause}")
+                shown = text()
+            except SetupError as error:
+                shown = json.dumps({"error": str(error)}) if as_json else str(error)
+            if not as_json:
+                click.clear()
+            click.echo(shown)
+            time.sleep(1)
+
+
+def _text(fleet: dict[str, Any]) -> str:
+    parts = [_table(_WORKER_COLUMNS, fleet["workers"]) or "No workers."]
+    parts += map(why_apart, fleet["unpaired"])
+    if fleet["registry_reachable"]:
+        parts.append(_table(_HANDOFF_COLUMNS, fleet["handoffs"]) or "No live handoffs.")
+    else:
+        parts.append(
+            "The registry is down: the workers may be out of date, and handoffs are unknown."
+        )
+    return "\n\n".join(parts)
+
+
+def why_apart(apart: dict[str, Any]) -> str:
+    prefill, decode = (", ".join(apart[role]) for role in ("prefill", "decode"))
+    return f"{prefill} cannot pair with {decode}: they differ in {apart['field']}."
 
 
 def _table(columns: Columns, items: Sequence[Any]) -> str:

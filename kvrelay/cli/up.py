@@ -35,6 +35,7 @@ _PER_PROCESS = {
     f"KVRELAY_{name}"
     for name in (
         "GRPC_PORT",
+        "METRICS_PORT",
         "OWNER_PORT",
         "DATA_PORT",
         "ADVERTISE_HOST",
@@ -62,6 +63,7 @@ _COUNT = click.IntRange(min=1)
 @options.api_key
 @options.tls
 @options.insecure
+@options.telemetry
 def up(
     model: str,
     prefill: int,

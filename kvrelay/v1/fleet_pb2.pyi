@@ -352,6 +352,7 @@ class Worker(_message.Message):
     HOSTNAME_FIELD_NUMBER: _builtins.int
     NPU_DEVICES_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    METRICS_ENDPOINT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -362,6 +363,8 @@ class Worker(_message.Message):
     pid: _builtins.int
     """The process to signal, on `hostname`, to stop the worker."""
     hostname: _builtins.str
+    metrics_endpoint: _builtins.str
+    """host:port of its Prometheus metrics."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that clients may put in a request's "model"."""
@@ -402,10 +405,11 @@ class Worker(_message.Message):
         hostname: _builtins.str = ...,
         npu_devices: _abc.Iterable[Global___NpuDevice] | None = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        metrics_endpoint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "models", b"models", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -511,6 +515,26 @@ class WorkerStatus(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TransportBytesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATE_FIELD_NUMBER: _builtins.int
     RUNNING_REQUESTS_FIELD_NUMBER: _builtins.int
     PINNED_BLOCKS_FIELD_NUMBER: _builtins.int
@@ -525,6 +549,7 @@ class WorkerStatus(_message.Message):
     MIGRATIONS_FIELD_NUMBER: _builtins.int
     QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
     SATURATED_FIELD_NUMBER: _builtins.int
+    TRANSPORT_BYTES_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     running_requests: _builtins.int
     """Requests queued or running now."""
@@ -558,6 +583,10 @@ class WorkerStatus(_message.Message):
     def migrations(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Streams that it took over from a lost decode worker, by how it went on."""
 
+    @_builtins.property
+    def transport_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """`pulled_bytes`, by transport."""
+
     def __init__(
         self,
         *,
@@ -575,10 +604,11 @@ class WorkerStatus(_message.Message):
         migrations: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         queued_tokens: _builtins.int = ...,
         saturated: _builtins.bool = ...,
+        transport_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -636,6 +666,32 @@ class BlockTable(_message.Message):
 Global___BlockTable: _TypeAlias = BlockTable  # noqa: Y015
 
 @_typing.final
+class Origin(_message.Message):
+    """The client's request that something is done for. Empty without a gateway."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """Made by the gateway."""
+    traceparent: _builtins.str
+    """A W3C traceparent. Empty: the request is not traced."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        traceparent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "traceparent", b"traceparent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Origin: _TypeAlias = Origin  # noqa: Y015
+
+@_typing.final
 class Handoff(_message.Message):
     """All that a decode worker needs to pull one prompt's KV."""
 
@@ -649,6 +705,8 @@ class Handoff(_message.Message):
     BLOCK_TABLES_FIELD_NUMBER: _builtins.int
     NUM_TOKENS_FIELD_NUMBER: _builtins.int
     LEASE_MS_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    PINNED_AT_UNIX_MS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Random, and made by the owner. No id is ever pinned twice."""
     owner_endpoint: _builtins.str
@@ -663,6 +721,8 @@ class Handoff(_message.Message):
     """The prompt's length."""
     lease_ms: _builtins.int
     """How long the pin lasts after the last renewal."""
+    pinned_at_unix_ms: _builtins.int
+    """By the owner's clock."""
     @_builtins.property
     def owner(self) -> Global___Worker:
         """The owner: the prefill worker that pinned the blocks."""
@@ -671,6 +731,8 @@ class Handoff(_message.Message):
     def block_tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockTable]:
         """One for each KV cache group."""
 
+    @_builtins.property
+    def origin(self) -> Global___Origin: ...
     def __init__(
         self,
         *,
@@ -682,10 +744,12 @@ class Handoff(_message.Message):
         block_tables: _abc.Iterable[Global___BlockTable] | None = ...,
         num_tokens: _builtins.int = ...,
         lease_ms: _builtins.int = ...,
+        origin: Global___Origin | None = ...,
+        pinned_at_unix_ms: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tables", b"block_tables", "digest", b"digest", "id", b"id", "lease_ms", b"lease_ms", "num_tokens", b"num_tokens", "owner", b"owner", "owner_endpoint", b"owner_endpoint", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tables", b"block_tables", "digest", b"digest", "id", b"id", "lease_ms", b"lease_ms", "num_tokens", b"num_tokens", "origin", b"origin", "owner", b"owner", "owner_endpoint", b"owner_endpoint", "pinned_at_unix_ms", b"pinned_at_unix_ms", "secret", b"secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -693,7 +757,7 @@ Global___Handoff: _TypeAlias = Handoff  # noqa: Y015
 
 @_typing.final
 class HandoffSummary(_message.Message):
-    """A live handoff as anyone may see it: no secret, digest or block table."""
+    """A live handoff as anyone may see it: no secret or digest."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -704,6 +768,9 @@ class HandoffSummary(_message.Message):
     NUM_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     DEADLINE_UNIX_MS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PINNED_AT_UNIX_MS_FIELD_NUMBER: _builtins.int
+    FIRST_BLOCK_IDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     state: Global___HandoffState.ValueType
     owner_id: _builtins.str
@@ -713,6 +780,13 @@ class HandoffSummary(_message.Message):
     num_blocks: _builtins.int
     deadline_unix_ms: _builtins.int
     """When the pin ends unless it is renewed, by the owner's clock."""
+    request_id: _builtins.str
+    """See Handoff."""
+    pinned_at_unix_ms: _builtins.int
+    @_builtins.property
+    def first_block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Up to 32, from the start of its first block table."""
+
     def __init__(
         self,
         *,
@@ -723,10 +797,13 @@ class HandoffSummary(_message.Message):
         num_tokens: _builtins.int = ...,
         num_blocks: _builtins.int = ...,
         deadline_unix_ms: _builtins.int = ...,
+        request_id: _builtins.str = ...,
+        pinned_at_unix_ms: _builtins.int = ...,
+        first_block_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimant_id", b"claimant_id", "deadline_unix_ms", b"deadline_unix_ms", "id", b"id", "num_blocks", b"num_blocks", "num_tokens", b"num_tokens", "owner_id", b"owner_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimant_id", b"claimant_id", "deadline_unix_ms", b"deadline_unix_ms", "first_block_ids", b"first_block_ids", "id", b"id", "num_blocks", b"num_blocks", "num_tokens", b"num_tokens", "owner_id", b"owner_id", "pinned_at_unix_ms", b"pinned_at_unix_ms", "request_id", b"request_id", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

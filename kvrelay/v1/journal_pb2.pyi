@@ -30,6 +30,7 @@ class Journal(_message.Message):
     PROMPTS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     SENT_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
     head: _builtins.bytes
     """How each event begins: with the response's id, kind and time."""
     @_builtins.property
@@ -42,6 +43,12 @@ class Journal(_message.Message):
     def sent(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each event that was sent, its choice's index plus 1, or 0 for the usage."""
 
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Named events, as /v1/responses and /v1/messages send, have no head, and all
+        count as 0 in `sent`. These are their ids and times, as they first appeared.
+        """
+
     def __init__(
         self,
         *,
@@ -49,10 +56,11 @@ class Journal(_message.Message):
         prompts: _abc.Iterable[Global___JournalPrompt] | None = ...,
         steps: _abc.Iterable[Global___JournalStep] | None = ...,
         sent: _abc.Iterable[_builtins.int] | None = ...,
+        ids: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["head", b"head", "prompts", b"prompts", "sent", b"sent", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head", b"head", "ids", b"ids", "prompts", b"prompts", "sent", b"sent", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import fleet_pb2 as kvrelay_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"@\n\x0bPrefillPeer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\"\xe2\x01\n\x05Start\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12#\n\x07headers\x18\x03 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12.\n\rprefill_peers\x18\x05 \x03(\x0b\x32\x17.kvrelay.v1.PrefillPeer\x12\x16\n\x0eno_peer_reason\x18\x06 \x01(\t\x12\x14\n\x0cwindow_bytes\x18\x07 \x01(\r\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\x12\x19\n\x11prefill_saturated\x18\t \x01(\x08\"t\n\x07\x43ommand\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.StartH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x16\n\x0c\x63redit_bytes\x18\x04 \x01(\rH\x00\x42\x06\n\x04kind\"5\n\x0cRelayRequest\x12%\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x13.kvrelay.v1.Command\"\xca\x01\n\x05\x45vent\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\x11\n\tprefilled\x18\x02 \x01(\x08\x12\x0e\n\x06status\x18\x03 \x01(\r\x12#\n\x07headers\x18\x04 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x05 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x06 \x01(\x08\x12\x0e\n\x06\x62roken\x18\x07 \x01(\x08\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\x12\x12\n\noverloaded\x18\t \x01(\x08\x12\x14\n\x0cprefilled_by\x18\n \x01(\t\"2\n\rRelayResponse\x12!\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x11.kvrelay.v1.Event\"\xc2\x01\n\x0ePrefillRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\x12\x12\x1f\n\x04http\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.Start\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x12\x30\n\x08sampling\x18\x07 \x01(\x0b\x32\x1e.kvrelay.v1.FirstTokenSampling\"\xc2\x02\n\x12\x46irstTokenSampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x12\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x01\x12\x41\n\nlogit_bias\x18\x06 \x03(\x0b\x32-.kvrelay.v1.FirstTokenSampling.LogitBiasEntry\x12\x19\n\x11\x61llowed_token_ids\x18\x07 \x03(\r\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x12\n\nmin_tokens\x18\n \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"D\n\nFirstToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05stops\x18\x02 \x01(\x08\x12\x15\n\ris_stop_token\x18\x03 \x01(\x08\"\x99\x01\n\x0fPrefillResponse\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x1c\n\x14transfer_params_json\x18\x03 \x01(\x0c\x12+\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.FirstToken2\x97\x01\n\rWorkerService\x12@\n\x05Relay\x12\x18.kvrelay.v1.RelayRequest\x1a\x19.kvrelay.v1.RelayResponse(\x01\x30\x01\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"\x0e\n\x0c\x44rainRequest\"\x0f\n\rDrainResponse\"\\\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08start_ms\x18\x02 \x01(\x01\x12\x13\n\x0b\x64uration_ms\x18\x03 \x01(\x01\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0e\n\x06\x66\x61iled\x18\x05 \x01(\x08\"%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"@\n\x0bPrefillPeer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\"\x86\x02\n\x05Start\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12#\n\x07headers\x18\x03 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12.\n\rprefill_peers\x18\x05 \x03(\x0b\x32\x17.kvrelay.v1.PrefillPeer\x12\x16\n\x0eno_peer_reason\x18\x06 \x01(\t\x12\x14\n\x0cwindow_bytes\x18\x07 \x01(\r\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\x12\x19\n\x11prefill_saturated\x18\t \x01(\x08\x12\"\n\x06origin\x18\n \x01(\x0b\x32\x12.kvrelay.v1.Origin\"t\n\x07\x43ommand\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.StartH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x16\n\x0c\x63redit_bytes\x18\x04 \x01(\rH\x00\x42\x06\n\x04kind\"5\n\x0cRelayRequest\x12%\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x13.kvrelay.v1.Command\"\xed\x01\n\x05\x45vent\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\x11\n\tprefilled\x18\x02 \x01(\x08\x12\x0e\n\x06status\x18\x03 \x01(\r\x12#\n\x07headers\x18\x04 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x05 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x06 \x01(\x08\x12\x0e\n\x06\x62roken\x18\x07 \x01(\x08\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\x12\x12\n\noverloaded\x18\t \x01(\x08\x12\x14\n\x0cprefilled_by\x18\n \x01(\t\x12!\n\x06stages\x18\x0b \x03(\x0b\x32\x11.kvrelay.v1.Stage\"2\n\rRelayResponse\x12!\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x11.kvrelay.v1.Event\"\xe6\x01\n\x0ePrefillRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\x12\x12\x1f\n\x04http\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.Start\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x12\x30\n\x08sampling\x18\x07 \x01(\x0b\x32\x1e.kvrelay.v1.FirstTokenSampling\x12\"\n\x06origin\x18\x08 \x01(\x0b\x32\x12.kvrelay.v1.Origin\"\xc2\x02\n\x12\x46irstTokenSampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x12\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x01\x12\x41\n\nlogit_bias\x18\x06 \x03(\x0b\x32-.kvrelay.v1.FirstTokenSampling.LogitBiasEntry\x12\x19\n\x11\x61llowed_token_ids\x18\x07 \x03(\r\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x12\n\nmin_tokens\x18\n \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"D\n\nFirstToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05stops\x18\x02 \x01(\x08\x12\x15\n\ris_stop_token\x18\x03 \x01(\x08\"\x99\x01\n\x0fPrefillResponse\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x1c\n\x14transfer_params_json\x18\x03 \x01(\x0c\x12+\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.FirstToken2\xd5\x01\n\rWorkerService\x12@\n\x05Relay\x12\x18.kvrelay.v1.RelayRequest\x1a\x19.kvrelay.v1.RelayResponse(\x01\x30\x01\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x12<\n\x05\x44rain\x12\x18.kvrelay.v1.DrainRequest\x1a\x19.kvrelay.v1.DrainResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,30 +34,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_HEADER']._serialized_start=63
-  _globals['_HEADER']._serialized_end=100
-  _globals['_PREFILLPEER']._serialized_start=102
-  _globals['_PREFILLPEER']._serialized_end=166
-  _globals['_START']._serialized_start=169
-  _globals['_START']._serialized_end=395
-  _globals['_COMMAND']._serialized_start=397
-  _globals['_COMMAND']._serialized_end=513
-  _globals['_RELAYREQUEST']._serialized_start=515
-  _globals['_RELAYREQUEST']._serialized_end=568
-  _globals['_EVENT']._serialized_start=571
-  _globals['_EVENT']._serialized_end=773
-  _globals['_RELAYRESPONSE']._serialized_start=775
-  _globals['_RELAYRESPONSE']._serialized_end=825
-  _globals['_PREFILLREQUEST']._serialized_start=828
-  _globals['_PREFILLREQUEST']._serialized_end=1022
-  _globals['_FIRSTTOKENSAMPLING']._serialized_start=1025
-  _globals['_FIRSTTOKENSAMPLING']._serialized_end=1347
-  _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._serialized_start=1299
-  _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._serialized_end=1347
-  _globals['_FIRSTTOKEN']._serialized_start=1349
-  _globals['_FIRSTTOKEN']._serialized_end=1417
-  _globals['_PREFILLRESPONSE']._serialized_start=1420
-  _globals['_PREFILLRESPONSE']._serialized_end=1573
-  _globals['_WORKERSERVICE']._serialized_start=1576
-  _globals['_WORKERSERVICE']._serialized_end=1727
+  _globals['_DRAINREQUEST']._serialized_start=63
+  _globals['_DRAINREQUEST']._serialized_end=77
+  _globals['_DRAINRESPONSE']._serialized_start=79
+  _globals['_DRAINRESPONSE']._serialized_end=94
+  _globals['_STAGE']._serialized_start=96
+  _globals['_STAGE']._serialized_end=188
+  _globals['_HEADER']._serialized_start=190
+  _globals['_HEADER']._serialized_end=227
+  _globals['_PREFILLPEER']._serialized_start=229
+  _globals['_PREFILLPEER']._serialized_end=293
+  _globals['_START']._serialized_start=296
+  _globals['_START']._serialized_end=558
+  _globals['_COMMAND']._serialized_start=560
+  _globals['_COMMAND']._serialized_end=676
+  _globals['_RELAYREQUEST']._serialized_start=678
+  _globals['_RELAYREQUEST']._serialized_end=731
+  _globals['_EVENT']._serialized_start=734
+  _globals['_EVENT']._serialized_end=971
+  _globals['_RELAYRESPONSE']._serialized_start=973
+  _globals['_RELAYRESPONSE']._serialized_end=1023
+  _globals['_PREFILLREQUEST']._serialized_start=1026
+  _globals['_PREFILLREQUEST']._serialized_end=1256
+  _globals['_FIRSTTOKENSAMPLING']._serialized_start=1259
+  _globals['_FIRSTTOKENSAMPLING']._serialized_end=1581
+  _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._serialized_start=1533
+  _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._serialized_end=1581
+  _globals['_FIRSTTOKEN']._serialized_start=1583
+  _globals['_FIRSTTOKEN']._serialized_end=1651
+  _globals['_PREFILLRESPONSE']._serialized_start=1654
+  _globals['_PREFILLRESPONSE']._serialized_end=1807
+  _globals['_WORKERSERVICE']._serialized_start=1810
+  _globals['_WORKERSERVICE']._serialized_end=2023
 # @@protoc_insertion_point(module_scope)

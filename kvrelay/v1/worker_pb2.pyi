@@ -20,6 +20,72 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class DrainRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
+
+@_typing.final
+class DrainResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
+
+@_typing.final
+class Stage(_message.Message):
+    """One part of a request's time on a decode worker."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    START_MS_FIELD_NUMBER: _builtins.int
+    DURATION_MS_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"render", "prefill", "claim", "queue", "pull", "local_prefill" or "decode"."""
+    start_ms: _builtins.float
+    """Since the request reached the worker."""
+    duration_ms: _builtins.float
+    detail: _builtins.str
+    """The prefill worker, the transport or the reason, if there is one."""
+    failed: _builtins.bool
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        start_ms: _builtins.float = ...,
+        duration_ms: _builtins.float = ...,
+        detail: _builtins.str = ...,
+        failed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "duration_ms", b"duration_ms", "failed", b"failed", "name", b"name", "start_ms", b"start_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Stage: _TypeAlias = Stage  # noqa: Y015
+
+@_typing.final
 class Header(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -85,6 +151,7 @@ class Start(_message.Message):
     WINDOW_BYTES_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
     PREFILL_SATURATED_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     path: _builtins.str
     """One of the inference routes; any other gets a 404."""
@@ -108,6 +175,8 @@ class Start(_message.Message):
     def prefill_peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___PrefillPeer]:
         """Best first. Empty: the decode worker prefills, and counts a fallback."""
 
+    @_builtins.property
+    def origin(self) -> _fleet_pb2.Origin: ...
     def __init__(
         self,
         *,
@@ -120,10 +189,11 @@ class Start(_message.Message):
         window_bytes: _builtins.int = ...,
         journal: _builtins.bytes = ...,
         prefill_saturated: _builtins.bool = ...,
+        origin: _fleet_pb2.Origin | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "method", b"method", "no_peer_reason", b"no_peer_reason", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -201,6 +271,7 @@ class Event(_message.Message):
     JOURNAL_FIELD_NUMBER: _builtins.int
     OVERLOADED_FIELD_NUMBER: _builtins.int
     PREFILLED_BY_FIELD_NUMBER: _builtins.int
+    STAGES_FIELD_NUMBER: _builtins.int
     exchange_id: _builtins.int
     prefilled: _builtins.bool
     """The exchange no longer waits for a prefill worker. It may come more than
@@ -226,6 +297,10 @@ class Event(_message.Message):
     """
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
+    @_builtins.property
+    def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
+        """With `end`: the request's first 32."""
+
     def __init__(
         self,
         *,
@@ -239,10 +314,11 @@ class Event(_message.Message):
         journal: _builtins.bytes = ...,
         overloaded: _builtins.bool = ...,
         prefilled_by: _builtins.str = ...,
+        stages: _abc.Iterable[Global___Stage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "stages", b"stages", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -279,6 +355,7 @@ class PrefillRequest(_message.Message):
     HTTP_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """The incarnation that the caller means to reach."""
     cache_salt: _builtins.str
@@ -299,6 +376,8 @@ class PrefillRequest(_message.Message):
     def sampling(self) -> Global___FirstTokenSampling:
         """Asks for PrefillResponse.first_token."""
 
+    @_builtins.property
+    def origin(self) -> _fleet_pb2.Origin: ...
     def __init__(
         self,
         *,
@@ -309,10 +388,11 @@ class PrefillRequest(_message.Message):
         http: Global___Start | None = ...,
         adapter: _builtins.str = ...,
         sampling: Global___FirstTokenSampling | None = ...,
+        origin: _fleet_pb2.Origin | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "origin", b"origin", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "http", b"http", "incarnation", b"incarnation", "priority", b"priority", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "http", b"http", "incarnation", b"incarnation", "origin", b"origin", "priority", b"priority", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

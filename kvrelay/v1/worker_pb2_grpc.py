@@ -45,6 +45,11 @@ class WorkerServiceStub:
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/kvrelay.v1.WorkerService/Drain',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.DrainResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -55,7 +60,7 @@ class WorkerServiceServicer:
         """On decode workers. Carries all of one gateway's HTTP exchanges with this
         worker, batched so that an engine step costs about one message. Ending the
         call cancels every exchange on it. While the worker's engine answers, an
-        empty message comes at once and then twice a second, however busy it is.
+        empty message comes at once and then once a second, however busy it is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -75,6 +80,13 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drain(self, request, context):
+        """Does what a first SIGTERM does, and returns at once. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -87,6 +99,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Prefill,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.PrefillRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.PrefillResponse.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.DrainRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.DrainResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -144,6 +161,33 @@ class WorkerService:
             '/kvrelay.v1.WorkerService/Prefill',
             kvrelay_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/Drain',
+            kvrelay_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.DrainResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,7 +37,7 @@ class WorkerServiceStub:
     """On decode workers. Carries all of one gateway's HTTP exchanges with this
     worker, batched so that an engine step costs about one message. Ending the
     call cancels every exchange on it. While the worker's engine answers, an
-    empty message comes at once and then twice a second, however busy it is.
+    empty message comes at once and then once a second, however busy it is.
     """
     Prefill: _grpc.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.PrefillResponse]
     """On prefill workers. Computes a prompt, pins its blocks, sends one response
@@ -49,6 +49,8 @@ class WorkerServiceStub:
     UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
     INTERNAL: the engine failed.
     """
+    Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]
+    """Does what a first SIGTERM does, and returns at once. Safe to retry."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -59,7 +61,7 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """On decode workers. Carries all of one gateway's HTTP exchanges with this
     worker, batched so that an engine step costs about one message. Ending the
     call cancels every exchange on it. While the worker's engine answers, an
-    empty message comes at once and then twice a second, however busy it is.
+    empty message comes at once and then once a second, however busy it is.
     """
     Prefill: _aio.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.PrefillResponse]  # type: ignore[assignment]
     """On prefill workers. Computes a prompt, pins its blocks, sends one response
@@ -71,6 +73,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
     INTERNAL: the engine failed.
     """
+    Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]  # type: ignore[assignment]
+    """Does what a first SIGTERM does, and returns at once. Safe to retry."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """A worker's front end. Calling the other role's RPC gives FAILED_PRECONDITION."""
@@ -84,7 +88,7 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         """On decode workers. Carries all of one gateway's HTTP exchanges with this
         worker, batched so that an engine step costs about one message. Ending the
         call cancels every exchange on it. While the worker's engine answers, an
-        empty message comes at once and then twice a second, however busy it is.
+        empty message comes at once and then once a second, however busy it is.
         """
 
     @_abc_1.abstractmethod
@@ -102,5 +106,13 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
         INTERNAL: the engine failed.
         """
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _worker_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.DrainResponse, _abc.Awaitable[_worker_pb2.DrainResponse]]:
+        """Does what a first SIGTERM does, and returns at once. Safe to retry."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

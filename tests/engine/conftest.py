@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 
+from tests.support.collector import Collector
 from tests.support.fleet import Fleet, PlainServer
 from tests.support.models import SMOL, save_random_llama
 from tests.support.redis_server import RedisServer
@@ -27,9 +28,18 @@ def fleet(tmp_path_factory, _starting_plain):
     folder = tmp_path_factory.mktemp("fleet")
     with (
         contextlib.closing(RedisServer(folder)) as redis,
-        contextlib.closing(Fleet(folder, redis.url)) as fleet,
+        contextlib.closing(Collector()) as collector,
+        contextlib.closing(
+            Fleet(
+                folder,
+                redis.url,
+                KVRELAY_OTLP_ENDPOINT=collector.url,
+                KVRELAY_LOG_FORMAT="json",
+                OTEL_BSP_SCHEDULE_DELAY="500",
+            )
+        ) as fleet,
     ):
-        fleet.redis = redis
+        fleet.redis, fleet.collector = redis, collector
         fleet.meddler = fleet.add_meddled_prefill_worker(
             "prefill-1", SMOL, ["--pin-lease-seconds", 4]
         )

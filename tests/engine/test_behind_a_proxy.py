@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay import rpc
 from kvrelay.addresses import Address
-from kvrelay.cli.status import read_registry
+from kvrelay.cli.source import read_registry
 from kvrelay.fleet import fleet_document
 from tests.support.answers import assert_same, joined
 from tests.support.fleet import Gateway, PlainServer

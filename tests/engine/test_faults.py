@@ -78,7 +78,11 @@ def test_slow_pull_is_visible_and_outlasts_its_lease(fleet, plain, salt):
             pinned_blocks = fleet.workers()["prefill-1"]["pinned_blocks"]
         assert_same(answer.result(), plain.complete(story(40), cache_salt=salt))
     assert renewed.pop("deadline_unix_ms") > handoff["deadline_unix_ms"]
+    assert len(renewed.pop("first_block_ids")) == pinned_blocks
+    (served,) = fleet.document()["requests"][:1]
+    assert renewed.pop("pinned_at_unix_ms") > served["began_unix_ms"]
     assert renewed == {
+        "request_id": served["id"],
         "id": handoff["id"],
         "state": "claimed",
         "owner": "prefill-1",

@@ -10,7 +10,7 @@ import pytest
 from tests.support.answers import assert_same, text_of
 from tests.support.grpc_checks import assert_healthy_and_reflective
 from tests.support.models import SMOL, story
-from tests.support.processes import eventually, is_running
+from tests.support.processes import eventually, is_running, run_kvrelay
 
 pytestmark = pytest.mark.slow
 
@@ -68,10 +68,10 @@ def test_workers_join_share_the_load_and_leave(fleet, plain, salt):
 
         descendants = prefill.descendants() + decode.descendants()
         with traffic(fleet, plain, salt, pause_s=0):
-            for process in prefill, decode:
-                process.signal(signal.SIGTERM)
+            prefill.signal(signal.SIGTERM)
+            assert "has left" in run_kvrelay("drain", "decode-2", "--port", fleet.port).stdout
             assert [process.popen.wait(60) for process in (prefill, decode)] == [0, 0]
-        assert list(fleet.workers()) == ["decode-1", "prefill-1"]
+        eventually(lambda: list(fleet.workers()) == ["decode-1", "prefill-1"], 3)
         eventually(lambda: not any(map(is_running, descendants)))
         assert "Traceback" not in prefill.log() + decode.log()
     finally:

@@ -50,7 +50,14 @@ def test_completion_goes_on_with_nothing_repeated_or_missing(fleet, plain, salt,
 def test_each_prompt_of_a_batch_goes_on_even_one_that_had_ended(fleet, plain, salt):
     prompts = ["One, two, three,", "The capital of France is"]
     options = STREAM | {"cache_salt": salt, "stop": [" four"]}
-    chunks = moved(fleet, lambda: fleet.complete(prompts, **options), 6, pulls=3, continued=2)
+    chunks = moved(
+        fleet,
+        lambda: fleet.complete(prompts, **options),
+        6,
+        pulls=2,
+        ended_at_first_token=1,
+        continued=2,
+    )
     assert_same(joined(chunks), joined(plain.complete(prompts, **options)))
 
 

@@ -8,8 +8,10 @@ from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import NpuDevice
 from kvrelay_worker.ascend import devices
 from kvrelay_worker.ascend.devices import DeviceHints, find_device
+from kvrelay_worker.ascend.doctor import check_npu
 from kvrelay_worker.ascend.parsers import parse_chips, parse_hccn_conf
 from kvrelay_worker.ascend.rank_table import format_rank_table, local_comm_res, parse_rank_table
+from tests.support.ranks import DOUBLES, DOUBLES_ENVIRONMENT
 
 HOST = "192.0.2.200"
 A2_HEADER = "\tNPU ID     Chip ID     Chip Logic ID     Chip Name\n"
@@ -218,3 +220,11 @@ def test_doubtful_rank_table_is_refused_with_its_cause(old, new, cause):
 def test_rank_table_may_have_numbers_for_its_strings():
     text = format_rank_table([ON_A3], []).replace('"3"', "3").replace('"0"', "0")
     assert parse_rank_table(text, "table.json") == [ON_A3]
+
+
+def test_doctor_names_the_missing_library_or_finds_the_first_npu(monkeypatch):
+    with pytest.raises(SetupError, match="torch_npu is missing; install"):
+        check_npu()
+    monkeypatch.syspath_prepend(DOUBLES)
+    monkeypatch.setenv("PATH", DOUBLES_ENVIRONMENT["PATH"])
+    assert check_npu().startswith("device 0 has the address ")

@@ -44,6 +44,7 @@ def test_busy_port_gives_one_line(command):
     [
         ("worker model --role decode --transport pigeon", "unknown transport 'pigeon'"),
         ("registry --redis-url localhost", "must look like redis://"),
+        ("drain nobody --port {}", "no gateway answers"),
         ("status --port {}", "no gateway answers"),
         ("status --registry 127.0.0.1:{}", "cannot read the registry"),
     ],
@@ -66,7 +67,9 @@ def test_status_reads_a_gateway_or_a_registry(tmp_path):
         eventually(lambda: fleet.document()["registry_reachable"])
         from_gateway = run_kvrelay("status", "--json", KVRELAY_PORT=str(fleet.port))
         from_registry = run_kvrelay("status", "--registry", fleet.registry)
-        assert json.loads(from_gateway.stdout) == fleet.document()
+        assert json.loads(from_gateway.stdout) | {"time_unix_ms": 0} == fleet.document() | {
+            "time_unix_ms": 0
+        }
         assert from_registry.stdout == "No workers.\n\nNo live handoffs.\n"
 
 

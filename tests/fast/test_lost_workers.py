@@ -10,12 +10,17 @@ from kvrelay.limits import MAX_HEADER_BYTES
 from kvrelay.network import Network
 from kvrelay_gateway.admission import Admission
 from kvrelay_gateway.errors import ApiError
-from kvrelay_worker.front import exchange
+from kvrelay_worker.front import decode, exchange
 from tests.support.front import PATH, Counting, until
 from tests.support.grpc_checks import refused
 
 IMPATIENT = Network(peer_timeout_s=1)
 STREAM = {"prompt": ["6"], "stream": True}
+
+
+@pytest.fixture(autouse=True)
+def _quick_beats(monkeypatch):
+    monkeypatch.setattr(decode, "_BEAT_INTERVAL_S", 0.2)
 
 
 async def events_of(response, after_first=None):

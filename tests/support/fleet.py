@@ -9,7 +9,7 @@ import openai
 
 from kvrelay import Client
 from tests.support.meddler import MEDDLER_HOST, Meddler
-from tests.support.processes import KVRELAY, Process, eventually, free_port
+from tests.support.processes import KVRELAY, Process, eventually, free_port, lasting_port
 
 BLOCK_SIZE = 32
 # float32 makes answers comparable to the digit.
@@ -118,8 +118,10 @@ class Gateway(Server):
 class Fleet(Gateway):
     """A registry and a gateway, to which tests add workers."""
 
-    def __init__(self, folder, redis_url=None):
+    def __init__(self, folder, redis_url=None, **variables):
         super().__init__(free_port())
+        self._variables = variables
+        self.registry_metrics_port = lasting_port()
         self._folder = folder
         self._redis_url = redis_url
         self._stack = contextlib.ExitStack()
@@ -133,7 +135,15 @@ class Fleet(Gateway):
 
     def start_registry(self):
         store = ["--redis-url", self._redis_url] if self._redis_url else []
-        self._start("registry", "registry", "--listen", self.registry, *store)
+        self._start(
+            "registry",
+            "registry",
+            "--listen",
+            self.registry,
+            "--metrics-port",
+            self.registry_metrics_port,
+            *store,
+        )
 
     def add_worker(self, name, model, flags=(), vllm_flags=(), **variables):
         """The name starts with the role."""
@@ -183,6 +193,8 @@ class Fleet(Gateway):
         self._stack.close()
 
     def _start(self, name, *arguments, **variables):
-        process = Process([*KVRELAY, *arguments], self._folder / f"{name}.log", **variables)
+        process = Process(
+            [*KVRELAY, *arguments], self._folder / f"{name}.log", **self._variables, **variables
+        )
         self.processes[name] = self._stack.enter_context(contextlib.closing(process))
         return process

@@ -13,8 +13,11 @@ _MAX_HELD_BYTES = 2 << 30
 
 class Admission:
     def __init__(self, max_requests: int, max_held_bytes: int = _MAX_HELD_BYTES) -> None:
-        self._free_requests = max_requests
+        self._max_requests = self._free_requests = max_requests
         self._free_bytes = max_held_bytes
+
+    def num_requests(self) -> int:
+        return self._max_requests - self._free_requests
 
     @contextlib.contextmanager
     def request(self) -> Iterator[Callable[[int], None]]:

@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import random
 import time
 from http import HTTPStatus
 
-from kvrelay import routes
-from kvrelay.v1.fleet_pb2 import Worker
+from kvrelay import logs, routes
+from kvrelay.tracing import Span
+from kvrelay.v1.fleet_pb2 import Origin, Worker
 from kvrelay_gateway.bodies import describe
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.history import Served
 from kvrelay_gateway.prefixes import Prefix
 from kvrelay_gateway.relay import Exchange, Overloaded, Shortcut, Unreached, WorkerLost
 from kvrelay_gateway.router import Request, Router
@@ -19,6 +22,7 @@ log = logging.getLogger(__name__)
 # With no output between. A request that kills its worker must not go on to kill them all.
 _MAX_LOSSES = 3
 _PAUSE_S = 0.2
+_TRACEPARENT_BYTES = 55
 # Reading a larger body would hold up every stream.
 _INLINE_BODY_BYTES = 1 << 20
 
@@ -27,6 +31,8 @@ class Answer:
     """Close it in every case."""
 
     def __init__(self, router: Router, request: Request) -> None:
+        self.request_id = f"{random.getrandbits(64):016x}"
+        logs.REQUEST_ID.set(self.request_id)
         self.status = 0
         self.headers: routes.Headers = []
         self.is_stream = False
@@ -45,9 +51,20 @@ class Answer:
         self._tried: list[WorkerView] = []
         self._losses = 0
         self._cause = ""
+        self._began_s = self._sent_s = time.time()
+        self._sent_to: list[str] = []
+        parent = dict(request.headers).get(b"traceparent", b"")[:_TRACEPARENT_BYTES]
+        self._span = Span("gateway", parent.decode("ascii", "ignore"))
 
     async def begin(self) -> None:
         """Waits for a stream to start, or for all of any other response. Raises ApiError."""
+        try:
+            await self._begin()
+        except ApiError as error:
+            self.status = error.status
+            raise
+
+    async def _begin(self) -> None:
         body = self._request.body
         is_small = len(body) < _INLINE_BODY_BYTES
         described = describe(body) if is_small else await asyncio.to_thread(describe, body)
@@ -85,8 +102,29 @@ class Answer:
         return b"".join(parts)
 
     def close(self) -> None:
-        if self._exchange:
-            self._exchange.close()
+        exchange, path = self._exchange, self._request.path
+        if exchange:
+            exchange.close()
+        stages = exchange.stages if exchange else ()
+        self._router.history.add(
+            Served(
+                self.request_id,
+                path,
+                int(self.status),
+                self._began_s,
+                time.time(),
+                self._sent_to,
+                stages,
+                self._sent_s,
+            )
+        )
+        self._span.end(
+            None,
+            self.status >= 500,
+            request_id=self.request_id,
+            route=path,
+            status=int(self.status),
+        )
 
     async def _migrate(self, exchange: Exchange, lost: WorkerLost) -> None:
         if exchange.journal:
@@ -123,8 +161,11 @@ class Answer:
                     raise ApiError(HTTPStatus.TOO_MANY_REQUESTS, message) from None
                 raise
             self._tried.append(choice.decode)
+            self._sent_to.append(choice.decode.worker.id)
+            self._sent_s = time.time()
+            origin = Origin(request_id=self.request_id, traceparent=self._span.traceparent)
             try:
-                self._exchange = await router.open(choice, self._request, self._journal)
+                self._exchange = await router.open(choice, self._request, self._journal, origin)
             except Unreached as refusal:
                 overloaded |= isinstance(refusal, Overloaded)
             except WorkerLost as lost:
@@ -137,10 +178,12 @@ class Answer:
 
     def _note(self, lost: WorkerLost) -> None:
         log.warning("a request lost %s: %s", self._tried[-1].worker.id, lost)
-        self.close()
+        if self._exchange:
+            self._exchange.close()
         self._losses += 1
         self._cause = str(lost)
 
     def _given_up(self, why: str) -> ApiError:
+        self.status = HTTPStatus.BAD_GATEWAY
         message = f"The decode worker was lost mid-answer: {self._cause}, and {why}."
         return ApiError(HTTPStatus.BAD_GATEWAY, message)

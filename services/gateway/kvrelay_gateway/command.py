@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 @options.option("--tls-client-ca", metavar="FILE", help="Admit only clients that this signed for.")
 @options.cluster
 @options.insecure
+@options.telemetry
 def gateway(
     registry: list[Address],
     host: str,
@@ -73,4 +74,4 @@ def gateway(
             )
             await until_first(running.run(), stop_signal())
 
-    run_service(serve())
+    run_service("gateway", serve())

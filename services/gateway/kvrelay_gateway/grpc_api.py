@@ -93,7 +93,8 @@ class GrpcApi(GatewayServiceServicer):
     @contextlib.asynccontextmanager
     async def _answer(self, path: str, body: bytes, context: Context) -> AsyncIterator[Answer]:
         answer = Answer(self._router, Request("POST", path, _headers(context), body))
-        with self._admission.request() as hold, contextlib.closing(answer):
+        context.set_trailing_metadata([(routes.REQUEST_ID_HEADER.decode(), answer.request_id)])
+        with contextlib.closing(answer), self._admission.request() as hold:
             hold(len(body))
             await answer.begin()
             if answer.status != HTTPStatus.OK:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Coroutine, MutableMapping
 from http import HTTPStatus
 from importlib import resources
@@ -118,9 +119,10 @@ class HttpApi:
             await answer.begin()
             self._metrics.responded("http", request.path, answer.status)
             headers = answer.headers + _ERROR_HEADERS.get(answer.status, [])
+            headers.append((routes.REQUEST_ID_HEADER, answer.request_id.encode()))
             await send({"type": "http.response.start", "status": answer.status, "headers": headers})
             answer.shortcut = connection.write_at_once
-            await _send_body(answer, send)
+            await _send_body(request.path, answer, send)
 
     async def _status_page(self, scope: Message) -> Page:
         return Page(_STATUS_PAGE, content_type="text/html; charset=utf-8")
@@ -129,7 +131,7 @@ class HttpApi:
         return Page(b'{"status":"alive"}')
 
     async def _ready(self, scope: Message) -> Page:
-        if all(view.answers is False for view in self._router.fleet.decoders()):
+        if not self._router.fleet.num_usable_decoders():
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, "No decode worker is ready.")
         return Page(b'{"status":"ready"}')
 
@@ -139,7 +141,11 @@ class HttpApi:
     async def _fleet(self, scope: Message) -> Page:
         handoffs = await self._registry.handoffs()
         members = [view.member for view in self._router.fleet.workers.values()]
-        return Page(msgspec.json.encode(fleet_document(members, handoffs)))
+        own = {
+            "requests": self._router.history.document(),
+            "time_unix_ms": round(time.time() * 1000),
+        }
+        return Page(msgspec.json.encode(fleet_document(members, handoffs) | own))
 
     async def _models(self, scope: Message) -> Page:
         status, body = await self._router.models(scope["headers"])
@@ -164,7 +170,7 @@ async def _read_body(receive: Receive, hold: Callable[[int], None]) -> bytes | N
             return bytes(body)
 
 
-async def _send_body(answer: Answer, send: Send) -> None:
+async def _send_body(path: str, answer: Answer, send: Send) -> None:
     try:
         while not answer.finished:
             body = await answer.read()
@@ -172,7 +178,7 @@ async def _send_body(answer: Answer, send: Send) -> None:
                 {"type": "http.response.body", "body": body, "more_body": not answer.finished}
             )
     except ApiError as error:
-        await send({"type": "http.response.body", "body": routes.last_events(error.body())})
+        await send({"type": "http.response.body", "body": routes.last_events(path, error.body())})
 
 
 async def _send_page(send: Send, page: Page) -> None:

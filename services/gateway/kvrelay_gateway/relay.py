@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
@@ -56,6 +56,7 @@ class Exchange:
         self._parts: list[bytes] = []
         self._shortcut: Shortcut | None = None
         self._ended = False
+        self.stages: Sequence[pb.Stage] = ()
         self._error: WorkerLost | None = None
         self._arrived = asyncio.Event()
         self._uncredited_bytes = 0
@@ -112,7 +113,7 @@ class Exchange:
         if body:
             self._parts.append(body)
         if event.end:
-            self._ended = True
+            self._ended, self.stages = True, event.stages
         if event.broken:
             self.fail(WorkerLost("it gave up on the response"))
         if event.overloaded:

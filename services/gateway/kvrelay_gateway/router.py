@@ -12,6 +12,8 @@ from kvrelay import routes
 from kvrelay.network import Network
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1.fleet_pb2 import Origin
+from kvrelay_gateway.history import History
 from kvrelay_gateway.relay import WINDOW_BYTES, Exchange, Link, WorkerLost
 from kvrelay_gateway.routing import Choice, Fleet
 from kvrelay_gateway.view import WorkerView
@@ -31,6 +33,7 @@ class Router:
     def __init__(self, network: Network, policy: str) -> None:
         self.fleet = Fleet(policy=policy)
         self.network = network
+        self.history = History()
         self.closed = False
         self._links: dict[WorkerView, Link] = {}
         self._tasks = Tasks()
@@ -46,7 +49,9 @@ class Router:
                 elif not self.closed:
                     self._link(view)
 
-    async def open(self, choice: Choice, request: Request, journal: bytes = b"") -> Exchange:
+    async def open(
+        self, choice: Choice, request: Request, journal: bytes = b"", origin: Origin | None = None
+    ) -> Exchange:
         """Returns once a response has begun. Raises WorkerLost."""
         start = pb.Start(
             method=request.method,
@@ -56,6 +61,7 @@ class Router:
             no_peer_reason=choice.no_prefill_reason or "",
             window_bytes=WINDOW_BYTES,
             journal=journal,
+            origin=origin,
             prefill_saturated=bool(choice.prefills) and choice.prefills[0].saturated,
         )
         for name, value in request.headers:

@@ -78,6 +78,9 @@ class Fleet:
     def decoders(self) -> list[WorkerView]:
         return [w for w in self._known.values() if w.ready and w.role == ROLE_DECODE]
 
+    def num_usable_decoders(self) -> int:
+        return sum(view.answers is not False for view in self.decoders())
+
     def choose(
         self,
         model: str | None,

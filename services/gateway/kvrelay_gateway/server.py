@@ -64,7 +64,8 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
             RegistryReader(replicas),
             Tasks(),
         )
-        metrics, admission = Metrics(router.fleet), Admission(settings.max_requests)
+        admission = Admission(settings.max_requests)
+        metrics = Metrics(router.fleet, admission)
         stack.push_async_callback(router.close)
         stack.push_async_callback(tasks.cancel)
 

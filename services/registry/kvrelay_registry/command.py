@@ -5,6 +5,7 @@ import click
 
 from kvrelay.addresses import Address
 from kvrelay.cli import options
+from kvrelay.metrics import serving_metrics
 from kvrelay.network import cluster_network
 from kvrelay.tasks import run_service, stop_signal, until_first
 from kvrelay_registry.server import DEFAULT_LEASE_S, open_registry
@@ -25,8 +26,15 @@ log = logging.getLogger(__name__)
 )
 @options.cluster
 @options.insecure
+@options.metrics_port
+@options.telemetry
 def registry(
-    listen: Address, redis_url: str | None, lease_seconds: float, insecure: bool, **cluster: Any
+    listen: Address,
+    redis_url: str | None,
+    lease_seconds: float,
+    insecure: bool,
+    metrics_port: int,
+    **cluster: Any,
 ) -> None:
     """Run a registry of workers and handoffs."""
     network = cluster_network(**cluster)
@@ -35,7 +43,10 @@ def registry(
     async def serve() -> None:
         async with open_registry(listen, redis_url, lease_seconds, network) as running:
             store = "Redis" if redis_url else "the embedded store"
-            log.info("serving at %s, on %s", running.address, store)
-            await until_first(running.run(), stop_signal())
+            with serving_metrics(Address(listen.host, metrics_port), running.metrics) as port:
+                log.info(
+                    "serving at %s on %s, with metrics at port %d", running.address, store, port
+                )
+                await until_first(running.run(), stop_signal())
 
-    run_service(serve())
+    run_service("registry", serve())

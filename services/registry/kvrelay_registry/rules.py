@@ -12,6 +12,7 @@ from kvrelay.v1.fleet_pb2 import Member
 from kvrelay.v1.registry_pb2 import HandoffIndex, HandoffRecord
 
 _MAX_ID_LENGTH = 256
+_LISTED_BLOCKS = 32
 _MAX_HANDOFFS_PER_DIGEST = 32
 
 
@@ -146,4 +147,9 @@ def summary(record: HandoffRecord) -> fleet_pb2.HandoffSummary:
         num_tokens=handoff.num_tokens,
         num_blocks=sum(len(table.block_ids) for table in handoff.block_tables),
         deadline_unix_ms=record.deadline_unix_ms,
+        request_id=handoff.origin.request_id,
+        pinned_at_unix_ms=handoff.pinned_at_unix_ms,
+        first_block_ids=handoff.block_tables[0].block_ids[:_LISTED_BLOCKS]
+        if handoff.block_tables
+        else (),
     )

@@ -11,6 +11,7 @@ from kvrelay.tasks import until_first
 from kvrelay.v1 import registry_pb2
 from kvrelay.v1.registry_pb2_grpc import add_RegistryServiceServicer_to_server
 from kvrelay_registry.memory_store import MemoryStore
+from kvrelay_registry.metrics import Metrics
 from kvrelay_registry.redis_store import RedisStore
 from kvrelay_registry.service import RegistryService
 from kvrelay_registry.store import Store
@@ -20,7 +21,10 @@ DEFAULT_LEASE_S = 10.0
 
 
 class Registry:
-    def __init__(self, address: Address, server: rpc.Server, watch: WorkerWatch) -> None:
+    def __init__(
+        self, address: Address, server: rpc.Server, watch: WorkerWatch, metrics: Metrics
+    ) -> None:
+        self.metrics = metrics
         self.address = address
         self._server = server
         self._watch = watch
@@ -44,13 +48,14 @@ async def open_registry(
     """Starts listening. The caller awaits `run`."""
     store: Store = await RedisStore.connect(redis_url) if redis_url else MemoryStore()
     watch = WorkerWatch(store)
-    service = RegistryService(store, watch, lease_s)
+    metrics = Metrics(watch)
+    service = RegistryService(store, watch, metrics, lease_s)
     server = rpc.Server(
         registry_pb2.DESCRIPTOR, add_RegistryServiceServicer_to_server, service, network
     )
     try:
         await watch.reread()
-        yield Registry(await server.start(listen), server, watch)
+        yield Registry(await server.start(listen), server, watch, metrics)
     finally:
         await server.stop()
         await store.close()

@@ -1,15 +1,18 @@
 """RegistryService: applies the rules to the store, and turns refusals into statuses."""
 
 import contextlib
+import time
 from collections.abc import AsyncIterator
 
 import grpc
 
 from kvrelay.rpc import Context
+from kvrelay.tracing import Span
 from kvrelay.v1 import registry_pb2 as pb
-from kvrelay.v1.fleet_pb2 import Member
+from kvrelay.v1.fleet_pb2 import Handoff, Member
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceServicer
 from kvrelay_registry import rules
+from kvrelay_registry.metrics import Metrics
 from kvrelay_registry.records import Records
 from kvrelay_registry.store import Store, StoreUnavailable, Table
 from kvrelay_registry.watch import WorkerWatch
@@ -23,18 +26,14 @@ _CODES = {
 }
 
 
-@contextlib.asynccontextmanager
-async def _statuses(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except rules.Refusal as refusal:
-        await context.abort(_CODES[type(refusal)], str(refusal))
-    except StoreUnavailable as error:
-        await context.abort(grpc.StatusCode.UNAVAILABLE, f"the store is down: {error}")
+def _trace(name: str, handoff: Handoff, started_s: float) -> None:
+    if parent := handoff.origin.traceparent:
+        Span(name, parent, started_s).end(request_id=handoff.origin.request_id)
 
 
 class RegistryService(RegistryServiceServicer):
-    def __init__(self, store: Store, watch: WorkerWatch, lease_s: float) -> None:
+    def __init__(self, store: Store, watch: WorkerWatch, metrics: Metrics, lease_s: float) -> None:
+        self._metrics = metrics
         self._members = Records(store, Table.WORKERS, Member, lease_s)
         # The owner renews a handoff's record as it renews its own lease, so both lapse together.
         self._handoffs = Records(store, Table.HANDOFFS, pb.HandoffRecord, lease_s)
@@ -43,74 +42,95 @@ class RegistryService(RegistryServiceServicer):
         self._lease_ms = round(lease_s * 1000)
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
-        async with _statuses(context):
+        async with self._call("Join", context):
             await self._members.apply(request.worker.id, rules.join, request)
         return pb.JoinResponse(lease_ms=self._lease_ms)
 
     async def Heartbeat(
         self, request: pb.HeartbeatRequest, context: Context
     ) -> pb.HeartbeatResponse:
-        async with _statuses(context):
+        async with self._call("Heartbeat", context):
             await self._members.apply(request.worker_id, rules.heartbeat, request)
         return pb.HeartbeatResponse()
 
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
-        async with _statuses(context):
+        async with self._call("Leave", context):
             await self._members.apply(request.worker_id, rules.leave, request)
         return pb.LeaveResponse()
 
     async def ListWorkers(
         self, request: pb.ListWorkersRequest, context: Context
     ) -> pb.ListWorkersResponse:
-        async with _statuses(context):
+        async with self._call("ListWorkers", context):
             return pb.ListWorkersResponse(members=await self._members.all())
 
     async def WatchWorkers(
         self, request: pb.WatchWorkersRequest, context: Context
     ) -> AsyncIterator[pb.WatchWorkersResponse]:
-        async with _statuses(context), contextlib.aclosing(self._watch.responses()) as responses:
+        async with (
+            self._call("WatchWorkers", context),
+            contextlib.aclosing(self._watch.responses()) as responses,
+        ):
             async for response in responses:
                 yield response
 
     async def PublishHandoff(
         self, request: pb.PublishHandoffRequest, context: Context
     ) -> pb.PublishHandoffResponse:
-        async with _statuses(context):
+        started_s = time.time()
+        async with self._call("PublishHandoff", context):
             await self._index(
                 await self._handoffs.apply(request.handoff.id, rules.publish, request)
             )
+        _trace("registry.publish", request.handoff, started_s)
         return pb.PublishHandoffResponse(lease_ms=self._lease_ms)
 
     async def ClaimHandoff(
         self, request: pb.ClaimHandoffRequest, context: Context
     ) -> pb.ClaimHandoffResponse:
-        async with _statuses(context):
+        started_s = time.time()
+        async with self._call("ClaimHandoff", context):
             if request.handoff_id:
                 record = await self._handoffs.apply(request.handoff_id, rules.claim, request)
             else:
                 record = await self._claim_by_digest(request)
+        _trace("registry.claim", record.handoff, started_s)
         return pb.ClaimHandoffResponse(handoff=record.handoff)
 
     async def RenewHandoff(
         self, request: pb.RenewHandoffRequest, context: Context
     ) -> pb.RenewHandoffResponse:
-        async with _statuses(context):
+        async with self._call("RenewHandoff", context):
             await self._index(await self._handoffs.apply(request.handoff_id, rules.renew, request))
         return pb.RenewHandoffResponse()
 
     async def ReleaseHandoff(
         self, request: pb.ReleaseHandoffRequest, context: Context
     ) -> pb.ReleaseHandoffResponse:
-        async with _statuses(context):
+        async with self._call("ReleaseHandoff", context):
             await self._handoffs.apply(request.handoff_id, rules.release, request)
         return pb.ReleaseHandoffResponse()
 
     async def ListHandoffs(
         self, request: pb.ListHandoffsRequest, context: Context
     ) -> pb.ListHandoffsResponse:
-        async with _statuses(context):
+        async with self._call("ListHandoffs", context):
             records = await self._handoffs.all()
         return pb.ListHandoffsResponse(handoffs=map(rules.summary, records))
+
+    @contextlib.asynccontextmanager
+    async def _call(self, method: str, context: Context) -> AsyncIterator[None]:
+        try:
+            yield
+        except rules.Refusal as refusal:
+            code, message = _CODES[type(refusal)], str(refusal)
+        except StoreUnavailable as error:
+            code, message = grpc.StatusCode.UNAVAILABLE, f"the store is down: {error}"
+        else:
+            self._metrics.calls.labels(method, "OK").inc()
+            return
+        self._metrics.calls.labels(method, code.name).inc()
+        await context.abort(code, message)
 
     async def _index(self, record: pb.HandoffRecord) -> None:
         if record.findable_by_digest:

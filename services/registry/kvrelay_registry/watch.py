@@ -31,6 +31,9 @@ class WorkerWatch:
         """Whether the store answers."""
         return self._current
 
+    def num_workers(self) -> int:
+        return len(self._members)
+
     async def run(self) -> None:
         while True:
             try:

@@ -92,6 +92,8 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
 )
 @options.cluster
 @options.insecure
+@options.metrics_port
+@options.telemetry
 @options.option("--device-ids", metavar="ID,...", help="Ascend: each rank's physical device id.")
 @options.option("--device-ips", metavar="IP,...", help="Ascend: each rank's device address.")
 @options.option("--rank-table", metavar="FILE", help="Ascend: read the devices from this file.")
@@ -102,6 +104,7 @@ def worker(
     role: str,
     registry: list[Address],
     grpc_port: int,
+    metrics_port: int,
     min_remote_tokens: int,
     prefill_timeout_seconds: float,
     drain_seconds: float,
@@ -118,10 +121,13 @@ def worker(
     # All that can fail fast does so before vLLM is imported, which takes seconds.
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as control_dir:
         connector = _connector_settings(role, registry, control_dir, connector_flags)
-        reserve_ports(connector.host, grpc_port, connector.owner_port, connector.data_port)
+        reserve_ports(
+            connector.host, grpc_port, metrics_port, connector.owner_port, connector.data_port
+        )
         settings = WorkerSettings(
             role,
             grpc_port,
+            metrics_port,
             min_remote_tokens,
             prefill_timeout_seconds,
             drain_seconds,
@@ -163,14 +169,16 @@ def _run_attached(settings: WorkerSettings, url: str) -> None:
         raise SetupError(f"--attach must look like http://HOST:PORT, not {url!r}")
     from kvrelay_worker.attached.serve import serve
 
-    run_service(serve(settings, url))
+    run_service(settings.role, serve(settings, url))
 
 
 def _run_engine(settings: WorkerSettings, model: str, vllm_flags: list[str]) -> None:
     require_engine()
-    if is_loopback(settings.connector.host):
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    # An engine is on one machine, and its own sockets have no guard.
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    # A response that one worker had stored would be unknown to the next.
+    os.environ["VLLM_ENABLE_RESPONSES_API_STORE"] = "0"
     from kvrelay_worker.serve import serve
 
-    run_service(serve(settings, model, vllm_flags))
+    run_service(settings.role, serve(settings, model, vllm_flags))

@@ -27,6 +27,7 @@ from kvrelay_worker.front.lifecycle import (
     WorkerSettings,
     drain_on_signal,
     open_front,
+    open_metrics,
     open_prefiller,
 )
 from kvrelay_worker.front.policy import PrefixGuess
@@ -63,6 +64,8 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
         services = await make_services(settings, args, engine, lines, stack)
         adapters = {name: adapter_digest(path) for name, path in launch.adapters(args).items()}
         described = Worker(models=launch.served_models(args), adapters=adapters, pid=os.getpid())
+        metrics = open_metrics(settings, lambda: [control.member for control, _ in lines])
+        described.metrics_endpoint = stack.enter_context(metrics)
         fronts, presences = [], []
         for connector, service, (control, tally) in zip(connectors, services, lines, strict=True):
             own = replace(settings, connector=connector)
@@ -126,5 +129,5 @@ async def _stay_in_fleet(control: Control, described: Worker, front: Front) -> N
 
 async def _watch_engine(engine: Any) -> None:
     while not engine.errored:
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(1)
     raise SetupError("the engine has died")

@@ -5,7 +5,7 @@ import click
 
 from kvrelay.addresses import Address
 from kvrelay.cli import options
-from kvrelay.cli.status import read_registry
+from kvrelay.cli.source import read_registry
 from kvrelay.errors import SetupError
 from kvrelay.network import cluster_network
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL

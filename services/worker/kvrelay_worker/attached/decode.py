@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from http import HTTPStatus
@@ -65,15 +66,20 @@ class AttachedDecodeApp:
     async def _serve(self, scope: AsgiMessage, body: bytes, send: Send) -> None:
         method, path, headers = scope["method"], scope["path"], scope["headers"]
         async with contextlib.AsyncExitStack() as stack:
-            if method == "POST" and (fields := bodies.parse(body)):
+            fields = bodies.parse(body) if method == "POST" else None
+            if fields and path in (routes.COMPLETIONS, routes.CHAT):
                 answer = await self._answer(_Request(path, headers, fields), stack)
             else:
+                body = bodies.encode(fields) if fields else body
                 answer = await stack.enter_async_context(
                     self._server.ask(method, path, headers, body)
                 )
+                if fields and path != routes.COUNT_TOKENS and answer.status == 200:
+                    self._tally.count(LocalPrefill.OTHER_ROUTE)
             await _send_answer(answer, send)
 
     async def _answer(self, request: _Request, stack: contextlib.AsyncExitStack) -> Answer:
+        ROUTE.get().exchange.timeline.rendered()
         # Both legs must carry one id.
         request_id = dict(request.headers).get(_REQUEST_ID, b"").decode("latin-1")
         if not request_id and "request_id" not in request.fields:
@@ -138,10 +144,13 @@ class AttachedDecodeApp:
         http = Start(
             method="POST", path=request.path, headers=headers, body=bodies.encode(request.fields)
         )
-        async with self._prefiller.prefill(peer, http=http) as prefilled:
+        timeline = ROUTE.get().exchange.timeline
+        async with self._prefiller.prefill(peer, timeline, http=http) as prefilled:
             params = json.loads(prefilled.response.transfer_params_json)
         ROUTE.get().exchange.prefilled(peer.id)
+        started_s = time.time()
         answer, code = await self._ask(request, {bodies.TRANSFER: params}, stack)
+        timeline.add("pull", started_s, None, "attached", failed=code != 200)
         if code == 200:
             self._tally.count_pull(bodies.offered_blocks(params))
         return None if code == 500 else answer

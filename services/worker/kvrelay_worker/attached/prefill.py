@@ -11,11 +11,12 @@ from kvrelay.routes import BYTES_PER_TOKEN
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay_worker.attached import bodies
 from kvrelay_worker.attached.server import VllmServer
-from kvrelay_worker.front.prefill import EngineRefusal, PrefillServicer, admitted, unless_silent
+from kvrelay_worker.front.prefill import EngineRefusal, admitted, unless_silent
+from kvrelay_worker.front.servicer import Servicer
 from kvrelay_worker.front.tally import Tally
 
 
-class AttachedPrefillService(PrefillServicer):
+class AttachedPrefillService(Servicer):
     def __init__(
         self, server: VllmServer, routable_host: str, tally: Tally, peer_timeout_s: float
     ) -> None:
@@ -23,7 +24,7 @@ class AttachedPrefillService(PrefillServicer):
         self.incarnation = ""
         self._server = server
         self._routable_host = routable_host
-        self._tally = tally
+        super().__init__(tally)
 
     async def Prefill(  # type: ignore[override]
         self, request: pb.PrefillRequest, context: rpc.Context

@@ -21,6 +21,7 @@ from kvrelay_worker.front.lifecycle import (
     WorkerSettings,
     drain_on_signal,
     open_front,
+    open_metrics,
     open_prefiller,
 )
 from kvrelay_worker.front.tally import Tally
@@ -55,14 +56,19 @@ async def serve(settings: WorkerSettings, url: str) -> None:
         connector = settings.connector
         replicas = open_replicas(parse_addresses(connector.registry), connector.network())
         membership = Membership(await stack.enter_async_context(replicas))
+        worker = Worker()
+        metrics = open_metrics(settings, lambda: [Member(worker=worker, status=tally.status())])
+        metrics_endpoint = stack.enter_context(metrics)
 
         async def follow_server() -> None:
             """The worker is in the fleet while its server is healthy, and anew after a restart."""
+            nonlocal worker
             while True:
                 log.info("waiting for %s", server.url)
                 while not await server.is_healthy():
                     await asyncio.sleep(_HEALTH_INTERVAL_S)
                 worker = _worker(settings, front.endpoint, await server.describe())
+                worker.metrics_endpoint = metrics_endpoint
                 if isinstance(service, AttachedPrefillService):
                     service.incarnation = worker.incarnation
                 await until_first(_stay(membership, worker, tally), _until_unhealthy(server))

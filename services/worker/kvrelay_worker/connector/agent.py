@@ -109,7 +109,7 @@ async def _follow_front_end() -> None:
     """vLLM's engine outlives a front end that is killed, and would hold its memory for good."""
     parent = multiprocessing.parent_process()
     while parent is None or parent.is_alive():
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(1)
     log.error("the front end has died, so the engine must stop")
     _stop_process()
     await asyncio.Future()

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
 
-from kvrelay import rpc
+from kvrelay import logs, rpc
 from kvrelay.network import Network
 from kvrelay.reasons import Fallback, LocalPrefill
 from kvrelay.tasks import Tasks
@@ -62,7 +63,10 @@ class Claimant:
         self._loop.call_soon_threadsafe(self.on_ended, pull)
 
     async def _follow(self, pull: Pull, ended: asyncio.Event) -> None:
+        logs.REQUEST_ID.set((pull.handle.carried or Handoff()).origin.request_id)
+        started_s = time.monotonic()
         claim = await self._claim(pull)
+        pull.claim_ms = (time.monotonic() - started_s) * 1000
         if not isinstance(claim, Handoff):
             if isinstance(claim, Fallback):
                 log.warning("could not claim a handoff: %s", claim)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.addresses import Address
-from kvrelay.v1.fleet_pb2 import Handoff
+from kvrelay.v1.fleet_pb2 import Handoff, Origin
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,15 @@ class Handle:
     carried: Handoff | None = None
 
 
-def prefill_params(ticket: str) -> dict[str, Any]:
+def prefill_params(ticket: str, request_id: str, traceparent: str) -> dict[str, Any]:
     """Asks for a request's blocks to be pinned. The front end can release them by `ticket`."""
-    return {"do_remote_decode": True, "ticket": ticket}
+    return {"do_remote_decode": True, "ticket": ticket, "origin": [request_id, traceparent]}
+
+
+def read_origin(params: Any) -> Origin:
+    """Only from `prefill_params`."""
+    request_id, traceparent = params["origin"]
+    return Origin(request_id=request_id, traceparent=traceparent)
 
 
 def read_ticket(params: Any) -> str | None:

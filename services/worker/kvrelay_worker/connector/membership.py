@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 REGISTRY_TIMEOUT_S = 2.0
-_CHECK_INTERVAL_S = 0.2
-_MAX_QUIET_S = 1.0
+_CHECK_INTERVAL_S = 0.3
+_MAX_QUIET_S = 2.0
 
 
 class Membership:

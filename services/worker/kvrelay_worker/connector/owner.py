@@ -7,7 +7,7 @@ import time
 
 import grpc
 
-from kvrelay import rpc
+from kvrelay import logs, rpc
 from kvrelay.addresses import Address
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import owner_pb2 as pb
@@ -21,7 +21,7 @@ from kvrelay_worker.plan import to_tables
 
 log = logging.getLogger(__name__)
 
-_EXPIRY_INTERVAL_S = 0.25
+_EXPIRY_INTERVAL_S = 0.5
 _MAX_RENEW_INTERVAL_S = 1.0
 _NOT_PINNED = "the handoff's blocks are no longer pinned"
 
@@ -104,9 +104,12 @@ class Owner:
             block_tables=to_tables(pin.blocks),
             num_tokens=pin.num_tokens,
             lease_ms=round(self._settings.pin_lease_seconds * 1000),
+            origin=pin.origin,
+            pinned_at_unix_ms=pin.pinned_at_unix_ms,
         )
 
     def pinned(self, pin: Pin) -> None:
+        pin.pinned_at_unix_ms = round(time.time() * 1000)
         unpinned = self._unpinned[pin.handoff_id] = asyncio.Event()
         self._loop.call_soon_threadsafe(
             lambda: self._publishers.spawn(self._publish(pin, unpinned))
@@ -114,7 +117,11 @@ class Owner:
 
     def unpinned(self, pin: Pin) -> None:
         if pin.state is State.EXPIRED:
-            log.warning("handoff %s expired before it was pulled", pin.handoff_id)
+            log.warning(
+                "handoff %s expired before it was pulled",
+                pin.handoff_id,
+                extra=logs.about(pin.origin.request_id),
+            )
         self._loop.call_soon_threadsafe(self._unpinned.pop(pin.handoff_id).set)
 
     async def _publish(self, pin: Pin, unpinned: asyncio.Event) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
+from kvrelay.v1.fleet_pb2 import Origin
 from kvrelay_worker.cache import Blocks
 from kvrelay_worker.connector.steps import Orders, Revocation
 from kvrelay_worker.transports.grants import Grant
@@ -47,12 +48,14 @@ class Pin:
     ticket: str
     digest: bytes
     num_tokens: int
+    origin: Origin
     handoff_id: str = field(default_factory=lambda: secrets.token_hex(16))
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
     state: State = State.COMPUTING
     # Empty until it is pinned.
     blocks: Blocks = ()
     deadline: float = 0
+    pinned_at_unix_ms: int = 0
     confirmed_ranks: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
 
 
@@ -81,8 +84,15 @@ class Pins:
         self._by_handoff: dict[str, Pin] = {}
         self._orders = Orders()
 
-    def expect(self, request_id: str, ticket: str, digest: bytes, num_tokens: int) -> None:
-        pin = Pin(request_id, ticket, digest, num_tokens)
+    def expect(
+        self,
+        request_id: str,
+        ticket: str,
+        digest: bytes,
+        num_tokens: int,
+        origin: Origin | None = None,
+    ) -> None:
+        pin = Pin(request_id, ticket, digest, num_tokens, origin or Origin())
         with self._lock:
             self._by_request[request_id] = self._by_handoff[pin.handoff_id] = pin
 

@@ -68,6 +68,7 @@ class Pull:
     failure: Fallback | None = None
     cached_tokens: int = 0
     num_blocks: int = 0
+    claim_ms: float = 0
     request_ids: set[str] = field(default_factory=set)
     # Requests that vLLM has given blocks once. If it asks again, they recompute.
     admitted_ids: set[str] = field(default_factory=set)
@@ -233,6 +234,7 @@ class Pulls:
         self._counters.pulls += 1
         self._counters.pulled_blocks += summary.blocks
         self._counters.pulled_bytes += summary.size_bytes
+        self._counters.transport_bytes[summary.transport] += summary.size_bytes
         self._counters.last_pull.CopyFrom(summary)
 
     def _skip(self, pull: Pull, reason: LocalPrefill) -> None:

@@ -5,9 +5,11 @@ import queue
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import grpc
 
+from kvrelay import logs
 from kvrelay.reasons import Fallback
 from kvrelay.v1.owner_pb2 import ConfirmPullRequest
 from kvrelay_worker.cache import Cache
@@ -90,7 +92,8 @@ class DecodeRank:
 
     def _run(self, order: PullOrder, wait_for_device: Callable[[], None]) -> None:
         """Always reports, or vLLM would hold the request's blocks for good."""
-        owner_id = order.handoff.owner.id
+        owner_id, started = order.handoff.owner.id, time.perf_counter()
+        logs.REQUEST_ID.set(order.handoff.origin.request_id)
         result = PullResult(order.request_id, Fallback.PULL_FAILED)
         try:
             wait_for_device()  # The engine may still be writing the blocks for their last user.
@@ -103,10 +106,10 @@ class DecodeRank:
             result = PullResult(order.request_id, Fallback.NOT_CONFIRMED)
         except Exception:
             log.exception("a pull from %s failed", owner_id)
-        self._results.put(result)
+        self._results.put(replace(result, duration_ms=(time.perf_counter() - started) * 1000))
 
     def _pull(self, order: PullOrder) -> PullResult:
-        handoff, started = order.handoff, time.perf_counter()
+        handoff = order.handoff
         plans = order.plans[self._rank]
         with self._links.use(handoff) as peer:
             used = [peer.pull_blocks(handoff, plan, order.transports) for plan in plans]
@@ -123,5 +126,4 @@ class DecodeRank:
             order.request_id,
             size_bytes=self._cache.size_bytes(plans[0].destination, None, plans[0].part_tokens),
             transport=used[-1],
-            duration_ms=(time.perf_counter() - started) * 1000,
         )

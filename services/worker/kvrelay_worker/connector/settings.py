@@ -34,7 +34,7 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     pull_timeout_seconds: Seconds = DEFAULT_PULL_TIMEOUT_S
     verify: Literal["sample", "full", "off"] = "sample"
     max_pinned_fraction: Annotated[float, msgspec.Meta(gt=0, le=1)] = DEFAULT_MAX_PINNED_FRACTION
-    peer_timeout_seconds: Annotated[float, msgspec.Meta(ge=2, le=3600)] = DEFAULT_PEER_TIMEOUT_S
+    peer_timeout_seconds: Annotated[float, msgspec.Meta(ge=3, le=3600)] = DEFAULT_PEER_TIMEOUT_S
     # The cluster token is not here but in the environment, because vLLM logs these.
     insecure: bool = False
     cluster_tls_ca: str = ""

@@ -22,6 +22,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from kvrelay import logs
 from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import ROLE_PREFILL, WORKER_STATE_READY, Worker, WorkerStatus
 from kvrelay_worker import transports
@@ -71,7 +72,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        _log_as_vllm_does()
+        _set_up_logs()
         transfer = vllm_config.kv_transfer_config
         self._fleet_role = fleet_role(transfer.kv_role)
         settings, notes = read_settings(
@@ -225,10 +226,10 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return params is not None, params
 
 
-def _log_as_vllm_does() -> None:
+def _set_up_logs() -> None:
     """vLLM sets up logging in the processes that it starts, but only for its own loggers."""
-    for package in "kvrelay", "kvrelay_worker":
+    for package in logs.PACKAGES:
         logger = logging.getLogger(package)
         if not logger.hasHandlers():
-            logger.handlers = list(logging.getLogger("vllm").handlers)
+            logger.handlers = [logs.new_handler()]
             logger.setLevel(logging.INFO)

@@ -107,7 +107,9 @@ class DecodeEngine:
 
         def run(prompt: Any, params: SamplingParams) -> Outputs:
             generation = Generation(self._engine, submit, prompt, params, options)
-            return _unless_aborted(dispatcher.generate(generation))
+            return _watched(
+                dispatcher.generate(generation), params.output_kind is RequestOutputKind.DELTA
+            )
 
         # A client must not choose the peer that this worker dials, so its own are dropped.
         params = copy.copy(sampling_params)
@@ -127,11 +129,14 @@ class _Aborted(Exception):
     """The engine is stopping. kvrelay's own aborts come after it has stopped reading."""
 
 
-async def _unless_aborted(outputs: Outputs) -> Outputs:
+async def _watched(outputs: Outputs, is_stream: bool) -> Outputs:
+    timeline, token_s = ROUTE.get().exchange.timeline, None
     async with aclosing(outputs):
         async for output in outputs:
             if any(choice.finish_reason == "abort" for choice in output.outputs):
                 raise _Aborted
+            if is_stream:
+                token_s = timeline.token(token_s)
             yield output
 
 

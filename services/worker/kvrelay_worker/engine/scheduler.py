@@ -89,7 +89,12 @@ class PrefillHooks:
             digest = _digest(self._worker, request)
             # A proxy passes `n` on to prefill, and gets only the last child's parameters back.
             ticket = ticket if self._has_front_end else _parent_id(request.request_id)
-            self._pins.expect(request.request_id, ticket or "", digest, request.num_prompt_tokens)
+            origin = (
+                handles.read_origin(request.kv_transfer_params) if self._has_front_end else None
+            )
+            self._pins.expect(
+                request.request_id, ticket or "", digest, request.num_prompt_tokens, origin
+            )
             if self._stops_short:
                 drop_last_prompt_token(request)
 

@@ -14,8 +14,8 @@ from kvrelay.v1 import control_pb2 as pb
 from kvrelay.v1.control_pb2_grpc import ControlServiceStub
 from kvrelay.v1.fleet_pb2 import Member
 
-_REPORT_INTERVAL_S = 0.25
-_MAX_UNANSWERED_REPORTS = 8
+_CHECK_INTERVAL_S = 0.25
+_MAX_QUIET_CHECKS = 6
 
 
 class Control:
@@ -23,7 +23,7 @@ class Control:
         # The whole worker, as the connector last described it.
         self.member = Member()
         self._socket_path = socket_path
-        self._unanswered_reports = 0
+        self._unanswered_checks = 0
         self._outbox: Outbox[pb.FrontReport | str] = Outbox()
         self._outcomes: dict[str, asyncio.Future[pb.PullOutcome]] = {}
 
@@ -37,8 +37,8 @@ class Control:
         return self.member.status.pinned_blocks
 
     def silent_s(self) -> float:
-        """By reports and not by the clock, so that a pause of this process does not count."""
-        return self._unanswered_reports * _REPORT_INTERVAL_S
+        """By checks and not by the clock, so that a pause of this process does not count."""
+        return self._unanswered_checks * _CHECK_INTERVAL_S
 
     def release(self, ticket: str) -> None:
         self._outbox.put(ticket)
@@ -52,12 +52,16 @@ class Control:
             del self._outcomes[handoff_id]
 
     async def _report(self, report: Callable[[], pb.FrontReport]) -> None:
+        """One at a time, or a frozen engine's would pile up. An idle worker sends few."""
+        sent, quiet_checks = None, 0
         while True:
-            # A frozen engine's reports would pile up.
-            if self._unanswered_reports < _MAX_UNANSWERED_REPORTS:
-                self._outbox.put(report())
-            self._unanswered_reports += 1
-            await asyncio.sleep(_REPORT_INTERVAL_S)
+            latest, quiet_checks = report(), quiet_checks + 1
+            if self._unanswered_checks:
+                self._unanswered_checks += 1
+            elif latest != sent or self.pinned_blocks() or quiet_checks >= _MAX_QUIET_CHECKS:
+                self._outbox.put(latest)
+                sent, quiet_checks, self._unanswered_checks = latest, 0, 1
+            await asyncio.sleep(_CHECK_INTERVAL_S)
 
     async def _write(self, call: Any) -> None:
         while True:
@@ -72,7 +76,7 @@ class Control:
     async def _read(self, call: Any) -> None:
         async for response in call:
             if response.HasField("member"):
-                self.member, self._unanswered_reports = response.member, 0
+                self.member, self._unanswered_checks = response.member, 0
             for outcome in response.outcomes:
                 waiter = self._outcomes.get(outcome.handoff_id)
                 if waiter and not waiter.done():

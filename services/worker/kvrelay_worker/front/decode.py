@@ -1,34 +1,35 @@
 """WorkerService on a decode worker."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 
-import grpc
-
-from kvrelay import rpc
+from kvrelay import logs, rpc
 from kvrelay.outbox import Outbox
 from kvrelay.reasons import Fallback
 from kvrelay.routes import HANDOFF_HEADER
 from kvrelay.tasks import Tasks, until_first
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
 from kvrelay_worker.front.dispatch import ROUTE, Route
 from kvrelay_worker.front.exchange import AsgiApp, Exchange
+from kvrelay_worker.front.servicer import Servicer
 from kvrelay_worker.front.tally import Tally
 from kvrelay_worker.front.vitals import Vitals
 
+log = logging.getLogger(__name__)
+
 _REASONS = {reason.value: reason for reason in Fallback}
-_BEAT_INTERVAL_S = 0.5
+_BEAT_INTERVAL_S = 1.0
 # None stands for a message with no event.
 _Outbox = Outbox[pb.Event | None]
 
 
-class DecodeService(WorkerServiceServicer):
+class DecodeService(Servicer):
     def __init__(self, app: AsgiApp, tally: Tally, vitals: Vitals, engine_index: int = 0) -> None:
         self._vitals = vitals
         self._engine_index = engine_index
         self._app = app
-        self._tally = tally
+        super().__init__(tally)
         self._tasks = Tasks()
 
     async def Relay(  # type: ignore[override]
@@ -49,7 +50,7 @@ class DecodeService(WorkerServiceServicer):
         async def beat() -> None:
             """Without it, the gateway takes this worker for dead, and moves its streams."""
             while True:
-                if self._vitals.silent_s() <= _BEAT_INTERVAL_S:
+                if self._vitals.silent_s() <= _BEAT_INTERVAL_S / 2:
                     outbox.put(None)
                 await asyncio.sleep(_BEAT_INTERVAL_S)
 
@@ -58,11 +59,6 @@ class DecodeService(WorkerServiceServicer):
         finally:
             for exchange in exchanges.values():
                 exchange.cancel()
-
-    async def Prefill(  # type: ignore[override]
-        self, request: pb.PrefillRequest, context: rpc.Context
-    ) -> None:
-        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a decode worker")
 
     def _obey(self, command: pb.Command, exchanges: dict[int, Exchange], outbox: _Outbox) -> None:
         exchange_id = command.exchange_id
@@ -92,5 +88,9 @@ class DecodeService(WorkerServiceServicer):
             engine_index=self._engine_index,
         )
         ROUTE.set(route)
+        logs.REQUEST_ID.set(start.origin.request_id)
         with self._tally.running():
             await exchange.run(self._app)
+        times = {f"{s.name}_ms": round(s.duration_ms, 1) for s in exchange.timeline.stages}
+        fields = logs.about(start.origin.request_id, status=exchange.status, **times)
+        log.info("served %s", start.path, extra=fields)

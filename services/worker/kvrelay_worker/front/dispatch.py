@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from kvrelay.reasons import Fallback, LocalPrefill
+from kvrelay.v1.control_pb2 import PullOutcome
 from kvrelay.v1.worker_pb2 import FirstToken, PrefillPeer
 from kvrelay_worker.connector.handles import front_params
 from kvrelay_worker.front.control import Control
@@ -16,6 +18,7 @@ from kvrelay_worker.front.exchange import Exchange
 from kvrelay_worker.front.policy import PrefixGuess, Prompt, local_reason
 from kvrelay_worker.front.prefiller import Prefilled, Prefiller, PrefillError
 from kvrelay_worker.front.tally import Tally
+from kvrelay_worker.front.timeline import Timeline
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +94,7 @@ class Dispatcher:
     async def generate(self, generation: Generation[Output]) -> AsyncGenerator[Output, None]:
         """Raises HandoffFailed."""
         route = ROUTE.get()
+        route.exchange.timeline.rendered()
         threshold = 0 if route.always_hand_off else self._min_remote_tokens
         reason: Fallback | LocalPrefill | None = local_reason(
             generation.prompt, self._guess, threshold
@@ -134,11 +138,15 @@ class Dispatcher:
     async def _compute_here(
         self, generation: Generation[Output], reason: Fallback | LocalPrefill | None
     ) -> AsyncGenerator[Output, None]:
+        started_s = time.time()
         async with aclosing(generation.start(None)) as outputs:
             # Counted once the engine has taken the request: a client's error is no fallback.
             first = await anext(outputs)
             if isinstance(reason, Fallback) and not self._recomputes:
                 self._give_up(reason)
+            is_fallback = not isinstance(reason, LocalPrefill)
+            timeline = ROUTE.get().exchange.timeline
+            timeline.add("local_prefill", started_s, None, reason or "", failed=is_fallback)
             if reason:
                 self.tally.count(reason)
             if not generation.prompt.must_prefill_locally:
@@ -154,6 +162,7 @@ class Dispatcher:
         prompt = generation.prompt
         async with self._prefiller.prefill(
             peer,
+            route.exchange.timeline,
             token_ids=prompt.token_ids,
             cache_salt=prompt.cache_salt,
             priority=prompt.priority,
@@ -178,10 +187,12 @@ class Dispatcher:
     async def _pull(
         self, prefilled: Prefilled, generation: Generation[Output]
     ) -> AsyncGenerator[Output, None]:
-        handoff = prefilled.response.handoff
+        handoff, started_s = prefilled.response.handoff, time.time()
+        timeline = ROUTE.get().exchange.timeline
         with self._control.outcome(handoff.id) as ended:
             # An unstreamed request's first output is its last, which is too late to let go.
             ended.add_done_callback(lambda _: prefilled.release())
+            ended.add_done_callback(lambda _: _note(timeline, started_s, ended))
             async with aclosing(generation.start(front_params(handoff))) as outputs:
                 output = await anext(outputs)
                 outcome = await asyncio.wait_for(ended, _OUTCOME_TIMEOUT_S)
@@ -195,3 +206,15 @@ class Dispatcher:
                 async for output in outputs:
                     generation.set_cached_tokens(output, cached_tokens)
                     yield output
+
+
+def _note(timeline: Timeline, started_s: float, ended: asyncio.Future[PullOutcome]) -> None:
+    if ended.cancelled():
+        return
+    outcome, now_s = ended.result(), time.time()
+    claimed_s, pulling_s = started_s + outcome.claim_ms / 1000, now_s - outcome.pull_ms / 1000
+    timeline.add("claim", started_s, claimed_s)
+    timeline.add("queue", claimed_s, pulling_s)
+    timeline.add(
+        "pull", pulling_s, now_s, outcome.failure or outcome.transport, bool(outcome.failure)
+    )

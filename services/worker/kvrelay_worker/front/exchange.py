@@ -9,6 +9,7 @@ from typing import Any
 from kvrelay import routes
 from kvrelay.v1.worker_pb2 import Event, Header, Start
 from kvrelay_worker.front.journal import Diverged, Journal
+from kvrelay_worker.front.timeline import Timeline
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,9 @@ class Exchange:
         engine_is_dead: Callable[[], bool],
     ) -> None:
         self.journal = Journal(start.journal)
+        self.timeline = Timeline(start.origin)
+        self.status = 0
         self._engine_is_dead = engine_is_dead
-        self._has_begun = False
         self._is_stream = False
         self._id = exchange_id
         self._start = start
@@ -63,9 +65,10 @@ class Exchange:
 
     def fail(self, status: HTTPStatus, message: str) -> None:
         body = routes.error_body(status, message)
-        if self._has_begun:
-            self._end(Event(body=routes.last_events(body), end=True))
+        if self.status:
+            self._end(Event(body=routes.last_events(self._start.path, body), end=True))
         else:
+            self.status = status
             json = Header(name=b"content-type", value=b"application/json")
             self._end(Event(status=status, headers=[json], body=body, end=True))
 
@@ -77,6 +80,7 @@ class Exchange:
 
     def cancel(self) -> None:
         """vLLM stops generating when it reads `http.disconnect`, not when its task is cancelled."""
+        self.timeline.close()
         self._over.set()
         self._window_changed.set()
 
@@ -95,8 +99,9 @@ class Exchange:
     def _end(self, event: Event) -> None:
         if not self._over.is_set():
             event.exchange_id = self._id
-            self._emit(event)
             self.cancel()
+            event.stages.extend(self.timeline.stages)
+            self._emit(event)
 
     def _scope(self) -> AsgiMessage:
         return {
@@ -126,7 +131,10 @@ class Exchange:
         if self._over.is_set():
             return
         if message["type"] == "http.response.start":
-            self._has_begun, self._is_stream = True, routes.is_event_stream(message["headers"])
+            self.status, self._is_stream = (
+                message["status"],
+                routes.is_event_stream(message["headers"]),
+            )
             headers = [Header(name=name, value=value) for name, value in message["headers"]]
             self._emit(Event(exchange_id=self._id, status=message["status"], headers=headers))
             return

@@ -5,7 +5,7 @@ with the same parsers' state and usage. The events that the client has are then 
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 from kvrelay.routes import DONE
@@ -13,6 +13,9 @@ from kvrelay.v1 import journal_pb2 as pb
 
 _HEAD = re.compile(rb'data: \{"id":"(?:[^"\\]|\\.)*+",(?:"object":"[^"]*",)?"created":\d+')
 _CHOICE = re.compile(rb'"choices":\[(?:\{"index":(\d+)|\])')
+_ID = re.compile(rb'("(?:id|item_id|call_id|created_at)":)("(?:[^"\\]|\\.)*+"|[\d.]+)')
+_NAMED = (b"event: response.", b"event: message_", b"event: content_block_")
+_ERRORS = (b'data: {"error"', b"event: error")
 
 
 class Diverged(Exception):
@@ -35,6 +38,8 @@ class Journal:
             steps[step.prompt].append(step)
         self._pasts = {p.index: Past(p, steps[p.index]) for p in past.prompts}
         self._head = past.head
+        self._earlier_ids = deque(past.ids)
+        self._ids: dict[bytes, bytes] = {}
         self._to_drop = Counter(past.sent)
         self._is_resumed = bool(earlier)
         self._num_prompts = 0
@@ -51,26 +56,35 @@ class Journal:
         """What to send of an event, and the journal's part that goes with it. Raises Diverged."""
         if event.startswith(b":") or not event:
             return event, b""
-        if event == DONE or event.startswith(b'data: {"error"'):
+        if event == DONE or event.startswith(_ERRORS):
             self._failed |= event != DONE
             if self._to_drop.total() and not self._failed:
                 raise Diverged("it has fewer events")
             return event, b""
-        head = _HEAD.match(event)
-        choice = head and _CHOICE.search(event, head.end())
         is_one_event = event.find(b"\n\n") == len(event) - 2
-        if not (head and choice and is_one_event and self._num_prompts):
-            if self._is_resumed:
-                raise Diverged("its events are of another kind")
-            return event, b""
-        key = int(choice[1]) + 1 if choice[1] else 0
+        if is_one_event and self._num_prompts:
+            if (head := _HEAD.match(event)) and (choice := _CHOICE.search(event, head.end())):
+                if not self._head:
+                    self._head = self.notes.head = head[0]
+                return self._pass(self._head + event[head.end() :], int(choice[1] or -1) + 1)
+            if event.startswith(_NAMED):
+                return self._pass(_ID.sub(self._first_id, event), 0)
+        if self._is_resumed:
+            raise Diverged("its events are of another kind")
+        return event, b""
+
+    def _pass(self, event: bytes, key: int) -> tuple[bytes, bytes]:
         if self._to_drop[key]:
             self._to_drop[key] -= 1
             return b"", b""
         notes, self.notes = self.notes, pb.Journal()
         notes.sent.append(key)
-        if not self._head:
-            self._head = notes.head = head[0]
-        if self._is_resumed:
-            event = self._head + event[head.end() :]
         return event, notes.SerializeToString()
+
+    def _first_id(self, match: re.Match[bytes]) -> bytes:
+        """Ids are random, and come in the same order on every worker."""
+        if match[2] not in self._ids:
+            if not self._earlier_ids:
+                self.notes.ids.append(match[2])
+            self._ids[match[2]] = self._earlier_ids.popleft() if self._earlier_ids else match[2]
+        return match[1] + self._ids[match[2]]

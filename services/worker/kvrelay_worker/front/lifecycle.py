@@ -4,13 +4,17 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
+
+from prometheus_client import REGISTRY
 
 from kvrelay import rpc
 from kvrelay.addresses import Address
+from kvrelay.metrics import WorkersCollector, serving_metrics
 from kvrelay.tasks import Tasks, stop_signal, until_first
 from kvrelay.v1 import worker_pb2
+from kvrelay.v1.fleet_pb2 import Member
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvrelay_worker.connector.settings import ConnectorSettings
 from kvrelay_worker.front.prefiller import Prefiller
@@ -27,6 +31,7 @@ _DRAIN_NOTICE_S = 1.5
 class WorkerSettings:
     role: str
     grpc_port: int
+    metrics_port: int
     min_remote_tokens: int
     prefill_timeout_s: float
     drain_s: float
@@ -79,7 +84,7 @@ async def _report_health(
 ) -> None:
     while True:
         await server.set_serving(not tally.draining and vitals.silent_s() < timeout_s)
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(1)
 
 
 @contextlib.asynccontextmanager
@@ -92,8 +97,24 @@ async def open_prefiller(settings: WorkerSettings) -> AsyncIterator[Prefiller]:
         await tasks.cancel()
 
 
+@contextlib.contextmanager
+def open_metrics(
+    settings: WorkerSettings, members: Callable[[], Sequence[Member]]
+) -> Iterator[str]:
+    """Yields their endpoint. vLLM keeps its own in the same registry."""
+    REGISTRY.register(WorkersCollector(members))
+    with serving_metrics(Address(settings.connector.host, settings.metrics_port), REGISTRY) as port:
+        yield str(Address(settings.connector.advertise_host, port))
+
+
 async def drain_on_signal(fronts: Sequence[Front], drain_s: float) -> None:
-    await stop_signal()
+    """A Drain call counts as the signal."""
+
+    async def drain_call() -> None:
+        while not any(front.tally.draining for front in fronts):
+            await asyncio.sleep(0.5)
+
+    await until_first(stop_signal(), drain_call())
     log.info("draining for up to %g s; signal again to stop at once", drain_s)
     for front in fronts:
         front.tally.draining = True

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import secrets
 from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
@@ -9,13 +10,16 @@ from typing import Any, TypeVar
 
 import grpc
 
-from kvrelay import rpc
+from kvrelay import logs, rpc
+from kvrelay.tracing import Span
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
 from kvrelay_worker.connector.handles import prefill_params, read_front_handle
 from kvrelay_worker.front.control import Control
 from kvrelay_worker.front.policy import Prompt
+from kvrelay_worker.front.servicer import Servicer
 from kvrelay_worker.front.tally import Tally
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -68,19 +72,14 @@ async def unless_silent(
         task.cancel()
 
 
-class PrefillServicer(WorkerServiceServicer):
-    async def Relay(self, requests: object, context: rpc.Context) -> None:  # type: ignore[override]
-        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a prefill worker")
-
-
-class PrefillService(PrefillServicer):
+class PrefillService(Servicer):
     def __init__(
         self, compute: Compute, control: Control, tally: Tally, peer_timeout_s: float
     ) -> None:
         self._peer_timeout_s = peer_timeout_s
         self._compute = compute
         self._control = control
-        self._tally = tally
+        super().__init__(tally)
 
     async def Prefill(  # type: ignore[override]
         self, request: pb.PrefillRequest, context: rpc.Context
@@ -91,11 +90,14 @@ class PrefillService(PrefillServicer):
         prompt = Prompt(
             list(request.token_ids), request.cache_salt, request.priority, request.adapter
         )
-        ticket = secrets.token_hex(16)
+        ticket, request_id = secrets.token_hex(16), request.origin.request_id
+        logs.REQUEST_ID.set(request_id)
+        span = Span("prefill worker", request.origin.traceparent)
+        params = prefill_params(ticket, request_id, span.traceparent)
         try:
             with admitted(self._tally, len(prompt.token_ids)):
                 sampling = request.sampling if request.HasField("sampling") else None
-                work = self._compute(prompt, sampling, prefill_params(ticket))
+                work = self._compute(prompt, sampling, params)
                 computed = await unless_silent(work, self._control.silent_s, self._peer_timeout_s)
             handle = read_front_handle(computed.transfer_params)
             if handle is None or handle.carried is None:
@@ -108,8 +110,11 @@ class PrefillService(PrefillServicer):
                     first_token=first_token,
                 )
             )
+            span.end(request_id=request_id, tokens=len(prompt.token_ids))
             await asyncio.Future()  # The call holds the pin until its caller ends it.
         except EngineRefusal as refusal:
+            log.warning("did not prefill a prompt: %s", refusal.code.name)
             await context.abort(refusal.code, str(refusal))
         finally:
+            span.end(failed=True, request_id=request_id)
             self._control.release(ticket)

@@ -14,6 +14,7 @@ from kvrelay.network import Network
 from kvrelay.reasons import Fallback
 from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillRequest, PrefillResponse
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+from kvrelay_worker.front.timeline import Timeline
 
 _IDLE_CHANNEL_S = 60.0
 _FAILURES = {
@@ -58,16 +59,25 @@ class Prefiller:
         self._channels: dict[str, _Channel] = {}
 
     @contextlib.asynccontextmanager
-    async def prefill(self, peer: PrefillPeer, **fields: Any) -> AsyncIterator[Prefilled]:
+    async def prefill(
+        self, peer: PrefillPeer, timeline: Timeline, **fields: Any
+    ) -> AsyncIterator[Prefilled]:
         """Takes the request's fields. Any way out releases the handoff. Raises PrefillError."""
-        request = _request(peer, fields)
+        request = _request(peer, fields | {"origin": timeline.origin})
+        started_s = time.time()
         if peer.incarnation not in self._channels:
             self._channels[peer.incarnation] = _Channel(rpc.channel(peer.endpoint, self._network))
         kept = self._channels[peer.incarnation]
         call = WorkerServiceStub(kept.channel).Prefill(request)
         kept.users += 1
         try:
-            yield Prefilled(await self._response(call), call.cancel)
+            try:
+                response = await self._response(call)
+            except PrefillError as error:
+                timeline.add("prefill", started_s, None, error.reason, failed=True)
+                raise
+            timeline.add("prefill", started_s, None, peer.id)
+            yield Prefilled(response, call.cancel)
         finally:
             call.cancel()
             kept.users -= 1

@@ -1,0 +1,42 @@
+# Prometheus alert rules. A worker's status comes from it and from each gateway, hence `max by`.
+groups:
+  - name: kvrelay
+    rules:
+      - alert: KvrelayNoDecodeWorker
+        expr: kvrelay_gateway_decode_workers == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "A gateway can use no decode worker. Run kvrelay doctor."}
+      - alert: KvrelayRequestsFail
+        expr: sum(rate(kvrelay_gateway_responses_total{status=~"5..|429"}[5m])) / sum(rate(kvrelay_gateway_responses_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "Over 1% of requests fail or are turned away."}
+      - alert: KvrelayBlocksAreDamaged
+        expr: max by (worker) (increase(kvrelay_fallbacks_total{reason="checksum_mismatch"}[15m])) > 0
+        labels: {severity: critical}
+        annotations: {summary: "Blocks reach {{ $labels.worker }} damaged. Check its network and memory."}
+      - alert: KvrelayHandoffsFail
+        expr: max by (worker, reason) (rate(kvrelay_fallbacks_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.worker }} falls back for {{ $labels.reason }}. Run kvrelay doctor."}
+      - alert: KvrelayStreamsCannotMove
+        expr: max by (worker) (increase(kvrelay_migrations_total{reason="diverged"}[15m])) > 0
+        labels: {severity: warning}
+        annotations: {summary: "A stream that lost its worker ended with an error."}
+      - alert: KvrelayPrefillIsSaturated
+        expr: max by (worker) (rate(kvrelay_local_prefills_total{reason="prefill_saturated"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Decode workers prefill by themselves. Add prefill workers."}
+      - alert: KvrelayPinsPileUp
+        expr: max by (worker) (kvrelay_pinned_blocks / kvrelay_total_blocks) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Decode has no room to pull from {{ $labels.worker }}. Add decode workers."}
+      - alert: KvrelayStoreIsDown
+        expr: kvrelay_registry_store_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "A registry cannot use Redis, so no worker can join."}

@@ -1,0 +1,66 @@
+# KVRELAY_CLUSTER_TOKEN=$(openssl rand -hex 16) docker compose -f deploy/compose.yaml up --build
+name: kvrelay
+
+x-environment: &environment
+  KVRELAY_CLUSTER_TOKEN: ${KVRELAY_CLUSTER_TOKEN:?set it to a secret, such as from openssl rand -hex 16}
+  KVRELAY_REGISTRY: registry:8100
+
+x-service: &service
+  restart: unless-stopped
+  # Longer than --drain-seconds.
+  stop_grace_period: 45s
+
+x-worker: &worker
+  <<: *service
+  build:
+    context: ..
+    dockerfile: services/worker/Dockerfile
+    args: [BASE, EXTRAS, PIP_EXTRA_INDEX_URL]
+  environment:
+    <<: *environment
+    KVRELAY_MODEL: ${KVRELAY_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+    KVRELAY_VLLM_FLAGS: ${KVRELAY_VLLM_FLAGS:-}
+    HF_TOKEN:
+    OMP_NUM_THREADS:
+  init: true
+  shm_size: 4gb
+  volumes: [cache:/home/kvrelay/.cache]
+
+services:
+  redis:
+    image: redis:7-alpine
+    restart: unless-stopped
+    command: [redis-server, --save, "", --requirepass, "${KVRELAY_CLUSTER_TOKEN}"]
+    environment:
+      REDISCLI_AUTH: ${KVRELAY_CLUSTER_TOKEN}
+    healthcheck:
+      test: [CMD, redis-cli, ping]
+      interval: 2s
+
+  registry:
+    <<: *service
+    build: {context: .., dockerfile: services/registry/Dockerfile}
+    environment:
+      <<: *environment
+      KVRELAY_REDIS_URL: redis://:${KVRELAY_CLUSTER_TOKEN}@redis:6379/0
+    depends_on:
+      redis: {condition: service_healthy}
+
+  gateway:
+    <<: *service
+    build: {context: .., dockerfile: services/gateway/Dockerfile}
+    environment:
+      <<: *environment
+      KVRELAY_API_KEY:
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
+
+  prefill:
+    <<: *worker
+    command: [--role, prefill]
+
+  decode:
+    <<: *worker
+    command: [--role, decode]
+
+volumes:
+  cache:

@@ -1,0 +1,29 @@
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "kvrelay.metadata" (dict "root" . "name" "fleet") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: &fleet
+      app.kubernetes.io/name: kvrelay
+      app.kubernetes.io/instance: {{ .Release.Name }}
+  policyTypes: [Ingress]
+  ingress:
+    # Any port, since NIXL picks its own.
+    - from: [{podSelector: {matchLabels: *fleet}}]
+    - from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: {{ .Values.networkPolicy.metricsNamespace }}}
+      ports: [{port: 9100}]
+---
+{{- $gateway := dict "root" . "name" "gateway" }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "kvrelay.metadata" $gateway | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "kvrelay.labels" $gateway | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}, {port: 8001}]
+{{- end }}

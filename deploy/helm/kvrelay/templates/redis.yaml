@@ -1,0 +1,35 @@
+{{- if .Values.redis.enabled }}
+{{- $context := dict "root" . "name" "redis" "ports" (dict "redis" 6379) }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "kvrelay.metadata" $context | nindent 2 }}
+spec:
+  replicas: 1
+  # Two at once would be two registries.
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "kvrelay.labels" $context | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "kvrelay.labels" $context | nindent 8 }}
+      annotations:
+        checksum/token: {{ printf "pod %v" .Values.secrets.clusterToken | sha256sum }}
+    spec:
+      automountServiceAccountToken: false
+      securityContext: {runAsNonRoot: true, runAsUser: 999, seccompProfile: {type: RuntimeDefault}}
+      containers:
+        - name: redis
+          image: {{ .Values.redis.image }}
+          args: [--save, "", --requirepass, $(REDIS_PASSWORD)]
+          env:
+            - name: REDIS_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: {{ .Release.Name }}, key: REDIS_PASSWORD}
+          readinessProbe:
+            tcpSocket: {port: 6379}
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+---
+{{ include "kvrelay.service" $context }}
+{{- end }}

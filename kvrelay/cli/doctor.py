@@ -1,0 +1,126 @@
+"""`kvrelay doctor`. A check returns what it found, or raises SetupError with the remedy."""
+
+import functools
+import itertools
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from importlib.metadata import entry_points
+from typing import Any
+
+import click
+
+from kvrelay.cli import options
+from kvrelay.cli.engine import has_engine
+from kvrelay.cli.machine import this_machine
+from kvrelay.cli.source import FleetSource, source
+from kvrelay.cli.trial import trial_pull
+from kvrelay.errors import SetupError
+
+# With a text in the place of a check, it is skipped for that reason.
+Checks = Iterator[tuple[str, Callable[[], str] | str]]
+
+_ENGINE_PROBE = (
+    "import vllm; from kvrelay_worker.engine.versions import warnings;"
+    "print('', vllm.__version__, *warnings(), sep=chr(0))"
+)
+
+
+@click.command()
+@source
+@options.redis_url
+def doctor(redis_url: str | None, **where: Any) -> None:
+    """Check this machine and a running fleet, and say how to mend what is wrong."""
+    num_problems = 0
+    fleet_checks = _fleet_checks(FleetSource(**where), where["api_key"])
+    for name, check in itertools.chain(_machine_checks(redis_url), fleet_checks):
+        try:
+            verdict, found = ("skip", check) if isinstance(check, str) else ("ok", check())
+        except SetupError as error:
+            verdict, found, num_problems = "FAIL", str(error), num_problems + 1
+        click.echo(f"{verdict:5} {name}: {found}")
+    if num_problems:
+        raise SetupError(f"{num_problems} check{'s' * (num_problems > 1)} failed")
+
+
+def _machine_checks(redis_url: str | None) -> Checks:
+    of_services = entry_points(group="kvrelay.checks")
+    yield (
+        "engine",
+        _check_engine
+        if has_engine()
+        else "no vLLM is here; to run a worker, run `kvrelay install-engine`",
+    )
+    yield (
+        "NPU tools",
+        of_services["npu"].load() if this_machine().kind == "ascend" else "no NPU is here",
+    )
+    yield (
+        "Redis",
+        functools.partial(of_services["redis"].load(), redis_url)
+        if redis_url
+        else "no --redis-url was given",
+    )
+
+
+def _check_engine() -> str:
+    run = subprocess.run([sys.executable, "-c", _ENGINE_PROBE], capture_output=True, text=True)
+    if run.returncode:
+        cause = run.stderr.strip().rpartition("\n")[2]
+        raise SetupError(
+            f"vLLM does not import ({cause}); run `kvrelay install-engine` in a new environment"
+        )
+    version, *warnings = map(str.strip, run.stdout.split("\0")[1:])
+    if warnings:
+        raise SetupError(f"{warnings[0]}; install one of those")
+    return f"vLLM {version} imports"
+
+
+def _fleet_checks(source: FleetSource, api_key: str | None) -> Checks:
+    fleet: dict[str, Any] = {}
+
+    def check_registry() -> str:
+        try:
+            fleet.update(source.read())
+        except SetupError as error:
+            raise SetupError(
+                f"{error}; start the fleet, or name it with --gateway or --registry"
+            ) from None
+        if not fleet["registry_reachable"]:
+            raise SetupError(
+                "the gateway cannot read it; check the gateway's --registry and token, and Redis"
+            )
+        return f"it lists {len(fleet['workers'])} workers"
+
+    yield "registry", check_registry
+    ready = [w for w in fleet.get("workers", ()) if w["state"] == "ready" and w["endpoint"]]
+    prefills, decodes = ([w for w in ready if w["role"] == role] for role in ("prefill", "decode"))
+    if fleet and not decodes:
+        yield (
+            "decode",
+            _problem("no worker is ready; start one with `kvrelay worker --role decode`"),
+        )
+    for decode in decodes:
+        partners = [p for p in prefills if set(p["models"]) & set(decode["models"])]
+        if not partners:
+            yield (
+                decode["id"],
+                _problem("no prefill worker serves its model; start one with `--role prefill`"),
+            )
+        for prefill in partners:
+            apart = (
+                u["field"]
+                for u in fleet["unpaired"]
+                if prefill["id"] in u["prefill"] and decode["id"] in u["decode"]
+            )
+            check = functools.partial(trial_pull, prefill, decode, source.cluster, api_key)
+            field = next(apart, None)
+            remedy = f"they differ in {field}; give both the same model, vLLM and flags"
+            yield f"{prefill['id']} -> {decode['id']}", _problem(remedy) if field else check
+
+
+def _problem(message: str) -> Callable[[], str]:
+    def check() -> str:
+        raise SetupError(message)
+
+    return check

@@ -1,0 +1,35 @@
+import time
+from typing import Any
+
+import click
+import grpc
+
+from kvrelay import rpc
+from kvrelay.cli.source import FleetSource, source
+from kvrelay.errors import SetupError
+from kvrelay.v1.worker_pb2 import DrainRequest
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+
+
+@click.command()
+@click.argument("worker_id", metavar="WORKER")
+@source
+def drain(worker_id: str, **where: Any) -> None:
+    """Have a worker finish its requests and exit, and wait for that."""
+    fleet = FleetSource(**where)
+    workers = {worker["id"]: worker for worker in fleet.read()["workers"]}
+    if (worker := workers.get(worker_id)) is None:
+        raise SetupError(
+            f"there is no worker {worker_id}; there are: {', '.join(workers) or 'none'}"
+        )
+    if not worker["endpoint"]:
+        raise SetupError(f"{worker_id} is a connector on its own; stop its vLLM instead")
+    with rpc.blocking_channel(worker["endpoint"], fleet.cluster) as channel:
+        try:
+            WorkerServiceStub(channel).Drain(DrainRequest(), timeout=fleet.cluster.peer_timeout_s)
+        except grpc.RpcError as error:
+            raise SetupError(f"cannot reach {worker_id}: {error.details()}") from None
+    click.echo(f"{worker_id} is draining. Running requests: {worker['running_requests']}.")
+    while any(w["incarnation"] == worker["incarnation"] for w in fleet.read()["workers"]):
+        time.sleep(0.5)
+    click.echo(f"{worker_id} has left the fleet.")

@@ -1,0 +1,44 @@
+from typing import Any
+
+import click
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from kvrelay import rpc
+from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.cli import options
+from kvrelay.cli.web import GatewayClient
+from kvrelay.errors import SetupError
+from kvrelay.network import Network, cluster_network
+
+
+@click.command()
+@click.argument("service", type=click.Choice(["registry", "worker", "gateway"]))
+@options.option(
+    "--listen", type=options.ADDRESS, default=options.DEFAULT_REGISTRY, help="The registry's."
+)
+@options.http_port
+@options.port("--grpc-port", "The worker's.")
+@options.option("--tls-cert", metavar="FILE", help="The gateway's.")
+@options.cluster
+def probe(
+    service: str, listen: Address, port: int, grpc_port: int, tls_cert: str | None, **cluster: Any
+) -> None:
+    """Exit with 0 if a service on this machine is healthy. It reads that service's variables."""
+    if service == "gateway":
+        url = f"{'https' if tls_cert else 'http'}://{LOOPBACK}:{port}"
+        status, _ = GatewayClient(url, Network(ca=tls_cert or ""), check_hostname=False).call(
+            "/health"
+        )
+        is_healthy = status == 200
+    else:
+        target = f"{LOOPBACK}:{listen.port if service == 'registry' else grpc_port}"
+        with rpc.blocking_channel(target, cluster_network(**cluster)) as channel:
+            try:
+                health: Any = health_pb2_grpc.HealthStub(channel)
+                answer = health.Check(health_pb2.HealthCheckRequest(), timeout=5)
+            except grpc.RpcError as error:
+                raise SetupError(f"no {service} answers at {target}: {error.details()}") from None
+        is_healthy = answer.status == health_pb2.HealthCheckResponse.SERVING
+    if not is_healthy:
+        raise SetupError(f"the {service} is not serving")

@@ -1,0 +1,75 @@
+"""Where an operator's command learns of the fleet: from a gateway, or from the registry."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+
+from kvrelay import rpc
+from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.cli import options
+from kvrelay.cli.web import GatewayClient
+from kvrelay.errors import SetupError
+from kvrelay.fleet import fleet_document
+from kvrelay.network import Network, cluster_network, read_tokens
+from kvrelay.v1.fleet_pb2 import HandoffSummary, Member
+from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListWorkersRequest
+from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
+
+
+def source(command: options.F) -> options.F:
+    """The arguments of FleetSource."""
+    return options.stack(
+        command,
+        options.option(
+            "--gateway", metavar="URL", help="Ask this gateway.", show_default="the one at --port"
+        ),
+        options.http_port,
+        options.option(
+            "--registry", type=options.ADDRESSES, help="Ask this registry, and no gateway."
+        ),
+        options.api_key,
+        options.option(
+            "--tls-ca", metavar="FILE", help="Ask the gateway over TLS, and trust this."
+        ),
+        options.cluster,
+    )
+
+
+class FleetSource:
+    def __init__(
+        self,
+        gateway: str | None,
+        port: int,
+        registry: list[Address] | None,
+        api_key: str | None,
+        tls_ca: str | None,
+        **cluster: Any,
+    ) -> None:
+        self.cluster = cluster_network(**cluster)
+        self._registry = None if gateway else registry
+        url = gateway or f"{LOOPBACK}:{port}"
+        url = url if "://" in url else f"{'https' if tls_ca else 'http'}://{url}"
+        self._gateway = GatewayClient(
+            url, Network(read_tokens("--api-key", api_key), ca=tls_ca or "")
+        )
+
+    def read(self) -> dict[str, Any]:
+        """The document that /fleet serves. Raises SetupError."""
+        if self._registry:
+            return fleet_document(*read_registry(self._registry, self.cluster))
+        return self._gateway.fleet()
+
+
+def read_registry(
+    replicas: Sequence[Address], network: Network
+) -> tuple[Sequence[Member], Sequence[HandoffSummary]]:
+    for address in replicas:
+        with rpc.blocking_channel(str(address), network) as channel:
+            registry = RegistryServiceStub(channel)
+            try:
+                members = registry.ListWorkers(ListWorkersRequest(), timeout=5).members
+                return members, registry.ListHandoffs(ListHandoffsRequest(), timeout=5).handoffs
+            except grpc.RpcError as error:
+                cause = error.details()
+    raise SetupError(f"cannot read the registry at {address}: {cause}")

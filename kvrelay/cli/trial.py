@@ -1,0 +1,93 @@
+"""One real handoff between two chosen workers, made as a gateway would make it."""
+
+import json
+import queue
+import secrets
+from typing import Any
+
+import grpc
+
+from kvrelay import routes, rpc
+from kvrelay.errors import SetupError
+from kvrelay.network import Network
+from kvrelay.reasons import Fallback
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+
+_TOKENS = 128
+_TIMEOUT_S = 120.0
+_REMEDIES: dict[str, str] = {
+    Fallback.PREFILL_UNREACHABLE: (
+        "decode cannot reach {endpoint}; check prefill's --advertise-host, and any firewall"
+    ),
+    Fallback.PREFILL_FAILED: "give both the same cluster token, and see prefill's log",
+    Fallback.PREFILL_REFUSED: "give both the same --max-model-len",
+    Fallback.PREFILL_OVERLOADED: "add prefill workers, or try again later",
+    Fallback.PULL_FAILED: (
+        "decode cannot read from {data}; open prefill's --data-port, or try --transport tcp"
+    ),
+    Fallback.NOT_CONFIRMED: "open prefill's --owner-port to decode",
+    Fallback.CHECKSUM_MISMATCH: "bytes change on the way; try another --transport",
+}
+
+
+def trial_pull(
+    prefill: dict[str, Any], decode: dict[str, Any], network: Network, api_key: str | None
+) -> str:
+    """Takes two workers of the /fleet document. Says how it went, or raises SetupError."""
+    # A new salt makes every block move.
+    body = {
+        "prompt": list(range(100, 100 + _TOKENS)),
+        "max_tokens": 2,
+        "cache_salt": secrets.token_hex(8),
+    }
+    headers = {b"content-type": b"application/json", routes.HANDOFF_HEADER: b"always"}
+    if api_key:  # For a vLLM that has a key of its own.
+        headers[b"authorization"] = f"Bearer {api_key.split(',')[0]}".encode()
+    start = pb.Start(
+        method="POST",
+        path=routes.COMPLETIONS,
+        headers=[pb.Header(name=name, value=value) for name, value in headers.items()],
+        body=json.dumps(body).encode(),
+        prefill_peers=[
+            pb.PrefillPeer(**{k: prefill[k] for k in ("id", "incarnation", "endpoint")})
+        ],
+        window_bytes=1 << 20,
+    )
+    events = _exchange(decode["endpoint"], start, network)
+    stages = {stage.name: stage for stage in events[-1].stages}
+    if failed := next((stage for stage in stages.values() if stage.failed), None):
+        remedy = _REMEDIES.get(failed.detail, "see both workers' logs")
+        places = {"endpoint": prefill["endpoint"], "data": ", ".join(prefill["data_endpoints"])}
+        raise SetupError(f"{failed.detail}: {remedy.format(**places)}")
+    if "pull" not in stages:
+        answer = b"".join(event.body for event in events).decode(errors="replace")[:200]
+        raise SetupError(f"decode did not serve the trial ({answer or 'it is full'}); see its log")
+    pull = stages["pull"]
+    return (
+        f"{_TOKENS} tokens prefilled in {stages['prefill'].duration_ms:,.0f} ms,"
+        f" and pulled in {pull.duration_ms:,.1f} ms over {pull.detail}"
+    )
+
+
+def _exchange(endpoint: str, start: pb.Start, network: Network) -> list[pb.Event]:
+    requests: queue.SimpleQueue[pb.RelayRequest | None] = queue.SimpleQueue()
+    requests.put(pb.RelayRequest(commands=[pb.Command(exchange_id=1, start=start)]))
+    events: list[pb.Event] = []
+    with rpc.blocking_channel(endpoint, network) as channel:
+        try:
+            for response in WorkerServiceStub(channel).Relay(
+                iter(requests.get, None), timeout=_TIMEOUT_S
+            ):
+                events += response.events
+                if any(e.end or e.broken or e.overloaded for e in response.events):
+                    return events
+            cause = "it is stopping"
+        except grpc.RpcError as error:
+            cause = str(error.details())
+        finally:
+            requests.put(None)
+    raise SetupError(
+        f"cannot use decode at {endpoint} ({cause}); run this where a gateway could, with the"
+        " fleet's KVRELAY_CLUSTER_TOKEN, and check decode's --advertise-host"
+    )

@@ -1,0 +1,73 @@
+"""What the services' Prometheus metrics share."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvrelay.addresses import Address, reserve_ports
+from kvrelay.fleet import role_name
+from kvrelay.reasons import Fallback, LocalPrefill, Migration
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Member
+
+_WORKER_FIELDS = (
+    (GaugeMetricFamily, "running_requests", "Requests queued or running on a worker."),
+    (GaugeMetricFamily, "queued_tokens", "Prompt tokens that a prefill worker has yet to finish."),
+    (GaugeMetricFamily, "pinned_blocks", "Blocks that a worker holds for handoffs."),
+    (GaugeMetricFamily, "total_blocks", "Blocks in a worker's cache."),
+    (GaugeMetricFamily, "free_blocks", "Blocks that no request or pin holds."),
+    (CounterMetricFamily, "pulls", "Confirmed pulls."),
+    (CounterMetricFamily, "pulled_blocks", "Blocks that confirmed pulls moved."),
+    (CounterMetricFamily, "pulled_bytes", "Bytes that confirmed pulls moved."),
+)
+_LABELLED_FIELDS = (
+    ("fallbacks", "reason", "Handoffs that were wanted and failed."),
+    ("local_prefills", "reason", "Handoffs that were skipped by choice."),
+    ("migrations", "reason", "Streams taken over from a lost decode worker."),
+    ("transport_bytes", "transport", "Bytes that confirmed pulls moved."),
+)
+_REASONS: dict[str, list[str]] = {
+    "fallbacks": [*Fallback],
+    "local_prefills": [*LocalPrefill],
+    "migrations": [*Migration],
+}
+
+
+class WorkersCollector(Collector):
+    """A worker shows its own status, and a gateway that of all."""
+
+    def __init__(self, members: Callable[[], Sequence[Member]]) -> None:
+        self._members = members
+
+    def collect(self) -> Iterator[Metric]:
+        members = [member for member in self._members() if member.worker.id]
+        for family, field, text in _WORKER_FIELDS:
+            metric = family(f"kvrelay_{field}", text, labels=["worker", "role"])
+            for member in members:
+                labels = [member.worker.id, role_name(member.worker.role)]
+                metric.add_metric(labels, getattr(member.status, field))
+            yield metric
+        for field, label, text in _LABELLED_FIELDS:
+            counter = CounterMetricFamily(f"kvrelay_{field}", text, labels=["worker", label])
+            for member in members:
+                # From 0, or Prometheus would see no increase at a reason's first count.
+                known = _REASONS.get(field, ()) if member.worker.role == ROLE_DECODE else ()
+                for key, count in (
+                    dict.fromkeys(known, 0) | dict(getattr(member.status, field))
+                ).items():
+                    counter.add_metric([member.worker.id, str(key)], count)
+            yield counter
+
+
+@contextlib.contextmanager
+def serving_metrics(address: Address, registry: CollectorRegistry) -> Iterator[int]:
+    """Yields the port. Raises SetupError if it is busy."""
+    reserve_ports(*address)
+    server, _ = start_http_server(address.port, address.host, registry)
+    try:
+        yield server.server_port
+    finally:
+        server.shutdown()
+        server.server_close()

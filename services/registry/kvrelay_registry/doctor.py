@@ -1,0 +1,14 @@
+import asyncio
+
+from kvrelay_registry.redis_client import place_of
+from kvrelay_registry.redis_store import RedisStore
+
+
+def check_redis(url: str) -> str:
+    """Runs the registry's own scripts there. Raises SetupError."""
+
+    async def check() -> None:
+        await (await RedisStore.connect(url)).close()
+
+    asyncio.run(check())
+    return f"it answers at {place_of(url)}"

@@ -1,0 +1,20 @@
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+
+from kvrelay_registry.watch import WorkerWatch
+
+
+class Metrics(CollectorRegistry):
+    def __init__(self, watch: WorkerWatch) -> None:
+        super().__init__()
+        ProcessCollector(registry=self)
+        for name, text, read in (
+            ("store_up", "1 while the store answers.", lambda: float(watch.current)),
+            ("workers", "Workers that hold a lease.", watch.num_workers),
+        ):
+            Gauge(f"kvrelay_registry_{name}", text, registry=self).set_function(read)
+        self.calls = Counter(
+            "kvrelay_registry_calls",
+            "Calls, by their gRPC status.",
+            ["method", "code"],
+            registry=self,
+        )

@@ -1,0 +1,24 @@
+# Build from the repository's root: docker build -f services/worker/Dockerfile .
+# For CUDA or Ascend, BASE is an image that has vLLM; docs/deployment.md names them.
+ARG BASE=python:3.12-slim
+FROM ${BASE}
+# Such as nixl, or ascend.
+ARG EXTRAS=
+# On a CPU, PyTorch's index of CPU builds makes the image several gigabytes smaller.
+ARG PIP_EXTRA_INDEX_URL=
+USER root
+# vLLM compiles a few kernels as it runs.
+RUN command -v g++ || (apt-get update \
+    && apt-get install -y --no-install-recommends g++ libnuma1 \
+    && rm -rf /var/lib/apt/lists/*)
+RUN --mount=type=bind,target=/src export PIP_NO_CACHE_DIR=1 \
+    && python3 -m pip install "/src${EXTRAS:+[$EXTRAS]}" \
+    && kvrelay install-engine \
+    && useradd --create-home --uid 10001 kvrelay \
+    && install -d -o kvrelay /home/kvrelay/.cache
+USER 10001
+ENV HOME=/home/kvrelay KVRELAY_HOST=0.0.0.0 KVRELAY_METRICS_PORT=9100
+ENV KVRELAY_GRPC_PORT=8200 KVRELAY_OWNER_PORT=8300 KVRELAY_DATA_PORT=8400
+EXPOSE 8200 8300 8400 9100
+HEALTHCHECK --interval=10s --timeout=10s --start-period=30m CMD ["kvrelay", "probe", "worker"]
+ENTRYPOINT ["kvrelay", "worker"]

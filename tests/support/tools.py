@@ -1,0 +1,32 @@
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def tool(name):
+    """Skips the test without it. `make test-full` installs what it can."""
+    path = shutil.which(name, path=f"{ROOT}/.venv/tools/bin:{os.environ['PATH']}:/usr/sbin")
+    return path or pytest.skip(f"{name} is not installed")
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def browse(url, folder, *flags):
+    """The page as headless Chromium has it after its scripts have run."""
+    quiet = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    quiet += [
+        "--disable-component-update",
+        "--disable-sync",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]
+    own = [f"--user-data-dir={folder}/profile", "--virtual-time-budget=500", *flags]
+    return run(tool("chromium"), "--headless", *quiet, *own, url, timeout=120)
