@@ -14,7 +14,7 @@ test: .venv/.dev engine redis
 
 # The tests that need no engine.
 test-fast: .venv/.dev redis
-	$(BIN)/pytest tests/fast -m "not slow"
+	$(BIN)/pytest tests/fast --numprocesses 3 -m "not slow"
 
 test-full: .venv/.dev engine redis .venv/vllm-0.30 .venv/vllm-0.35 .venv/tools
 	@command -v chromium >/dev/null || $(INSTALL) chromium chromium chromium chromium

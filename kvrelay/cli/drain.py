@@ -12,7 +12,7 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 
 
 @click.command()
-@click.argument("worker_id", metavar="WORKER")
+@click.argument("worker_id", metavar="WORKER", envvar="KVRELAY_WORKER_ID")
 @source
 def drain(worker_id: str, **where: Any) -> None:
     """Have a worker finish its requests and exit, and wait for that."""

@@ -13,7 +13,9 @@ from kvrelay.network import Network, cluster_network
 
 
 @click.command()
-@click.argument("service", type=click.Choice(["registry", "worker", "gateway"]))
+@click.argument(
+    "service", type=click.Choice(["registry", "worker", "gateway"]), envvar="KVRELAY_SERVICE"
+)
 @options.option(
     "--listen", type=options.ADDRESS, default=options.DEFAULT_REGISTRY, help="The registry's."
 )

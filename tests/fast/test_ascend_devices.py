@@ -227,4 +227,4 @@ def test_doctor_names_the_missing_library_or_finds_the_first_npu(monkeypatch):
         check_npu()
     monkeypatch.syspath_prepend(DOUBLES)
     monkeypatch.setenv("PATH", DOUBLES_ENVIRONMENT["PATH"])
-    assert check_npu().startswith("device 0 has the address ")
+    assert check_npu() == "device 4 has the address 192.0.2.4"

@@ -20,7 +20,7 @@ def table_rows(page, heading):
 
 
 def test_every_reason_is_explained():
-    explained = {name for name, _ in table_rows("running.md", "Counters")}
+    explained = {name for name, _ in table_rows("operations.md", "Counters")}
     assert explained == {*Fallback, *LocalPrefill, *Migration}
 
 
@@ -32,7 +32,7 @@ def test_every_flag_is_listed_with_its_commands():
         for parameter in cli.get_command(context, name).params
         if isinstance(parameter, click.Option)
     }
-    rows = table_rows("running.md", "Flags")
+    rows = table_rows("configuration.md", "Flags")
     assert {(flag, name) for flag, names in rows for name in names.split(", ")} == flags
 
 
@@ -58,3 +58,26 @@ def test_every_link_leads_to_a_file():
     links = [(p, t) for p in pages for t in re.findall(r"\]\((?!http)([^)#]+)", p.read_text())]
     assert links
     assert [(page, target) for page, target in links if not (page.parent / target).exists()] == []
+
+
+def test_every_link_to_a_heading_finds_it():
+    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
+            text = (page.parent / (target or page.name)).read_text().lower()
+            headings = (re.sub(r"[^\w -]", "", h) for h in re.findall("^#+ (.*)", text, re.M))
+            assert anchor in [heading.replace(" ", "-") for heading in headings], (page, anchor)
+
+
+def test_every_number_or_choice_that_is_a_default_is_the_one_listed():
+    section = (ROOT / "docs/configuration.md").read_text()
+    context = click.Context(cli)
+    for name in cli.list_commands(context):
+        for flag in cli.get_command(context, name).params:
+            if isinstance(flag, click.Option) and type(flag.default) in (int, float, str):
+                (row,) = (
+                    r.split("|")
+                    for r in section.splitlines()
+                    if re.match(rf"\|[^|]*`{flag.opts[0]}`", r)
+                )
+                default = flag.default if isinstance(flag.default, str) else f"{flag.default:g}"
+                assert default in re.split("[`; ]", row[3].replace(",", "")), row

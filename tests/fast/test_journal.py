@@ -43,6 +43,17 @@ def test_event_of_an_unknown_form_has_no_journal(odd):
         journal_after(event(0)).pass_event(odd)
 
 
+def test_named_events_keep_their_first_ids_and_have_no_journal_on_an_attached_worker():
+    def named(*ids):
+        return [b'event: response.x\ndata: {"item_id":"%s"}\n\n' % name for name in ids]
+
+    first = Journal(sees_steps=True)
+    resumed = Journal(b"".join(first.pass_event(e)[1] for e in named(b"a", b"b")), sees_steps=True)
+    passed = [resumed.pass_event(e)[0] for e in named(b"x", b"y", b"z", b"y", b"x")]
+    assert passed == [b"", b"", *named(b"z", b"b", b"a")]
+    assert Journal().pass_event(*named(b"a"))[1] == b""
+
+
 class Letters:
     """Token n is letter n, and "cd" is a stop string."""
 

@@ -183,7 +183,9 @@ async def test_watch_reports_a_lease_that_ran_out(store_url):
 async def test_handoff_is_published_claimed_renewed_and_released(registry):
     await refused(claim(registry), Code.NOT_FOUND)
     await publish(registry)
-    summary = fleet.HandoffSummary(id="h", owner_id="p", num_tokens=40, num_blocks=3)
+    summary = fleet.HandoffSummary(
+        id="h", owner_id="p", num_tokens=40, num_blocks=3, first_block_ids=[7, 3, 9]
+    )
     summary.state, summary.deadline_unix_ms = fleet.HANDOFF_STATE_READY, 5
     assert await handoffs(registry) == [summary]
     assert (await claim(registry)).handoff == handoff()

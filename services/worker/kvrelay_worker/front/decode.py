@@ -12,6 +12,7 @@ from kvrelay.tasks import Tasks, until_first
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay_worker.front.dispatch import ROUTE, Route
 from kvrelay_worker.front.exchange import AsgiApp, Exchange
+from kvrelay_worker.front.journal import Journal
 from kvrelay_worker.front.servicer import Servicer
 from kvrelay_worker.front.tally import Tally
 from kvrelay_worker.front.vitals import Vitals
@@ -25,7 +26,10 @@ _Outbox = Outbox[pb.Event | None]
 
 
 class DecodeService(Servicer):
-    def __init__(self, app: AsgiApp, tally: Tally, vitals: Vitals, engine_index: int = 0) -> None:
+    def __init__(
+        self, app: AsgiApp, tally: Tally, vitals: Vitals, engine_index: int | None = None
+    ) -> None:
+        """`engine_index` is None on an attached worker."""
         self._vitals = vitals
         self._engine_index = engine_index
         self._app = app
@@ -65,8 +69,9 @@ class DecodeService(Servicer):
         exchange = exchanges.get(exchange_id)
         if exchange is None:
             if command.HasField("start"):
+                journal = Journal(command.start.journal, sees_steps=self._engine_index is not None)
                 exchange = exchanges[exchange_id] = Exchange(
-                    exchange_id, command.start, outbox.put, self._vitals.is_dead
+                    exchange_id, command.start, outbox.put, journal, self._vitals.is_dead
                 )
                 task = self._tasks.spawn(self._serve(exchange, command.start))
                 task.add_done_callback(lambda _: exchanges.pop(exchange_id))
@@ -85,7 +90,7 @@ class DecodeService(Servicer):
             prefill_saturated=start.prefill_saturated,
             always_hand_off=pb.Header(name=HANDOFF_HEADER, value=b"always") in start.headers,
             exchange=exchange,
-            engine_index=self._engine_index,
+            engine_index=self._engine_index or 0,
         )
         ROUTE.set(route)
         logs.REQUEST_ID.set(start.origin.request_id)

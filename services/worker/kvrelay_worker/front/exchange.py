@@ -31,9 +31,10 @@ class Exchange:
         exchange_id: int,
         start: Start,
         emit: Callable[[Event], None],
+        journal: Journal,
         engine_is_dead: Callable[[], bool],
     ) -> None:
-        self.journal = Journal(start.journal)
+        self.journal = journal
         self.timeline = Timeline(start.origin)
         self.status = 0
         self._engine_is_dead = engine_is_dead

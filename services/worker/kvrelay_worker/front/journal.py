@@ -31,7 +31,9 @@ class Past:
 
 
 class Journal:
-    def __init__(self, earlier: bytes = b"") -> None:
+    def __init__(self, earlier: bytes = b"", sees_steps: bool = False) -> None:
+        """`sees_steps` is false on an attached worker, which cannot go on with a stream."""
+        self._sees_steps = sees_steps
         past = pb.Journal.FromString(earlier)
         steps = defaultdict(list)
         for step in past.steps:
@@ -61,13 +63,14 @@ class Journal:
             if self._to_drop.total() and not self._failed:
                 raise Diverged("it has fewer events")
             return event, b""
-        is_one_event = event.find(b"\n\n") == len(event) - 2
-        if is_one_event and self._num_prompts:
-            if (head := _HEAD.match(event)) and (choice := _CHOICE.search(event, head.end())):
+        if event.find(b"\n\n") == len(event) - 2:
+            head = _HEAD.match(event) if self._num_prompts else None
+            if head and (choice := _CHOICE.search(event, head.end())):
                 if not self._head:
                     self._head = self.notes.head = head[0]
                 return self._pass(self._head + event[head.end() :], int(choice[1] or -1) + 1)
-            if event.startswith(_NAMED):
+            # These begin before their prompt reaches the engine.
+            if self._sees_steps and event.startswith(_NAMED):
                 return self._pass(_ID.sub(self._first_id, event), 0)
         if self._is_resumed:
             raise Diverged("its events are of another kind")
