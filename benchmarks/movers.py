@@ -127,7 +127,7 @@ class Mooncake(Mover):
         os.environ.update(
             MC_FORCE_TCP="1",
             MC_TCP_BIND_ADDRESS="127.0.0.1",
-            GLOG_minloglevel="3",
+            MC_LOG_LEVEL="ERROR",
             MC_TCP_ENABLE_CONNECTION_POOL="1",
             MC_TCP_SLICE_SIZE=str(piece_bytes),
         )

@@ -11,6 +11,8 @@ from tests.support.models import save_random_deepseek, story
 from tests.support.processes import run_kvrelay
 from tests.support.ranks import DOUBLES_ENVIRONMENT
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def datadist_fleet(folder, model, num_blocks):
@@ -53,7 +55,6 @@ def test_rank_table_is_written_from_the_registry(dense, tmp_path):
     }
 
 
-@pytest.mark.slow
 def test_mla_model(tmp_path):
     model = save_random_deepseek(tmp_path / "deepseek")
     with (
@@ -68,7 +69,6 @@ def test_mla_model(tmp_path):
         assert text_of(answer) != text_of(plain.complete(other_first_block, max_tokens=16))
 
 
-@pytest.mark.slow
 def test_cache_that_is_not_aligned_is_refused_at_start(random_llama):
     arguments = ["worker", random_llama, "--role", "prefill", "--transport", "datadist"]
     arguments += ["--", "--num-gpu-blocks-override", 65]
