@@ -94,5 +94,5 @@ def test_up_with_its_default_model_and_a_key_prints_a_curl_line_that_works(tmp_p
         curl = re.search(r"curl .*", process.log())[0]
         answer = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
         assert "Paris" in text_of(json.loads(answer))
-        assert gateway.counters()["pulls"] == 1
+        eventually(lambda: gateway.counters()["pulls"] == 2)  # The sample, and this.
         assert "hunter2" not in process.log()
