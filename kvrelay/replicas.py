@@ -18,9 +18,6 @@ class Replicas:
         self._stubs = stubs
         self.address, self.stub = stubs[0]
 
-    def __len__(self) -> int:
-        return len(self._stubs)
-
     def try_next(self) -> None:
         """For the one task that notices a failure. The others follow it."""
         self._stubs.append(self._stubs.pop(0))
