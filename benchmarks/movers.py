@@ -7,8 +7,8 @@ import time
 
 import numpy as np
 
-from kvrelay_worker.cache import Cache, CacheTensor
-from kvrelay_worker.plan import Plan
+from kvrelay_worker.kv.cache import Cache, CacheTensor
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import RankSettings
 from kvrelay_worker.transports.grants import Grant, Grants

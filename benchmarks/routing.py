@@ -15,7 +15,7 @@ from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 from kvrelay_registry.server import open_registry
-from kvrelay_worker.front.dispatch import ROUTE
+from kvrelay_worker.frontend.dispatcher import ROUTE
 
 _CONVERSATIONS, _AT_ONCE, _BLOCK_TOKENS, _TOKEN_S = 96, 16, 16, 20e-6
 
@@ -70,7 +70,7 @@ async def _computed(policy, shares_one_cache=False):
         members += [member(f"prefill-{n}") for n in range(4)]
         gateway = await enter(open_gateway(GatewaySettings([registry.address], routing=policy)))
         await asyncio.sleep(0.5)  # For the registry's empty snapshot.
-        gateway.router.fleet.apply(WatchWorkersResponse(members=members))
+        gateway.fleet.apply(WatchWorkersResponse(members=members))
         session, numbers = await enter(aiohttp.ClientSession()), iter(range(_CONVERSATIONS))
         url = f"http://{gateway.http_address}/v1/chat/completions"
         await asyncio.gather(*(_converse(session, url, numbers) for _ in range(_AT_ONCE)))

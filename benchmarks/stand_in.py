@@ -13,16 +13,16 @@ import uvloop
 
 from kvrelay import rpc
 from kvrelay.addresses import LOOPBACK, Address
-from kvrelay.replicas import open_replicas
+from kvrelay.discovery.membership import Membership
+from kvrelay.discovery.replicas import open_replicas
 from kvrelay.tasks import until_first
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1 import worker_pb2
 from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
-from kvrelay_worker.connector.membership import Membership
-from kvrelay_worker.front.decode import DecodeService
-from kvrelay_worker.front.dispatch import ROUTE
-from kvrelay_worker.front.tally import Tally
-from kvrelay_worker.front.vitals import Vitals
+from kvrelay_worker.frontend.dispatcher import ROUTE
+from kvrelay_worker.frontend.service import DecodeService
+from kvrelay_worker.frontend.vitals import Vitals
+from kvrelay_worker.frontend.worker_status import Tally
 
 STEP_S = 0.05
 CHUNK = (

@@ -8,9 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvrelay.addresses import Address, reserve_ports
-from kvrelay.fleet import role_name
 from kvrelay.reasons import Fallback, LocalPrefill, Migration
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Member
+from kvrelay.roles import decodes, role_name, role_of
+from kvrelay.v1.fleet_pb2 import Member
 
 _WORKER_FIELDS = (
     (GaugeMetricFamily, "running_requests", "Requests queued or running on a worker."),
@@ -46,14 +46,14 @@ class WorkersCollector(Collector):
         for family, field, text in _WORKER_FIELDS:
             metric = family(f"kvrelay_{field}", text, labels=["worker", "role"])
             for member in members:
-                labels = [member.worker.id, role_name(member.worker.role)]
+                labels = [member.worker.id, role_name(role_of(member))]
                 metric.add_metric(labels, getattr(member.status, field))
             yield metric
         for field, label, text in _LABELLED_FIELDS:
             counter = CounterMetricFamily(f"kvrelay_{field}", text, labels=["worker", label])
             for member in members:
                 # From 0, or Prometheus would see no increase at a reason's first count.
-                known = _REASONS.get(field, ()) if member.worker.role == ROLE_DECODE else ()
+                known = _REASONS.get(field, ()) if decodes(role_of(member)) else ()
                 for key, count in (
                     dict.fromkeys(known, 0) | dict(getattr(member.status, field))
                 ).items():

@@ -21,7 +21,7 @@ from kvrelay.errors import SetupError
 Checks = Iterator[tuple[str, Callable[[], str] | str]]
 
 _ENGINE_PROBE = (
-    "import vllm; from kvrelay_worker.engine.versions import warnings;"
+    "import vllm; from kvrelay_worker.vllm_versions import warnings;"
     "print('', vllm.__version__, *warnings(), sep=chr(0))"
 )
 

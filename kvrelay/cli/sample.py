@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from kvrelay import routes
+from kvrelay import openai_api
 from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
 
@@ -48,11 +48,11 @@ def show_sample(gateway: GatewayClient, model: str) -> None:
 
 def _ask(gateway: GatewayClient, model: str) -> tuple[str, dict[str, Any], int, Any]:
     common = {"model": model, "max_tokens": 32, "temperature": 0}
-    headers = {routes.HANDOFF_HEADER.decode(): "always"}
+    headers = {openai_api.HANDOFF_HEADER.decode(): "always"}
     # A model without a chat template refuses the first.
     for path, body in (
-        (routes.CHAT, {**common, "messages": [{"role": "user", "content": _QUESTION}]}),
-        (routes.COMPLETIONS, {**common, "prompt": _QUESTION}),
+        (openai_api.CHAT, {**common, "messages": [{"role": "user", "content": _QUESTION}]}),
+        (openai_api.COMPLETIONS, {**common, "prompt": _QUESTION}),
     ):
         status, answer = gateway.call(path, body, headers, _ANSWER_TIMEOUT_S)
         if status != 400:

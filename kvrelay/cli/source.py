@@ -10,7 +10,7 @@ from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.cli import options
 from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
-from kvrelay.fleet import fleet_document
+from kvrelay.fleet_document import fleet_document
 from kvrelay.network import Network, cluster_network, read_tokens
 from kvrelay.v1.fleet_pb2 import HandoffSummary, Member
 from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListWorkersRequest

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from kvrelay import routes, rpc
+from kvrelay import openai_api, rpc
 from kvrelay.errors import SetupError
 from kvrelay.network import Network
 from kvrelay.reasons import Fallback
@@ -41,12 +41,12 @@ def trial_pull(
         "max_tokens": 2,
         "cache_salt": secrets.token_hex(8),
     }
-    headers = {b"content-type": b"application/json", routes.HANDOFF_HEADER: b"always"}
+    headers = {b"content-type": b"application/json", openai_api.HANDOFF_HEADER: b"always"}
     if api_key:  # For a vLLM that has a key of its own.
         headers[b"authorization"] = f"Bearer {api_key.split(',')[0]}".encode()
     start = pb.Start(
         method="POST",
-        path=routes.COMPLETIONS,
+        path=openai_api.COMPLETIONS,
         headers=[pb.Header(name=name, value=value) for name, value in headers.items()],
         body=json.dumps(body).encode(),
         prefill_peers=[

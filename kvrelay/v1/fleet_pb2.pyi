@@ -30,14 +30,19 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     """Computes prompts and pins their blocks."""
     ROLE_DECODE: _Role.ValueType  # 2
     """Pulls blocks and generates tokens."""
+    ROLE_BOTH: _Role.ValueType  # 3
+    """Either, as each request asks: a stock vLLM server with the kv_role kv_both."""
 
-class Role(_Role, metaclass=_RoleEnumTypeWrapper): ...
+class Role(_Role, metaclass=_RoleEnumTypeWrapper):
+    """The kind of work that gateways and proxies send to a worker."""
 
 ROLE_UNSPECIFIED: Role.ValueType  # 0
 ROLE_PREFILL: Role.ValueType  # 1
 """Computes prompts and pins their blocks."""
 ROLE_DECODE: Role.ValueType  # 2
 """Pulls blocks and generates tokens."""
+ROLE_BOTH: Role.ValueType  # 3
+"""Either, as each request asks: a stock vLLM server with the kv_role kv_both."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
 
 class _WorkerState:
@@ -205,7 +210,7 @@ Global___Layout: _TypeAlias = Layout  # noqa: Y015
 
 @_typing.final
 class DataEndpoint(_message.Message):
-    """Where one rank of a prefill worker serves its blocks on one transport."""
+    """Where one rank of a worker serves its blocks on one transport."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -358,6 +363,7 @@ class Worker(_message.Message):
     incarnation: _builtins.str
     """New at every start, so that nothing from an earlier run is trusted."""
     role: Global___Role.ValueType
+    """The role that it started with. WorkerStatus.role overrides it."""
     endpoint: _builtins.str
     """host:port of its WorkerService. Empty: it has none, and gateways pass it over."""
     pid: _builtins.int
@@ -379,7 +385,7 @@ class Worker(_message.Message):
 
     @_builtins.property
     def data_endpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___DataEndpoint]:
-        """Empty on a decode worker, which only reads."""
+        """Where its ranks serve the blocks of the handoffs that it owns."""
 
     @_builtins.property
     def npu_devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___NpuDevice]:
@@ -550,6 +556,7 @@ class WorkerStatus(_message.Message):
     QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
     SATURATED_FIELD_NUMBER: _builtins.int
     TRANSPORT_BYTES_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     running_requests: _builtins.int
     """Requests queued or running now."""
@@ -567,6 +574,8 @@ class WorkerStatus(_message.Message):
     recent pace they will take longer than --max-backlog-seconds.
     """
     saturated: _builtins.bool
+    role: Global___Role.ValueType
+    """Its role now. Unspecified: Worker.role holds."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Handoffs that were wanted and failed, by reason."""
@@ -605,10 +614,11 @@ class WorkerStatus(_message.Message):
         queued_tokens: _builtins.int = ...,
         saturated: _builtins.bool = ...,
         transport_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        role: Global___Role.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -693,7 +703,7 @@ Global___Origin: _TypeAlias = Origin  # noqa: Y015
 
 @_typing.final
 class Handoff(_message.Message):
-    """All that a decode worker needs to pull one prompt's KV."""
+    """All that a claimant needs to pull the KV of tokens 0 to `num_tokens` of a sequence."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -718,14 +728,16 @@ class Handoff(_message.Message):
     secret: _builtins.bytes
     """Lets its holder read these blocks, and confirm, renew or release them."""
     num_tokens: _builtins.int
-    """The prompt's length."""
+    """How many of the sequence's first tokens `digest` covers. If the owner's
+    layout stops short, the last of them has no KV.
+    """
     lease_ms: _builtins.int
     """How long the pin lasts after the last renewal."""
     pinned_at_unix_ms: _builtins.int
     """By the owner's clock."""
     @_builtins.property
     def owner(self) -> Global___Worker:
-        """The owner: the prefill worker that pinned the blocks."""
+        """The worker that pinned the blocks."""
 
     @_builtins.property
     def block_tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockTable]:

@@ -10,7 +10,7 @@ import pytest
 from kvrelay import rpc
 from kvrelay.addresses import Address
 from kvrelay.cli.source import read_registry
-from kvrelay.fleet import fleet_document
+from kvrelay.fleet_document import fleet_document
 from tests.support.answers import assert_same, joined
 from tests.support.fleet import Gateway, PlainServer
 from tests.support.meddler import MEDDLER_HOST, Meddler

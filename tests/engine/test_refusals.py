@@ -8,7 +8,7 @@ from vllm.config import CacheConfig, ParallelConfig
 from vllm.v1 import kv_cache_interface as specs
 
 from kvrelay.errors import SetupError
-from kvrelay_worker.engine.model import check_supported
+from kvrelay_worker.vllm_model import check_supported
 
 PAGE = {"block_size": 16, "num_kv_heads": 1, "head_size": 32, "dtype": torch.float32}
 FULL = specs.FullAttentionSpec(**PAGE)

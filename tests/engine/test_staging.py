@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from kvrelay.v1.tcp_pb2 import Check
-from kvrelay_worker.cache import Cache, CacheTensor
-from kvrelay_worker.checksum import checksum
-from kvrelay_worker.engine.staging import StagedDevice
-from kvrelay_worker.plan import Plan
+from kvrelay_worker.kv.cache import Cache, CacheTensor
+from kvrelay_worker.kv.checksum import checksum
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import TRANSPORTS
 from kvrelay_worker.transports.base import PullError, RankSettings
 from kvrelay_worker.transports.grants import Grant, Grants
+from kvrelay_worker.vllm_rank.staging import StagedDevice
 from tests.support.caches import ORDERS
 from tests.support.meddler import MEDDLER_HOST, Meddler
 from tests.support.processes import free_port

@@ -36,7 +36,7 @@ def test_end_to_end_on_the_oldest():
 
 
 def test_any_other_version_gets_a_warning():
-    from kvrelay_worker.engine.versions import warnings
+    from kvrelay_worker.vllm_versions import warnings
 
     versions = "0.29.1", "0.30.0", "0.35.0rc1+cpu", "0.36.0", "1.0.0", "dev"
     assert [v for v in versions if not warnings(v)] == ["0.30.0", "0.35.0rc1+cpu"]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kvrelay.v1.tcp_pb2 import Check
-from kvrelay_worker.checksum import checksum
-from kvrelay_worker.plan import Plan
+from kvrelay_worker.kv.checksum import checksum
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import ChecksumMismatch, RankSettings
 from kvrelay_worker.transports.grants import Grant, Grants

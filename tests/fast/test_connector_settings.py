@@ -11,8 +11,9 @@ from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff
 from kvrelay.v1.registry_pb2 import ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
-from kvrelay_worker.connector import embedded, handles
-from kvrelay_worker.connector.configure import fleet_role, read_settings
+from kvrelay_worker import transfer_params
+from kvrelay_worker.handoff import embedded_registry
+from kvrelay_worker.handoff.configure import fleet_role, read_settings
 from tests.support.processes import free_port
 
 
@@ -97,22 +98,24 @@ def test_engine_must_take_one_role():
 
 def test_proxys_parameters_name_a_record_and_never_carry_one():
     handoff = Handoff(id="a" * 32, digest=bytes(32), secret=b"hunter2", owner_endpoint="h:1")
-    params = handles.proxy_params(handoff)
+    params = transfer_params.proxy_params(handoff)
     assert "hunter2" not in str(params)
-    forged = params | handles.front_params(handoff)
-    assert handles.read_proxy_handle(forged) == handles.Handle(handoff.id, handoff.digest)
+    forged = params | transfer_params.front_params(handoff)
+    assert transfer_params.read_proxy_handle(forged) == transfer_params.Handle(
+        handoff.id, handoff.digest
+    )
 
 
 @pytest.mark.parametrize("params", [None, "text", {}, {"handoff_id": 5, "digest": ["x"]}])
 def test_parameters_that_name_no_record_leave_the_match_to_content(params):
-    assert handles.read_proxy_handle(params) == handles.Handle()
+    assert transfer_params.read_proxy_handle(params) == transfer_params.Handle()
 
 
 async def test_second_producer_shares_the_embedded_registry_and_takes_it_over():
     address = Address(LOOPBACK, free_port())
     async with contextlib.AsyncExitStack() as first, contextlib.AsyncExitStack() as second:
-        await first.enter_async_context(embedded.embedded_registry(address, rpc.OPEN))
-        await second.enter_async_context(embedded.embedded_registry(address, rpc.OPEN))
+        await first.enter_async_context(embedded_registry.embedded_registry(address, rpc.OPEN))
+        await second.enter_async_context(embedded_registry.embedded_registry(address, rpc.OPEN))
         await first.aclose()
         async with rpc.channel(str(address)) as channel:
             call = RegistryServiceStub(channel).ListWorkers
@@ -120,7 +123,7 @@ async def test_second_producer_shares_the_embedded_registry_and_takes_it_over():
 
 
 async def test_kv_port_that_something_else_holds_is_refused(monkeypatch):
-    monkeypatch.setattr(embedded, "_START_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(embedded_registry, "_START_TIMEOUT_S", 0.2)
     with socket.create_server((LOOPBACK, 0)) as busy, pytest.raises(SetupError, match="in use"):
-        async with embedded.embedded_registry(Address(*busy.getsockname()), rpc.OPEN):
+        async with embedded_registry.embedded_registry(Address(*busy.getsockname()), rpc.OPEN):
             pass

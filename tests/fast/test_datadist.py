@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay.errors import SetupError
 from kvrelay_worker import transports
-from kvrelay_worker.cache import Cache, CacheTensor
+from kvrelay_worker.kv.cache import Cache, CacheTensor
 from kvrelay_worker.transports.base import PullError, RankSettings, TransportBroken
 from kvrelay_worker.transports.datadist import DatadistTransport
 from kvrelay_worker.transports.datadist.regions import find_regions

@@ -7,8 +7,8 @@ import click
 
 from kvrelay.cli.main import cli
 from kvrelay.reasons import Fallback, LocalPrefill, Migration
-from kvrelay_worker.connector.ascend_names import OLD_KEYS
-from kvrelay_worker.connector.configure import SETTING_TYPES
+from kvrelay_worker.ascend.old_connectors import OLD_KEYS
+from kvrelay_worker.handoff.configure import SETTING_TYPES
 
 ROOT = Path(__file__).parents[2]
 

@@ -105,7 +105,7 @@ async def test_worker_that_answers_outlives_its_registry_record(front):
     app = await front.add_worker("d")
     async with front.http.stream("POST", PATH, json={"prompt": "hang"}):
         await front.registry.Leave(registry_pb2.LeaveRequest(worker_id="d", incarnation="1"))
-        await until(lambda: not front.gateway.router.fleet.workers)
+        await until(lambda: not front.gateway.fleet.workers)
         assert (await front.http.get("/ready")).status_code == 200
         assert (await front.http.post(PATH, json={})).status_code == 418
         assert app.disconnects == 0

@@ -25,11 +25,11 @@ from hypothesis.stateful import (
 
 from kvrelay.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
-from kvrelay_worker.connector.handles import Handle
-from kvrelay_worker.connector.pins import Pins
-from kvrelay_worker.connector.pulls import Pulls, State
-from kvrelay_worker.connector.ranks import DecodeRank, PrefillRank
-from kvrelay_worker.plan import to_tables
+from kvrelay_worker.handoff.claimant import Pulls, State
+from kvrelay_worker.handoff.owner import Pins
+from kvrelay_worker.kv.plan import to_tables
+from kvrelay_worker.rank.rank import DecodeRank, PrefillRank
+from kvrelay_worker.transfer_params import Handle
 from kvrelay_worker.transports.base import RankSettings
 from tests.support.caches import ArrayCache
 

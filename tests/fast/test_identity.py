@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.pairing import mismatch
 from kvrelay.v1.fleet_pb2 import Layout, ModelIdentity, Worker
-from kvrelay_worker.identity import adapter_digest, config_digest, handoff_digest, weights_digest
+from kvrelay_worker.kv.identity import adapter_digest, config_digest, handoff_digest, weights_digest
 
 
 def test_handoff_digest_changes_with_all_that_kv_depends_on():

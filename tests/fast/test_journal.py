@@ -2,9 +2,9 @@
 
 import pytest
 
-from kvrelay.routes import DONE
-from kvrelay_worker.front.journal import Diverged, Journal
-from kvrelay_worker.front.retrace import Ending, Retrace, journal_step
+from kvrelay.openai_api import DONE
+from kvrelay_worker.frontend.journal import Diverged, Journal
+from kvrelay_worker.frontend.retrace import Ending, Retrace, journal_step
 
 
 def event(choice, text="", name="first"):

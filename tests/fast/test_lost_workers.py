@@ -10,7 +10,7 @@ from kvrelay.limits import MAX_HEADER_BYTES
 from kvrelay.network import Network
 from kvrelay_gateway.admission import Admission
 from kvrelay_gateway.errors import ApiError
-from kvrelay_worker.front import decode, exchange
+from kvrelay_worker.frontend import relayed_request, service
 from tests.support.front import PATH, Counting, until
 from tests.support.grpc_checks import refused
 
@@ -20,7 +20,7 @@ STREAM = {"prompt": ["6"], "stream": True}
 
 @pytest.fixture(autouse=True)
 def _quick_beats(monkeypatch):
-    monkeypatch.setattr(decode, "_BEAT_INTERVAL_S", 0.2)
+    monkeypatch.setattr(service, "_BEAT_INTERVAL_S", 0.2)
 
 
 async def events_of(response, after_first=None):
@@ -119,7 +119,7 @@ async def test_frozen_engine_loses_its_streams_and_a_busy_one_keeps_them(start_f
     async with front.http.stream("POST", PATH, json=STREAM) as response:
         assert_whole(await events_of(response, be_busy_and_then_freeze))
     first.silent_s = 0
-    await until(lambda: front.gateway.router.fleet.workers["d1"].answers)
+    await until(lambda: front.gateway.fleet.workers["d1"].answers)
 
 
 async def test_error_of_a_dead_engine_never_reaches_the_client(front):
@@ -137,10 +137,10 @@ async def test_stream_that_outlasts_its_gateways_drain_ends_with_an_error_event(
 
 
 async def test_client_that_reads_nothing_loses_its_place_on_the_worker(front, monkeypatch):
-    monkeypatch.setattr(exchange, "_STALL_S", 0.2)
+    monkeypatch.setattr(relayed_request, "_STALL_S", 0.2)
     app = await front.add_worker("d")
     async with front.http.stream("POST", PATH, json={"prompt": "flood"}):
-        await until(lambda: (app.disconnects, app.tally.running_requests) == (1, 0))
+        await until(lambda: (app.disconnects, app.status.running_requests) == (1, 0))
 
 
 @pytest.mark.parametrize("full", ["gateway", "workers"])
@@ -166,7 +166,7 @@ async def test_overload_gets_a_429_with_retry_after_and_then_passes(start_front,
 
 async def test_full_worker_is_passed_over_but_still_takes_a_stream_that_has_begun(front):
     first, full = await add(front, "d1", pause_at=2), await add(front, "d2", max_requests=1)
-    with full.tally.running():
+    with full.status.running():
         async with front.http.stream("POST", PATH, json=STREAM) as response:
             assert (await front.http.post(PATH, json={"prompt": ["1"]})).text.count('"d1"') == 1
             assert_whole(await events_of(response, first.server.stop))

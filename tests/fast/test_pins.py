@@ -3,8 +3,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvrelay_worker.connector.pins import Pins, State
-from kvrelay_worker.connector.steps import Orders, Revocation
+from kvrelay_worker.handoff.owner import Pins, State
+from kvrelay_worker.rank.orders import Orders, Revocation
 
 BLOCKS = ((4, 5, 6),)
 LEASE_S = 30

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.v1.fleet_pb2 import Layout
-from kvrelay_worker.cache import Cache, paired
-from kvrelay_worker.plan import Plan, PlanError, plan_pull
+from kvrelay_worker.kv.cache import Cache, paired
+from kvrelay_worker.kv.plan import Plan, PlanError, plan_pull
 from kvrelay_worker.transports.vectored import read_process
 from tests.support.caches import ORDERS, ArrayCache, tensor_of
 

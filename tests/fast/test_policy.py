@@ -1,7 +1,7 @@
 import pytest
 
 from kvrelay.reasons import LocalPrefill
-from kvrelay_worker.front.policy import PrefixGuess, Prompt, local_reason
+from kvrelay_worker.local_prefill import PrefixGuess, Prompt, local_reason
 
 
 def prompt(num_tokens, **fields):

@@ -4,10 +4,10 @@ import pytest
 
 from kvrelay.reasons import Fallback, LocalPrefill
 from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
-from kvrelay_worker.connector.handles import Handle
-from kvrelay_worker.connector.pulls import Pulls, State
-from kvrelay_worker.connector.steps import PullResult
-from kvrelay_worker.plan import Plan, to_tables
+from kvrelay_worker.handoff.claimant import Pulls, State
+from kvrelay_worker.kv.plan import Plan, to_tables
+from kvrelay_worker.rank.orders import PullResult
+from kvrelay_worker.transfer_params import Handle
 
 BLOCKS = ((1, 2, 3),)
 

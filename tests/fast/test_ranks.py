@@ -16,12 +16,12 @@ from kvrelay.reasons import Fallback
 from kvrelay.v1 import owner_pb2
 from kvrelay.v1.fleet_pb2 import Handoff, Worker
 from kvrelay.v1.owner_pb2_grpc import add_OwnerServiceServicer_to_server
-from kvrelay_worker.connector.links import Links
-from kvrelay_worker.connector.owner import OwnerService
-from kvrelay_worker.connector.pins import Pins, State
-from kvrelay_worker.connector.ranks import DecodeRank, PrefillRank
-from kvrelay_worker.connector.steps import Orders, PullOrder
-from kvrelay_worker.plan import Plan
+from kvrelay_worker.handoff.owner import Pins, State
+from kvrelay_worker.handoff.publisher import OwnerService
+from kvrelay_worker.kv.plan import Plan
+from kvrelay_worker.rank.orders import Orders, PullOrder
+from kvrelay_worker.rank.peers import Links
+from kvrelay_worker.rank.rank import DecodeRank, PrefillRank
 from kvrelay_worker.transports import local
 from kvrelay_worker.transports.base import RankSettings
 from tests.support.caches import ArrayCache

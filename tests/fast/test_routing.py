@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kvrelay.fleet import fleet_document
+from kvrelay.fleet_document import fleet_document
 from kvrelay.limits import MAX_JSON_DEPTH
 from kvrelay.reasons import Fallback
 from kvrelay.v1 import fleet_pb2 as pb

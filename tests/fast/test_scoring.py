@@ -8,8 +8,8 @@ from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway import routing
 from kvrelay_gateway.bodies import describe
 from kvrelay_gateway.routing import Fleet
-from kvrelay_worker.front.backlog import Backlog
-from kvrelay_worker.front.dispatch import ROUTE
+from kvrelay_worker.frontend.backlog import Backlog
+from kvrelay_worker.frontend.dispatcher import ROUTE
 from tests.fast.test_routing import member
 from tests.support.front import PATH, until
 
@@ -107,7 +107,7 @@ async def test_gateway_learns_who_prefilled_and_says_when_all_are_saturated(fron
         await send({"type": "http.response.body"})
 
     await front.add_worker("d", app=app)
-    fleet = front.gateway.router.fleet
+    fleet = front.gateway.fleet
     prefills = [member("p1"), member("p2")]
     for prefill in prefills:
         prefill.worker.ClearField("identity")

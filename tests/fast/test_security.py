@@ -19,9 +19,9 @@ from kvrelay.network import Network, cluster_network
 from kvrelay.v1 import owner_pb2, registry_pb2, worker_pb2
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub, add_OwnerServiceServicer_to_server
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
-from kvrelay_worker.connector.configure import read_settings
-from kvrelay_worker.connector.owner import OwnerService
-from kvrelay_worker.plan import Plan
+from kvrelay_worker.handoff.configure import read_settings
+from kvrelay_worker.handoff.publisher import OwnerService
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import PullError, RankSettings
 from kvrelay_worker.transports.grants import Grant, Grants

@@ -11,9 +11,9 @@ import pytest
 
 from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.v1 import tcp_pb2 as pb
-from kvrelay_worker.connector.ranks import PrefillRank
-from kvrelay_worker.connector.steps import Orders, Revocation
-from kvrelay_worker.plan import Plan, to_tables
+from kvrelay_worker.kv.plan import Plan, to_tables
+from kvrelay_worker.rank.orders import Orders, Revocation
+from kvrelay_worker.rank.rank import PrefillRank
 from kvrelay_worker.transports.base import PullError, RankSettings
 from kvrelay_worker.transports.frames import receive_frame, send_frame
 from kvrelay_worker.transports.grants import Grant, Grants

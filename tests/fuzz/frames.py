@@ -6,7 +6,7 @@ import socket
 import struct
 
 from kvrelay.v1 import tcp_pb2 as pb
-from kvrelay_worker.plan import to_tables
+from kvrelay_worker.kv.plan import to_tables
 from kvrelay_worker.transports import reads
 from kvrelay_worker.transports.base import RankSettings
 from kvrelay_worker.transports.frames import receive_frame

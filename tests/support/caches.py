@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from kvrelay_worker.cache import Cache, CacheTensor
+from kvrelay_worker.kv.cache import Cache, CacheTensor
 
 # Layers, blocks, heads, tokens (N) and content, from the outermost in memory.
 ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]

@@ -15,10 +15,10 @@ from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 from kvrelay_registry.server import open_registry
-from kvrelay_worker.front.decode import DecodeService
-from kvrelay_worker.front.dispatch import ROUTE
-from kvrelay_worker.front.tally import Tally
-from kvrelay_worker.front.vitals import Vitals
+from kvrelay_worker.frontend.dispatcher import ROUTE
+from kvrelay_worker.frontend.service import DecodeService
+from kvrelay_worker.frontend.vitals import Vitals
+from kvrelay_worker.frontend.worker_status import Tally
 
 ANY_PORT = Address(LOOPBACK, 0)
 PATH = "/v1/completions"
@@ -122,8 +122,8 @@ class Front:
 
     async def add_worker(self, name, model="m", app=None, max_requests=100, **status):
         app = app or App(name, model)
-        app.is_dead, app.silent_s, app.tally = False, 0, Tally(max_requests)
-        service = DecodeService(app, app.tally, Vitals(lambda: app.is_dead, lambda: app.silent_s))
+        app.is_dead, app.silent_s, app.status = False, 0, Tally(max_requests)
+        service = DecodeService(app, app.status, Vitals(lambda: app.is_dead, lambda: app.silent_s))
         app.server = rpc.Server(
             worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service, self._cluster
         )
@@ -138,8 +138,8 @@ class Front:
         )
         status = fleet_pb2.WorkerStatus(state=fleet_pb2.WORKER_STATE_READY, **status)
         await self.registry.Join(registry_pb2.JoinRequest(worker=worker, status=status))
-        await until(lambda: name in self.gateway.router.fleet.workers)
+        await until(lambda: name in self.gateway.fleet.workers)
         return app
 
     def in_flight(self):
-        return sum(view.in_flight for view in self.gateway.router.fleet.workers.values())
+        return sum(view.in_flight for view in self.gateway.fleet.workers.values())

@@ -10,8 +10,8 @@ import re
 
 import vllm
 
-import kvrelay_worker.engine
-from kvrelay_worker.engine import versions
+import kvrelay_worker
+from kvrelay_worker import vllm_versions
 from kvrelay_worker.engine.connector import KVRelayConnector
 
 CONNECTOR = "vllm.distributed.kv_transfer.kv_connector"
@@ -105,8 +105,8 @@ def has_attribute(kind, name):
 
 
 def problems():
-    for module in pkgutil.iter_modules(kvrelay_worker.engine.__path__):
-        importlib.import_module(f"kvrelay_worker.engine.{module.name}")
+    for module in pkgutil.walk_packages(kvrelay_worker.__path__, "kvrelay_worker."):
+        importlib.import_module(module.name)
     for path, names in ATTRIBUTES.items():
         kind = pkgutil.resolve_name(path)
         yield from (
@@ -114,13 +114,15 @@ def problems():
         )
     calls = {path: (pkgutil.resolve_name(path), *use) for path, use in CALLS.items()}
     for name in "make_arg_parser", "validate_parsed_serve_args":
-        calls[name] = getattr(versions.cli_args(), name), 1, ""
+        calls[name] = getattr(vllm_versions.cli_args(), name), 1, ""
     for path, (function, count, keywords) in calls.items():
         try:
             inspect.signature(function).bind(*[None] * count, **dict.fromkeys(keywords.split()))
         except TypeError as error:
             yield f"{path}: {error}"
-    if [versions._keeps(pkgutil.resolve_name(kind)) for kind in KINDS] != list(versions.Keeps):
+    if [vllm_versions._keeps(pkgutil.resolve_name(kind)) for kind in KINDS] != list(
+        vllm_versions.Keeps
+    ):
         yield "the kinds of cache are not told apart"
     yield from hook_problems()
 
@@ -133,7 +135,7 @@ def hook_problems():
         theirs = next((vars(b)[name] for b in KVRelayConnector.__bases__ if name in vars(b)), None)
         if name == "kv_cache_access":
             if theirs:
-                versions.registering_access()
+                vllm_versions.registering_access()
         elif theirs is None:
             yield f"vLLM has no hook {name}"
         else:

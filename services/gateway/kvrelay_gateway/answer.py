@@ -6,7 +6,7 @@ import random
 import time
 from http import HTTPStatus
 
-from kvrelay import logs, routes
+from kvrelay import logs, openai_api
 from kvrelay.tracing import Span
 from kvrelay.v1.fleet_pb2 import Origin, Worker
 from kvrelay_gateway.bodies import describe
@@ -34,7 +34,7 @@ class Answer:
         self.request_id = f"{random.getrandbits(64):016x}"
         logs.REQUEST_ID.set(self.request_id)
         self.status = 0
-        self.headers: routes.Headers = []
+        self.headers: openai_api.Headers = []
         self.is_stream = False
         self.finished = False
         # While `read` waits, parts may go this way instead.
@@ -72,7 +72,7 @@ class Answer:
         while True:
             exchange = await self._next_exchange()
             self.status, self.headers = exchange.status, exchange.headers
-            self.is_stream = routes.is_event_stream(exchange.headers)
+            self.is_stream = openai_api.is_event_stream(exchange.headers)
             try:
                 self._body = b"" if self.is_stream else await exchange.read_all()
                 return
@@ -86,7 +86,7 @@ class Answer:
             try:
                 self._body = await self._exchange.read(self.shortcut)
             except WorkerLost as lost:
-                if self._body.endswith(routes.DONE):
+                if self._body.endswith(openai_api.DONE):
                     self.finished = True
                     return b""
                 await self._migrate(self._exchange, lost)
@@ -137,7 +137,7 @@ class Answer:
             successor = await self._next_exchange()
         except ApiError as error:
             raise self._given_up(f"no other took the stream over ({error})") from None
-        if not routes.is_event_stream(successor.headers):
+        if not openai_api.is_event_stream(successor.headers):
             raise self._given_up(f"the next one answered {successor.status}")
 
     async def _next_exchange(self) -> Exchange:

@@ -1,7 +1,7 @@
 from http import HTTPStatus
 
 from kvrelay.limits import MAX_BODY_BYTES
-from kvrelay.routes import error_body
+from kvrelay.openai_api import error_body
 
 
 class ApiError(Exception):

@@ -7,7 +7,7 @@ from http import HTTPStatus
 import grpc
 import msgspec
 
-from kvrelay import routes
+from kvrelay import openai_api
 from kvrelay.rpc import Context
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay.v1.gateway_pb2_grpc import GatewayServiceServicer
@@ -40,40 +40,40 @@ class GrpcApi(GatewayServiceServicer):
         self._metrics = metrics
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with self._statuses(routes.COMPLETIONS, context):
+        async with self._statuses(openai_api.COMPLETIONS, context):
             body = translate.generate_body(request, stream=False)
-            async with self._answer(routes.COMPLETIONS, body, context) as answer:
+            async with self._answer(openai_api.COMPLETIONS, body, context) as answer:
                 return translate.generate_response(msgspec.json.decode(await answer.read_all()))
 
     async def GenerateStream(  # type: ignore[override]
         self, request: pb.GenerateStreamRequest, context: Context
     ) -> None:
-        async with self._statuses(routes.COMPLETIONS, context):
+        async with self._statuses(openai_api.COMPLETIONS, context):
             body = translate.generate_body(request.request, stream=True)
-            async with self._answer(routes.COMPLETIONS, body, context) as answer:
+            async with self._answer(openai_api.COMPLETIONS, body, context) as answer:
                 async for event in _events(answer):
                     chunk = translate.generate_response(event)
                     await context.write(pb.GenerateStreamResponse(chunk=chunk))
 
     async def Chat(self, request: pb.ChatRequest, context: Context) -> pb.ChatResponse:
-        async with self._statuses(routes.CHAT, context):
+        async with self._statuses(openai_api.CHAT, context):
             body = translate.chat_body(request, stream=False)
-            async with self._answer(routes.CHAT, body, context) as answer:
+            async with self._answer(openai_api.CHAT, body, context) as answer:
                 return translate.chat_response(msgspec.json.decode(await answer.read_all()))
 
     async def ChatStream(  # type: ignore[override]
         self, request: pb.ChatStreamRequest, context: Context
     ) -> None:
-        async with self._statuses(routes.CHAT, context):
+        async with self._statuses(openai_api.CHAT, context):
             body = translate.chat_body(request.request, stream=True)
-            async with self._answer(routes.CHAT, body, context) as answer:
+            async with self._answer(openai_api.CHAT, body, context) as answer:
                 async for event in _events(answer):
                     await context.write(pb.ChatStreamResponse(chunk=translate.chat_response(event)))
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context
     ) -> pb.ListModelsResponse:
-        async with self._statuses(routes.MODELS, context):
+        async with self._statuses(openai_api.MODELS, context):
             status, body = await self._router.models(_headers(context))
             if status != HTTPStatus.OK:
                 raise _worker_error(status, body)
@@ -93,7 +93,7 @@ class GrpcApi(GatewayServiceServicer):
     @contextlib.asynccontextmanager
     async def _answer(self, path: str, body: bytes, context: Context) -> AsyncIterator[Answer]:
         answer = Answer(self._router, Request("POST", path, _headers(context), body))
-        context.set_trailing_metadata([(routes.REQUEST_ID_HEADER.decode(), answer.request_id)])
+        context.set_trailing_metadata([(openai_api.REQUEST_ID_HEADER.decode(), answer.request_id)])
         with contextlib.closing(answer), self._admission.request() as hold:
             hold(len(body))
             await answer.begin()
@@ -102,7 +102,7 @@ class GrpcApi(GatewayServiceServicer):
             yield answer
 
 
-def _headers(context: Context) -> routes.Headers:
+def _headers(context: Context) -> openai_api.Headers:
     metadata = context.invocation_metadata() or ()
     headers = [(key.encode(), value.encode()) for key, value in metadata if isinstance(value, str)]
     return [(b"content-type", b"application/json"), *headers]

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from kvrelay import routes
-from kvrelay.fleet import fleet_document
+from kvrelay import openai_api
+from kvrelay.discovery.reader import RegistryReader
+from kvrelay.fleet_document import fleet_document
 from kvrelay.limits import MAX_BODY_BYTES
 from kvrelay.network import Network
 from kvrelay_gateway.admission import Admission
 from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.errors import ApiError, too_large
 from kvrelay_gateway.metrics import Metrics
-from kvrelay_gateway.registry import RegistryReader
 from kvrelay_gateway.router import Request, Router
 
 Message = MutableMapping[str, Any]
@@ -31,7 +31,7 @@ _STATUS_PAGE = resources.files("kvrelay_gateway").joinpath("status.html").read_b
 _OPEN_ROUTES = ("/", "/health", "/ready")
 _BODY_STALL_S = 60.0
 CONNECTION = "kvrelay.connection"
-_ERROR_HEADERS: dict[int, routes.Headers] = {
+_ERROR_HEADERS: dict[int, openai_api.Headers] = {
     HTTPStatus.UNAUTHORIZED: [(b"www-authenticate", b"Bearer")],
     HTTPStatus.TOO_MANY_REQUESTS: [(b"retry-after", b"1")],
     HTTPStatus.SERVICE_UNAVAILABLE: [(b"retry-after", b"1")],
@@ -74,7 +74,7 @@ class HttpApi:
             "/ready": self._ready,
             "/metrics": self._metrics_page,
             "/fleet": self._fleet,
-            routes.MODELS: self._models,
+            openai_api.MODELS: self._models,
         }
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -82,16 +82,16 @@ class HttpApi:
         try:
             if self._public.tokens and path not in _OPEN_ROUTES:
                 self._check_key(scope)
-            if path in routes.INFERENCE_ROUTES and method in ("POST", "OPTIONS"):
+            if path in openai_api.INFERENCE_ROUTES and method in ("POST", "OPTIONS"):
                 await self._infer(scope, receive, send)
             elif path in self._pages and method in ("GET", "HEAD"):
                 await _send_page(send, await self._pages[path](scope))
-            elif path in self._pages or path in routes.INFERENCE_ROUTES:
+            elif path in self._pages or path in openai_api.INFERENCE_ROUTES:
                 raise ApiError(HTTPStatus.METHOD_NOT_ALLOWED, f"{path} does not take {method}.")
             else:
                 raise ApiError(HTTPStatus.NOT_FOUND, "The gateway has no such route.")
         except ApiError as error:
-            if path in routes.INFERENCE_ROUTES:
+            if path in openai_api.INFERENCE_ROUTES:
                 self._metrics.responded("http", path, error.status)
             await _send_page(send, Page(error.body(), error.status))
 
@@ -119,7 +119,7 @@ class HttpApi:
             await answer.begin()
             self._metrics.responded("http", request.path, answer.status)
             headers = answer.headers + _ERROR_HEADERS.get(answer.status, [])
-            headers.append((routes.REQUEST_ID_HEADER, answer.request_id.encode()))
+            headers.append((openai_api.REQUEST_ID_HEADER, answer.request_id.encode()))
             await send({"type": "http.response.start", "status": answer.status, "headers": headers})
             answer.shortcut = connection.write_at_once
             await _send_body(request.path, answer, send)
@@ -178,7 +178,9 @@ async def _send_body(path: str, answer: Answer, send: Send) -> None:
                 {"type": "http.response.body", "body": body, "more_body": not answer.finished}
             )
     except ApiError as error:
-        await send({"type": "http.response.body", "body": routes.last_events(path, error.body())})
+        await send(
+            {"type": "http.response.body", "body": openai_api.last_events(path, error.body())}
+        )
 
 
 async def _send_page(send: Send, page: Page) -> None:

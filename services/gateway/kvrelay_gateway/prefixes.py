@@ -4,7 +4,7 @@ import bisect
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from kvrelay.routes import BYTES_PER_TOKEN
+from kvrelay.openai_api import BYTES_PER_TOKEN
 
 CHUNK_BYTES = 256
 # Only a prompt's first megabyte is followed.

@@ -9,8 +9,8 @@ import grpc
 
 from kvrelay import rpc
 from kvrelay.network import Network
+from kvrelay.openai_api import Headers
 from kvrelay.outbox import Outbox
-from kvrelay.routes import Headers
 from kvrelay.tasks import until_first
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub

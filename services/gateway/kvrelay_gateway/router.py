@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from kvrelay import routes
+from kvrelay import openai_api
 from kvrelay.network import Network
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import worker_pb2 as pb
@@ -25,7 +25,7 @@ _TEND_INTERVAL_S = 0.5
 class Request:
     method: str
     path: str
-    headers: routes.Headers
+    headers: openai_api.Headers
     body: bytes = b""
 
 
@@ -75,12 +75,12 @@ class Router:
             raise
         return exchange
 
-    async def models(self, headers: routes.Headers) -> tuple[int, bytes]:
+    async def models(self, headers: openai_api.Headers) -> tuple[int, bytes]:
         """vLLM's own list, from one worker for each set of names, merged."""
         groups: dict[frozenset[str], list[WorkerView]] = {}
         for view in self.fleet.decoders():
             groups.setdefault(view.models, []).append(view)
-        request = Request("GET", routes.MODELS, headers)
+        request = Request("GET", openai_api.MODELS, headers)
         cards: dict[str, Any] = {}
         for answer in await asyncio.gather(*(self._ask_any(g, request) for g in groups.values())):
             if answer and answer[0] != HTTPStatus.OK:

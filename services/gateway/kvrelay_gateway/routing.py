@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from http import HTTPStatus
 
+from kvrelay.openai_api import BYTES_PER_TOKEN
 from kvrelay.pairing import mismatch, shares_adapter
 from kvrelay.reasons import Fallback
-from kvrelay.routes import BYTES_PER_TOKEN
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Worker
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from kvrelay import rpc
 from kvrelay.addresses import LOOPBACK, Address, listen
+from kvrelay.discovery.reader import RegistryReader
+from kvrelay.discovery.replicas import open_replicas
 from kvrelay.network import Network
-from kvrelay.replicas import open_replicas
 from kvrelay.tasks import Tasks, until_first
 from kvrelay.v1 import gateway_pb2
 from kvrelay.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
@@ -17,8 +18,8 @@ from kvrelay_gateway.grpc_api import GrpcApi
 from kvrelay_gateway.http_api import HttpApi
 from kvrelay_gateway.http_server import HttpServer
 from kvrelay_gateway.metrics import Metrics
-from kvrelay_gateway.registry import RegistryReader
 from kvrelay_gateway.router import Router
+from kvrelay_gateway.routing import Fleet
 from kvrelay_gateway.scoring import DEFAULT_POLICY
 
 # After the drain, for each request that is left to be told why it ends.
@@ -42,7 +43,7 @@ class GatewaySettings:
 class Gateway:
     http_address: Address
     grpc_address: Address
-    router: Router
+    fleet: Fleet
     _following: asyncio.Task[object]
 
     async def run(self) -> None:
@@ -82,7 +83,9 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         following = tasks.spawn(until_first(reader.watch(router.fleet.apply), router.tend_links()))
         serving = asyncio.create_task(http_server.serve([listener]))
         try:
-            yield Gateway(Address(host, listener.getsockname()[1]), grpc_address, router, following)
+            yield Gateway(
+                Address(host, listener.getsockname()[1]), grpc_address, router.fleet, following
+            )
         finally:
             http_server.should_exit = True
             stopped = asyncio.gather(serving, grpc_server.stop(stop_s))

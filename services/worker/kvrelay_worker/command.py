@@ -18,15 +18,15 @@ from kvrelay.errors import SetupError
 from kvrelay.network import TOKEN_VARIABLE, read_tokens
 from kvrelay.tasks import run_service
 from kvrelay_worker import transports
-from kvrelay_worker.connector.configure import convert_setting, new_worker_id
-from kvrelay_worker.connector.settings import (
+from kvrelay_worker.frontend.backlog import DEFAULT_MAX_BACKLOG_S
+from kvrelay_worker.frontend.lifecycle import WorkerSettings
+from kvrelay_worker.frontend.worker_status import DEFAULT_MAX_REQUESTS
+from kvrelay_worker.handoff.configure import convert_setting, new_worker_id
+from kvrelay_worker.settings import (
     DEFAULT_MAX_PINNED_FRACTION,
     DEFAULT_PIN_LEASE_S,
     ConnectorSettings,
 )
-from kvrelay_worker.front.backlog import DEFAULT_MAX_BACKLOG_S
-from kvrelay_worker.front.lifecycle import WorkerSettings
-from kvrelay_worker.front.tally import DEFAULT_MAX_REQUESTS
 from kvrelay_worker.transports.base import DEFAULT_PULL_TIMEOUT_S
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
@@ -167,7 +167,7 @@ def _connector_settings(
 def _run_attached(settings: WorkerSettings, url: str) -> None:
     if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
         raise SetupError(f"--attach must look like http://HOST:PORT, not {url!r}")
-    from kvrelay_worker.attached.serve import serve
+    from kvrelay_worker.attached.attached_worker import serve
 
     run_service(settings.role, serve(settings, url))
 
@@ -179,6 +179,6 @@ def _run_engine(settings: WorkerSettings, model: str, vllm_flags: list[str]) -> 
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     # A response that one worker had stored would be unknown to the next.
     os.environ["VLLM_ENABLE_RESPONSES_API_STORE"] = "0"
-    from kvrelay_worker.serve import serve
+    from kvrelay_worker.vllm_frontend.engine_worker import serve
 
     run_service(settings.role, serve(settings, model, vllm_flags))

@@ -4,7 +4,7 @@ import os
 from kvrelay.addresses import LOOPBACK
 from kvrelay.errors import SetupError
 from kvrelay_worker.ascend.devices import find_device
-from kvrelay_worker.connector.configure import fleet_role, read_settings
+from kvrelay_worker.handoff.configure import fleet_role, read_settings
 
 
 def check_npu() -> str:

@@ -1,1 +1,1 @@
-"""A worker in front of a vLLM server that is already running, with a connector of its own."""
+"""The front-end process of a worker whose vLLM server is already running elsewhere."""

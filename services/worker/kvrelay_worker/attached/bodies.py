@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from kvrelay.addresses import is_wildcard
+from kvrelay.openai_api import BYTES_PER_TOKEN
 from kvrelay.reasons import LocalPrefill
-from kvrelay.routes import BYTES_PER_TOKEN
 
 Json = dict[str, Any]
 

@@ -2,7 +2,7 @@
 
 import json
 
-from kvrelay.routes import DONE
+from kvrelay.openai_api import DONE
 from kvrelay_worker.attached.bodies import Json
 
 _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")

@@ -1,1 +1,1 @@
-"""The vLLM adapter. Nothing outside this package imports vLLM or torch."""
+"""Holds only `connector`, the module path by which vLLM's users name kvrelay's connector."""

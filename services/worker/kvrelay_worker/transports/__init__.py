@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import DataEndpoint
-from kvrelay_worker.cache import Cache
+from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.base import RankSettings, Registration, Transport
 from kvrelay_worker.transports.checker import Checker
 from kvrelay_worker.transports.datadist import DatadistTransport

@@ -7,8 +7,8 @@ from kvrelay.network import Network
 from kvrelay.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import DataEndpoint, NpuDevice
 from kvrelay_worker.ascend.devices import DeviceHints
-from kvrelay_worker.cache import Cache
-from kvrelay_worker.plan import Plan
+from kvrelay_worker.kv.cache import Cache
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports.grants import Grants
 
 DEFAULT_PULL_TIMEOUT_S = 20.0

@@ -3,8 +3,8 @@
 import secrets
 
 from kvrelay.v1.tcp_pb2 import Check
-from kvrelay_worker.checksum import checksum
-from kvrelay_worker.plan import Plan
+from kvrelay_worker.kv.checksum import checksum
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports.base import ChecksumMismatch
 from kvrelay_worker.transports.reads import ReadLink
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kvrelay_worker.cache import Blocks
+from kvrelay_worker.kv.cache import Blocks
 
 
 class Refused(Exception):

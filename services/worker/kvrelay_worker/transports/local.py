@@ -8,8 +8,8 @@ from pathlib import Path
 from kvrelay.errors import SetupError
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
-from kvrelay_worker.cache import Cache
-from kvrelay_worker.plan import Plan
+from kvrelay_worker.kv.cache import Cache
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import reads
 from kvrelay_worker.transports.base import Registration, Unusable
 from kvrelay_worker.transports.frames import receive_bytes

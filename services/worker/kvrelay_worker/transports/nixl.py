@@ -20,8 +20,8 @@ from kvrelay.addresses import is_loopback
 from kvrelay.errors import SetupError, first_line
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
-from kvrelay_worker.cache import Cache, Spans, paired
-from kvrelay_worker.plan import Plan
+from kvrelay_worker.kv.cache import Cache, Spans, paired
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import reads
 from kvrelay_worker.transports.base import PullError, RankSettings, Registration
 from kvrelay_worker.transports.frames import receive_bytes

@@ -11,13 +11,13 @@ from kvrelay.addresses import Address
 from kvrelay.limits import MAX_BLOCKS
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
-from kvrelay_worker.cache import Blocks, Cache, Heads, Spans
-from kvrelay_worker.checksum import checksum
-from kvrelay_worker.plan import Plan, from_tables, to_tables
+from kvrelay_worker.kv.cache import Blocks, Cache, Heads, Spans
+from kvrelay_worker.kv.checksum import checksum
+from kvrelay_worker.kv.plan import Plan, from_tables, to_tables
 from kvrelay_worker.transports.base import PullError, RankSettings, Registration
 from kvrelay_worker.transports.frames import FrameError, receive_bytes, receive_frame, send_frame
 from kvrelay_worker.transports.grants import Grants, Refused
-from kvrelay_worker.transports.server import ThreadedServer, interrupt
+from kvrelay_worker.transports.threaded_server import ThreadedServer, interrupt
 from kvrelay_worker.transports.vectored import set_timeouts
 
 # The server closes a connection that asks for nothing; the link then opens another.

@@ -4,7 +4,7 @@ import socket
 
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
-from kvrelay_worker.plan import Plan
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports.frames import send_frame
 from kvrelay_worker.transports.reads import Read, ReadLink, ReadTransport
 from kvrelay_worker.transports.vectored import receive_spans, send_spans

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from kvrelay_worker.cache import Spans, paired
+from kvrelay_worker.kv.cache import Spans, paired
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
 # One core cannot fill the memory bus, but a second thread pays only for a large copy.

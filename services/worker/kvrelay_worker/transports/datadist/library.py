@@ -12,7 +12,7 @@ from kvrelay.addresses import Address
 from kvrelay.errors import SetupError, first_line
 from kvrelay.v1.fleet_pb2 import NpuDevice
 from kvrelay_worker.ascend.rank_table import local_comm_res
-from kvrelay_worker.cache import Cache
+from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.datadist.regions import RegionSet
 from kvrelay_worker.transports.datadist.statuses import Action, action_for, explain
 

@@ -6,7 +6,7 @@ import threading
 from kvrelay.addresses import Address
 from kvrelay.network import Network
 from kvrelay.v1.fleet_pb2 import DataEndpoint
-from kvrelay_worker.plan import Plan
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports.base import PullError, TransportBroken
 from kvrelay_worker.transports.datadist import presence
 from kvrelay_worker.transports.datadist.library import LINK_TIMEOUT_MS, Library

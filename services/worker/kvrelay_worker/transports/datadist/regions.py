@@ -9,7 +9,7 @@ import hashlib
 from dataclasses import dataclass
 
 from kvrelay.errors import SetupError
-from kvrelay_worker.cache import Cache, CacheTensor
+from kvrelay_worker.kv.cache import Cache, CacheTensor
 
 _ALIGNMENT_BYTES = 2 << 20
 _MAX_ADDRESSES = 240

@@ -7,14 +7,14 @@ from kvrelay.addresses import Address, is_wildcard, reserve_ports
 from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import DatadistEndpoint, DataEndpoint
 from kvrelay_worker.ascend.devices import find_device
-from kvrelay_worker.cache import Cache
+from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.base import RankSettings, Registration
 from kvrelay_worker.transports.datadist import presence
 from kvrelay_worker.transports.datadist.library import Library
 from kvrelay_worker.transports.datadist.link import DatadistLink
 from kvrelay_worker.transports.datadist.regions import find_regions
 from kvrelay_worker.transports.grants import Grants
-from kvrelay_worker.transports.server import ThreadedServer
+from kvrelay_worker.transports.threaded_server import ThreadedServer
 
 # With a fixed data port, the presence port is this far above it: clear of the other ranks'.
 _PRESENCE_PORT_OFFSET = 100

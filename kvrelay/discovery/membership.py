@@ -1,0 +1,91 @@
+"""Keeps this worker in the registry."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import grpc
+
+from kvrelay.discovery.replicas import Replicas
+from kvrelay.v1 import registry_pb2 as pb
+from kvrelay.v1.fleet_pb2 import Member
+
+if TYPE_CHECKING:
+    from kvrelay.v1.registry_pb2_grpc import RegistryServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+REGISTRY_TIMEOUT_S = 2.0
+_CHECK_INTERVAL_S = 0.3
+_MAX_QUIET_S = 2.0
+
+
+class Membership:
+    def __init__(self, replicas: Replicas) -> None:
+        self.replicas = replicas
+        # While this is false, handoffs do not wait for the registry.
+        self.reachable = True
+        self._joined: Member | None = None
+        self._quiet_s = _MAX_QUIET_S
+
+    @property
+    def registry(self) -> "RegistryServiceAsyncStub":
+        return self.replicas.stub
+
+    async def keep(self, describe: Callable[[], Member | None]) -> None:
+        """Reports each change, and leaves when cancelled. Without a member, the lease lapses."""
+        sent, sent_at = None, 0.0
+        try:
+            while True:
+                member = describe()
+                is_due = time.monotonic() - sent_at >= self._quiet_s or not self.reachable
+                if member and (member != sent or is_due):
+                    sent, sent_at = member, time.monotonic()
+                    await self._report(member)
+                await asyncio.sleep(_CHECK_INTERVAL_S)
+        finally:
+            await self.leave()
+
+    async def _report(self, member: Member) -> None:
+        try:
+            if not (self._joined and await self._heartbeat(member)):
+                await self._join(member)
+        except grpc.aio.AioRpcError as error:
+            if self.reachable:
+                log.warning(
+                    "no lease from the registry at %s: %s", self.replicas.address, error.details()
+                )
+            self.reachable = False
+            self.replicas.try_next()
+        else:
+            self.reachable = True
+
+    async def _heartbeat(self, member: Member) -> bool:
+        request = pb.HeartbeatRequest(
+            worker_id=member.worker.id, incarnation=member.worker.incarnation, status=member.status
+        )
+        try:
+            await self.registry.Heartbeat(request, timeout=REGISTRY_TIMEOUT_S)
+        except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.NOT_FOUND:
+                return False
+            raise
+        return True
+
+    async def _join(self, member: Member) -> None:
+        request = pb.JoinRequest(worker=member.worker, status=member.status)
+        response = await self.registry.Join(request, timeout=REGISTRY_TIMEOUT_S)
+        self._joined = member
+        self._quiet_s = min(_MAX_QUIET_S, response.lease_ms / 1000 / 4)
+        log.info("joined the fleet at %s as %s", self.replicas.address, member.worker.id)
+
+    async def leave(self) -> None:
+        if self._joined:
+            worker = self._joined.worker
+            request = pb.LeaveRequest(worker_id=worker.id, incarnation=worker.incarnation)
+            with contextlib.suppress(grpc.aio.AioRpcError):  # The lease ends it anyway.
+                await self.registry.Leave(request, timeout=REGISTRY_TIMEOUT_S)
+            self._joined = None

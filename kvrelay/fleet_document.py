@@ -1,0 +1,111 @@
+"""The fleet as the JSON document that /fleet and `kvrelay status` show."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from kvrelay import roles
+from kvrelay.pairing import mismatch
+from kvrelay.v1 import fleet_pb2 as pb
+
+
+def fleet_document(
+    members: Iterable[pb.Member], handoffs: Iterable[pb.HandoffSummary] | None
+) -> dict[str, Any]:
+    """`handoffs` is None if the registry is down."""
+    members = sorted(members, key=_by_id)
+    return {
+        "workers": [_worker(member) for member in members],
+        "unpaired": _unpaired(members),
+        "handoffs": [_handoff(handoff) for handoff in handoffs or ()],
+        "registry_reachable": handoffs is not None,
+    }
+
+
+def _unpaired(members: list[pb.Member]) -> list[dict[str, Any]]:
+    """Workers that serve one model name and cannot pair, in groups so that the list stays short."""
+    prefill_groups = _alike(m.worker for m in members if roles.prefills(roles.role_of(m)))
+    decode_groups = _alike(m.worker for m in members if roles.decodes(roles.role_of(m)))
+    return [
+        {"prefill": [w.id for w in prefills], "decode": [w.id for w in decodes], "field": field}
+        for prefills in prefill_groups
+        for decodes in decode_groups
+        if set(prefills[0].models) & set(decodes[0].models)
+        and (field := mismatch(prefills[0], decodes[0]))
+    ]
+
+
+def _alike(workers: Iterable[pb.Worker]) -> list[list[pb.Worker]]:
+    groups = defaultdict(list)
+    for w in workers:
+        kind = pb.Worker(
+            models=w.models, identity=w.identity, layout=w.layout, transports=w.transports
+        )
+        groups[kind.SerializeToString()].append(w)
+    return list(groups.values())
+
+
+def _by_id(member: pb.Member) -> str:
+    return member.worker.id
+
+
+def _short_name(enum: Any, value: int) -> str:
+    known = enum.DESCRIPTOR.values_by_number.get(value)
+    return known.name.rpartition("_")[2].lower() if known else "unknown"
+
+
+def _worker(member: pb.Member) -> dict[str, Any]:
+    worker, status = member.worker, member.status
+    return {
+        "id": worker.id,
+        "role": roles.role_name(roles.role_of(member)),
+        "state": _short_name(pb.WorkerState, status.state),
+        "incarnation": worker.incarnation,
+        "models": list(worker.models),
+        "hostname": worker.hostname,
+        "pid": worker.pid,
+        "endpoint": worker.endpoint,
+        "metrics_endpoint": worker.metrics_endpoint or None,
+        "data_endpoints": list(dict.fromkeys(e.address for e in worker.data_endpoints)),
+        "transports": list(worker.transports),
+        "block_size": worker.layout.block_size,
+        "tensor_parallel_size": worker.layout.tensor_parallel_size,
+        "running_requests": status.running_requests,
+        "queued_tokens": status.queued_tokens,
+        "saturated": status.saturated,
+        "total_blocks": status.total_blocks,
+        "free_blocks": status.free_blocks,
+        "pinned_blocks": status.pinned_blocks,
+        "pulls": status.pulls,
+        "pulled_blocks": status.pulled_blocks,
+        "pulled_bytes": status.pulled_bytes,
+        "fallbacks": dict(sorted(status.fallbacks.items())),
+        "local_prefills": dict(sorted(status.local_prefills.items())),
+        "migrations": dict(sorted(status.migrations.items())),
+        "last_pull": _pull(status.last_pull) if status.HasField("last_pull") else None,
+    }
+
+
+def _pull(pull: pb.PullSummary) -> dict[str, Any]:
+    return {
+        "prefill_worker": pull.prefill_worker_id,
+        "transport": pull.transport,
+        "blocks": pull.blocks,
+        "bytes": pull.size_bytes,
+        "duration_ms": round(pull.duration_ms, 3),
+    }
+
+
+def _handoff(handoff: pb.HandoffSummary) -> dict[str, Any]:
+    return {
+        "id": handoff.id,
+        "state": _short_name(pb.HandoffState, handoff.state),
+        "owner": handoff.owner_id,
+        "claimant": handoff.claimant_id or None,
+        "tokens": handoff.num_tokens,
+        "blocks": handoff.num_blocks,
+        "first_block_ids": list(handoff.first_block_ids),
+        "request_id": handoff.request_id or None,
+        "pinned_at_unix_ms": handoff.pinned_at_unix_ms,
+        "deadline_unix_ms": handoff.deadline_unix_ms,
+    }

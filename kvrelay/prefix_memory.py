@@ -1,0 +1,39 @@
+"""A guess at what an engine's prefix cache holds, for a process that cannot ask the engine.
+
+A prompt is cut into chunks: blocks of tokens on a worker, and runs of bytes on a gateway, which
+has no tokenizer. A wrong guess costs only time, because the connector pulls what is really missing.
+"""
+
+import bisect
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+
+
+def chunk_hashes(prompt: bytes | tuple[int, ...], size: int, namespace: Hashable) -> list[int]:
+    """For each whole chunk, a hash of it and of all before it. Namespaces share no hashes."""
+    chained, hashes = hash(namespace), []
+    for end in range(size, len(prompt) + 1, size):
+        hashes.append(chained := hash((chained, prompt[end - size : end])))
+    return hashes
+
+
+class PrefixMemory:
+    """The chunks that one engine computed last. Like vLLM, it forgets a prompt's tail first."""
+
+    def __init__(self) -> None:
+        self._chunks: OrderedDict[int, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._chunks)
+
+    def num_known(self, hashes: Sequence[int]) -> int:
+        """How many of a prompt's first chunks it remembers."""
+        return bisect.bisect(hashes, False, key=lambda chunk: chunk not in self._chunks)
+
+    def remember(self, hashes: Sequence[int], max_chunks: int) -> None:
+        chunks = self._chunks
+        for chunk in reversed(hashes):
+            chunks[chunk] = None
+            chunks.move_to_end(chunk)
+        while len(chunks) > max_chunks:
+            chunks.popitem(last=False)

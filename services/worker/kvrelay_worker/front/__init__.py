@@ -1,1 +1,0 @@
-"""The front end: the gRPC service that gateways and other workers call."""

@@ -1,0 +1,93 @@
+"""What a stream's client has been sent, so that another worker can go on from there. No I/O.
+
+That worker plays the same steps to vLLM's OpenAI layer, which so makes the same events and ends up
+with the same parsers' state and usage. The events that the client has are then dropped.
+"""
+
+import re
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+
+from kvrelay.openai_api import DONE
+from kvrelay.v1 import journal_pb2 as pb
+
+_HEAD = re.compile(rb'data: \{"id":"(?:[^"\\]|\\.)*+",(?:"object":"[^"]*",)?"created":\d+')
+_CHOICE = re.compile(rb'"choices":\[(?:\{"index":(\d+)|\])')
+_ID = re.compile(rb'("(?:id|item_id|call_id|created_at)":)("(?:[^"\\]|\\.)*+"|[\d.]+)')
+_NAMED = (b"event: response.", b"event: message_", b"event: content_block_")
+_ERRORS = (b'data: {"error"', b"event: error")
+
+
+class Diverged(Exception):
+    """This worker's answer is not the one that the client has the start of."""
+
+
+@dataclass(frozen=True)
+class Past:
+    """What earlier workers made of one prompt."""
+
+    prompt: pb.JournalPrompt
+    steps: list[pb.JournalStep]
+
+
+class Journal:
+    def __init__(self, earlier: bytes = b"", sees_steps: bool = False) -> None:
+        """`sees_steps` is false on an attached worker, which cannot go on with a stream."""
+        self._sees_steps = sees_steps
+        past = pb.Journal.FromString(earlier)
+        steps = defaultdict(list)
+        for step in past.steps:
+            steps[step.prompt].append(step)
+        self._pasts = {p.index: Past(p, steps[p.index]) for p in past.prompts}
+        self._head = past.head
+        self._earlier_ids = deque(past.ids)
+        self._ids: dict[bytes, bytes] = {}
+        self._to_drop = Counter(past.sent)
+        self._is_resumed = bool(earlier)
+        self._num_prompts = 0
+        self._failed = False
+        # Goes out with the next event.
+        self.notes = pb.Journal()
+
+    def next_prompt(self) -> tuple[int, Past | None]:
+        """Called for each of the request's prompts in turn, if its steps are to be noted."""
+        self._num_prompts += 1
+        return self._num_prompts - 1, self._pasts.get(self._num_prompts - 1)
+
+    def pass_event(self, event: bytes) -> tuple[bytes, bytes]:
+        """What to send of an event, and the journal's part that goes with it. Raises Diverged."""
+        if event.startswith(b":") or not event:
+            return event, b""
+        if event == DONE or event.startswith(_ERRORS):
+            self._failed |= event != DONE
+            if self._to_drop.total() and not self._failed:
+                raise Diverged("it has fewer events")
+            return event, b""
+        if event.find(b"\n\n") == len(event) - 2:
+            head = _HEAD.match(event) if self._num_prompts else None
+            if head and (choice := _CHOICE.search(event, head.end())):
+                if not self._head:
+                    self._head = self.notes.head = head[0]
+                return self._pass(self._head + event[head.end() :], int(choice[1] or -1) + 1)
+            # These begin before their prompt reaches the engine.
+            if self._sees_steps and event.startswith(_NAMED):
+                return self._pass(_ID.sub(self._first_id, event), 0)
+        if self._is_resumed:
+            raise Diverged("its events are of another kind")
+        return event, b""
+
+    def _pass(self, event: bytes, key: int) -> tuple[bytes, bytes]:
+        if self._to_drop[key]:
+            self._to_drop[key] -= 1
+            return b"", b""
+        notes, self.notes = self.notes, pb.Journal()
+        notes.sent.append(key)
+        return event, notes.SerializeToString()
+
+    def _first_id(self, match: re.Match[bytes]) -> bytes:
+        """Ids are random, and come in the same order on every worker."""
+        if match[2] not in self._ids:
+            if not self._earlier_ids:
+                self.notes.ids.append(match[2])
+            self._ids[match[2]] = self._earlier_ids.popleft() if self._earlier_ids else match[2]
+        return match[1] + self._ids[match[2]]

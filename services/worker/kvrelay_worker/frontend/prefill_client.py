@@ -1,0 +1,107 @@
+"""A decode worker's calls to prefill workers."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from kvrelay import rpc
+from kvrelay.network import Network
+from kvrelay.reasons import Fallback
+from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillRequest, PrefillResponse
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+from kvrelay_worker.frontend.timeline import Timeline
+
+_IDLE_CHANNEL_S = 60.0
+_FAILURES = {
+    grpc.StatusCode.UNAVAILABLE: Fallback.PREFILL_UNREACHABLE,
+    grpc.StatusCode.CANCELLED: Fallback.PREFILL_UNREACHABLE,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: Fallback.PREFILL_OVERLOADED,
+    grpc.StatusCode.INVALID_ARGUMENT: Fallback.PREFILL_REFUSED,
+}
+
+
+class PrefillError(Exception):
+    def __init__(self, reason: Fallback, details: str | None) -> None:
+        super().__init__(details)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    response: PrefillResponse
+    release: Callable[[], object]
+
+
+@dataclass
+class _Channel:
+    channel: grpc.aio.Channel
+    users: int = 0
+    used_at: float = 0
+
+
+def _request(peer: PrefillPeer, fields: dict[str, Any]) -> PrefillRequest:
+    try:
+        return PrefillRequest(incarnation=peer.incarnation, **fields)
+    except (TypeError, ValueError) as error:
+        # A value that no field can hold. The local engine says best what is wrong with it.
+        raise PrefillError(Fallback.PREFILL_REFUSED, str(error)) from None
+
+
+class Prefiller:
+    def __init__(self, timeout_s: float, network: Network) -> None:
+        self._network = network
+        self._timeout_s = timeout_s
+        self._channels: dict[str, _Channel] = {}
+
+    @contextlib.asynccontextmanager
+    async def prefill(
+        self, peer: PrefillPeer, timeline: Timeline, **fields: Any
+    ) -> AsyncIterator[Prefilled]:
+        """Takes the request's fields. Any way out releases the handoff. Raises PrefillError."""
+        request = _request(peer, fields | {"origin": timeline.origin})
+        started_s = time.time()
+        if peer.incarnation not in self._channels:
+            self._channels[peer.incarnation] = _Channel(rpc.channel(peer.endpoint, self._network))
+        kept = self._channels[peer.incarnation]
+        call = WorkerServiceStub(kept.channel).Prefill(request)
+        kept.users += 1
+        try:
+            try:
+                response = await self._response(call)
+            except PrefillError as error:
+                timeline.add("prefill", started_s, None, error.reason, failed=True)
+                raise
+            timeline.add("prefill", started_s, None, peer.id)
+            yield Prefilled(response, call.cancel)
+        finally:
+            call.cancel()
+            kept.users -= 1
+            kept.used_at = time.monotonic()
+
+    async def close_idle_channels(self) -> None:
+        while True:
+            await asyncio.sleep(_IDLE_CHANNEL_S / 4)
+            for incarnation, kept in list(self._channels.items()):
+                if not kept.users and time.monotonic() - kept.used_at > _IDLE_CHANNEL_S:
+                    await self._channels.pop(incarnation).channel.close()
+
+    async def _response(
+        self, call: "grpc.aio.UnaryStreamCall[PrefillRequest, PrefillResponse]"
+    ) -> PrefillResponse:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                response = await call.read()
+        except TimeoutError:
+            details = f"no answer in {self._timeout_s:g} s"
+            raise PrefillError(Fallback.PREFILL_TIMEOUT, details) from None
+        except grpc.aio.AioRpcError as error:
+            reason = _FAILURES.get(error.code(), Fallback.PREFILL_FAILED)
+            raise PrefillError(reason, error.details()) from None
+        if not isinstance(response, PrefillResponse):
+            raise PrefillError(Fallback.PREFILL_FAILED, "the call ended without a handoff")
+        return response

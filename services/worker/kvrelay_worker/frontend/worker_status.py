@@ -1,0 +1,62 @@
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+
+from kvrelay.reasons import Fallback, LocalPrefill, Migration
+from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, WorkerStatus
+from kvrelay_worker.frontend.backlog import DEFAULT_MAX_BACKLOG_S, Backlog
+
+DEFAULT_MAX_REQUESTS = 1024
+
+Reason = Fallback | LocalPrefill | Migration
+
+
+class Tally:
+    """The front end's share of the worker's status."""
+
+    def __init__(
+        self, max_requests: int = DEFAULT_MAX_REQUESTS, max_backlog_s: float = DEFAULT_MAX_BACKLOG_S
+    ) -> None:
+        self.backlog = Backlog(max_backlog_s)
+        self._max_requests = max_requests
+        self.draining = False
+        # Set once gateways have had time to hear that it is draining.
+        self.closed = False
+        self.running_requests = 0
+        self._pulls = 0
+        self._pulled_blocks = 0
+        self._reasons: Counter[Reason] = Counter()
+
+    def has_room(self, has_begun: bool = False) -> bool:
+        """A stream that has begun can no longer be turned away cleanly, so more of those fit."""
+        return not self.closed and self.running_requests < self._max_requests * (1 + has_begun)
+
+    def count(self, reason: Reason) -> None:
+        self._reasons[reason] += 1
+
+    def count_pull(self, num_blocks: int) -> None:
+        """For attached workers. Elsewhere the connector counts pulls."""
+        self._pulls += 1
+        self._pulled_blocks += num_blocks
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.running_requests += 1
+        try:
+            yield
+        finally:
+            self.running_requests -= 1
+
+    def status(self) -> WorkerStatus:
+        counts = self._reasons.items()
+        return WorkerStatus(
+            state=WORKER_STATE_DRAINING if self.draining else WORKER_STATE_READY,
+            running_requests=self.running_requests,
+            queued_tokens=self.backlog.tokens,
+            saturated=self.backlog.saturated,
+            pulls=self._pulls,
+            pulled_blocks=self._pulled_blocks,
+            fallbacks={reason: n for reason, n in counts if isinstance(reason, Fallback)},
+            local_prefills={reason: n for reason, n in counts if isinstance(reason, LocalPrefill)},
+            migrations={reason: n for reason, n in counts if isinstance(reason, Migration)},
+        )

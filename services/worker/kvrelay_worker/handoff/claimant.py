@@ -1,0 +1,262 @@
+"""The claimant's side of a handoff: from a request's arrival to its KV being there. No I/O."""
+
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol
+
+from kvrelay.pairing import mismatch, shared_transports
+from kvrelay.reasons import Fallback, LocalPrefill
+from kvrelay.v1.fleet_pb2 import Handoff, PullSummary, Worker, WorkerStatus
+from kvrelay_worker.kv.cache import Blocks
+from kvrelay_worker.kv.plan import PlanError, from_tables, num_ranks, plan_pull
+from kvrelay_worker.rank.orders import Orders, PullOrder, PullResult
+from kvrelay_worker.transfer_params import Handle
+
+# Ended pulls are remembered for a while, since one of `n` children can reach the engine late.
+_REMEMBERED_PULLS = 256
+
+
+class State(Enum):
+    CLAIMING = auto()
+    CLAIMED = auto()
+    PULLING = auto()
+    PULLED = auto()
+    FAILED = auto()
+    NOT_NEEDED = auto()
+    ABANDONED = auto()
+
+
+class Event(Enum):
+    CLAIM = auto()
+    START = auto()
+    CONFIRM = auto()
+    FAIL = auto()
+    SKIP = auto()
+    ABANDON = auto()
+
+
+MOVES = {
+    (State.CLAIMING, Event.CLAIM): State.CLAIMED,
+    (State.CLAIMING, Event.FAIL): State.FAILED,
+    (State.CLAIMING, Event.SKIP): State.NOT_NEEDED,
+    (State.CLAIMING, Event.ABANDON): State.ABANDONED,
+    (State.CLAIMED, Event.START): State.PULLING,
+    (State.CLAIMED, Event.FAIL): State.FAILED,
+    (State.CLAIMED, Event.SKIP): State.NOT_NEEDED,
+    (State.CLAIMED, Event.ABANDON): State.ABANDONED,
+    (State.PULLING, Event.CONFIRM): State.PULLED,
+    (State.PULLING, Event.FAIL): State.FAILED,
+    (State.PULLING, Event.ABANDON): State.ABANDONED,
+}
+_LIVE = {state for state, _ in MOVES}
+
+
+@dataclass(eq=False)
+class Pull:
+    """One prompt's handoff. The `n` children of a request share it, and one of them pulls."""
+
+    handle: Handle
+    digest: bytes
+    # Decode computes the prompt's last token itself, to sample from it.
+    wanted_tokens: int
+    # Set if the request is one of `n` children.
+    parent_id: str | None
+    state: State = State.CLAIMING
+    handoff: Handoff = field(default_factory=Handoff, repr=False)
+    failure: Fallback | None = None
+    cached_tokens: int = 0
+    num_blocks: int = 0
+    claim_ms: float = 0
+    request_ids: set[str] = field(default_factory=set)
+    # Requests that vLLM has given blocks once. If it asks again, they recompute.
+    admitted_ids: set[str] = field(default_factory=set)
+    # The request that pulls, until its blocks have entered the prefix cache.
+    leader_id: str | None = None
+    results: list[PullResult] = field(default_factory=list)
+
+
+class PullListener(Protocol):
+    """Called under the table's lock, from any thread, so it must not block."""
+
+    def started(self, pull: Pull) -> None: ...
+
+    def ended(self, pull: Pull) -> None: ...
+
+
+class Pulls:
+    """The scheduler's thread calls the first group of methods, and the agent's the second."""
+
+    def __init__(self, worker: Worker, listener: PullListener, has_front_end: bool) -> None:
+        self._worker = worker
+        self._has_front_end = has_front_end
+        self._listener = listener
+        self._lock = threading.Lock()
+        self._by_request: dict[str, Pull] = {}
+        self._live: dict[tuple[str, bytes], Pull] = {}
+        self._ended: OrderedDict[tuple[str, bytes], Pull] = OrderedDict()
+        self._orders = Orders()
+        self._counters = WorkerStatus()
+
+    def expect(
+        self,
+        request_id: str,
+        handle: Handle,
+        digest: bytes,
+        num_tokens: int,
+        parent_id: str | None = None,
+    ) -> None:
+        key = handle.handoff_id, digest
+        with self._lock:
+            pull = self._live.get(key) or self._ended.get(key)
+            # From anyone but a sibling, a handle that has ended is a replay, and is claimed again.
+            if pull is None or (pull.state not in _LIVE and pull.parent_id != parent_id):
+                pull = self._live[key] = Pull(handle, digest, num_tokens - 1, parent_id)
+                self._listener.started(pull)
+            pull.request_ids.add(request_id)
+            self._by_request[request_id] = pull
+
+    def tokens_to_load(self, request_id: str, cached_tokens: int) -> int | None:
+        """How many tokens to load beyond the cached ones. None: ask again. Changes nothing."""
+        with self._lock:
+            pull = self._by_request.get(request_id)
+            if pull is None or request_id in pull.admitted_ids:
+                return 0
+            # A failed claim goes through a failed load too, so that a front end hears of it.
+            if pull.state is State.CLAIMED or (pull.state is State.FAILED and self._has_front_end):
+                return max(0, pull.wanted_tokens - cached_tokens)
+            waits_for_leader = pull.leader_id and pull.state is not State.FAILED
+            return None if pull.state is State.CLAIMING or waits_for_leader else 0
+
+    def load(self, request_id: str, blocks: Blocks, num_tokens: int) -> None:
+        """vLLM has set `blocks` aside, and waits for the prompt's last `num_tokens` wanted."""
+        with self._lock:
+            pull = self._by_request[request_id]
+            pull.admitted_ids.add(request_id)
+            if pull.state is State.CLAIMED:
+                self._start(pull, request_id, blocks, pull.wanted_tokens - num_tokens)
+            if pull.state is State.FAILED:
+                self._orders.doomed_request_ids.append(request_id)
+
+    def run(self, request_id: str, cached_tokens: int, preempted: bool) -> None:
+        """vLLM is about to compute whatever the request still lacks."""
+        with self._lock:
+            if (pull := self._by_request.get(request_id)) is None:
+                return
+            pull.admitted_ids.add(request_id)
+            if pull.leader_id == request_id:
+                pull.leader_id = None
+            if preempted:
+                self._counters.local_prefills[LocalPrefill.PREEMPTED] += 1
+            elif (pull.state, Event.SKIP) in MOVES:
+                pull.cached_tokens = cached_tokens
+                self._skip(pull, LocalPrefill.CACHED_PROMPT)
+
+    def report(self, result: PullResult) -> None:
+        with self._lock:
+            pull = self._by_request.get(result.request_id)
+            if pull is None or pull.state is not State.PULLING:
+                return
+            pull.results.append(result)
+            if len(pull.results) < num_ranks(self._worker.layout):
+                return
+            if failure := next((r.failure for r in pull.results if r.failure), None):
+                self._fail(pull, failure)
+            else:
+                self._count_pull(pull)
+                self._move(pull, Event.CONFIRM)
+
+    def finish(self, request_id: str) -> None:
+        """vLLM is done with the request. Called after `report` for the same step's results."""
+        with self._lock:
+            if (pull := self._by_request.pop(request_id, None)) is None:
+                return
+            pull.request_ids.remove(request_id)
+            if pull.leader_id == request_id or not pull.request_ids:
+                pull.leader_id = None
+                self._move(pull, Event.ABANDON)
+
+    def count_local(self, reason: LocalPrefill) -> None:
+        with self._lock:
+            self._counters.local_prefills[reason] += 1
+
+    def take_orders(self) -> Orders:
+        with self._lock:
+            orders, self._orders = self._orders, Orders()
+            return orders
+
+    def claimed(self, pull: Pull, handoff: Handoff) -> None:
+        with self._lock:
+            if handoff.digest != pull.digest:
+                self._fail(pull, Fallback.IDENTITY_MISMATCH)
+            elif mismatch(handoff.owner, self._worker):
+                self._fail(pull, Fallback.LAYOUT_MISMATCH)
+            else:
+                pull.handoff = handoff
+                self._move(pull, Event.CLAIM)
+
+    def not_claimed(self, pull: Pull, reason: Fallback | LocalPrefill) -> None:
+        with self._lock:
+            if isinstance(reason, Fallback):
+                self._fail(pull, reason)
+            else:
+                self._skip(pull, reason)
+
+    def counters(self) -> WorkerStatus:
+        with self._lock:
+            return WorkerStatus.FromString(self._counters.SerializeToString())
+
+    def _start(self, pull: Pull, request_id: str, blocks: Blocks, cached_tokens: int) -> None:
+        handoff = pull.handoff
+        source, tokens = from_tables(handoff.block_tables), range(cached_tokens, pull.wanted_tokens)
+        try:
+            plans = plan_pull(handoff.owner.layout, source, self._worker.layout, blocks, tokens)
+        except PlanError:
+            self._fail(pull, Fallback.LAYOUT_MISMATCH)
+            return
+        pull.leader_id, pull.cached_tokens = request_id, cached_tokens
+        pull.num_blocks = plans[0][0].num_blocks
+        transports = shared_transports(handoff.owner, self._worker)
+        self._orders.pulls.append(
+            PullOrder(request_id, handoff, plans, transports, self._worker.incarnation)
+        )
+        self._move(pull, Event.START)
+
+    def _count_pull(self, pull: Pull) -> None:
+        summary = PullSummary(
+            prefill_worker_id=pull.handoff.owner.id,
+            transport="+".join(sorted({result.transport for result in pull.results})),
+            blocks=pull.num_blocks,
+            size_bytes=sum(result.size_bytes for result in pull.results),
+            duration_ms=max(result.duration_ms for result in pull.results),
+        )
+        self._counters.pulls += 1
+        self._counters.pulled_blocks += summary.blocks
+        self._counters.pulled_bytes += summary.size_bytes
+        self._counters.transport_bytes[summary.transport] += summary.size_bytes
+        self._counters.last_pull.CopyFrom(summary)
+
+    def _skip(self, pull: Pull, reason: LocalPrefill) -> None:
+        if (pull.state, Event.SKIP) in MOVES:
+            self._counters.local_prefills[reason] += 1
+            self._move(pull, Event.SKIP)
+
+    def _fail(self, pull: Pull, failure: Fallback) -> None:
+        if pull.state in _LIVE:
+            pull.failure = failure
+            self._counters.fallbacks[failure] += 1
+            self._move(pull, Event.FAIL)
+
+    def _move(self, pull: Pull, event: Event) -> None:
+        """Every change of state comes through here. An event with no move is ignored."""
+        before = pull.state
+        pull.state = MOVES.get((before, event), before)
+        if before in _LIVE and pull.state not in _LIVE:
+            key = pull.handle.handoff_id, pull.digest
+            del self._live[key]
+            if pull.parent_id:
+                self._ended[key] = pull
+            if len(self._ended) > _REMEMBERED_PULLS:
+                self._ended.popitem(last=False)
+            self._listener.ended(pull)

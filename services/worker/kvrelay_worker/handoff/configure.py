@@ -1,0 +1,95 @@
+"""Turns what a user gave vLLM into ConnectorSettings."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any, get_origin
+
+import msgspec
+
+from kvrelay.addresses import LOOPBACK, host_to_advertise, parse_addresses
+from kvrelay.errors import SetupError
+from kvrelay.roles import role_name
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
+from kvrelay_worker.ascend import old_connectors
+from kvrelay_worker.settings import ConnectorSettings
+
+_INTERNAL = {"control_dir", "hosts_registry", "engine_index"}
+SETTING_TYPES = {
+    field.name: field.type
+    for field in msgspec.structs.fields(ConnectorSettings)
+    if field.name not in _INTERNAL
+}
+
+
+def fleet_role(kv_role: str) -> Role.ValueType:
+    roles = {"kv_producer": ROLE_PREFILL, "kv_consumer": ROLE_DECODE}
+    if kv_role not in roles:
+        raise SetupError(f"kv_role must be kv_producer or kv_consumer, not {kv_role}")
+    return roles[kv_role]
+
+
+def read_settings(
+    connector_name: str,
+    role: Role.ValueType,
+    kv_port: int,
+    extra: Mapping[str, Any],
+    environment: Mapping[str, str],
+) -> tuple[ConnectorSettings, list[str]]:
+    """The extra config wins over KVRELAY_ variables, and those over an old connector's settings.
+
+    Also returns notes for the log, so that no setting is dropped in silence.
+    """
+    if "control_dir" in extra:  # `kvrelay worker` has settled everything.
+        return msgspec.convert(extra, ConnectorSettings), []
+    values: dict[str, Any] = {}
+    notes, known = [], set(SETTING_TYPES)
+    if connector_name in old_connectors.ASCEND_NAMES:
+        known |= old_connectors.OLD_KEYS
+        notes.append(f"{connector_name} is served by kvrelay's KVRelayConnector")
+        old, unneeded = old_connectors.translate(role_name(role), extra, environment)
+        for name, (source, value) in old.items():
+            if name == "pull_timeout_ms":
+                name = "pull_timeout_seconds"
+                value = convert_setting(name, source, value) / 1000
+            values[name] = convert_setting(name, source, value)
+            notes.append(f"{source} is taken as the setting {name}")
+        notes += unneeded
+    for name in SETTING_TYPES:
+        if value := environment.get(variable := f"KVRELAY_{name.upper()}"):
+            values[name] = convert_setting(name, variable, value)
+        if name in extra:
+            values[name] = convert_setting(name, name, extra[name])
+    if "cluster_token" in extra:
+        raise SetupError("vLLM logs its settings, so put cluster_token in KVRELAY_CLUSTER_TOKEN")
+    notes += [f"{key} is not a setting of kvrelay, and is ignored" for key in extra.keys() - known]
+    return _with_defaults(values, role, kv_port), notes
+
+
+def convert_setting(name: str, source: str, value: Any) -> Any:
+    """`source` is the key, variable or flag that an error names."""
+    kind = SETTING_TYPES[name]
+    if get_origin(kind) is tuple and isinstance(value, str):
+        value = [item.strip() for item in value.split(",") if item.strip()]
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{source} cannot be {value!r}: {error}") from None
+
+
+def _with_defaults(values: dict[str, Any], role: Role.ValueType, kv_port: int) -> ConnectorSettings:
+    try:
+        replicas = parse_addresses(values.get("registry") or f"{LOOPBACK}:{kv_port}")
+    except ValueError as error:
+        raise SetupError(f"registry: {error}") from None
+    settled: dict[str, Any] = {
+        "registry": ",".join(map(str, replicas)),
+        "hosts_registry": role == ROLE_PREFILL and not values.get("registry"),
+        "worker_id": values.get("worker_id") or new_worker_id(role_name(role)),
+        "advertise_host": values.get("advertise_host")
+        or host_to_advertise(values.get("host", LOOPBACK), replicas[0]),
+    }
+    return ConnectorSettings(**values | settled)
+
+
+def new_worker_id(role: str) -> str:
+    return f"{role}-{secrets.token_hex(3)}"

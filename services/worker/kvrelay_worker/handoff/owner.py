@@ -1,0 +1,216 @@
+"""The owner's side of a handoff: which requests' blocks are pinned, and until when. No I/O."""
+
+import hmac
+import itertools
+import secrets
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol
+
+from kvrelay.v1.fleet_pb2 import Origin
+from kvrelay_worker.kv.cache import Blocks
+from kvrelay_worker.rank.orders import Orders, Revocation
+from kvrelay_worker.transports.grants import Grant
+
+
+class State(Enum):
+    COMPUTING = auto()
+    PINNED = auto()
+    CANCELLED = auto()
+    CONFIRMED = auto()
+    RELEASED = auto()
+    EXPIRED = auto()
+
+
+class Event(Enum):
+    PIN = auto()
+    CONFIRM = auto()
+    RELEASE = auto()
+    TIMEOUT = auto()
+
+
+# Nothing leads back to PINNED, which is why one confirmation vouches for a whole pull.
+MOVES = {
+    (State.COMPUTING, Event.PIN): State.PINNED,
+    (State.COMPUTING, Event.RELEASE): State.CANCELLED,
+    (State.PINNED, Event.CONFIRM): State.CONFIRMED,
+    (State.PINNED, Event.RELEASE): State.RELEASED,
+    (State.PINNED, Event.TIMEOUT): State.EXPIRED,
+}
+
+
+@dataclass
+class Pin:
+    request_id: str
+    ticket: str
+    digest: bytes
+    num_tokens: int
+    origin: Origin
+    handoff_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
+    state: State = State.COMPUTING
+    # Empty until it is pinned.
+    blocks: Blocks = ()
+    deadline: float = 0
+    pinned_at_unix_ms: int = 0
+    confirmed_ranks: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+
+
+class PinListener(Protocol):
+    """Called under the table's lock, from any thread, so it must not block."""
+
+    def pinned(self, pin: Pin) -> None: ...
+
+    def unpinned(self, pin: Pin) -> None: ...
+
+
+class Pins:
+    """The scheduler's thread calls the first group of methods, and the agent's the second."""
+
+    def __init__(
+        self, lease_s: float, clock: Callable[[], float], listener: PinListener, max_blocks: int
+    ) -> None:
+        self._max_blocks = max_blocks
+        # For each block that is held, by how many pins.
+        self._holders: Counter[int] = Counter()
+        self._lease_s = lease_s
+        self._clock = clock
+        self._listener = listener
+        self._lock = threading.Lock()
+        self._by_request: dict[str, Pin] = {}
+        self._by_handoff: dict[str, Pin] = {}
+        self._orders = Orders()
+
+    def expect(
+        self,
+        request_id: str,
+        ticket: str,
+        digest: bytes,
+        num_tokens: int,
+        origin: Origin | None = None,
+    ) -> None:
+        pin = Pin(request_id, ticket, digest, num_tokens, origin or Origin())
+        with self._lock:
+            self._by_request[request_id] = self._by_handoff[pin.handoff_id] = pin
+
+    def is_computing(self, request_id: str) -> bool:
+        pin = self._by_request.get(request_id)
+        return pin is not None and pin.state is State.COMPUTING
+
+    def grant_early(self, request_id: str, blocks: Blocks) -> None:
+        """Tells the ranks of the blocks with the step that computes them.
+
+        The step after the pin may start only after the first read arrives. Nobody can use the
+        grant sooner, because the secret leaves this process only with the pin.
+        """
+        with self._lock:
+            pin = self._by_request[request_id]
+            if pin.state is State.COMPUTING:
+                self._orders.grants.append(Grant(pin.handoff_id, pin.secret, blocks))
+
+    def finish(self, request_id: str, blocks: Blocks | None) -> Pin | None:
+        """Pins `blocks`, or None if the prompt was not computed. Returns the pin, if any.
+
+        A pin replaces any earlier one with the same ticket. Beyond the cap there is none.
+        """
+        with self._lock:
+            pin = self._by_request.get(request_id)
+            if pin is None:
+                return None
+            if blocks and pin.state is State.COMPUTING and self._fits(blocks):
+                for earlier in self._by_request.values() if pin.ticket else ():
+                    if earlier.ticket == pin.ticket and earlier.state is State.PINNED:
+                        self._move(earlier, Event.RELEASE)
+                pin.blocks, pin.deadline = blocks, self._clock() + self._lease_s
+                self._holders.update(itertools.chain(*blocks))
+                self._move(pin, Event.PIN)
+                return pin
+            self._move(pin, Event.RELEASE)
+            self._forget(pin)
+            return None
+
+    def take_orders(self) -> Orders:
+        with self._lock:
+            orders, self._orders = self._orders, Orders()
+            return orders
+
+    def freed(self, request_id: str) -> None:
+        """Every rank has stopped serving the blocks, and vLLM is freeing them."""
+        with self._lock:
+            if pin := self._by_request.get(request_id):
+                self._forget(pin)
+
+    def confirm(
+        self, handoff_id: str, secret: bytes, claimant: str, rank: int, num_ranks: int
+    ) -> bool:
+        with self._lock:
+            if not (pin := self._pinned(handoff_id, secret)):
+                return False
+            pin.confirmed_ranks[claimant].add(rank)
+            if len(pin.confirmed_ranks[claimant]) >= num_ranks:
+                self._move(pin, Event.CONFIRM)
+            return True
+
+    def renew(self, handoff_id: str, secret: bytes) -> bool:
+        with self._lock:
+            if pin := self._pinned(handoff_id, secret):
+                pin.deadline = self._clock() + self._lease_s
+            return pin is not None
+
+    def release(self, handoff_id: str, secret: bytes) -> None:
+        with self._lock:
+            if pin := self._pinned(handoff_id, secret):
+                self._move(pin, Event.RELEASE)
+
+    def release_tickets(self, tickets: set[str]) -> None:
+        with self._lock:
+            for pin in self._by_request.values():
+                if pin.ticket in tickets:
+                    self._move(pin, Event.RELEASE)
+
+    def expire(self) -> None:
+        with self._lock:
+            now = self._clock()
+            for pin in self._by_request.values():
+                if pin.deadline <= now:
+                    self._move(pin, Event.TIMEOUT)
+
+    def pinned_blocks(self) -> int:
+        """Counts a block until vLLM has freed it, which is a step after its pin ends."""
+        with self._lock:
+            return sum(len(group) for pin in self._by_request.values() for group in pin.blocks)
+
+    def _fits(self, blocks: Blocks) -> bool:
+        """A first pin always does, or a prompt that the pool can hold might never be handed off."""
+        new = {block for block in itertools.chain(*blocks) if block not in self._holders}
+        return not (self._holders and new) or len(self._holders) + len(new) <= self._max_blocks
+
+    def _pinned(self, handoff_id: str, secret: bytes) -> Pin | None:
+        pin = self._by_handoff.get(handoff_id)
+        if pin and pin.state is State.PINNED and hmac.compare_digest(pin.secret, secret):
+            return pin
+        return None
+
+    def _move(self, pin: Pin, event: Event) -> None:
+        """Every change of state comes through here. An event with no move is ignored."""
+        before = pin.state
+        pin.state = MOVES.get((before, event), before)
+        if pin.state is before:
+            return
+        if pin.state is State.PINNED:
+            self._listener.pinned(pin)
+        elif before is State.PINNED:
+            self._orders.revocations.append(Revocation(pin.handoff_id, pin.request_id))
+            self._listener.unpinned(pin)
+        else:
+            self._orders.revocations.append(Revocation(pin.handoff_id, None))
+
+    def _forget(self, pin: Pin) -> None:
+        del self._by_request[pin.request_id], self._by_handoff[pin.handoff_id]
+        for block in itertools.chain(*pin.blocks):
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]

@@ -1,0 +1,158 @@
+"""A prefill worker's network calls: it publishes its pins, and answers for them."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+import grpc
+
+from kvrelay import logs, rpc
+from kvrelay.addresses import Address
+from kvrelay.discovery.membership import REGISTRY_TIMEOUT_S, Membership
+from kvrelay.tasks import Tasks
+from kvrelay.v1 import owner_pb2 as pb
+from kvrelay.v1 import registry_pb2
+from kvrelay.v1.fleet_pb2 import Handoff, Worker, WorkerStatus
+from kvrelay.v1.owner_pb2_grpc import OwnerServiceServicer, add_OwnerServiceServicer_to_server
+from kvrelay_worker.handoff.owner import Pin, Pins, State
+from kvrelay_worker.kv.plan import to_tables
+from kvrelay_worker.settings import ConnectorSettings
+
+log = logging.getLogger(__name__)
+
+_EXPIRY_INTERVAL_S = 0.5
+_MAX_RENEW_INTERVAL_S = 1.0
+_NOT_PINNED = "the handoff's blocks are no longer pinned"
+
+
+class OwnerService(OwnerServiceServicer):
+    def __init__(self, pins: Pins, incarnation: str) -> None:
+        self._pins = pins
+        self._incarnation = incarnation
+
+    async def ConfirmPull(
+        self, request: pb.ConfirmPullRequest, context: rpc.Context
+    ) -> pb.ConfirmPullResponse:
+        if not self._pins.confirm(
+            request.handoff_id, request.secret, request.claimant, request.rank, request.num_ranks
+        ):
+            await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_PINNED)
+        return pb.ConfirmPullResponse()
+
+    async def RenewPin(
+        self, request: pb.RenewPinRequest, context: rpc.Context
+    ) -> pb.RenewPinResponse:
+        if not self._pins.renew(request.handoff_id, request.secret):
+            await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_PINNED)
+        return pb.RenewPinResponse()
+
+    async def ReleasePin(
+        self, request: pb.ReleasePinRequest, context: rpc.Context
+    ) -> pb.ReleasePinResponse:
+        self._pins.release(request.handoff_id, request.secret)
+        return pb.ReleasePinResponse()
+
+    async def Ping(self, request: pb.PingRequest, context: rpc.Context) -> pb.PingResponse:
+        if request.incarnation != self._incarnation:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the worker has restarted")
+        return pb.PingResponse()
+
+
+class Owner:
+    """Lives on the agent's loop. `record`, `pinned` and `unpinned` are safe from any thread."""
+
+    def __init__(
+        self, settings: ConnectorSettings, worker: Worker, membership: Membership, total_blocks: int
+    ) -> None:
+        max_blocks = int(total_blocks * settings.max_pinned_fraction)
+        self.pins = Pins(settings.pin_lease_seconds, time.monotonic, self, max_blocks)
+        self._settings = settings
+        self._worker = worker
+        self._membership = membership
+        self._loop = asyncio.get_running_loop()
+        self._publishers = Tasks()
+        self._unpinned: dict[str, asyncio.Event] = {}
+        service = OwnerService(self.pins, worker.incarnation)
+        self._server = rpc.Server(
+            pb.DESCRIPTOR, add_OwnerServiceServicer_to_server, service, settings.network()
+        )
+
+    async def start(self) -> None:
+        address = await self._server.start(Address(self._settings.host, self._settings.owner_port))
+        self._endpoint = str(Address(self._settings.advertise_host, address.port))
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(_EXPIRY_INTERVAL_S)
+                self.pins.expire()
+        finally:
+            await self._publishers.cancel()
+            await self._server.stop()
+
+    def status(self) -> WorkerStatus:
+        return WorkerStatus(pinned_blocks=self.pins.pinned_blocks())
+
+    def record(self, pin: Pin) -> Handoff:
+        return Handoff(
+            id=pin.handoff_id,
+            owner=self._worker,
+            owner_endpoint=self._endpoint,
+            digest=pin.digest,
+            secret=pin.secret,
+            block_tables=to_tables(pin.blocks),
+            num_tokens=pin.num_tokens,
+            lease_ms=round(self._settings.pin_lease_seconds * 1000),
+            origin=pin.origin,
+            pinned_at_unix_ms=pin.pinned_at_unix_ms,
+        )
+
+    def pinned(self, pin: Pin) -> None:
+        pin.pinned_at_unix_ms = round(time.time() * 1000)
+        unpinned = self._unpinned[pin.handoff_id] = asyncio.Event()
+        self._loop.call_soon_threadsafe(
+            lambda: self._publishers.spawn(self._publish(pin, unpinned))
+        )
+
+    def unpinned(self, pin: Pin) -> None:
+        if pin.state is State.EXPIRED:
+            log.warning(
+                "handoff %s expired before it was pulled",
+                pin.handoff_id,
+                extra=logs.about(pin.origin.request_id),
+            )
+        self._loop.call_soon_threadsafe(self._unpinned.pop(pin.handoff_id).set)
+
+    async def _publish(self, pin: Pin, unpinned: asyncio.Event) -> None:
+        """One task makes all of a record's calls, so a late publish cannot undo its release."""
+        replicas = self._membership.replicas
+        published, interval_s = False, _MAX_RENEW_INTERVAL_S
+        while not unpinned.is_set():
+            deadline_unix_ms = round((time.time() + pin.deadline - time.monotonic()) * 1000)
+            with contextlib.suppress(grpc.aio.AioRpcError):  # Tried again after the interval.
+                if not (published and await self._renew(pin, deadline_unix_ms)):
+                    request = registry_pb2.PublishHandoffRequest(
+                        handoff=self.record(pin),
+                        deadline_unix_ms=deadline_unix_ms,
+                        findable_by_digest=not self._settings.has_front_end,
+                    )
+                    response = await replicas.stub.PublishHandoff(
+                        request, timeout=REGISTRY_TIMEOUT_S
+                    )
+                    published, interval_s = True, min(interval_s, response.lease_ms / 1000 / 4)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(unpinned.wait(), interval_s)
+        release = registry_pb2.ReleaseHandoffRequest(handoff_id=pin.handoff_id, secret=pin.secret)
+        with contextlib.suppress(grpc.aio.AioRpcError):  # The record's lease ends it anyway.
+            await replicas.stub.ReleaseHandoff(release, timeout=REGISTRY_TIMEOUT_S)
+
+    async def _renew(self, pin: Pin, deadline_unix_ms: int) -> bool:
+        request = registry_pb2.RenewHandoffRequest(
+            handoff_id=pin.handoff_id, secret=pin.secret, deadline_unix_ms=deadline_unix_ms
+        )
+        try:
+            await self._membership.registry.RenewHandoff(request, timeout=REGISTRY_TIMEOUT_S)
+        except grpc.aio.AioRpcError:
+            return False
+        return True

@@ -1,0 +1,128 @@
+"""What each rank copies from where. Pure: a transport carries the plans out."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvrelay.pairing import layout_mismatch
+from kvrelay.v1.fleet_pb2 import BlockTable, Layout
+from kvrelay_worker.kv.cache import Blocks, Heads
+
+# What vLLM puts in a block table for tokens whose state it does not keep.
+_NO_BLOCK = 0
+
+
+class PlanError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Plan:
+    """In each group, copy block `source[group][i]` to block `destination[group][i]`."""
+
+    source: Blocks
+    destination: Blocks
+    source_rank: int = 0
+    source_heads: Heads = None
+    destination_heads: Heads = None
+    # If set, the ids count parts of blocks that hold so many tokens each.
+    part_tokens: int = 0
+
+    @property
+    def num_blocks(self) -> int:
+        return sum(map(len, self.source))
+
+
+def num_ranks(layout: Layout) -> int:
+    return layout.tensor_parallel_size * max(1, layout.pipeline_parallel_size)
+
+
+def plan_pull(
+    source_layout: Layout,
+    source_tables: Blocks,
+    destination_layout: Layout,
+    destination_tables: Blocks,
+    tokens: range,
+) -> list[list[Plan]]:
+    """For each destination rank, the copies that give it the KV of the positions in `tokens`."""
+    block_sizes = destination_layout.group_block_sizes
+    if layout_mismatch(source_layout, destination_layout) or not (
+        len(source_tables) == len(destination_tables) == len(block_sizes)
+    ):
+        raise PlanError("the layouts differ")
+    part_tokens = 0
+    if block_sizes != source_layout.group_block_sizes:  # Such layouts have one group.
+        theirs, ours = source_layout.group_block_sizes[0], block_sizes[0]
+        part_tokens = math.gcd(theirs, ours)
+        source_tables = _in_parts(source_tables, theirs // part_tokens)
+        destination_tables = _in_parts(destination_tables, ours // part_tokens)
+    groups = zip(source_tables, destination_tables, block_sizes, strict=True)
+    pairs = [_block_pairs(a, b, part_tokens or size, tokens) for a, b, size in groups]
+    source = tuple(tuple(block for block, _ in group) for group in pairs)
+    destination = tuple(tuple(block for _, block in group) for group in pairs)
+    return [
+        [
+            Plan(source, destination, *share, part_tokens)
+            for share in _shares(source_layout, destination_layout, r)
+        ]
+        for r in range(num_ranks(destination_layout))
+    ]
+
+
+def _in_parts(tables: Blocks, parts: int) -> Blocks:
+    return tuple(
+        tuple(b * parts + part for b in table for part in range(parts)) for table in tables
+    )
+
+
+def _block_pairs(
+    theirs: tuple[int, ...], ours: tuple[int, ...], block_size: int, tokens: range
+) -> list[tuple[int, int]]:
+    if tokens.start % block_size:
+        # The block would be a shared one from the prefix cache, which must not be written.
+        raise PlanError("the cached prefix ends inside a block")
+    first, end = tokens.start // block_size, -(-tokens.stop // block_size)
+    if min(len(theirs), len(ours)) < end:
+        raise PlanError(f"a block table is too short for {tokens.stop} tokens")
+    pairs = [p for p in zip(theirs[first:end], ours[first:end], strict=True) if p[1] != _NO_BLOCK]
+    if any(block == _NO_BLOCK for block, _ in pairs):
+        raise PlanError("the source has dropped a block that the destination needs")
+    # vLLM often hands out neighbours in falling order; sorted, they merge into one span.
+    return sorted(pairs)
+
+
+def _shares(source: Layout, destination: Layout, rank: int) -> list[tuple[int, Heads, Heads]]:
+    """The source ranks that hold this rank's heads, with the heads' places on each side."""
+    theirs, ours = source.tensor_parallel_size, destination.tensor_parallel_size
+    if theirs == ours:
+        return [(rank, None, None)]
+    stage, rank = divmod(rank, ours)
+    total = destination.num_kv_heads
+    wanted = _heads_of(rank, ours, total)
+    # Where several ranks hold one head, the readers spread out over them.
+    copies = max(1, theirs // total)
+    shares = []
+    for source_rank in range(rank % copies, theirs, copies):
+        held = _heads_of(source_rank, theirs, total)
+        if both := range(max(held.start, wanted.start), min(held.stop, wanted.stop)):
+            shares.append(
+                (stage * theirs + source_rank, _within(both, held), _within(both, wanted))
+            )
+    return shares
+
+
+def _heads_of(rank: int, tensor_parallel_size: int, total: int) -> range:
+    first = rank * total // tensor_parallel_size
+    return range(first, first + max(1, total // tensor_parallel_size))
+
+
+def _within(part: range, whole: range) -> Heads:
+    return None if part == whole else range(part.start - whole.start, part.stop - whole.start)
+
+
+def to_tables(blocks: Blocks) -> list[BlockTable]:
+    return [BlockTable(block_ids=group) for group in blocks]
+
+
+def from_tables(tables: Iterable[BlockTable]) -> Blocks:
+    return tuple(tuple(table.block_ids) for table in tables)

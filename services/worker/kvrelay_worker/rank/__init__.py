@@ -1,0 +1,1 @@
+"""Each rank's process: serves and pulls blocks. It imports no vLLM."""

@@ -1,0 +1,113 @@
+"""A decode rank's kept links to prefill workers, and their clean-up."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+
+from kvrelay import rpc
+from kvrelay.network import Network
+from kvrelay.v1.fleet_pb2 import Handoff
+from kvrelay.v1.owner_pb2 import PingRequest
+from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
+from kvrelay_worker.kv.plan import Plan
+from kvrelay_worker.transports import Transports
+from kvrelay_worker.transports.base import Link, PullError, Unusable
+
+log = logging.getLogger(__name__)
+
+_PING_INTERVAL_S = 5.0
+
+
+class Peer:
+    """One incarnation of a prefill worker."""
+
+    def __init__(self, handoff: Handoff, transports: Transports, network: Network) -> None:
+        self.users = 0
+        self._id = handoff.owner.id
+        self._channel = rpc.blocking_channel(handoff.owner_endpoint, network)
+        self.owner = OwnerServiceStub(self._channel)
+        self._links: dict[tuple[str, int], Link] = {
+            (e.transport, e.rank): transports.by_name[e.transport].connect(e)
+            for e in handoff.owner.data_endpoints
+            if e.transport in transports.by_name
+        }
+        self._checkers = {e.rank: transports.checker(e) for e in handoff.owner.data_endpoints}
+        self._unusable: set[str] = set()
+
+    def pull_blocks(self, handoff: Handoff, plan: Plan, transports: Sequence[str]) -> str:
+        """Uses the first transport that works, checks the bytes, and returns its name."""
+        for name in (name for name in transports if name not in self._unusable):
+            try:
+                self._links[name, plan.source_rank].pull_blocks(handoff.id, handoff.secret, plan)
+            except Unusable as why:
+                self._unusable.add(name)
+                log.warning("not using the %s transport with %s: %s", name, self._id, why)
+            else:
+                self._checkers[plan.source_rank].verify(handoff.id, handoff.secret, plan)
+                return name
+        raise PullError("no transport works between these two workers")
+
+    def close(self) -> None:
+        for link in *self._links.values(), *self._checkers.values():
+            link.close()
+        self._channel.close()
+
+
+class Links:
+    """Keyed by incarnation, so that a worker restarted at the same address starts afresh."""
+
+    def __init__(
+        self, transports: Transports, network: Network, ping_interval_s: float = _PING_INTERVAL_S
+    ) -> None:
+        self._transports = transports
+        self._network = network
+        self._ping_interval_s = ping_interval_s
+        self._lock = threading.Lock()
+        self._peers: dict[str, Peer] = {}
+        self._closed = threading.Event()
+        self._reaper = threading.Thread(target=self._reap, name="kvrelay-links", daemon=True)
+        self._reaper.start()
+
+    def __len__(self) -> int:
+        return len(self._peers)
+
+    @contextlib.contextmanager
+    def use(self, handoff: Handoff) -> Iterator[Peer]:
+        with self._lock:
+            peer = self._peers.get(handoff.owner.incarnation)
+            if peer is None:
+                peer = self._peers[handoff.owner.incarnation] = Peer(
+                    handoff, self._transports, self._network
+                )
+            peer.users += 1
+        try:
+            yield peer
+        finally:
+            with self._lock:
+                peer.users -= 1
+
+    def close(self) -> None:
+        self._closed.set()
+        self._reaper.join()
+        for incarnation in list(self._peers):
+            self._drop(incarnation)
+
+    def _reap(self) -> None:
+        while not self._closed.wait(self._ping_interval_s):
+            pings = {
+                incarnation: peer.owner.Ping.future(
+                    PingRequest(incarnation=incarnation), timeout=_PING_INTERVAL_S
+                )
+                for incarnation, peer in self._peers.copy().items()
+            }
+            for incarnation, ping in pings.items():
+                if ping.exception():
+                    self._drop(incarnation)
+
+    def _drop(self, incarnation: str) -> None:
+        with self._lock:
+            if self._peers[incarnation].users:
+                return
+            peer = self._peers.pop(incarnation)
+        peer.close()

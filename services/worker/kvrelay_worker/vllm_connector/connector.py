@@ -1,0 +1,236 @@
+"""KVRelayConnector: vLLM's hooks, passed on to `kvrelay_worker.connector`.
+
+vLLM makes one instance in the scheduler's process and one in each rank's.
+"""
+
+import atexit
+import contextlib
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from kvrelay import logs
+from kvrelay.errors import SetupError
+from kvrelay.v1.fleet_pb2 import ROLE_PREFILL, WORKER_STATE_READY, Worker, WorkerStatus
+from kvrelay_worker import transports, vllm_versions
+from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
+from kvrelay_worker.handoff.configure import fleet_role, read_settings
+from kvrelay_worker.handoff.network_thread import Agent
+from kvrelay_worker.handoff.publisher import Owner
+from kvrelay_worker.rank.orders import Orders, PullResult, RankInfo, combine_ranks
+from kvrelay_worker.rank.rank import DecodeRank, PrefillRank
+from kvrelay_worker.vllm_connector.scheduler import DecodeHooks, Hooks, PrefillHooks
+from kvrelay_worker.vllm_model import (
+    check_supported,
+    loaded_config_digest,
+    model_identity,
+)
+from kvrelay_worker.vllm_rank.tensors import describe_cache, describe_layout
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    info: RankInfo
+    config_digest: str
+
+
+@dataclass
+class _Step(base.KVConnectorMetadata):  # type: ignore[misc]
+    orders: Orders
+
+    def anon_repr(self) -> str:
+        """What vLLM logs when its engine fails. It would otherwise walk down to the secrets."""
+        return repr(self.orders)
+
+
+@dataclass
+class _Results(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
+    results: list[PullResult]
+
+    def aggregate(self, other: "_Results") -> "_Results":
+        return _Results(self.results + other.results)
+
+
+class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
+    def __init__(
+        self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _set_up_logs()
+        transfer = vllm_config.kv_transfer_config
+        self._fleet_role = fleet_role(transfer.kv_role)
+        settings, notes = read_settings(
+            transfer.kv_connector,
+            self._fleet_role,
+            transfer.kv_port,
+            transfer.kv_connector_extra_config,
+            os.environ,
+        )
+        parallel = vllm_config.parallel_config
+        self._settings = settings.for_engine(parallel.data_parallel_index, parallel.world_size)
+        for note in (
+            notes + vllm_versions.warnings() if role is base.KVConnectorRole.SCHEDULER else ()
+        ):
+            log.warning("%s", note)
+        self._on_shutdown = contextlib.ExitStack()
+        self._results: list[PullResult] = []
+        with self._reporting_errors():
+            self._settings.check()
+            check_supported(vllm_config, kv_cache_config)
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: object) -> Any:
+        """Only 0.35 asks. NIXL needs memory that it can register."""
+        return vllm_versions.registering_access()
+
+    def shutdown(self) -> None:
+        self._on_shutdown.close()
+
+    @contextlib.contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except SetupError as error:
+            if self._settings.has_front_end:
+                self._settings.error_file.write_text(str(error))
+            raise
+
+    # In each rank's process.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._kv_caches = kv_caches  # A transport holds only their addresses.
+        config, cache_config = self._vllm_config, self._kv_cache_config
+        stage_start = get_pp_group().rank_in_group * config.parallel_config.tensor_parallel_size
+        rank = stage_start + get_tensor_model_parallel_rank()
+        with self._reporting_errors():
+            cache = describe_cache(kv_caches, config, cache_config)
+            names = transports.choose(self._settings.transport, cache)
+            kind = PrefillRank if self._fleet_role == ROLE_PREFILL else DecodeRank
+            self._rank: PrefillRank | DecodeRank = kind(names, self._settings.for_rank(rank), cache)
+        self._on_shutdown.callback(self._rank.close)
+        registrations = self._rank.transports.registrations
+        self._rank_info = RankInfo(describe_layout(cache, config, cache_config), registrations)
+        if rank == 0:
+            is_ascend_name = self._kv_transfer_config.kv_connector in ASCEND_NAMES
+            why = ", as there is no NPU" if is_ascend_name and cache.device_type != "npu" else ""
+            log.info("blocks move over the %s transport%s", " or ".join(registrations), why)
+
+    def get_handshake_metadata(self) -> _Handshake:
+        return _Handshake(self._rank_info, loaded_config_digest(self._vllm_config))
+
+    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
+        self._rank.obey(self._get_connector_metadata().orders)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
+        progress = self._rank.progress()
+        self._results += progress.results
+        return base.KVConnectorTransferResults(
+            finished_sending=progress.unpinned_request_ids,
+            finished_recving={result.request_id for result in progress.results},
+            failed_recving={result.request_id for result in progress.results if result.failure},
+        )
+
+    def build_connector_worker_meta(self) -> _Results | None:
+        results, self._results = self._results, []
+        return _Results(results) if results else None
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once its whole pull has ended."""
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """Blocks are read where they lie, so nothing is saved."""
+
+    def wait_for_save(self) -> None:
+        if self.has_connector_metadata():
+            self._rank.end_step(self._get_connector_metadata().orders)
+
+    # In the scheduler's process.
+
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], _Handshake]
+    ) -> None:
+        """The last hook of start-up: every rank has registered its cache."""
+        with self._reporting_errors():
+            worker = Worker(
+                id=self._settings.worker_id,
+                incarnation=secrets.token_hex(8),
+                role=self._fleet_role,
+                models=[self._vllm_config.model_config.served_model_name],
+                identity=model_identity(self._vllm_config, metadata[0, 0].config_digest),
+                pid=os.getpid(),
+                hostname=socket.gethostname(),
+            )
+            worker.MergeFrom(combine_ranks([metadata[key].info for key in sorted(metadata)]))
+            agent = Agent(self._settings, worker, self._engine_status)
+        self._on_shutdown.callback(agent.stop)
+        atexit.register(agent.stop)  # An offline engine may end without being shut down.
+        has_front_end = self._settings.has_front_end
+        self._hooks: Hooks = (
+            PrefillHooks(
+                agent.side,
+                worker,
+                self._kv_cache_manager,
+                has_front_end,
+            )
+            if isinstance(agent.side, Owner)
+            else DecodeHooks(agent.side.pulls, worker, has_front_end)
+        )
+
+    def _engine_status(self) -> WorkerStatus:
+        pool = self._kv_cache_manager.block_pool
+        return WorkerStatus(
+            state=WORKER_STATE_READY,
+            total_blocks=pool.num_gpu_blocks - 1,  # vLLM keeps one as a placeholder.
+            free_blocks=pool.get_num_free_blocks(),
+        )
+
+    def on_new_request(self, request: Request) -> None:
+        self._hooks.arrived(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        num_tokens = self._hooks.tokens_to_load(request, num_computed_tokens)
+        return num_tokens, bool(num_tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        self._hooks.allocated(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> _Step:
+        return _Step(self._hooks.orders(scheduler_output))
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        meta = connector_output.kv_connector_worker_meta
+        self._hooks.reported(connector_output, meta.results if meta else [])
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        params = self._hooks.finished(request, tuple(map(tuple, block_ids)))
+        return params is not None, params
+
+
+def _set_up_logs() -> None:
+    """vLLM sets up logging in the processes that it starts, but only for its own loggers."""
+    for package in logs.PACKAGES:
+        logger = logging.getLogger(package)
+        if not logger.hasHandlers():
+            logger.handlers = [logs.new_handler()]
+            logger.setLevel(logging.INFO)

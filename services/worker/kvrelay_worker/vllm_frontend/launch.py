@@ -1,0 +1,119 @@
+"""Starts vLLM and its OpenAI layer in this process."""
+
+import contextlib
+import os
+from argparse import Namespace
+from collections.abc import AsyncIterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import msgspec
+from vllm.config import KVTransferConfig
+from vllm.engine.protocol import EngineClient
+from vllm.entrypoints.launchers.api_server import entry
+from vllm.platforms import current_platform
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from kvrelay.errors import SetupError, first_line
+from kvrelay_worker import vllm_versions
+from kvrelay_worker.frontend.relayed_request import AsgiApp
+from kvrelay_worker.settings import ConnectorSettings
+
+# vLLM would take nine tenths of a machine's memory, which leaves none for a second worker.
+_CPU_KV_CACHE_BYTES = 2 << 30
+
+
+def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
+    def refuse(message: str) -> NoReturn:
+        raise SetupError(f"vLLM's flags: {message}")
+
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    cli_args = vllm_versions.cli_args()
+    parser = cli_args.make_arg_parser(FlexibleArgumentParser(prog="kvrelay worker MODEL --"))
+    parser.error = refuse
+    args: Namespace = parser.parse_args(list(flags))
+    args.model = model
+    if args.kv_transfer_config is not None:
+        refuse("kvrelay sets --kv-transfer-config itself")
+    if current_platform.is_cpu():
+        _apply_cpu_defaults(args, parser, flags)
+    try:
+        cli_args.validate_parsed_serve_args(args)
+        if args.tool_parser_plugin:
+            ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+        if args.reasoning_parser_plugin:
+            ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+        vllm_versions.validate_server_args(args)
+    except (KeyError, TypeError, ValueError) as error:
+        refuse(first_line(error))
+    return args
+
+
+def _apply_cpu_defaults(args: Namespace, parser: Any, flags: Sequence[str]) -> None:
+    def untouched(name: str) -> bool:
+        return bool(getattr(args, name) == parser.get_default(name))
+
+    sized = not (untouched("kv_cache_memory_bytes") and untouched("gpu_memory_utilization"))
+    if not sized and "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
+        args.kv_cache_memory_bytes = _CPU_KV_CACHE_BYTES
+    # Compiling takes minutes on a CPU. But uncompiled, a second stage dies at its first request.
+    if args.pipeline_parallel_size > 1:
+        if args.enforce_eager:
+            raise SetupError(
+                "on a CPU, vLLM cannot run --pipeline-parallel-size with --enforce-eager"
+            )
+    elif untouched("compilation_config") and "--no-enforce-eager" not in flags:
+        args.enforce_eager = True
+    # Left to itself, every engine on a machine binds its threads to the same cores.
+    if os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
+        os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # One process fewer.
+
+
+@contextlib.asynccontextmanager
+async def start_engine(
+    args: Namespace, kv_role: str, settings: ConnectorSettings
+) -> AsyncIterator[EngineClient]:
+    args.kv_transfer_config = KVTransferConfig(
+        kv_connector="KVRelayConnector",
+        kv_connector_module_path="kvrelay_worker.engine.connector",
+        kv_role=kv_role,
+        kv_connector_extra_config=msgspec.to_builtins(settings),
+        # Under "recompute" the front end would never hear of a failure, nor try another worker.
+        kv_load_failure_policy="fail",
+    )
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            engine = await stack.enter_async_context(entry.build_async_engine_client(args))
+        except Exception as error:
+            raise SetupError(_why_not_started(args.model, settings, error)) from None
+        yield engine
+
+
+def _why_not_started(model: str, settings: ConnectorSettings, error: Exception) -> str:
+    if settings.error_file.exists():
+        return settings.error_file.read_text()
+    # Pydantic's first line only counts its errors.
+    details = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
+    return f"cannot load {model}: {first_line(Exception(details.removeprefix('Value error, ')))}"
+
+
+def adapters(args: Namespace) -> dict[str, str]:
+    """Each LoRA adapter's path, by name."""
+    return {module.name: module.path for module in args.lora_modules or ()}
+
+
+def served_models(args: Namespace) -> list[str]:
+    return [*(args.served_model_name or [args.model]), *adapters(args)]
+
+
+@contextlib.asynccontextmanager
+async def openai_app(args: Namespace, engine: EngineClient) -> AsyncIterator[AsgiApp]:
+    tasks = await engine.get_supported_tasks()
+    app = entry.build_app(args, tasks, engine.model_config)
+    await entry.init_app_state(engine, app.state, args, tasks)
+    # vLLM's error handlers expect uvicorn here. The worker watches `engine.errored` instead.
+    app.state.server = SimpleNamespace(should_exit=False)
+    async with app.router.lifespan_context(app):
+        yield app

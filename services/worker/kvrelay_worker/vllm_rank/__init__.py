@@ -1,0 +1,1 @@
+"""Each rank's process: describes vLLM's KV tensors, and stages those in device memory."""

@@ -1,0 +1,139 @@
+"""Describes the tensors that vLLM hands a rank's connector."""
+
+import platform
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import vllm
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from kvrelay.errors import SetupError
+from kvrelay.v1.fleet_pb2 import Layout
+from kvrelay_worker.kv.cache import Axis, Cache, CacheTensor
+from kvrelay_worker.vllm_model import must_stop_short, speculative_method
+from kvrelay_worker.vllm_rank.staging import StagedDevice
+from kvrelay_worker.vllm_versions import Keeps, cache_groups
+
+_KNOWN_PACKING = "vllm-0.32/CPUAttentionBackend/x86_64"
+
+
+def describe_cache(
+    kv_caches: Mapping[str, Any], config: VllmConfig, cache_config: KVCacheConfig
+) -> Cache:
+    heads_per_rank = config.model_config.get_num_kv_heads(config.parallel_config)
+    # Layers that share KV alias one tensor. Layers of different groups may too, and still differ.
+    found: dict[tuple[int, int], tuple[CacheTensor, torch.Tensor]] = {}
+    for group, described in enumerate(cache_groups(cache_config)):
+        for name, spec in sorted(described.specs.items()):
+            layer = kv_caches[name]
+            parts = [layer] if isinstance(layer, torch.Tensor) else list(layer)
+            parts = [part for part in parts if part is not None and part.numel()]
+            row_bytes = sum(part[0].numel() * part.element_size() for part in parts)
+            rows_per_block = max(1, spec.real_page_size_bytes // row_bytes)
+            for index, part in enumerate(parts):
+                if part.shape[0] < cache_config.num_blocks * rows_per_block:
+                    shape = tuple(part.shape)
+                    raise SetupError(f"{name} has shape {shape}, which does not start with blocks")
+                tensor = CacheTensor.from_strides(
+                    f"{name}.{index}",
+                    group,
+                    part.data_ptr(),
+                    part.shape,
+                    part.stride(),
+                    part.element_size(),
+                    rows_per_block,
+                    _head_axis(spec, part, len(parts), heads_per_rank),
+                )
+                found.setdefault((group, tensor.address), (tensor, part))
+    cache = _cache_of(list(found.values()), cache_config.num_blocks)
+    if _has_known_packing(cache, config, cache_config):
+        halves = (half for tensor in cache.tensors for half in _keys_and_values(tensor))
+        return replace(cache, by_token=tuple(halves))
+    return cache
+
+
+def _has_known_packing(cache: Cache, config: VllmConfig, cache_config: KVCacheConfig) -> bool:
+    """A wrong guess would give wrong text, so this holds only for what a test has shown."""
+    group, *others = cache_groups(cache_config)
+    return (
+        _page_format(cache, config) == _KNOWN_PACKING
+        and not others
+        and group.keeps is Keeps.ALL
+        and config.cache_config.cache_dtype == "auto"
+        and all(spec.head_size == spec.head_size_v for spec in group.specs.values())
+        and all([axis.index for axis in t.axes] in ([1, 2, 3], [2, 3]) for t in cache.tensors)
+    )
+
+
+def _keys_and_values(tensor: CacheTensor) -> list[CacheTensor]:
+    """Whatever its shape says, a head's page holds K by dimension, and then V by token."""
+    *heads, tokens, content = tensor.axes
+    item, width = tensor.item_bytes, content.size // 2
+    keys = Axis(3, width, tokens.size * item), Axis(2, tokens.size, item)
+    values = Axis(2, tokens.size, width * item), Axis(3, width, item)
+    values_at = tensor.address + tokens.size * width * item
+    return [
+        replace(tensor, axes=(*heads, *keys), token_axis=2),
+        replace(tensor, axes=(*heads, *values), token_axis=2, address=values_at),
+    ]
+
+
+def _head_axis(spec: Any, part: torch.Tensor, num_parts: int, heads: int) -> int | None:
+    """None unless it is certain that the axis holds this rank's heads, and nothing else."""
+    if part.dim() != 4 or getattr(spec, "num_kv_heads", None) != heads:
+        return None
+    if getattr(spec, "num_head_slots", None) or getattr(spec, "state_content_bytes", None):
+        return None
+    # vLLM's own views are [blocks, heads, tokens, content]. Ascend's K and V have either order.
+    axes = [axis for axis in ((1,) if num_parts == 1 else (1, 2)) if part.shape[axis] == heads]
+    return axes[0] if len(axes) == 1 else None
+
+
+def _cache_of(found: list[tuple[CacheTensor, torch.Tensor]], num_blocks: int) -> Cache:
+    tensors = [tensor for tensor, _ in found]
+    positions = {Cache((tensor,), num_blocks).head_position() for tensor in tensors}
+    if len(positions) > 1 or any(tensor.head_axis is None for tensor in tensors):
+        tensors = [replace(tensor, head_axis=None) for tensor in tensors]
+    parts = [part for _, part in found]
+    place = parts[0].device
+    device = None if place.type == "cpu" else StagedDevice(tensors, parts, num_blocks)
+    return Cache(tuple(tensors), num_blocks, place.type, place.index or 0, device)
+
+
+def describe_layout(cache: Cache, config: VllmConfig, cache_config: KVCacheConfig) -> Layout:
+    """One rank's. With several stages, each has its own `pages` and `rows`."""
+    model, kv_dtype = config.model_config, config.cache_config.cache_dtype
+    block_sizes = [group.block_size for group in cache_groups(cache_config)]
+    num_kv_heads = 1 if model.use_mla else model.get_total_num_kv_heads()
+    # A drafter's heads need not be split as the model's are.
+    splits_by_head = cache.tensors[0].head_axis is not None and not speculative_method(config)
+    return Layout(
+        block_size=block_sizes[0],
+        group_block_sizes=block_sizes,
+        tensor_parallel_size=config.parallel_config.tensor_parallel_size,
+        pipeline_parallel_size=config.parallel_config.pipeline_parallel_size,
+        kv_dtype=str(model.dtype if kv_dtype == "auto" else kv_dtype).removeprefix("torch."),
+        page_format=_page_format(cache, config),
+        pages=cache.pages_digest(),
+        num_kv_heads=num_kv_heads if splits_by_head else 0,
+        head_position=cache.head_position(),
+        splits_by_token=bool(cache.by_token),
+        stops_short=must_stop_short(cache_config),
+        speculative_method=speculative_method(config),
+    )
+
+
+def _page_format(cache: Cache, config: VllmConfig) -> str:
+    parts = ["vllm-" + ".".join(vllm.__version__.split(".")[:2])]
+    parts += sorted(backend.__name__ for backend in get_current_attn_backends(config))
+    if cache.device_type == "cpu":
+        # The CPU backend packs a head's page to suit its instruction set.
+        uses_amx = (
+            torch.cpu._is_amx_tile_supported() and config.model_config.dtype == torch.bfloat16
+        )
+        parts.append("amx" if uses_amx else platform.machine())
+    return "/".join(parts)
