@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay.limits import MAX_HEADER_BYTES
 from kvrelay.network import Network
-from kvrelay_gateway.admission import Admission
+from kvrelay_gateway.api.admission import Admission
 from kvrelay_gateway.errors import ApiError
 from kvrelay_worker.frontend import relayed_request, service
 from tests.support.front import PATH, Counting, until

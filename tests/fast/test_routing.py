@@ -7,9 +7,9 @@ from kvrelay.limits import MAX_JSON_DEPTH
 from kvrelay.reasons import Fallback
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
-from kvrelay_gateway.bodies import describe
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.routing import Fleet
+from kvrelay_gateway.routing.body import describe
+from kvrelay_gateway.routing.fleet import Fleet
 
 
 def member(name, model="m", running=0, weights="w", state=pb.WORKER_STATE_READY, incarnation="1"):

@@ -5,9 +5,8 @@ import json
 import pytest
 
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
-from kvrelay_gateway import routing
-from kvrelay_gateway.bodies import describe
-from kvrelay_gateway.routing import Fleet
+from kvrelay_gateway.routing.body import describe
+from kvrelay_gateway.routing.fleet import Fleet
 from kvrelay_worker.frontend.backlog import Backlog
 from kvrelay_worker.frontend.dispatcher import ROUTE
 from tests.fast.test_routing import member
@@ -72,7 +71,7 @@ def test_other_policies_ignore_the_cache(policy, expected):
 
 
 def test_memory_is_bounded_by_the_workers_cache_and_over_all_workers(monkeypatch):
-    monkeypatch.setattr(routing, "_MAX_REMEMBERED_CHUNKS", 400)
+    monkeypatch.setattr("kvrelay_gateway.routing.fleet._MAX_REMEMBERED_CHUNKS", 400)
     fleet = fleet_with_a_conversation_on_the_second_pair()
     small, large = fleet.workers["p1"], fleet.workers["p2"]
     small.total_tokens = 640

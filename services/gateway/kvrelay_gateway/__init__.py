@@ -1,1 +1,1 @@
-"""The gateway: the HTTP and gRPC front door of a fleet."""
+"""The gateway relays HTTP and gRPC clients to decode workers; start reading at forward.py."""

@@ -8,8 +8,8 @@ from kvrelay.addresses import Address, is_loopback
 from kvrelay.cli import options
 from kvrelay.network import cluster_network, public_network
 from kvrelay.tasks import run_service, stop_signal, until_first
-from kvrelay_gateway.admission import DEFAULT_MAX_REQUESTS
-from kvrelay_gateway.scoring import DEFAULT_POLICY, POLICIES
+from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS
+from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 
 log = logging.getLogger(__name__)

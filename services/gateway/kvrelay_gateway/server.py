@@ -13,14 +13,14 @@ from kvrelay.network import Network
 from kvrelay.tasks import Tasks, until_first
 from kvrelay.v1 import gateway_pb2
 from kvrelay.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
-from kvrelay_gateway.admission import DEFAULT_MAX_REQUESTS, Admission
-from kvrelay_gateway.grpc_api import GrpcApi
-from kvrelay_gateway.http_api import HttpApi
-from kvrelay_gateway.http_server import HttpServer
-from kvrelay_gateway.metrics import Metrics
-from kvrelay_gateway.router import Router
-from kvrelay_gateway.routing import Fleet
-from kvrelay_gateway.scoring import DEFAULT_POLICY
+from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, Admission
+from kvrelay_gateway.api.grpc_service import GrpcApi
+from kvrelay_gateway.api.http_app import HttpApi
+from kvrelay_gateway.api.metrics import Metrics
+from kvrelay_gateway.api.uvicorn_adapter import HttpServer
+from kvrelay_gateway.relay.pool import Router
+from kvrelay_gateway.routing.fleet import Fleet
+from kvrelay_gateway.routing.scoring import DEFAULT_POLICY
 
 # After the drain, for each request that is left to be told why it ends.
 _FAREWELL_S = 2

@@ -1,5 +1,5 @@
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_READY, Member
-from kvrelay_gateway.prefixes import PrefixMemory
+from kvrelay_gateway.routing.prefix import PrefixMemory
 
 
 class WorkerView:

@@ -12,9 +12,9 @@ from kvrelay.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Worker
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.prefixes import CHUNK_BYTES, Prefix
-from kvrelay_gateway.scoring import DEFAULT_POLICY, POLICIES, best_first
-from kvrelay_gateway.view import WorkerView
+from kvrelay_gateway.routing.prefix import CHUNK_BYTES, Prefix
+from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES, best_first
+from kvrelay_gateway.routing.worker_view import WorkerView
 
 NO_PREFIX = Prefix()
 _MAX_PREFILL_PEERS = 3

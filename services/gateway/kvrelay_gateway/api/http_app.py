@@ -16,17 +16,17 @@ from kvrelay.discovery.reader import RegistryReader
 from kvrelay.fleet_document import fleet_document
 from kvrelay.limits import MAX_BODY_BYTES
 from kvrelay.network import Network
-from kvrelay_gateway.admission import Admission
-from kvrelay_gateway.answer import Answer
+from kvrelay_gateway.api.admission import Admission
+from kvrelay_gateway.api.metrics import Metrics
 from kvrelay_gateway.errors import ApiError, too_large
-from kvrelay_gateway.metrics import Metrics
-from kvrelay_gateway.router import Request, Router
+from kvrelay_gateway.forward import Answer
+from kvrelay_gateway.relay.pool import Request, Router
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
-_STATUS_PAGE = resources.files("kvrelay_gateway").joinpath("status.html").read_bytes()
+_STATUS_PAGE = resources.files("kvrelay_gateway.api").joinpath("status.html").read_bytes()
 # These say nothing of the fleet, and probes and browsers send no key.
 _OPEN_ROUTES = ("/", "/health", "/ready")
 _BODY_STALL_S = 60.0

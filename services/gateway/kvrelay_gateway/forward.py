@@ -9,13 +9,13 @@ from http import HTTPStatus
 from kvrelay import logs, openai_api
 from kvrelay.tracing import Span
 from kvrelay.v1.fleet_pb2 import Origin, Worker
-from kvrelay_gateway.bodies import describe
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.history import Served
-from kvrelay_gateway.prefixes import Prefix
-from kvrelay_gateway.relay import Exchange, Overloaded, Shortcut, Unreached, WorkerLost
-from kvrelay_gateway.router import Request, Router
-from kvrelay_gateway.view import WorkerView
+from kvrelay_gateway.relay.pool import Request, Router
+from kvrelay_gateway.relay.stream import Exchange, Overloaded, Shortcut, Unreached, WorkerLost
+from kvrelay_gateway.routing.body import describe
+from kvrelay_gateway.routing.prefix import Prefix
+from kvrelay_gateway.routing.worker_view import WorkerView
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvrelay.limits import MAX_JSON_DEPTH
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.prefixes import Prefix
+from kvrelay_gateway.routing.prefix import Prefix
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = np.zeros(256, np.int8)

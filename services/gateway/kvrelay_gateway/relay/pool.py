@@ -14,9 +14,9 @@ from kvrelay.tasks import Tasks
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import Origin
 from kvrelay_gateway.history import History
-from kvrelay_gateway.relay import WINDOW_BYTES, Exchange, Link, WorkerLost
-from kvrelay_gateway.routing import Choice, Fleet
-from kvrelay_gateway.view import WorkerView
+from kvrelay_gateway.relay.stream import WINDOW_BYTES, Exchange, Link, WorkerLost
+from kvrelay_gateway.routing.fleet import Choice, Fleet
+from kvrelay_gateway.routing.worker_view import WorkerView
 
 _TEND_INTERVAL_S = 0.5
 

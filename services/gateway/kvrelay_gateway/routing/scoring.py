@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvrelay_gateway.prefixes import Prefix
-from kvrelay_gateway.view import WorkerView
+from kvrelay_gateway.routing.prefix import Prefix
+from kvrelay_gateway.routing.worker_view import WorkerView
 
 # Gives a score for each of the candidates.
 Scorer = Callable[[Prefix, Sequence[WorkerView]], list[float]]

@@ -11,13 +11,13 @@ from kvrelay import openai_api
 from kvrelay.rpc import Context
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay.v1.gateway_pb2_grpc import GatewayServiceServicer
-from kvrelay_gateway import translate
-from kvrelay_gateway.admission import Admission
-from kvrelay_gateway.answer import Answer
+from kvrelay_gateway.api import translate
+from kvrelay_gateway.api.admission import Admission
+from kvrelay_gateway.api.metrics import Metrics
+from kvrelay_gateway.api.translate import Json
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.metrics import Metrics
-from kvrelay_gateway.router import Request, Router
-from kvrelay_gateway.translate import Json
+from kvrelay_gateway.forward import Answer
+from kvrelay_gateway.relay.pool import Request, Router
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,

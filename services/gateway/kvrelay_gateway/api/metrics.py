@@ -3,8 +3,8 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
 from kvrelay.metrics import WorkersCollector
-from kvrelay_gateway.admission import Admission
-from kvrelay_gateway.routing import Fleet
+from kvrelay_gateway.api.admission import Admission
+from kvrelay_gateway.routing.fleet import Fleet
 
 
 class Metrics:

@@ -13,8 +13,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from kvrelay.limits import MAX_HEADER_BYTES
 from kvrelay.network import Network
+from kvrelay_gateway.api.http_app import CONNECTION, HttpApi
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.http_api import CONNECTION, HttpApi
 
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 _KEEP_ALIVE_S = 650

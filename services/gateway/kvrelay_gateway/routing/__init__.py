@@ -1,0 +1,1 @@
+"""Chooses the workers for a request from a snapshot of the fleet, without any I/O."""
