@@ -14,7 +14,7 @@ from benchmarks.load import beside, gaps_between, quietly, send
 from benchmarks.measure import PEERS_ENVIRONMENT, Result, Row, cpu_seconds, pin, start_router
 from tests.support.fleet import Fleet, PlainServer
 from tests.support.models import save_random_llama_with_large_kv, story
-from tests.support.processes import eventually, free_port
+from tests.support.processes import eventually_passes, free_port
 
 _LENGTHS, _ROUNDS, _REPEATS = (129, 1025, 2049, 4097), 3, 4
 _FLAGS = ["--max-model-len", 4224, "--block-size", 128, "--kv-cache-memory-bytes", 1200 << 20]
@@ -63,7 +63,7 @@ def _stages(requests):
 
 def _idle_rows(fleet, plain):
     processes, seconds = [plain.process, *(fleet.processes[r] for r in ("prefill", "decode"))], 15
-    eventually(fleet.assert_idle)
+    eventually_passes(fleet.assert_idle)
     before = list(map(cpu_seconds, processes))
     time.sleep(seconds)
     alone, *workers = (

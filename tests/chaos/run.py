@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tests.chaos.fleet import ChaosFleet
 from tests.chaos.load import CANARY, Load, make_cases
-from tests.support.processes import eventually
+from tests.support.processes import eventually, eventually_passes
 
 SURVIVORS = ("gateway-1", "registry-1", "prefill-1", "decode-1")
 
@@ -52,7 +52,7 @@ def run(folder, model, plain, faults, min_requests, seed=0, num_cases=100):
             observe(max(0, min_requests - load.counts["right"]))
         gateway = fleet.gateways["gateway-1"]
         with contextlib.suppress(AssertionError):
-            eventually(gateway.assert_idle, 30)
+            eventually_passes(gateway.assert_idle, 30)
         report.pinned_blocks = sum(
             w["total_blocks"] - w["free_blocks"] for w in gateway.workers().values()
         )

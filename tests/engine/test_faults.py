@@ -15,7 +15,7 @@ from kvrelay.v1.worker_pb2 import PrefillRequest
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.support.answers import assert_same, joined, text_of
 from tests.support.models import story
-from tests.support.processes import eventually
+from tests.support.processes import eventually, eventually_passes
 
 
 @contextlib.contextmanager
@@ -126,7 +126,7 @@ def test_pin_that_nobody_renews_expires_on_an_idle_engine(fleet, salt):
         handoff = next(call).handoff
         eventually(lambda: [h["id"] for h in fleet.document()["handoffs"]] == [handoff.id])
         eventually(lambda: fleet.workers()["prefill-1"]["pinned_blocks"] == 2)
-        eventually(fleet.assert_idle)
+        eventually_passes(fleet.assert_idle)
 
 
 @pytest.mark.parametrize(

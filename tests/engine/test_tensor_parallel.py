@@ -9,7 +9,7 @@ import pytest
 from tests.support.answers import assert_same, text_of
 from tests.support.fleet import Fleet
 from tests.support.models import blocks_for, story
-from tests.support.processes import eventually, is_running
+from tests.support.processes import eventually, eventually_passes, is_running
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +60,7 @@ def test_requests_that_overflow_decodes_pool_all_finish(servers, salt):
         assert (risen["pulls"], set(risen)) == (4, {"pulls", "pulled_blocks", "preempted"})
         fleet.assert_idle()
 
-    eventually(check)
+    eventually_passes(check)
 
 
 def test_killed_worker_takes_its_engine_and_ranks_with_it(servers, salt):

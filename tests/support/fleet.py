@@ -9,7 +9,7 @@ import openai
 
 from kvrelay import Client
 from tests.support.meddler import MEDDLER_HOST, Meddler
-from tests.support.processes import KVRELAY, Process, eventually, free_port, lasting_port
+from tests.support.processes import KVRELAY, Process, eventually_passes, free_port, lasting_port
 
 BLOCK_SIZE = 32
 # float32 makes answers comparable to the digit.
@@ -112,7 +112,7 @@ class Gateway(Server):
             assert risen == expected
             self.assert_idle()
 
-        eventually(check, 20)
+        eventually_passes(check, 20)
 
 
 class Fleet(Gateway):

@@ -47,12 +47,26 @@ def environment(**extra):
 
 def eventually(check, timeout_s=10, interval_s=0.05):
     """Returns the first result of `check` that is true, retrying its failed assertions."""
+
+    def assert_true():
+        result = check()
+        assert result, f"{check} still gave {result!r} after {timeout_s} s"
+        return result
+
+    return _retry(assert_true, timeout_s, interval_s)
+
+
+def eventually_passes(assertions, timeout_s=10, interval_s=0.05):
+    """For a function that only asserts. A condition is refused, since a false one would pass."""
+    if (result := _retry(assertions, timeout_s, interval_s)) is not None:
+        raise TypeError(f"{assertions} returned {result!r}; wait for it with `eventually`")
+
+
+def _retry(function, timeout_s, interval_s):
     deadline = time.monotonic() + timeout_s
     while True:
         try:
-            result = check()
-            assert result is None or result, f"{check} stayed false for {timeout_s} s"
-            return result
+            return function()
         except AssertionError:
             if time.monotonic() > deadline:
                 raise
@@ -88,7 +102,7 @@ class Process:
         def alive_and_check():
             if self.popen.poll() is not None:
                 raise RuntimeError(f"{self.log_path.name} ended:\n{self.log()[-6000:]}")
-            return check() or False
+            return check()
 
         return eventually(alive_and_check, timeout_s, interval_s=0.1)
 
