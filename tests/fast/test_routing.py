@@ -8,7 +8,7 @@ from kvrelay.reasons import Fallback
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.routing.body import describe
+from kvrelay_gateway.routing.body import read_model_and_prefix
 from kvrelay_gateway.routing.fleet import Fleet
 
 
@@ -141,7 +141,7 @@ def test_unlisted_worker_is_a_last_resort_for_a_while_or_as_long_as_it_answers()
     assert chosen(fleet) == ["d4"]
 
 
-def test_worker_whose_link_has_failed_comes_last():
+def test_worker_whose_relay_stream_has_failed_comes_last():
     fleet = fleet_of(member("d1"), member("d2", running=9))
     fleet.workers["d1"].answers = False
     assert chosen(fleet) == ["d2"]
@@ -175,7 +175,7 @@ def test_restarted_worker_is_paired_afresh():
     ],
 )
 def test_model_is_read_from_the_body(body, model):
-    assert describe(body)[0] == model
+    assert read_model_and_prefix(body)[0] == model
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -191,6 +191,6 @@ def test_nesting_is_limited_whatever_the_strings_hold(text, encoding):
             encoding
         )
 
-    assert describe(body(MAX_JSON_DEPTH))[0] == "m"
+    assert read_model_and_prefix(body(MAX_JSON_DEPTH))[0] == "m"
     with pytest.raises(ApiError, match="nested over the limit of 128"):
-        describe(body(MAX_JSON_DEPTH + 1))
+        read_model_and_prefix(body(MAX_JSON_DEPTH + 1))

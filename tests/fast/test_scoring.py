@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
-from kvrelay_gateway.routing.body import describe
+from kvrelay_gateway.routing.body import read_model_and_prefix
 from kvrelay_gateway.routing.fleet import Fleet
 from kvrelay_worker.frontend.backlog import Backlog
 from kvrelay_worker.frontend.dispatcher import ROUTE
@@ -17,7 +17,7 @@ NAMES = "d1", "d2", "p1", "p2"
 
 def turn(*texts, **fields):
     messages = [{"role": "user", "content": text * 2000} for text in texts]
-    return describe(json.dumps({"messages": messages, **fields}).encode())[1]
+    return read_model_and_prefix(json.dumps({"messages": messages, **fields}).encode())[1]
 
 
 def fleet_with_a_conversation_on_the_second_pair(policy="cache-aware"):
@@ -79,8 +79,8 @@ def test_memory_is_bounded_by_the_workers_cache_and_over_all_workers(monkeypatch
         for view in small, large:
             fleet.remember(view, turn(f"{number} "))
     assert (len(small.prefixes), len(large.prefixes)) == (10, 100)
-    assert small.prefixes.cached_tokens(turn("49 ")) == 640
-    assert large.prefixes.cached_tokens(turn("0 ")) == 0
+    assert small.cached_tokens(turn("49 ")) == 640
+    assert large.cached_tokens(turn("0 ")) == 0
 
 
 def test_backlog_is_saturated_by_its_own_pace():

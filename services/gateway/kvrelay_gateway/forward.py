@@ -13,7 +13,7 @@ from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.history import Served
 from kvrelay_gateway.relay.pool import Request, Router
 from kvrelay_gateway.relay.stream import Exchange, Overloaded, Shortcut, Unreached, WorkerLost
-from kvrelay_gateway.routing.body import describe
+from kvrelay_gateway.routing.body import read_model_and_prefix as describe
 from kvrelay_gateway.routing.prefix import Prefix
 from kvrelay_gateway.routing.worker_view import WorkerView
 

@@ -131,7 +131,7 @@ class _Load:
         choice.decode.in_flight += 1
         self._queued_at = next(iter(choice.prefills), None)
         if view := self._queued_at:
-            self._tokens = choice.prefix.num_tokens - view.prefixes.cached_tokens(choice.prefix)
+            self._tokens = choice.prefix.num_tokens - view.cached_tokens(choice.prefix)
             view.in_flight += 1
             view.tokens_in_flight += self._tokens
 

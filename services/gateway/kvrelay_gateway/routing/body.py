@@ -1,4 +1,4 @@
-"""The little that the gateway reads of a request's body. Pure, and linear in its size."""
+"""Reads what routing needs from a request's JSON body, in time linear in its size."""
 
 import json
 from http import HTTPStatus
@@ -18,7 +18,7 @@ _ABSENT = msgspec.Raw()
 
 
 class _Fields(msgspec.Struct):
-    """Raw fields are found, and not parsed."""
+    """The fields that routing reads. msgspec returns a Raw field's bytes without parsing them."""
 
     model: str | None = None
     cache_salt: msgspec.Raw = _ABSENT
@@ -34,8 +34,8 @@ class _Fields(msgspec.Struct):
 _read_fields = msgspec.json.Decoder(_Fields).decode
 
 
-def describe(body: bytes) -> tuple[str | None, Prefix]:
-    """The model, as `Fleet.choose` takes it, and the prompt's prefix. Raises ApiError."""
+def read_model_and_prefix(body: bytes) -> tuple[str | None, Prefix]:
+    """The model is "" if the body names none, and None if it is malformed. Raises ApiError."""
     if _is_too_deep(body):
         message = f"The request's JSON is nested over the limit of {MAX_JSON_DEPTH} levels."
         raise ApiError(HTTPStatus.BAD_REQUEST, message)

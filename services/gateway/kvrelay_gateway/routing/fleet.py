@@ -1,4 +1,4 @@
-"""Which workers serve a request: filter, score and pick. It does no I/O."""
+"""Chooses the workers that serve a request: it filters, scores and picks."""
 
 import itertools
 import time
@@ -6,13 +6,12 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from kvrelay.openai_api import BYTES_PER_TOKEN
 from kvrelay.pairing import mismatch, shares_adapter
 from kvrelay.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Worker
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.routing.prefix import CHUNK_BYTES, Prefix
+from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
 from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES, best_first
 from kvrelay_gateway.routing.worker_view import WorkerView
 
@@ -26,25 +25,29 @@ _MAX_REMEMBERED_CHUNKS = 1 << 20
 
 @dataclass(frozen=True)
 class Choice:
+    """The decode worker for a request, and the prefill workers that it may ask, best first."""
+
     decode: WorkerView
-    # Best first.
     prefills: list[WorkerView]
     no_prefill_reason: Fallback | None
     prefix: Prefix = NO_PREFIX
 
 
 class Fleet:
+    """This gateway's snapshot of the workers, which `apply` keeps in step with the registry."""
+
     def __init__(
         self, clock: Callable[[], float] = time.monotonic, policy: str = DEFAULT_POLICY
     ) -> None:
         self._policy = POLICIES[policy]
         self._clock = clock
-        # Those that the registry lists.
+        # The workers that the registry lists.
         self.workers: dict[str, WorkerView] = {}
-        # Those and the unlisted, which are a last resort: the store may only have been wiped.
+        # Also those that it has dropped, as a last resort: its store may only have been wiped.
         self._known: dict[str, WorkerView] = {}
         # So that a model whose workers have all gone gets a 503, which clients retry, not a 404.
         self._models_seen: set[str] = set()
+        # For each decode worker, the prefill workers whose KV it can use.
         self._partners: dict[WorkerView, list[WorkerView]] = {}
         self._picks = itertools.count(1)
 
@@ -67,7 +70,7 @@ class Fleet:
             self.workers[member.worker.id] = view
 
     def forget_unlisted(self) -> None:
-        """Keeps one that still answers, and for a while one that may."""
+        """Drops unlisted workers, except those that answer and, briefly, those not yet tried."""
         for worker_id in self._known.keys() - self.workers.keys():
             view = self._known[worker_id]
             is_recent = self._clock() - (view.unlisted_at or 0) < _UNLISTED_GRACE_S
@@ -88,9 +91,10 @@ class Fleet:
         tried: Collection[WorkerView] = (),
         like: Worker | None = None,
     ) -> Choice:
-        """`model` is "" if the request names none, and None if it is too malformed to tell.
+        """Picks a decode worker that is not in `tried`, and prefill workers. Raises ApiError.
 
-        A stream that has begun needs a worker with the same weights, `like` its first.
+        `model` is "" if the request names none, and None if it is too malformed to tell.
+        In a migration, the new worker must have the same weights as `like`, the lost one.
         """
         candidates = [w for w in self._serving(model) if w not in tried]
         if like:
@@ -112,8 +116,8 @@ class Fleet:
     def remember(self, view: WorkerView, prefix: Prefix) -> None:
         """Notes that the worker has the prompt's KV now."""
         share = _MAX_REMEMBERED_CHUNKS // max(1, len(self._known))
-        capacity = view.total_tokens * BYTES_PER_TOKEN // CHUNK_BYTES
-        view.prefixes.remember(prefix, min(share, capacity or share))
+        capacity = view.total_tokens // CHUNK_TOKENS
+        view.prefixes.remember(prefix.hashes, min(share, capacity or share))
 
     def _serving(self, model: str | None) -> Iterable[WorkerView]:
         decoders = self.decoders()

@@ -1,4 +1,4 @@
-"""Scorers rate a worker for a prompt from 0 to 1, and a policy weighs them. Pure."""
+"""Scorers rate a worker for a prompt from 0 to 1, and a policy weighs their scores."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _AMPLE = 0.25
 
 
 def cached(prefix: Prefix, workers: Sequence[WorkerView]) -> list[float]:
-    return [w.prefixes.cached_tokens(prefix) / prefix.num_tokens for w in workers]
+    return [w.cached_tokens(prefix) / prefix.num_tokens for w in workers]
 
 
 def few_requests(prefix: Prefix, workers: Sequence[WorkerView]) -> list[float]:
@@ -38,7 +38,7 @@ def free_kv(prefix: Prefix, workers: Sequence[WorkerView]) -> list[float]:
 
 
 def _near_the_least(amounts: list[int], slack: int) -> list[float]:
-    """1 for the least, and a half for one that has `slack` and a quarter more."""
+    """Scores the least amount 1, and one that is `slack` above 1.25 times the least 0.5."""
     least = min(amounts)
     scale = slack + least / 4
     return [scale / (scale + amount - least) for amount in amounts]
@@ -46,6 +46,8 @@ def _near_the_least(amounts: list[int], slack: int) -> list[float]:
 
 @dataclass(frozen=True)
 class Policy:
+    """The scorers, and their weights, that rank the workers of each role."""
+
     decode: Weights
     prefill: Weights
 
@@ -61,7 +63,7 @@ DEFAULT_POLICY = "cache-aware"
 
 
 def best_first(weights: Weights, prefix: Prefix, workers: list[WorkerView]) -> list[WorkerView]:
-    """Among equals, the one that was picked longest ago."""
+    """Sorts workers by their weighted scores. A tie goes to the one picked longest ago."""
     if len(workers) < 2:
         return workers
     totals = dict.fromkeys(workers, 0.0)

@@ -1,5 +1,6 @@
+from kvrelay.prefix_memory import PrefixMemory
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_READY, Member
-from kvrelay_gateway.routing.prefix import PrefixMemory
+from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
 
 
 class WorkerView:
@@ -10,11 +11,11 @@ class WorkerView:
         self.role = member.worker.role
         self.models = frozenset(member.worker.models)
         self.prefixes = PrefixMemory()
-        # From this gateway, which knows of them at once.
+        # What this gateway has sent to it, which is known sooner than a heartbeat would tell.
         self.in_flight = 0
         self.tokens_in_flight = 0
         self.picked_at = 0
-        # Whether this gateway's link to it works. None before there is one.
+        # Whether this gateway's relay stream to it works. None while there is none.
         self.answers: bool | None = None
         # When the registry dropped it, though it had not said that it was leaving.
         self.unlisted_at: float | None = None
@@ -41,6 +42,9 @@ class WorkerView:
     def queued_tokens(self) -> int:
         return self.tokens_in_flight + self._tokens_from_others
 
+    def cached_tokens(self, prefix: Prefix) -> int:
+        return self.prefixes.num_known(prefix.hashes) * CHUNK_TOKENS
+
     def doubt(self) -> tuple[bool, bool, bool]:
-        """Whatever the scores, a worker in less doubt comes first."""
+        """A sort key that puts unreachable, unlisted and saturated workers last."""
         return self.answers is False, self.unlisted_at is not None, self.saturated
