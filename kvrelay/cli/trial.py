@@ -54,7 +54,7 @@ def trial_pull(
         ],
         window_bytes=1 << 20,
     )
-    events = _exchange(decode["endpoint"], start, network)
+    events = relay_once(decode["endpoint"], start, network)
     stages = {stage.name: stage for stage in events[-1].stages}
     if failed := next((stage for stage in stages.values() if stage.failed), None):
         remedy = _REMEDIES.get(failed.detail, "see both workers' logs")
@@ -70,7 +70,7 @@ def trial_pull(
     )
 
 
-def _exchange(endpoint: str, start: pb.Start, network: Network) -> list[pb.Event]:
+def relay_once(endpoint: str, start: pb.Start, network: Network) -> list[pb.Event]:
     requests: queue.SimpleQueue[pb.RelayRequest | None] = queue.SimpleQueue()
     requests.put(pb.RelayRequest(commands=[pb.Command(exchange_id=1, start=start)]))
     events: list[pb.Event] = []

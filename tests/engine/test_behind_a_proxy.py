@@ -12,7 +12,7 @@ from kvrelay.addresses import Address
 from kvrelay.cli.source import read_registry
 from kvrelay.fleet_document import fleet_document
 from tests.support.answers import assert_same, joined
-from tests.support.fleet import Gateway, PlainServer
+from tests.support.fleet import MARKER, Gateway, PlainServer
 from tests.support.meddler import MEDDLER_HOST, Meddler
 from tests.support.models import story
 from tests.support.processes import Process, free_port
@@ -55,6 +55,9 @@ class Stack(Gateway):
 
     def document(self):
         return fleet_document(*read_registry([self._registry], rpc.OPEN))
+
+    def send_marker(self, worker):
+        assert self.decode.http.post("/v1/completions", json=MARKER).status_code == 200
 
     def handle_for(self, prompt, **options):
         params = {"do_remote_decode": True, "do_remote_prefill": False}

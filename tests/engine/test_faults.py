@@ -44,6 +44,16 @@ def test_damaged_block_is_counted_and_never_reaches_the_prefix_cache(fleet, plai
     assert_same(answer, plain.complete(story(60), cache_salt=salt, logprobs=1))
 
 
+def test_counting_nothing_fails_on_a_fallback(fleet, salt):
+    """Shows that the other tests' `counting()` can fail."""
+    with (
+        pytest.raises(AssertionError, match="pull_failed"),
+        fleet.counting(),
+        fleet.meddler.fault("cut"),
+    ):
+        fleet.complete(story(40), cache_salt=salt, max_tokens=1)
+
+
 @pytest.mark.parametrize(
     "options",
     [

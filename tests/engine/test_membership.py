@@ -10,7 +10,7 @@ import pytest
 from tests.support.answers import assert_same, text_of
 from tests.support.grpc_checks import assert_healthy_and_reflective
 from tests.support.models import SMOL, story
-from tests.support.processes import eventually, eventually_passes, is_running, run_kvrelay
+from tests.support.processes import eventually, is_running, run_kvrelay
 
 pytestmark = pytest.mark.slow
 
@@ -37,8 +37,7 @@ def traffic(fleet, plain, salt, pause_s):
         finally:
             stop.set()
     assert sent.result() > 1
-    eventually_passes(fleet.assert_idle)
-    assert set(fleet.counters() - before) <= {"pulls", "pulled_blocks"}
+    assert set(fleet.risen_since(before)) <= {"pulls", "pulled_blocks"}
 
 
 def test_workers_join_share_the_load_and_leave(fleet, plain, salt):

@@ -9,7 +9,7 @@ import pytest
 from tests.support.answers import assert_same, text_of
 from tests.support.fleet import Fleet
 from tests.support.models import blocks_for, story
-from tests.support.processes import eventually, eventually_passes, is_running
+from tests.support.processes import eventually, is_running
 
 pytestmark = pytest.mark.slow
 
@@ -54,13 +54,8 @@ def test_requests_that_overflow_decodes_pool_all_finish(servers, salt):
         answers = list(pool.map(lambda prompt: fleet.complete(prompt, **options), prompts))
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_same(answer, plain.complete(prompt, **options))
-
-    def check():
-        risen = fleet.counters() - before
-        assert (risen["pulls"], set(risen)) == (4, {"pulls", "pulled_blocks", "preempted"})
-        fleet.assert_idle()
-
-    eventually_passes(check)
+    risen = fleet.risen_since(before)
+    assert (risen["pulls"], set(risen)) == (4, {"pulls", "pulled_blocks", "preempted"})
 
 
 def test_killed_worker_takes_its_engine_and_ranks_with_it(servers, salt):

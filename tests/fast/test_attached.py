@@ -9,8 +9,8 @@ import pytest
 
 from kvrelay.reasons import LocalPrefill
 from kvrelay_worker.attached import bodies
-from tests.support.fleet import Fleet
-from tests.support.processes import run_kvrelay
+from tests.support.fleet import MARKER, Fleet
+from tests.support.processes import eventually, run_kvrelay
 
 OFFER = {"do_remote_prefill": True, "remote_host": "0.0.0.0", "remote_block_ids": [[4, 5]], "x": 1}
 CHAT = {"messages": [{"role": "user", "content": "hello"}]}
@@ -22,6 +22,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if request == MARKER:
+            self._reply(200, {})
+            return
         self.server.requests.append((self.headers, request))
         params = request.get("kv_transfer_params") or {}
         status = self.server.statuses.pop(0) if self.server.statuses else 200
@@ -106,6 +109,17 @@ def test_failed_step_is_recomputed_and_counted(fleet, server, status, stream, re
     assert (response.status_code, response.text.count("assistant")) == (200, stream)
     assert "error" not in response.text
     assert fleet.decode.requests[-1][1] == CHAT | {"stream": stream}
+
+
+@pytest.mark.parametrize("expected", [{}, {"pulls": 1}])
+def test_counting_fails_on_a_fallback_that_no_heartbeat_has_brought_yet(fleet, expected):
+    with pytest.raises(AssertionError, match="prefill_failed"), fleet.counting(**expected):
+        if expected:
+            before = fleet.counters()
+            chat(fleet)
+            eventually(lambda: fleet.counters() - before)
+        fleet.prefill.statuses.append(500)
+        chat(fleet)
 
 
 def test_clients_error_is_passed_on_and_is_no_fallback(fleet):

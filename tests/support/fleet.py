@@ -1,15 +1,26 @@
 """A fleet of real processes, and a plain vLLM server to compare it with."""
 
 import contextlib
+import functools
+import json
 import sys
 from collections import Counter
 
 import httpx
 import openai
 
-from kvrelay import Client
+from kvrelay import Client, rpc
+from kvrelay.cli.trial import relay_once
+from kvrelay.v1.worker_pb2 import Header, Start
 from tests.support.meddler import MEDDLER_HOST, Meddler
-from tests.support.processes import KVRELAY, Process, eventually_passes, free_port, lasting_port
+from tests.support.processes import (
+    KVRELAY,
+    Process,
+    eventually,
+    eventually_passes,
+    free_port,
+    lasting_port,
+)
 
 BLOCK_SIZE = 32
 # float32 makes answers comparable to the digit.
@@ -19,6 +30,9 @@ VLLM_FLAGS = [
     *("--enable-prompt-tokens-details", "--enable-auto-tool-choice"),
     *("--tool-call-parser", "hermes"),
 ]
+# No request is counted so unless it asks for that, so no stray count can pass for a marker.
+MARKER = {"prompt": [100, 101], "max_tokens": 1, "prompt_logprobs": 0}
+_MARKER_COUNTER = "prompt_logprobs"
 
 
 class Server:
@@ -81,20 +95,11 @@ class Gateway(Server):
         return {worker["id"]: worker for worker in self.document()["workers"]}
 
     def counters(self):
-        totals = Counter()
-        for worker in self.workers().values():
-            totals.update({name: worker[name] for name in ("pulls", "pulled_blocks")})
-            totals.update(worker["fallbacks"])
-            totals.update(worker["local_prefills"])
-            totals.update(worker["migrations"])
-        return totals
+        """As of each worker's last heartbeat."""
+        return _counters(self.document())
 
     def assert_idle(self):
-        document = self.document()
-        assert document["handoffs"] == []
-        for worker in document["workers"]:
-            assert (worker["running_requests"], worker["pinned_blocks"]) == (0, 0), worker
-            assert worker["free_blocks"] == worker["total_blocks"], worker
+        _assert_idle(self.document())
 
     @contextlib.contextmanager
     def counting(self, **expected):
@@ -104,15 +109,63 @@ class Gateway(Server):
         """
         before = self.counters()
         yield
+        risen = self.risen_since(before, at_least=expected)
+        if expected.get("pulls") and "pulled_blocks" not in expected:
+            assert risen.pop("pulled_blocks", 0) >= expected["pulls"]
+        assert risen == expected
 
-        def check():
-            risen = dict(self.counters() - before)
-            if expected.get("pulls") and "pulled_blocks" not in expected:
-                assert risen.pop("pulled_blocks", 0) >= expected["pulls"]
-            assert risen == expected
-            self.assert_idle()
+    def risen_since(self, before, at_least=()):
+        """How far `counters` has risen, once the fleet is idle and all it has done is counted.
 
-        eventually_passes(check, 20)
+        Counts come with heartbeats. So each decode worker is sent a marker, a request with a
+        counter of its own, and the heartbeat that shows it holds all that came before.
+        """
+        decoders = eventually(lambda: [w for w in self.workers().values() if _decodes(w)])
+        for worker in decoders:
+            eventually_passes(functools.partial(self.send_marker, worker), 20)
+        markers = Counter({_MARKER_COUNTER: len(decoders)})
+
+        def settled():
+            document = self.document()
+            risen = _counters(document) - before
+            missing = markers + Counter(at_least) - risen
+            assert not missing, f"what rose, with {dict(markers)} for markers: {dict(risen)}"
+            _assert_idle(document)
+            return risen
+
+        return dict(eventually(settled, 20) - markers)
+
+    def send_marker(self, worker):
+        start = Start(
+            method="POST",
+            path="/v1/completions",
+            headers=[Header(name=b"content-type", value=b"application/json")],
+            body=json.dumps(MARKER).encode(),
+            window_bytes=1 << 20,
+        )
+        events = relay_once(worker["endpoint"], start, rpc.OPEN)
+        assert 200 in [event.status for event in events], events
+
+
+def _decodes(worker):
+    return worker["role"] != "prefill" and worker["state"] == "ready"
+
+
+def _counters(document):
+    totals = Counter()
+    for worker in document["workers"]:
+        totals.update({name: worker[name] for name in ("pulls", "pulled_blocks")})
+        totals.update(worker["fallbacks"])
+        totals.update(worker["local_prefills"])
+        totals.update(worker["migrations"])
+    return totals
+
+
+def _assert_idle(document):
+    assert document["handoffs"] == []
+    for worker in document["workers"]:
+        assert (worker["running_requests"], worker["pinned_blocks"]) == (0, 0), worker
+        assert worker["free_blocks"] == worker["total_blocks"], worker
 
 
 class Fleet(Gateway):
