@@ -3,16 +3,19 @@
 `datadist` runs on a double of llm_datadist. With `--npu` it runs alone, on two real NPUs.
 """
 
-import contextlib
-import signal
+import os
+import time
 
 import numpy as np
+import psutil
 import pytest
 
 from kvrelay.addresses import Address
 from kvrelay_worker.transports import TRANSPORTS
 from kvrelay_worker.transports.base import ChecksumMismatch, PullError
+from kvrelay_worker.transports.datadist.library import LINK_TIMEOUT_MS
 from tests.support import ranks
+from tests.support.processes import eventually
 
 LAYOUTS = ["separate K and V", "K and V in one buffer", "MLA"]
 
@@ -101,14 +104,25 @@ def test_idle_transport_does_not_spin(make_pair):
         assert process(ranks.cpu_seconds_while_asleep, 0.2) < 0.1
 
 
-def test_frozen_peer_holds_a_pull_only_until_its_timeout(make_pair):
-    pair = make_pair(pull_timeout_s=0.3)
+def test_frozen_peer_holds_a_pull_only_until_its_timeout(make_pair, request):
+    name, timeout_s = request.node.callspec.params["make_pair"], 0.5
+    # datadist then asks the peer to unlink, and waits for that too.
+    limit_s = timeout_s + 3 + (LINK_TIMEOUT_MS / 1000 if name == "datadist" else 0)
+    pair = make_pair(pull_timeout_s=timeout_s)
     pair.pull(([1], [1]))
-    pair.source.signal(signal.SIGSTOP)
+    source = psutil.Process(pair.source(os.getpid))
+    source.suspend()
     try:
-        # A one-sided read may well succeed without the peer's CPU.
-        with contextlib.suppress(PullError):
+        eventually(lambda: source.status() == psutil.STATUS_STOPPED)
+        started_s = time.monotonic()
+        try:
             pair.pull(([2], [2]))
+        except PullError:
+            assert time.monotonic() - started_s >= 0.9 * timeout_s
+        else:
+            # A one-sided read may well succeed without the peer's CPU.
+            assert name != "tcp"
+        assert time.monotonic() - started_s < limit_s
     finally:
-        pair.source.signal(signal.SIGCONT)
+        source.resume()
     pair.pull(([3], [2]))
