@@ -10,7 +10,7 @@ import psutil
 from tests.support.certificates import Authority
 from tests.support.fleet import VLLM_FLAGS, Gateway
 from tests.support.meddler import MEDDLER_HOST, Meddler
-from tests.support.processes import KVRELAY, Process, eventually, lasting_port
+from tests.support.processes import KVRELAY, EngineProcess, Process, eventually, lasting_port
 from tests.support.redis_server import RedisServer
 
 PEER_TIMEOUT_S = 4
@@ -87,7 +87,8 @@ class ChaosFleet(contextlib.ExitStack):
             # vLLM's memory follows its largest batch so far, so let that come early.
             arguments += ["--max-num-batched-tokens", 256, "--max-num-seqs", 32]
         log_path = self._folder / f"{name}.log"
-        self.processes[name] = Process([*KVRELAY, *arguments], log_path, **self._variables)
+        start = EngineProcess if name in WORKERS else Process
+        self.processes[name] = start([*KVRELAY, *arguments], log_path, **self._variables)
 
     def alive(self, *kinds):
         return [

@@ -8,7 +8,15 @@ import pytest
 from tests.support.collector import Collector
 from tests.support.fleet import Fleet, PlainServer
 from tests.support.models import SMOL, save_random_llama
+from tests.support.processes import EngineProcess
 from tests.support.redis_server import RedisServer
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forking():
+    with EngineProcess.forking():
+        EngineProcess.fork_server()
+        yield
 
 
 @pytest.fixture(scope="session")

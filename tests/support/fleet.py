@@ -15,6 +15,7 @@ from kvrelay.v1.worker_pb2 import Header, Start
 from tests.support.meddler import MEDDLER_HOST, Meddler
 from tests.support.processes import (
     KVRELAY,
+    EngineProcess,
     Process,
     eventually,
     eventually_passes,
@@ -77,7 +78,7 @@ class PlainServer(Server):
         command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
         command += ["--model", model, "--host", "127.0.0.1", "--port", self.port]
         log_path = folder / f"vllm-{self.port}.log"
-        self.process = Process([*command, *VLLM_FLAGS, *flags], log_path, **variables)
+        self.process = EngineProcess([*command, *VLLM_FLAGS, *flags], log_path, **variables)
 
     def wait_until_ready(self):
         self.process.wait_until(lambda: self.answers("/health"))
@@ -202,7 +203,8 @@ class Fleet(Gateway):
         """The name starts with the role."""
         arguments = ["worker", model, "--role", name.partition("-")[0], "--worker-id", name]
         arguments += ["--registry", self.registry, "--min-remote-tokens", 0, *flags]
-        return self._start(name, *arguments, "--", *VLLM_FLAGS, *vllm_flags, **variables)
+        arguments += ["--", *VLLM_FLAGS, *vllm_flags]
+        return self._start(name, *arguments, kind=EngineProcess, **variables)
 
     def attach(self, name, url):
         arguments = [
@@ -245,8 +247,8 @@ class Fleet(Gateway):
             process.popen.terminate()
         self._stack.close()
 
-    def _start(self, name, *arguments, **variables):
-        process = Process(
+    def _start(self, name, *arguments, kind=Process, **variables):
+        process = kind(
             [*KVRELAY, *arguments], self._folder / f"{name}.log", **self._variables, **variables
         )
         self.processes[name] = self._stack.enter_context(contextlib.closing(process))

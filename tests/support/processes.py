@@ -8,11 +8,13 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
 from kvrelay.addresses import LOOPBACK, reserve_ports
 from kvrelay.errors import SetupError
+from tests.support.fork_server import Forked, ForkServer
 
 # Engines stay on loopback, and take one core each.
 ENVIRONMENT = {
@@ -26,6 +28,8 @@ ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
 }
 KVRELAY = [sys.executable, "-m", "kvrelay"]
+# No import reads these, so engines that differ only in them can share a fork server.
+_READ_LATE = ("KVRELAY_", "OTEL_BSP_", "VLLM_NIXL_", "ASCEND_RT_")
 _LOW_PORTS = itertools.count(random.SystemRandom().randrange(15_000, 30_000))
 
 
@@ -41,7 +45,10 @@ def lasting_port():
 
 
 def environment(**extra):
+    """A PYTHONPATH goes before the inherited one."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("KVRELAY_")}
+    if "PYTHONPATH" in extra and inherited.get("PYTHONPATH"):
+        extra["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
     return inherited | ENVIRONMENT | extra
 
 
@@ -83,14 +90,17 @@ class Process:
     def __init__(self, command, log_path, **variables):
         self.log_path = log_path
         with log_path.open("ab") as log:
-            self.popen = subprocess.Popen(
-                list(map(str, command)),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                env=environment(**variables),
-                start_new_session=True,
-            )
+            self.popen = self._start(list(map(str, command)), log, variables)
+
+    def _start(self, command, log, variables):
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env=environment(**variables),
+            start_new_session=True,
+        )
 
     def log(self):
         return self.log_path.read_text(errors="replace")
@@ -132,6 +142,40 @@ class Process:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(20)
         self.kill()
+
+
+class EngineProcess(Process):
+    """A `python -m` command that imports vLLM. Within `forking`, it starts with that done."""
+
+    _servers = None
+
+    @classmethod
+    @contextlib.contextmanager
+    def forking(cls):
+        """Not for measuring: forked engines share memory, and lack vLLM's own allocator."""
+        cls._servers = {}
+        try:
+            yield
+        finally:
+            servers, cls._servers = cls._servers, None
+            for server in servers.values():
+                server.close()
+
+    @classmethod
+    def fork_server(cls, **variables):
+        """One for each set of the variables that an import may read, such as PYTHONPATH."""
+        early = {name: v for name, v in variables.items() if not name.startswith(_READ_LATE)}
+        if (key := frozenset(early.items())) not in cls._servers:
+            cls._servers[key] = ForkServer.launch(environment(**early))
+        return cls._servers[key]
+
+    def _start(self, command, log, variables):
+        if self._servers is None:
+            return super()._start(command, log, variables)
+        with Path(os.devnull).open() as nothing:
+            files = {0: nothing.fileno(), 1: log.fileno(), 2: log.fileno()}
+            server = self.fork_server(**variables)
+            return Forked(server.fork(command[1:], environment(**variables), files, True))
 
 
 def run_kvrelay(*arguments, timeout_s=120, **variables):
