@@ -1,55 +1,67 @@
-"""The requests that this gateway has served last, for /fleet. They hold nothing of a prompt."""
+"""What the gateway records of each request: its id, its span and its row in /fleet."""
 
+import random
+import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from kvrelay import logs
+from kvrelay.openai_api import Headers
+from kvrelay.tracing import Span
+from kvrelay.v1.fleet_pb2 import Origin
 from kvrelay.v1.worker_pb2 import Stage
 
-_LENGTH = 30
+HISTORY_LENGTH = 30
+_TRACEPARENT_BYTES = 55
 
 
-class Served(NamedTuple):
-    request_id: str
-    route: str
-    # 0 if the client left first.
-    status: int
-    began_s: float
-    ended_s: float
-    # Those that it was sent to, in order.
-    decode_workers: list[str]
-    # Those on the last of them, from `stages_began_s`. None if it did not end there.
-    stages: Sequence[Stage]
-    stages_began_s: float
+class HistoryEntry:
+    """How one request went, with nothing of its prompt. `close` adds it to the history."""
 
+    def __init__(self, history: deque["HistoryEntry"], route: str, headers: Headers) -> None:
+        self.request_id = f"{random.getrandbits(64):016x}"
+        logs.REQUEST_ID.set(self.request_id)
+        parent = dict(headers).get(b"traceparent", b"")[:_TRACEPARENT_BYTES]
+        self._span = Span("gateway", parent.decode("ascii", "ignore"))
+        self.origin = Origin(request_id=self.request_id, traceparent=self._span.traceparent)
+        # It stays 0 if the client leaves before any response.
+        self.status = 0
+        # How the last decode worker spent its time. Empty unless the response ended there.
+        self.stages: Sequence[Stage] = ()
+        self._history, self._route = history, route
+        self._began_s = self._sent_s = self._ended_s = time.time()
+        self._sent_to: list[str] = []
 
-class History:
-    def __init__(self) -> None:
-        self._served: deque[Served] = deque(maxlen=_LENGTH)
-        self.add = self._served.appendleft
+    def note_sent(self, worker_id: str) -> None:
+        self._sent_to.append(worker_id)
+        self._sent_s = time.time()
 
-    def document(self) -> list[dict[str, Any]]:
-        return [_request(served) for served in self._served]
+    def close(self) -> None:
+        self._ended_s, status = time.time(), int(self.status)
+        self._history.appendleft(self)
+        self._span.end(
+            failed=status >= 500, request_id=self.request_id, route=self._route, status=status
+        )
 
-
-def _request(served: Served) -> dict[str, Any]:
-    offset_ms = (served.stages_began_s - served.began_s) * 1000
-    stages = [
-        {
-            "name": stage.name,
-            "start_ms": round(offset_ms + stage.start_ms, 1),
-            "duration_ms": round(stage.duration_ms, 1),
-            "detail": stage.detail,
-            "failed": stage.failed,
+    def document(self) -> dict[str, Any]:
+        offset_ms = (self._sent_s - self._began_s) * 1000
+        stages = [
+            {
+                "name": stage.name,
+                "start_ms": round(offset_ms + stage.start_ms, 1),
+                "duration_ms": round(stage.duration_ms, 1),
+                "detail": stage.detail,
+                "failed": stage.failed,
+            }
+            for stage in self.stages
+        ]
+        return {
+            "id": self.request_id,
+            "route": self._route,
+            "status": int(self.status),
+            "began_unix_ms": round(self._began_s * 1000),
+            "duration_ms": round((self._ended_s - self._began_s) * 1000, 1),
+            "decode_workers": self._sent_to,
+            "stages": stages,
         }
-        for stage in served.stages
-    ]
-    return {
-        "id": served.request_id,
-        "route": served.route,
-        "status": served.status,
-        "began_unix_ms": round(served.began_s * 1000),
-        "duration_ms": round((served.ended_s - served.began_s) * 1000, 1),
-        "decode_workers": served.decode_workers,
-        "stages": stages,
-    }

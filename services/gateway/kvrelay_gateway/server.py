@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
@@ -14,20 +15,23 @@ from kvrelay.tasks import Tasks, until_first
 from kvrelay.v1 import gateway_pb2
 from kvrelay.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
 from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, Admission
-from kvrelay_gateway.api.grpc_service import GrpcApi
-from kvrelay_gateway.api.http_app import HttpApi
+from kvrelay_gateway.api.grpc_service import GrpcService
+from kvrelay_gateway.api.http_app import HttpApp
 from kvrelay_gateway.api.metrics import Metrics
-from kvrelay_gateway.api.uvicorn_adapter import HttpServer
-from kvrelay_gateway.relay.pool import Router
+from kvrelay_gateway.api.uvicorn_adapter import UvicornServer
+from kvrelay_gateway.history import HISTORY_LENGTH, HistoryEntry
+from kvrelay_gateway.relay.pool import RelayPool
 from kvrelay_gateway.routing.fleet import Fleet
 from kvrelay_gateway.routing.scoring import DEFAULT_POLICY
 
-# After the drain, for each request that is left to be told why it ends.
+# Time after the drain for the requests that are left to be told why they end.
 _FAREWELL_S = 2
 
 
 @dataclass(frozen=True)
 class GatewaySettings:
+    """The command's options. `cluster` secures calls to the fleet, and `public` clients' calls."""
+
     registry: Sequence[Address]
     host: str = LOOPBACK
     port: int = 0
@@ -41,13 +45,15 @@ class GatewaySettings:
 
 @dataclass(frozen=True)
 class Gateway:
+    """A gateway that is listening."""
+
     http_address: Address
     grpc_address: Address
     fleet: Fleet
     _following: asyncio.Task[object]
 
     async def run(self) -> None:
-        """Ends only on a fault. The fleet is followed until the last request has drained."""
+        """Raises if following the fleet fails. Cancelling it does not stop the following."""
         await asyncio.shield(self._following)
 
 
@@ -60,35 +66,31 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         replicas = await stack.enter_async_context(
             open_replicas(settings.registry, settings.cluster)
         )
-        router, reader, tasks = (
-            Router(settings.cluster, settings.routing),
-            RegistryReader(replicas),
-            Tasks(),
-        )
+        fleet, reader, tasks = Fleet(policy=settings.routing), RegistryReader(replicas), Tasks()
+        pool = RelayPool(fleet, settings.cluster)
+        history: deque[HistoryEntry] = deque(maxlen=HISTORY_LENGTH)
         admission = Admission(settings.max_requests)
-        metrics = Metrics(router.fleet, admission)
-        stack.push_async_callback(router.close)
+        metrics = Metrics(fleet, admission)
+        stack.push_async_callback(pool.close)
         stack.push_async_callback(tasks.cancel)
 
         grpc_server = rpc.Server(
             gateway_pb2.DESCRIPTOR,
             add_GatewayServiceServicer_to_server,
-            GrpcApi(router, metrics, admission),
+            GrpcService(pool, history, admission, metrics),
             settings.public,
             "API key",
         )
         grpc_address = await grpc_server.start(Address(host, settings.grpc_port))
-        app = HttpApi(router, reader, metrics, admission, settings.public)
-        http_server = HttpServer(app, settings.public, stop_s)
-        following = tasks.spawn(until_first(reader.watch(router.fleet.apply), router.tend_links()))
+        app = HttpApp(pool, history, admission, metrics, reader, settings.public)
+        http_server = UvicornServer(app, settings.public, stop_s)
+        following = tasks.spawn(until_first(reader.watch(fleet.apply), pool.tend()))
         serving = asyncio.create_task(http_server.serve([listener]))
         try:
-            yield Gateway(
-                Address(host, listener.getsockname()[1]), grpc_address, router.fleet, following
-            )
+            yield Gateway(Address(host, listener.getsockname()[1]), grpc_address, fleet, following)
         finally:
             http_server.should_exit = True
             stopped = asyncio.gather(serving, grpc_server.stop(stop_s))
             await asyncio.wait([stopped], timeout=settings.drain_s)
-            await router.close()
+            await pool.close()
             await stopped

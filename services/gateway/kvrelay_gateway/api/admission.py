@@ -1,17 +1,17 @@
-"""Bounds the requests that a gateway holds, and their bodies, which it keeps for a retry."""
-
 import contextlib
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from kvrelay.limits import MAX_BODY_BYTES
-from kvrelay_gateway.errors import ApiError, too_large
+from kvrelay_gateway.errors import ApiError
 
 DEFAULT_MAX_REQUESTS = 16_384
 _MAX_HELD_BYTES = 2 << 30
 
 
 class Admission:
+    """Bounds the requests that a gateway holds, and their bodies, which it keeps for a retry."""
+
     def __init__(self, max_requests: int, max_held_bytes: int = _MAX_HELD_BYTES) -> None:
         self._max_requests = self._free_requests = max_requests
         self._free_bytes = max_held_bytes
@@ -21,7 +21,7 @@ class Admission:
 
     @contextlib.contextmanager
     def request(self) -> Iterator[Callable[[int], None]]:
-        """Yields what to call with the size of each part of the body. Both raise ApiError."""
+        """Admits a request, and yields a function that admits each part of its body by size."""
         if not self._free_requests:
             raise _full()
         held_bytes = 0
@@ -41,6 +41,11 @@ class Admission:
         finally:
             self._free_requests += 1
             self._free_bytes += held_bytes
+
+
+def too_large() -> ApiError:
+    message = f"The request is over the limit of {MAX_BODY_BYTES >> 20} MiB."
+    return ApiError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
 
 
 def _full() -> ApiError:

@@ -1,4 +1,4 @@
-"""Between gateway.proto's messages and the JSON of the HTTP API. Pure."""
+"""Translates between gateway.proto's messages and the JSON of vLLM's HTTP API."""
 
 import math
 from http import HTTPStatus
@@ -91,36 +91,44 @@ def _tool_json(tool: pb.Tool) -> Json:
     return {"type": "function", "function": function}
 
 
-def generate_response(answer: Json) -> pb.GenerateResponse:
+def generate_response(response: Json) -> pb.GenerateResponse:
     choices = [
         pb.GenerateChoice(
             text=choice["text"], logprobs=_text_logprobs(choice.get("logprobs")), **_choice(choice)
         )
-        for choice in answer["choices"]
+        for choice in response["choices"]
     ]
-    return pb.GenerateResponse(choices=choices, **_envelope(answer))
+    return pb.GenerateResponse(choices=choices, **_envelope(response))
 
 
-def chat_response(answer: Json) -> pb.ChatResponse:
+def chat_response(response: Json) -> pb.ChatResponse:
     choices = [
         pb.ChatChoice(
             message=_message(choice.get("message") or choice.get("delta") or {}),
             logprobs=_chat_logprobs(choice.get("logprobs")),
             **_choice(choice),
         )
-        for choice in answer["choices"]
+        for choice in response["choices"]
     ]
-    return pb.ChatResponse(choices=choices, **_envelope(answer))
+    return pb.ChatResponse(choices=choices, **_envelope(response))
 
 
-def models_response(answer: Json) -> pb.ListModelsResponse:
-    models = [pb.Model(id=m["id"], max_model_len=m.get("max_model_len")) for m in answer["data"]]
+def generate_chunk(event: Json) -> pb.GenerateStreamResponse:
+    return pb.GenerateStreamResponse(chunk=generate_response(event))
+
+
+def chat_chunk(event: Json) -> pb.ChatStreamResponse:
+    return pb.ChatStreamResponse(chunk=chat_response(event))
+
+
+def models_response(response: Json) -> pb.ListModelsResponse:
+    models = [pb.Model(id=m["id"], max_model_len=m.get("max_model_len")) for m in response["data"]]
     return pb.ListModelsResponse(models=models)
 
 
-def _envelope(answer: Json) -> Json:
-    fields = {"id": answer["id"], "model": answer["model"]}
-    if usage := answer.get("usage"):
+def _envelope(response: Json) -> Json:
+    fields = {"id": response["id"], "model": response["model"]}
+    if usage := response.get("usage"):
         fields["usage"] = pb.Usage(
             prompt_tokens=usage["prompt_tokens"],
             completion_tokens=usage.get("completion_tokens"),

@@ -1,10 +1,10 @@
-"""uvicorn, as the gateway needs it."""
+"""Serves HTTP with uvicorn. Only this file uses uvicorn's internals; pyproject.toml bounds them."""
 
 import asyncio
 import contextlib
 import logging
 import ssl
-from collections.abc import Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from http import HTTPStatus
 from typing import Any
 
@@ -13,9 +13,10 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from kvrelay.limits import MAX_HEADER_BYTES
 from kvrelay.network import Network
-from kvrelay_gateway.api.http_app import CONNECTION, HttpApi
 from kvrelay_gateway.errors import ApiError
 
+# The key of a request's Connection in its ASGI scope.
+CONNECTION = "kvrelay.connection"
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 _KEEP_ALIVE_S = 650
 _TOO_LARGE = ApiError(
@@ -28,21 +29,23 @@ _REFUSAL = (
 )
 
 
-class _Connection:
-    """See `http_api.Connection`."""
+class Connection:
+    """Two things that a request needs of its socket, and that ASGI gives only at a task's cost."""
 
     def __init__(self, cycle: RequestResponseCycle, tasks: set[asyncio.Task[Any]]) -> None:
         self._cycle = cycle
         self._tasks = tasks
 
     def write_at_once(self, part: bytes) -> bool:
+        """Sends a part of the body, or returns False if that would have to wait."""
         cycle = self._cycle
         if cycle.flow.write_paused or not cycle.chunked_encoding or cycle.transport.is_closing():
             return False
         cycle.transport.write(b"%x\r\n%s\r\n" % (len(part), part))
         return True
 
-    async def unless_lost(self, work: Coroutine[Any, Any, None]) -> None:
+    async def cancel_if_lost(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs the work in this task, and cancels it if the client leaves."""
         task = asyncio.current_task()
         assert task
         if self._cycle.transport.is_closing():
@@ -86,15 +89,17 @@ class _Protocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._room_bytes = MAX_HEADER_BYTES
         super().on_headers_complete()
-        self.scope[CONNECTION] = _Connection(self.cycle, self._watchers)  # type: ignore[literal-required]
+        self.scope[CONNECTION] = Connection(self.cycle, self._watchers)  # type: ignore[literal-required]
 
     def on_body(self, body: bytes) -> None:
         self._room_bytes = MAX_HEADER_BYTES
         super().on_body(body)
 
 
-class HttpServer(uvicorn.Server):
-    def __init__(self, app: HttpApi, public: Network, stop_timeout_s: int) -> None:
+class UvicornServer(uvicorn.Server):
+    """uvicorn with the protocol above, and without signal handlers of its own."""
+
+    def __init__(self, app: Callable[..., Awaitable[None]], public: Network, stop_s: int) -> None:
         config = uvicorn.Config(
             app,
             http=_Protocol,
@@ -106,7 +111,7 @@ class HttpServer(uvicorn.Server):
             log_config=None,
             log_level=logging.WARNING,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=stop_timeout_s,
+            timeout_graceful_shutdown=stop_s,
             ssl_certfile=public.cert or None,
             ssl_keyfile=public.key or None,
             ssl_ca_certs=public.ca or None,

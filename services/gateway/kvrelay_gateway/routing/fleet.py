@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 from kvrelay.pairing import mismatch, shares_adapter
 from kvrelay.reasons import Fallback
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Worker
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Member, Worker
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
@@ -77,6 +77,9 @@ class Fleet:
             if not (view.ready and (is_recent if view.answers is None else view.answers)):
                 del self._known[worker_id]
                 self._partners.clear()
+
+    def members(self) -> list[Member]:
+        return [view.member for view in self.workers.values()]
 
     def decoders(self) -> list[WorkerView]:
         return [w for w in self._known.values() if w.ready and w.role == ROLE_DECODE]

@@ -1,0 +1,124 @@
+import asyncio
+from collections.abc import Callable, Sequence
+
+from kvrelay.openai_api import Headers, is_event_stream
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay_gateway.routing.load import RequestLoad
+
+# The most that the gateway buffers for one response. The worker then waits for credit.
+WINDOW_BYTES = 64 << 10
+
+
+class WorkerLost(Exception):
+    """The decode worker will not finish this response."""
+
+
+class Unreached(WorkerLost):
+    """The worker never ran the request, so the request is not to blame."""
+
+
+class Overloaded(Unreached):
+    """The worker refused the request, because it holds all that it may."""
+
+
+class Exchange:
+    """One HTTP request on a relay stream, and its response as it arrives from the worker."""
+
+    def __init__(
+        self,
+        exchange_id: int,
+        send: Callable[[pb.Command], None],
+        on_close: Callable[[int], None],
+        load: RequestLoad,
+    ) -> None:
+        self.status = 0
+        self.headers: Headers = []
+        self.is_stream = False
+        # What this worker adds to the journal. None once some of the body came without one.
+        self.journal: bytearray | None = bytearray()
+        self.stages: Sequence[pb.Stage] = ()
+        self._id, self._send, self._on_close, self._load = exchange_id, send, on_close, load
+        self._parts: list[bytes] = []
+        self._write_at_once: Callable[[bytes], bool] | None = None
+        self._ended = False
+        self._error: WorkerLost | None = None
+        self._arrived = asyncio.Event()
+        self._uncredited_bytes = 0
+
+    @property
+    def finished(self) -> bool:
+        """Whether `read` has returned the whole body."""
+        return self._ended and not self._parts
+
+    async def started(self) -> None:
+        """Waits for the status and headers. Raises WorkerLost."""
+        while not self.status:
+            await self._wait()
+
+    async def read(self, write_at_once: Callable[[bytes], bool] | None = None) -> bytes:
+        """Waits for more of the body that `write_at_once` does not take. Raises WorkerLost."""
+        try:
+            self._write_at_once = write_at_once
+            while not self._parts and not self._ended:
+                await self._wait()
+        finally:
+            self._write_at_once = None
+        data = b"".join(self._parts)
+        self._parts.clear()
+        self._credit(len(data))
+        return data
+
+    async def read_all(self) -> bytes:
+        parts = []
+        while not self.finished:
+            parts.append(await self.read())
+        return b"".join(parts)
+
+    def close(self) -> None:
+        """Cancels the request if the worker is still on it. Its sender must call this, once."""
+        self._on_close(self._id)
+        self._load.ended()
+        if not self._ended:
+            self._send(pb.Command(exchange_id=self._id, cancel=True))
+
+    def deliver(self, event: pb.Event) -> None:
+        """Takes the worker's next event. The relay stream calls this from its own task."""
+        if (body := event.body) and (journal := event.journal) and self.journal is not None:
+            # Such an event, one of a stream's chunks, has nothing else in it.
+            self.journal += journal
+            if self._write_at_once and not self._parts and self._write_at_once(body):
+                self._credit(len(body))
+                return
+        elif body and not body.startswith(b":"):  # An SSE comment only keeps the connection open.
+            self.journal = None
+        if event.prefilled:
+            self._load.prefilled(event.prefilled_by)
+        if event.status:
+            self.status = event.status
+            self.headers = [(header.name, header.value) for header in event.headers]
+            self.is_stream = is_event_stream(self.headers)
+        if body:
+            self._parts.append(body)
+        if event.end:
+            self._ended, self.stages = True, event.stages
+        if event.broken:
+            self.fail(WorkerLost("it gave up on the response"))
+        if event.overloaded:
+            self.fail(Overloaded("it is full"))
+        self._arrived.set()
+
+    def fail(self, error: WorkerLost) -> None:
+        self._error = error
+        self._arrived.set()
+
+    def _credit(self, size_bytes: int) -> None:
+        self._uncredited_bytes += size_bytes
+        if self._uncredited_bytes >= WINDOW_BYTES // 2 and not self._ended:
+            self._send(pb.Command(exchange_id=self._id, credit_bytes=self._uncredited_bytes))
+            self._uncredited_bytes = 0
+
+    async def _wait(self) -> None:
+        if self._error:
+            raise self._error
+        self._arrived.clear()
+        await self._arrived.wait()
