@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay import Client
 from kvrelay.limits import MAX_BODY_BYTES
-from kvrelay.v1 import registry_pb2
+from kvrelay.v1 import fleet_pb2, registry_pb2
 from tests.support.front import PATH, until
 from tests.support.grpc_checks import assert_healthy_and_reflective, refused
 
@@ -110,6 +110,28 @@ async def test_worker_that_answers_outlives_its_registry_record(front):
         assert (await front.http.post(PATH, json={})).status_code == 418
         assert app.disconnects == 0
     await until(lambda: app.disconnects == 1)
+
+
+async def test_worker_that_turns_to_prefill_keeps_its_streams_and_is_not_held_in_doubt(front):
+    app = await front.add_worker("d")
+    view = front.gateway.fleet.workers["d"]
+
+    async def become(role):
+        status = {"state": fleet_pb2.WORKER_STATE_READY, "role": role}
+        beat = registry_pb2.HeartbeatRequest(worker_id="d", incarnation="1", status=status)
+        await front.registry.Heartbeat(beat)
+        await until(lambda: view.role == role)
+
+    async with front.http.stream("POST", PATH, json={"prompt": "hang"}):
+        await become(fleet_pb2.ROLE_PREFILL)
+        await until(lambda: view.answers is None)
+        assert (await front.http.post(PATH, json={})).status_code == 503
+        assert app.disconnects == 0
+    await until(lambda: app.disconnects == 1)
+    await asyncio.sleep(0.1)  # For the relay stream to end.
+    assert not any(view.doubt())
+    await become(fleet_pb2.ROLE_DECODE)
+    assert (await front.http.post(PATH, json={})).status_code == 418
 
 
 async def test_cancelled_grpc_call_reaches_the_worker_as_a_disconnect(front):

@@ -152,6 +152,22 @@ def test_stream_moves_only_to_a_worker_with_the_same_weights():
     assert fleet.choose("m", like=member("gone").worker).decode.worker.id == "d2"
 
 
+def test_worker_is_routed_by_the_role_in_its_status_or_else_the_one_it_started_with():
+    fleet = fleet_of(member("d1"), changing := member("d2", running=9))
+    assert (changing.status.role, chosen(fleet)) == (pb.ROLE_UNSPECIFIED, ["d1"])
+    for role, decoders, expected in (pb.ROLE_PREFILL, 1, ["d1", "d2"]), (pb.ROLE_DECODE, 2, ["d1"]):
+        changing.status.role = role
+        fleet.apply(WatchWorkersResponse(members=[changing]))
+        assert (len(fleet.decoders()), chosen(fleet)) == (decoders, expected)
+
+
+@pytest.mark.parametrize("role", [pb.ROLE_PREFILL, pb.ROLE_DECODE, pb.ROLE_BOTH])
+def test_worker_without_an_endpoint_is_passed_over(role):
+    stock = member("stock")
+    stock.worker.role, stock.worker.endpoint = role, ""
+    assert chosen(fleet_of(stock, member("d", running=9))) == ["d"]
+
+
 def test_restarted_worker_is_paired_afresh():
     fleet = fleet_of(member("d"), member("p"))
     assert chosen(fleet) == ["d", "p"]

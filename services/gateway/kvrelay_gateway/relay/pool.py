@@ -10,7 +10,7 @@ from kvrelay.network import Network
 from kvrelay.openai_api import MODELS, Headers
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.fleet_pb2 import Origin
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Origin
 from kvrelay_gateway.relay.exchange import WINDOW_BYTES, Exchange, WorkerLost
 from kvrelay_gateway.relay.stream import RelayStream
 from kvrelay_gateway.routing.fleet import Choice, Fleet
@@ -76,12 +76,12 @@ class RelayPool:
         return HTTPStatus.OK, msgspec.json.encode({"object": "list", "data": list(cards.values())})
 
     async def tend(self) -> None:
-        """Retires the streams to workers that are gone, and reopens those that broke."""
+        """Retires the streams to workers that are gone or now prefill, and reopens broken ones."""
         while True:
             await asyncio.sleep(_TEND_INTERVAL_S)
             self.fleet.forget_unlisted()
             for view in list(self._streams):
-                if view not in self.fleet:
+                if view not in self.fleet or view.role != ROLE_DECODE:
                     self._streams.pop(view).retire()
                 elif not self.closed:
                     self._stream_to(view)

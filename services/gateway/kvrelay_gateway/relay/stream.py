@@ -40,8 +40,8 @@ class RelayStream:
         return self._exchanges[exchange_id]
 
     def retire(self) -> None:
-        """Ends the call once its exchanges have, since the worker may still be serving them."""
-        self._retiring = True
+        """Ends the call after its last exchange. From now on, it tells nothing of the worker."""
+        self._retiring, self._view.answers = True, None
         if not self._exchanges:
             self._retired.set()
 
@@ -67,12 +67,13 @@ class RelayStream:
             self.ended = True
             for exchange in self._exchanges.values():
                 exchange.fail((WorkerLost if self._messages else Unreached)(cause))
-        self._view.answers = False
+        if not self._retiring:
+            self._view.answers = False
 
     def _forget(self, exchange_id: int) -> None:
         del self._exchanges[exchange_id]
-        if self._retiring:
-            self.retire()
+        if self._retiring and not self._exchanges:
+            self._retired.set()
 
     async def _expect_messages(self) -> None:
         """Times out on silence. It counts checks, so a pause of this process blames no worker."""
@@ -89,7 +90,7 @@ class RelayStream:
 
     async def _read(self, call: Any) -> None:
         async for response in call:
-            if not self._messages:
+            if not self._messages and not self._retiring:
                 self._view.answers = True
             self._messages += 1
             for event in response.events:

@@ -8,6 +8,7 @@ from http import HTTPStatus
 
 from kvrelay.pairing import mismatch, shares_adapter
 from kvrelay.reasons import Fallback
+from kvrelay.roles import role_of
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Member, Worker
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
@@ -62,6 +63,8 @@ class Fleet:
         for member in change.members:
             view = self._known.get(member.worker.id)
             if view and view.worker.incarnation == member.worker.incarnation:
+                if view.role != role_of(member):
+                    self._partners.clear()
                 view.update(member)
             else:
                 view = self._known[member.worker.id] = WorkerView(member)

@@ -1,4 +1,5 @@
 from kvrelay.prefix_memory import PrefixMemory
+from kvrelay.roles import role_of
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_READY, Member
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
 
@@ -8,7 +9,6 @@ class WorkerView:
 
     def __init__(self, member: Member) -> None:
         self.worker = member.worker
-        self.role = member.worker.role
         self.models = frozenset(member.worker.models)
         self.prefixes = PrefixMemory()
         # What this gateway has sent to it, which is known sooner than a heartbeat would tell.
@@ -22,8 +22,9 @@ class WorkerView:
         self.update(member)
 
     def update(self, member: Member) -> None:
-        self.member, self.unlisted_at = member, None
+        self.member, self.role, self.unlisted_at = member, role_of(member), None
         status, block_size = member.status, self.worker.layout.block_size
+        # A stock vLLM server has no endpoint, so a gateway cannot send it anything.
         self.ready = status.state == WORKER_STATE_READY and bool(self.worker.endpoint)
         self.saturated = status.saturated
         # Both are 0 for an attached worker, which cannot tell.
