@@ -1,0 +1,59 @@
+"""What the gateway relies on inside uvicorn. Run this before raising its version bound."""
+
+import asyncio
+
+import pytest
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from kvrelay_gateway.api.uvicorn_adapter import Connection
+from tests.support.front import PATH, Counting
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (HttpToolsProtocol, "connection_lost"),
+        (HttpToolsProtocol, "data_received"),
+        (HttpToolsProtocol, "on_headers_complete"),
+        (HttpToolsProtocol, "on_body"),
+        (uvicorn.Server, "capture_signals"),
+    ],
+)
+def test_method_that_the_gateway_overrides_exists(owner, name):
+    assert name in vars(owner)
+
+
+async def test_fields_that_the_gateway_sets_or_reads_exist(front, monkeypatch):
+    fields, init = [], Connection.__init__
+
+    def spy(self, cycle, tasks):
+        fields.extend([*vars(cycle), *vars(cycle.flow)])
+        init(self, cycle, tasks)
+
+    monkeypatch.setattr(Connection, "__init__", spy)
+    await front.http.get("/health")
+    assert {"chunked_encoding", "disconnected", "transport", "write_paused"} <= set(fields)
+
+
+async def test_chunks_of_a_stream_are_written_at_once(front, monkeypatch):
+    written, write_at_once = [], Connection.write_at_once
+    counting, client_has_headers = Counting("d"), asyncio.Event()
+
+    def spy(self, part):
+        written.append(write_at_once(self, part))
+        return written[-1]
+
+    async def app(scope, receive, send):
+        async def paced(message):
+            await send(message)
+            await client_has_headers.wait()
+
+        await counting(scope, receive, paced)
+
+    monkeypatch.setattr(Connection, "write_at_once", spy)
+    await front.add_worker("d", app=app)
+    async with front.http.stream("POST", PATH, json={"prompt": ["5"], "stream": True}) as response:
+        client_has_headers.set()
+        assert (await response.aread()).count(b'"text"') == 5
+    assert written == [True] * 5
