@@ -1,5 +1,3 @@
-"""The gateway's reading of the registry."""
-
 import asyncio
 import logging
 from collections.abc import Callable
@@ -16,11 +14,13 @@ _TIMEOUT_S = 2.0
 
 
 class RegistryReader:
+    """A gateway's calls to the registry: it watches the workers, and lists the handoffs."""
+
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
 
     async def watch(self, apply: Callable[[pb.WatchWorkersResponse], None]) -> None:
-        """While the registry is down, the gateway goes on with the workers that it knows."""
+        """Calls `apply` with each change to the fleet. It retries across the replicas forever."""
         replicas, warned = self._replicas, False
         while True:
             try:
@@ -37,7 +37,7 @@ class RegistryReader:
             await asyncio.sleep(0.2)
 
     async def handoffs(self) -> list[HandoffSummary] | None:
-        """None if the registry is down."""
+        """Returns the live handoffs, or None if the registry is down."""
         try:
             response = await self._replicas.stub.ListHandoffs(
                 pb.ListHandoffsRequest(), timeout=_TIMEOUT_S

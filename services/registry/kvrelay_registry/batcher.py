@@ -11,7 +11,7 @@ _MAX_BATCH = 256
 
 
 class Batcher(Generic[Item, Reply]):
-    """Makes one call at a time, for all the items that came during the last. It adds no wait."""
+    """Makes one call at a time, and gathers the items that come meanwhile into the next call."""
 
     def __init__(self, call: Callable[[list[Item]], Awaitable[list[Reply]]]) -> None:
         self._call = call

@@ -5,7 +5,7 @@ from kvrelay_registry.redis_store import RedisStore
 
 
 def check_redis(url: str) -> str:
-    """Runs the registry's own scripts there. Raises SetupError."""
+    """Checks for `kvrelay doctor` that this Redis runs the store's scripts. Raises SetupError."""
 
     async def check() -> None:
         await (await RedisStore.connect(url)).close()

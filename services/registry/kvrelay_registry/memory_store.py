@@ -3,16 +3,10 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from typing import NamedTuple
 
 from kvrelay_registry.store import Table
 
 _SWEEP_INTERVAL_S = 10.0
-
-
-class _Entry(NamedTuple):
-    value: bytes
-    deadline: float
 
 
 class KeyFeed:
@@ -36,11 +30,12 @@ class KeyFeed:
 
 
 class MemoryStore:
-    """The embedded store. It serves one registry process, and ends with it."""
+    """The store of a registry without Redis. It is in that process's memory, and ends with it."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._tables: dict[Table, dict[str, _Entry]] = defaultdict(dict)
+        # Each entry is a value and its deadline.
+        self._tables: dict[Table, dict[str, tuple[bytes, float]]] = defaultdict(dict)
         self._feeds: dict[Table, set[KeyFeed]] = defaultdict(set)
         self._next_sweep = 0.0
 
@@ -57,7 +52,7 @@ class MemoryStore:
         if new is None:
             self._tables[table].pop(key, None)
         else:
-            self._tables[table][key] = _Entry(new, self._clock() + ttl_s)
+            self._tables[table][key] = new, self._clock() + ttl_s
         if new != expected:
             for feed in self._feeds[table]:
                 feed.add(key)
@@ -65,7 +60,7 @@ class MemoryStore:
 
     async def items(self, table: Table) -> dict[str, bytes]:
         now = self._clock()
-        return {key: e.value for key, e in self._tables[table].items() if e.deadline > now}
+        return {key: value for key, (value, end) in self._tables[table].items() if end > now}
 
     @contextlib.asynccontextmanager
     async def feed(self, table: Table) -> AsyncIterator[KeyFeed]:
@@ -80,11 +75,11 @@ class MemoryStore:
         self._tables.clear()
 
     def _live_value(self, table: Table, key: str) -> bytes | None:
-        entry = self._tables[table].get(key)
-        return entry.value if entry and entry.deadline > self._clock() else None
+        value, end = self._tables[table].get(key, (None, 0))
+        return value if end > self._clock() else None
 
     def _sweep(self) -> None:
         now = self._clock()
         self._next_sweep = now + _SWEEP_INTERVAL_S
         for table, entries in self._tables.items():
-            self._tables[table] = {key: e for key, e in entries.items() if e.deadline > now}
+            self._tables[table] = {key: (v, end) for key, (v, end) in entries.items() if end > now}

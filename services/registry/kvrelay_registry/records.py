@@ -17,7 +17,7 @@ _MAX_GUESSES, _MAX_GUESS_BYTES = 4096, 16 << 10
 
 
 class Records(Generic[Record]):
-    """One table of the store, changed only by rules and under compare-and-set."""
+    """One table of proto records, which the functions in rules.py change by compare-and-set."""
 
     def __init__(self, store: Store, table: Table, kind: type[Record], lease_s: float) -> None:
         self._store = store
@@ -29,8 +29,8 @@ class Records(Generic[Record]):
     async def apply(
         self, key: str, rule: Callable[[Record | None, Request], After], request: Request
     ) -> After:
-        """Stores what the rule returns for one more lease, unless that is the record it got."""
-        # A guess saves a read. It stands only if the swap bears it out.
+        """Runs the rule on the key's record. A new record that it returns is kept for a lease."""
+        # Guessing that the record is as this replica last wrote it saves a read. The swap checks.
         stored, is_guess = self._written.pop(key, None), True
         for _ in range(_MAX_ATTEMPTS):
             before = None if stored is None else self._kind.FromString(stored)

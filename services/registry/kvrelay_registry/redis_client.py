@@ -4,7 +4,7 @@ import contextlib
 import random
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import urlsplit
 
 import redis
@@ -29,26 +29,19 @@ _TIMEOUTS: dict[str, Any] = {"socket_timeout": TIMEOUT_S, "socket_connect_timeou
 
 
 def _once_more() -> Retry:
-    """For a kept connection that Redis has since closed."""
+    """Retries a command once, because Redis may have closed a pooled connection."""
     return Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
 
 
-class Topology(Protocol):
-    # Takes commands.
-    client: Any
-
-    def subscriber(self) -> contextlib.AbstractAsyncContextManager[Redis]:
-        """A server that hears what `client` publishes."""
-
-    async def close(self) -> None: ...
-
-
 @dataclass
-class _Single:
-    client: Redis
+class Topology:
+    """The connections to Redis. `client` takes commands, and any Sentinels name its server."""
+
+    client: Any
     sentinels: tuple[Redis, ...] = ()
 
     def subscriber(self) -> contextlib.AbstractAsyncContextManager[Redis]:
+        """Gives a server that hears what `client` publishes."""
         return contextlib.nullcontext(self.client)
 
     async def close(self) -> None:
@@ -56,7 +49,9 @@ class _Single:
             await client.aclose()
 
 
-class _Cluster:
+class _Cluster(Topology):
+    """The connections to a Redis Cluster, where a subscriber needs one of its own to a node."""
+
     def __init__(self, seeds: list[Address], options: dict[str, Any]) -> None:
         self._seeds, self._options = seeds, options
         nodes = [ClusterNode(*seed) for seed in seeds]
@@ -72,12 +67,9 @@ class _Cluster:
         async with Redis(host=host, port=port, retry=_once_more(), **self._options) as node:
             yield node
 
-    async def close(self) -> None:
-        await self.client.aclose()
-
 
 def open_redis(url: str) -> Topology:
-    """Does no I/O. Raises SetupError, without the URL's password."""
+    """Makes clients from a URL, without connecting. Raises SetupError, without the password."""
     scheme, _, rest = url.partition("://")
     plain_scheme, _, kind = scheme.partition("+")
     try:
@@ -89,7 +81,7 @@ def open_redis(url: str) -> Topology:
                 retry=_once_more(),
                 **_TIMEOUTS,
             )
-            return _Single(Redis.from_pool(pool))
+            return Topology(Redis.from_pool(pool))
         hosts = rest.split("/")[0].split("?")[0].rpartition("@")[2]
         # redis-py reads the user, the password and the query of a URL with one host.
         parts = urlsplit(
@@ -119,9 +111,9 @@ def _through_sentinels(addresses: list[Address], path: str, options: dict[str, A
     kind: Any = Sentinel
     sentinel = kind(addresses, sentinel_kwargs=own | {"retry": _once_more()}, **options)
     client = sentinel.master_for(master, db=int(db or 0), retry=_once_more())
-    return _Single(client, tuple(sentinel.sentinels))
+    return Topology(client, tuple(sentinel.sentinels))
 
 
 def place_of(url: str) -> str:
-    """What may be shown of a URL."""
+    """Returns a URL's hosts and path, which are safe to show since they hold no password."""
     return url.partition("://")[2].partition("?")[0].rpartition("@")[2]

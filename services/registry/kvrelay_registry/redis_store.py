@@ -1,9 +1,3 @@
-"""The store on Redis.
-
-A table is a hash of values and a sorted set of deadlines, by Redis's own clock. Both keys carry
-the schema version and one hash tag, so that a script touches a single Redis Cluster slot.
-"""
-
 import contextlib
 import functools
 import hashlib
@@ -12,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from redis.asyncio.client import PubSub
-from redis.exceptions import NoScriptError
+from redis.exceptions import MovedError, NoScriptError
 
 from kvrelay.errors import SetupError, first_line
 from kvrelay_registry import redis_client
@@ -48,7 +42,7 @@ for i = 2, #ARGV, 4 do
     else
       redis.call('HSET', KEYS[1], key, new)
       redis.call('ZADD', KEYS[2], now + ttl_ms, key)
-      -- The table outlives its last entry by nothing, so a stopped fleet leaves no key behind.
+      -- The table expires with its last entry, so a stopped fleet leaves no key behind.
       if redis.call('PTTL', KEYS[1]) < ttl_ms then
         redis.call('PEXPIRE', KEYS[1], ttl_ms)
         redis.call('PEXPIRE', KEYS[2], ttl_ms)
@@ -69,10 +63,6 @@ def _name(table: Table, part: str) -> str:
     return f"kvrelay:v1:{{{table}}}:{part}"
 
 
-def _keys(table: Table) -> list[str]:
-    return [_name(table, "values"), _name(table, "deadlines")]
-
-
 @contextlib.contextmanager
 def _store_errors() -> Iterator[None]:
     try:
@@ -82,6 +72,8 @@ def _store_errors() -> Iterator[None]:
 
 
 class _RedisFeed:
+    """Hears the changed keys that the _OPERATE script publishes."""
+
     def __init__(self, pubsub: PubSub) -> None:
         self._pubsub = pubsub
 
@@ -98,9 +90,15 @@ class _RedisFeed:
 
 
 class RedisStore:
+    """The store that registry replicas share, on Redis.
+
+    A table is a hash of values and a sorted set of deadlines, by Redis's own clock. Both keys carry
+    the schema version and one hash tag, so that a script touches a single Redis Cluster slot.
+    """
+
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        # A call to Redis costs this process far more than an operation within it.
+        # Operations go in batches, since a round trip costs far more than one more operation.
         self._batchers = {
             table: Batcher(functools.partial(self._operate, table)) for table in Table
         }
@@ -114,7 +112,7 @@ class RedisStore:
                 await store.items(table)
         except (StoreUnavailable, TypeError) as error:  # redis-py checks a URL's options late.
             await store.close()
-            is_cluster = type(error.__cause__).__name__ == "MovedError"
+            is_cluster = isinstance(error.__cause__, MovedError)
             cause = "it is a cluster, so write redis+cluster://" if is_cluster else error
             raise SetupError(f"cannot use Redis at {redis_client.place_of(url)}: {cause}") from None
         return store
@@ -150,10 +148,11 @@ class RedisStore:
         return list(await self._run(_OPERATE, table, _name(table, "changes"), *arguments))
 
     async def _run(self, script: str, table: Table, *arguments: object) -> Any:
-        client, rest = self._topology.client, (2, *_keys(table), *arguments)
+        client = self._topology.client
+        rest = 2, _name(table, "values"), _name(table, "deadlines"), *arguments
         with _store_errors():
             try:
                 return await client.evalsha(_DIGESTS[script], *rest)
             except NoScriptError:
-                # Loading it instead would need every master of a cluster to be up.
+                # SCRIPT LOAD would need every master of a cluster to be up.
                 return await client.eval(script, *rest)

@@ -17,15 +17,15 @@ _MAX_HANDOFFS_PER_DIGEST = 32
 
 
 class Refusal(Exception):
-    pass
+    """A call that is not allowed. The service gives each subclass its own gRPC status."""
 
 
 class Invalid(Refusal):
-    pass
+    """A field of the request is missing or over its limit."""
 
 
 class NotFound(Refusal):
-    pass
+    """The record was never written, or it has expired or been deleted."""
 
 
 class Taken(Refusal):
@@ -33,11 +33,11 @@ class Taken(Refusal):
 
 
 class Duplicate(Refusal):
-    pass
+    """A different handoff is already published under this id."""
 
 
 class Denied(Refusal):
-    pass
+    """The caller's digest or secret is not the handoff's."""
 
 
 def _require(**fields: object) -> None:
@@ -118,7 +118,7 @@ def release(record: HandoffRecord | None, request: registry_pb2.ReleaseHandoffRe
 
 
 def index(entry: HandoffIndex | None, handoff_id: str) -> HandoffIndex:
-    """Keeps the newest ids. One that drops out is indexed again at its next renewal."""
+    """Adds a handoff to its digest's list. One that drops off returns at its next renewal."""
     ids = list(entry.handoff_ids) if entry else []
     if handoff_id not in ids:
         ids.append(handoff_id)
@@ -138,18 +138,16 @@ def _check_secret(record: HandoffRecord, secret: bytes) -> None:
 
 
 def summary(record: HandoffRecord) -> fleet_pb2.HandoffSummary:
-    handoff = record.handoff
+    handoff, tables = record.handoff, record.handoff.block_tables
     return fleet_pb2.HandoffSummary(
         id=handoff.id,
         state=record.state,
         owner_id=handoff.owner.id,
         claimant_id=record.claimant_id,
         num_tokens=handoff.num_tokens,
-        num_blocks=sum(len(table.block_ids) for table in handoff.block_tables),
+        num_blocks=sum(len(table.block_ids) for table in tables),
         deadline_unix_ms=record.deadline_unix_ms,
         request_id=handoff.origin.request_id,
         pinned_at_unix_ms=handoff.pinned_at_unix_ms,
-        first_block_ids=handoff.block_tables[0].block_ids[:_LISTED_BLOCKS]
-        if handoff.block_tables
-        else (),
+        first_block_ids=tables[0].block_ids[:_LISTED_BLOCKS] if tables else (),
     )

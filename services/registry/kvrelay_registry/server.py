@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from kvrelay import rpc
 from kvrelay.addresses import Address
@@ -20,21 +21,21 @@ from kvrelay_registry.watch import WorkerWatch
 DEFAULT_LEASE_S = 10.0
 
 
+@dataclass(frozen=True)
 class Registry:
-    def __init__(
-        self, address: Address, server: rpc.Server, watch: WorkerWatch, metrics: Metrics
-    ) -> None:
-        self.metrics = metrics
-        self.address = address
-        self._server = server
-        self._watch = watch
+    """A registry replica that is listening. `run` keeps its watch and health status up to date."""
+
+    address: Address
+    metrics: Metrics
+    _server: rpc.Server
+    _watch: WorkerWatch
 
     async def run(self) -> None:
         await until_first(self._watch.run(), self._report_health())
 
     async def _report_health(self) -> None:
         while True:
-            await self._server.set_serving(self._watch.current)
+            await self._server.set_serving(self._watch.store_is_up)
             await asyncio.sleep(1)
 
 
@@ -55,7 +56,7 @@ async def open_registry(
     )
     try:
         await watch.reread()
-        yield Registry(await server.start(listen), server, watch, metrics)
+        yield Registry(await server.start(listen), metrics, server, watch)
     finally:
         await server.stop()
         await store.close()

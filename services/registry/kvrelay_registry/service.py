@@ -1,5 +1,3 @@
-"""RegistryService: applies the rules to the store, and turns refusals into statuses."""
-
 import contextlib
 import time
 from collections.abc import AsyncIterator
@@ -32,6 +30,8 @@ def _trace(name: str, handoff: Handoff, started_s: float) -> None:
 
 
 class RegistryService(RegistryServiceServicer):
+    """Serves each call by applying its rule to the store, and turns refusals into statuses."""
+
     def __init__(self, store: Store, watch: WorkerWatch, metrics: Metrics, lease_s: float) -> None:
         self._metrics = metrics
         self._members = Records(store, Table.WORKERS, Member, lease_s)

@@ -1,30 +1,29 @@
-"""What the registry needs of a store."""
-
 from contextlib import AbstractAsyncContextManager
 from enum import StrEnum
 from typing import Protocol
 
 
 class Table(StrEnum):
+    """The store's tables. DIGESTS lists the ids of the handoffs for each prompt's digest."""
+
     WORKERS = "workers"
     HANDOFFS = "handoffs"
     DIGESTS = "digests"
 
 
 class StoreUnavailable(Exception):
-    """Raised by any store call. A write may or may not have happened."""
+    """The store did not answer. If the call was a write, it may or may not have happened."""
 
 
 class Feed(Protocol):
-    async def changed_keys(self, timeout_s: float) -> set[str]:
-        """Waits for keys that were given a new value or deleted. Empty after `timeout_s`.
+    """A subscription to one table's changes. It omits expiry, and may lose some in an outage."""
 
-        This is a hint: it leaves out expiry, and may lose changes while the store is down.
-        """
+    async def changed_keys(self, timeout_s: float) -> set[str]:
+        """Waits for keys that were given a new value or deleted. Empty after `timeout_s`."""
 
 
 class Store(Protocol):
-    """Tables of bytes in which every entry expires."""
+    """What the registry needs of Redis or of memory: tables of bytes whose entries all expire."""
 
     async def get(self, table: Table, key: str) -> bytes | None: ...
 

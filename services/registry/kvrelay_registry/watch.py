@@ -1,5 +1,3 @@
-"""Follows the store's workers once for a replica, and tells every watcher."""
-
 import asyncio
 import logging
 import time
@@ -20,16 +18,13 @@ _GATHER_S = 0.02
 
 
 class WorkerWatch:
+    """Follows the store's workers once for a replica, and feeds every WatchWorkers call."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._members: dict[str, bytes] = {}
         self._watchers: set[KeyFeed] = set()
-        self._current = False
-
-    @property
-    def current(self) -> bool:
-        """Whether the store answers."""
-        return self._current
+        self.store_is_up = False
 
     def num_workers(self) -> int:
         return len(self._members)
@@ -40,9 +35,9 @@ class WorkerWatch:
                 async with self._store.feed(Table.WORKERS) as feed:
                     await self._follow(feed)
             except StoreUnavailable as error:
-                if self._current:
+                if self.store_is_up:
                     log.warning("the store is down: %s", error)
-                self._current = False
+                self.store_is_up = False
                 await asyncio.sleep(0.2)
 
     async def responses(self) -> AsyncGenerator[WatchWorkersResponse, None]:
@@ -50,7 +45,7 @@ class WorkerWatch:
         self._watchers.add(watcher)
         try:
             keys, snapshot = set(self._members), True
-            while self._current:
+            while self.store_is_up:
                 yield WatchWorkersResponse(
                     snapshot=snapshot,
                     members=[
@@ -67,7 +62,7 @@ class WorkerWatch:
         stored = await self._store.items(Table.WORKERS)
         for key in stored.keys() | self._members.keys():
             self._set(key, stored.get(key))
-        self._current = True
+        self.store_is_up = True
 
     async def _follow(self, feed: Feed) -> None:
         while True:
