@@ -3,30 +3,59 @@
 import functools
 import itertools
 import json
+import pydoc_data.topics
 
 from tests.support.fleet import BLOCK_SIZE
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _GROUPED_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+_VOCABULARY_SIZE = 2048
+# Only of words so common that SmolLM2's ids for them lie within the random models' vocabulary.
 _STORY = (
-    "The lighthouse keeper kept a diary of every ship that passed the rocks. On Monday a red "
-    "trawler went north with a cargo of salt. On Tuesday two ferries raced each other to the "
-    "harbour, and the smaller one won. On Wednesday the fog was so thick that he saw nothing, "
-    "and only heard a bell. On Thursday a yacht lost its mast, and he rowed out to help. "
+    "The old man had a small place by the water. He would get up at first light, look at the "
+    "land, and see who had come to the area that day. One year, two children found his book, and "
+    "read it all. They did not know what to make of it, so they made their way to his home. The "
+    "man was very good to them, and he let each child take a few things back to school. "
+)
+_CHAT_TEMPLATE = (
+    "<|im_start|>system\nYou answer questions about the weather.<|im_end|>\n"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
 @functools.cache
-def _tokenizer():
+def _story_ids():
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_pretrained(SMOL)
+    ids = Tokenizer.from_pretrained(SMOL).encode(_STORY * 8).ids
+    assert max(ids) < _VOCABULARY_SIZE
+    return ids
+
+
+@functools.cache
+def _small_tokenizer():
+    from tokenizers import ByteLevelBPETokenizer, Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    trained, special = ByteLevelBPETokenizer(), ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    # Some English that every Python has.
+    texts = [_STORY, *pydoc_data.topics.topics.values()]
+    trained.train_from_iterator(
+        texts, _VOCABULARY_SIZE, special_tokens=special, show_progress=False
+    )
+    assert trained.get_vocab_size() == _VOCABULARY_SIZE
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(trained.to_str()),
+        eos_token=special[2],
+        chat_template=_CHAT_TEMPLATE,
+    )
 
 
 def story(num_tokens, skip=0):
-    """Token ids, so that a prompt can end exactly at a block's edge."""
-    return _tokenizer().encode(_STORY * 8).ids[skip : skip + num_tokens]
+    """Token ids, valid in every model here, so that a prompt can end exactly at a block's edge."""
+    return _story_ids()[skip : skip + num_tokens]
 
 
 def blocks_for(num_tokens):
@@ -126,12 +155,12 @@ def save_random_deepseek(folder):
 
 def _save_random(folder, model_type, embedding_scale=1, **fields):
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     config = AutoConfig.for_model(
         model_type,
-        vocab_size=49152,
+        vocab_size=_VOCABULARY_SIZE,
         hidden_size=128,
         intermediate_size=256,
         # With the usual small weights, the next token hardly depends on the KV.
@@ -141,5 +170,5 @@ def _save_random(folder, model_type, embedding_scale=1, **fields):
     model = AutoModelForCausalLM.from_config(config)
     model.get_input_embeddings().weight.data *= embedding_scale
     model.save_pretrained(folder)
-    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    _small_tokenizer().save_pretrained(folder)
     return folder
