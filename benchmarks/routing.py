@@ -15,7 +15,6 @@ from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 from kvrelay_registry.server import open_registry
-from kvrelay_worker.frontend.dispatcher import ROUTE
 
 _CONVERSATIONS, _AT_ONCE, _BLOCK_TOKENS, _TOKEN_S = 96, 16, 16, 20e-6
 
@@ -29,8 +28,9 @@ class _Engines:
         self._caches, self._turns = defaultdict(set), defaultdict(asyncio.Lock)
 
     async def __call__(self, scope, receive, send):
-        messages, route = json.loads((await receive())["body"])["messages"], ROUTE.get()
-        tokens, name = " ".join(m["content"] for m in messages).split(), route.peers[0].id
+        messages, relayed = json.loads((await receive())["body"])["messages"], scope["relayed"]
+        tokens = " ".join(m["content"] for m in messages).split()
+        name = relayed.start.prefill_peers[0].id
         blocks, chained = [], 0
         for end in range(_BLOCK_TOKENS, len(tokens), _BLOCK_TOKENS):
             blocks.append(chained := hash((chained, *tokens[end - _BLOCK_TOKENS : end])))
@@ -40,7 +40,7 @@ class _Engines:
             await asyncio.sleep(missing * _TOKEN_S)
             cache.update(blocks)
         self.computed[name] += missing
-        route.exchange.prefilled(name)
+        relayed.prefilled(name)
         await send({"type": "http.response.start", "status": 200, "headers": []})
         await send({"type": "http.response.body"})
 

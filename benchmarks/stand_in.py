@@ -17,12 +17,7 @@ from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.replicas import open_replicas
 from kvrelay.tasks import until_first
 from kvrelay.v1 import fleet_pb2 as pb
-from kvrelay.v1 import worker_pb2
-from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
-from kvrelay_worker.frontend.dispatcher import ROUTE
-from kvrelay_worker.frontend.service import DecodeService
-from kvrelay_worker.frontend.vitals import Vitals
-from kvrelay_worker.frontend.worker_status import Tally
+from tests.support.app_backend import serving_app
 
 STEP_S = 0.05
 CHUNK = (
@@ -57,14 +52,14 @@ class Engine:
         if not request.stream:
             await send({"type": "http.response.body", "body": _WHOLE})
             return
-        if route := ROUTE.get(None):
-            route.exchange.journal.next_prompt()
-            route.exchange.prefilled("prefill")
+        if relayed := scope.get("relayed"):
+            relayed.journal.next_prompt()
+            relayed.prefilled("prefill")
         for number in range(request.max_tokens or 1):
             if number:
                 await self._step.wait()
-            if route:
-                route.exchange.journal.notes.steps.add(token_ids=[20_000])
+            if relayed:
+                relayed.journal.notes.steps.add(token_ids=[20_000])
             await send({"type": "http.response.body", "body": CHUNK, "more_body": True})
         if not request.max_tokens:  # It stays open.
             await receive()
@@ -81,12 +76,8 @@ def member(name, endpoint=f"{LOOPBACK}:1"):
 
 @contextlib.asynccontextmanager
 async def decode_worker(name, app):
-    service = DecodeService(app, Tally(1 << 20), Vitals())
-    server = rpc.Server(worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service)
-    try:
-        yield member(name, str(await server.start(Address(LOOPBACK, 0))))
-    finally:
-        await server.stop()
+    async with serving_app(app, 1 << 20) as (_, endpoint):
+        yield member(name, endpoint)
 
 
 async def main(registry, port):

@@ -1,24 +1,19 @@
-"""Keeps this worker in the registry."""
+"""Keeps a worker listed in the registry: it joins, sends heartbeats, and leaves."""
 
 import asyncio
 import contextlib
 import logging
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import grpc
 
-from kvrelay.discovery.replicas import Replicas
+from kvrelay.discovery.replicas import REGISTRY_TIMEOUT_S, Replicas
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import Member
 
-if TYPE_CHECKING:
-    from kvrelay.v1.registry_pb2_grpc import RegistryServiceAsyncStub
-
 log = logging.getLogger(__name__)
 
-REGISTRY_TIMEOUT_S = 2.0
 _CHECK_INTERVAL_S = 0.3
 _MAX_QUIET_S = 2.0
 
@@ -31,12 +26,8 @@ class Membership:
         self._joined: Member | None = None
         self._quiet_s = _MAX_QUIET_S
 
-    @property
-    def registry(self) -> "RegistryServiceAsyncStub":
-        return self.replicas.stub
-
     async def keep(self, describe: Callable[[], Member | None]) -> None:
-        """Reports each change, and leaves when cancelled. Without a member, the lease lapses."""
+        """Runs until it is cancelled. While `describe` returns None, the lease is not renewed."""
         sent, sent_at = None, 0.0
         try:
             while True:
@@ -68,7 +59,7 @@ class Membership:
             worker_id=member.worker.id, incarnation=member.worker.incarnation, status=member.status
         )
         try:
-            await self.registry.Heartbeat(request, timeout=REGISTRY_TIMEOUT_S)
+            await self.replicas.stub.Heartbeat(request, timeout=REGISTRY_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.NOT_FOUND:
                 return False
@@ -77,7 +68,7 @@ class Membership:
 
     async def _join(self, member: Member) -> None:
         request = pb.JoinRequest(worker=member.worker, status=member.status)
-        response = await self.registry.Join(request, timeout=REGISTRY_TIMEOUT_S)
+        response = await self.replicas.stub.Join(request, timeout=REGISTRY_TIMEOUT_S)
         self._joined = member
         self._quiet_s = min(_MAX_QUIET_S, response.lease_ms / 1000 / 4)
         log.info("joined the fleet at %s as %s", self.replicas.address, member.worker.id)
@@ -87,5 +78,5 @@ class Membership:
             worker = self._joined.worker
             request = pb.LeaveRequest(worker_id=worker.id, incarnation=worker.incarnation)
             with contextlib.suppress(grpc.aio.AioRpcError):  # The lease ends it anyway.
-                await self.registry.Leave(request, timeout=REGISTRY_TIMEOUT_S)
+                await self.replicas.stub.Leave(request, timeout=REGISTRY_TIMEOUT_S)
             self._joined = None

@@ -12,14 +12,18 @@ from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 if TYPE_CHECKING:
     from kvrelay.v1.registry_pb2_grpc import RegistryServiceAsyncStub
 
+REGISTRY_TIMEOUT_S = 2.0
+
 
 class Replicas:
+    """`address` and `stub` are those of the replica that is in use."""
+
     def __init__(self, stubs: list[tuple[Address, "RegistryServiceAsyncStub"]]) -> None:
         self._stubs = stubs
         self.address, self.stub = stubs[0]
 
     def try_next(self) -> None:
-        """For the one task that notices a failure. The others follow it."""
+        """Only one task in a process calls this, so that a failure skips only one replica."""
         self._stubs.append(self._stubs.pop(0))
         self.address, self.stub = self._stubs[0]
 

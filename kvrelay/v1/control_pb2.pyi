@@ -54,24 +54,24 @@ class AttachRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REPORT_FIELD_NUMBER: _builtins.int
-    RELEASE_TICKETS_FIELD_NUMBER: _builtins.int
+    CANCEL_HANDOFF_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def report(self) -> Global___FrontReport:
         """Sent at each change, and at least every 2 seconds. Without it, the connector lets the lease lapse."""
 
     @_builtins.property
-    def release_tickets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Prefill: ends the pins of these requests, or keeps them from starting."""
+    def cancel_handoff_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Ends the pins of these handoffs, or keeps them from starting."""
 
     def __init__(
         self,
         *,
         report: Global___FrontReport | None = ...,
-        release_tickets: _abc.Iterable[_builtins.str] | None = ...,
+        cancel_handoff_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["release_tickets", b"release_tickets", "report", b"report"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel_handoff_ids", b"cancel_handoff_ids", "report", b"report"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -128,7 +128,7 @@ class AttachResponse(_message.Message):
 
     @_builtins.property
     def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[Global___PullOutcome]:
-        """Decode: one for each handoff that reached the engine."""
+        """One for each handoff that the engine was asked to pull."""
 
     def __init__(
         self,

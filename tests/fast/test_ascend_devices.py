@@ -8,9 +8,9 @@ from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import NpuDevice
 from kvrelay_worker.ascend import devices
 from kvrelay_worker.ascend.devices import DeviceHints, find_device
-from kvrelay_worker.ascend.doctor import check_npu
 from kvrelay_worker.ascend.parsers import parse_chips, parse_hccn_conf
 from kvrelay_worker.ascend.rank_table import format_rank_table, local_comm_res, parse_rank_table
+from kvrelay_worker.doctor import check_npu
 from tests.support.ranks import DOUBLES, DOUBLES_ENVIRONMENT
 
 HOST = "192.0.2.200"

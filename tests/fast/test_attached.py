@@ -9,6 +9,7 @@ import pytest
 
 from kvrelay.reasons import LocalPrefill
 from kvrelay_worker.attached import bodies
+from kvrelay_worker.local_prefill import local_reason
 from tests.support.fleet import MARKER, Fleet
 from tests.support.processes import eventually, run_kvrelay
 
@@ -144,7 +145,7 @@ def test_clients_error_is_passed_on_and_is_no_fallback(fleet):
     ],
 )
 def test_reason_to_prefill_locally(request_, reason):
-    assert bodies.local_reason(request_, 10) == reason
+    assert local_reason(bodies.facts("/v1/completions", request_), 10) == reason
 
 
 def test_host_that_the_server_names_is_kept():

@@ -2,18 +2,21 @@
 
 import contextlib
 import socket
+from types import NoneType
 
 import pytest
 
 from kvrelay import rpc
 from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.errors import SetupError
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff
+from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Handoff
 from kvrelay.v1.registry_pb2 import ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay_worker import transfer_params
 from kvrelay_worker.handoff import embedded_registry
-from kvrelay_worker.handoff.configure import fleet_role, read_settings
+from kvrelay_worker.handoff.configure import read_settings
+from kvrelay_worker.handoff.standalone_mode import StandaloneMode
+from kvrelay_worker.transfer_params import PinRequest, PullRequest
 from tests.support.processes import free_port
 
 
@@ -91,24 +94,48 @@ def test_bad_setting_is_named(extra, environment, cause):
         read(extra, environment, name="AscendHcclConnector")
 
 
-def test_engine_must_take_one_role():
-    with pytest.raises(SetupError, match="kv_producer or kv_consumer, not kv_both"):
-        fleet_role("kv_both")
+def test_only_an_engine_that_may_produce_opens_ports_and_hosts_the_registry():
+    for role, produces in (ROLE_PREFILL, True), (ROLE_BOTH, True), (ROLE_DECODE, False):
+        settings, _ = read(role=role)
+        assert (settings.hosts_registry, settings.for_rank(0).serves_blocks) == (produces, produces)
+
+
+def test_old_connectors_have_no_kv_both():
+    with pytest.raises(SetupError, match="AscendHcclConnector has no kv_role kv_both"):
+        read(role=ROLE_BOTH, name="AscendHcclConnector")
+
+
+def mode(role):
+    return StandaloneMode(read(role=role)[0], role)
+
+
+@pytest.mark.parametrize(
+    ("params", "is_one_token", "prefill", "decode", "both"),
+    [
+        ({"do_remote_decode": True}, False, PinRequest, PullRequest, PinRequest),
+        ({"do_remote_prefill": True}, True, NoneType, PullRequest, PullRequest),
+        (None, True, PinRequest, PullRequest, NoneType),
+        (None, False, NoneType, PullRequest, NoneType),
+        ("text", True, NoneType, PullRequest, NoneType),
+    ],
+)
+def test_what_a_request_asks_of_each_role(params, is_one_token, prefill, decode, both):
+    roles = ROLE_PREFILL, ROLE_DECODE, ROLE_BOTH
+    asked = [type(mode(role).read_request(params, is_one_token)) for role in roles]
+    assert asked == [prefill, decode, both]
 
 
 def test_proxys_parameters_name_a_record_and_never_carry_one():
     handoff = Handoff(id="a" * 32, digest=bytes(32), secret=b"hunter2", owner_endpoint="h:1")
-    params = transfer_params.proxy_params(handoff)
+    params = mode(ROLE_PREFILL).reply(handoff)
     assert "hunter2" not in str(params)
-    forged = params | transfer_params.front_params(handoff)
-    assert transfer_params.read_proxy_handle(forged) == transfer_params.Handle(
-        handoff.id, handoff.digest
-    )
+    forged = params | transfer_params.record_params(handoff)
+    assert mode(ROLE_DECODE).read_request(forged, False) == PullRequest(handoff.id, handoff.digest)
 
 
 @pytest.mark.parametrize("params", [None, "text", {}, {"handoff_id": 5, "digest": ["x"]}])
 def test_parameters_that_name_no_record_leave_the_match_to_content(params):
-    assert transfer_params.read_proxy_handle(params) == transfer_params.Handle()
+    assert mode(ROLE_DECODE).read_request(params, False) == PullRequest()
 
 
 async def test_second_producer_shares_the_embedded_registry_and_takes_it_over():

@@ -25,11 +25,12 @@ from hypothesis.stateful import (
 
 from kvrelay.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
-from kvrelay_worker.handoff.claimant import Pulls, State
-from kvrelay_worker.handoff.owner import Pins
+from kvrelay_worker.handoff.claimant import Claimant, Pull, State
+from kvrelay_worker.handoff.owner import Owner, Pin
 from kvrelay_worker.kv.plan import to_tables
-from kvrelay_worker.rank.rank import DecodeRank, PrefillRank
-from kvrelay_worker.transfer_params import Handle
+from kvrelay_worker.rank.orders import PullOrder
+from kvrelay_worker.rank.rank import Rank
+from kvrelay_worker.transfer_params import PullRequest
 from kvrelay_worker.transports.base import RankSettings
 from tests.support.caches import ArrayCache
 
@@ -56,31 +57,34 @@ class Handoffs(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.now, self.names = 0, itertools.count()
-        self.records, self.messages = [], []
+        self.records, self.messages, self.stack = [], [], contextlib.ExitStack()
         self.start_prefill()
         self.start_decode()
 
     def start_prefill(self):
-        self.pins = Pins(LEASE_S, lambda: self.now, Mock(), len(POOL))
-        self.ranks = [PrefillRank([], RankSettings(), CACHE) for _ in range(NUM_RANKS)]
+        self.owner = Owner(LEASE_S, lambda: self.now, Mock(), len(POOL))
+        ranks = (Rank([], RankSettings(), CACHE) for _ in range(NUM_RANKS))
+        self.ranks = [self.stack.enter_context(contextlib.closing(rank)) for rank in ranks]
         # For each block that vLLM holds, the request whose KV is in it.
         self.held, self.unpinned_by = {}, Counter()
 
     def start_decode(self):
         self.started, self.orders, self.results, self.reads = [], [], [], {}
-        self.pulls = Pulls(WORKER, SimpleNamespace(started=self.started.append, ended=Mock()), True)
+        self.claimant = Claimant(
+            WORKER, SimpleNamespace(started=self.started.append, ended=Mock()), True
+        )
 
     @precondition(lambda self: len(POOL) - len(self.held) >= 2)
     @rule(cancelled=st.sampled_from([False, False, True]))
     def prefill(self, cancelled):
         name = f"p{next(self.names)}"
         blocks = (tuple(block for block in POOL if block not in self.held)[:2],)
-        self.pins.expect(name, name, name.encode(), 8)
-        self.pins.grant_early(name, blocks)
-        self.messages.append(lambda: self.pins.release_tickets({name}))
+        self.owner.expect(Pin(name, name, name.encode(), 8))
+        self.owner.grant(name, blocks)
+        self.messages.append(lambda: self.owner.cancel(name))
         if cancelled:
             self.messages[-1]()
-        if pin := self.pins.finish(name, blocks):
+        if pin := self.owner.finish(name, blocks):
             self.held |= dict.fromkeys(blocks[0], name)
             record = Handoff(
                 id=pin.handoff_id,
@@ -90,25 +94,25 @@ class Handoffs(RuleBasedStateMachine):
                 block_tables=to_tables(blocks),
             )
             self.records.append(record)
-            self.messages.append(lambda: self.pins.renew(record.id, record.secret))
-            self.messages.append(lambda: self.pins.release(record.id, record.secret))
+            self.messages.append(lambda: self.owner.renew(record.id, record.secret))
+            self.messages.append(lambda: self.owner.release(record.id, record.secret))
 
     @rule()
     def prefill_step(self):
-        orders = self.pins.take_orders()
+        orders = self.owner.take_orders()
         for rank in self.ranks:
-            rank.obey(orders)
-            self.unpinned_by.update(rank.progress().unpinned_request_ids)
+            rank.start_step(orders)
+            self.unpinned_by.update(rank.take_unpinned())
         assert max(self.unpinned_by.values(), default=0) <= NUM_RANKS, "unpinned twice"
         for name in set(self.held.values()):
             if self.unpinned_by[name] == NUM_RANKS:
-                self.pins.freed(name)
+                self.owner.freed(name)
                 self.held = {block: holder for block, holder in self.held.items() if holder != name}
 
     @rule(seconds=st.sampled_from([1, LEASE_S]))
     def wait(self, seconds):
         self.now += seconds
-        self.pins.expire()
+        self.owner.expire()
 
     @precondition(lambda self: self.messages)
     @rule(index=INDEX)
@@ -120,15 +124,16 @@ class Handoffs(RuleBasedStateMachine):
     @rule(index=INDEX, claim_lost=st.sampled_from([False, False, True]))
     def decode(self, index, claim_lost):
         name, record = f"d{next(self.names)}", pick(self.records, -1 - index)
-        self.pulls.expect(name, Handle(record.id), record.digest, 9)
+        self.claimant.expect(name, Pull(PullRequest(record.id), record.digest, 8))
         pull = next(pull for pull in self.started if name in pull.request_ids)
         if claim_lost:
-            self.pulls.not_claimed(pull, Fallback.CLAIM_FAILED)
-        self.pulls.claimed(pull, record)
-        if num_tokens := self.pulls.tokens_to_load(name, 0):
-            self.pulls.load(name, ((1, 2),), num_tokens)
-        self.orders += itertools.product(self.pulls.take_orders().pulls, range(NUM_RANKS))
-        self.messages.append(partial(self.pulls.finish, name))
+            self.claimant.not_claimed(pull, Fallback.CLAIM_FAILED)
+        self.claimant.claimed(pull, record)
+        if num_tokens := self.claimant.tokens_to_load(name, 0):
+            self.claimant.load(name, ((1, 2),), num_tokens)
+        pulls = [order for order in self.claimant.take_orders() if isinstance(order, PullOrder)]
+        self.orders += itertools.product(pulls, range(NUM_RANKS))
+        self.messages.append(partial(self.claimant.finish, name))
 
     @precondition(lambda self: self.orders)
     @rule(data=st.data())
@@ -146,13 +151,13 @@ class Handoffs(RuleBasedStateMachine):
         peer = SimpleNamespace(
             pull_blocks=pull_blocks, owner=SimpleNamespace(ConfirmPull=partial(self.confirm, data))
         )
-        with contextlib.closing(DecodeRank([], RankSettings(rank=number), CACHE)) as rank:
-            rank._links.use = lambda handoff: contextlib.nullcontext(peer)
+        with contextlib.closing(Rank([], RankSettings(rank=number), CACHE)) as rank:
+            rank._peers.use = lambda handoff: contextlib.nullcontext(peer)
             rank._run(order, lambda: None)
-            (result,) = rank.progress().results
+            (result,) = rank.take_results()
         assert result.failure in (None, Fallback.NOT_CONFIRMED)
         assert result.failure or all(reads[-2:]), "accepted a read from a block that was unpinned"
-        self.pulls.report(result)
+        self.claimant.report(result)
 
     @precondition(lambda self: len(POOL) - len(self.held) >= 2)
     @rule(data=st.data())
@@ -166,7 +171,7 @@ class Handoffs(RuleBasedStateMachine):
     def confirm(self, data, request, timeout):
         def arrive():
             fields = request.handoff_id, request.secret, request.claimant, request.rank
-            return self.pins.confirm(*fields, request.num_ranks)
+            return self.owner.confirm(*fields, request.num_ranks)
 
         self.messages.append(arrive)
         fate = data.draw(st.sampled_from([*["answered"] * 4, "lost", "answer lost"]))
@@ -196,13 +201,14 @@ class Handoffs(RuleBasedStateMachine):
 
     @invariant()
     def blocks_add_up(self):
-        assert self.pins.pinned_blocks() == len(self.held)
+        assert self.owner.pinned_blocks() == len(self.held)
 
     def teardown(self):
         ENDINGS.update(pull.state for pull in self.started)
         self.wait(LEASE_S)
         self.prefill_step()
-        assert (self.held, self.pins.pinned_blocks()) == ({}, 0), "stayed pinned"
+        self.stack.close()
+        assert (self.held, self.owner.pinned_blocks()) == ({}, 0), "stayed pinned"
 
 
 class WithoutConfirmation(Handoffs):

@@ -3,8 +3,8 @@
 import pytest
 
 from kvrelay.openai_api import DONE
+from kvrelay_worker.frontend.choice import Choice, Ending, journal_step
 from kvrelay_worker.frontend.journal import Diverged, Journal
-from kvrelay_worker.frontend.retrace import Ending, Retrace, journal_step
 
 
 def event(choice, text="", name="first"):
@@ -47,8 +47,8 @@ def test_named_events_keep_their_first_ids_and_have_no_journal_on_an_attached_wo
     def named(*ids):
         return [b'event: response.x\ndata: {"item_id":"%s"}\n\n' % name for name in ids]
 
-    first = Journal(sees_steps=True)
-    resumed = Journal(b"".join(first.pass_event(e)[1] for e in named(b"a", b"b")), sees_steps=True)
+    first = Journal(sees_tokens=True)
+    resumed = Journal(b"".join(first.pass_event(e)[1] for e in named(b"a", b"b")), sees_tokens=True)
     passed = [resumed.pass_event(e)[0] for e in named(b"x", b"y", b"z", b"y", b"x")]
     assert passed == [b"", b"", *named(b"z", b"b", b"a")]
     assert Journal().pass_event(*named(b"a"))[1] == b""
@@ -71,7 +71,7 @@ class Letters:
 
 def retrace(*past, ending=None):
     steps = [journal_step(0, 0, ids, ending if ids is past[-1] else None) for ids in past]
-    return Retrace(steps, Letters())
+    return Choice(steps, Letters())
 
 
 def seen(choice):

@@ -16,12 +16,12 @@ from kvrelay.reasons import Fallback
 from kvrelay.v1 import owner_pb2
 from kvrelay.v1.fleet_pb2 import Handoff, Worker
 from kvrelay.v1.owner_pb2_grpc import add_OwnerServiceServicer_to_server
-from kvrelay_worker.handoff.owner import Pins, State
+from kvrelay_worker.handoff.owner import Owner, Pin, State
 from kvrelay_worker.handoff.publisher import OwnerService
 from kvrelay_worker.kv.plan import Plan
-from kvrelay_worker.rank.orders import Orders, PullOrder
-from kvrelay_worker.rank.peers import Links
-from kvrelay_worker.rank.rank import DecodeRank, PrefillRank
+from kvrelay_worker.rank.orders import PullOrder
+from kvrelay_worker.rank.peers import Peers
+from kvrelay_worker.rank.rank import Rank
 from kvrelay_worker.transports import local
 from kvrelay_worker.transports.base import RankSettings
 from tests.support.caches import ArrayCache
@@ -33,16 +33,16 @@ from tests.support.processes import eventually
 async def sides():
     """A handoff of blocks 1 and 2 that is pinned, and granted on the prefill rank."""
     source, destination = ArrayCache(4, seed=1), ArrayCache(4, seed=2)
-    pins = Pins(30, lambda: 0, Mock(), 4)
+    pins = Owner(30, lambda: 0, Mock(), 4)
     owner = rpc.Server(
         owner_pb2.DESCRIPTOR, add_OwnerServiceServicer_to_server, OwnerService(pins, "1")
     )
     address = await owner.start(Address(LOOPBACK, 0))
-    prefill = PrefillRank(["local", "tcp"], RankSettings(), source.cache)
-    decode = DecodeRank(["local", "tcp"], RankSettings(), destination.cache)
-    pins.expect("p", "", b"digest", 8)
-    pins.grant_early("p", ((1, 2),))
-    prefill.obey(pins.take_orders())
+    prefill = Rank(["local", "tcp"], RankSettings(), source.cache)
+    decode = Rank(["local", "tcp"], RankSettings(), destination.cache)
+    pins.expect(Pin("p", "h", b"digest", 8))
+    pins.grant("p", ((1, 2),))
+    prefill.start_step(pins.take_orders())
     pin = pins.finish("p", ((1, 2),))
     worker = Worker(
         id="p",
@@ -61,9 +61,9 @@ async def pull(sides):
     order = PullOrder(
         "d", sides.handoff, [[Plan(((1, 2),), ((3, 0),))]], ["local", "tcp"], "claimant"
     )
-    sides.decode.obey(Orders(pulls=[order]))
-    (result,) = await asyncio.to_thread(eventually, lambda: sides.decode.progress().results)
-    assert sides.decode.progress().results == []
+    sides.decode.start_step([order])
+    (result,) = await asyncio.to_thread(eventually, sides.decode.take_results)
+    assert sides.decode.take_results() == []
     return result
 
 
@@ -72,8 +72,8 @@ async def test_rank_reports_a_pull_only_once_the_owner_has_confirmed_it(sides):
     assert (result.failure, sides.pin.state) == (None, State.CONFIRMED)
     np.testing.assert_array_equal(sides.destination.kv[:, [3, 0]], sides.source.kv[:, [1, 2]])
     assert result.size_bytes == sides.source.kv[:, [1, 2]].nbytes
-    sides.prefill.obey(sides.pins.take_orders())
-    assert sides.prefill.progress().unpinned_request_ids == {"p"}
+    sides.prefill.start_step(sides.pins.take_orders())
+    assert sides.prefill.take_unpinned() == {"p"}
     assert (await pull(sides)).failure is Fallback.PULL_FAILED
 
 
@@ -112,7 +112,7 @@ async def test_link_to_a_peer_that_has_left_or_restarted_is_closed_without_traff
     live, restarted = Mock(), Mock()
     transport = Mock(**{"connect.side_effect": [live, restarted]})
     with contextlib.closing(
-        Links(Mock(by_name={"tcp": transport}), rpc.OPEN, ping_interval_s=0.02)
+        Peers(Mock(by_name={"tcp": transport}), rpc.OPEN, ping_interval_s=0.02)
     ) as links:
         with links.use(sides.handoff), links.use(earlier):
             pass

@@ -8,7 +8,6 @@ from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.routing.body import read_model_and_prefix
 from kvrelay_gateway.routing.fleet import Fleet
 from kvrelay_worker.frontend.backlog import Backlog
-from kvrelay_worker.frontend.dispatcher import ROUTE
 from tests.fast.test_routing import member
 from tests.support.front import PATH, until
 
@@ -97,11 +96,11 @@ def test_backlog_is_saturated_by_its_own_pace():
 
 
 async def test_gateway_learns_who_prefilled_and_says_when_all_are_saturated(front):
-    routes = []
+    starts = []
 
     async def app(scope, receive, send):
-        routes.append(route := ROUTE.get())
-        route.exchange.prefilled(route.peers[-1 if len(routes) == 1 else 0].id)
+        starts.append(start := scope["relayed"].start)
+        scope["relayed"].prefilled(start.prefill_peers[-1 if len(starts) == 1 else 0].id)
         await send({"type": "http.response.start", "status": 200, "headers": []})
         await send({"type": "http.response.body"})
 
@@ -116,7 +115,7 @@ async def test_gateway_learns_who_prefilled_and_says_when_all_are_saturated(fron
         if name:
             fleet.workers[name].saturated = True
         await front.http.post(PATH, json={"prompt": "word " * 500})
-    seen = [(route.peers[0].id, route.prefill_saturated) for route in routes]
+    seen = [(start.prefill_peers[0].id, start.prefill_saturated) for start in starts]
     assert seen[:4] == [("p1", False), ("p2", False), ("p2", False), ("p1", False)]
     assert seen[4][1]
     await until(lambda: not any(view.tokens_in_flight for view in fleet.workers.values()))

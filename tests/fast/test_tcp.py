@@ -12,8 +12,8 @@ import pytest
 from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay_worker.kv.plan import Plan, to_tables
-from kvrelay_worker.rank.orders import Orders, Revocation
-from kvrelay_worker.rank.rank import PrefillRank
+from kvrelay_worker.rank.orders import Revocation
+from kvrelay_worker.rank.rank import Rank
 from kvrelay_worker.transports.base import PullError, RankSettings
 from kvrelay_worker.transports.frames import receive_frame, send_frame
 from kvrelay_worker.transports.grants import Grant, Grants
@@ -110,8 +110,8 @@ def test_revoked_handoff_is_refused(make_pair):
 
 def test_blocks_are_freed_only_once_a_stalled_read_has_been_cut_off():
     source, blocks = ArrayCache(8, **LARGE_PAGES), (tuple(range(8)),)
-    with contextlib.closing(PrefillRank(["tcp"], RankSettings(), source.cache)) as rank:
-        rank.obey(Orders(grants=[Grant("h", SECRET, blocks)]))
+    with contextlib.closing(Rank(["tcp"], RankSettings(), source.cache)) as rank:
+        rank.start_step([Grant("h", SECRET, blocks)])
         with socket.create_connection(
             Address.parse(rank.transports.registrations["tcp"].endpoint.address)
         ) as reader:
@@ -122,10 +122,10 @@ def test_blocks_are_freed_only_once_a_stalled_read_has_been_cut_off():
                 ),
             )
             assert receive_frame(reader, pb.ReadResponse).status == pb.READ_STATUS_OK
-            rank.obey(Orders(revocations=[Revocation("h", "request")]))
-            assert rank.progress().unpinned_request_ids == set()
-            assert eventually(lambda: rank.progress().unpinned_request_ids) == {"request"}
-            assert rank.progress().unpinned_request_ids == set()
+            rank.start_step([Revocation("h", "request")])
+            assert rank.take_unpinned() == set()
+            assert eventually(rank.take_unpinned) == {"request"}
+            assert rank.take_unpinned() == set()
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("cut", "closed|reset"), ("hold", "sent nothing")])

@@ -10,15 +10,11 @@ import msgspec
 from kvrelay import Client, rpc
 from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.tasks import Tasks
-from kvrelay.v1 import fleet_pb2, registry_pb2, worker_pb2
+from kvrelay.v1 import fleet_pb2, registry_pb2
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
-from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 from kvrelay_registry.server import open_registry
-from kvrelay_worker.frontend.dispatcher import ROUTE
-from kvrelay_worker.frontend.service import DecodeService
-from kvrelay_worker.frontend.vitals import Vitals
-from kvrelay_worker.frontend.worker_status import Tally
+from tests.support.app_backend import serving_app
 
 ANY_PORT = Address(LOOPBACK, 0)
 PATH = "/v1/completions"
@@ -84,7 +80,7 @@ class Counting:
     async def __call__(self, scope, receive, send):
         self.requests += 1
         request = json.loads((await receive())["body"])
-        ROUTE.get().exchange.journal.next_prompt()
+        scope["relayed"].journal.next_prompt()
         kind = b"text/event-stream" if request.get("stream") else b"text/plain"
         await send(
             {"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]}
@@ -122,13 +118,8 @@ class Front:
 
     async def add_worker(self, name, model="m", app=None, max_requests=100, **status):
         app = app or App(name, model)
-        app.is_dead, app.silent_s, app.status = False, 0, Tally(max_requests)
-        service = DecodeService(app, app.status, Vitals(lambda: app.is_dead, lambda: app.silent_s))
-        app.server = rpc.Server(
-            worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service, self._cluster
-        )
-        self._stack.push_async_callback(app.server.stop)
-        app.endpoint = str(await app.server.start(ANY_PORT))
+        serving = serving_app(app, max_requests, self._cluster)
+        app.server, app.endpoint = await self._stack.enter_async_context(serving)
         worker = fleet_pb2.Worker(
             id=name,
             incarnation="1",

@@ -18,6 +18,7 @@ CONNECTOR = "vllm.distributed.kv_transfer.kv_connector"
 SPECS = "vllm.v1.kv_cache_interface"
 MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
 DETOKENIZER = "vllm.v1.engine.detokenizer:IncrementalDetokenizer"
+ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
 ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 # Imports are checked by importing. These are what the adapter then reads from vLLM's objects.
 ATTRIBUTES = {
@@ -55,8 +56,9 @@ ATTRIBUTES = {
     " skip_reading_prefix_cache",
     "vllm.lora.request:LoRARequest": "lora_name lora_path",
     "vllm.v1.engine.async_llm:AsyncLLM": "errored vllm_config model_config get_supported_tasks"
-    " renderer notify_kv_transfer_request_rejected",
-    f"{CONNECTOR}.factory:KVConnectorFactory": "_registry",
+    " renderer notify_kv_transfer_request_rejected input_processor"
+    " get_num_unfinished_requests get_num_queued_tokens",
+    "vllm.entrypoints.openai.models.serving:OpenAIServingModels": "lora_requests",
     f"{CONNECTOR}.v1.base:KVConnectorBase_V1": "_kv_cache_manager _kv_cache_config _vllm_config"
     " _kv_transfer_config _get_connector_metadata has_connector_metadata",
 }
@@ -71,14 +73,17 @@ CALLS = {
     f"{ENTRY}:build_async_engine_client": (1, ""),
     f"{ENTRY}:build_app": (3, ""),
     f"{ENTRY}:init_app_state": (4, ""),
-    "vllm.v1.engine.async_llm:AsyncLLM.generate": (4, "priority lora_request data_parallel_rank"),
-    "vllm.v1.engine.async_llm:AsyncLLM.add_lora": (2, ""),
+    f"{ENGINE}.generate": (3, "request_id priority lora_request data_parallel_rank"),
+    f"{ENGINE}.check_admission": (2, ""),
+    "vllm.v1.engine.input_processor:InputProcessor.process_inputs": (
+        4,
+        "supported_tasks lora_request",
+    ),
     "vllm.outputs:RequestOutput": (6, ""),
     "vllm.outputs:CompletionOutput": (5, ""),
     f"{DETOKENIZER}.from_new_request": (2, ""),
     f"{DETOKENIZER}.update": (3, ""),
     f"{DETOKENIZER}.get_next_output_text": (3, ""),
-    "vllm.lora.request:LoRARequest": (3, ""),
     "vllm.v1.core.kv_cache_manager:KVCacheManager.get_block_ids": (2, ""),
     "vllm.v1.core.kv_cache_manager:KVCacheBlocks.get_block_ids": (1, ""),
     "vllm.config:ModelConfig.get_num_kv_heads": (2, ""),
@@ -124,6 +129,10 @@ def problems():
         vllm_versions.Keeps
     ):
         yield "the kinds of cache are not told apart"
+    admission = inspect.getsource(pkgutil.resolve_name(f"{ENGINE}.check_admission"))
+    for count in "get_num_unfinished_requests", "get_num_queued_tokens":
+        if f"self.{count}()" not in admission:
+            yield f"check_admission does not call {count}"
     yield from hook_problems()
 
 

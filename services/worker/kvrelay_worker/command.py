@@ -18,14 +18,14 @@ from kvrelay.errors import SetupError
 from kvrelay.network import TOKEN_VARIABLE, read_tokens
 from kvrelay.tasks import run_service
 from kvrelay_worker import transports
-from kvrelay_worker.frontend.backlog import DEFAULT_MAX_BACKLOG_S
-from kvrelay_worker.frontend.lifecycle import WorkerSettings
-from kvrelay_worker.frontend.worker_status import DEFAULT_MAX_REQUESTS
 from kvrelay_worker.handoff.configure import convert_setting, new_worker_id
 from kvrelay_worker.settings import (
+    DEFAULT_MAX_BACKLOG_S,
     DEFAULT_MAX_PINNED_FRACTION,
+    DEFAULT_MAX_REQUESTS,
     DEFAULT_PIN_LEASE_S,
     ConnectorSettings,
+    WorkerSettings,
 )
 from kvrelay_worker.transports.base import DEFAULT_PULL_TIMEOUT_S
 
@@ -47,8 +47,8 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
     show_default="--host, or for a wildcard the address that reaches the registry",
 )
 @options.port("--grpc-port", "The port for gateways and other workers.")
-@options.port("--owner-port", "Prefill: the port at which pulls are confirmed.")
-@options.port("--data-port", "Prefill: the port for rank 0's blocks; rank r adds r.")
+@options.port("--owner-port", "The port at which others confirm their pulls.")
+@options.port("--data-port", "The port for rank 0's blocks; rank r adds r.")
 @options.transport
 @options.min_remote_tokens
 @options.option(

@@ -1,67 +1,45 @@
-"""Whether a prompt is worth a handoff. No I/O."""
+"""Decides whether a decode engine should prefill a prompt itself, and not ask for a handoff."""
 
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kvrelay.reasons import LocalPrefill
 
 
 @dataclass(frozen=True)
-class Prompt:
-    token_ids: Sequence[int]
-    cache_salt: str = ""
-    priority: int = 0
-    adapter: str = ""
-    # Set if the request needs something that a handoff cannot give it.
-    must_prefill_locally: LocalPrefill | None = None
+class PromptFacts:
+    """All that the decision depends on. Each adapter reads these from its own form of a request."""
+
+    num_tokens: int
+    # A guess at how many of them the decode engine has in its prefix cache.
+    cached_tokens: int = 0
+    # A handoff's digest covers only token ids, so it cannot vouch for these two.
+    has_embeds: bool = False
+    has_media: bool = False
+    # It wants something of every prompt token, which only the engine that computes them has.
+    wants_prompt_logprobs: bool = False
+    # It has several choices, and they have no way to share one pull.
+    has_separate_choices: bool = False
+    # Where it is cut can depend on max_tokens, which differs between two attached servers.
+    is_truncated: bool = False
+    # Its route does not pass `kv_transfer_params` on to an attached server's connector.
+    is_other_route: bool = False
 
 
-class PrefixGuess:
-    """Guesses what the engine's prefix cache holds, since the front end cannot ask it.
-
-    A wrong guess costs only time: the connector pulls what is really missing.
-    """
-
-    def __init__(self, block_size: int, capacity_blocks: int) -> None:
-        self._block_size = block_size
-        self._capacity_blocks = capacity_blocks
-        self._blocks: OrderedDict[int, None] = OrderedDict()
-
-    def cached_tokens(self, prompt: Prompt) -> int:
-        num_blocks = 0
-        # The engine always computes the last token, so its block is never a hit.
-        for block in self._hashes(prompt, len(prompt.token_ids) - 1):
-            if block not in self._blocks:
-                break
-            num_blocks += 1
-        return num_blocks * self._block_size
-
-    def remember(self, prompt: Prompt) -> None:
-        # Last block first, so that a prompt's tail is forgotten before its head, as in vLLM.
-        for block in reversed(list(self._hashes(prompt, len(prompt.token_ids)))):
-            self._blocks[block] = None
-            self._blocks.move_to_end(block)
-        while len(self._blocks) > self._capacity_blocks:
-            self._blocks.popitem(last=False)
-
-    def _hashes(self, prompt: Prompt, num_tokens: int) -> Iterator[int]:
-        chained = hash((prompt.cache_salt, prompt.adapter))
-        for end in range(self._block_size, num_tokens + 1, self._block_size):
-            chained = hash((chained, *prompt.token_ids[end - self._block_size : end]))
-            yield chained
-
-
-def local_reason(prompt: Prompt, guess: PrefixGuess, min_remote_tokens: int) -> LocalPrefill | None:
-    """Why to prefill the prompt locally, or None to hand it off."""
-    if prompt.must_prefill_locally:
-        return prompt.must_prefill_locally
-    # Decode computes the last token itself, so a prompt of one token has nothing to move.
-    if len(prompt.token_ids) < max(2, min_remote_tokens):
-        return LocalPrefill.SHORT_PROMPT
-    if (
-        min_remote_tokens
-        and len(prompt.token_ids) - guess.cached_tokens(prompt) < min_remote_tokens
-    ):
-        return LocalPrefill.CACHED_PROMPT
-    return None
+def local_reason(
+    prompt: PromptFacts, min_remote_tokens: int = 0, prefill_saturated: bool = False
+) -> LocalPrefill | None:
+    """None means a handoff. With no minimum, every prompt that can be handed off is."""
+    is_optional = min_remote_tokens > 0
+    reasons = {
+        LocalPrefill.OTHER_ROUTE: prompt.is_other_route,
+        LocalPrefill.PROMPT_EMBEDS: prompt.has_embeds,
+        LocalPrefill.MEDIA: prompt.has_media,
+        LocalPrefill.PROMPT_LOGPROBS: prompt.wants_prompt_logprobs,
+        LocalPrefill.SEVERAL_CHOICES: prompt.has_separate_choices,
+        LocalPrefill.TRUNCATED_PROMPT: prompt.is_truncated,
+        # Decode computes the last token itself, so a prompt of one token has nothing to move.
+        LocalPrefill.SHORT_PROMPT: prompt.num_tokens < max(2, min_remote_tokens),
+        LocalPrefill.CACHED_PROMPT: prompt.num_tokens - prompt.cached_tokens < min_remote_tokens,
+        LocalPrefill.PREFILL_SATURATED: is_optional and prefill_saturated,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)

@@ -1,4 +1,7 @@
+"""A worker's settings: those of its front end, and those of the connector in its engine."""
+
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,6 +16,8 @@ from kvrelay_worker.transports.base import DEFAULT_PULL_TIMEOUT_S, RankSettings
 
 DEFAULT_PIN_LEASE_S = 30.0
 DEFAULT_MAX_PINNED_FRACTION = 0.8
+DEFAULT_MAX_REQUESTS = 1024
+DEFAULT_MAX_BACKLOG_S = 30.0
 
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
@@ -21,7 +26,7 @@ Seconds = Annotated[float, msgspec.Meta(gt=0)]
 class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Reaches the engine's processes as vLLM's `kv_connector_extra_config`."""
 
-    # Its replicas, with commas.
+    # The addresses of its replicas, separated by commas.
     registry: str
     worker_id: str
     host: str = LOOPBACK
@@ -49,6 +54,9 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     # A private folder that `kvrelay worker` shares with its engine. Empty in any other vLLM.
     control_dir: str = ""
     hosts_registry: bool = False
+    # A stock server with the kv_role kv_consumer owns no handoffs, so it opens no ports.
+    owns_handoffs: bool = True
+    # Its data-parallel rank.
     engine_index: int = 0
 
     def network(self) -> Network:
@@ -85,15 +93,12 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
             host=self.host,
             advertise_host=self.advertise_host,
             port=self.data_port and self.data_port + rank,
+            serves_blocks=self.owns_handoffs,
             pull_timeout_s=self.pull_timeout_seconds,
             verify=self.verify,
             network=self.network(),
             hints=DeviceHints(self.device_ids, self.device_ips, self.rank_table, self.hccn_tool),
         )
-
-    @property
-    def has_front_end(self) -> bool:
-        return bool(self.control_dir)
 
     @property
     def control_socket(self) -> Path:
@@ -103,3 +108,20 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     def error_file(self) -> Path:
         """Where the engine leaves a SetupError, since vLLM tells its parent only that it failed."""
         return Path(self.control_dir, "error")
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    """The flags of `kvrelay worker`."""
+
+    role: str
+    grpc_port: int
+    metrics_port: int
+    min_remote_tokens: int
+    prefill_timeout_s: float
+    drain_s: float
+    max_requests: int
+    max_backlog_s: float
+    # Whether a prompt whose handoff failed is prefilled locally, or gets an error.
+    recomputes: bool
+    connector: ConnectorSettings

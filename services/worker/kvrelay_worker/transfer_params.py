@@ -1,77 +1,56 @@
-"""What travels with a request as vLLM's `kv_transfer_params`."""
+"""What a request asks of the connector, which vLLM carries as its `kv_transfer_params`.
+
+The functions here are the private form that a front end and its own connector use. The form that
+proxies use is in `handoff/standalone_mode.py`.
+"""
 
 import base64
-import re
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 from typing import Any
 
-from kvrelay.addresses import Address
 from kvrelay.v1.fleet_pb2 import Handoff, Origin
+
+TRANSFER = "kv_transfer_params"
+
+TransferParams = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Handle:
-    """Names a handoff to the decode side. With no id, it stands for any of the same prompt."""
+class PinRequest:
+    """Asks the engine to pin the request's blocks once it has computed them."""
+
+    handoff_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    origin: Origin = field(default_factory=Origin)
+
+
+@dataclass(frozen=True)
+class PullRequest:
+    """Asks the engine to pull a handoff. With no id, any handoff of the same prompt will do."""
 
     handoff_id: str = ""
-    # The producer's digest. It lets a request that never reached the engine release its handoff.
+    # The owner's digest. With it, even a request that vLLM rejected can release its handoff.
     digest: bytes = b""
-    # A copy of the record, for when the registry is down.
-    carried: Handoff | None = None
+    # A copy of the registry's record, for when the registry is down. Proxies carry none.
+    record: Handoff | None = None
 
 
-def prefill_params(ticket: str, request_id: str, traceparent: str) -> dict[str, Any]:
-    """Asks for a request's blocks to be pinned. The front end can release them by `ticket`."""
-    return {"do_remote_decode": True, "ticket": ticket, "origin": [request_id, traceparent]}
+def pin_params(pin: PinRequest) -> TransferParams:
+    return {"pin": pin.handoff_id, "origin": [pin.origin.request_id, pin.origin.traceparent]}
 
 
-def read_origin(params: Any) -> Origin:
-    """Only from `prefill_params`."""
-    request_id, traceparent = params["origin"]
-    return Origin(request_id=request_id, traceparent=traceparent)
-
-
-def read_ticket(params: Any) -> str | None:
-    if isinstance(params, dict) and params.get("do_remote_decode"):
-        return str(params.get("ticket", ""))
-    return None
-
-
-def front_params(handoff: Handoff) -> dict[str, Any]:
-    """Between a connector and its own front end, which lets no client's parameters through."""
+def record_params(handoff: Handoff) -> TransferParams:
+    """The owner's engine replies with these, and the claimant's engine is given them."""
     return {"record": base64.b64encode(handoff.SerializeToString()).decode()}
 
 
-def read_front_handle(params: Any) -> Handle | None:
-    if not params:
-        return None
-    handoff = Handoff.FromString(base64.b64decode(params["record"]))
-    return Handle(handoff.id, handoff.digest, handoff)
+def read_record(params: TransferParams) -> Handoff:
+    return Handoff.FromString(base64.b64decode(params["record"]))
 
 
-def proxy_params(handoff: Handoff) -> dict[str, Any]:
-    """The reply that proxies expect. Its `remote_` fields are for them, and are never read back."""
-    owner = Address.parse(handoff.owner_endpoint)
-    return {
-        "do_remote_prefill": True,
-        "do_remote_decode": False,
-        "remote_engine_id": handoff.owner.id,
-        "remote_block_ids": [list(table.block_ids) for table in handoff.block_tables],
-        "remote_host": owner.host,
-        "remote_port": owner.port,
-        "handoff_id": handoff.id,
-        "digest": handoff.digest.hex(),
-    }
-
-
-def read_proxy_handle(params: Any) -> Handle:
-    """A client may have written these, so they can name a record but never an address."""
-    fields = params if isinstance(params, dict) else {}
-    handoff_id, digest = fields.get("handoff_id"), fields.get("digest")
-    if not (_is_hex(handoff_id, 32) and _is_hex(digest, 64)):
-        return Handle()
-    return Handle(str(handoff_id), bytes.fromhex(str(digest)))
-
-
-def _is_hex(value: object, length: int) -> bool:
-    return isinstance(value, str) and bool(re.fullmatch(f"[0-9a-f]{{{length}}}", value))
+def read_params(params: TransferParams) -> PinRequest | PullRequest:
+    if "pin" in params:
+        request_id, traceparent = params["origin"]
+        return PinRequest(params["pin"], Origin(request_id=request_id, traceparent=traceparent))
+    record = read_record(params)
+    return PullRequest(record.id, record.digest, record)

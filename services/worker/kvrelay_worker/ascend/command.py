@@ -3,12 +3,12 @@ from typing import Any
 
 import click
 
+from kvrelay import roles
 from kvrelay.addresses import Address
 from kvrelay.cli import options
 from kvrelay.cli.source import read_registry
 from kvrelay.errors import SetupError
 from kvrelay.network import cluster_network
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL
 from kvrelay_worker.ascend.rank_table import format_rank_table
 
 
@@ -20,10 +20,10 @@ from kvrelay_worker.ascend.rank_table import format_rank_table
 @options.cluster
 def ranktable(registry: list[Address], output: Path | None, **cluster: Any) -> None:
     """Write a rank table of the fleet's Ascend NPUs."""
-    workers = [member.worker for member in read_registry(registry, cluster_network(**cluster))[0]]
+    members, _ = read_registry(registry, cluster_network(**cluster))
     prefill, decode = (
-        [device for worker in workers if worker.role == role for device in worker.npu_devices]
-        for role in (ROLE_PREFILL, ROLE_DECODE)
+        [device for m in members if has_role(roles.role_of(m)) for device in m.worker.npu_devices]
+        for has_role in (roles.prefills, lambda role: not roles.prefills(role))
     )
     if not prefill and not decode:
         raise SetupError(f"no worker in the registry at {registry[0]} uses the datadist transport")

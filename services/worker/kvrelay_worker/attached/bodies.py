@@ -1,15 +1,17 @@
-"""What becomes of a client's JSON on each leg of the two-step exchange. Pure."""
+"""Reads a client's JSON, and rewrites it for the prefill and the decode server. No I/O."""
 
 import json
 from typing import Any
 
 from kvrelay.addresses import is_wildcard
-from kvrelay.openai_api import BYTES_PER_TOKEN
-from kvrelay.reasons import LocalPrefill
+from kvrelay.openai_api import BYTES_PER_TOKEN, CHAT, COMPLETIONS
+from kvrelay_worker.local_prefill import PromptFacts
+from kvrelay_worker.transfer_params import TRANSFER
 
 Json = dict[str, Any]
 
-TRANSFER = "kv_transfer_params"
+# Those on which vLLM passes `kv_transfer_params` to its connector, and back.
+HANDOFF_ROUTES = (COMPLETIONS, CHAT)
 # vLLM's own default limit. A longer list goes to it whole, to be refused.
 _MAX_PROMPTS = 1024
 
@@ -32,10 +34,16 @@ def encode(request: Json) -> bytes:
     return json.dumps(request).encode()
 
 
-def split(request: Json) -> list[Json]:
+def event_json(event: bytes) -> Json:
+    """Empty for a comment or the end."""
+    fields: Json = json.loads(event[5:]) if event.startswith(b"data: {") else {}
+    return fields
+
+
+def split(path: str, request: Json) -> list[Json]:
     """One request for each prompt, since a reply holds only the first one's parameters."""
     prompts = request.get("prompt")
-    if not _is_batch(prompts) or len(request["prompt"]) > _MAX_PROMPTS:
+    if path != COMPLETIONS or not _is_batch(prompts) or len(request["prompt"]) > _MAX_PROMPTS:
         return [request]
     return [request | {"prompt": prompt} for prompt in request["prompt"]]
 
@@ -44,28 +52,22 @@ def _is_batch(prompts: Any) -> bool:
     return isinstance(prompts, list) and set(map(type, prompts)) in ({str}, {list})
 
 
-def local_reason(request: Json, min_remote_tokens: int) -> LocalPrefill | None:
-    if request.get("prompt_embeds"):
-        return LocalPrefill.PROMPT_EMBEDS
-    if _has_media(request.get("messages")):
-        return LocalPrefill.MEDIA
+def facts(path: str, request: Json) -> PromptFacts:
     logprobs = request.get("logprobs")  # A completion's 0 asks for them; a chat's false does not.
-    echoes_logprobs = request.get("echo") and logprobs is not None and logprobs is not False
-    if (
-        echoes_logprobs
-        or request.get("prompt_logprobs") is not None
-        or request.get("max_tokens") == 0
-    ):
-        return LocalPrefill.PROMPT_LOGPROBS
+    echoes_logprobs = bool(request.get("echo")) and logprobs is not None and logprobs is not False
+    only_echoes = request.get("max_tokens") == 0
+    wants_logprobs = echoes_logprobs or only_echoes or request.get("prompt_logprobs") is not None
     # Each choice would read the one handoff, and the first to finish would free it.
-    if request.get("n") not in (None, 1) or request.get("use_beam_search"):
-        return LocalPrefill.SEVERAL_CHOICES
-    if _is_batch(request.get("prompt")):
-        return LocalPrefill.SEVERAL_CHOICES
-    # Where a prompt is cut can depend on max_tokens, which differs between the legs.
-    if request.get("truncate_prompt_tokens") is not None:
-        return LocalPrefill.TRUNCATED_PROMPT
-    return LocalPrefill.SHORT_PROMPT if _guess_tokens(request) < min_remote_tokens else None
+    has_choices = request.get("n") not in (None, 1) or bool(request.get("use_beam_search"))
+    return PromptFacts(
+        _guess_tokens(request),
+        has_embeds=bool(request.get("prompt_embeds")),
+        has_media=_has_media(request.get("messages")),
+        wants_prompt_logprobs=wants_logprobs,
+        has_separate_choices=has_choices or _is_batch(request.get("prompt")),
+        is_truncated=request.get("truncate_prompt_tokens") is not None,
+        is_other_route=path not in HANDOFF_ROUTES,
+    )
 
 
 def _has_media(messages: Any) -> bool:
@@ -83,16 +85,17 @@ def _guess_tokens(request: Json) -> int:
     if isinstance(prompt, list):
         return len(prompt)
     text = prompt or [request.get("messages"), request.get("tools")]
-    return len(str(text)) // BYTES_PER_TOKEN
+    return max(2, len(str(text)) // BYTES_PER_TOKEN)  # Any text may be enough to hand off.
 
 
-def prefill_leg(request: Json) -> Json:
-    leg = {k: v for k, v in request.items() if k not in ("stream_options", "min_tokens")}
-    leg |= {"stream": False, "max_tokens": 1}
-    if "max_completion_tokens" in leg:
-        leg["max_completion_tokens"] = 1
+def for_prefill(request: Json) -> Json:
+    """The request that has the prefill server compute the prompt, and keep its blocks."""
+    fields = {k: v for k, v in request.items() if k not in ("stream_options", "min_tokens")}
+    fields |= {"stream": False, "max_tokens": 1}
+    if "max_completion_tokens" in fields:
+        fields["max_completion_tokens"] = 1
     empty = dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port"))
-    return leg | {TRANSFER: {"do_remote_decode": True, "do_remote_prefill": False, **empty}}
+    return fields | {TRANSFER: {"do_remote_decode": True, "do_remote_prefill": False, **empty}}
 
 
 def with_routable_host(params: Json, host: str) -> Json:

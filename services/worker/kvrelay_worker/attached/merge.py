@@ -1,20 +1,20 @@
-"""Makes the answers to a batch's prompts into the one answer that vLLM would have given. Pure."""
+"""Makes the answers to a batch's prompts into the one answer that vLLM would have given."""
 
+import asyncio
 import json
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from dataclasses import replace
 
 from kvrelay.openai_api import DONE
-from kvrelay_worker.attached.bodies import Json
+from kvrelay.tasks import Tasks
+from kvrelay_worker.attached.bodies import Json, event_json
+from kvrelay_worker.attached.vllm_server import Answer
 
 _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
 
 
-def event_json(event: bytes) -> Json:
-    """Empty for a comment or the end."""
-    fields: Json = json.loads(event[5:]) if event.startswith(b"data: {") else {}
-    return fields
-
-
-class Merger:
+class _Merger:
     """Each prompt has one choice, since a request for several is never split."""
 
     def __init__(self, response_id: str) -> None:
@@ -46,6 +46,41 @@ class Merger:
     def _summed(self, answers: list[Json]) -> Json:
         usage = {name: sum(answer["usage"][name] for answer in answers) for name in _COUNTS}
         return answers[-1] | {"id": self._response_id, "usage": answers[-1]["usage"] | usage}
+
+
+def merged(answers: list[Answer], response_id: str, stack: AsyncExitStack) -> Answer:
+    if refusal := next((answer for answer in answers if answer.status != 200), None):
+        return refusal
+    merger = _Merger(response_id)
+    if answers[0].events is None:
+        return replace(answers[0], parts=[merger.whole([json.loads(a.parts[0]) for a in answers])])
+    readers = Tasks()
+    stack.push_async_callback(readers.cancel)
+    return replace(answers[0], parts=[], events=_interleaved(answers, merger, readers))
+
+
+async def _interleaved(
+    answers: list[Answer], merger: _Merger, readers: Tasks
+) -> AsyncIterator[bytes]:
+    # None ends one prompt's stream. While the queue is full, the streams are not read.
+    queue: asyncio.Queue[bytes | Exception | None] = asyncio.Queue(len(answers))
+
+    async def read(index: int, answer: Answer) -> None:
+        try:
+            async for event in answer.all_parts():
+                await queue.put(merger.event(index, event))
+        except Exception as error:
+            await queue.put(error)
+        await queue.put(None)
+
+    for index, answer in enumerate(answers):
+        readers.spawn(read(index, answer))
+    for _ in answers:
+        while (item := await queue.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    yield merger.end()
 
 
 def _event(chunk: Json) -> bytes:

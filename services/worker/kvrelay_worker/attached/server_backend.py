@@ -1,57 +1,171 @@
-"""WorkerService on an attached prefill worker: the first step of the exchange."""
+"""The Backend of an attached worker: a running vLLM server, with a KV connector of its own."""
 
+import asyncio
+import functools
 import json
+import logging
+import secrets
+import socket
+from contextlib import AsyncExitStack, ExitStack
+from http import HTTPStatus
+from urllib.parse import urlsplit
 
 import aiohttp
-import grpc
 
-from kvrelay import openai_api, rpc
+from kvrelay import openai_api
+from kvrelay.addresses import is_loopback
+from kvrelay.discovery.membership import Membership
 from kvrelay.errors import first_line
-from kvrelay.openai_api import BYTES_PER_TOKEN
-from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.roles import ROLES_BY_NAME
+from kvrelay.tasks import until_first
+from kvrelay.v1.fleet_pb2 import Layout, Member, ModelIdentity, Worker
+from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay_worker.attached import bodies
-from kvrelay_worker.attached.vllm_server import VllmServer
-from kvrelay_worker.frontend.backend import EngineRefusal, admitted, unless_silent
-from kvrelay_worker.frontend.servicer import Servicer
-from kvrelay_worker.frontend.worker_status import Tally
+from kvrelay_worker.attached.json_prompt import JsonPrompt, Refused
+from kvrelay_worker.attached.merge import merged
+from kvrelay_worker.attached.vllm_server import Answer, VllmServer
+from kvrelay_worker.frontend.backend import EngineRefusal
+from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed
+from kvrelay_worker.frontend.prefill_client import PrefillClient
+from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.worker_status import FrontEndStatus
+from kvrelay_worker.kv.identity import config_digest
+from kvrelay_worker.settings import WorkerSettings
+from kvrelay_worker.transfer_params import TRANSFER
+
+log = logging.getLogger(__name__)
+
+_HEALTH_INTERVAL_S = 1.0
+_HEALTH_FAILURES = 3
 
 
-class AttachedPrefillService(Servicer):
+class ServerBackend:
+    sees_tokens = False
+
     def __init__(
-        self, server: VllmServer, routable_host: str, tally: Tally, peer_timeout_s: float
+        self,
+        settings: WorkerSettings,
+        server: VllmServer,
+        prefills: PrefillClient,
+        membership: Membership,
     ) -> None:
-        self._peer_timeout_s = peer_timeout_s
-        self.incarnation = ""
+        self._settings = settings.connector
         self._server = server
-        self._routable_host = routable_host
-        super().__init__(tally)
+        self._membership = membership
+        self._worker = Worker()
+        role = ROLES_BY_NAME[settings.role]
+        self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_s)
+        self._dispatcher = Dispatcher(
+            prefills, self.status, settings.min_remote_tokens, settings.recomputes
+        )
+        self.silent_s = server.silent_s
 
-    async def Prefill(  # type: ignore[override]
-        self, request: pb.PrefillRequest, context: rpc.Context
-    ) -> None:
-        if request.incarnation != self.incarnation:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has restarted")
+    async def answer(self, request: RelayedRequest) -> None:
+        async def respond() -> None:
+            # Closing the stack hangs up on the server, which stops generating.
+            async with AsyncExitStack() as stack:
+                try:
+                    answer = await self._ask(request, stack)
+                except Refused as refused:
+                    answer = refused.answer
+                request.respond(answer.status, answer.headers)
+                async for part in answer.all_parts():
+                    await request.write(part)
+                await request.write(b"", is_last=True)
+
+        await until_first(respond(), request.over.wait())
+
+    async def _ask(self, request: RelayedRequest, stack: AsyncExitStack) -> Answer:
+        start = request.start
+        fields = bodies.parse(start.body) if start.method == "POST" else None
+        if not fields or start.path == openai_api.COUNT_TOKENS:  # Nothing will be generated.
+            body = bodies.encode(fields) if fields else start.body
+            call = self._server.ask(start.method, start.path, request.headers, body)
+            return await stack.enter_async_context(call)
+        new_prompt = functools.partial(JsonPrompt, self._server, self.status, request, stack)
+        parts = bodies.split(start.path, fields)
+        if len(parts) == 1:
+            return await self._serve(new_prompt(parts[0]), request)
+        whole = new_prompt(fields)
+        prompts = [new_prompt(part, is_part_of_batch=True) for part in parts]
+        reasons = [self._dispatcher.local_reason(prompt, request) for prompt in prompts]
+        if all(reasons):  # Then the server may as well have the batch whole.
+            request.prefilled()
+            await whole.prefill_locally()
+            for reason in filter(None, reasons):
+                self.status.count(reason)
+            return whole.answer
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self._serve(prompt, request)) for prompt in prompts]
+        return merged([task.result() for task in tasks], f"cmpl-{whole.request_id}", stack)
+
+    async def _serve(self, prompt: JsonPrompt, request: RelayedRequest) -> Answer:
         try:
-            with admitted(self._tally, len(request.http.body) // BYTES_PER_TOKEN):
-                work = self._compute(request.http)
-                params = await unless_silent(work, self._server.silent_s, self._peer_timeout_s)
-        except EngineRefusal as refusal:
-            await context.abort(refusal.code, str(refusal))
-        except aiohttp.ClientError as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, f"its server: {first_line(error)}")
-        params = bodies.with_routable_host(params, self._routable_host)
-        await context.write(pb.PrefillResponse(transfer_params_json=bodies.encode(params)))
+            (answer,) = [answer async for answer in self._dispatcher.serve(prompt, request)]
+        except Refused as refused:
+            return refused.answer
+        except HandoffFailed as failure:
+            body = openai_api.error_body(HTTPStatus.SERVICE_UNAVAILABLE, str(failure))
+            return Answer(503, [(b"content-type", b"application/json")], [body])
+        return answer
 
-    async def _compute(self, http: pb.Start) -> bodies.Json:
-        request = bodies.parse(http.body)
-        if request is None or http.path not in (openai_api.COMPLETIONS, openai_api.CHAT):
+    async def prefill(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:
+        """The server's own connector holds the pin, so there is nothing to end."""
+        http, fields = request.http, bodies.parse(request.http.body)
+        if fields is None or http.path not in bodies.HANDOFF_ROUTES:
             raise EngineRefusal(400, "an attached worker takes only a completion or a chat")
         headers = [(header.name, header.value) for header in http.headers]
-        leg = bodies.encode(bodies.prefill_leg(request))
-        async with self._server.ask("POST", http.path, headers, leg) as answer:
-            if answer.status != 200:
-                raise EngineRefusal(answer.status, f"its server answered {answer.status}")
-            params = json.loads(b"".join(answer.parts)).get(bodies.TRANSFER)
+        body = bodies.encode(bodies.for_prefill(fields))
+        try:
+            async with self._server.ask("POST", http.path, headers, body) as answer:
+                if answer.status != 200:
+                    raise EngineRefusal(answer.status, f"its server answered {answer.status}")
+                params = json.loads(b"".join(answer.parts)).get(TRANSFER)
+        except aiohttp.ClientError as error:
+            raise EngineRefusal(502, f"its server: {first_line(error)}") from None
         if not isinstance(params, dict) or not params.get("do_remote_prefill"):
             raise EngineRefusal(500, "its server offered no blocks; does it have a KV connector?")
-        return params
+        host = urlsplit(self._server.url).hostname or ""
+        routable = self._settings.advertise_host if is_loopback(host) else host
+        params = bodies.with_routable_host(params, routable)
+        return PrefillResponse(transfer_params_json=bodies.encode(params))
+
+    async def stay_in_fleet(self, worker: Worker) -> None:
+        """The worker is listed while its server is healthy, and joins anew after a restart."""
+        while True:
+            log.info("waiting for %s", self._server.url)
+            while not await self._server.is_healthy():
+                await asyncio.sleep(_HEALTH_INTERVAL_S)
+            self._worker = await self._describe()
+            self._worker.MergeFrom(worker)
+            await until_first(self._membership.keep(self.member), self._until_unhealthy())
+            log.warning("%s is not healthy, so this worker has left the fleet", self._server.url)
+
+    def member(self) -> Member:
+        return Member(worker=self._worker, status=self.status.message())
+
+    def is_dead(self) -> bool:
+        return False  # A server that dies breaks its connections, which says as much.
+
+    async def _until_unhealthy(self) -> None:
+        failures = 0
+        while failures < _HEALTH_FAILURES:
+            await asyncio.sleep(_HEALTH_INTERVAL_S)
+            failures = 0 if await self._server.is_healthy() else failures + 1
+
+    async def _describe(self) -> Worker:
+        server = await self._server.describe()
+        return Worker(
+            id=self._settings.worker_id,
+            incarnation=secrets.token_hex(8),
+            role=self.status.role,
+            models=server.models,
+            # This is all that the server shows of itself; its own connector must check the rest.
+            identity=ModelIdentity(
+                weights=config_digest({"attached": server.root}),
+                config=config_digest({"names": sorted(server.models)}),
+            ),
+            layout=Layout(page_format=f"attached/vllm-{server.version}"),
+            transports=["attached"],
+            hostname=socket.gethostname(),
+        )

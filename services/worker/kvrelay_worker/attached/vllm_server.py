@@ -24,6 +24,8 @@ _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 @dataclass
 class Answer:
+    """An HTTP response of the server."""
+
     status: int
     headers: openai_api.Headers
     # The whole body, or the events of a stream that have been read so far.
@@ -76,7 +78,7 @@ class VllmServer:
                 yield Answer(response.status, got, [await response.read()])
 
     def silent_s(self) -> float:
-        """Since the first health check that it has not passed."""
+        """The time since it first failed a health check, or left one unanswered."""
         return 0 if self._asked_at is None else time.monotonic() - self._asked_at
 
     async def is_healthy(self) -> bool:

@@ -4,15 +4,12 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-DEFAULT_MAX_BACKLOG_S = 30.0
-# How much each finished prompt leaves of the earlier ones' weight in the pace.
+# The pace is a moving average. Each finished prompt scales the earlier ones' weight by this.
 _MEMORY = 0.95
 
 
 class Backlog:
-    def __init__(
-        self, max_s: float = DEFAULT_MAX_BACKLOG_S, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, max_s: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.tokens = 0
         self._max_s = max_s
         self._clock = clock
@@ -20,7 +17,7 @@ class Backlog:
 
     @property
     def saturated(self) -> bool:
-        """False until it has a pace."""
+        """Whether at its recent pace the work will take over `max_s`. False with no pace yet."""
         return self.tokens * self._busy_s > self._max_s * self._done_tokens
 
     @contextlib.contextmanager

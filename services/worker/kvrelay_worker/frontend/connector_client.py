@@ -1,4 +1,4 @@
-"""The front end's end of the line to the connector in its engine."""
+"""The front end's client of the connector in its engine. `handoff/worker_mode.py` serves it."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ _CHECK_INTERVAL_S = 0.25
 _MAX_QUIET_CHECKS = 6
 
 
-class Control:
+class ConnectorClient:
     def __init__(self, socket_path: Path) -> None:
         # The whole worker, as the connector last described it.
         self.member = Member()
@@ -27,24 +27,23 @@ class Control:
         self._outbox: Outbox[pb.FrontReport | str] = Outbox()
         self._outcomes: dict[str, asyncio.Future[pb.PullOutcome]] = {}
 
-    async def attach(self, report: Callable[[], pb.FrontReport]) -> None:
+    async def run(self, report: Callable[[], pb.FrontReport]) -> None:
         """Keeps the worker in the fleet until cancelled. Ends if the engine does."""
         async with rpc.channel(f"unix:{self._socket_path}", PRIVATE) as channel:
             call = ControlServiceStub(channel).Attach()
             await until_first(self._report(report), self._write(call), self._read(call))
 
-    def pinned_blocks(self) -> int:
-        return self.member.status.pinned_blocks
-
     def silent_s(self) -> float:
-        """By checks and not by the clock, so that a pause of this process does not count."""
+        """Counted in checks and not by the clock, so that a pause of this process is left out."""
         return self._unanswered_checks * _CHECK_INTERVAL_S
 
-    def release(self, ticket: str) -> None:
-        self._outbox.put(ticket)
+    def cancel(self, handoff_id: str) -> None:
+        """Ends the pin of a handoff that this worker owns, or keeps it from starting."""
+        self._outbox.put(handoff_id)
 
     @contextlib.contextmanager
     def outcome(self, handoff_id: str) -> Iterator[asyncio.Future[pb.PullOutcome]]:
+        """How this engine's pull of the handoff ends."""
         self._outcomes[handoff_id] = asyncio.get_running_loop().create_future()
         try:
             yield self._outcomes[handoff_id]
@@ -52,13 +51,14 @@ class Control:
             del self._outcomes[handoff_id]
 
     async def _report(self, report: Callable[[], pb.FrontReport]) -> None:
-        """One at a time, or a frozen engine's would pile up. An idle worker sends few."""
+        """Sends a report only once the last is answered, or a frozen engine's would pile up."""
         sent, quiet_checks = None, 0
         while True:
             latest, quiet_checks = report(), quiet_checks + 1
+            is_due = self.member.status.pinned_blocks or quiet_checks >= _MAX_QUIET_CHECKS
             if self._unanswered_checks:
                 self._unanswered_checks += 1
-            elif latest != sent or self.pinned_blocks() or quiet_checks >= _MAX_QUIET_CHECKS:
+            elif latest != sent or is_due:
                 self._outbox.put(latest)
                 sent, quiet_checks, self._unanswered_checks = latest, 0, 1
             await asyncio.sleep(_CHECK_INTERVAL_S)
@@ -68,7 +68,7 @@ class Control:
             request = pb.AttachRequest()
             for item in await self._outbox.take():
                 if isinstance(item, str):
-                    request.release_tickets.append(item)
+                    request.cancel_handoff_ids.append(item)
                 else:
                     request.report.CopyFrom(item)
             await call.write(request)

@@ -1,7 +1,7 @@
 """What a stream's client has been sent, so that another worker can go on from there. No I/O.
 
-That worker plays the same steps to vLLM's OpenAI layer, which so makes the same events and ends up
-with the same parsers' state and usage. The events that the client has are then dropped.
+That worker plays the same tokens to vLLM's OpenAI layer. The layer then makes the same events, and
+its parsers and usage end up in the same state. Events that the client already has are dropped.
 """
 
 import re
@@ -24,16 +24,16 @@ class Diverged(Exception):
 
 @dataclass(frozen=True)
 class Past:
-    """What earlier workers made of one prompt."""
+    """What the journal holds on one prompt, from the workers that had the stream before."""
 
     prompt: pb.JournalPrompt
     steps: list[pb.JournalStep]
 
 
 class Journal:
-    def __init__(self, earlier: bytes = b"", sees_steps: bool = False) -> None:
-        """`sees_steps` is false on an attached worker, which cannot go on with a stream."""
-        self._sees_steps = sees_steps
+    def __init__(self, earlier: bytes = b"", sees_tokens: bool = False) -> None:
+        """`sees_tokens` is false on an attached worker, which cannot go on with a stream."""
+        self._sees_tokens = sees_tokens
         past = pb.Journal.FromString(earlier)
         steps = defaultdict(list)
         for step in past.steps:
@@ -46,11 +46,11 @@ class Journal:
         self._is_resumed = bool(earlier)
         self._num_prompts = 0
         self._failed = False
-        # Goes out with the next event.
+        # What has been noted since the last event. It goes out with the next one.
         self.notes = pb.Journal()
 
     def next_prompt(self) -> tuple[int, Past | None]:
-        """Called for each of the request's prompts in turn, if its steps are to be noted."""
+        """Call it for each streamed prompt in turn. Returns its index, and any past."""
         self._num_prompts += 1
         return self._num_prompts - 1, self._pasts.get(self._num_prompts - 1)
 
@@ -70,7 +70,7 @@ class Journal:
                     self._head = self.notes.head = head[0]
                 return self._pass(self._head + event[head.end() :], int(choice[1] or -1) + 1)
             # These begin before their prompt reaches the engine.
-            if self._sees_steps and event.startswith(_NAMED):
+            if self._sees_tokens and event.startswith(_NAMED):
                 return self._pass(_ID.sub(self._first_id, event), 0)
         if self._is_resumed:
             raise Diverged("its events are of another kind")

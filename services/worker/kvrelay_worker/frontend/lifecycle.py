@@ -1,25 +1,24 @@
-"""How a front end starts and stops, whether its engine is its own or attached."""
+"""Runs a front end: opens its ports, keeps it in the fleet, and drains it when told to stop."""
 
 import asyncio
-import contextlib
 import logging
+import os
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 
 from prometheus_client import REGISTRY
 
 from kvrelay import rpc
 from kvrelay.addresses import Address
 from kvrelay.metrics import WorkersCollector, serving_metrics
-from kvrelay.tasks import Tasks, stop_signal, until_first
+from kvrelay.tasks import stop_signal, until_first
 from kvrelay.v1 import worker_pb2
-from kvrelay.v1.fleet_pb2 import Member
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
-from kvrelay_worker.frontend.prefill_client import Prefiller
-from kvrelay_worker.frontend.vitals import Vitals
-from kvrelay_worker.frontend.worker_status import Tally
-from kvrelay_worker.settings import ConnectorSettings
+from kvrelay.v1.fleet_pb2 import Worker
+from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
+from kvrelay_worker.frontend.backend import Backend
+from kvrelay_worker.frontend.service import WorkerService
+from kvrelay_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -27,108 +26,60 @@ log = logging.getLogger(__name__)
 _DRAIN_NOTICE_S = 1.5
 
 
-@dataclass(frozen=True)
-class WorkerSettings:
-    role: str
-    grpc_port: int
-    metrics_port: int
-    min_remote_tokens: int
-    prefill_timeout_s: float
-    drain_s: float
-    max_requests: int
-    max_backlog_s: float
-    recomputes: bool
-    connector: ConnectorSettings
-
-    def new_tally(self) -> Tally:
-        return Tally(self.max_requests, self.max_backlog_s)
-
-
-@dataclass(frozen=True)
-class Front:
-    """One worker in the fleet. A process has several under data parallelism."""
-
-    # Where others reach it.
-    endpoint: str
-    tally: Tally
-    pinned_blocks: Callable[[], int]
+async def run_front_end(settings: WorkerSettings, backends: Sequence[Backend]) -> None:
+    """Under data parallelism there are several backends, and each is a worker of its own."""
+    host, advertised = settings.connector.host, settings.connector.advertise_host
+    network = settings.connector.network()
+    async with AsyncExitStack() as stack:
+        # vLLM keeps its own metrics in the same registry.
+        REGISTRY.register(WorkersCollector(lambda: [backend.member() for backend in backends]))
+        metrics = serving_metrics(Address(host, settings.metrics_port), REGISTRY)
+        metrics_endpoint = str(Address(advertised, stack.enter_context(metrics)))
+        running = []
+        for index, backend in enumerate(backends):
+            service = WorkerService(backend, network.peer_timeout_s)
+            server = rpc.Server(
+                worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service, network
+            )
+            stack.push_async_callback(server.stop)
+            port = settings.grpc_port and settings.grpc_port + index
+            address = await server.start(Address(host, port))
+            log.info("%s is serving at %s", settings.connector.worker_id, address)
+            endpoint = str(Address(advertised, address.port))
+            worker = Worker(endpoint=endpoint, metrics_endpoint=metrics_endpoint, pid=os.getpid())
+            running += [backend.stay_in_fleet(worker), _report_health(server, backend, settings)]
+        await until_first(*running, _drain_on_signal(backends, settings.drain_s))
 
 
-@contextlib.asynccontextmanager
-async def open_front(
-    settings: WorkerSettings,
-    service: WorkerServiceServicer,
-    tally: Tally,
-    vitals: Vitals,
-    pinned_blocks: Callable[[], int] = lambda: 0,
-) -> AsyncIterator[Front]:
-    connector = settings.connector
-    port = settings.grpc_port and settings.grpc_port + connector.engine_index
-    server = rpc.Server(
-        worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service, connector.network()
-    )
-    tasks = Tasks()
-    try:
-        address = await server.start(Address(connector.host, port))
-        log.info("%s is serving at %s", connector.worker_id, address)
-        endpoint = str(Address(connector.advertise_host, address.port))
-        tasks.spawn(_report_health(server, tally, vitals, connector.peer_timeout_seconds))
-        yield Front(endpoint, tally, pinned_blocks)
-    finally:
-        await tasks.cancel()
-        await server.stop()
-
-
-async def _report_health(
-    server: rpc.Server, tally: Tally, vitals: Vitals, timeout_s: float
-) -> None:
+async def _report_health(server: rpc.Server, backend: Backend, settings: WorkerSettings) -> None:
     while True:
-        await server.set_serving(not tally.draining and vitals.silent_s() < timeout_s)
+        answers = backend.silent_s() < settings.connector.peer_timeout_seconds
+        await server.set_serving(answers and not backend.status.draining)
         await asyncio.sleep(1)
 
 
-@contextlib.asynccontextmanager
-async def open_prefiller(settings: WorkerSettings) -> AsyncIterator[Prefiller]:
-    prefiller, tasks = Prefiller(settings.prefill_timeout_s, settings.connector.network()), Tasks()
-    tasks.spawn(prefiller.close_idle_channels())
-    try:
-        yield prefiller
-    finally:
-        await tasks.cancel()
-
-
-@contextlib.contextmanager
-def open_metrics(
-    settings: WorkerSettings, members: Callable[[], Sequence[Member]]
-) -> Iterator[str]:
-    """Yields their endpoint. vLLM keeps its own in the same registry."""
-    REGISTRY.register(WorkersCollector(members))
-    with serving_metrics(Address(settings.connector.host, settings.metrics_port), REGISTRY) as port:
-        yield str(Address(settings.connector.advertise_host, port))
-
-
-async def drain_on_signal(fronts: Sequence[Front], drain_s: float) -> None:
-    """A Drain call counts as the signal."""
+async def _drain_on_signal(backends: Sequence[Backend], drain_s: float) -> None:
+    """Waits for SIGTERM, SIGINT or a Drain call, and then for the running requests."""
 
     async def drain_call() -> None:
-        while not any(front.tally.draining for front in fronts):
+        while not any(backend.status.draining for backend in backends):
             await asyncio.sleep(0.5)
 
     await until_first(stop_signal(), drain_call())
     log.info("draining for up to %g s; signal again to stop at once", drain_s)
-    for front in fronts:
-        front.tally.draining = True
+    for backend in backends:
+        backend.status.draining = True
 
     async def drained() -> None:
         deadline = time.monotonic() + drain_s
         await asyncio.sleep(min(drain_s, _DRAIN_NOTICE_S))
-        for front in fronts:
-            front.tally.closed = True
+        for backend in backends:
+            backend.status.closed = True
         idle_checks = 0
         # Twice, so that the connector's count of pins is newer than the last request's end.
         while idle_checks < 2 and time.monotonic() < deadline:
-            busy = any(front.tally.running_requests or front.pinned_blocks() for front in fronts)
-            idle_checks = 0 if busy else idle_checks + 1
+            busy = (b.status.running_requests or b.member().status.pinned_blocks for b in backends)
+            idle_checks = 0 if any(busy) else idle_checks + 1
             await asyncio.sleep(0.3)
 
     await until_first(drained(), stop_signal())

@@ -12,6 +12,7 @@ import grpc
 from kvrelay import rpc
 from kvrelay.network import Network
 from kvrelay.reasons import Fallback
+from kvrelay.tasks import Tasks
 from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillRequest, PrefillResponse
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_worker.frontend.timeline import Timeline
@@ -26,6 +27,8 @@ _FAILURES = {
 
 
 class PrefillError(Exception):
+    """The prefill worker gave no handoff."""
+
     def __init__(self, reason: Fallback, details: str | None) -> None:
         super().__init__(details)
         self.reason = reason
@@ -33,6 +36,8 @@ class PrefillError(Exception):
 
 @dataclass(frozen=True)
 class Prefilled:
+    """A prefill worker's answer. It keeps the blocks pinned until `release` ends the call."""
+
     response: PrefillResponse
     release: Callable[[], object]
 
@@ -52,17 +57,22 @@ def _request(peer: PrefillPeer, fields: dict[str, Any]) -> PrefillRequest:
         raise PrefillError(Fallback.PREFILL_REFUSED, str(error)) from None
 
 
-class Prefiller:
+class PrefillClient:
     def __init__(self, timeout_s: float, network: Network) -> None:
         self._network = network
         self._timeout_s = timeout_s
         self._channels: dict[str, _Channel] = {}
+        self._tasks = Tasks()
+        self._tasks.spawn(self._close_idle_channels())
+
+    async def aclose(self) -> None:
+        await self._tasks.cancel()
 
     @contextlib.asynccontextmanager
     async def prefill(
-        self, peer: PrefillPeer, timeline: Timeline, **fields: Any
+        self, peer: PrefillPeer, fields: dict[str, Any], timeline: Timeline
     ) -> AsyncIterator[Prefilled]:
-        """Takes the request's fields. Any way out releases the handoff. Raises PrefillError."""
+        """Takes a PrefillRequest's fields. Leaving releases the handoff. Raises PrefillError."""
         request = _request(peer, fields | {"origin": timeline.origin})
         started_s = time.time()
         if peer.incarnation not in self._channels:
@@ -83,7 +93,7 @@ class Prefiller:
             kept.users -= 1
             kept.used_at = time.monotonic()
 
-    async def close_idle_channels(self) -> None:
+    async def _close_idle_channels(self) -> None:
         while True:
             await asyncio.sleep(_IDLE_CHANNEL_S / 4)
             for incarnation, kept in list(self._channels.items()):

@@ -1,31 +1,25 @@
-"""One relayed HTTP request, played to an ASGI application."""
+"""One client's HTTP request as a gateway relayed it, and the way back for its response."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable, MutableMapping
+import contextlib
+from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any
 
 from kvrelay import openai_api
+from kvrelay.reasons import Fallback
+from kvrelay.tasks import is_set_within
 from kvrelay.v1.worker_pb2 import Event, Header, Start
 from kvrelay_worker.frontend.journal import Diverged, Journal
 from kvrelay_worker.frontend.timeline import Timeline
 
-log = logging.getLogger(__name__)
-
 # A client that reads nothing for this long loses its place. If it reads again, its stream moves.
 _STALL_S = 120.0
-# Turns of the loop between an output and its write.
+# Turns of the event loop between an output and its write to the socket.
 _FLUSH_TURNS = 8
-
-AsgiMessage = MutableMapping[str, Any]
-AsgiApp = Callable[
-    [AsgiMessage, Callable[[], Awaitable[AsgiMessage]], Callable[[AsgiMessage], Awaitable[None]]],
-    Awaitable[None],
-]
+_REASONS = {reason.value: reason for reason in Fallback}
 
 
-class Exchange:
+class RelayedRequest:
     def __init__(
         self,
         exchange_id: int,
@@ -34,141 +28,110 @@ class Exchange:
         journal: Journal,
         engine_is_dead: Callable[[], bool],
     ) -> None:
+        self.start = start
+        self.headers = [(header.name, header.value) for header in start.headers]
+        self.always_hand_off = (openai_api.HANDOFF_HEADER, b"always") in self.headers
+        self.no_peer_reason = _REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER)
         self.journal = journal
         self.timeline = Timeline(start.origin)
+        # The response's HTTP status. 0 until it has one.
         self.status = 0
+        # Set once the response is whole or given up, or the client has left.
+        self.over = asyncio.Event()
+        # Closed once the backend is done with the request.
+        self.on_end = contextlib.ExitStack()
+        self._id = exchange_id
+        self._emit = emit
         self._engine_is_dead = engine_is_dead
         self._is_stream = False
-        self._id = exchange_id
-        self._start = start
-        self._emit = emit
-        self._body_read = False
+        # How much more the gateway will take before its client has read some.
         self._window_bytes = start.window_bytes
         self._window_changed = asyncio.Event()
-        self._over = asyncio.Event()
 
-    async def run(self, app: AsgiApp) -> None:
-        if self._start.path not in openai_api.INFERENCE_ROUTES:
-            self._emit(Event(exchange_id=self._id, status=404, end=True))
+    def prefilled(self, worker_id: str = "") -> None:
+        """Tells the gateway that the request no longer waits for a prefill worker."""
+        self._emit(Event(exchange_id=self._id, prefilled=True, prefilled_by=worker_id))
+
+    def respond(self, status: int, headers: openai_api.Headers) -> None:
+        if self._may_send():
+            self.status, self._is_stream = status, openai_api.is_event_stream(headers)
+            sent = [Header(name=name, value=value) for name, value in headers]
+            self._emit(Event(exchange_id=self._id, status=status, headers=sent))
+
+    async def write(self, body: bytes, is_last: bool = False) -> None:
+        """Of a stream, it takes one whole event at a time, so that no client has half of one."""
+        if not self._may_send():
             return
-        try:
-            await app(self._scope(), self._receive, self._send)
-        except Exception:
-            log.exception("%s failed", self._start.path)
-        self.give_up()
+        if self._is_stream:
+            await self._write_event(body)
+        else:
+            size = self.start.window_bytes or len(body) + 1
+            for offset in range(0, len(body), size):
+                await self._write_part(body[offset : offset + size], b"")
+        if is_last:
+            self.finish(Event(end=True))
+
+    async def flush(self) -> None:
+        """Lets what has been written so far reach the socket."""
+        for _ in range(_FLUSH_TURNS):
+            await asyncio.sleep(0)
+
+    def finish(self, last: Event) -> None:
+        if not self.over.is_set():
+            self.cancel()
+            last.exchange_id = self._id
+            last.stages.extend(self.timeline.stages)
+            self._emit(last)
 
     def give_up(self) -> None:
         """Has the gateway take the request to another worker."""
-        self._end(Event(broken=True))
-
-    def refuse(self) -> None:
-        self._end(Event(overloaded=True))
+        self.finish(Event(broken=True))
 
     def fail(self, status: HTTPStatus, message: str) -> None:
         body = openai_api.error_body(status, message)
         if self.status:
-            self._end(Event(body=openai_api.last_events(self._start.path, body), end=True))
+            self.finish(Event(body=openai_api.last_events(self.start.path, body), end=True))
         else:
             self.status = status
             json = Header(name=b"content-type", value=b"application/json")
-            self._end(Event(status=status, headers=[json], body=body, end=True))
+            self.finish(Event(status=status, headers=[json], body=body, end=True))
 
     def diverged(self, why: Diverged) -> None:
-        message = (
-            f"The decode worker was lost mid-answer, and the next could not retrace it: {why}."
-        )
-        self.fail(HTTPStatus.BAD_GATEWAY, message)
+        lost = "The decode worker was lost mid-answer, and the next could not retrace it"
+        self.fail(HTTPStatus.BAD_GATEWAY, f"{lost}: {why}.")
 
     def cancel(self) -> None:
-        """vLLM stops generating when it reads `http.disconnect`, not when its task is cancelled."""
         self.timeline.close()
-        self._over.set()
+        self.over.set()
         self._window_changed.set()
 
     def credit(self, size_bytes: int) -> None:
+        """The client has read this much more."""
         self._window_bytes += size_bytes
         self._window_changed.set()
 
-    def prefilled(self, worker_id: str = "") -> None:
-        self._emit(Event(exchange_id=self._id, prefilled=True, prefilled_by=worker_id))
-
-    async def flush(self) -> None:
-        """Lets what has been sent so far reach the relay's socket."""
-        for _ in range(_FLUSH_TURNS):
-            await asyncio.sleep(0)
-
-    def _end(self, event: Event) -> None:
-        if not self._over.is_set():
-            event.exchange_id = self._id
-            self.cancel()
-            event.stages.extend(self.timeline.stages)
-            self._emit(event)
-
-    def _scope(self) -> AsgiMessage:
-        return {
-            "type": "http",
-            # From 2.4 on, Starlette no longer listens for a disconnect while it streams.
-            "asgi": {"version": "3.0", "spec_version": "2.3"},
-            "http_version": "1.1",
-            "scheme": "http",
-            "method": self._start.method,
-            "path": self._start.path,
-            "raw_path": self._start.path.encode(),
-            "query_string": b"",
-            "root_path": "",
-            "headers": [(header.name, header.value) for header in self._start.headers],
-        }
-
-    async def _receive(self) -> AsgiMessage:
-        if not self._body_read:
-            self._body_read = True
-            return {"type": "http.request", "body": self._start.body, "more_body": False}
-        await self._over.wait()
-        return {"type": "http.disconnect"}
-
-    async def _send(self, message: AsgiMessage) -> None:
+    def _may_send(self) -> bool:
         if self._engine_is_dead():
             self.give_up()  # vLLM is about to report that as this request's error.
-        if self._over.is_set():
-            return
-        if message["type"] == "http.response.start":
-            self.status, self._is_stream = (
-                message["status"],
-                openai_api.is_event_stream(message["headers"]),
-            )
-            headers = [Header(name=name, value=value) for name, value in message["headers"]]
-            self._emit(Event(exchange_id=self._id, status=message["status"], headers=headers))
-            return
-        body = message.get("body", b"")
-        await (self._send_event(body) if self._is_stream else self._send_in_parts(body))
-        if not message.get("more_body"):
-            self._end(Event(end=True))
+        return not self.over.is_set()
 
-    async def _send_event(self, event: bytes) -> None:
-        """In one part, so that a client never has half of one."""
+    async def _write_event(self, event: bytes) -> None:
         try:
             event, journal = self.journal.pass_event(event)
         except Diverged as why:
             self.diverged(why)
             return
         if event:
-            await self._send_part(event, journal)
+            await self._write_part(event, journal)
         else:
             await asyncio.sleep(0)  # Dropping a long stream's events must not hold up the others.
 
-    async def _send_in_parts(self, body: bytes) -> None:
-        size = self._start.window_bytes or len(body) + 1
-        for offset in range(0, len(body), size):
-            await self._send_part(body[offset : offset + size], b"")
-
-    async def _send_part(self, part: bytes, journal: bytes) -> None:
+    async def _write_part(self, part: bytes, journal: bytes) -> None:
         """Waits while the window is shut, so a slow client holds up only its own request."""
-        while self._window_bytes <= 0 and not self._over.is_set():
+        while self._window_bytes <= 0 and not self.over.is_set():
             self._window_changed.clear()
-            try:
-                await asyncio.wait_for(self._window_changed.wait(), _STALL_S)
-            except TimeoutError:
+            if not await is_set_within(self._window_changed, _STALL_S):
                 self.give_up()
-        if not self._over.is_set():
+        if not self.over.is_set():
             self._window_bytes -= len(part)
             self._emit(Event(exchange_id=self._id, body=part, journal=journal))

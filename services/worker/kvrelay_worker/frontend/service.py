@@ -1,51 +1,65 @@
-"""WorkerService on a decode worker."""
+"""WorkerService, where requests enter a worker: `Relay` from gateways, `Prefill` from its peers."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncIterator
 
-from kvrelay import logs, rpc
-from kvrelay.openai_api import HANDOFF_HEADER
+import grpc
+
+from kvrelay import logs, openai_api, roles, rpc
 from kvrelay.outbox import Outbox
-from kvrelay.reasons import Fallback
 from kvrelay.tasks import Tasks, until_first
+from kvrelay.tracing import Span
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay_worker.frontend.dispatcher import ROUTE, Route
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
+from kvrelay_worker.frontend.backend import Backend, EngineRefusal
 from kvrelay_worker.frontend.journal import Journal
-from kvrelay_worker.frontend.relayed_request import AsgiApp, Exchange
-from kvrelay_worker.frontend.servicer import Servicer
-from kvrelay_worker.frontend.vitals import Vitals
-from kvrelay_worker.frontend.worker_status import Tally
+from kvrelay_worker.frontend.relayed_request import RelayedRequest
 
 log = logging.getLogger(__name__)
 
-_REASONS = {reason.value: reason for reason in Fallback}
 _BEAT_INTERVAL_S = 1.0
-# None stands for a message with no event.
-_Outbox = Outbox[pb.Event | None]
+_SILENCE_CHECK_S = 0.5
+_CODES = {
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    502: grpc.StatusCode.UNAVAILABLE,
+    503: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
 
 
-class DecodeService(Servicer):
-    def __init__(
-        self, app: AsgiApp, tally: Tally, vitals: Vitals, engine_index: int | None = None
-    ) -> None:
-        """`engine_index` is None on an attached worker."""
-        self._vitals = vitals
-        self._engine_index = engine_index
-        self._app = app
-        super().__init__(tally)
+class WorkerService(WorkerServiceServicer):
+    def __init__(self, backend: Backend, peer_timeout_s: float) -> None:
+        self._backend = backend
+        self._status = backend.status
+        self._peer_timeout_s = peer_timeout_s
         self._tasks = Tasks()
 
     async def Relay(  # type: ignore[override]
         self, requests: AsyncIterator[pb.RelayRequest], context: rpc.Context
     ) -> None:
-        outbox: _Outbox = Outbox(lambda event: len(event.body) if event else 0)
-        exchanges: dict[int, Exchange] = {}
+        if not roles.decodes(self._status.role):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a prefill worker")
+        # None stands for a message with no event.
+        outbox: Outbox[pb.Event | None] = Outbox(lambda event: len(event.body) if event else 0)
+        running: dict[int, RelayedRequest] = {}
+
+        def obey(command: pb.Command) -> None:
+            exchange_id, backend = command.exchange_id, self._backend
+            if request := running.get(exchange_id):
+                request.cancel() if command.cancel else request.credit(command.credit_bytes)
+            elif command.HasField("start"):
+                journal = Journal(command.start.journal, backend.sees_tokens)
+                request = running[exchange_id] = RelayedRequest(
+                    exchange_id, command.start, outbox.put, journal, backend.is_dead
+                )
+                task = self._tasks.spawn(self._answer(request))
+                task.add_done_callback(lambda _: running.pop(exchange_id))
 
         async def read() -> None:
-            async for request in requests:
-                for command in request.commands:
-                    self._obey(command, exchanges, outbox)
+            async for message in requests:
+                for command in message.commands:
+                    obey(command)
 
         async def write() -> None:
             while True:
@@ -54,48 +68,78 @@ class DecodeService(Servicer):
         async def beat() -> None:
             """Without it, the gateway takes this worker for dead, and moves its streams."""
             while True:
-                if self._vitals.silent_s() <= _BEAT_INTERVAL_S / 2:
+                if self._backend.silent_s() <= _BEAT_INTERVAL_S / 2:
                     outbox.put(None)
                 await asyncio.sleep(_BEAT_INTERVAL_S)
 
         try:
             await until_first(read(), write(), beat())
         finally:
-            for exchange in exchanges.values():
-                exchange.cancel()
+            for request in running.values():
+                request.cancel()
 
-    def _obey(self, command: pb.Command, exchanges: dict[int, Exchange], outbox: _Outbox) -> None:
-        exchange_id = command.exchange_id
-        exchange = exchanges.get(exchange_id)
-        if exchange is None:
-            if command.HasField("start"):
-                journal = Journal(command.start.journal, sees_steps=self._engine_index is not None)
-                exchange = exchanges[exchange_id] = Exchange(
-                    exchange_id, command.start, outbox.put, journal, self._vitals.is_dead
-                )
-                task = self._tasks.spawn(self._serve(exchange, command.start))
-                task.add_done_callback(lambda _: exchanges.pop(exchange_id))
-        elif command.cancel:
-            exchange.cancel()
-        else:
-            exchange.credit(command.credit_bytes)
+    async def Prefill(  # type: ignore[override]
+        self, request: pb.PrefillRequest, context: rpc.Context
+    ) -> None:
+        if not roles.prefills(self._status.role):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a decode worker")
+        # The registry can tell others of this worker before the connector has told its front end.
+        if self._backend.member().worker.incarnation not in ("", request.incarnation):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has restarted")
+        logs.REQUEST_ID.set(request_id := request.origin.request_id)
+        span = Span("prefill worker", request.origin.traceparent)
+        request.origin.traceparent = span.traceparent
+        try:
+            with contextlib.ExitStack() as on_end:
+                response = await self._prefill(request, on_end)
+                await context.write(response)
+                span.end(request_id=request_id, tokens=len(request.token_ids))
+                if response.HasField("handoff"):
+                    await asyncio.Future()  # The call holds the pin until its caller ends it.
+        except EngineRefusal as refusal:
+            status, codes = refusal.http_status, grpc.StatusCode
+            code = _CODES.get(status, codes.INVALID_ARGUMENT if status < 500 else codes.INTERNAL)
+            log.warning("did not prefill a prompt: %s", code.name)
+            await context.abort(code, str(refusal))
+        finally:
+            span.end(failed=True, request_id=request_id)
 
-    async def _serve(self, exchange: Exchange, start: pb.Start) -> None:
-        if start.method == "POST" and not self._tally.has_room(has_begun=bool(start.journal)):
-            exchange.refuse()
+    async def Drain(self, request: pb.DrainRequest, context: rpc.Context) -> pb.DrainResponse:
+        self._status.draining = True
+        return pb.DrainResponse()
+
+    async def _answer(self, request: RelayedRequest) -> None:
+        start = request.start
+        if start.path not in openai_api.INFERENCE_ROUTES:
+            request.finish(pb.Event(status=404, end=True))
             return
-        route = Route(
-            peers=start.prefill_peers,
-            no_peer_reason=_REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER),
-            prefill_saturated=start.prefill_saturated,
-            always_hand_off=pb.Header(name=HANDOFF_HEADER, value=b"always") in start.headers,
-            exchange=exchange,
-            engine_index=self._engine_index or 0,
-        )
-        ROUTE.set(route)
+        if start.method == "POST" and not self._status.has_room(has_begun=bool(start.journal)):
+            request.finish(pb.Event(overloaded=True))
+            return
         logs.REQUEST_ID.set(start.origin.request_id)
-        with self._tally.running():
-            await exchange.run(self._app)
-        times = {f"{s.name}_ms": round(s.duration_ms, 1) for s in exchange.timeline.stages}
-        fields = logs.about(start.origin.request_id, status=exchange.status, **times)
+        try:
+            with self._status.running(), request.on_end:
+                await self._backend.answer(request)
+        except Exception:
+            log.exception("%s failed", start.path)
+        request.give_up()  # Which does nothing if the response is whole.
+        times = {f"{s.name}_ms": round(s.duration_ms, 1) for s in request.timeline.stages}
+        fields = logs.about(start.origin.request_id, status=request.status, **times)
         log.info("served %s", start.path, extra=fields)
+
+    async def _prefill(
+        self, request: pb.PrefillRequest, on_end: contextlib.ExitStack
+    ) -> pb.PrefillResponse:
+        """Admits the prompt, and waits for the engine for as long as that shows signs of life."""
+        status, timeout_s = self._status, self._peer_timeout_s
+        if not status.has_room():
+            why = "it is draining" if status.closed else "it is at --max-requests"
+            raise EngineRefusal(429, why)
+        num_tokens = len(request.token_ids) or len(request.http.body) // openai_api.BYTES_PER_TOKEN
+        with status.running(), status.backlog.holding(num_tokens):
+            task = asyncio.create_task(self._backend.prefill(request, on_end))
+            on_end.callback(task.cancel)
+            while self._backend.silent_s() < timeout_s:
+                if (await asyncio.wait([task], timeout=_SILENCE_CHECK_S))[0]:
+                    return task.result()
+            raise EngineRefusal(502, f"its engine has been silent for {timeout_s:g} s")

@@ -1,10 +1,12 @@
 """One request's stages on a decode worker: for its gateway, its trace and the metrics."""
 
+import asyncio
 import time
 
 from prometheus_client import Histogram
 
 from kvrelay.tracing import Span
+from kvrelay.v1.control_pb2 import PullOutcome
 from kvrelay.v1.fleet_pb2 import Origin
 from kvrelay.v1.worker_pb2 import Stage
 
@@ -28,10 +30,11 @@ class Timeline:
         self._began_s = self._latest_s = time.time()
         self._span = Span("decode worker", origin.traceparent)
         self._is_closed = False
-        # For what it asks of others.
+        # Goes with its calls to other workers, whose spans are then children of this one's.
         self.origin = Origin(request_id=origin.request_id, traceparent=self._span.traceparent)
 
     def rendered(self) -> None:
+        """The request has become a prompt. Of a batch, only the first counts."""
         if not self.stages:
             self.add("render", self._began_s)
 
@@ -59,8 +62,16 @@ class Timeline:
                 )
             )
 
+    def add_pull(self, started_s: float, ended: asyncio.Future[PullOutcome]) -> None:
+        if not ended.cancelled():
+            pull, now_s = ended.result(), time.time()
+            claimed_s, pulling_s = started_s + pull.claim_ms / 1000, now_s - pull.pull_ms / 1000
+            self.add("claim", started_s, claimed_s)
+            self.add("queue", claimed_s, pulling_s)
+            self.add("pull", pulling_s, now_s, pull.failure or pull.transport, bool(pull.failure))
+
     def token(self, previous_s: float | None) -> float:
-        """Takes what it returned for the same prompt's token before."""
+        """Times a stream's token. Pass what it returns with the same prompt's next token."""
         now_s = time.time()
         (_INTER_TOKEN if previous_s else _FIRST_TOKEN).observe(
             now_s - (previous_s or self._began_s)

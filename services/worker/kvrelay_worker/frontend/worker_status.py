@@ -1,22 +1,19 @@
+"""The part of a worker's status that its front end keeps. The connector keeps the rest. No I/O."""
+
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
 from kvrelay.reasons import Fallback, LocalPrefill, Migration
-from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, WorkerStatus
-from kvrelay_worker.frontend.backlog import DEFAULT_MAX_BACKLOG_S, Backlog
-
-DEFAULT_MAX_REQUESTS = 1024
+from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, Role, WorkerStatus
+from kvrelay_worker.frontend.backlog import Backlog
 
 Reason = Fallback | LocalPrefill | Migration
 
 
-class Tally:
-    """The front end's share of the worker's status."""
-
-    def __init__(
-        self, max_requests: int = DEFAULT_MAX_REQUESTS, max_backlog_s: float = DEFAULT_MAX_BACKLOG_S
-    ) -> None:
+class FrontEndStatus:
+    def __init__(self, role: Role.ValueType, max_requests: int, max_backlog_s: float) -> None:
+        self.role = role
         self.backlog = Backlog(max_backlog_s)
         self._max_requests = max_requests
         self.draining = False
@@ -28,7 +25,7 @@ class Tally:
         self._reasons: Counter[Reason] = Counter()
 
     def has_room(self, has_begun: bool = False) -> bool:
-        """A stream that has begun can no longer be turned away cleanly, so more of those fit."""
+        """A stream that has begun can no longer be turned away cleanly, so twice as many fit."""
         return not self.closed and self.running_requests < self._max_requests * (1 + has_begun)
 
     def count(self, reason: Reason) -> None:
@@ -47,9 +44,10 @@ class Tally:
         finally:
             self.running_requests -= 1
 
-    def status(self) -> WorkerStatus:
+    def message(self) -> WorkerStatus:
         counts = self._reasons.items()
         return WorkerStatus(
+            role=self.role,
             state=WORKER_STATE_DRAINING if self.draining else WORKER_STATE_READY,
             running_requests=self.running_requests,
             queued_tokens=self.backlog.tokens,

@@ -1,4 +1,13 @@
-"""The claimant's side of a handoff: from a request's arrival to its KV being there. No I/O."""
+"""A handoff's life on its claimant's side. No I/O: `lookup.py` and the ranks make its calls.
+
+1. `expect`: a request has asked for a handoff, and waits in vLLM's queue.
+2. `claimed` or `not_claimed`: the registry has answered. The digest and layout are checked.
+3. `tokens_to_load`: vLLM learns how many tokens will come from outside its prefix cache.
+4. `load`: vLLM has allocated their blocks. The copies are planned, and the ranks ordered to pull.
+5. `report`: each rank has pulled its part and had the owner confirm it, or has failed.
+6. `run`: vLLM computes the tokens that follow the handoff's.
+7. `finish`: the request has ended. A handoff that was not pulled by now is released.
+"""
 
 import threading
 from collections import OrderedDict
@@ -11,8 +20,8 @@ from kvrelay.reasons import Fallback, LocalPrefill
 from kvrelay.v1.fleet_pb2 import Handoff, PullSummary, Worker, WorkerStatus
 from kvrelay_worker.kv.cache import Blocks
 from kvrelay_worker.kv.plan import PlanError, from_tables, num_ranks, plan_pull
-from kvrelay_worker.rank.orders import Orders, PullOrder, PullResult
-from kvrelay_worker.transfer_params import Handle
+from kvrelay_worker.rank.orders import FailOrder, Order, PullOrder, PullResult
+from kvrelay_worker.transfer_params import PullRequest
 
 # Ended pulls are remembered for a while, since one of `n` children can reach the engine late.
 _REMEMBERED_PULLS = 256
@@ -55,14 +64,15 @@ _LIVE = {state for state, _ in MOVES}
 
 @dataclass(eq=False)
 class Pull:
-    """One prompt's handoff. The `n` children of a request share it, and one of them pulls."""
+    """A handoff that this engine is taking. The `n` children of a request share one."""
 
-    handle: Handle
+    asked: PullRequest
+    # Of this engine's own tokens. The owner's must be the same.
     digest: bytes
-    # Decode computes the prompt's last token itself, to sample from it.
+    # It needs the KV of the tokens from 0 up to this one.
     wanted_tokens: int
-    # Set if the request is one of `n` children.
-    parent_id: str | None
+    # Set if the request is one of the `n` children that vLLM makes of a client's request.
+    parent_id: str | None = None
     state: State = State.CLAIMING
     handoff: Handoff = field(default_factory=Handoff, repr=False)
     failure: Fallback | None = None
@@ -72,119 +82,44 @@ class Pull:
     request_ids: set[str] = field(default_factory=set)
     # Requests that vLLM has given blocks once. If it asks again, they recompute.
     admitted_ids: set[str] = field(default_factory=set)
-    # The request that pulls, until its blocks have entered the prefix cache.
+    # The child that pulls. The others wait until its blocks have entered the prefix cache.
     leader_id: str | None = None
     results: list[PullResult] = field(default_factory=list)
 
 
 class PullListener(Protocol):
-    """Called under the table's lock, from any thread, so it must not block."""
+    """Called under the claimant's lock, from any thread, so it must not block."""
 
     def started(self, pull: Pull) -> None: ...
 
     def ended(self, pull: Pull) -> None: ...
 
 
-class Pulls:
-    """The scheduler's thread calls the first group of methods, and the agent's the second."""
+class Claimant:
+    """All of one engine's pulls. The network thread calls step 2, and the scheduler the rest."""
 
-    def __init__(self, worker: Worker, listener: PullListener, has_front_end: bool) -> None:
+    def __init__(self, worker: Worker, listener: PullListener, fails_unclaimed: bool) -> None:
+        """With `fails_unclaimed`, a request whose claim fails ends as a failed load."""
         self._worker = worker
-        self._has_front_end = has_front_end
+        self._fails_unclaimed = fails_unclaimed
         self._listener = listener
         self._lock = threading.Lock()
         self._by_request: dict[str, Pull] = {}
         self._live: dict[tuple[str, bytes], Pull] = {}
         self._ended: OrderedDict[tuple[str, bytes], Pull] = OrderedDict()
-        self._orders = Orders()
+        self._orders: list[Order] = []
         self._counters = WorkerStatus()
 
-    def expect(
-        self,
-        request_id: str,
-        handle: Handle,
-        digest: bytes,
-        num_tokens: int,
-        parent_id: str | None = None,
-    ) -> None:
-        key = handle.handoff_id, digest
+    def expect(self, request_id: str, wanted: Pull) -> None:
+        key = wanted.asked.handoff_id, wanted.digest
         with self._lock:
             pull = self._live.get(key) or self._ended.get(key)
-            # From anyone but a sibling, a handle that has ended is a replay, and is claimed again.
-            if pull is None or (pull.state not in _LIVE and pull.parent_id != parent_id):
-                pull = self._live[key] = Pull(handle, digest, num_tokens - 1, parent_id)
+            # Only a sibling shares a pull that has ended. Any other request claims it again.
+            if pull is None or (pull.state not in _LIVE and pull.parent_id != wanted.parent_id):
+                pull = self._live[key] = wanted
                 self._listener.started(pull)
             pull.request_ids.add(request_id)
             self._by_request[request_id] = pull
-
-    def tokens_to_load(self, request_id: str, cached_tokens: int) -> int | None:
-        """How many tokens to load beyond the cached ones. None: ask again. Changes nothing."""
-        with self._lock:
-            pull = self._by_request.get(request_id)
-            if pull is None or request_id in pull.admitted_ids:
-                return 0
-            # A failed claim goes through a failed load too, so that a front end hears of it.
-            if pull.state is State.CLAIMED or (pull.state is State.FAILED and self._has_front_end):
-                return max(0, pull.wanted_tokens - cached_tokens)
-            waits_for_leader = pull.leader_id and pull.state is not State.FAILED
-            return None if pull.state is State.CLAIMING or waits_for_leader else 0
-
-    def load(self, request_id: str, blocks: Blocks, num_tokens: int) -> None:
-        """vLLM has set `blocks` aside, and waits for the prompt's last `num_tokens` wanted."""
-        with self._lock:
-            pull = self._by_request[request_id]
-            pull.admitted_ids.add(request_id)
-            if pull.state is State.CLAIMED:
-                self._start(pull, request_id, blocks, pull.wanted_tokens - num_tokens)
-            if pull.state is State.FAILED:
-                self._orders.doomed_request_ids.append(request_id)
-
-    def run(self, request_id: str, cached_tokens: int, preempted: bool) -> None:
-        """vLLM is about to compute whatever the request still lacks."""
-        with self._lock:
-            if (pull := self._by_request.get(request_id)) is None:
-                return
-            pull.admitted_ids.add(request_id)
-            if pull.leader_id == request_id:
-                pull.leader_id = None
-            if preempted:
-                self._counters.local_prefills[LocalPrefill.PREEMPTED] += 1
-            elif (pull.state, Event.SKIP) in MOVES:
-                pull.cached_tokens = cached_tokens
-                self._skip(pull, LocalPrefill.CACHED_PROMPT)
-
-    def report(self, result: PullResult) -> None:
-        with self._lock:
-            pull = self._by_request.get(result.request_id)
-            if pull is None or pull.state is not State.PULLING:
-                return
-            pull.results.append(result)
-            if len(pull.results) < num_ranks(self._worker.layout):
-                return
-            if failure := next((r.failure for r in pull.results if r.failure), None):
-                self._fail(pull, failure)
-            else:
-                self._count_pull(pull)
-                self._move(pull, Event.CONFIRM)
-
-    def finish(self, request_id: str) -> None:
-        """vLLM is done with the request. Called after `report` for the same step's results."""
-        with self._lock:
-            if (pull := self._by_request.pop(request_id, None)) is None:
-                return
-            pull.request_ids.remove(request_id)
-            if pull.leader_id == request_id or not pull.request_ids:
-                pull.leader_id = None
-                self._move(pull, Event.ABANDON)
-
-    def count_local(self, reason: LocalPrefill) -> None:
-        with self._lock:
-            self._counters.local_prefills[reason] += 1
-
-    def take_orders(self) -> Orders:
-        with self._lock:
-            orders, self._orders = self._orders, Orders()
-            return orders
 
     def claimed(self, pull: Pull, handoff: Handoff) -> None:
         with self._lock:
@@ -203,6 +138,74 @@ class Pulls:
             else:
                 self._skip(pull, reason)
 
+    def tokens_to_load(self, request_id: str, cached_tokens: int) -> int | None:
+        """None means that vLLM must ask again later. It may ask often, so nothing changes here."""
+        with self._lock:
+            pull = self._by_request.get(request_id)
+            if pull is None or request_id in pull.admitted_ids:
+                return 0
+            must_fail = pull.state is State.FAILED and self._fails_unclaimed
+            if pull.state is State.CLAIMED or must_fail:
+                return max(0, pull.wanted_tokens - cached_tokens)
+            waits_for_leader = pull.leader_id and pull.state is not State.FAILED
+            return None if pull.state is State.CLAIMING or waits_for_leader else 0
+
+    def load(self, request_id: str, blocks: Blocks, num_tokens: int) -> None:
+        """`num_tokens` is what `tokens_to_load` returned, and `blocks` the whole block table."""
+        with self._lock:
+            pull = self._by_request[request_id]
+            pull.admitted_ids.add(request_id)
+            if pull.state is State.CLAIMED:
+                self._start(pull, request_id, blocks, pull.wanted_tokens - num_tokens)
+            if pull.state is State.FAILED:
+                self._orders.append(FailOrder(request_id))
+
+    def report(self, result: PullResult) -> None:
+        with self._lock:
+            pull = self._by_request.get(result.request_id)
+            if pull is None or pull.state is not State.PULLING:
+                return
+            pull.results.append(result)
+            if len(pull.results) < num_ranks(self._worker.layout):
+                return
+            if failure := next((r.failure for r in pull.results if r.failure), None):
+                self._fail(pull, failure)
+            else:
+                self._count_pull(pull)
+                self._move(pull, Event.CONFIRM)
+
+    def run(self, request_id: str, cached_tokens: int, preempted: bool) -> None:
+        with self._lock:
+            if (pull := self._by_request.get(request_id)) is None:
+                return
+            pull.admitted_ids.add(request_id)
+            if pull.leader_id == request_id:
+                pull.leader_id = None
+            if preempted:
+                self._counters.local_prefills[LocalPrefill.PREEMPTED] += 1
+            elif (pull.state, Event.SKIP) in MOVES:
+                pull.cached_tokens = cached_tokens
+                self._skip(pull, LocalPrefill.CACHED_PROMPT)
+
+    def finish(self, request_id: str) -> None:
+        """Must be called after `report` has had the same step's results."""
+        with self._lock:
+            if (pull := self._by_request.pop(request_id, None)) is None:
+                return
+            pull.request_ids.remove(request_id)
+            if pull.leader_id == request_id or not pull.request_ids:
+                pull.leader_id = None
+                self._move(pull, Event.ABANDON)
+
+    def count_local(self, reason: LocalPrefill) -> None:
+        with self._lock:
+            self._counters.local_prefills[reason] += 1
+
+    def take_orders(self) -> list[Order]:
+        with self._lock:
+            orders, self._orders = self._orders, []
+            return orders
+
     def counters(self) -> WorkerStatus:
         with self._lock:
             return WorkerStatus.FromString(self._counters.SerializeToString())
@@ -218,7 +221,7 @@ class Pulls:
         pull.leader_id, pull.cached_tokens = request_id, cached_tokens
         pull.num_blocks = plans[0][0].num_blocks
         transports = shared_transports(handoff.owner, self._worker)
-        self._orders.pulls.append(
+        self._orders.append(
             PullOrder(request_id, handoff, plans, transports, self._worker.incarnation)
         )
         self._move(pull, Event.START)
@@ -253,7 +256,7 @@ class Pulls:
         before = pull.state
         pull.state = MOVES.get((before, event), before)
         if before in _LIVE and pull.state not in _LIVE:
-            key = pull.handle.handoff_id, pull.digest
+            key = pull.asked.handoff_id, pull.digest
             del self._live[key]
             if pull.parent_id:
                 self._ended[key] = pull

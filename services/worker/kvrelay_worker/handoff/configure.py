@@ -8,24 +8,18 @@ import msgspec
 
 from kvrelay.addresses import LOOPBACK, host_to_advertise, parse_addresses
 from kvrelay.errors import SetupError
-from kvrelay.roles import role_name
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
+from kvrelay.roles import prefills, role_name
+from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Role
 from kvrelay_worker.ascend import old_connectors
 from kvrelay_worker.settings import ConnectorSettings
 
-_INTERNAL = {"control_dir", "hosts_registry", "engine_index"}
+_INTERNAL = {"control_dir", "hosts_registry", "owns_handoffs", "engine_index"}
 SETTING_TYPES = {
     field.name: field.type
     for field in msgspec.structs.fields(ConnectorSettings)
     if field.name not in _INTERNAL
 }
-
-
-def fleet_role(kv_role: str) -> Role.ValueType:
-    roles = {"kv_producer": ROLE_PREFILL, "kv_consumer": ROLE_DECODE}
-    if kv_role not in roles:
-        raise SetupError(f"kv_role must be kv_producer or kv_consumer, not {kv_role}")
-    return roles[kv_role]
+ROLES_BY_KV_ROLE = {"kv_producer": ROLE_PREFILL, "kv_consumer": ROLE_DECODE, "kv_both": ROLE_BOTH}
 
 
 def read_settings(
@@ -44,6 +38,8 @@ def read_settings(
     values: dict[str, Any] = {}
     notes, known = [], set(SETTING_TYPES)
     if connector_name in old_connectors.ASCEND_NAMES:
+        if role == ROLE_BOTH:  # Their settings name each role's devices and ports.
+            raise SetupError(f"{connector_name} has no kv_role kv_both; name KVRelayConnector")
         known |= old_connectors.OLD_KEYS
         notes.append(f"{connector_name} is served by kvrelay's KVRelayConnector")
         old, unneeded = old_connectors.translate(role_name(role), extra, environment)
@@ -83,7 +79,8 @@ def _with_defaults(values: dict[str, Any], role: Role.ValueType, kv_port: int) -
         raise SetupError(f"registry: {error}") from None
     settled: dict[str, Any] = {
         "registry": ",".join(map(str, replicas)),
-        "hosts_registry": role == ROLE_PREFILL and not values.get("registry"),
+        "hosts_registry": prefills(role) and not values.get("registry"),
+        "owns_handoffs": prefills(role),
         "worker_id": values.get("worker_id") or new_worker_id(role_name(role)),
         "advertise_host": values.get("advertise_host")
         or host_to_advertise(values.get("host", LOOPBACK), replicas[0]),

@@ -1,4 +1,4 @@
-"""The registry that a producer hosts when none is named."""
+"""The registry that a stock vLLM server hosts at its `kv_port` when none is named."""
 
 import asyncio
 import contextlib

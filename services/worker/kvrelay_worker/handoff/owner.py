@@ -1,4 +1,12 @@
-"""The owner's side of a handoff: which requests' blocks are pinned, and until when. No I/O."""
+"""A handoff's life on its owner's side. No I/O: `publisher.py` makes and answers its calls.
+
+1. `expect`: a request has asked for its blocks to be pinned, and vLLM begins to compute it.
+2. `grant`: the ranks are told which blocks they may serve.
+3. `finish`: vLLM has computed it. The blocks are pinned, and the handoff is published.
+4. `renew`: the claimant keeps the pin alive for as long as it needs.
+5. `confirm`, `release`, `cancel` or `expire`: the pin ends, and the ranks stop serving it.
+6. `freed`: no rank is still being read, and vLLM has the blocks back.
+"""
 
 import hmac
 import itertools
@@ -12,7 +20,7 @@ from typing import Protocol
 
 from kvrelay.v1.fleet_pb2 import Origin
 from kvrelay_worker.kv.cache import Blocks
-from kvrelay_worker.rank.orders import Orders, Revocation
+from kvrelay_worker.rank.orders import Order, Revocation
 from kvrelay_worker.transports.grants import Grant
 
 
@@ -44,37 +52,41 @@ MOVES = {
 
 @dataclass
 class Pin:
+    """The blocks of a sequence's first tokens, kept from reuse until a peer has pulled them."""
+
     request_id: str
-    ticket: str
+    handoff_id: str
     digest: bytes
     num_tokens: int
-    origin: Origin
-    handoff_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    origin: Origin = field(default_factory=Origin)
+    # Set if the request is one of the `n` children that vLLM makes of a client's request.
+    parent_id: str | None = None
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
     state: State = State.COMPUTING
     # Empty until it is pinned.
     blocks: Blocks = ()
     deadline: float = 0
     pinned_at_unix_ms: int = 0
+    # For each claimant, those of its ranks that have confirmed.
     confirmed_ranks: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
 
 
 class PinListener(Protocol):
-    """Called under the table's lock, from any thread, so it must not block."""
+    """Called under the owner's lock, from any thread, so it must not block."""
 
     def pinned(self, pin: Pin) -> None: ...
 
     def unpinned(self, pin: Pin) -> None: ...
 
 
-class Pins:
-    """The scheduler's thread calls the first group of methods, and the agent's the second."""
+class Owner:
+    """All of one engine's pins. The network thread calls steps 4 and 5, the scheduler the rest."""
 
     def __init__(
         self, lease_s: float, clock: Callable[[], float], listener: PinListener, max_blocks: int
     ) -> None:
         self._max_blocks = max_blocks
-        # For each block that is held, by how many pins.
+        # For each pinned block, how many pins hold it. Prompts with one prefix share blocks.
         self._holders: Counter[int] = Counter()
         self._lease_s = lease_s
         self._clock = clock
@@ -82,26 +94,18 @@ class Pins:
         self._lock = threading.Lock()
         self._by_request: dict[str, Pin] = {}
         self._by_handoff: dict[str, Pin] = {}
-        self._orders = Orders()
+        self._orders: list[Order] = []
 
-    def expect(
-        self,
-        request_id: str,
-        ticket: str,
-        digest: bytes,
-        num_tokens: int,
-        origin: Origin | None = None,
-    ) -> None:
-        pin = Pin(request_id, ticket, digest, num_tokens, origin or Origin())
+    def expect(self, pin: Pin) -> None:
         with self._lock:
-            self._by_request[request_id] = self._by_handoff[pin.handoff_id] = pin
+            self._by_request[pin.request_id] = self._by_handoff[pin.handoff_id] = pin
 
     def is_computing(self, request_id: str) -> bool:
         pin = self._by_request.get(request_id)
         return pin is not None and pin.state is State.COMPUTING
 
-    def grant_early(self, request_id: str, blocks: Blocks) -> None:
-        """Tells the ranks of the blocks with the step that computes them.
+    def grant(self, request_id: str, blocks: Blocks) -> None:
+        """Tells the ranks of the blocks with the step that computes them, ahead of the pin.
 
         The step after the pin may start only after the first read arrives. Nobody can use the
         grant sooner, because the secret leaves this process only with the pin.
@@ -109,43 +113,37 @@ class Pins:
         with self._lock:
             pin = self._by_request[request_id]
             if pin.state is State.COMPUTING:
-                self._orders.grants.append(Grant(pin.handoff_id, pin.secret, blocks))
+                self._orders.append(Grant(pin.handoff_id, pin.secret, blocks))
 
     def finish(self, request_id: str, blocks: Blocks | None) -> Pin | None:
-        """Pins `blocks`, or None if the prompt was not computed. Returns the pin, if any.
-
-        A pin replaces any earlier one with the same ticket. Beyond the cap there is none.
-        """
+        """Pins the blocks if they fit under the cap. They are None if the request was aborted."""
         with self._lock:
             pin = self._by_request.get(request_id)
             if pin is None:
                 return None
-            if blocks and pin.state is State.COMPUTING and self._fits(blocks):
-                for earlier in self._by_request.values() if pin.ticket else ():
-                    if earlier.ticket == pin.ticket and earlier.state is State.PINNED:
-                        self._move(earlier, Event.RELEASE)
-                pin.blocks, pin.deadline = blocks, self._clock() + self._lease_s
-                self._holders.update(itertools.chain(*blocks))
-                self._move(pin, Event.PIN)
-                return pin
-            self._move(pin, Event.RELEASE)
-            self._forget(pin)
-            return None
-
-    def take_orders(self) -> Orders:
-        with self._lock:
-            orders, self._orders = self._orders, Orders()
-            return orders
-
-    def freed(self, request_id: str) -> None:
-        """Every rank has stopped serving the blocks, and vLLM is freeing them."""
-        with self._lock:
-            if pin := self._by_request.get(request_id):
+            if not (blocks and pin.state is State.COMPUTING and self._fits(blocks)):
+                self._move(pin, Event.RELEASE)
                 self._forget(pin)
+                return None
+            # A proxy passes `n` on to prefill, and hears only of the last child's handoff.
+            for sibling in self._by_request.values() if pin.parent_id else ():
+                if sibling.parent_id == pin.parent_id and sibling.state is State.PINNED:
+                    self._move(sibling, Event.RELEASE)
+            pin.blocks, pin.deadline = blocks, self._clock() + self._lease_s
+            self._holders.update(itertools.chain(*blocks))
+            self._move(pin, Event.PIN)
+            return pin
+
+    def renew(self, handoff_id: str, secret: bytes) -> bool:
+        with self._lock:
+            if pin := self._pinned(handoff_id, secret):
+                pin.deadline = self._clock() + self._lease_s
+            return pin is not None
 
     def confirm(
         self, handoff_id: str, secret: bytes, claimant: str, rank: int, num_ranks: int
     ) -> bool:
+        """Whether the blocks are still pinned, and so were while the claimant's rank read them."""
         with self._lock:
             if not (pin := self._pinned(handoff_id, secret)):
                 return False
@@ -154,22 +152,17 @@ class Pins:
                 self._move(pin, Event.CONFIRM)
             return True
 
-    def renew(self, handoff_id: str, secret: bytes) -> bool:
-        with self._lock:
-            if pin := self._pinned(handoff_id, secret):
-                pin.deadline = self._clock() + self._lease_s
-            return pin is not None
-
     def release(self, handoff_id: str, secret: bytes) -> None:
+        """The claimant will not pull."""
         with self._lock:
             if pin := self._pinned(handoff_id, secret):
                 self._move(pin, Event.RELEASE)
 
-    def release_tickets(self, tickets: set[str]) -> None:
+    def cancel(self, handoff_id: str) -> None:
+        """This worker's front end no longer wants the handoff, whether it is pinned yet or not."""
         with self._lock:
-            for pin in self._by_request.values():
-                if pin.ticket in tickets:
-                    self._move(pin, Event.RELEASE)
+            if pin := self._by_handoff.get(handoff_id):
+                self._move(pin, Event.RELEASE)
 
     def expire(self) -> None:
         with self._lock:
@@ -178,13 +171,23 @@ class Pins:
                 if pin.deadline <= now:
                     self._move(pin, Event.TIMEOUT)
 
+    def freed(self, request_id: str) -> None:
+        with self._lock:
+            if pin := self._by_request.get(request_id):
+                self._forget(pin)
+
+    def take_orders(self) -> list[Order]:
+        with self._lock:
+            orders, self._orders = self._orders, []
+            return orders
+
     def pinned_blocks(self) -> int:
         """Counts a block until vLLM has freed it, which is a step after its pin ends."""
         with self._lock:
-            return sum(len(group) for pin in self._by_request.values() for group in pin.blocks)
+            return self._holders.total()
 
     def _fits(self, blocks: Blocks) -> bool:
-        """A first pin always does, or a prompt that the pool can hold might never be handed off."""
+        """A first pin always fits, or a prompt that the pool can hold might never be handed off."""
         new = {block for block in itertools.chain(*blocks) if block not in self._holders}
         return not (self._holders and new) or len(self._holders) + len(new) <= self._max_blocks
 
@@ -203,10 +206,10 @@ class Pins:
         if pin.state is State.PINNED:
             self._listener.pinned(pin)
         elif before is State.PINNED:
-            self._orders.revocations.append(Revocation(pin.handoff_id, pin.request_id))
+            self._orders.append(Revocation(pin.handoff_id, pin.request_id))
             self._listener.unpinned(pin)
         else:
-            self._orders.revocations.append(Revocation(pin.handoff_id, None))
+            self._orders.append(Revocation(pin.handoff_id, None))
 
     def _forget(self, pin: Pin) -> None:
         del self._by_request[pin.request_id], self._by_handoff[pin.handoff_id]

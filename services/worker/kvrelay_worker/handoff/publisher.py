@@ -1,4 +1,4 @@
-"""A prefill worker's network calls: it publishes its pins, and answers for them."""
+"""The owner's network calls: it publishes each pin in the registry, and answers its claimant."""
 
 import asyncio
 import contextlib
@@ -9,13 +9,14 @@ import grpc
 
 from kvrelay import logs, rpc
 from kvrelay.addresses import Address
-from kvrelay.discovery.membership import REGISTRY_TIMEOUT_S, Membership
-from kvrelay.tasks import Tasks
+from kvrelay.discovery.replicas import REGISTRY_TIMEOUT_S, Replicas
+from kvrelay.tasks import Tasks, is_set_within
 from kvrelay.v1 import owner_pb2 as pb
 from kvrelay.v1 import registry_pb2
-from kvrelay.v1.fleet_pb2 import Handoff, Worker, WorkerStatus
+from kvrelay.v1.fleet_pb2 import Handoff, Worker
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceServicer, add_OwnerServiceServicer_to_server
-from kvrelay_worker.handoff.owner import Pin, Pins, State
+from kvrelay_worker.handoff.mode import Mode
+from kvrelay_worker.handoff.owner import Owner, Pin, State
 from kvrelay_worker.kv.plan import to_tables
 from kvrelay_worker.settings import ConnectorSettings
 
@@ -27,14 +28,16 @@ _NOT_PINNED = "the handoff's blocks are no longer pinned"
 
 
 class OwnerService(OwnerServiceServicer):
-    def __init__(self, pins: Pins, incarnation: str) -> None:
-        self._pins = pins
+    """The calls that a claimant and its ranks make to the owner. See owner.proto."""
+
+    def __init__(self, owner: Owner, incarnation: str) -> None:
+        self._owner = owner
         self._incarnation = incarnation
 
     async def ConfirmPull(
         self, request: pb.ConfirmPullRequest, context: rpc.Context
     ) -> pb.ConfirmPullResponse:
-        if not self._pins.confirm(
+        if not self._owner.confirm(
             request.handoff_id, request.secret, request.claimant, request.rank, request.num_ranks
         ):
             await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_PINNED)
@@ -43,14 +46,14 @@ class OwnerService(OwnerServiceServicer):
     async def RenewPin(
         self, request: pb.RenewPinRequest, context: rpc.Context
     ) -> pb.RenewPinResponse:
-        if not self._pins.renew(request.handoff_id, request.secret):
+        if not self._owner.renew(request.handoff_id, request.secret):
             await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_PINNED)
         return pb.RenewPinResponse()
 
     async def ReleasePin(
         self, request: pb.ReleasePinRequest, context: rpc.Context
     ) -> pb.ReleasePinResponse:
-        self._pins.release(request.handoff_id, request.secret)
+        self._owner.release(request.handoff_id, request.secret)
         return pb.ReleasePinResponse()
 
     async def Ping(self, request: pb.PingRequest, context: rpc.Context) -> pb.PingResponse:
@@ -59,40 +62,43 @@ class OwnerService(OwnerServiceServicer):
         return pb.PingResponse()
 
 
-class Owner:
-    """Lives on the agent's loop. `record`, `pinned` and `unpinned` are safe from any thread."""
+class Publisher:
+    """Runs on the network thread. `record`, `pinned` and `unpinned` are safe from any thread."""
 
     def __init__(
-        self, settings: ConnectorSettings, worker: Worker, membership: Membership, total_blocks: int
+        self,
+        settings: ConnectorSettings,
+        worker: Worker,
+        replicas: Replicas,
+        mode: Mode,
+        total_blocks: int,
     ) -> None:
         max_blocks = int(total_blocks * settings.max_pinned_fraction)
-        self.pins = Pins(settings.pin_lease_seconds, time.monotonic, self, max_blocks)
+        self.owner = Owner(settings.pin_lease_seconds, time.monotonic, self, max_blocks)
         self._settings = settings
         self._worker = worker
-        self._membership = membership
+        self._replicas = replicas
+        self._mode = mode
         self._loop = asyncio.get_running_loop()
         self._publishers = Tasks()
         self._unpinned: dict[str, asyncio.Event] = {}
-        service = OwnerService(self.pins, worker.incarnation)
-        self._server = rpc.Server(
-            pb.DESCRIPTOR, add_OwnerServiceServicer_to_server, service, settings.network()
-        )
 
     async def start(self) -> None:
+        service = OwnerService(self.owner, self._worker.incarnation)
+        self._server = rpc.Server(
+            pb.DESCRIPTOR, add_OwnerServiceServicer_to_server, service, self._settings.network()
+        )
         address = await self._server.start(Address(self._settings.host, self._settings.owner_port))
         self._endpoint = str(Address(self._settings.advertise_host, address.port))
 
-    async def run(self) -> None:
-        try:
-            while True:
-                await asyncio.sleep(_EXPIRY_INTERVAL_S)
-                self.pins.expire()
-        finally:
-            await self._publishers.cancel()
-            await self._server.stop()
+    async def expire_pins(self) -> None:
+        while True:
+            await asyncio.sleep(_EXPIRY_INTERVAL_S)
+            self.owner.expire()
 
-    def status(self) -> WorkerStatus:
-        return WorkerStatus(pinned_blocks=self.pins.pinned_blocks())
+    async def aclose(self) -> None:
+        await self._publishers.cancel()
+        await self._server.stop()
 
     def record(self, pin: Pin) -> Handoff:
         return Handoff(
@@ -126,7 +132,7 @@ class Owner:
 
     async def _publish(self, pin: Pin, unpinned: asyncio.Event) -> None:
         """One task makes all of a record's calls, so a late publish cannot undo its release."""
-        replicas = self._membership.replicas
+        replicas = self._replicas
         published, interval_s = False, _MAX_RENEW_INTERVAL_S
         while not unpinned.is_set():
             deadline_unix_ms = round((time.time() + pin.deadline - time.monotonic()) * 1000)
@@ -135,14 +141,13 @@ class Owner:
                     request = registry_pb2.PublishHandoffRequest(
                         handoff=self.record(pin),
                         deadline_unix_ms=deadline_unix_ms,
-                        findable_by_digest=not self._settings.has_front_end,
+                        findable_by_digest=self._mode.findable_by_digest,
                     )
                     response = await replicas.stub.PublishHandoff(
                         request, timeout=REGISTRY_TIMEOUT_S
                     )
                     published, interval_s = True, min(interval_s, response.lease_ms / 1000 / 4)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(unpinned.wait(), interval_s)
+            await is_set_within(unpinned, interval_s)
         release = registry_pb2.ReleaseHandoffRequest(handoff_id=pin.handoff_id, secret=pin.secret)
         with contextlib.suppress(grpc.aio.AioRpcError):  # The record's lease ends it anyway.
             await replicas.stub.ReleaseHandoff(release, timeout=REGISTRY_TIMEOUT_S)
@@ -152,7 +157,7 @@ class Owner:
             handoff_id=pin.handoff_id, secret=pin.secret, deadline_unix_ms=deadline_unix_ms
         )
         try:
-            await self._membership.registry.RenewHandoff(request, timeout=REGISTRY_TIMEOUT_S)
+            await self._replicas.stub.RenewHandoff(request, timeout=REGISTRY_TIMEOUT_S)
         except grpc.aio.AioRpcError:
             return False
         return True

@@ -1,50 +1,54 @@
-"""ControlService: the connector's end of the line to its worker's front end."""
+"""The connector under `kvrelay worker`, whose front end reaches it over a private Unix socket."""
 
+import asyncio
+import multiprocessing
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack
+from typing import Any
 
 from kvrelay import rpc
 from kvrelay.discovery.membership import Membership
+from kvrelay.errors import SetupError
+from kvrelay.network import PRIVATE
 from kvrelay.outbox import Outbox
 from kvrelay.tasks import until_first
 from kvrelay.v1 import control_pb2 as pb
-from kvrelay.v1.control_pb2_grpc import ControlServiceServicer
-from kvrelay.v1.fleet_pb2 import Member
+from kvrelay.v1.control_pb2_grpc import ControlServiceServicer, add_ControlServiceServicer_to_server
+from kvrelay.v1.fleet_pb2 import Handoff, Member
+from kvrelay_worker import transfer_params
 from kvrelay_worker.handoff.claimant import Pull
+from kvrelay_worker.handoff.owner import Owner
+from kvrelay_worker.settings import ConnectorSettings
+from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
 
 # A front end that is silent for this long is stuck, and must not be kept in the fleet.
 _MAX_SILENCE_S = 5.0
 
 
-def merge(engine: Member, front: pb.FrontReport) -> Member:
-    """What the front end says stands, except that the two sides' counters add up."""
-    member = Member(worker=engine.worker, status=engine.status)
-    member.worker.ClearField("models")
-    member.worker.MergeFrom(front.worker)
-    member.status.MergeFrom(front.status)
-    for name in "fallbacks", "local_prefills":
-        for reason in set(getattr(engine.status, name)) & set(getattr(front.status, name)):
-            getattr(member.status, name)[reason] += getattr(engine.status, name)[reason]
-    return member
+class WorkerMode(ControlServiceServicer):
+    """Serves the front end, and keeps the worker in the fleet while that reports. See Mode."""
 
+    findable_by_digest = False
+    # So that the front end hears of the failure, and can try another prefill worker.
+    fails_unclaimed = True
 
-class ControlService(ControlServiceServicer):
-    def __init__(
-        self,
-        membership: Membership,
-        describe_engine: Callable[[], Member],
-        release_tickets: Callable[[set[str]], None],
-    ) -> None:
-        self._membership = membership
-        self._describe_engine = describe_engine
-        self._release_tickets = release_tickets
+    def __init__(self, settings: ConnectorSettings) -> None:
+        self._settings = settings
         self._outbox: Outbox[Member | pb.PullOutcome] = Outbox()
         self._report = pb.FrontReport()
         self._heard_at = -_MAX_SILENCE_S
 
-    def send_outcome(self, pull: Pull) -> None:
+    def read_request(self, params: Any, may_be_prefill: bool) -> PinRequest | PullRequest | None:
+        """The parameters can be trusted, because the front end drops those of clients."""
+        return transfer_params.read_params(params) if params else None
+
+    def reply(self, handoff: Handoff) -> TransferParams:
+        return transfer_params.record_params(handoff)
+
+    def pull_ended(self, pull: Pull) -> None:
         outcome = pb.PullOutcome(
-            handoff_id=pull.handle.handoff_id,
+            handoff_id=pull.asked.handoff_id,
             failure=pull.failure or "",
             cached_tokens=pull.cached_tokens,
             claim_ms=pull.claim_ms,
@@ -52,6 +56,28 @@ class ControlService(ControlServiceServicer):
             transport=pull.results[0].transport if pull.results else "",
         )
         self._outbox.put(outcome)
+
+    def setup_failed(self, error: SetupError) -> None:
+        self._settings.error_file.write_text(str(error))
+
+    async def start(
+        self,
+        stack: AsyncExitStack,
+        membership: Membership,
+        owner: Owner,
+        describe: Callable[[], Member],
+    ) -> None:
+        self._membership, self._owner, self._describe_engine = membership, owner, describe
+        server = rpc.Server(pb.DESCRIPTOR, add_ControlServiceServicer_to_server, self, PRIVATE)
+        await server.start_unix(str(self._settings.control_socket))
+        stack.push_async_callback(server.stop)
+
+    async def run(self) -> None:
+        """vLLM's engine outlives a front end that is killed, and would hold its memory for good."""
+        parent = multiprocessing.parent_process()
+        while parent is None or parent.is_alive():
+            await asyncio.sleep(1)
+        raise SetupError("the front end has died")
 
     async def Attach(  # type: ignore[override]
         self, requests: AsyncIterator[pb.AttachRequest], context: rpc.Context
@@ -63,15 +89,15 @@ class ControlService(ControlServiceServicer):
     def _describe(self) -> Member | None:
         if time.monotonic() - self._heard_at >= _MAX_SILENCE_S:
             return None
-        return merge(self._describe_engine(), self._report)
+        return _merge(self._describe_engine(), self._report)
 
     async def _read(self, requests: AsyncIterator[pb.AttachRequest]) -> None:
         async for request in requests:
-            if request.release_tickets:
-                self._release_tickets(set(request.release_tickets))
+            for handoff_id in request.cancel_handoff_ids:
+                self._owner.cancel(handoff_id)
             if request.HasField("report"):
                 self._report, self._heard_at = request.report, time.monotonic()
-                self._outbox.put(merge(self._describe_engine(), self._report))
+                self._outbox.put(_merge(self._describe_engine(), self._report))
 
     async def _write(self, context: rpc.Context) -> None:
         while True:
@@ -82,3 +108,15 @@ class ControlService(ControlServiceServicer):
                 else:
                     response.outcomes.append(item)
             await context.write(response)
+
+
+def _merge(engine: Member, front: pb.FrontReport) -> Member:
+    """What the front end says stands, except that the two sides' counters add up."""
+    member = Member(worker=engine.worker, status=engine.status)
+    member.worker.ClearField("models")
+    member.worker.MergeFrom(front.worker)
+    member.status.MergeFrom(front.status)
+    for name in "fallbacks", "local_prefills":
+        for reason in set(getattr(engine.status, name)) & set(getattr(front.status, name)):
+            getattr(member.status, name)[reason] += getattr(engine.status, name)[reason]
+    return member

@@ -1,4 +1,4 @@
-"""A decode rank's kept links to prefill workers, and their clean-up."""
+"""The connections that a rank keeps to the owners that it pulls from, and their clean-up."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ _PING_INTERVAL_S = 5.0
 
 
 class Peer:
-    """One incarnation of a prefill worker."""
+    """One incarnation of an owner, with a link to each of its ranks on each shared transport."""
 
     def __init__(self, handoff: Handoff, transports: Transports, network: Network) -> None:
         self.users = 0
@@ -54,8 +54,8 @@ class Peer:
         self._channel.close()
 
 
-class Links:
-    """Keyed by incarnation, so that a worker restarted at the same address starts afresh."""
+class Peers:
+    """Keeps each peer while it answers pings. A worker that has restarted is a new peer."""
 
     def __init__(
         self, transports: Transports, network: Network, ping_interval_s: float = _PING_INTERVAL_S
@@ -66,7 +66,7 @@ class Links:
         self._lock = threading.Lock()
         self._peers: dict[str, Peer] = {}
         self._closed = threading.Event()
-        self._reaper = threading.Thread(target=self._reap, name="kvrelay-links", daemon=True)
+        self._reaper = threading.Thread(target=self._reap, name="kvrelay-peers", daemon=True)
         self._reaper.start()
 
     def __len__(self) -> int:

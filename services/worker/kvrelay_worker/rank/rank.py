@@ -1,4 +1,4 @@
-"""One rank's part in handoffs. The model's thread calls these methods, and none waits on a peer."""
+"""One rank of an engine: it serves the blocks of its own handoffs, and pulls those of others."""
 
 import logging
 import queue
@@ -13,11 +13,11 @@ from kvrelay import logs
 from kvrelay.reasons import Fallback
 from kvrelay.v1.owner_pb2 import ConfirmPullRequest
 from kvrelay_worker.kv.cache import Cache
-from kvrelay_worker.rank.orders import Orders, Progress, PullOrder, PullResult, Revocation
-from kvrelay_worker.rank.peers import Links
+from kvrelay_worker.rank.orders import FailOrder, Order, PullOrder, PullResult, Revocation
+from kvrelay_worker.rank.peers import Peers
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import PullError, RankSettings
-from kvrelay_worker.transports.grants import Grants
+from kvrelay_worker.transports.grants import Grant, Grants
 
 log = logging.getLogger(__name__)
 
@@ -28,70 +28,64 @@ _PULL_THREADS = 8
 _READ_GRACE_S = 0.25
 
 
-class PrefillRank:
-    def __init__(self, names: Sequence[str], settings: RankSettings, cache: Cache) -> None:
-        self._grants = Grants()
-        self._unpinning: list[tuple[Revocation, float]] = []
-        self.transports = Transports(names, settings, cache, self._grants)
+class Rank:
+    """vLLM calls the public methods on the model's thread, so none of them waits for a peer."""
 
-    def obey(self, orders: Orders) -> None:
-        for grant in orders.grants:
-            self._grants.grant(grant)
-        for revocation in orders.revocations:
-            self._grants.revoke(revocation.handoff_id)
-            self._unpinning.append((revocation, time.monotonic() + _READ_GRACE_S))
-
-    def end_step(self, orders: Orders) -> None:
-        """The step's output may lead to a pin, so its KV must be in memory before it returns."""
-        if orders.grants:
-            self.transports.fence()()
-
-    def progress(self) -> Progress:
-        """vLLM frees the blocks that this reports, so it waits for reads in flight."""
-        progress, waiting = Progress(), []
-        for revocation, deadline in self._unpinning:
-            if self._grants.is_being_read(revocation.handoff_id):
-                waiting.append((revocation, deadline))
-                if time.monotonic() > deadline:
-                    self._grants.interrupt_reads(revocation.handoff_id)
-            elif revocation.pinned_request_id is not None:
-                progress.unpinned_request_ids.add(revocation.pinned_request_id)
-        self._unpinning = waiting
-        return progress
-
-    def close(self) -> None:
-        self.transports.close()
-
-
-class DecodeRank:
     def __init__(self, names: Sequence[str], settings: RankSettings, cache: Cache) -> None:
         self._cache = cache
-        self._rank = settings.rank
-        self.transports = Transports(names, settings, cache, None)
-        self._links = Links(self.transports, settings.network)
-        self._confirm_timeout_s = settings.network.peer_timeout_s
+        self._settings = settings
+        self._grants = Grants()
+        self.transports = Transports(
+            names, settings, cache, self._grants if settings.serves_blocks else None
+        )
+        # Each with the time after which its reads are interrupted.
+        self._revoked: list[tuple[Revocation, float]] = []
+        self._peers = Peers(self.transports, settings.network)
         self._threads = ThreadPoolExecutor(_PULL_THREADS, "kvrelay-pull")
         self._results: queue.SimpleQueue[PullResult] = queue.SimpleQueue()
 
-    def obey(self, orders: Orders) -> None:
-        for order in orders.pulls:
-            self._threads.submit(self._run, order, self.transports.fence())
-        for request_id in orders.doomed_request_ids:
-            self._results.put(PullResult(request_id, Fallback.CLAIM_FAILED))
+    def start_step(self, orders: Sequence[Order]) -> None:
+        for order in orders:
+            match order:
+                case Grant():
+                    self._grants.grant(order)
+                case Revocation():
+                    self._grants.revoke(order.handoff_id)
+                    self._revoked.append((order, time.monotonic() + _READ_GRACE_S))
+                case PullOrder():
+                    self._threads.submit(self._run, order, self.transports.fence())
+                case FailOrder():
+                    self._results.put(PullResult(order.request_id, Fallback.CLAIM_FAILED))
 
-    def end_step(self, orders: Orders) -> None:
-        pass
+    def end_step(self, orders: Sequence[Order]) -> None:
+        """The step's output may lead to a pin, so its KV must be in memory before it returns."""
+        if any(isinstance(order, Grant) for order in orders):
+            self.transports.fence()()
 
-    def progress(self) -> Progress:
-        return Progress(results=[self._results.get() for _ in range(self._results.qsize())])
+    def take_unpinned(self) -> set[str]:
+        """The requests whose blocks vLLM may free: their grant has ended, and so has every read."""
+        request_ids, still_read = set(), []
+        for revocation, deadline in self._revoked:
+            if self._grants.is_being_read(revocation.handoff_id):
+                still_read.append((revocation, deadline))
+                if time.monotonic() > deadline:
+                    self._grants.interrupt_reads(revocation.handoff_id)
+            elif revocation.pinned_request_id is not None:
+                request_ids.add(revocation.pinned_request_id)
+        self._revoked = still_read
+        return request_ids
+
+    def take_results(self) -> list[PullResult]:
+        """The pulls that have ended since the last call."""
+        return [self._results.get() for _ in range(self._results.qsize())]
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
-        self._links.close()
+        self._peers.close()
         self.transports.close()
 
     def _run(self, order: PullOrder, wait_for_device: Callable[[], None]) -> None:
-        """Always reports, or vLLM would hold the request's blocks for good."""
+        """Runs on a pull thread. It always reports, or vLLM would hold the blocks for good."""
         owner_id, started = order.handoff.owner.id, time.perf_counter()
         logs.REQUEST_ID.set(order.handoff.origin.request_id)
         result = PullResult(order.request_id, Fallback.PULL_FAILED)
@@ -110,18 +104,18 @@ class DecodeRank:
 
     def _pull(self, order: PullOrder) -> PullResult:
         handoff = order.handoff
-        plans = order.plans[self._rank]
-        with self._links.use(handoff) as peer:
+        plans = order.plans[self._settings.rank]
+        with self._peers.use(handoff) as peer:
             used = [peer.pull_blocks(handoff, plan, order.transports) for plan in plans]
             # vLLM caches the blocks as soon as this rank reports, so the owner's word comes first.
             confirmation = ConfirmPullRequest(
                 handoff_id=handoff.id,
                 secret=handoff.secret,
                 claimant=order.claimant,
-                rank=self._rank,
+                rank=self._settings.rank,
                 num_ranks=len(order.plans),
             )
-            peer.owner.ConfirmPull(confirmation, timeout=self._confirm_timeout_s)
+            peer.owner.ConfirmPull(confirmation, timeout=self._settings.network.peer_timeout_s)
         return PullResult(
             order.request_id,
             size_bytes=self._cache.size_bytes(plans[0].destination, None, plans[0].part_tokens),

@@ -41,6 +41,7 @@ class RankSettings:
     advertise_host: str = LOOPBACK
     # Where the rank serves its blocks. 0 picks a free port.
     port: int = 0
+    serves_blocks: bool = True
     pull_timeout_s: float = DEFAULT_PULL_TIMEOUT_S
     verify: str = "sample"
     network: Network = field(default_factory=Network)

@@ -1,4 +1,4 @@
-"""Which blocks a prefill rank may serve, and to whom."""
+"""Which blocks a rank may serve, and to whom."""
 
 import contextlib
 import hmac
@@ -15,6 +15,8 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class Grant:
+    """Lets whoever shows the secret read these blocks."""
+
     handoff_id: str
     secret: bytes = field(repr=False)
     blocks: Blocks
@@ -34,7 +36,7 @@ class Grant:
 
 
 class Grants:
-    """Safe from any thread."""
+    """A rank's grants, and the reads in flight under them. Safe from any thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -1,6 +1,7 @@
-"""KVRelayConnector: vLLM's hooks, passed on to `kvrelay_worker.connector`.
+"""KVRelayConnector, the class that vLLM calls.
 
-vLLM makes one instance in the scheduler's process and one in each rank's.
+vLLM makes one instance in the scheduler's process, which passes its hooks on to `scheduler.py`,
+and one in each rank's process, which passes them on to `rank/rank.py`.
 """
 
 import atexit
@@ -24,15 +25,18 @@ from vllm.v1.request import Request
 
 from kvrelay import logs
 from kvrelay.errors import SetupError
-from kvrelay.v1.fleet_pb2 import ROLE_PREFILL, WORKER_STATE_READY, Worker, WorkerStatus
+from kvrelay.v1.fleet_pb2 import WORKER_STATE_READY, Worker, WorkerStatus
 from kvrelay_worker import transports, vllm_versions
 from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
-from kvrelay_worker.handoff.configure import fleet_role, read_settings
-from kvrelay_worker.handoff.network_thread import Agent
-from kvrelay_worker.handoff.publisher import Owner
-from kvrelay_worker.rank.orders import Orders, PullResult, RankInfo, combine_ranks
-from kvrelay_worker.rank.rank import DecodeRank, PrefillRank
-from kvrelay_worker.vllm_connector.scheduler import DecodeHooks, Hooks, PrefillHooks
+from kvrelay_worker.handoff.configure import ROLES_BY_KV_ROLE, read_settings
+from kvrelay_worker.handoff.mode import Mode
+from kvrelay_worker.handoff.network_thread import NetworkThread
+from kvrelay_worker.handoff.standalone_mode import StandaloneMode
+from kvrelay_worker.handoff.worker_mode import WorkerMode
+from kvrelay_worker.rank.description import RankInfo, combine_ranks
+from kvrelay_worker.rank.orders import Order, PullResult
+from kvrelay_worker.rank.rank import Rank
+from kvrelay_worker.vllm_connector.scheduler import SchedulerHooks
 from kvrelay_worker.vllm_model import (
     check_supported,
     loaded_config_digest,
@@ -51,7 +55,7 @@ class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
 
 @dataclass
 class _Step(base.KVConnectorMetadata):  # type: ignore[misc]
-    orders: Orders
+    orders: list[Order]
 
     def anon_repr(self) -> str:
         """What vLLM logs when its engine fails. It would otherwise walk down to the secrets."""
@@ -73,7 +77,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         super().__init__(vllm_config, role, kv_cache_config)
         _set_up_logs()
         transfer = vllm_config.kv_transfer_config
-        self._fleet_role = fleet_role(transfer.kv_role)
+        self._fleet_role = ROLES_BY_KV_ROLE[transfer.kv_role]
         settings, notes = read_settings(
             transfer.kv_connector,
             self._fleet_role,
@@ -83,10 +87,14 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         )
         parallel = vllm_config.parallel_config
         self._settings = settings.for_engine(parallel.data_parallel_index, parallel.world_size)
-        for note in (
-            notes + vllm_versions.warnings() if role is base.KVConnectorRole.SCHEDULER else ()
-        ):
-            log.warning("%s", note)
+        self._mode: Mode = (
+            WorkerMode(self._settings)
+            if settings.control_dir
+            else StandaloneMode(self._settings, self._fleet_role)
+        )
+        if role is base.KVConnectorRole.SCHEDULER:
+            for note in notes + vllm_versions.warnings():
+                log.warning("%s", note)
         self._on_shutdown = contextlib.ExitStack()
         self._results: list[PullResult] = []
         with self._reporting_errors():
@@ -95,7 +103,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: object) -> Any:
-        """Only 0.35 asks. NIXL needs memory that it can register."""
+        """Only vLLM 0.35 calls this. NIXL needs memory that it can register."""
         return vllm_versions.registering_access()
 
     def shutdown(self) -> None:
@@ -106,8 +114,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         try:
             yield
         except SetupError as error:
-            if self._settings.has_front_end:
-                self._settings.error_file.write_text(str(error))
+            self._mode.setup_failed(error)
             raise
 
     # In each rank's process.
@@ -120,8 +127,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         with self._reporting_errors():
             cache = describe_cache(kv_caches, config, cache_config)
             names = transports.choose(self._settings.transport, cache)
-            kind = PrefillRank if self._fleet_role == ROLE_PREFILL else DecodeRank
-            self._rank: PrefillRank | DecodeRank = kind(names, self._settings.for_rank(rank), cache)
+            self._rank = Rank(names, self._settings.for_rank(rank), cache)
         self._on_shutdown.callback(self._rank.close)
         registrations = self._rank.transports.registrations
         self._rank_info = RankInfo(describe_layout(cache, config, cache_config), registrations)
@@ -134,15 +140,15 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return _Handshake(self._rank_info, loaded_config_digest(self._vllm_config))
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        self._rank.obey(self._get_connector_metadata().orders)
+        self._rank.start_step(self._get_connector_metadata().orders)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
-        progress = self._rank.progress()
-        self._results += progress.results
+        results = self._rank.take_results()
+        self._results += results
         return base.KVConnectorTransferResults(
-            finished_sending=progress.unpinned_request_ids,
-            finished_recving={result.request_id for result in progress.results},
-            failed_recving={result.request_id for result in progress.results if result.failure},
+            finished_sending=self._rank.take_unpinned(),
+            finished_recving={result.request_id for result in results},
+            failed_recving={result.request_id for result in results if result.failure},
         )
 
     def build_connector_worker_meta(self) -> _Results | None:
@@ -176,25 +182,16 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
                 hostname=socket.gethostname(),
             )
             worker.MergeFrom(combine_ranks([metadata[key].info for key in sorted(metadata)]))
-            agent = Agent(self._settings, worker, self._engine_status)
-        self._on_shutdown.callback(agent.stop)
-        atexit.register(agent.stop)  # An offline engine may end without being shut down.
-        has_front_end = self._settings.has_front_end
-        self._hooks: Hooks = (
-            PrefillHooks(
-                agent.side,
-                worker,
-                self._kv_cache_manager,
-                has_front_end,
-            )
-            if isinstance(agent.side, Owner)
-            else DecodeHooks(agent.side.pulls, worker, has_front_end)
-        )
+            network = NetworkThread(self._settings, self._mode, worker, self._engine_status)
+        self._on_shutdown.callback(network.stop)
+        atexit.register(network.stop)  # An offline engine may end without being shut down.
+        self._hooks = SchedulerHooks(worker, self._mode, network, self._kv_cache_manager)
 
     def _engine_status(self) -> WorkerStatus:
         pool = self._kv_cache_manager.block_pool
         return WorkerStatus(
             state=WORKER_STATE_READY,
+            role=self._fleet_role,
             total_blocks=pool.num_gpu_blocks - 1,  # vLLM keeps one as a placeholder.
             free_blocks=pool.get_num_free_blocks(),
         )
@@ -223,7 +220,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        params = self._hooks.finished(request, tuple(map(tuple, block_ids)))
+        params = self._hooks.finished(request, block_ids)
         return params is not None, params
 
 

@@ -1,28 +1,35 @@
 """A vLLM plugin that lets `kv_connector` name kvrelay's connector.
 
-Every vLLM process in this environment runs it, so it imports the connector itself only on demand.
+Every vLLM process in this environment runs it. So it only adds names, through vLLM's public call,
+and vLLM imports the connector only when one of them is used.
 """
+
+import contextlib
+import importlib.util
+from importlib.metadata import entry_points
+from pathlib import Path
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
 
-_CONNECTOR = ("kvrelay_worker.vllm_connector.connector", "KVRelayConnector")
+_CONNECTOR = ("kvrelay_worker.engine.connector", "KVRelayConnector")
 
 
 def register() -> None:
-    known, add = KVConnectorFactory._registry, KVConnectorFactory.register_connector
-    if _CONNECTOR[1] in known:
-        return
-    borrowed = {name for name in ASCEND_NAMES if name not in known}
-    for name in _CONNECTOR[1], *borrowed:
-        add(name, *_CONNECTOR)
+    for name in {"KVRelayConnector", *ASCEND_NAMES} - _ascend_names_in_other_plugins():
+        with contextlib.suppress(ValueError):  # It is registered already.
+            KVConnectorFactory.register_connector(name, *_CONNECTOR)
 
-    # Plugins load in no set order, and vLLM refuses a name twice. So give a borrowed one back.
-    def add_or_give_back(name: str, *args: str, **kwargs: str) -> None:
-        if name in borrowed:
-            borrowed.remove(name)
-            known.pop(name, None)
-        add(name, *args, **kwargs)
 
-    KVConnectorFactory.register_connector = staticmethod(add_or_give_back)
+def _ascend_names_in_other_plugins() -> set[str]:
+    """Plugins run in no set order, and one that came later would fail on a name that is taken."""
+    plugins = entry_points(group="vllm.general_plugins")
+    packages = {plugin.module.partition(".")[0] for plugin in plugins} - {"vllm", "kvrelay_worker"}
+    files: list[Path] = []
+    for spec in filter(None, map(importlib.util.find_spec, packages)):
+        for folder in spec.submodule_search_locations or ():
+            files += Path(folder).rglob("*.py")
+        files += [Path(spec.origin)] if spec.origin else []
+    sources = b"".join(file.read_bytes() for file in files if file.is_file())
+    return {name for name in ASCEND_NAMES if name.encode() in sources}

@@ -18,7 +18,6 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from kvrelay.errors import SetupError, first_line
 from kvrelay_worker import vllm_versions
-from kvrelay_worker.frontend.relayed_request import AsgiApp
 from kvrelay_worker.settings import ConnectorSettings
 
 # vLLM would take nine tenths of a machine's memory, which leaves none for a second worker.
@@ -109,10 +108,13 @@ def served_models(args: Namespace) -> list[str]:
 
 
 @contextlib.asynccontextmanager
-async def openai_app(args: Namespace, engine: EngineClient) -> AsyncIterator[AsgiApp]:
+async def openai_app(args: Namespace, engine: EngineClient) -> AsyncIterator[Any]:
     tasks = await engine.get_supported_tasks()
     app = entry.build_app(args, tasks, engine.model_config)
-    await entry.init_app_state(engine, app.state, args, tasks)
+    try:
+        await entry.init_app_state(engine, app.state, args, tasks)
+    except Exception as error:  # Such as an adapter or a chat template that does not load.
+        raise SetupError(f"cannot serve {args.model}: {error}") from None
     # vLLM's error handlers expect uvicorn here. The worker watches `engine.errored` instead.
     app.state.server = SimpleNamespace(should_exit=False)
     async with app.router.lifespan_context(app):

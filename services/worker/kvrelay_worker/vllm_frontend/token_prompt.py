@@ -1,125 +1,175 @@
-"""One prompt on a decode worker's engine, as the dispatcher wants it."""
+"""The dispatcher's Prompt on a worker with its own engine: one call of vLLM's `generate`."""
 
+import asyncio
 import copy
-from collections.abc import Callable
-from contextlib import aclosing
-from dataclasses import replace
+import time
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.engine.protocol import EngineClient
 from vllm.outputs import RequestOutput
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from kvrelay.reasons import LocalPrefill
-from kvrelay.v1.worker_pb2 import FirstToken, FirstTokenSampling
-from kvrelay_worker.frontend.retrace import Ending, Retrace
-from kvrelay_worker.local_prefill import Prompt
-from kvrelay_worker.vllm_frontend.continuation import (
-    Outputs,
-    blank_output,
-    can_continue,
-    completion_of,
-    continued,
-    ending_of,
-)
-from kvrelay_worker.vllm_versions import needs_whole_prompt, new_detokenizer
+from kvrelay.prefix_memory import PrefixMemory, chunk_hashes
+from kvrelay.v1.worker_pb2 import PrefillResponse
+from kvrelay_worker.frontend.connector_client import ConnectorClient
+from kvrelay_worker.frontend.dispatcher import PullFailed
+from kvrelay_worker.frontend.prefill_client import Prefilled
+from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.local_prefill import PromptFacts
+from kvrelay_worker.transfer_params import TRANSFER, TransferParams, record_params
+from kvrelay_worker.vllm_frontend import first_token
+from kvrelay_worker.vllm_frontend.token_stream import TokenStream, has_failed
+from kvrelay_worker.vllm_versions import needs_whole_prompt
 
-TRANSFER = "kv_transfer_params"
+# The connector sends a pull's outcome before the engine's first output, so there is seldom a wait.
+_OUTCOME_TIMEOUT_S = 30.0
 
 
-class Generation:
+class EngineStopping(Exception):
+    """The engine aborted the prompt, which it does only when it shuts down."""
+
+
+class CacheGuess:
+    """What one engine probably has in its prefix cache."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        cache, self.memory = config.cache_config, PrefixMemory()
+        self.block_size: int = cache.block_size
+        num_blocks = cache.num_gpu_blocks // config.parallel_config.data_parallel_size
+        self.max_blocks: int = num_blocks if cache.enable_prefix_caching else 0
+
+
+class TokenPrompt:
     def __init__(
         self,
         engine: EngineClient,
-        submit: Callable[[Any, SamplingParams], Outputs],
+        connector: ConnectorClient,
+        guess: CacheGuess,
+        request: RelayedRequest,
         prompt: Any,
         params: SamplingParams,
         options: dict[str, Any],
     ) -> None:
-        """Takes `generate` with all but its first two arguments given, and then those."""
+        """`prompt`, `params` and `options` are the arguments that `generate` was called with."""
         self._engine = engine
-        self._submit = submit
-        self._input, self._params = prompt, params
-        self._blank = blank_output(prompt)
-        self._retrace: Retrace | None = None
-        cache, adapter = engine.vllm_config.cache_config, options.get("lora_request")
-        self._cached_block_size = cache.block_size if cache.enable_prefix_caching else 0
-        self.prompt = Prompt(
-            token_ids=prompt.get("prompt_token_ids") or (),
-            cache_salt=prompt.get("cache_salt") or "",
-            priority=options.get("priority", 0),
-            adapter=adapter.lora_name if adapter else "",
-            must_prefill_locally=self._local_need(),
+        self._connector = connector
+        self._guess = guess
+        self._timeline = request.timeline
+        self._options = options
+        self._adapter = getattr(options.get("lora_request"), "lora_name", "")
+        self._is_streamed = params.output_kind is RequestOutputKind.DELTA
+        self._stream = TokenStream(engine, request.journal, prompt, params)
+        self.resume, self.is_finished = self._stream.resume, self._stream.is_finished
+        self.migration = self._stream.migration
+        self._running: AsyncGenerator[RequestOutput, None] | None = None
+        self._hashes: list[int] = []
+        # Set after a handoff. vLLM takes pulled tokens for cache hits, and clients pay by those.
+        self._cached_tokens: int | None = None
+        self._token_s: float | None = None
+
+    def facts(self) -> PromptFacts:
+        (prompt, params), guess = self._stream.remaining(), self._guess
+        token_ids, kind = tuple(prompt.get("prompt_token_ids") or ()), prompt["type"]
+        if kind == "token":
+            namespace = prompt.get("cache_salt"), self._adapter
+            self._hashes = chunk_hashes(token_ids, guess.block_size, namespace)
+        # The engine always computes the last token, so its block is never a hit.
+        usable = self._hashes[: (len(token_ids) - 1) // guess.block_size]
+        return PromptFacts(
+            len(token_ids),
+            guess.memory.num_known(usable) * guess.block_size,
+            has_embeds=kind == "embeds",
+            has_media=kind not in ("token", "embeds"),
+            wants_prompt_logprobs=needs_whole_prompt(params),
+            # Choices share one pull through the prefix cache.
+            has_separate_choices=params.n > 1 and not guess.max_blocks,
         )
 
-    def first_token_sampling(self) -> dict[str, Any] | None:
-        params = self._params
-        if self._retrace or not can_continue(self._engine, self._input, params):
+    async def is_valid(self) -> bool:
+        """Runs the checks that the engine runs on every request, and submits nothing."""
+        options, tasks = self._options, await self._engine.get_supported_tasks()
+        try:
+            self._engine.input_processor.process_inputs(
+                options["request_id"],
+                *self._stream.remaining(),
+                supported_tasks=tasks,
+                lora_request=options.get("lora_request"),
+            )
+        except Exception:
+            return False
+        return True
+
+    def prefill_fields(self) -> dict[str, Any]:
+        prompt, params = self._stream.remaining()
+        return {
+            "token_ids": prompt["prompt_token_ids"],
+            "cache_salt": prompt.get("cache_salt"),
+            "priority": self._options.get("priority"),
+            "adapter": self._adapter,
+            "sampling": first_token.sampling_fields(params) if self._stream.can_continue else None,
+        }
+
+    def first_output(self, response: PrefillResponse) -> RequestOutput | None:
+        if not response.HasField("first_token"):
             return None
-        sampling = {f.name: getattr(params, f.name) for f in FirstTokenSampling.DESCRIPTOR.fields}
-        # An empty list is an error, which the message would pass off as no list.
-        return (
-            None
-            if params.allowed_token_ids == []
-            else sampling | {"min_tokens": min(1, params.min_tokens)}
-        )
-
-    def begin_with(self, first: FirstToken) -> RequestOutput:
-        ending = Ending("length") if self._params.max_tokens == 1 else None
-        if first.stops:
-            ending = Ending("stop", first.token_id if first.is_stop_token else None)
-        self._retrace = Retrace((), new_detokenizer(self._engine, self._input, self._params))
-        self._retrace.add([first.token_id], (), ending)
-        self._input, self._params = continued(self._input, self._params, [first.token_id])
-        self.prompt = replace(self.prompt, token_ids=self._input["prompt_token_ids"])
-        output = copy.copy(self._blank)
+        self._token_s = self._timeline.token(self._token_s)
+        output = self._stream.blank_output()
         output.num_cache_creation_tokens = 0
-        return self._retraced(output, self._retrace)
+        self._set_cached_tokens(output, response.cached_tokens)
+        return self._stream.add_first_token(response.first_token, output)
 
-    def start(self, transfer_params: dict[str, Any] | None) -> Outputs:
-        params = copy.copy(self._params)
-        if transfer_params:
-            params.extra_args = (params.extra_args or {}) | {TRANSFER: transfer_params}
-        outputs = self._submit(self._input, params)
-        return self._after_first_token(outputs, self._retrace) if self._retrace else outputs
+    async def pull(self, prefilled: Prefilled) -> None:
+        handoff, started_s = prefilled.response.handoff, time.time()
+        with self._connector.outcome(handoff.id) as ended:
+            # An unstreamed request's first output is its last, which is too late to let go.
+            ended.add_done_callback(lambda _: prefilled.release())
+            ended.add_done_callback(lambda _: self._timeline.add_pull(started_s, ended))
+            await self._submit(record_params(handoff))
+            outcome = await asyncio.wait_for(ended, _OUTCOME_TIMEOUT_S)
+        if outcome.failure and has_failed(self._first):
+            await self.aclose()
+            raise PullFailed(outcome.failure)
+        self._cached_tokens = max(outcome.cached_tokens, prefilled.response.cached_tokens)
 
-    def is_last(self, output: RequestOutput) -> bool:
-        return bool(output.finished)
+    async def prefill_locally(self) -> None:
+        await self._submit(None)
 
-    def is_error(self, output: RequestOutput) -> bool:
-        return any(choice.finish_reason == "error" for choice in output.outputs)
+    async def outputs(self) -> AsyncGenerator[RequestOutput, None]:
+        assert self._running
+        self._guess.memory.remember(self._hashes, self._guess.max_blocks)
+        latest: RequestOutput | None = self._first
+        while latest is not None:
+            for output in self._for_client(latest):
+                yield output
+            latest = None if self.is_finished() else await anext(self._running, None)
 
-    def set_cached_tokens(self, output: RequestOutput, cached_tokens: int) -> None:
-        output.num_cached_tokens = cached_tokens
-        block_size = self._cached_block_size
-        if block_size and getattr(output, "num_cache_creation_tokens", None) is not None:
-            in_full_blocks = len(output.prompt_token_ids) // block_size * block_size
+    async def aclose(self) -> None:
+        if self._running:
+            await self._running.aclose()
+
+    async def _submit(self, transfer: TransferParams | None) -> None:
+        prompt, params = self._stream.remaining()
+        # A client must not choose the peer that this worker dials, so its own are dropped.
+        extra = {name: v for name, v in (params.extra_args or {}).items() if name != TRANSFER}
+        params = copy.copy(params)
+        params.extra_args = extra | {TRANSFER: transfer} if transfer else extra or None
+        self._running = running = self._engine.generate(prompt, params, **self._options)
+        self._first: RequestOutput = await anext(running)
+
+    def _for_client(self, output: RequestOutput) -> Iterator[RequestOutput]:
+        if any(choice.finish_reason == "abort" for choice in output.outputs):
+            raise EngineStopping
+        if self._is_streamed:
+            self._token_s = self._timeline.token(self._token_s)
+        if self._cached_tokens is not None:
+            self._set_cached_tokens(output, self._cached_tokens)
+        return self._stream.add_output(output)
+
+    def _set_cached_tokens(self, output: RequestOutput, cached_tokens: int) -> None:
+        output.num_cached_tokens, size = cached_tokens, self._guess.block_size
+        created = getattr(output, "num_cache_creation_tokens", None)
+        if self._guess.max_blocks and created is not None:
+            in_full_blocks = len(output.prompt_token_ids) // size * size
             output.num_cache_creation_tokens = max(0, in_full_blocks - cached_tokens)
-
-    async def _after_first_token(self, outputs: Outputs, retrace: Retrace) -> Outputs:
-        async with aclosing(outputs):
-            async for output in outputs:
-                (choice,) = output.outputs
-                if choice.finish_reason in ("error", "abort"):
-                    yield output
-                elif choice.token_ids:
-                    retrace.add(choice.token_ids, (), ending_of(choice))
-                    yield self._retraced(output, retrace)
-                    if retrace.finished:
-                        return
-
-    def _retraced(self, output: RequestOutput, retrace: Retrace) -> RequestOutput:
-        output.outputs = [completion_of(0, step) for step in retrace.steps()]
-        output.prompt_token_ids, output.finished = self._blank.prompt_token_ids, retrace.finished
-        return output
-
-    def _local_need(self) -> LocalPrefill | None:
-        if self._input["type"] == "embeds":
-            return LocalPrefill.PROMPT_EMBEDS
-        if self._input["type"] != "token":
-            return LocalPrefill.MEDIA
-        if needs_whole_prompt(self._params):
-            return LocalPrefill.PROMPT_LOGPROBS
-        if self._params.n > 1 and not self._cached_block_size:
-            return LocalPrefill.SEVERAL_CHOICES  # They share one pull through the prefix cache.
-        return None

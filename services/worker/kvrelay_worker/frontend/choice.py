@@ -1,4 +1,4 @@
-"""Cuts a new engine's tokens into the steps that a journal lists, and then into new ones. Pure."""
+"""One choice of a stream whose tokens come from more than one engine. No I/O."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ from kvrelay_worker.frontend.journal import Diverged
 
 
 class Detokenizer(Protocol):
-    """vLLM's, which also finds stop strings."""
+    """vLLM's IncrementalDetokenizer, which also finds stop strings."""
 
     def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None: ...
 
@@ -19,12 +19,16 @@ class Detokenizer(Protocol):
 
 @dataclass(frozen=True)
 class Ending:
+    """Why a choice ended, in vLLM's terms."""
+
     finish_reason: str
     stop_reason: int | str | None = None
 
 
 @dataclass(frozen=True)
 class Step:
+    """What one of vLLM's outputs adds to a choice."""
+
     token_ids: list[int]
     logprobs: list[Any]
     text: str
@@ -33,10 +37,11 @@ class Step:
     is_new: bool
 
 
-class Retrace:
-    """One choice. Its text is made here, from all its tokens, and the engine's is not used.
+class Choice:
+    """Cuts tokens into the steps that the journal lists, and after those into new steps.
 
-    So a character or a stop string that straddles the move comes out as it would have.
+    The text is made here, from all the tokens, and the engine's is not used. So a character or a
+    stop string that is split between two engines comes out as it would have from one.
     """
 
     def __init__(self, past: Iterable[JournalStep], detokenizer: Detokenizer) -> None:
@@ -48,7 +53,7 @@ class Retrace:
         self._ending: Ending | None = None
 
     def trust_the_past(self) -> list[int]:
-        """For an engine that continues from the journal's tokens, which this returns."""
+        """Adds the journal's tokens and returns them, so that no engine samples them again."""
         token_ids = [token_id for step in self._past for token_id in step.token_ids]
         self.add(token_ids, (), _ending_of(self._past[-1]) if self._past else None)
         return token_ids
@@ -59,7 +64,7 @@ class Retrace:
         self._ending = ending
 
     def steps(self) -> Iterator[Step]:
-        """Those that the tokens so far complete. Raises Diverged."""
+        """The steps that the tokens added so far complete. Raises Diverged."""
         while self._past and (self._ending or len(self._token_ids) >= len(self._past[0].token_ids)):
             sent = self._past.popleft()
             step = self._take(min(len(sent.token_ids), len(self._token_ids)), is_new=False)

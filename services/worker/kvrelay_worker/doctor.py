@@ -1,10 +1,13 @@
+"""The checks of `kvrelay doctor` that need the worker's own code."""
+
 import importlib.util
 import os
 
 from kvrelay.addresses import LOOPBACK
 from kvrelay.errors import SetupError
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE
 from kvrelay_worker.ascend.devices import find_device
-from kvrelay_worker.handoff.configure import fleet_role, read_settings
+from kvrelay_worker.handoff.configure import read_settings
 
 
 def check_npu() -> str:
@@ -15,6 +18,6 @@ def check_npu() -> str:
     ):
         if importlib.util.find_spec(module) is None:
             raise SetupError(f"{module} is missing; {remedy}")
-    settings, _ = read_settings("KVRelayConnector", fleet_role("kv_consumer"), 0, {}, os.environ)
+    settings, _ = read_settings("KVRelayConnector", ROLE_DECODE, 0, {}, os.environ)
     device = find_device(settings.for_rank(0).hints, 0, 0, LOOPBACK)
     return f"device {device.device_id} has the address {device.device_ip}"

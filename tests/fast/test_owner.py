@@ -3,8 +3,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvrelay_worker.handoff.owner import Pins, State
-from kvrelay_worker.rank.orders import Orders, Revocation
+from kvrelay_worker.handoff.owner import Owner, Pin, State
+from kvrelay_worker.rank.orders import Revocation
 
 BLOCKS = ((4, 5, 6),)
 LEASE_S = 30
@@ -14,35 +14,35 @@ class Table:
     def __init__(self):
         self.now = 0
         self.listener = Mock()
-        self.pins = Pins(LEASE_S, lambda: self.now, self.listener, max_blocks=5)
-        self.pins.expect("r", "ticket", b"digest", 10)
+        self.owner = Owner(LEASE_S, lambda: self.now, self.listener, max_blocks=5)
+        self.owner.expect(Pin("r", "h", b"digest", 10, parent_id="parent"))
 
     def pin(self):
-        self.held = self.pins.finish("r", BLOCKS)
+        self.held = self.owner.finish("r", BLOCKS)
         return self
 
     def confirm(self, rank=0, num_ranks=1, claimant="d", secret=None):
         secret = secret or self.held.secret
-        return self.pins.confirm(self.held.handoff_id, secret, claimant, rank, num_ranks)
+        return self.owner.confirm(self.held.handoff_id, secret, claimant, rank, num_ranks)
 
     def renew(self):
-        return self.pins.renew(self.held.handoff_id, self.held.secret)
+        return self.owner.renew(self.held.handoff_id, self.held.secret)
 
     def release(self):
-        self.pins.release(self.held.handoff_id, self.held.secret)
+        self.owner.release(self.held.handoff_id, self.held.secret)
 
-    def release_ticket(self):
-        self.pins.release_tickets({"ticket"})
+    def cancel(self):
+        self.owner.cancel("h")
 
     def wait(self, seconds=LEASE_S):
         self.now += seconds
-        self.pins.expire()
+        self.owner.expire()
 
 
 ENDINGS = {
     Table.confirm: State.CONFIRMED,
     Table.release: State.RELEASED,
-    Table.release_ticket: State.RELEASED,
+    Table.cancel: State.RELEASED,
     Table.wait: State.EXPIRED,
 }
 
@@ -55,13 +55,13 @@ def test_first_ending_unpins_once_and_no_pull_is_confirmed_after_it(first, secon
     assert table.held.state is ENDINGS[first]
     assert not table.confirm()
     assert not table.renew()
-    assert table.pins.take_orders().revocations == [Revocation(table.held.handoff_id, "r")]
+    assert table.owner.take_orders() == [Revocation(table.held.handoff_id, "r")]
     table.listener.unpinned.assert_called_once_with(table.held)
-    assert table.pins.pinned_blocks() == 3
-    table.pins.freed("r")
-    assert table.pins.pinned_blocks() == 0
+    assert table.owner.pinned_blocks() == 3
+    table.owner.freed("r")
+    assert table.owner.pinned_blocks() == 0
     assert not table.confirm()
-    assert table.pins.take_orders() == Orders()
+    assert table.owner.take_orders() == []
 
 
 def test_blocks_stay_pinned_until_every_rank_of_one_claimant_confirms():
@@ -93,48 +93,49 @@ def test_lease_starts_at_the_pin_however_long_prefill_takes():
 def test_wrong_secret_changes_nothing():
     table = Table().pin()
     assert not table.confirm(secret=b"guess")
-    assert not table.pins.renew(table.held.handoff_id, b"guess")
-    table.pins.release(table.held.handoff_id, b"guess")
+    assert not table.owner.renew(table.held.handoff_id, b"guess")
+    table.owner.release(table.held.handoff_id, b"guess")
     assert table.held.state is State.PINNED
 
 
 @pytest.mark.parametrize("released_first", [True, False], ids=["cancelled", "aborted"])
 def test_request_that_ends_early_pins_nothing_and_loses_its_grant(released_first):
     table = Table()
-    table.pins.grant_early("r", BLOCKS)
-    (grant,) = table.pins.take_orders().grants
+    table.owner.grant("r", BLOCKS)
+    (grant,) = table.owner.take_orders()
     if released_first:
-        table.release_ticket()
-    assert table.pins.finish("r", BLOCKS if released_first else None) is None
-    assert table.pins.take_orders().revocations == [Revocation(grant.handoff_id, None)]
-    assert table.pins.pinned_blocks() == 0
+        table.cancel()
+    assert table.owner.finish("r", BLOCKS if released_first else None) is None
+    assert table.owner.take_orders() == [Revocation(grant.handoff_id, None)]
+    assert table.owner.pinned_blocks() == 0
     table.listener.pinned.assert_not_called()
 
 
 @pytest.mark.parametrize("arrives_late", [False, True])
 def test_of_siblings_only_the_last_to_finish_stays_pinned(arrives_late):
     table = Table()
-    steps = [lambda: table.pins.expect("sibling", "ticket", b"digest", 10), table.pin]
+    sibling = Pin("sibling", "h2", b"digest", 10, parent_id="parent")
+    steps = [lambda: table.owner.expect(sibling), table.pin]
     for step in reversed(steps) if arrives_late else steps:
         step()
-    last = table.pins.finish("sibling", BLOCKS)
+    last = table.owner.finish("sibling", BLOCKS)
     assert (table.held.state, last.state) == (State.RELEASED, State.PINNED)
 
 
 def test_ordinary_request_pins_nothing():
-    assert Table().pins.finish("another", BLOCKS) is None
+    assert Table().owner.finish("another", BLOCKS) is None
 
 
 def test_pins_stop_at_the_cap_which_counts_a_shared_block_once():
     table = Table().pin()
 
     def pin(request_id, *blocks):
-        table.pins.expect(request_id, "", b"digest", 10)
-        return table.pins.finish(request_id, (blocks,))
+        table.owner.expect(Pin(request_id, request_id, b"digest", 10))
+        return table.owner.finish(request_id, (blocks,))
 
     assert pin("shares two", 4, 5, 7, 8)
     assert not pin("one too many", 4, 9)
     table.wait()
     for request_id in "r", "shares two":
-        table.pins.freed(request_id)
+        table.owner.freed(request_id)
     assert pin("alone and over the cap", *range(1, 9))

@@ -1,0 +1,87 @@
+"""The connector in a stock vLLM server or an offline `LLM`, with no kvrelay front end."""
+
+import re
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Any
+
+from kvrelay.addresses import Address
+from kvrelay.discovery.membership import Membership
+from kvrelay.errors import SetupError
+from kvrelay.roles import prefills
+from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Handoff, Member, Role
+from kvrelay_worker.handoff.claimant import Pull
+from kvrelay_worker.handoff.embedded_registry import embedded_registry
+from kvrelay_worker.handoff.owner import Owner
+from kvrelay_worker.settings import ConnectorSettings
+from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
+
+
+class StandaloneMode:
+    """Speaks the `kv_transfer_params` that proxies know, and joins the fleet itself. See Mode."""
+
+    # A proxy passes on only one handoff id for a whole batch, and offline there is none.
+    findable_by_digest = True
+    # Nobody would try again.
+    fails_unclaimed = False
+
+    def __init__(self, settings: ConnectorSettings, role: Role.ValueType) -> None:
+        self._settings = settings
+        self._role = role
+
+    def read_request(self, params: Any, may_be_prefill: bool) -> PinRequest | PullRequest | None:
+        """With one role, a request needs no parameters. With both, it must say what it wants."""
+        fields, role = params if isinstance(params, dict) else {}, self._role
+        if prefills(role) and fields.get("do_remote_decode"):
+            return PinRequest()
+        if role == ROLE_PREFILL and may_be_prefill and not params:
+            return PinRequest()
+        if role == ROLE_DECODE or (role == ROLE_BOTH and fields.get("do_remote_prefill")):
+            return _pull_request(fields.get("handoff_id"), fields.get("digest"))
+        return None
+
+    def reply(self, handoff: Handoff) -> TransferParams:
+        """Proxies expect the `remote_` fields. The claimant never reads them."""
+        owner = Address.parse(handoff.owner_endpoint)
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_engine_id": handoff.owner.id,
+            "remote_block_ids": [list(table.block_ids) for table in handoff.block_tables],
+            "remote_host": owner.host,
+            "remote_port": owner.port,
+            "handoff_id": handoff.id,
+            "digest": handoff.digest.hex(),
+        }
+
+    def pull_ended(self, pull: Pull) -> None:
+        """Nobody waits to hear of it."""
+
+    def setup_failed(self, error: SetupError) -> None:
+        """vLLM's own log shows it."""
+
+    async def start(
+        self,
+        stack: AsyncExitStack,
+        membership: Membership,
+        owner: Owner,
+        describe: Callable[[], Member],
+    ) -> None:
+        self._membership, self._describe = membership, describe
+        if self._settings.hosts_registry:
+            address = Address.parse(self._settings.registry)
+            await stack.enter_async_context(embedded_registry(address, self._settings.network()))
+
+    async def run(self) -> None:
+        await self._membership.keep(self._describe)
+
+
+def _pull_request(handoff_id: Any, digest: Any) -> PullRequest:
+    """A client may have written these, so they can name a record but never an address."""
+    if _is_hex(handoff_id, 32) and _is_hex(digest, 64):
+        return PullRequest(handoff_id, bytes.fromhex(digest))
+    return PullRequest()
+
+
+def _is_hex(value: object, length: int) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(f"[0-9a-f]{{{length}}}", value))

@@ -1,0 +1,169 @@
+"""The Backend of a worker that runs its own vLLM engine."""
+
+import asyncio
+import contextlib
+import functools
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing
+from http import HTTPStatus
+from typing import Any
+
+import grpc
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import SamplingParams
+
+from kvrelay.errors import SetupError
+from kvrelay.reasons import Migration
+from kvrelay.roles import ROLES_BY_NAME
+from kvrelay.tasks import until_first
+from kvrelay.v1.control_pb2 import FrontReport
+from kvrelay.v1.fleet_pb2 import Member, Worker
+from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
+from kvrelay_worker.frontend import asgi
+from kvrelay_worker.frontend.backend import EngineRefusal
+from kvrelay_worker.frontend.connector_client import ConnectorClient
+from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed
+from kvrelay_worker.frontend.journal import Diverged
+from kvrelay_worker.frontend.prefill_client import PrefillClient
+from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.worker_status import FrontEndStatus
+from kvrelay_worker.settings import WorkerSettings
+from kvrelay_worker.transfer_params import TRANSFER, PinRequest, pin_params, read_record
+from kvrelay_worker.vllm_frontend import first_token
+from kvrelay_worker.vllm_frontend.interceptor import GENERATE, Admitted, Interceptor
+from kvrelay_worker.vllm_frontend.token_prompt import CacheGuess, EngineStopping, TokenPrompt
+
+
+class EngineBackend:
+    sees_tokens = True
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        interceptor: Interceptor,
+        index: int,
+        app: Any,
+        prefills: PrefillClient,
+        served: Worker,
+    ) -> None:
+        """`index` is its data-parallel rank, and `served` names its models and adapters."""
+        self._interceptor, self._engine, self._index = interceptor, interceptor.engine, index
+        self._app = app
+        self._served = served
+        role, config = ROLES_BY_NAME[settings.role], self._engine.vllm_config
+        self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_s)
+        self._dispatcher = Dispatcher(
+            prefills, self.status, settings.min_remote_tokens, settings.recomputes
+        )
+        own = settings.connector.for_engine(index, config.parallel_config.world_size)
+        self._connector = ConnectorClient(own.control_socket)
+        self._guess = CacheGuess(config)
+
+    async def answer(self, request: RelayedRequest) -> None:
+        GENERATE.set(functools.partial(self._generate, request))
+        await asgi.play(self._app, request)
+
+    def _generate(
+        self,
+        request: RelayedRequest,
+        prompt: Any,
+        sampling_params: SamplingParams,
+        request_id: str,
+        **options: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """vLLM's layer calls this before it sends a status, so a full engine gives a clean 503."""
+        # Closed with the request too, since vLLM may drop a generator that it never started.
+        on_end = request.on_end.enter_context(ExitStack())
+        num_tokens = len(prompt.get("prompt_token_ids") or ())
+        admitted = on_end.enter_context(self._interceptor.admit(sampling_params.n, num_tokens))
+        options |= {"request_id": request_id, "data_parallel_rank": self._index}
+        token_prompt = TokenPrompt(
+            self._engine, self._connector, self._guess, request, prompt, sampling_params, options
+        )
+        return self._outputs(token_prompt, request, admitted, on_end)
+
+    async def _outputs(
+        self, prompt: TokenPrompt, request: RelayedRequest, admitted: Admitted, on_end: ExitStack
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Answers kvrelay's own failures itself, since vLLM would make a 500 of each."""
+        try:
+            with on_end:
+                async with aclosing(self._dispatcher.serve(prompt, request)) as outputs:
+                    async for output in outputs:
+                        admitted.num_tokens = 0
+                        yield output
+            if prompt.migration:
+                self.status.count(prompt.migration)
+            return
+        except HandoffFailed as failure:
+            request.fail(HTTPStatus.SERVICE_UNAVAILABLE, str(failure))
+        except Diverged as why:
+            self.status.count(Migration.DIVERGED)
+            request.diverged(why)
+        except EngineStopping:
+            request.give_up()
+        await asyncio.Future()  # vLLM now sees a disconnect, and cancels the request.
+
+    async def prefill(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:
+        pin = PinRequest(origin=request.origin)
+        on_end.callback(self._connector.cancel, pin.handoff_id)
+        output = await self._compute(request, pin)
+        if not output.kv_transfer_params:
+            raise EngineRefusal(429, "it pinned nothing, as happens at --max-pinned-fraction")
+        handoff = read_record(output.kv_transfer_params)
+        has_token = request.HasField("sampling") and not handoff.owner.layout.stops_short
+        return PrefillResponse(
+            handoff=handoff,
+            cached_tokens=output.num_cached_tokens,
+            first_token=first_token.from_output(output) if has_token else None,
+        )
+
+    async def _compute(self, request: PrefillRequest, pin: PinRequest) -> RequestOutput:
+        adapter = self._app.state.openai_serving_models.lora_requests.get(request.adapter)
+        if request.adapter and not adapter:
+            raise EngineRefusal(404, f"the adapter {request.adapter} is not loaded")
+        prompt = {"type": "token", "prompt_token_ids": list(request.token_ids)}
+        if request.cache_salt:
+            prompt["cache_salt"] = request.cache_salt
+        try:
+            params = first_token.sampling_params(request)
+            params.extra_args = {TRANSFER: pin_params(pin)}
+            with self._interceptor.admit(1, len(request.token_ids)):
+                outputs = self._engine.generate(
+                    prompt,
+                    params,
+                    f"prefill-{secrets.token_hex(8)}",
+                    priority=request.priority,
+                    lora_request=adapter,
+                    data_parallel_rank=self._index,
+                )
+                return [output async for output in outputs][-1]
+        except Exception as error:
+            if self.is_dead():
+                raise EngineRefusal(502, "its engine has died") from error
+            refusal = create_error_response(error).error
+            raise EngineRefusal(refusal.code, refusal.message) from error
+
+    async def stay_in_fleet(self, worker: Worker) -> None:
+        async def until_dead() -> None:
+            while not self.is_dead():
+                await asyncio.sleep(1)
+
+        def report() -> FrontReport:
+            return FrontReport(worker=worker, status=self.status.message())
+
+        worker.MergeFrom(self._served)
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await until_first(self._connector.run(report), until_dead())
+        raise SetupError("the engine has died")
+
+    def member(self) -> Member:
+        return self._connector.member
+
+    def is_dead(self) -> bool:
+        return bool(self._engine.errored)
+
+    def silent_s(self) -> float:
+        return self._connector.silent_s()

@@ -1,0 +1,64 @@
+"""The object that vLLM's OpenAI layer is given in place of its engine.
+
+That layer renders a request into prompts of tokens, and calls `generate` for each. This is where
+kvrelay steps in. Everything else passes through to the engine.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.engine.protocol import EngineClient
+
+# The `generate` that serves the current HTTP request. Only a context variable can carry it through
+# vLLM's layer, and this file is the only one that reads it.
+GENERATE: ContextVar[Callable[..., Any]] = ContextVar("generate")
+
+
+@dataclass(eq=False)
+class Admitted:
+    """What one prompt counts for against vLLM's --max-num-queued-reqs and -tokens."""
+
+    num_sequences: int
+    # 0 once the prompt is prefilled.
+    num_tokens: int
+
+
+class Interceptor:
+    def __init__(self, engine: EngineClient) -> None:
+        self.engine = engine
+        self._admitted: set[Admitted] = set()
+        # The engine would check its limits only when a prompt reaches it, which is after prefill,
+        # and maybe after the client has a token. So its check runs here, on arrival, and only here.
+        engine.check_admission = lambda *args, **kwargs: None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.engine, name)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return GENERATE.get()(*args, **kwargs)
+
+    async def notify_kv_transfer_request_rejected(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM would pass a client's own transfer parameters to the connector here."""
+
+    @contextlib.contextmanager
+    def admit(self, num_sequences: int, num_tokens: int) -> Iterator[Admitted]:
+        """Raises vLLM's own error, which its layer answers with a 503."""
+        self.check_admission(num_sequences)
+        self._admitted.add(admitted := Admitted(num_sequences, num_tokens))
+        try:
+            yield admitted
+        finally:
+            self._admitted.remove(admitted)
+
+    def check_admission(self, *args: Any, **kwargs: Any) -> None:
+        """Runs the engine's own check on the two counts below, which include waiting prompts."""
+        type(self.engine).check_admission(self, *args, **kwargs)
+
+    def get_num_unfinished_requests(self) -> int:
+        return sum(admitted.num_sequences for admitted in self._admitted)
+
+    def get_num_queued_tokens(self) -> int:
+        return sum(admitted.num_tokens for admitted in self._admitted)

@@ -1,0 +1,243 @@
+"""A prompt's course on a decode worker, with real calls to scripted prefill workers."""
+
+import asyncio
+import contextlib
+
+import grpc
+import pytest
+
+from kvrelay import rpc
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff, Member
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+from kvrelay_worker.frontend.backend import EngineRefusal
+from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, PullFailed
+from kvrelay_worker.frontend.journal import Journal
+from kvrelay_worker.frontend.prefill_client import PrefillClient
+from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.service import WorkerService
+from kvrelay_worker.frontend.worker_status import FrontEndStatus
+from kvrelay_worker.local_prefill import PromptFacts
+from tests.support.app_backend import serving
+from tests.support.front import until
+
+
+class ClientError(Exception):
+    pass
+
+
+class Peer:
+    """A prefill worker's backend. Its script is "ok", "token", "hang" or an HTTP status."""
+
+    def __init__(self, script):
+        self.script, self.calls, self.pins = script, 0, set()
+        self.status = FrontEndStatus(ROLE_PREFILL, 10, 30)
+        self.member, self.silent_s = Member, lambda: 0
+
+    async def prefill(self, request, on_end):
+        self.calls += 1
+        self.pins.add(self.calls)
+        on_end.callback(self.pins.remove, self.calls)
+        if self.script == "hang":
+            await asyncio.Future()
+        if isinstance(self.script, int):
+            raise EngineRefusal(self.script, "as scripted")
+        token = pb.FirstToken(token_id=7) if self.script == "token" else None
+        return pb.PrefillResponse(handoff=Handoff(id="h"), first_token=token)
+
+
+class Prompt:
+    """Its outputs say where each came from."""
+
+    def __init__(self, num_tokens=100, is_valid=True, failing_pulls=0, past=(), length=9):
+        self._num_tokens, self._is_valid, self._failing_pulls = num_tokens, is_valid, failing_pulls
+        self._past, self._left = past, length - len(past)
+        self.source, self.is_closed = None, False
+
+    def resume(self):
+        return self._past
+
+    def is_finished(self):
+        return self._left == 0
+
+    def facts(self):
+        return PromptFacts(self._num_tokens)
+
+    async def is_valid(self):
+        return self._is_valid
+
+    def prefill_fields(self):
+        return {"token_ids": range(self._num_tokens)}
+
+    def first_output(self, response):
+        if not response.HasField("first_token"):
+            return None
+        self._left -= 1
+        return "first token"
+
+    async def pull(self, prefilled):
+        self._failing_pulls -= 1
+        if self._failing_pulls >= 0:
+            raise PullFailed("pull_failed")
+        self.source = "pulled"
+
+    async def prefill_locally(self):
+        if not self._is_valid:
+            raise ClientError
+        self.source = "local"
+
+    async def outputs(self):
+        yield self.source
+
+    async def aclose(self):
+        self.is_closed = True
+
+
+class Course:
+    def __init__(self, stack):
+        self._stack = stack
+        self.status = FrontEndStatus(ROLE_DECODE, 10, 30)
+        self.events = []
+
+    async def start(self, prompt, *scripts, recomputes=True, **fields):
+        self.peers, start = list(map(Peer, scripts)), pb.Start(**fields)
+        for name, peer in enumerate(self.peers):
+            _, endpoint = await self._stack.enter_async_context(serving(WorkerService(peer, 10)))
+            start.prefill_peers.add(id=f"p{name}", incarnation=str(name), endpoint=endpoint)
+        self.start_message = start
+        prefills = PrefillClient(0.5 if "hang" in scripts else 20, rpc.OPEN)
+        self._stack.push_async_callback(prefills.aclose)
+        request = RelayedRequest(1, start, self.events.append, Journal(), lambda: False)
+        return Dispatcher(prefills, self.status, 10, recomputes).serve(prompt, request)
+
+    async def run(self, prompt, *scripts, **options):
+        try:
+            return [output async for output in await self.start(prompt, *scripts, **options)]
+        finally:
+            assert prompt.is_closed
+            await self.unpinned()
+
+    async def unpinned(self):
+        await until(lambda: not any(peer.pins for peer in self.peers))
+
+    def calls(self):
+        return [peer.calls for peer in self.peers]
+
+    def counts(self):
+        message = self.status.message()
+        return dict(message.fallbacks) | dict(message.local_prefills)
+
+
+@pytest.fixture
+async def course():
+    async with contextlib.AsyncExitStack() as stack:
+        yield Course(stack)
+
+
+async def test_first_peer_that_works_is_the_only_one_asked(course):
+    assert await course.run(Prompt(), "token", "ok") == ["first token", "pulled"]
+    assert (course.calls(), course.counts()) == ([1, 0], {})
+    assert [event.prefilled_by for event in course.events] == ["p0"]
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        (429, "prefill_overloaded"),
+        (502, "prefill_unreachable"),
+        (500, "prefill_failed"),
+        ("hang", "prefill_timeout"),
+    ],
+)
+async def test_peer_that_fails_is_counted_and_the_next_is_tried(course, script, reason):
+    assert await course.run(Prompt(), script, "ok") == ["pulled"]
+    assert (course.calls(), course.counts()) == ([1, 1], {reason: 1})
+
+
+@pytest.mark.parametrize(("failing_pulls", "source"), [(1, "pulled"), (2, "local")])
+async def test_failed_pull_goes_to_the_next_peer_and_at_last_here(course, failing_pulls, source):
+    assert await course.run(Prompt(failing_pulls=failing_pulls), "ok", "ok") == [source]
+    assert (course.calls(), course.counts()) == ([1, 1], {})  # The connector counts those.
+
+
+@pytest.mark.parametrize("recomputes", [True, False])
+@pytest.mark.parametrize("scripts", [(), ("token",)])
+async def test_invalid_prompt_gets_its_error_before_any_prefill(course, scripts, recomputes):
+    outputs = await course.start(Prompt(is_valid=False), *scripts, recomputes=recomputes)
+    with pytest.raises(ClientError):
+        await anext(outputs)
+    assert (sum(course.calls()), course.counts()) == (0, {})
+
+
+async def test_prompt_that_only_prefill_refuses_is_prefilled_here(course):
+    assert await course.run(Prompt(), 400, "ok") == ["local"]
+    assert (course.calls(), course.counts()) == ([1, 0], {"prefill_refused": 1})
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "reason"),
+    [
+        (Prompt(9), {}, "short_prompt"),
+        (Prompt(), {"prefill_saturated": True}, "prefill_saturated"),
+    ],
+)
+async def test_local_prefill_by_choice_is_allowed_under_any_policy(course, prompt, fields, reason):
+    assert await course.run(prompt, "ok", recomputes=False, **fields) == ["local"]
+    assert (course.calls(), course.counts()) == ([0], {reason: 1})
+
+
+async def test_header_hands_off_even_a_short_prompt_to_a_saturated_peer(course):
+    headers = [pb.Header(name=b"x-kvrelay-handoff", value=b"always")]
+    assert await course.run(Prompt(2), "ok", headers=headers, prefill_saturated=True) == ["pulled"]
+
+
+async def test_with_no_peer_the_gateways_reason_is_counted(course):
+    reason = "no_compatible_prefill_worker"
+    assert await course.run(Prompt(), no_peer_reason=reason) == ["local"]
+    assert course.counts() == {reason: 1}
+
+
+@pytest.mark.parametrize(
+    ("scripts", "reason"),
+    [((), "no_prefill_worker"), ((429,), "prefill_overloaded"), ((400,), "prefill_refused")],
+)
+async def test_policy_fail_names_the_reason_and_counts_it_once(course, scripts, reason):
+    with pytest.raises(HandoffFailed, match=reason):
+        await course.run(Prompt(), *scripts, recomputes=False)
+    assert course.counts() == {reason: 1}
+
+
+async def test_answer_of_one_token_is_counted_and_unpinned_even_if_nobody_reads_on(course):
+    async with contextlib.aclosing(await course.start(Prompt(length=1), "token")) as outputs:
+        assert await anext(outputs) == "first token"
+        await course.unpinned()
+        assert course.counts() == {"ended_at_first_token": 1}
+
+
+async def test_client_that_leaves_after_the_first_token_releases_the_pin(course):
+    async with contextlib.aclosing(await course.start(prompt := Prompt(), "token")) as outputs:
+        await anext(outputs)
+        assert course.peers[0].pins
+    await course.unpinned()
+    assert (prompt.source, prompt.is_closed) == (None, True)
+
+
+@pytest.mark.parametrize(("length", "rest"), [(2, []), (9, ["pulled"])])
+async def test_migrated_stream_begins_with_its_journal(course, length, rest):
+    assert await course.run(Prompt(past=["a", "b"], length=length), "ok") == ["a", "b", *rest]
+    assert course.calls() == [len(rest)]
+
+
+async def test_role_in_the_status_decides_which_calls_a_running_worker_takes(course):
+    await course.run(Prompt(), "ok")
+    course.peers[0].status.role = ROLE_DECODE
+    async with rpc.channel(course.start_message.prefill_peers[0].endpoint) as channel:
+        worker = WorkerServiceStub(channel)
+        assert (
+            await worker.Prefill(pb.PrefillRequest()).code() == grpc.StatusCode.FAILED_PRECONDITION
+        )
+        relay = worker.Relay()
+        assert await relay.read() == pb.RelayResponse()
+        relay.cancel()
+        course.peers[0].status.role = ROLE_PREFILL
+        assert await worker.Relay().code() == grpc.StatusCode.FAILED_PRECONDITION
