@@ -81,3 +81,15 @@ def test_every_number_or_choice_that_is_a_default_is_the_one_listed():
                 )
                 default = flag.default if isinstance(flag.default, str) else f"{flag.default:g}"
                 assert default in re.split("[`; ]", row[3].replace(",", "")), row
+
+
+def test_every_function_on_a_requests_path_is_in_the_file_that_is_named():
+    page = (ROOT / "docs/architecture.md").read_text()
+    steps = re.findall(r"^\| \d+ \| \**`(.+?)`\** \| `(.+?)` \|", page, re.M)
+    assert len(steps) > 10
+    for function, path in steps:
+        (file,) = ROOT.glob(f"services/*/*/{path}")
+        *classes, name = function.split(".")
+        source = file.read_text()
+        assert all(re.search(rf"^class {kind}\b", source, re.M) for kind in classes), function
+        assert f"def {name}(" in source, function
