@@ -60,8 +60,9 @@ def partition(fleet, load, name):
 
 
 def damage_blocks(fleet, load, name):
-    with fleet.meddlers[name][-1].fault("damage"):
-        time.sleep(2)
+    meddler = fleet.meddlers[name][-1]
+    with meddler.fault("damage"):
+        assert meddler.damaged.wait(60), f"nothing was pulled from {name}"
 
 
 def wipe(fleet, load, name):

@@ -23,7 +23,7 @@ def test_no_client_notices_a_lost_process(tmp_path, random_llama, _starting_plai
     ]
     report = run(tmp_path, random_llama, _starting_plain_llama, dealt, 100, num_cases=20)
     assert_unnoticed(report)
-    assert report.counters["checksum_mismatch"] <= 1
+    assert report.counters["checksum_mismatch"] == 1
 
 
 @pytest.mark.slow

@@ -18,6 +18,8 @@ class Meddler:
     def __init__(self, port):
         self.connections = 0
         self.holding = threading.Event()
+        # Set once all of a damage has been sent on.
+        self.damaged = threading.Event()
         self._port = port
         self._fault = None
         self._resume = threading.Event()
@@ -33,6 +35,7 @@ class Meddler:
         """Applies "damage", "cut" or "hold" to the next response that is more than a frame."""
         self._resume.clear()
         self.holding.clear()
+        self.damaged.clear()
         self._fault = kind
         try:
             yield
@@ -121,6 +124,8 @@ class Meddler:
         self._damaging = sink if self._damage_left else None
         # The same byte throughout makes a plain number (48.6) at any alignment.
         sink.sendall(b"\x42" * count + data[count:])
+        if not self._damage_left:
+            self.damaged.set()
 
 
 def _pump(source, sink, forward):
