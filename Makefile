@@ -16,7 +16,8 @@ test: .venv/.dev engine redis
 test-fast: .venv/.dev redis
 	$(BIN)/pytest tests/fast --numprocesses 3 -m "not slow"
 
-test-full: .venv/.dev engine redis .venv/vllm-0.30 .venv/vllm-0.35 .venv/tools
+test-full: .venv/.dev engine redis .venv/vllm-0.30 .venv/vllm-0.35 .venv/release-70063ed \
+		.venv/tools
 	@command -v chromium >/dev/null || $(INSTALL) chromium chromium chromium chromium
 	@command -v ip >/dev/null || $(INSTALL) iproute2 iproute iproute2 iproute2
 	$(PIP) --no-deps --requirement requirements-nixl.txt
@@ -84,6 +85,12 @@ redis:
 
 .venv/vllm-0.35: | .venv/.installed
 	$(PIP) --no-deps --no-compile --target $@ vllm==0.35.0
+
+# An earlier kvrelay, by its commit, for fleets that mix it with this one.
+.venv/release-%: | .venv/.installed
+	git archive --output $@.tar --prefix kvrelay/ $*
+	$(PIP) --no-deps --target $@ $@.tar
+	rm $@.tar
 
 .venv/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvrelay needs Python 3.11 or later; name one with PYTHON=")'

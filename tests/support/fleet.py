@@ -172,9 +172,10 @@ def _assert_idle(document):
 class Fleet(Gateway):
     """A registry and a gateway, to which tests add workers."""
 
-    def __init__(self, folder, redis_url=None, **variables):
+    def __init__(self, folder, redis_url=None, variables_of=None, **variables):
+        """`variables` are for every process, and `variables_of` for those that it names."""
         super().__init__(free_port())
-        self._variables = variables
+        self._variables, self._variables_of = variables, variables_of or {}
         self.registry_metrics_port = lasting_port()
         self._folder = folder
         self._redis_url = redis_url
@@ -248,8 +249,7 @@ class Fleet(Gateway):
         self._stack.close()
 
     def _start(self, name, *arguments, kind=Process, **variables):
-        process = kind(
-            [*KVRELAY, *arguments], self._folder / f"{name}.log", **self._variables, **variables
-        )
+        variables = self._variables | self._variables_of.get(name, {}) | variables
+        process = kind([*KVRELAY, *arguments], self._folder / f"{name}.log", **variables)
         self.processes[name] = self._stack.enter_context(contextlib.closing(process))
         return process
