@@ -1,4 +1,4 @@
-"""The oldest and the newest vLLM that kvrelay supports. `make test-full` puts them in `.venv`."""
+"""The installed vLLM, and the oldest and the newest, which `make test-full` puts in `.venv`."""
 
 import subprocess
 import sys
@@ -9,7 +9,6 @@ import pytest
 from tests.support.processes import environment
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.slow
 
 
 def run_with(version, *arguments):
@@ -18,6 +17,13 @@ def run_with(version, *arguments):
     return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
 
 
+def test_every_name_and_signature_that_the_adapter_uses_is_in_the_installed_vllm():
+    from tests.support.vllm_surface import problems
+
+    assert list(problems()) == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["0.30", "0.35"])
 def test_every_name_and_signature_that_the_adapter_uses_is_there(version):
     run = run_with(version, "-m", "tests.support.vllm_surface")
@@ -26,6 +32,7 @@ def test_every_name_and_signature_that_the_adapter_uses_is_there(version):
     assert problems == []
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_end_to_end_on_the_oldest():
     names = "same_answer", "bad_requests", "faults", "migration", "first_token", "grpc_api"
