@@ -8,7 +8,7 @@ from kvrelay.cli.drain import drain
 from kvrelay.cli.engine import install_engine
 from kvrelay.cli.probe import probe
 from kvrelay.cli.status import status
-from kvrelay.cli.supervisor import ERROR_PREFIX
+from kvrelay.cli.supervisor import ERROR_INDENT, ERROR_PREFIX
 from kvrelay.cli.up import up
 from kvrelay.errors import SetupError
 
@@ -38,4 +38,4 @@ def main() -> None:
     try:
         cli(prog_name="kvrelay")
     except SetupError as error:
-        sys.exit(f"{ERROR_PREFIX}{error}")
+        sys.exit(ERROR_PREFIX + str(error).replace("\n", f"\n{ERROR_INDENT}"))

@@ -13,6 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ERROR_PREFIX = "kvrelay: error: "
+# Before each further line of an error, so that its end can be found in a log.
+ERROR_INDENT = "  "
+
+# vLLM repeats a prefix on every line. With none, only the next log line ends a traceback.
+_TRACEBACK = re.compile(
+    r"^(.*)Traceback \(most recent call last\):\n"
+    rf'(?:\1(?!\d{{4}}-\d\d-|{{"time"|\(\w+ pid=|{ERROR_PREFIX}).*\n)+',
+    re.MULTILINE,
+)
+_FRAMES = re.compile(r"Traceback \(most.*\n(?: .*\n)+|\n(?:The above exc|During handling).*\n\n")
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -31,14 +41,17 @@ class Child:
 
     def why_it_ended(self) -> str:
         log = self.log()
-        said = re.findall(f"^{ERROR_PREFIX}(.*)", log, re.MULTILINE)
+        said = re.findall(f"^{ERROR_PREFIX}(.*(?:\n{ERROR_INDENT}.*)*)", log, re.MULTILINE)
         # Of an error in its engine's process, vLLM says only that the cause is further up.
         if said and "See root cause above" not in said[-1]:
-            return str(said[-1])
+            return str(said[-1]).replace(f"\n{ERROR_INDENT}", "\n")
         code = self.process.returncode
         ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        cause = re.search(r"\b[A-Z]\w*Error: (.+)", log) if code > 0 else None
-        return f"{self.name} {ending}{f': {cause[1]}' if cause else ''} (log: {self.log_path})"
+        ending = f"{self.name} {ending} (log: {self.log_path})"
+        if code > 0 and (raised := _TRACEBACK.search(log)):
+            lines = (line.removeprefix(raised[1]) for line in raised[0].splitlines(keepends=True))
+            return f"{ending}: {_FRAMES.sub('', ''.join(lines)).strip()}"
+        return ending
 
     def kill_group(self) -> None:
         """Ends whatever it started too, and reaps it all."""

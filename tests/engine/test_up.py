@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -78,11 +79,42 @@ def test_up_that_is_stopped_while_it_loads_leaves_nothing_behind(tmp_path, numbe
         eventually(lambda: not any(map(is_running, descendants)), 30)
 
 
-def test_unknown_model_gives_one_line(tmp_path):
-    result = run_kvrelay("up", tmp_path / "no-such-model", "--port", 0, timeout_s=300)
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    assert line.startswith(f"kvrelay: error: cannot load {tmp_path / 'no-such-model'}: ")
+def error_of_up(model):
+    result = run_kvrelay("up", model, "--port", 0, timeout_s=300)
+    first, *rest = result.stderr.splitlines()
+    assert (result.returncode, first[:16]) == (1, "kvrelay: error: ")
+    assert all(line.startswith("  ") for line in rest), result.stderr
+    assert "Traceback" not in result.stderr
+    return "\n".join([first[16:], *(line[2:] for line in rest)])
+
+
+@pytest.mark.slow
+def test_unknown_model_is_named(tmp_path):
+    assert error_of_up(tmp_path / "nothing").startswith(f"cannot load {tmp_path / 'nothing'}: ")
+
+
+def test_model_without_its_tokenizer_shows_the_whole_cause(tmp_path, random_llama):
+    from transformers import AutoTokenizer
+
+    model = shutil.copytree(random_llama, tmp_path / "model")
+    (model / "tokenizer.json").unlink()
+    with pytest.raises(ValueError, match="\n") as raised:
+        AutoTokenizer.from_pretrained(model)
+    assert error_of_up(model) == f"cannot load {model}: {raised.value}".strip()
+
+
+@pytest.mark.slow
+def test_error_in_the_engines_process_shows_its_whole_cause(tmp_path, random_llama):
+    import torch
+
+    model = shutil.copytree(random_llama, tmp_path / "model")
+    (model / "model.safetensors").unlink()
+    (model / "pytorch_model.bin").write_text("<html>Not found</html>")
+    with pytest.raises(Exception, match="\n") as raised:
+        torch.load(model / "pytorch_model.bin", weights_only=True)
+    error = error_of_up(model)
+    assert re.match(r"\S+ exited with status 1 \(log: \S+\): ", error)
+    assert error.endswith(str(raised.value).strip()) and "pid=" not in error, error
 
 
 @pytest.mark.slow

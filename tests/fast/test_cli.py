@@ -2,6 +2,10 @@ import contextlib
 import json
 import socket
 import sys
+import textwrap
+import traceback
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import click
 import pytest
@@ -9,6 +13,7 @@ import pytest
 from kvrelay.addresses import Address
 from kvrelay.cli import engine, machine
 from kvrelay.cli.main import cli, main
+from kvrelay.cli.supervisor import Child
 from kvrelay.errors import SetupError
 from tests.support.fleet import Fleet
 from tests.support.processes import eventually, free_port, run_kvrelay
@@ -59,6 +64,45 @@ def test_missing_engine_says_how_to_install_it(command, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["kvrelay", *command.split()])
     with pytest.raises(SystemExit, match="vLLM is not installed; run `kvrelay install-engine`"):
         main()
+
+
+def why_it_ended(tmp_path, log, code=1):
+    (tmp_path / "log").write_text(log)
+    said = Child("decode", SimpleNamespace(returncode=code), tmp_path / "log").why_it_ended()
+    return said.replace(str(tmp_path), "")
+
+
+def test_error_of_several_lines_is_read_back_whole_from_a_log(tmp_path, monkeypatch):
+    message = "cannot load it, for one of:\n(1) this\n\n  (2) that"
+    monkeypatch.setattr("kvrelay.cli.main.cli", Mock(side_effect=SetupError(message)))
+    with pytest.raises(SystemExit) as raised:
+        main()
+    assert why_it_ended(tmp_path, f"before\n{raised.value}\nafter\n") == message
+
+
+@pytest.mark.parametrize("prefix", ["", "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:6] "])
+@pytest.mark.parametrize(
+    "after",
+    [
+        "",
+        "(EngineCore pid=7) Process EngineCore:\n",
+        "2030-01-02T03:04:05 INFO kvrelay: stopping\n",
+        "kvrelay: error: Engine core initialization failed. See root cause above.\n",
+    ],
+)
+def test_traceback_in_a_log_gives_its_whole_chain_of_messages(tmp_path, prefix, after):
+    try:
+        try:
+            raise KeyError("weight")
+        except KeyError as error:
+            raise ValueError("one of:\n  this\n\nthat") from error
+    except ValueError:
+        log = textwrap.indent(traceback.format_exc(), prefix, lambda line: True) + after
+    assert why_it_ended(tmp_path, f"before\n{log}") == (
+        "decode exited with status 1 (log: /log): KeyError: 'weight'\n"
+        "ValueError: one of:\n  this\n\nthat"
+    )
+    assert why_it_ended(tmp_path, log, -9) == "decode was killed by signal 9 (log: /log)"
 
 
 def test_status_reads_a_gateway_or_a_registry(tmp_path):

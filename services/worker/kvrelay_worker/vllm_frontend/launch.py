@@ -16,7 +16,7 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from kvrelay.errors import SetupError, first_line
+from kvrelay.errors import SetupError, whole_message
 from kvrelay_worker import vllm_versions
 from kvrelay_worker.settings import ConnectorSettings
 
@@ -46,7 +46,7 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
             ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
         vllm_versions.validate_server_args(args)
     except (KeyError, TypeError, ValueError) as error:
-        refuse(first_line(error))
+        refuse(whole_message(error))
     return args
 
 
@@ -93,9 +93,10 @@ async def start_engine(
 def _why_not_started(model: str, settings: ConnectorSettings, error: Exception) -> str:
     if settings.error_file.exists():
         return settings.error_file.read_text()
-    # Pydantic's first line only counts its errors.
-    details = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
-    return f"cannot load {model}: {first_line(Exception(details.removeprefix('Value error, ')))}"
+    if hasattr(error, "errors"):  # Pydantic's own text buries them in a dump of all the settings.
+        causes = (cause["msg"].removeprefix("Value error, ") for cause in error.errors())
+        error = Exception("\n".join(causes))
+    return f"cannot load {model}: {whole_message(error)}"
 
 
 def adapters(args: Namespace) -> dict[str, str]:
