@@ -21,7 +21,7 @@ from kvrelay_worker.transports.tcp import TcpTransport
 log = logging.getLogger(__name__)
 
 AUTO = "auto"
-# llm_datadist takes the data port for itself, so with a fixed one, checks come this far above it.
+# llm_datadist occupies the data port. If that port is fixed, checksums are served this far above.
 _CHECK_PORT_OFFSET = 200
 TRANSPORTS: dict[str, Callable[[RankSettings, ReadServer], Transport]] = {
     "tcp": TcpTransport,
@@ -39,7 +39,7 @@ def check_name(name: str) -> None:
 
 
 def choose(name: str, cache: Cache) -> list[str]:
-    """Best first. Whether `local` works shows only for a pair, so it always has `tcp` behind it."""
+    """The transports to offer, best first. `local` may fail for a peer, so `tcp` follows it."""
     check_name(name)
     if name == "local" or (name == AUTO and cache.device_type == "cpu"):
         return ["local", "tcp"]
@@ -52,7 +52,7 @@ def choose(name: str, cache: Cache) -> list[str]:
 
 
 class Transports:
-    """One rank's transports, registered. One that fails to start is left out, unless it is last."""
+    """A rank's started transports. Any that fails to start is skipped, but the last must start."""
 
     def __init__(
         self, names: Sequence[str], settings: RankSettings, cache: Cache, grants: Grants | None
@@ -84,4 +84,5 @@ class Transports:
         return Checker(DataEndpoint(address=peer.check_address), self._cache, self._settings)
 
     def fence(self) -> Callable[[], None]:
-        return next(iter(self.by_name.values())).fence()  # They all share one device.
+        """See `Transport.fence`. Any transport will do, as all use the rank's one device."""
+        return next(iter(self.by_name.values())).fence()

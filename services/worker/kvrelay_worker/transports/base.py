@@ -1,3 +1,5 @@
+"""What a transport implements. The source is the owner's rank, and the reader the claimant's."""
+
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -50,34 +52,34 @@ class RankSettings:
 
 @dataclass(frozen=True)
 class Registration:
-    # None unless the rank serves its cache.
+    # Where readers reach the rank. None if it serves no blocks.
     endpoint: DataEndpoint | None = None
     device: NpuDevice | None = None
-    # See Layout.rows.
+    # A digest of how pages share rows of memory. See Layout.rows in fleet.proto.
     rows: str = ""
 
 
 class Link(Protocol):
-    """A way to one rank of one incarnation. Several threads may pull through it at once."""
+    """A reader's connection to one source, until that restarts. Threads may pull concurrently."""
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
         """Returns once every byte is in the cache. Raises PullError, in bounded time."""
 
     def close(self) -> None:
-        """Called when no pull is running."""
+        """Closes the link. The caller makes sure that no pull is running."""
 
 
 class Transport(Protocol):
     def register(self, cache: Cache, grants: Grants | None) -> Registration:
-        """Called once. With `grants`, it serves the cache.
+        """Sets the transport up for the cache, once. With `grants`, also serves it to readers.
 
-        Raises SetupError for a cache that it cannot move.
+        Raises SetupError for a cache that the transport cannot move.
         """
 
     def fence(self) -> Callable[[], None]:
-        """Marks the device's work so far. What it returns waits for that work, from any thread."""
+        """Returns a function that waits, on any thread, for the device's work queued so far."""
 
     def connect(self, peer: DataEndpoint) -> Link:
-        """Does no I/O: a link reaches its peer at its first pull, and again after a failure."""
+        """Makes a link without I/O. The link dials at its first pull, and again after a failure."""
 
     def close(self) -> None: ...

@@ -11,7 +11,7 @@ from kvrelay_worker.transports.reads import ReadLink
 
 class Checker(ReadLink):
     def verify(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
-        """Raises PullError."""
+        """Compares the pulled blocks' checksum with the source's. Raises PullError."""
         if self._settings.verify == "off" or not plan.num_blocks:
             return
         check = Check(full=self._settings.verify == "full", phase=secrets.randbits(32))

@@ -1,4 +1,4 @@
-"""The frames that tcp.proto specifies."""
+"""Sends and receives length-prefixed protobuf messages on a socket, as tcp.proto specifies."""
 
 import socket
 import struct

@@ -15,14 +15,14 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class Grant:
-    """Lets whoever shows the secret read these blocks."""
+    """Permission to read one handoff's blocks, for any reader that shows the handoff's secret."""
 
     handoff_id: str
     secret: bytes = field(repr=False)
     blocks: Blocks
 
     def covers(self, secret: bytes, blocks: Blocks, parts: int) -> bool:
-        """Each block counts as `parts` ids."""
+        """Whether this grant allows the read. In `blocks`, each block is cut into `parts` ids."""
         return (
             hmac.compare_digest(self.secret, secret)
             and len(blocks) == len(self.blocks)
@@ -48,7 +48,7 @@ class Grants:
             self._grants[grant.handoff_id] = grant
 
     def revoke(self, handoff_id: str) -> None:
-        """Refuses new reads. Safe to call twice."""
+        """Refuses new reads of the handoff; those in flight go on. Safe to call twice."""
         with self._lock:
             self._grants.pop(handoff_id, None)
 
@@ -70,7 +70,7 @@ class Grants:
         parts: int,
         interrupt: Callable[[], None],
     ) -> Iterator[None]:
-        """Keeps the blocks from being freed during a read. Raises Refused."""
+        """Keeps the blocks from being freed during a read. Raises Refused without a grant."""
         with self._lock:
             grant = self._grants.get(handoff_id)
             if grant is None or not grant.covers(secret, blocks, parts):

@@ -23,6 +23,7 @@ _FORBIDDEN = (
 
 
 def _pid_space() -> str:
+    """An id that is equal for two processes that see each other's pids."""
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot_id}/{Path('/proc/self/ns/pid').stat().st_ino}"
 

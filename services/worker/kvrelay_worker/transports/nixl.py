@@ -29,12 +29,12 @@ from kvrelay_worker.transports.grants import Grants
 
 _MEMORY_TYPES = {"cpu": "DRAM", "cuda": "VRAM"}
 _MAX_PIECE_BYTES = 1 << 30
-# Between two looks at a read. It also lets the engine's thread have the GIL.
+# The sleep between two polls of a read. It also lets the engine's thread have the GIL.
 _POLL_S = 50e-6
 
 
 class _Agent:
-    """NIXL's agent, which takes one call at a time."""
+    """NIXL's agent with the cache registered, behind a lock as it takes one call at a time."""
 
     def __init__(self, cache: Cache) -> None:
         try:
@@ -113,7 +113,7 @@ class _Link(reads.ReadLink):
         self._agent = agent
         self._remote: str | None = None
         self._wants_metadata = True
-        # Dropping the remote agent after a failure must not pull it from under another read.
+        # One pull at a time, so that a failed pull cannot drop the remote agent during another.
         self._lock = threading.Lock()
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
@@ -143,7 +143,7 @@ class _Link(reads.ReadLink):
                 time.sleep(_POLL_S)
                 state = agent.call("check_xfer_state", handle)
         finally:
-            agent.call("release_xfer_handle", handle)  # This cancels a read that is in flight.
+            agent.call("release_xfer_handle", handle)
         if state != "DONE":
             raise PullError(
                 f"NIXL's read from {self._peer} {'timed out' if state == 'PROC' else 'failed'}"
@@ -151,7 +151,7 @@ class _Link(reads.ReadLink):
         reads.say_done(connection)
 
     def _drop_remote(self) -> None:
-        """Closes its endpoints, so that no late byte arrives."""
+        """Closes NIXL's endpoints to the source."""
         remote, self._remote, self._wants_metadata = self._remote, None, True
         if remote is not None:
             with contextlib.suppress(PullError):

@@ -1,4 +1,4 @@
-"""What `tcp`, `local` and `nixl` share: the reader asks, and the source checks its grants."""
+"""The read protocol of `tcp`, `local` and `nixl`: the reader asks, the source checks its grants."""
 
 import contextlib
 import socket
@@ -20,16 +20,16 @@ from kvrelay_worker.transports.grants import Grants, Refused
 from kvrelay_worker.transports.threaded_server import ThreadedServer, interrupt
 from kvrelay_worker.transports.vectored import set_timeouts
 
-# The server closes a connection that asks for nothing; the link then opens another.
+# The source closes a connection that is idle for this long. The reader then opens another.
 _IDLE_TIMEOUT_S = 300.0
 _SPAN_BYTES = 16
-# So that no sum of an address and a size overflows.
+# A peer's addresses must be below this, so that adding a size cannot overflow 64 bits.
 _MAX_ADDRESS = 1 << 62
 
 
 @dataclass(frozen=True)
 class Read:
-    """One that the source has granted. Its response is filled in so far, and not yet sent."""
+    """A read request that the source has allowed, with a partly filled, unsent response."""
 
     connection: socket.socket
     request: pb.ReadRequest
@@ -41,12 +41,12 @@ class Read:
         return cache.spans(self.blocks, self.heads, self.request.part_tokens)
 
 
-# Returns once the read is over.
+# A transport's function that serves one read at the source, and returns once the read is over.
 Answer = Callable[[Read], None]
 
 
 class ReadServer:
-    """One rank's port. It starts listening when the first transport is offered on it."""
+    """The server on a rank's data port. It answers reads and checksum requests from readers."""
 
     def __init__(self, settings: RankSettings) -> None:
         self._settings = settings
@@ -60,7 +60,7 @@ class ReadServer:
         )
 
     def listen(self, cache: Cache, grants: Grants) -> str:
-        """Returns the address at which it answers checks. Safe to call twice."""
+        """Starts listening, unless it already is, and returns the address to advertise."""
         self._cache, self._grants, settings = cache, grants, self._settings
         self._server = self._server or ThreadedServer(
             Address(settings.host, settings.port), self._serve
@@ -111,7 +111,7 @@ class ReadServer:
 
 
 class ReadTransport:
-    """A subclass says how the source answers a read, and makes the links."""
+    """Base of the transports that use a ReadServer. A subclass adds `_answer` and `connect`."""
 
     name: str
 
@@ -137,7 +137,7 @@ class ReadTransport:
 
 
 class ReadLink:
-    """A subclass says how the reader takes what it was granted."""
+    """Base of the links to a ReadServer. A subclass adds `_take`, which fetches the bytes."""
 
     def __init__(self, peer: DataEndpoint, cache: Cache, settings: RankSettings) -> None:
         self._settings = settings
@@ -146,7 +146,7 @@ class ReadLink:
         self._cache = cache
         self._timeout_s = settings.pull_timeout_s
         self._wants_metadata = False
-        # At most one for each thread that pulls. A list's append and pop need no lock.
+        # Idle connections, at most one for each pulling thread. Append and pop need no lock.
         self._kept: list[socket.socket] = []
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
@@ -163,7 +163,7 @@ class ReadLink:
         check: pb.Check | None = None,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> Iterator[tuple[socket.socket, pb.ReadResponse]]:
-        """Yields once the source has granted it. The connection is kept if nothing fails."""
+        """Asks for a read, and yields once it is allowed. Keeps the connection if nothing fails."""
         self._cache.check(plan.destination, plan.part_tokens)
         expected = self._cache.size_bytes(
             plan.destination, plan.destination_heads, plan.part_tokens
@@ -211,7 +211,7 @@ class ReadLink:
     def _ask(
         self, request: pb.ReadRequest, meanwhile: Callable[[], None]
     ) -> tuple[socket.socket, pb.ReadResponse]:
-        # No connection is kept, or the peer has closed this one since its last use.
+        # Try an idle connection first. There may be none, or the source may have closed it.
         with contextlib.suppress(IndexError, ConnectionError):
             return _ask_on(self._kept.pop(), request, meanwhile)
         connection = socket.create_connection(self._peer, self._timeout_s)

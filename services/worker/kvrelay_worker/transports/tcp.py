@@ -1,4 +1,4 @@
-"""The `tcp` transport. Host memory goes from one cache to the other with no copy between."""
+"""The `tcp` transport. In host memory, the socket reads and writes the caches directly."""
 
 import socket
 

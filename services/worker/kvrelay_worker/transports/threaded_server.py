@@ -1,3 +1,5 @@
+"""A TCP server with one thread for each connection."""
+
 import contextlib
 import logging
 import socket
@@ -9,12 +11,12 @@ from kvrelay_worker.transports.frames import FrameError
 
 log = logging.getLogger(__name__)
 
-# Each costs a thread. One more is closed at once, and its pull fails.
+# Each connection costs a thread. A connection over this limit is closed, and its pull fails.
 _MAX_CONNECTIONS = 1024
 
 
 class ThreadedServer:
-    """Calls `serve` on a thread of its own for each connection, and then closes it."""
+    """Calls `serve` for each connection on a new thread, and then closes the connection."""
 
     def __init__(self, address: Address, serve: Callable[[socket.socket], None]) -> None:
         self._listener = listen(address)
@@ -26,7 +28,7 @@ class ThreadedServer:
         self._acceptor.start()
 
     def close(self) -> None:
-        """Returns once every call of `serve` has."""
+        """Stops listening, interrupts every connection, and waits for their threads to end."""
         self._closed.set()
         interrupt(self._listener)
         self._acceptor.join()
@@ -60,7 +62,7 @@ class ThreadedServer:
         except FrameError as error:
             log.warning("closing a connection: %s", error)
         except OSError:
-            pass  # The peer has left or stalled; reporting that is its own job.
+            pass  # The peer has left or stalled, and reports the failure on its side.
         finally:
             del self._threads[connection]
             connection.close()

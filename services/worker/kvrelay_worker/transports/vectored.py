@@ -18,7 +18,7 @@ import numpy as np
 from kvrelay_worker.kv.cache import Spans, paired
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
-# One core cannot fill the memory bus, but a second thread pays only for a large copy.
+# A copy of this size or more is split between two threads, as one cannot fill the memory bus.
 _SHARED_COPY_BYTES = 16 << 20
 _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
 
@@ -51,7 +51,7 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def set_timeouts(connection: socket.socket, *, send_s: float, receive_s: float) -> None:
-    """Bounds each wait in the kernel, since Python's timeouts do not reach C. 0 is no bound."""
+    """Sets the kernel's socket timeouts, as Python's do not apply to calls from C. 0 is none."""
     connection.settimeout(None)
     for option, seconds in (socket.SO_SNDTIMEO, send_s), (socket.SO_RCVTIMEO, receive_s):
         timeval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
@@ -68,7 +68,7 @@ def receive_spans(connection: socket.socket, spans: Spans) -> None:
 
 def read_process(pid: int, source: Spans, destination: Spans) -> None:
     """Copies from another process's memory into this one's."""
-    # A call takes at most 2 GiB.
+    # One process_vm_readv call moves at most 2 GiB, so the rows are kept small.
     source, destination = paired(source, destination, max_bytes=1 << 20)
     if source[:, 1].sum() < _SHARED_COPY_BYTES or len(os.sched_getaffinity(0)) < 2:
         _read_rows(pid, source, destination)
@@ -81,7 +81,7 @@ def read_process(pid: int, source: Spans, destination: Spans) -> None:
 
 
 def use_huge_pages(address: int, size_bytes: int) -> None:
-    """The kernel pins memory page by page to copy it. This is only advice, and may be refused."""
+    """Asks for huge pages, as the kernel locks memory page by page to copy it. It may refuse."""
     skipped = -address % mmap.PAGESIZE
     for advice in _MADV_HUGEPAGE, _MADV_COLLAPSE:
         _libc.madvise(address + skipped, max(0, size_bytes - skipped), advice)

@@ -37,7 +37,7 @@ def _load(name: str) -> Any:
 
 
 class Library:
-    """There can be one in a process. Call `start`, link and pull from any thread, then `close`."""
+    """A process's only llm_datadist instance. After `start`, any thread may link and pull."""
 
     def __init__(self, cache: Cache, host_ip: str) -> None:
         self._api = _load("llm_datadist")
@@ -45,9 +45,9 @@ class Library:
         self._cache = cache
         self._host_ip = host_ip
         self.ordinal: int = cache.device_index if self._on_npu else self._npu.current_device()
-        # The library files links by id, so one from an earlier start must never match.
+        # Random, so that a peer's link to an earlier run of this rank never matches this run.
         self.cluster_id = 1 + secrets.randbits(62)
-        # Set once the library has failed for good.
+        # The status with which the library failed for good, if it has.
         self.broken_by: str | None = None
         self._registered: list[Any] = []
         self._linking = threading.Lock()
@@ -94,7 +94,7 @@ class Library:
         )
 
     def fence(self) -> Callable[[], None]:
-        """The library copies on streams of its own, which do not wait for torch's."""
+        """See `Transport.fence`. The library's own streams do not wait for torch's."""
         event = self._npu.Event()
         event.record()
 
@@ -110,7 +110,7 @@ class Library:
             return self._call(lambda: self._engine.link_clusters([cluster], timeout_ms))
 
     def unlink(self, cluster_id: int, peer: Address | None = None) -> str:
-        """With `peer`, asks it to unlink too. Without, clears this side alone, by force."""
+        """Removes a link: on both sides if `peer` is given, or else by force on this side only."""
         cluster = self._cluster(cluster_id, peer)
         with self._linking:
             return self._call(
@@ -133,7 +133,7 @@ class Library:
         log.error("llm_datadist cannot go on: %s", explain(status))
 
     def close(self) -> None:
-        """Must overlap no other call."""
+        """Unregisters the cache and stops the library. No other call may be running."""
         while self._registered:
             self._call(
                 lambda: self._engine.cache_manager.unregister_cache(self._registered[-1].cache_id)
@@ -163,6 +163,6 @@ class Library:
             result = call()
         except self._api.LLMException as error:
             return str(error.status_code.name)
-        # A link that fails does not raise: it returns a status, and one for each cluster.
+        # Linking does not raise: it returns an overall status, and a status for each cluster.
         overall, each = result or (None, ())
         return str(next((status.name for status in (*each, overall) if status), "LLM_SUCCESS"))

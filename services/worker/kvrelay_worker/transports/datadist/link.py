@@ -1,4 +1,4 @@
-"""One link to a prefill rank: made at its first pull, and made again after it breaks."""
+"""A reader's link to one source rank: made at the first pull, and made again after it breaks."""
 
 import socket
 import threading
@@ -31,14 +31,14 @@ class DatadistLink:
         self._num_blocks = num_blocks
         self._peer = peer.datadist
         self._address = Address.parse(peer.address)
-        # The library runs one link's pulls in turn anyway. This keeps a rebuild out of their way.
+        # Keeps relinking from overlapping a pull. The library runs a link's pulls in turn anyway.
         self._lock = threading.Lock()
-        # Open exactly while the link is made.
+        # The connection that tells the source this reader is alive. None while there is no link.
         self._presence: socket.socket | None = None
         self._given_up_by: str | None = None
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
-        """The source never hears of a read, so only its confirmation guards the handoff."""
+        """The source sees no read, so the secret is unused. The owner confirms the pull later."""
         self._check(plan)
         with self._lock:
             for model_id, regions in enumerate(self._regions.sets):
@@ -50,10 +50,10 @@ class DatadistLink:
         with self._lock:
             if self._presence:
                 self._library.unlink(self._peer.cluster_id, self._address)
-                self._unlink()  # Whether or not that worked: a dead peer's link stays otherwise.
+                self._unlink()  # By force too, or the link to a dead peer would stay.
 
     def _check(self, plan: Plan) -> None:
-        """The library compares no layouts, and checks only the first block of each run."""
+        """Checks what the library does not: the layouts, and block ids after a run's first."""
         whole = not (plan.source_heads or plan.destination_heads or plan.part_tokens)
         if self._peer.rows != self._regions.digest or not whole:
             raise PullError(f"{self._address} lays its blocks out differently")

@@ -1,4 +1,4 @@
-"""Both ends of the connection that datadist.proto specifies."""
+"""The TCP connection beside each link, whose end tells the source to unlink. See datadist.proto."""
 
 import contextlib
 import socket
@@ -18,6 +18,7 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEP
 def serve(
     connection: socket.socket, cluster_id: int, unlink: Callable[[int], object], network: Network
 ) -> None:
+    """The source's end: greets a reader, waits until the reader leaves, and unlinks it."""
     connection.settimeout(_TIMEOUT_S)
     reader = receive_frame(connection, Hello)
     if not network.accepts(reader.proof, b"%d %d" % (reader.cluster_id, cluster_id)):
@@ -37,7 +38,7 @@ def serve(
 def announce(
     address: Address, cluster_id: int, peer_cluster_id: int, network: Network
 ) -> socket.socket:
-    """Raises PullError unless the rank that was meant is there."""
+    """The reader's end: connects, and raises PullError unless `peer_cluster_id` answers."""
     try:
         with contextlib.ExitStack() as unless_done:
             connection = unless_done.enter_context(socket.create_connection(address, _TIMEOUT_S))
@@ -52,7 +53,7 @@ def announce(
 
 
 def withdraw(connection: socket.socket) -> None:
-    """Waits for the peer to unlink, so that it cannot remove the next link instead."""
+    """Hangs up, and waits for the source to unlink, so that it cannot remove a later link."""
     with connection, contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_WR)
         connection.recv(1)

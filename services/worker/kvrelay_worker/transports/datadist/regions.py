@@ -1,7 +1,7 @@
-"""A cache as llm_datadist must be told of it. Pure.
+"""Describes a KV cache as the regions of memory that llm_datadist can register. No I/O.
 
 The library knows only tensors with one row for each block, and copies whole rows. Told that two
-strided views of one buffer are two tensors, it would copy the wrong bytes without a word. So
+strided views of one buffer are two tensors, it would copy the wrong bytes with no error. So
 tensors that share rows become one region, which is registered once, as bytes.
 """
 
@@ -18,7 +18,7 @@ _MAX_DEVICE_BYTES = 50 << 30
 
 @dataclass(frozen=True)
 class RegionSet:
-    """Regions with equal rows, which the library can take as one cache."""
+    """Regions of one cache group and one row size, which the library registers as one cache."""
 
     group: int
     row_bytes: int
@@ -55,7 +55,7 @@ def find_regions(cache: Cache) -> Regions:
 
 
 def _first_of_row(cache: Cache) -> dict[CacheTensor, CacheTensor]:
-    """For each tensor, the one that its region starts with."""
+    """Maps each tensor to the first tensor of its region."""
     firsts, first = {}, None
     for tensor in sorted(cache.tensors, key=lambda tensor: tensor.address):
         if (

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 class Action(Enum):
     NONE = auto()
-    # A call conflicted with another: wait a little, and make it again.
+    # The call conflicted with another call: wait a little, and repeat it.
     RETRY = auto()
     # The library has no such link: make it.
     LINK = auto()
@@ -41,7 +41,7 @@ _ACTIONS = {
     "LLM_DEVICE_MEM_ERROR": (Action.FAIL, "the NPU reported a memory error"),
     "LLM_FAILED": (Action.GIVE_UP, "keep CANN's logs, and restart this worker"),
 }
-# LLM_SUSPECT_REMOTE_ERROR, LLM_UNKNOWN_ERROR, and whatever a later CANN adds.
+# For LLM_SUSPECT_REMOTE_ERROR, LLM_UNKNOWN_ERROR, and any status that a later CANN adds.
 _OTHERWISE = (Action.GIVE_UP_PEER, "keep CANN's logs, and restart the prefill worker")
 
 

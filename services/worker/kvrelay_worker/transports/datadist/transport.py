@@ -1,3 +1,5 @@
+"""Starts llm_datadist for one rank, opens the rank's ports, and makes its links to sources."""
+
 import contextlib
 import functools
 import socket
@@ -16,7 +18,7 @@ from kvrelay_worker.transports.datadist.regions import find_regions
 from kvrelay_worker.transports.grants import Grants
 from kvrelay_worker.transports.threaded_server import ThreadedServer
 
-# With a fixed data port, the presence port is this far above it: clear of the other ranks'.
+# The port of presence.py is this far above a fixed data port, clear of other ranks' data ports.
 _PRESENCE_PORT_OFFSET = 100
 
 
