@@ -17,11 +17,12 @@ log = logging.getLogger(__name__)
 _CONTEXT_PARALLELISMS = ("decode_context_parallel_size", "prefill_context_parallel_size")
 # Speculation whose drafts come from the text alone, so that only decode needs the setting.
 _WITHOUT_KV = ("ngram",)
+# Speculation whose drafter keeps KV in the cache, so that both workers need the setting.
 _WITH_KV = ("draft_model", "eagle")
 
 
 def check_supported(config: VllmConfig, cache_config: KVCacheConfig) -> None:
-    """Refuses, by name, whatever would need more than a copy of blocks."""
+    """Raises SetupError, naming the feature, if a handoff would need more than a copy of blocks."""
     parallel = config.parallel_config
     for name in *_CONTEXT_PARALLELISMS, "nnodes":
         if getattr(parallel, name, 1) > 1:
@@ -55,21 +56,21 @@ def check_supported(config: VllmConfig, cache_config: KVCacheConfig) -> None:
 
 
 def speculative_method(config: VllmConfig) -> str:
-    """See Layout.speculative_method."""
+    """The method of speculation if its drafter keeps KV in the cache, and otherwise empty."""
     method = config.speculative_config and config.speculative_config.method
     return method if method in _WITH_KV else ""
 
 
 def must_stop_short(cache_config: KVCacheConfig) -> bool:
-    """Whether computing the prompt's last token would drop state that decode needs to redo it.
+    """Whether prefill must leave out the prompt's last token, which decode computes again.
 
-    A window moves on, and a Mamba state is overwritten.
+    Computing it would move a sliding window on, or overwrite a Mamba state, that decode needs.
     """
     return any(group.keeps is not Keeps.ALL for group in cache_groups(cache_config))
 
 
 def loaded_config_digest(config: VllmConfig) -> str:
-    """Call it in a rank. Loading a model can change its configuration, in that process alone."""
+    """A digest of the model's configuration. Call it in a rank, where loading may change that."""
     model = config.model_config
     settings = model.hf_config.to_dict()
     if "longrope" in str(settings):

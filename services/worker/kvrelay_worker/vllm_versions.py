@@ -38,7 +38,7 @@ class Group:
 
 
 def cache_groups(cache_config: KVCacheConfig) -> list[Group]:
-    """Up to 0.32 a group's spec says how its blocks are kept. By 0.35 its manager does."""
+    """Describes vLLM's KV cache groups, from their specs (up to 0.32) or managers (in 0.35)."""
     groups = []
     for group in cache_config.kv_cache_groups:
         if hasattr(group, "manager_cls"):
@@ -84,7 +84,7 @@ def registering_access() -> Any:
 
 
 def needs_whole_prompt(params: SamplingParams | None) -> bool:
-    """Whether the request wants something of each prompt token, as prompt logprobs do."""
+    """Whether the engine must compute every prompt token itself, as for prompt logprobs."""
     if params is None:
         return True  # It is a pooling request.
     by_token_id = getattr(params, "prompt_logprob_token_ids", None)
@@ -93,15 +93,15 @@ def needs_whole_prompt(params: SamplingParams | None) -> bool:
 
 
 def drop_last_prompt_token(request: Request) -> None:
-    """vLLM has no hook for this. Call it before the request is first scheduled."""
-    request.prompt_token_ids = request.prompt_token_ids[:-1]  # Offline, the list is the caller's.
+    """Shortens a prompt before its request is first scheduled. vLLM has no hook for this."""
+    request.prompt_token_ids = request.prompt_token_ids[:-1]  # Offline, the caller owns the list.
     request._all_token_ids.pop()
     request.num_prompt_tokens -= 1
     request.max_tokens = 1
 
 
 def new_detokenizer(engine: Any, prompt: Any, params: SamplingParams) -> Any:
-    """The one that the engine would make for this prompt."""
+    """A detokenizer like the one that the engine would make for this prompt."""
     request = SimpleNamespace(
         request_id="resumed",
         sampling_params=params,

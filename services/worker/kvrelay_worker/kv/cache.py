@@ -12,19 +12,19 @@ from numpy.typing import NDArray
 
 # For each KV cache group, a list of block ids.
 Blocks = tuple[tuple[int, ...], ...]
-# Rows of (address, size in bytes): the memory of an array of C's `struct iovec`.
+# Ranges of memory as rows of (address, size in bytes), laid out like C's `struct iovec` array.
 Spans = NDArray[np.int64]
-# A run of a rank's own heads. None: whole pages.
+# A range of KV heads, numbered within one rank. None means whole pages.
 Heads = range | None
-# From a tensor's number and the bytes of a page and of an item, to the items' offsets in bytes.
+# (tensor number, page bytes, item bytes) -> the byte offsets in a page that a checksum samples.
 SampleOffsets = Callable[[int, int, int], NDArray[np.int64]]
-# Tensors take turns among this many places to sample, as part of a page may be unused.
+# A checksum samples successive tensors at this many different offsets, as some may be unused.
 TURNS = 4
 
 
 @dataclass(frozen=True)
 class Axis:
-    # Its place in the tensor's logical shape, which may differ from its place in memory.
+    # The axis's index in the tensor's shape, which may differ from its order in memory.
     index: int
     size: int
     stride_bytes: int
@@ -32,7 +32,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class CacheTensor:
-    """One tensor of a paged cache. Its part of one block is a page."""
+    """One tensor of a paged KV cache. A page is the part of this tensor that one block holds."""
 
     name: str
     group: int
@@ -43,7 +43,7 @@ class CacheTensor:
     axes: tuple[Axis, ...]
     # The logical index of the axis that counts heads. None: pages cannot be split by head.
     head_axis: int | None = None
-    # Likewise for tokens. It is set only where the backend's packing is known.
+    # The index of the axis that counts tokens. None unless the backend's packing is known.
     token_axis: int | None = None
 
     @classmethod
@@ -58,7 +58,7 @@ class CacheTensor:
         rows_per_block: int = 1,
         head_axis: int | None = None,
     ) -> "CacheTensor":
-        """Takes a tensor whose first axis counts blocks, with strides in elements.
+        """Describes a tensor whose first axis counts blocks, with strides in elements.
 
         A kernel may split each block into `rows_per_block` rows of that axis.
         """
@@ -77,7 +77,7 @@ class CacheTensor:
         return next((axis.size for axis in self.axes if axis.index == self.head_axis), 1)
 
     def cut(self, part_tokens: int) -> tuple["CacheTensor", int, int]:
-        """The first part of each page, the count of parts, and the stride from one to the next."""
+        """Cuts each page by tokens. Returns the first part, the count of parts and their stride."""
         (axis,) = (axis for axis in self.axes if axis.index == self.token_axis)
         if axis.size % part_tokens:
             raise ValueError(f"a block of {axis.size} tokens has no parts of {part_tokens}")
@@ -116,23 +116,25 @@ class Sink(Protocol):
 
 
 class Device(Protocol):
-    """A cache's memory that the host cannot address, and so reaches through staging buffers."""
+    """A cache in accelerator memory, which the host reaches only through staging buffers."""
 
     def fence(self) -> Callable[[], None]:
         """See `Transport.fence`."""
 
     def send(self, connection: Sink, blocks: Blocks, heads: Heads) -> None:
-        """Sends what `Cache.spans` describes. Raises OSError."""
+        """Sends the blocks' bytes, in the order of `Cache.spans`. Raises OSError."""
 
     def receive(self, connection: socket.socket, blocks: Blocks, heads: Heads) -> None:
-        """The reverse. However it ends, nothing is written after it."""
+        """Fills the blocks with what a peer's `send` sent. No write outlasts the call."""
 
     def sample(self, blocks: Blocks, heads: Heads, offsets: SampleOffsets) -> bytes:
-        """Of what `send` would send, only the items at these offsets in each page."""
+        """The items at these offsets in each page of the blocks, in the order of `send`."""
 
 
 @dataclass(frozen=True)
 class Cache:
+    """One rank's KV cache, as the addresses and strides of its tensors."""
+
     tensors: tuple[CacheTensor, ...]
     num_blocks: int
     # Torch's device type, such as "cpu", and the device's ordinal in this process.
@@ -140,11 +142,11 @@ class Cache:
     device_index: int = 0
     # None for host memory.
     device: Device | None = None
-    # The same memory, described down to its tokens. Empty if that is not known.
+    # The same memory as `tensors`, with a token axis. Empty if the backend's packing is unknown.
     by_token: tuple[CacheTensor, ...] = ()
 
     def pages_digest(self) -> str:
-        """Equal for two caches whose heads, each read in memory order, mean the same."""
+        """A digest of the pages' layout, equal for two caches that store each head alike."""
         pages = []
         for t in self.by_token or self.tensors:
             axes = [
@@ -156,7 +158,7 @@ class Cache:
         return hashlib.sha256(repr(pages).encode()).hexdigest()
 
     def head_position(self) -> int:
-        """See Layout.head_position."""
+        """The head axis's place in a page's memory order, from 1. 0 if there is no such axis."""
         first = self.tensors[0]
         return next((n for n, axis in enumerate(first.axes, 1) if axis.index == first.head_axis), 0)
 
@@ -175,7 +177,7 @@ class Cache:
     def spans(self, blocks: Blocks, heads: Heads = None, part_tokens: int = 0) -> Spans:
         """The blocks' memory, by tensor, then block, then piece, with neighbours merged.
 
-        With `part_tokens`, the ids count parts of blocks that hold so many tokens each.
+        With `part_tokens`, each id names a part of a block, with that many tokens in it.
         """
         starts, sizes = [], []
         for tensor, pages in self.pages(blocks, part_tokens):
@@ -219,7 +221,7 @@ class Cache:
 
 
 def paired(source: Spans, destination: Spans, max_bytes: int) -> tuple[Spans, Spans]:
-    """Cuts two lists of the same bytes so that row i of one is row i of the other."""
+    """Cuts two lists of spans with equal totals, so that their rows match in size one by one."""
     ends = [np.cumsum(spans[:, 1]) for spans in (source, destination)]
     cuts = np.unique(np.concatenate([*ends, np.arange(0, ends[0][-1], max_bytes)]))
     starts, sizes = cuts[:-1], np.diff(cuts)

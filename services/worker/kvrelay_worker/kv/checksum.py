@@ -1,6 +1,6 @@
 """The checksum of a read, which both ends work out from their own cache.
 
-It follows the order of the read and not of memory, so it is equal across any two that pair.
+It takes the bytes in the order of the read, not of memory, so any two workers that pair agree.
 """
 
 import functools
@@ -60,7 +60,7 @@ def _add_sample(
 
 
 def _sampled(phase: int, tensor: int, page_bytes: int, item_bytes: int) -> NDArray[np.int64]:
-    """The offsets of the items that Check describes."""
+    """The byte offsets to sample in one page, by the rule of Check in tcp.proto."""
     num_words, offsets = page_bytes // _WORD_BYTES, list[int]()
     for start in range(0, num_words, _STRETCH_WORDS):
         length = min(_STRETCH_WORDS, num_words - start)
@@ -76,7 +76,7 @@ def _add(crc: _Crc, addresses: NDArray[np.int64], size_bytes: int) -> None:
     first = int(addresses.min())
     places, stride, kind = addresses - first, 1, f"|V{size_bytes}"
     if size_bytes == _WORD_BYTES and not np.bitwise_or.reduce(addresses) % _WORD_BYTES:
-        places, stride, kind = places >> 3, _WORD_BYTES, "<u8"  # Its loads then overlap.
+        places, stride, kind = places >> 3, _WORD_BYTES, "<u8"  # Lets the CPU overlap loads.
     shape = (int(places.max()) + 1,)
     described = {"data": (first, True), "shape": shape, "strides": (stride,), "typestr": kind}
     memory = np.asarray(SimpleNamespace(__array_interface__=described | {"version": 3}))

@@ -1,4 +1,4 @@
-"""Digests of all that KV depends on, so that it is never used for anything else."""
+"""Digests of the model, adapter and prompt, so that KV is never used with different ones."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ import numpy as np
 
 from kvrelay.v1.fleet_pb2 import ModelIdentity
 
-# As vLLM loads them: the first kind that a model has.
+# Kinds of weight file. As in vLLM, only the first kind that a model has is used.
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 # These say where a configuration came from, and change nothing that is computed.
 _PROVENANCE_KEYS = {"_name_or_path", "_commit_hash", "transformers_version"}
@@ -48,7 +48,7 @@ def _canonical(value: Any) -> Any:
 
 
 def weights_digest(model_path: Path) -> str | None:
-    """Equal for equal weight files, wherever they lie. None if there are none."""
+    """A digest of the weight files' contents, whatever their path. None if there are no files."""
     candidates = ([model_path],) if model_path.is_file() else map(model_path.glob, _WEIGHT_PATTERNS)
     files = next(filter(None, map(sorted, candidates)), None)
     if not files:
@@ -58,7 +58,7 @@ def weights_digest(model_path: Path) -> str | None:
 
 
 def adapter_digest(path: str) -> str:
-    """Over an adapter's weights and settings, or only over `path` if that is not a folder here."""
+    """A digest of a LoRA adapter's files, or `path` itself if it holds no such files here."""
     files = sorted(file for file in Path(path).glob("adapter_*") if file.is_file())
     return _files_digest(tuple((f, f.stat().st_mtime_ns) for f in files)) if files else path
 

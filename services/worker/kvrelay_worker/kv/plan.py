@@ -1,4 +1,4 @@
-"""What each rank copies from where. Pure: a transport carries the plans out."""
+"""Plans which blocks and heads each claimant rank copies from which owner rank. No I/O."""
 
 import math
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ class Plan:
     source_rank: int = 0
     source_heads: Heads = None
     destination_heads: Heads = None
-    # If set, the ids count parts of blocks that hold so many tokens each.
+    # Set if the block sizes differ. Each id then names a part of a block, with this many tokens.
     part_tokens: int = 0
 
     @property
@@ -51,7 +51,7 @@ def plan_pull(
     ):
         raise PlanError("the layouts differ")
     part_tokens = 0
-    if block_sizes != source_layout.group_block_sizes:  # Such layouts have one group.
+    if block_sizes != source_layout.group_block_sizes:  # Only with a single cache group.
         theirs, ours = source_layout.group_block_sizes[0], block_sizes[0]
         part_tokens = math.gcd(theirs, ours)
         source_tables = _in_parts(source_tables, theirs // part_tokens)

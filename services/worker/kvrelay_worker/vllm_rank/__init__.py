@@ -1,1 +1,1 @@
-"""Each rank's process: describes vLLM's KV tensors, and stages those in device memory."""
+"""A rank's code that needs torch: describes vLLM's KV tensors, and copies them via the host."""

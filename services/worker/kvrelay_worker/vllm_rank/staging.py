@@ -1,4 +1,4 @@
-"""Moves a cache in accelerator memory to and from a socket, through pinned host buffers.
+"""Moves a cache in accelerator memory to and from a socket, through page-locked host buffers.
 
 Each transfer takes two buffers and a stream of its own. While the socket works on one buffer, the
 device gathers into, or scatters from, the other. Torch's CPU device has the same interface.
@@ -17,10 +17,11 @@ import torch
 
 from kvrelay_worker.kv.cache import TURNS, Blocks, CacheTensor, Heads, SampleOffsets, Sink
 
-# So the pool never pins more than 64 MiB, unless one page is larger than a buffer.
+# A lane is one transfer's stream and two buffers. All lanes take 64 MiB, unless a page is larger
+# than a buffer.
 _LANES = 4
 _BUFFER_BYTES = 8 << 20
-# KV moves as integers, since not every operation takes every 8-bit float.
+# KV is copied as integers, since some torch operations refuse some 8-bit floats.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -32,7 +33,7 @@ class _Lane:
 
 @dataclass(frozen=True)
 class _Copy:
-    """Some blocks of one tensor, and the stretch of a buffer that holds them."""
+    """Some blocks of one tensor, and the byte range of a host buffer that holds them."""
 
     pages: torch.Tensor
     block_ids: torch.Tensor
@@ -146,7 +147,7 @@ class StagedDevice:
             yield pages, ids[tensor.group]
 
     def _batches(self, blocks: Blocks, heads: Heads) -> Iterator[list[_Copy]]:
-        """Fills one buffer after another, in the order of `Cache.spans`."""
+        """Splits a transfer into batches that each fit a buffer, in the order of `Cache.spans`."""
         batch: list[_Copy] = []
         for pages, left in self._pages(blocks, heads):
             page_bytes = math.prod(pages.shape[1:]) * pages.element_size()

@@ -1,4 +1,4 @@
-"""Describes the tensors that vLLM hands a rank's connector."""
+"""Turns the KV tensors that vLLM gives a rank's connector into a Cache and a Layout."""
 
 import platform
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ def describe_cache(
     kv_caches: Mapping[str, Any], config: VllmConfig, cache_config: KVCacheConfig
 ) -> Cache:
     heads_per_rank = config.model_config.get_num_kv_heads(config.parallel_config)
-    # Layers that share KV alias one tensor. Layers of different groups may too, and still differ.
+    # By group and address: layers that share KV count once, but different groups stay separate.
     found: dict[tuple[int, int], tuple[CacheTensor, torch.Tensor]] = {}
     for group, described in enumerate(cache_groups(cache_config)):
         for name, spec in sorted(described.specs.items()):
@@ -57,7 +57,7 @@ def describe_cache(
 
 
 def _has_known_packing(cache: Cache, config: VllmConfig, cache_config: KVCacheConfig) -> bool:
-    """A wrong guess would give wrong text, so this holds only for what a test has shown."""
+    """Whether a test has shown how tokens lie in these pages. A guess could give wrong text."""
     group, *others = cache_groups(cache_config)
     return (
         _page_format(cache, config) == _KNOWN_PACKING
@@ -70,7 +70,7 @@ def _has_known_packing(cache: Cache, config: VllmConfig, cache_config: KVCacheCo
 
 
 def _keys_and_values(tensor: CacheTensor) -> list[CacheTensor]:
-    """Whatever its shape says, a head's page holds K by dimension, and then V by token."""
+    """Splits a tensor in two. Despite its shape, a head holds K by dimension, then V by token."""
     *heads, tokens, content = tensor.axes
     item, width = tensor.item_bytes, content.size // 2
     keys = Axis(3, width, tokens.size * item), Axis(2, tokens.size, item)
@@ -83,7 +83,7 @@ def _keys_and_values(tensor: CacheTensor) -> list[CacheTensor]:
 
 
 def _head_axis(spec: Any, part: torch.Tensor, num_parts: int, heads: int) -> int | None:
-    """None unless it is certain that the axis holds this rank's heads, and nothing else."""
+    """The axis that counts this rank's KV heads and nothing else, or None if that is uncertain."""
     if part.dim() != 4 or getattr(spec, "num_kv_heads", None) != heads:
         return None
     if getattr(spec, "num_head_slots", None) or getattr(spec, "state_content_bytes", None):
@@ -105,7 +105,7 @@ def _cache_of(found: list[tuple[CacheTensor, torch.Tensor]], num_blocks: int) ->
 
 
 def describe_layout(cache: Cache, config: VllmConfig, cache_config: KVCacheConfig) -> Layout:
-    """One rank's. With several stages, each has its own `pages` and `rows`."""
+    """The layout of this rank's cache. Pipeline stages may differ, and are combined later."""
     model, kv_dtype = config.model_config, config.cache_config.cache_dtype
     block_sizes = [group.block_size for group in cache_groups(cache_config)]
     num_kv_heads = 1 if model.use_mla else model.get_total_num_kv_heads()
