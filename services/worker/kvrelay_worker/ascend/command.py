@@ -1,3 +1,5 @@
+"""The `kvrelay ranktable` command."""
+
 from pathlib import Path
 from typing import Any
 

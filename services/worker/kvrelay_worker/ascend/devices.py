@@ -1,4 +1,4 @@
-"""Asks the machine which NPU a rank has. What the user said comes first, and then the tools."""
+"""Finds a rank's NPU and its address, from the user's settings or else from Ascend's tools."""
 
 import os
 import shutil
@@ -24,7 +24,8 @@ _UNSUPPORTED_CHIPS = {"950": "it needs the hixl backend", "310": "llm_datadist d
 
 @dataclass(frozen=True)
 class DeviceHints:
-    # Rank r takes entry r, modulo the length.
+    """The user's settings for the NPUs. Rank r takes entry r of a list, modulo its length."""
+
     physical_ids: Sequence[int] = ()
     addresses: Sequence[str] = ()
     rank_table: str = ""
@@ -32,11 +33,11 @@ class DeviceHints:
 
 
 class _NoAnswer(Exception):
-    """A tool or file is missing or has nothing to say, so the next one is asked."""
+    """A tool or file is missing or lacks the answer, so the caller tries the next place."""
 
 
 def find_device(hints: DeviceHints, rank: int, ordinal: int, host_ip: str) -> NpuDevice:
-    """`ordinal` is torch's number for the device, which counts only the visible ones."""
+    """Describes a rank's NPU. `ordinal` is torch's index for it among the visible devices."""
     chips = _chips()
     if hints.physical_ids:
         physical_id = hints.physical_ids[rank % len(hints.physical_ids)]
@@ -138,7 +139,7 @@ def _address(physical_id: int, is_a3: bool, hccn_tool: str) -> str:
         return checked_ip(address, "hccn_tool's answer")
 
     causes = []
-    # A3 links within its super pod through the virtual NIC. None stands for the file.
+    # A3 links within its super pod through the virtual NIC. None stands for hccn.conf.
     for flags in *(["-vnic"] if is_a3 else []), None, "-ip", "-ip -inet6":
         try:
             return from_tool(flags) if flags else from_file()

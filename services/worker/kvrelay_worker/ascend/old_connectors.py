@@ -1,12 +1,12 @@
-"""The connectors that vllm-ascend once had, and what their settings mean now. Pure."""
+"""Translates the settings of vllm-ascend's old connectors to kvrelay's. No I/O."""
 
 from collections.abc import Mapping
 from typing import Any
 
 ASCEND_NAMES = ("AscendSimpleConnector", "AscendHcclConnector", "LLMDataDistCMgrConnector")
 
-# An old key or variable: the setting that it sets, and the only role that it is for, if any.
-# Of two that set the same, the later wins.
+# Maps an old key or variable to kvrelay's setting, and to the role that it is for (None: any).
+# If two old names give the same setting, the later in this table wins.
 _HONOURED = {
     "PROMPT_DEVICE_ID": ("device_ids", "prefill"),
     "DECODE_DEVICE_ID": ("device_ids", "decode"),
@@ -30,7 +30,7 @@ OLD_KEYS = frozenset({*_HONOURED, *_PROXY_KEYS})
 def translate(
     role: str, extra: Mapping[str, Any], environment: Mapping[str, str]
 ) -> tuple[dict[str, tuple[str, Any]], list[str]]:
-    """Returns each setting with the old name that gave it and its value, and notes for the log."""
+    """Returns {kvrelay's setting: (old name, value)}, and notes for the log on unused names."""
     settings, notes = {}, []
     for old, (new, only_role) in _HONOURED.items():
         value = environment.get(old) if old.isupper() else extra.get(old)

@@ -1,4 +1,4 @@
-"""What npu-smi, hccn_tool and hccn.conf say. Pure."""
+"""Parses hccn.conf and the output of npu-smi and hccn_tool. No I/O."""
 
 import re
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _ADDRESS_KEY = re.compile(r"(address|ipv6address)_([0-9]+)")
 class Chip:
     card_id: int
     chip_id: int
-    # What ASCEND_RT_VISIBLE_DEVICES counts in.
+    # The id by which ASCEND_RT_VISIBLE_DEVICES names the chip.
     logic_id: int
     physical_id: int
     name: str
@@ -54,13 +54,13 @@ def parse_chips(output: str) -> list[Chip]:
 
 
 def parse_field(output: str, name: str) -> str | None:
-    """The value after "name:", which is how both tools print one fact."""
+    """The value after "name:", which is how npu-smi and hccn_tool print a field."""
     found = re.search(rf"\b{re.escape(name)}[ \t]*:[ \t]*(\S+)", output)
     return found[1] if found else None
 
 
 def parse_hccn_conf(text: str, source: str) -> dict[int, str]:
-    """Each physical device's address. As in the library, IPv4 wins over IPv6."""
+    """Maps each physical id to its NPU's address. As in llm_datadist, IPv4 wins over IPv6."""
     found: dict[str, dict[int, str]] = {"ipv6address": {}, "address": {}}
     for number, raw in enumerate(text.splitlines(), 1):
         line = re.split(r"(?:^|\s)[#;]", raw, maxsplit=1)[0].strip()

@@ -15,7 +15,7 @@ _ENTRY_KEYS = {"server_id", "device_id", "device_ip", *_SUPER_POD_KEYS}
 
 
 def parse_rank_table(text: str, source: str) -> list[NpuDevice]:
-    """Roles and cluster ids are left out: the registry has the first, and the second are new."""
+    """The table's NPUs, without roles (the registry has those) or cluster ids (new each start)."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
@@ -89,6 +89,7 @@ def format_rank_table(prefill: Sequence[NpuDevice], decode: Sequence[NpuDevice])
 
 
 def local_comm_res(device: NpuDevice) -> str:
+    """The JSON that describes a rank's own NPU to llm_datadist, in the option of this name."""
     entry = {"device_id": str(device.device_id), "device_ip": device.device_ip}
     server = {"server_id": device.server_id}
     table: dict[str, Any] = {"version": "1.0", "status": "completed"}

@@ -1,4 +1,4 @@
-"""Reading files that people edit."""
+"""Reads configuration files that people edit, in UTF-8 or UTF-16, and checks IP addresses."""
 
 import codecs
 import ipaddress
