@@ -31,7 +31,7 @@ class Address(NamedTuple):
 
 
 def parse_addresses(text: str) -> list[Address]:
-    """Reads a list with commas. Raises ValueError."""
+    """Reads addresses that are separated by commas. Raises ValueError."""
     return [Address.parse(part) for part in text.split(",")]
 
 
@@ -64,7 +64,7 @@ def reserve_ports(host: str, *ports: int) -> list[int]:
 
 
 def is_another_machine(peer: Address) -> bool:
-    """False if that cannot be told yet. Sends nothing."""
+    """Whether `peer` is on another machine. False if its name does not resolve. Sends nothing."""
     with contextlib.suppress(OSError):
         for family, kind, _, _, target in socket.getaddrinfo(*peer, type=socket.SOCK_DGRAM):
             with socket.socket(family, kind) as probe, contextlib.suppress(OSError):

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 FORMAT_VARIABLE = "KVRELAY_LOG_FORMAT"
 PACKAGES = "kvrelay", "kvrelay_registry", "kvrelay_worker", "kvrelay_gateway"
 
-# Code that serves many requests from one task or thread passes `extra=about(...)` instead.
+# The request that this task or thread serves. One that serves many logs with `extra=about(...)`.
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 
 

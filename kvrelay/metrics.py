@@ -1,4 +1,4 @@
-"""What the services' Prometheus metrics share."""
+"""Prometheus metrics made from workers' statuses, and the HTTP server for a service's metrics."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +36,7 @@ _REASONS: dict[str, list[str]] = {
 
 
 class WorkersCollector(Collector):
-    """A worker shows its own status, and a gateway that of all."""
+    """Exports workers' statuses as metrics. A worker exports its own, and a gateway everyone's."""
 
     def __init__(self, members: Callable[[], Sequence[Member]]) -> None:
         self._members = members
@@ -52,7 +52,7 @@ class WorkersCollector(Collector):
         for field, label, text in _LABELLED_FIELDS:
             counter = CounterMetricFamily(f"kvrelay_{field}", text, labels=["worker", label])
             for member in members:
-                # From 0, or Prometheus would see no increase at a reason's first count.
+                # Every reason starts at 0, or Prometheus would see no increase at its first count.
                 known = _REASONS.get(field, ()) if decodes(role_of(member)) else ()
                 for key, count in (
                     dict.fromkeys(known, 0) | dict(getattr(member.status, field))
@@ -63,7 +63,7 @@ class WorkersCollector(Collector):
 
 @contextlib.contextmanager
 def serving_metrics(address: Address, registry: CollectorRegistry) -> Iterator[int]:
-    """Yields the port. Raises SetupError if it is busy."""
+    """Serves the metrics over HTTP, and yields the port. Raises SetupError if the port is busy."""
     reserve_ports(*address)
     server, _ = start_http_server(address.port, address.host, registry)
     try:

@@ -1,4 +1,4 @@
-"""Whom a process admits, how it proves itself, and how long it waits for a silent peer."""
+"""A process's settings for its connections: tokens, TLS, and the timeout for a silent peer."""
 
 import hmac
 import re
@@ -15,9 +15,9 @@ DEFAULT_PEER_TIMEOUT_S = 10.0
 
 @dataclass(frozen=True)
 class Network:
-    # The first is presented, and any is admitted, so that one can be changed under load.
+    # The first token is sent to peers, and any is accepted, so that tokens can rotate under load.
     tokens: tuple[str, ...] = field(default=(), repr=False)
-    # PEM files. With `cert` it serves TLS, and with `ca` it dials TLS.
+    # Paths of PEM files. Servers use TLS if `cert` is set, and clients if `ca` is.
     cert: str = ""
     key: str = ""
     ca: str = ""
@@ -28,7 +28,7 @@ class Network:
     peer_timeout_s: float = DEFAULT_PEER_TIMEOUT_S
 
     def admits(self, authorization: bytes) -> bool:
-        """Takes the value of an `authorization` header."""
+        """Whether this `authorization` header holds an accepted token, or no token is required."""
         scheme, _, token = authorization.partition(b" ")
         return not self.tokens or (
             scheme.lower() == b"bearer"
@@ -36,7 +36,7 @@ class Network:
         )
 
     def proof(self, subject: bytes) -> bytes:
-        """Shows that the token is known, on a connection that is too open for the token itself."""
+        """An HMAC of `subject`, which proves that the token is known without revealing it."""
         return _proof(self.tokens[0], subject) if self.tokens else b""
 
     def accepts(self, proof: bytes, subject: bytes) -> bool:
@@ -51,7 +51,7 @@ class Network:
             )
 
 
-# For a Unix socket within one worker, which outlasts a freeze of either end.
+# For the Unix socket between a front end and its connector, which must survive a freeze of either.
 PRIVATE = Network(peer_timeout_s=7 * 24 * 3600)
 
 
@@ -68,7 +68,7 @@ def cluster_network(
     cluster_mtls: bool = False,
     peer_timeout_seconds: float = DEFAULT_PEER_TIMEOUT_S,
 ) -> Network:
-    """Between a fleet's own services, from the flags of these names. Raises SetupError."""
+    """The settings between a fleet's services, from the flags of these names. Raises SetupError."""
     if (cluster_tls_cert or cluster_mtls or cluster_tls_name) and not cluster_tls_ca:
         raise SetupError("TLS within the fleet needs --cluster-tls-ca, to check its peers")
     network = Network(
@@ -87,7 +87,7 @@ def cluster_network(
 def public_network(
     api_key: str | None, tls_cert: str | None, tls_key: str | None, tls_client_ca: str | None
 ) -> Network:
-    """Between a gateway and its clients, from the flags of these names. Raises SetupError."""
+    """The settings for a gateway's clients, from the flags of these names. Raises SetupError."""
     tokens, ca = read_tokens("--api-key", api_key), tls_client_ca or ""
     network = Network(tokens, tls_cert or "", tls_key or "", ca, mutual=bool(ca))
     _check_files(network, "--tls")
@@ -95,7 +95,7 @@ def public_network(
 
 
 def read_tokens(flag: str, text: str | None) -> tuple[str, ...]:
-    """An empty value is refused, since an unset shell variable must not open the door."""
+    """Splits a flag into tokens. Refuses an empty value, which may be an unset shell variable."""
     tokens = () if text is None else tuple(token.strip() for token in text.split(","))
     if not all(re.fullmatch("[!-~]+", token) for token in tokens):
         raise SetupError(f"{flag} takes printable ASCII without spaces; commas separate several")
@@ -103,7 +103,7 @@ def read_tokens(flag: str, text: str | None) -> tuple[str, ...]:
 
 
 def _check_files(network: Network, prefix: str) -> None:
-    """gRPC would only say that it cannot bind, or cannot connect."""
+    """Raises SetupError for a bad TLS file. gRPC would only say that it cannot bind or connect."""
     if bool(network.cert) != bool(network.key) or (network.mutual and not network.cert):
         raise SetupError(f"give both {prefix}-cert and {prefix}-key")
     for path in filter(None, (network.cert, network.key, network.ca)):

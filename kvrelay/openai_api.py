@@ -1,4 +1,4 @@
-"""What gateways and workers agree on about HTTP."""
+"""The OpenAI-style HTTP routes, headers and error bodies that gateways and workers share."""
 
 from http import HTTPStatus
 
@@ -11,7 +11,7 @@ MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
 MODELS = "/v1/models"
 
-# A fixed list, because vLLM's /v1/ also holds routes that load adapters or keep state.
+# The routes that are relayed. vLLM's /v1/ also has routes that load adapters or keep state.
 INFERENCE_ROUTES = frozenset({COMPLETIONS, CHAT, RESPONSES, MESSAGES, COUNT_TOKENS, MODELS})
 
 # With the value "always", the request is handed off however short or cached its prompt is.
@@ -32,14 +32,14 @@ def is_event_stream(headers: Headers) -> bool:
 
 
 def error_body(status: HTTPStatus, message: str, param: str | None = None) -> bytes:
-    """In the shape of vLLM's."""
+    """The JSON body of an error response, in the shape that vLLM uses."""
     kind = status.phrase.replace(" ", "").removesuffix("Error") + "Error"
     error = {"message": message, "type": kind, "param": param, "code": status.value}
     return msgspec.json.encode({"error": error})
 
 
 def last_events(path: str, error: bytes) -> bytes:
-    """How a stream ends that cannot go on. Takes an `error_body`."""
+    """The server-sent events that end a failed stream. `error` comes from `error_body`."""
     if path in (RESPONSES, MESSAGES):
         return b'event: error\ndata: {"type":"error",%s\n\n' % error[1:]
     return b"data: %s\n\n%s" % (error, DONE)

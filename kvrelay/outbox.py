@@ -1,3 +1,5 @@
+"""A queue that batches items for a gRPC stream."""
+
 import asyncio
 from collections import deque
 from collections.abc import Callable
@@ -11,7 +13,7 @@ _MAX_BATCH_BYTES = 1 << 20
 class Outbox(Generic[T]):
     """Collects items from many tasks for the one task that writes a stream.
 
-    It has no bound of its own: each user bounds what one request may put in it.
+    The queue is unbounded, so each caller must bound what one request may put in it.
     """
 
     def __init__(self, size_bytes: Callable[[T], int] = lambda item: 0) -> None:

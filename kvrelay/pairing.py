@@ -6,12 +6,12 @@ from google.protobuf.message import Message
 
 from kvrelay.v1.fleet_pb2 import Layout, Worker
 
-# These follow from other fields, which make better names for what is wrong.
+# Layout fields that follow from others. A mismatch names one only if no other field differs.
 _CONSEQUENCES = ("pages", "rows", "stops_short")
 
 
 def mismatch(prefill: Worker, decode: Worker) -> str | None:
-    """The first field that keeps the two apart, or None if they pair."""
+    """The first field that keeps the two workers from pairing, or None if they pair."""
     if field := next(_differences(prefill.identity, decode.identity), None):
         return f"identity.{field}"
     if field := layout_mismatch(prefill.layout, decode.layout):
@@ -28,17 +28,17 @@ def layout_mismatch(prefill: Layout, decode: Layout) -> str | None:
     if prefill.splits_by_token and decode.splits_by_token and "rows" not in fields:
         fields = [field for field in fields if field not in ("block_size", "group_block_sizes")]
     if "head_position" in fields and not (prefill.head_position and decode.head_position):
-        fields.remove("head_position")  # One head reads the same in any order.
+        fields.remove("head_position")  # With one head, the head axis's place has no effect.
     return min(fields, key=lambda field: field in _CONSEQUENCES, default=None)
 
 
 def shared_transports(prefill: Worker, decode: Worker) -> list[str]:
-    """Those that both have, best first."""
+    """The transports that both workers offer, best first."""
     return [name for name in decode.transports if name in prefill.transports]
 
 
 def shares_adapter(prefill: Worker, decode: Worker, model: str | None) -> bool:
-    """True also if `model` is not one of decode's adapters."""
+    """Whether both workers have equal files for the adapter `model`. True if decode lacks it."""
     name = model or ""
     return name not in decode.adapters or prefill.adapters.get(name) == decode.adapters[name]
 

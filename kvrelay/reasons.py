@@ -1,10 +1,10 @@
-"""Why a prompt left the usual path. These are the keys in /fleet and /metrics."""
+"""The reasons by which /fleet and /metrics count fallbacks, local prefills and migrations."""
 
 from enum import StrEnum, auto
 
 
 class Fallback(StrEnum):
-    """A handoff was wanted, and failed."""
+    """Why a handoff that was wanted failed."""
 
     NO_PREFILL_WORKER = auto()
     NO_COMPATIBLE_PREFILL_WORKER = auto()
@@ -23,7 +23,7 @@ class Fallback(StrEnum):
 
 
 class LocalPrefill(StrEnum):
-    """A handoff was skipped by choice."""
+    """Why a decode worker chose to compute a prompt itself, with no handoff."""
 
     SHORT_PROMPT = auto()
     CACHED_PROMPT = auto()
@@ -40,7 +40,7 @@ class LocalPrefill(StrEnum):
 
 
 class Migration(StrEnum):
-    """How a decode worker went on with a prompt whose stream had lost another."""
+    """The outcome when a decode worker takes over a stream from a worker that was lost."""
 
     CONTINUED = auto()
     REPLAYED = auto()

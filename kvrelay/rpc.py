@@ -1,4 +1,4 @@
-"""The one way in which kvrelay makes gRPC servers and channels."""
+"""Makes all of kvrelay's gRPC servers and channels, with their tokens, TLS and keepalives."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -25,7 +25,7 @@ def _common_options(network: Network) -> Options:
     return [
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         # Pings find a peer that has frozen, or vanished without closing its socket. gRPC's own
-        # threads answer them, so a peer that is only busy is not taken for one.
+        # threads answer them, so a peer that is only busy is not taken for dead.
         ("grpc.keepalive_time_ms", timeout_ms // 4),
         ("grpc.keepalive_timeout_ms", timeout_ms * 3 // 4),
         ("grpc.http2.ping_timeout_ms", timeout_ms * 3 // 4),
@@ -39,7 +39,7 @@ def _server_options(network: Network) -> Options:
         # Otherwise two servers share a busy port, and each gets half of the calls.
         ("grpc.so_reuseport", 0),
         ("grpc.keepalive_permit_without_calls", 1),
-        # A server that was frozen finds its clients' pings all at once.
+        # A server that was frozen gets its clients' pings all at once, and must not hang up.
         ("grpc.http2.max_ping_strikes", 0),
     ]
 
@@ -51,7 +51,7 @@ def _channel_options(network: Network) -> Options:
         *([("grpc.ssl_target_name_override", name)] if name else []),
         # Calls within a fleet must not follow the host's http_proxy.
         ("grpc.enable_http_proxy", 0),
-        # A channel to a new incarnation must not inherit the old one's back-off.
+        # A channel to a restarted peer must not inherit the back-off of the earlier channel.
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1_000),
@@ -75,7 +75,7 @@ def _open(api: Any, target: str, network: Network) -> Any:
         opened = api.secure_channel(target, grpc.ssl_channel_credentials(*files), options)
     else:
         opened = api.insecure_channel(target, options)
-    # gRPC's call credentials need TLS, and its interceptors add a task to every call.
+    # The token is added by wrapping: call credentials need TLS, and interceptors add a task a call.
     if network.tokens:
         metadata = (("authorization", f"Bearer {network.tokens[0]}"),)
         for kind in "unary_unary", "unary_stream", "stream_stream":
@@ -104,7 +104,7 @@ def _read(path: str) -> bytes | None:
 
 
 class _Guard(grpc.aio.ServerInterceptor):
-    """Refuses a call before its message is parsed. Health checks stay open, for probes."""
+    """Refuses a call with no valid token, before parsing it. Health checks need no token."""
 
     def __init__(self, network: Network, secret_name: str) -> None:
         async def refuse(requests: object, context: Context) -> None:

@@ -31,7 +31,7 @@ async def stop_signal() -> None:
 
 
 async def until_first(*vital: Coroutine[Any, Any, object]) -> None:
-    """Runs all until one ends, cancels the rest, and raises whatever ended it."""
+    """Runs the coroutines until one ends, cancels the rest, and raises that one's error, if any."""
     tasks = [asyncio.create_task(coroutine) for coroutine in vital]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -50,7 +50,7 @@ async def is_set_within(event: asyncio.Event, timeout_s: float) -> bool:
 
 
 class Tasks:
-    """Owns tasks that each serve one request or peer, so that one's failure is only logged."""
+    """Background tasks that each serve one request or peer. A task's failure is only logged."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()

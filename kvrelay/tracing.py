@@ -37,10 +37,10 @@ def exporting(service: str) -> Iterator[None]:
 
 
 class Span:
-    """Starts at once, or at `start_s` since the epoch. An empty parent starts a trace."""
+    """A span that starts now, or at the Unix time `start_s`. An empty `parent` starts a trace."""
 
     def __init__(self, name: str, parent: str, start_s: float | None = None) -> None:
-        # For its children. A process that does not trace passes its parent on.
+        # The `parent` to give child spans. With tracing off, it is this span's own parent.
         self.traceparent = parent
         self._span: Any = None
         if _tracers:
@@ -53,7 +53,7 @@ class Span:
     def end(
         self, end_s: float | None = None, failed: bool = False, **attributes: str | int
     ) -> None:
-        """Safe to call twice."""
+        """Ends the span now, or at the Unix time `end_s`. Safe to call twice."""
         if span := self._span:
             from opentelemetry.trace import StatusCode
 
