@@ -14,6 +14,7 @@ from typing import Any
 
 import grpc
 
+from kvrelay.default_model import DEFAULT_MODEL, DEFAULT_MODEL_REVISION
 from kvrelay.v1.fleet_pb2 import ROLE_PREFILL
 from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
@@ -40,6 +41,7 @@ def load(args: argparse.Namespace, kv_role: str) -> Any:
     )
     return LLM(
         args.model,
+        revision=DEFAULT_MODEL_REVISION if args.model == DEFAULT_MODEL else None,
         dtype=args.dtype,
         max_model_len=512,
         kv_cache_memory_bytes=256 << 20,
@@ -110,7 +112,7 @@ def run(kv_role: str, args: argparse.Namespace, together: Barrier) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--kv-port", type=int, default=14579)
     args = parser.parse_args()

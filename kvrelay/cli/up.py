@@ -16,10 +16,9 @@ from kvrelay.cli.engine import require_engine
 from kvrelay.cli.sample import show_sample
 from kvrelay.cli.supervisor import Child, Supervisor
 from kvrelay.cli.web import GatewayClient
+from kvrelay.default_model import DEFAULT_MODEL
 from kvrelay.errors import SetupError
 from kvrelay.network import TOKEN_VARIABLE, Network, public_network
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _REMINDER_INTERVAL_S = 15.0

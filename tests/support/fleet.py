@@ -11,6 +11,7 @@ import openai
 
 from kvrelay import Client, rpc
 from kvrelay.cli.trial import relay_once
+from kvrelay.default_model import DEFAULT_MODEL, DEFAULT_MODEL_REVISION
 from kvrelay.v1.worker_pb2 import Header, Start
 from tests.support.meddler import MEDDLER_HOST, Meddler
 from tests.support.processes import (
@@ -77,6 +78,7 @@ class PlainServer(Server):
         super().__init__(free_port())
         command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
         command += ["--model", model, "--host", "127.0.0.1", "--port", self.port]
+        command += ["--revision", DEFAULT_MODEL_REVISION] * (model == DEFAULT_MODEL)
         log_path = folder / f"vllm-{self.port}.log"
         self.process = EngineProcess([*command, *VLLM_FLAGS, *flags], log_path, **variables)
 

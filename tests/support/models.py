@@ -5,9 +5,10 @@ import itertools
 import json
 import pydoc_data.topics
 
+from kvrelay.default_model import DEFAULT_MODEL, DEFAULT_MODEL_REVISION
 from tests.support.fleet import BLOCK_SIZE
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL = DEFAULT_MODEL
 
 _GROUPED_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 _VOCABULARY_SIZE = 2048
@@ -29,7 +30,7 @@ _CHAT_TEMPLATE = (
 def _story_ids():
     from tokenizers import Tokenizer
 
-    ids = Tokenizer.from_pretrained(SMOL).encode(_STORY * 8).ids
+    ids = Tokenizer.from_pretrained(SMOL, DEFAULT_MODEL_REVISION).encode(_STORY * 8).ids
     assert max(ids) < _VOCABULARY_SIZE
     return ids
 

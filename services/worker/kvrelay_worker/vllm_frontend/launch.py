@@ -16,6 +16,7 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from kvrelay.default_model import DEFAULT_MODEL, DEFAULT_MODEL_REVISION
 from kvrelay.errors import SetupError, whole_message
 from kvrelay_worker import vllm_versions
 from kvrelay_worker.settings import ConnectorSettings
@@ -34,6 +35,11 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
     parser.error = refuse
     args: Namespace = parser.parse_args(list(flags))
     args.model = model
+    # vLLM would look for this revision in another repository's configuration or tokenizer too.
+    if model == DEFAULT_MODEL and not (args.revision or args.hf_config_path):
+        args.revision = DEFAULT_MODEL_REVISION
+        if args.tokenizer not in (None, model):
+            args.tokenizer_revision = args.tokenizer_revision or "main"
     if args.kv_transfer_config is not None:
         refuse("kvrelay sets --kv-transfer-config itself")
     if current_platform.is_cpu():
