@@ -88,7 +88,7 @@ class Nixl(Mover):
         super().__init__(piece_bytes, is_source)
         os.environ.update({"UCX_NET_DEVICES": "lo"} | ({"UCX_TLS": "tcp"} if over_tcp else {}))
         os.environ["NIXL_LOG_LEVEL"] = "ERROR"
-        from nixl._api import nixl_agent, nixl_agent_config
+        from nixl import nixl_agent, nixl_agent_config
 
         config = nixl_agent_config(enable_prog_thread=is_source or reader_thread)
         self._agent = nixl_agent(f"agent-{os.getpid()}", config)

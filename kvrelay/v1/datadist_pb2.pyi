@@ -4,9 +4,9 @@ isort:skip_file
 The presence connection of the `datadist` transport. Frames are as in tcp.proto.
 
 llm_datadist does not check who answers at an address, and never tells the
-source that a reader has gone. So before it links, a decode rank connects to
-the prefill rank's presence port, and each sends one Hello. The connection
-then stays open as long as the link. When it ends, the prefill rank unlinks
+source that a reader has gone. So before it links, the claimant's rank connects to
+the source's presence port, and each sends one Hello. The connection
+then stays open as long as the link. When it ends, the source unlinks
 that cluster, and only then closes its own side.
 """
 
@@ -32,7 +32,7 @@ class Hello(_message.Message):
     cluster_id: _builtins.int
     """The sender's own."""
     proof: _builtins.bytes
-    """From the decode rank: HMAC-SHA256, under the cluster token, of both cluster
+    """From the reader: HMAC-SHA256, under the cluster token, of both cluster
     ids in decimal, its own first, with a space between.
     """
     def __init__(

@@ -28,7 +28,7 @@ class ConfirmPullRequest(_message.Message):
     handoff_id: _builtins.str
     secret: _builtins.bytes
     claimant: _builtins.str
-    """The decode worker's incarnation."""
+    """The claimant's incarnation."""
     rank: _builtins.int
     """The calling rank, from 0, and how many ranks the claimant has."""
     num_ranks: _builtins.int

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class OwnerServiceStub:
-    """The last word on a handoff. It is served from a prefill engine's scheduler
+    """The last word on a handoff. It is served from the owner's scheduler
     process, which alone pins and unpins that engine's blocks.
 
     NOT_FOUND means that the pin has ended, never was, or has another secret.
@@ -61,14 +61,14 @@ class OwnerServiceStub:
 
 
 class OwnerServiceServicer:
-    """The last word on a handoff. It is served from a prefill engine's scheduler
+    """The last word on a handoff. It is served from the owner's scheduler
     process, which alone pins and unpins that engine's blocks.
 
     NOT_FOUND means that the pin has ended, never was, or has another secret.
     """
 
     def ConfirmPull(self, request, context):
-        """Called by each decode rank after its last byte has arrived, and before it
+        """Called by each claimant's rank after its last byte has arrived, and before it
         tells its engine so. Success proves that the blocks were pinned throughout,
         because a pin that has ended never starts again. On any error the rank
         discards the pull. Once all of one claimant's ranks have confirmed, the
@@ -93,7 +93,7 @@ class OwnerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Ping(self, request, context):
-        """Lets a decode rank find out whether to keep its link to this worker.
+        """Lets a claimant's rank find out whether to keep its link to this worker.
         FAILED_PRECONDITION: another incarnation has this address now.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -132,7 +132,7 @@ def add_OwnerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class OwnerService:
-    """The last word on a handoff. It is served from a prefill engine's scheduler
+    """The last word on a handoff. It is served from the owner's scheduler
     process, which alone pins and unpins that engine's blocks.
 
     NOT_FOUND means that the pin has ended, never was, or has another secret.

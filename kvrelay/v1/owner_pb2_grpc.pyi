@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class OwnerServiceStub:
-    """The last word on a handoff. It is served from a prefill engine's scheduler
+    """The last word on a handoff. It is served from the owner's scheduler
     process, which alone pins and unpins that engine's blocks.
 
     NOT_FOUND means that the pin has ended, never was, or has another secret.
@@ -38,7 +38,7 @@ class OwnerServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> OwnerServiceAsyncStub: ...
     ConfirmPull: _grpc.UnaryUnaryMultiCallable[_owner_pb2.ConfirmPullRequest, _owner_pb2.ConfirmPullResponse]
-    """Called by each decode rank after its last byte has arrived, and before it
+    """Called by each claimant's rank after its last byte has arrived, and before it
     tells its engine so. Success proves that the blocks were pinned throughout,
     because a pin that has ended never starts again. On any error the rank
     discards the pull. Once all of one claimant's ranks have confirmed, the
@@ -49,13 +49,13 @@ class OwnerServiceStub:
     ReleasePin: _grpc.UnaryUnaryMultiCallable[_owner_pb2.ReleasePinRequest, _owner_pb2.ReleasePinResponse]
     """Ends the pin without a pull. Succeeds if it has ended already."""
     Ping: _grpc.UnaryUnaryMultiCallable[_owner_pb2.PingRequest, _owner_pb2.PingResponse]
-    """Lets a decode rank find out whether to keep its link to this worker.
+    """Lets a claimant's rank find out whether to keep its link to this worker.
     FAILED_PRECONDITION: another incarnation has this address now.
     """
 
 @_typing.type_check_only
 class OwnerServiceAsyncStub(OwnerServiceStub):
-    """The last word on a handoff. It is served from a prefill engine's scheduler
+    """The last word on a handoff. It is served from the owner's scheduler
     process, which alone pins and unpins that engine's blocks.
 
     NOT_FOUND means that the pin has ended, never was, or has another secret.
@@ -63,7 +63,7 @@ class OwnerServiceAsyncStub(OwnerServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ConfirmPull: _aio.UnaryUnaryMultiCallable[_owner_pb2.ConfirmPullRequest, _owner_pb2.ConfirmPullResponse]  # type: ignore[assignment]
-    """Called by each decode rank after its last byte has arrived, and before it
+    """Called by each claimant's rank after its last byte has arrived, and before it
     tells its engine so. Success proves that the blocks were pinned throughout,
     because a pin that has ended never starts again. On any error the rank
     discards the pull. Once all of one claimant's ranks have confirmed, the
@@ -74,12 +74,12 @@ class OwnerServiceAsyncStub(OwnerServiceStub):
     ReleasePin: _aio.UnaryUnaryMultiCallable[_owner_pb2.ReleasePinRequest, _owner_pb2.ReleasePinResponse]  # type: ignore[assignment]
     """Ends the pin without a pull. Succeeds if it has ended already."""
     Ping: _aio.UnaryUnaryMultiCallable[_owner_pb2.PingRequest, _owner_pb2.PingResponse]  # type: ignore[assignment]
-    """Lets a decode rank find out whether to keep its link to this worker.
+    """Lets a claimant's rank find out whether to keep its link to this worker.
     FAILED_PRECONDITION: another incarnation has this address now.
     """
 
 class OwnerServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The last word on a handoff. It is served from a prefill engine's scheduler
+    """The last word on a handoff. It is served from the owner's scheduler
     process, which alone pins and unpins that engine's blocks.
 
     NOT_FOUND means that the pin has ended, never was, or has another secret.
@@ -91,7 +91,7 @@ class OwnerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _owner_pb2.ConfirmPullRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_owner_pb2.ConfirmPullResponse, _abc.Awaitable[_owner_pb2.ConfirmPullResponse]]:
-        """Called by each decode rank after its last byte has arrived, and before it
+        """Called by each claimant's rank after its last byte has arrived, and before it
         tells its engine so. Success proves that the blocks were pinned throughout,
         because a pin that has ended never starts again. On any error the rank
         discards the pull. Once all of one claimant's ranks have confirmed, the
@@ -120,7 +120,7 @@ class OwnerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _owner_pb2.PingRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_owner_pb2.PingResponse, _abc.Awaitable[_owner_pb2.PingResponse]]:
-        """Lets a decode rank find out whether to keep its link to this worker.
+        """Lets a claimant's rank find out whether to keep its link to this worker.
         FAILED_PRECONDITION: another incarnation has this address now.
         """
 

@@ -5,16 +5,16 @@ The frames of the `tcp`, `local` and `nixl` transports, which share one TCP
 port for each rank. No gRPC service is involved.
 
 A frame is the four bytes "KVR1", a 32-bit big-endian length, and one message.
-The decode rank sends a ReadRequest, and the prefill rank a ReadResponse. What
+The claimant's rank sends a ReadRequest, and the owner's a ReadResponse. What
 is read is, for each cache tensor in layout order, each requested block of its
 group in request order, in memory order.
 
 Over `tcp`, those `size_bytes` bytes follow. Otherwise `num_spans` pairs of
-little-endian 64-bit numbers follow, each an address and a size. The decode
+little-endian 64-bit numbers follow, each an address and a size. The claimant's
 rank reads that memory itself, and then sends one byte.
 
 A request with `check` moves no blocks: its response holds their checksum, and
-nothing follows. Every prefill rank answers those, on any transport.
+nothing follows. The owner's ranks answer those, on any transport.
 
 The connection then takes the next request. A malformed frame or a refusal
 closes it.

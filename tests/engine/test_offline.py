@@ -1,14 +1,13 @@
-"""The connector in vLLM's offline `LLM`, and under its other names."""
+"""The connector in vLLM's offline `LLM`."""
 
 import ast
 import contextlib
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 from tests.support.answers import text_of
-from tests.support.processes import Process, environment, free_port
+from tests.support.processes import Process, free_port
 
 EXAMPLE = Path(__file__).parents[2] / "examples/offline_handoff.py"
 
@@ -26,20 +25,3 @@ def test_example_pulls_by_content_and_lets_the_rest_expire(tmp_path, plain):
     assert "2 handoffs were pulled, the others have expired, and no block is pinned." in log
     assert log.count("expired before it was pulled") == 2
     assert "Traceback" not in log
-
-
-def test_ascend_names_select_the_connector_unless_another_package_has_them():
-    program = """
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory as factory
-from vllm.plugins import load_general_plugins
-
-factory.register_connector("AscendSimpleConnector", "fractions", "Fraction")
-load_general_plugins()
-factory.register_connector("AscendHcclConnector", "decimal", "Decimal")
-names = "KVRelayConnector LLMDataDistCMgrConnector AscendSimpleConnector AscendHcclConnector"
-print(*(factory.get_connector_class_by_name(name).__name__ for name in names.split()))
-"""
-    run = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, env=environment()
-    )
-    assert run.stdout.endswith("KVRelayConnector KVRelayConnector Fraction Decimal\n"), run.stderr

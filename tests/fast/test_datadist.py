@@ -145,7 +145,7 @@ def test_status_that_fails_one_pull_and_keeps_the_link(pair, name):
 def test_status_that_gives_up_on_one_peer(pair, status):
     pair.inject("pull", status)
     for _ in range(2):
-        with pytest.raises(PullError, match="restart the prefill worker"):
+        with pytest.raises(PullError, match="restart the worker that it pulled"):
             pair.pull(([1], [1]))
     assert pair.calls() == ["link", "pull", "force unlink"]
     pair.start_source()

@@ -92,16 +92,14 @@ def _set_up(device, on_npu):
         os.environ["PATH"] = DOUBLES_ENVIRONMENT["PATH"]
 
 
-def start(name, layout, num_blocks, seed, serves, settings):
+def start(name, layout, num_blocks, seed, settings):
     stop()
     here.buffers = list(map(here.buffer_type, initial_buffers(layout, num_blocks, seed)))
     addresses = [buffer.address for buffer in here.buffers]
     cache = describe(layout, num_blocks, addresses, "npu" if name == "datadist" else "cpu")
     grants = Grants()
     grants.grant(Grant(f"handoff {seed}", b"secret", (tuple(range(num_blocks)),)))
-    here.transports = Transports(
-        [name], RankSettings(**settings), cache, grants if serves else None
-    )
+    here.transports = Transports([name], RankSettings(**settings), cache, grants)
     here.stack.callback(here.transports.close)
     here.transport, here.links = here.transports.by_name[name], {}
     return here.transports.registrations[name]
@@ -197,7 +195,7 @@ class Pair:
         self._settings = settings
         self.source, self.destination = source, destination
         self.seed = 0
-        self.registration = destination(start, name, layout, num_blocks + 3, 0, False, settings)
+        self.registration = destination(start, name, layout, num_blocks + 3, 0, settings)
         self.expected = initial_buffers(layout, num_blocks + 3, 0)
         self.start_source()
 
@@ -205,7 +203,7 @@ class Pair:
         self.seed += 1
         arguments = layout or self._layout, self._num_blocks, self.seed
         settings = self._settings | settings
-        self.endpoint = self.source(start, self._name, *arguments, True, settings).endpoint
+        self.endpoint = self.source(start, self._name, *arguments, settings).endpoint
         self._held = initial_buffers(*arguments)
 
     def pull(self, *plans):

@@ -38,7 +38,7 @@ class _Agent:
 
     def __init__(self, cache: Cache) -> None:
         try:
-            api = importlib.import_module("nixl._api")
+            api = importlib.import_module("nixl")
         except ImportError as error:
             cause = f"the nixl transport needs NIXL ({first_line(error)})"
             raise SetupError(f"{cause}. Install kvrelay with its `nixl` extra") from None

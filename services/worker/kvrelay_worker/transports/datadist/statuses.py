@@ -42,7 +42,7 @@ _ACTIONS = {
     "LLM_FAILED": (Action.GIVE_UP, "keep CANN's logs, and restart this worker"),
 }
 # For LLM_SUSPECT_REMOTE_ERROR, LLM_UNKNOWN_ERROR, and any status that a later CANN adds.
-_OTHERWISE = (Action.GIVE_UP_PEER, "keep CANN's logs, and restart the prefill worker")
+_OTHERWISE = (Action.GIVE_UP_PEER, "keep CANN's logs, and restart the worker that it pulled from")
 
 
 def action_for(status: str) -> Action:
