@@ -108,7 +108,8 @@ class Course:
         prefills = PrefillClient(0.5 if "hang" in scripts else 20, rpc.OPEN)
         self._stack.push_async_callback(prefills.aclose)
         request = RelayedRequest(1, start, self.events.append, Journal(), lambda: False)
-        return Dispatcher(prefills, self.status, 10, recomputes).serve(prompt, request)
+        policy = "recompute" if recomputes else "fail"
+        return Dispatcher(prefills, self.status, 10, policy).serve(prompt, request)
 
     async def run(self, prompt, *scripts, **options):
         try:

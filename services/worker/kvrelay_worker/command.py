@@ -1,5 +1,6 @@
 import os
 import tempfile
+from dataclasses import fields
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -101,41 +102,21 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
 def worker(
     model: str | None,
     attach: str | None,
-    role: str,
     registry: list[Address],
-    grpc_port: int,
-    metrics_port: int,
-    min_remote_tokens: int,
-    prefill_timeout_seconds: float,
-    drain_seconds: float,
-    max_requests: int,
-    max_backlog_seconds: float,
-    on_handoff_failure: str,
     cluster_token: str | None,
     vllm_flags: list[str],
-    **connector_flags: Any,
+    **flags: Any,
 ) -> None:
     """Run one vLLM engine as a prefill or decode worker, or attach one that is running."""
     if read_tokens("--cluster-token", cluster_token):
         os.environ[TOKEN_VARIABLE] = str(cluster_token)  # vLLM logs the engine's settings.
     # All that can fail fast does so before vLLM is imported, which takes seconds.
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as control_dir:
-        connector = _connector_settings(role, registry, control_dir, connector_flags)
-        reserve_ports(
-            connector.host, grpc_port, metrics_port, connector.owner_port, connector.data_port
-        )
-        settings = WorkerSettings(
-            role,
-            grpc_port,
-            metrics_port,
-            min_remote_tokens,
-            prefill_timeout_seconds,
-            drain_seconds,
-            max_requests,
-            max_backlog_seconds,
-            on_handoff_failure == "recompute",
-            connector,
-        )
+        own = {f.name: flags.pop(f.name) for f in fields(WorkerSettings) if f.name != "connector"}
+        connector = _connector_settings(own["role"], registry, control_dir, flags)
+        settings = WorkerSettings(**own, connector=connector)
+        ports = settings.grpc_port, settings.metrics_port, connector.owner_port, connector.data_port
+        reserve_ports(connector.host, *ports)
         if attach and not (model or vllm_flags):
             _run_attached(settings, attach)
         elif model and not attach:

@@ -112,16 +112,15 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    """The flags of `kvrelay worker`."""
+    """The flags of `kvrelay worker` that its front end uses, by the same names."""
 
     role: str
     grpc_port: int
     metrics_port: int
     min_remote_tokens: int
-    prefill_timeout_s: float
-    drain_s: float
+    prefill_timeout_seconds: float
+    drain_seconds: float
     max_requests: int
-    max_backlog_s: float
-    # Whether a prompt whose handoff failed is prefilled locally, or gets an error.
-    recomputes: bool
+    max_backlog_seconds: float
+    on_handoff_failure: str
     connector: ConnectorSettings

@@ -16,7 +16,7 @@ async def serve(settings: WorkerSettings, url: str) -> None:
     network = settings.connector.network()
     async with (
         aclosing(VllmServer(url)) as server,
-        aclosing(PrefillClient(settings.prefill_timeout_s, network)) as prefills,
+        aclosing(PrefillClient(settings.prefill_timeout_seconds, network)) as prefills,
         open_replicas(parse_addresses(settings.connector.registry), network) as replicas,
     ):
         backend = ServerBackend(settings, server, prefills, Membership(replicas))

@@ -54,9 +54,9 @@ class ServerBackend:
         self._membership = membership
         self._worker = Worker()
         role = ROLES_BY_NAME[settings.role]
-        self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_s)
+        self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_seconds)
         self._dispatcher = Dispatcher(
-            prefills, self.status, settings.min_remote_tokens, settings.recomputes
+            prefills, self.status, settings.min_remote_tokens, settings.on_handoff_failure
         )
         self.silent_s = server.silent_s
 

@@ -67,16 +67,13 @@ class Prompt(Protocol[Output]):
 
 class Dispatcher:
     def __init__(
-        self,
-        prefills: PrefillClient,
-        status: FrontEndStatus,
-        min_remote_tokens: int,
-        recomputes: bool,
+        self, prefills: PrefillClient, status: FrontEndStatus, min_tokens: int, on_failure: str
     ) -> None:
+        """Takes the values of --min-remote-tokens and --on-handoff-failure."""
         self._prefills = prefills
         self._status = status
-        self._min_remote_tokens = min_remote_tokens
-        self._recomputes = recomputes
+        self._min_remote_tokens = min_tokens
+        self._recomputes = on_failure == "recompute"
 
     async def serve(
         self, prompt: Prompt[Output], request: RelayedRequest

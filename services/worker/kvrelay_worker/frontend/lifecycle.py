@@ -48,7 +48,7 @@ async def run_front_end(settings: WorkerSettings, backends: Sequence[Backend]) -
             endpoint = str(Address(advertised, address.port))
             worker = Worker(endpoint=endpoint, metrics_endpoint=metrics_endpoint, pid=os.getpid())
             running += [backend.stay_in_fleet(worker), _report_health(server, backend, settings)]
-        await until_first(*running, _drain_on_signal(backends, settings.drain_s))
+        await until_first(*running, _drain_on_signal(backends, settings.drain_seconds))
 
 
 async def _report_health(server: rpc.Server, backend: Backend, settings: WorkerSettings) -> None:

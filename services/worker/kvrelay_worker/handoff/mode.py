@@ -11,6 +11,9 @@ from kvrelay_worker.handoff.claimant import Pull
 from kvrelay_worker.handoff.owner import Owner
 from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
 
+# Gives the engine's description and its status now.
+Describe = Callable[[], Member]
+
 
 class Mode(Protocol):
     """Implemented by WorkerMode and StandaloneMode."""
@@ -33,11 +36,7 @@ class Mode(Protocol):
         """Called in the process that is about to raise the error."""
 
     async def start(
-        self,
-        stack: AsyncExitStack,
-        membership: Membership,
-        owner: Owner,
-        describe: Callable[[], Member],
+        self, stack: AsyncExitStack, membership: Membership, owner: Owner, describe: Describe
     ) -> None:
         """Opens whatever must listen before the engine counts as started."""
 

@@ -1,7 +1,6 @@
 """The connector in a stock vLLM server or an offline `LLM`, with no kvrelay front end."""
 
 import re
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -9,9 +8,10 @@ from kvrelay.addresses import Address
 from kvrelay.discovery.membership import Membership
 from kvrelay.errors import SetupError
 from kvrelay.roles import prefills
-from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Handoff, Member, Role
+from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Handoff, Role
 from kvrelay_worker.handoff.claimant import Pull
 from kvrelay_worker.handoff.embedded_registry import embedded_registry
+from kvrelay_worker.handoff.mode import Describe
 from kvrelay_worker.handoff.owner import Owner
 from kvrelay_worker.settings import ConnectorSettings
 from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
@@ -61,11 +61,7 @@ class StandaloneMode:
         """vLLM's own log shows it."""
 
     async def start(
-        self,
-        stack: AsyncExitStack,
-        membership: Membership,
-        owner: Owner,
-        describe: Callable[[], Member],
+        self, stack: AsyncExitStack, membership: Membership, owner: Owner, describe: Describe
     ) -> None:
         self._membership, self._describe = membership, describe
         if self._settings.hosts_registry:

@@ -3,7 +3,7 @@
 import asyncio
 import multiprocessing
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -18,6 +18,7 @@ from kvrelay.v1.control_pb2_grpc import ControlServiceServicer, add_ControlServi
 from kvrelay.v1.fleet_pb2 import Handoff, Member
 from kvrelay_worker import transfer_params
 from kvrelay_worker.handoff.claimant import Pull
+from kvrelay_worker.handoff.mode import Describe
 from kvrelay_worker.handoff.owner import Owner
 from kvrelay_worker.settings import ConnectorSettings
 from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
@@ -61,11 +62,7 @@ class WorkerMode(ControlServiceServicer):
         self._settings.error_file.write_text(str(error))
 
     async def start(
-        self,
-        stack: AsyncExitStack,
-        membership: Membership,
-        owner: Owner,
-        describe: Callable[[], Member],
+        self, stack: AsyncExitStack, membership: Membership, owner: Owner, describe: Describe
     ) -> None:
         self._membership, self._owner, self._describe_engine = membership, owner, describe
         server = rpc.Server(pb.DESCRIPTOR, add_ControlServiceServicer_to_server, self, PRIVATE)

@@ -53,9 +53,9 @@ class EngineBackend:
         self._app = app
         self._served = served
         role, config = ROLES_BY_NAME[settings.role], self._engine.vllm_config
-        self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_s)
+        self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_seconds)
         self._dispatcher = Dispatcher(
-            prefills, self.status, settings.min_remote_tokens, settings.recomputes
+            prefills, self.status, settings.min_remote_tokens, settings.on_handoff_failure
         )
         own = settings.connector.for_engine(index, config.parallel_config.world_size)
         self._connector = ConnectorClient(own.control_socket)

@@ -27,7 +27,7 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
         engine = await enter(launch.start_engine(args, _KV_ROLES[settings.role], connector))
         interceptor = Interceptor(engine)
         app = await enter(launch.openai_app(args, interceptor))
-        prefills = PrefillClient(settings.prefill_timeout_s, connector.network())
+        prefills = PrefillClient(settings.prefill_timeout_seconds, connector.network())
         await enter(aclosing(prefills))
         adapters = {name: adapter_digest(path) for name, path in launch.adapters(args).items()}
         served = Worker(models=launch.served_models(args), adapters=adapters)

@@ -121,7 +121,7 @@ async def openai_app(args: Namespace, engine: EngineClient) -> AsyncIterator[Any
     try:
         await entry.init_app_state(engine, app.state, args, tasks)
     except Exception as error:  # Such as an adapter or a chat template that does not load.
-        raise SetupError(f"cannot serve {args.model}: {error}") from None
+        raise SetupError(f"cannot serve {args.model}: {whole_message(error)}") from None
     # vLLM's error handlers expect uvicorn here. The worker watches `engine.errored` instead.
     app.state.server = SimpleNamespace(should_exit=False)
     async with app.router.lifespan_context(app):
