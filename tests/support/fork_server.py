@@ -132,6 +132,10 @@ def _preload():
     for name in _PRELOADED.split():
         with contextlib.suppress(ModuleNotFoundError):
             importlib.import_module(name)
+    # It looks for room for a title at its first call, and finds none once the variables change.
+    importlib.import_module("setproctitle").getproctitle()
+    # vLLM looks at a model class that is new to it in a fresh Python, to keep CUDA out of its own.
+    sys.modules["vllm.model_executor.models.registry"]._run_in_subprocess = lambda call: call()
     # Or each program's collector would walk, and so copy, all of it.
     gc.freeze()
     gc.enable()

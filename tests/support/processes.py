@@ -162,9 +162,11 @@ class EngineProcess(Process):
                 server.close()
 
     @classmethod
-    def fork_server(cls, **variables):
+    def fork_server(cls, compiles=False, **variables):
         """One for each set of the variables that an import may read, such as PYTHONPATH."""
         early = {name: v for name, v in variables.items() if not name.startswith(_READ_LATE)}
+        # Even an eager vLLM compiles a few of its sampler's lines, for 10 s at their first use.
+        early["TORCH_COMPILE_DISABLE"] = str(int(not compiles))
         if (key := frozenset(early.items())) not in cls._servers:
             cls._servers[key] = ForkServer.launch(environment(**early))
         return cls._servers[key]
@@ -174,7 +176,7 @@ class EngineProcess(Process):
             return super()._start(command, log, variables)
         with Path(os.devnull).open() as nothing:
             files = {0: nothing.fileno(), 1: log.fileno(), 2: log.fileno()}
-            server = self.fork_server(**variables)
+            server = self.fork_server("--no-enforce-eager" in command, **variables)
             return Forked(server.fork(command[1:], environment(**variables), files, True))
 
 
