@@ -4,6 +4,7 @@ import contextlib
 import time
 
 from tests.chaos.fleet import PEER_TIMEOUT_S
+from tests.support.processes import eventually
 
 # Long enough for every deadline and lease to run out.
 _OUTAGE_S = PEER_TIMEOUT_S + 2
@@ -76,8 +77,8 @@ def lose(fleet, load, name):
 
 
 def cancel(fleet, load, name):
-    load.leaving = True
-    time.sleep(2)
+    before, load.leaving = load.counts["cancelled"], True
+    eventually(lambda: load.counts["cancelled"] >= before + 8, 60)
     load.leaving = False
 
 

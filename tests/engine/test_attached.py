@@ -45,6 +45,7 @@ def metric(server, pattern):
     lines = re.findall(
         rf"^vllm:{pattern}\S* (\S+)$", server.http.get("/metrics").text, re.MULTILINE
     )
+    assert lines, f"vLLM has no metric {pattern}"
     return sum(map(float, lines))
 
 

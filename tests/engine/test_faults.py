@@ -188,4 +188,4 @@ def test_pulls_reuse_one_connection(fleet, salt):
         connections = fleet.meddler.connections
         for skip in 1, 2:
             fleet.complete(story(20, skip), cache_salt=salt, max_tokens=1)
-    assert fleet.meddler.connections == connections
+    assert fleet.meddler.connections == connections > 0

@@ -21,7 +21,7 @@ MAX_REQUESTS = 1000
 def traffic(fleet, plain, salt, pause_s):
     """Sends requests throughout the block. Each must be handed off, and get the plain answer."""
     expected = text_of(plain.complete(story(10), max_tokens=4))
-    before, stop = fleet.counters(), threading.Event()
+    before, stop = fleet.document(), threading.Event()
 
     def send():
         for count in range(1, MAX_REQUESTS):
@@ -37,7 +37,7 @@ def traffic(fleet, plain, salt, pause_s):
         finally:
             stop.set()
     assert sent.result() > 1
-    assert set(fleet.risen_since(before)) <= {"pulls", "pulled_blocks"}
+    assert set(fleet.risen_since(before)) == {"pulls", "pulled_blocks"}
 
 
 def test_workers_join_share_the_load_and_leave(fleet, plain, salt):

@@ -47,7 +47,8 @@ def test_every_metric_that_the_dashboard_alerts_chart_and_docs_name_exists(fleet
     text = " ".join([*queries, (ROOT / "deploy/helm/kvrelay/values.yaml").read_text()])
     named = set(re.findall(r"(?:kvrelay_|vllm:)\w+", text))
     assert len(named) > 15 and named <= served
-    assert all(f'="{value}"' in pages[2] for value in re.findall(r'(?:reason|role)="(\w+)"', text))
+    labels = re.findall(r'(?:reason|role)="(\w+)"', text)
+    assert labels and all(f'="{value}"' in pages[2] for value in labels)
     documented = set(re.findall(r"`(kvrelay_\w+)`", (ROOT / "docs/operations.md").read_text()))
     ours = {
         re.sub("_(bucket|count|sum)$", "", n)

@@ -49,7 +49,7 @@ def test_random_models_answer_depends_on_its_first_block(servers):
 def test_requests_that_overflow_decodes_pool_all_finish(servers, salt):
     fleet, plain = servers
     options = {"cache_salt": salt, "max_tokens": 100, "ignore_eos": True}
-    prompts, before = [story(200, skip) for skip in range(4)], fleet.counters()
+    prompts, before = [story(200, skip) for skip in range(4)], fleet.document()
     with ThreadPoolExecutor() as pool:
         answers = list(pool.map(lambda prompt: fleet.complete(prompt, **options), prompts))
     for prompt, answer in zip(prompts, answers, strict=True):
@@ -61,7 +61,8 @@ def test_requests_that_overflow_decodes_pool_all_finish(servers, salt):
 def test_killed_worker_takes_its_engine_and_ranks_with_it(servers, salt):
     fleet, plain = servers
     descendants = fleet.processes["prefill"].descendants()
-    assert len(descendants) >= 3
+    titles = [" ".join(process.cmdline()) for process in descendants]
+    assert sum(title.startswith("VLLM::") for title in titles) == 3, titles
     fleet.processes["prefill"].signal(signal.SIGKILL)
     eventually(lambda: not any(map(is_running, descendants)), 60)
     eventually(lambda: list(fleet.workers()) == ["decode"], 30)

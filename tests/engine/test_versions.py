@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def run_with(version, *arguments):
+    assert (ROOT / f".venv/vllm-{version}/vllm").is_dir(), "the installed vLLM would stand in"
     variables = environment(PYTHONPATH=f"{ROOT}/.venv/vllm-{version}")
     command = [sys.executable, *arguments]
     return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)

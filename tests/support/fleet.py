@@ -99,7 +99,7 @@ class Gateway(Server):
 
     def counters(self):
         """As of each worker's last heartbeat."""
-        return _counters(self.document())
+        return sum(_counters(self.document()).values(), Counter())
 
     def assert_idle(self):
         _assert_idle(self.document())
@@ -110,7 +110,7 @@ class Gateway(Server):
 
         The names are `pulls`, `pulled_blocks`, and the reasons and ways that /fleet counts.
         """
-        before = self.counters()
+        before = self.document()
         yield
         risen = self.risen_since(before, at_least=expected)
         if expected.get("pulls") and "pulled_blocks" not in expected:
@@ -118,7 +118,7 @@ class Gateway(Server):
         assert risen == expected
 
     def risen_since(self, before, at_least=()):
-        """How far `counters` has risen, once the fleet is idle and all it has done is counted.
+        """How far counters have risen since a `document`, once the fleet is idle.
 
         Counts come with heartbeats. So each decode worker is sent a marker, a request with a
         counter of its own, and the heartbeat that shows it holds all that came before.
@@ -126,11 +126,13 @@ class Gateway(Server):
         decoders = eventually(lambda: [w for w in self.workers().values() if _decodes(w)])
         for worker in decoders:
             eventually_passes(functools.partial(self.send_marker, worker), 20)
-        markers = Counter({_MARKER_COUNTER: len(decoders)})
+        markers, earlier = Counter({_MARKER_COUNTER: len(decoders)}), _counters(before)
 
         def settled():
             document = self.document()
-            risen = _counters(document) - before
+            risen = Counter()
+            for incarnation, counters in _counters(document).items():
+                risen += counters - earlier.get(incarnation, Counter())
             missing = markers + Counter(at_least) - risen
             assert not missing, f"what rose, with {dict(markers)} for markers: {dict(risen)}"
             _assert_idle(document)
@@ -155,13 +157,14 @@ def _decodes(worker):
 
 
 def _counters(document):
-    totals = Counter()
+    """For each worker, so that one that leaves cannot cancel out another's."""
+    found = {}
     for worker in document["workers"]:
-        totals.update({name: worker[name] for name in ("pulls", "pulled_blocks")})
-        totals.update(worker["fallbacks"])
-        totals.update(worker["local_prefills"])
-        totals.update(worker["migrations"])
-    return totals
+        counters = Counter({name: worker[name] for name in ("pulls", "pulled_blocks")})
+        for kind in "fallbacks", "local_prefills", "migrations":
+            counters.update(worker[kind])
+        found[worker["incarnation"]] = counters
+    return found
 
 
 def _assert_idle(document):
