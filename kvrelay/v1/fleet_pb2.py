@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/fleet.proto\x12\nkvrelay.v1\"U\n\rModelIdentity\x12\x0f\n\x07weights\x18\x01 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x14\n\x0cquantization\x18\x04 \x01(\t\"\xb0\x02\n\x06Layout\x12\x12\n\nblock_size\x18\x01 \x01(\r\x12\x1c\n\x14tensor_parallel_size\x18\x02 \x01(\r\x12\x10\n\x08kv_dtype\x18\x03 \x01(\t\x12\x13\n\x0bpage_format\x18\x04 \x01(\t\x12\r\n\x05pages\x18\x05 \x01(\t\x12\x0c\n\x04rows\x18\x06 \x01(\t\x12\x14\n\x0cnum_kv_heads\x18\x07 \x01(\r\x12\x15\n\rhead_position\x18\x08 \x01(\r\x12\x1e\n\x16pipeline_parallel_size\x18\t \x01(\r\x12\x19\n\x11group_block_sizes\x18\n \x03(\r\x12\x1a\n\x12speculative_method\x18\x0b \x01(\t\x12\x17\n\x0fsplits_by_token\x18\x0c \x01(\x08\x12\x13\n\x0bstops_short\x18\r \x01(\x08\"\x9a\x01\n\x0c\x44\x61taEndpoint\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12.\n\x08\x64\x61tadist\x18\x04 \x01(\x0b\x32\x1c.kvrelay.v1.DatadistEndpoint\x12\x11\n\tpid_space\x18\x05 \x01(\t\x12\x15\n\rcheck_address\x18\x06 \x01(\t\"_\n\x10\x44\x61tadistEndpoint\x12\x12\n\ncluster_id\x18\x01 \x01(\x04\x12\x15\n\rpresence_port\x18\x02 \x01(\r\x12\x0c\n\x04rows\x18\x03 \x01(\t\x12\x12\n\nnum_blocks\x18\x04 \x01(\r\"s\n\tNpuDevice\x12\x11\n\tserver_id\x18\x01 \x01(\t\x12\x11\n\tdevice_id\x18\x02 \x01(\r\x12\x11\n\tdevice_ip\x18\x03 \x01(\t\x12\x14\n\x0csuper_pod_id\x18\x04 \x01(\t\x12\x17\n\x0fsuper_device_id\x18\x05 \x01(\t\"\xcc\x03\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x1e\n\x04role\x18\x03 \x01(\x0e\x32\x10.kvrelay.v1.Role\x12\x10\n\x08\x65ndpoint\x18\x04 \x01(\t\x12\x0e\n\x06models\x18\x05 \x03(\t\x12+\n\x08identity\x18\x06 \x01(\x0b\x32\x19.kvrelay.v1.ModelIdentity\x12\"\n\x06layout\x18\x07 \x01(\x0b\x32\x12.kvrelay.v1.Layout\x12\x12\n\ntransports\x18\x08 \x03(\t\x12\x30\n\x0e\x64\x61ta_endpoints\x18\t \x03(\x0b\x32\x18.kvrelay.v1.DataEndpoint\x12\x0b\n\x03pid\x18\n \x01(\r\x12\x10\n\x08hostname\x18\x0b \x01(\t\x12*\n\x0bnpu_devices\x18\x0c \x03(\x0b\x32\x15.kvrelay.v1.NpuDevice\x12\x32\n\x08\x61\x64\x61pters\x18\r \x03(\x0b\x32 .kvrelay.v1.Worker.AdaptersEntry\x12\x18\n\x10metrics_endpoint\x18\x0e \x01(\t\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"t\n\x0bPullSummary\x12\x19\n\x11prefill_worker_id\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x04\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\x13\n\x0b\x64uration_ms\x18\x05 \x01(\x01\"\x9c\x06\n\x0cWorkerStatus\x12&\n\x05state\x18\x01 \x01(\x0e\x32\x17.kvrelay.v1.WorkerState\x12\x18\n\x10running_requests\x18\x02 \x01(\r\x12\x15\n\rpinned_blocks\x18\x03 \x01(\x04\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x04\x12\x13\n\x0b\x66ree_blocks\x18\x05 \x01(\x04\x12\r\n\x05pulls\x18\x06 \x01(\x04\x12\x15\n\rpulled_blocks\x18\x07 \x01(\x04\x12\x14\n\x0cpulled_bytes\x18\x08 \x01(\x04\x12:\n\tfallbacks\x18\t \x03(\x0b\x32\'.kvrelay.v1.WorkerStatus.FallbacksEntry\x12\x43\n\x0elocal_prefills\x18\n \x03(\x0b\x32+.kvrelay.v1.WorkerStatus.LocalPrefillsEntry\x12*\n\tlast_pull\x18\x0b \x01(\x0b\x32\x17.kvrelay.v1.PullSummary\x12<\n\nmigrations\x18\x0c \x03(\x0b\x32(.kvrelay.v1.WorkerStatus.MigrationsEntry\x12\x15\n\rqueued_tokens\x18\r \x01(\x04\x12\x11\n\tsaturated\x18\x0e \x01(\x08\x12\x45\n\x0ftransport_bytes\x18\x0f \x03(\x0b\x32,.kvrelay.v1.WorkerStatus.TransportBytesEntry\x12\x1e\n\x04role\x18\x10 \x01(\x0e\x32\x10.kvrelay.v1.Role\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x34\n\x12LocalPrefillsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x31\n\x0fMigrationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x35\n\x13TransportBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"V\n\x06Member\x12\"\n\x06worker\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\x1f\n\nBlockTable\x12\x11\n\tblock_ids\x18\x01 \x03(\r\"1\n\x06Origin\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0btraceparent\x18\x02 \x01(\t\"\x83\x02\n\x07Handoff\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x05owner\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12\x16\n\x0eowner_endpoint\x18\x03 \x01(\t\x12\x0e\n\x06\x64igest\x18\x04 \x01(\x0c\x12\x0e\n\x06secret\x18\x05 \x01(\x0c\x12,\n\x0c\x62lock_tables\x18\x06 \x03(\x0b\x32\x16.kvrelay.v1.BlockTable\x12\x12\n\nnum_tokens\x18\x07 \x01(\r\x12\x10\n\x08lease_ms\x18\x08 \x01(\r\x12\"\n\x06origin\x18\t \x01(\x0b\x32\x12.kvrelay.v1.Origin\x12\x19\n\x11pinned_at_unix_ms\x18\n \x01(\x04\"\xf6\x01\n\x0eHandoffSummary\x12\n\n\x02id\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.kvrelay.v1.HandoffState\x12\x10\n\x08owner_id\x18\x03 \x01(\t\x12\x13\n\x0b\x63laimant_id\x18\x04 \x01(\t\x12\x12\n\nnum_tokens\x18\x05 \x01(\r\x12\x12\n\nnum_blocks\x18\x06 \x01(\r\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x07 \x01(\x04\x12\x12\n\nrequest_id\x18\x08 \x01(\t\x12\x19\n\x11pinned_at_unix_ms\x18\t \x01(\x04\x12\x17\n\x0f\x66irst_block_ids\x18\n \x03(\r*N\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x12\r\n\tROLE_BOTH\x10\x03*^\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02*a\n\x0cHandoffState\x12\x1d\n\x19HANDOFF_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13HANDOFF_STATE_READY\x10\x01\x12\x19\n\x15HANDOFF_STATE_CLAIMED\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/fleet.proto\x12\nkvrelay.v1\"U\n\rModelIdentity\x12\x0f\n\x07weights\x18\x01 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x14\n\x0cquantization\x18\x04 \x01(\t\"\xb0\x02\n\x06Layout\x12\x12\n\nblock_size\x18\x01 \x01(\r\x12\x1c\n\x14tensor_parallel_size\x18\x02 \x01(\r\x12\x10\n\x08kv_dtype\x18\x03 \x01(\t\x12\x13\n\x0bpage_format\x18\x04 \x01(\t\x12\r\n\x05pages\x18\x05 \x01(\t\x12\x0c\n\x04rows\x18\x06 \x01(\t\x12\x14\n\x0cnum_kv_heads\x18\x07 \x01(\r\x12\x15\n\rhead_position\x18\x08 \x01(\r\x12\x1e\n\x16pipeline_parallel_size\x18\t \x01(\r\x12\x19\n\x11group_block_sizes\x18\n \x03(\r\x12\x1a\n\x12speculative_method\x18\x0b \x01(\t\x12\x17\n\x0fsplits_by_token\x18\x0c \x01(\x08\x12\x13\n\x0bstops_short\x18\r \x01(\x08\"\x9a\x01\n\x0c\x44\x61taEndpoint\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12.\n\x08\x64\x61tadist\x18\x04 \x01(\x0b\x32\x1c.kvrelay.v1.DatadistEndpoint\x12\x11\n\tpid_space\x18\x05 \x01(\t\x12\x15\n\rcheck_address\x18\x06 \x01(\t\"_\n\x10\x44\x61tadistEndpoint\x12\x12\n\ncluster_id\x18\x01 \x01(\x04\x12\x15\n\rpresence_port\x18\x02 \x01(\r\x12\x0c\n\x04rows\x18\x03 \x01(\t\x12\x12\n\nnum_blocks\x18\x04 \x01(\r\"s\n\tNpuDevice\x12\x11\n\tserver_id\x18\x01 \x01(\t\x12\x11\n\tdevice_id\x18\x02 \x01(\r\x12\x11\n\tdevice_ip\x18\x03 \x01(\t\x12\x14\n\x0csuper_pod_id\x18\x04 \x01(\t\x12\x17\n\x0fsuper_device_id\x18\x05 \x01(\t\"\xfb\x03\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x1e\n\x04role\x18\x03 \x01(\x0e\x32\x10.kvrelay.v1.Role\x12\x10\n\x08\x65ndpoint\x18\x04 \x01(\t\x12\x0e\n\x06models\x18\x05 \x03(\t\x12+\n\x08identity\x18\x06 \x01(\x0b\x32\x19.kvrelay.v1.ModelIdentity\x12\"\n\x06layout\x18\x07 \x01(\x0b\x32\x12.kvrelay.v1.Layout\x12\x12\n\ntransports\x18\x08 \x03(\t\x12\x30\n\x0e\x64\x61ta_endpoints\x18\t \x03(\x0b\x32\x18.kvrelay.v1.DataEndpoint\x12\x0b\n\x03pid\x18\n \x01(\r\x12\x10\n\x08hostname\x18\x0b \x01(\t\x12*\n\x0bnpu_devices\x18\x0c \x03(\x0b\x32\x15.kvrelay.v1.NpuDevice\x12\x32\n\x08\x61\x64\x61pters\x18\r \x03(\x0b\x32 .kvrelay.v1.Worker.AdaptersEntry\x12\x18\n\x10metrics_endpoint\x18\x0e \x01(\t\x12\x15\n\rmax_model_len\x18\x0f \x01(\r\x12\x16\n\x0emax_silence_ms\x18\x10 \x01(\r\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"t\n\x0bPullSummary\x12\x19\n\x11prefill_worker_id\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x04\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\x13\n\x0b\x64uration_ms\x18\x05 \x01(\x01\"\xb0\x07\n\x0cWorkerStatus\x12&\n\x05state\x18\x01 \x01(\x0e\x32\x17.kvrelay.v1.WorkerState\x12\x18\n\x10running_requests\x18\x02 \x01(\r\x12\x15\n\rpinned_blocks\x18\x03 \x01(\x04\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x04\x12\x13\n\x0b\x66ree_blocks\x18\x05 \x01(\x04\x12\r\n\x05pulls\x18\x06 \x01(\x04\x12\x15\n\rpulled_blocks\x18\x07 \x01(\x04\x12\x14\n\x0cpulled_bytes\x18\x08 \x01(\x04\x12:\n\tfallbacks\x18\t \x03(\x0b\x32\'.kvrelay.v1.WorkerStatus.FallbacksEntry\x12\x43\n\x0elocal_prefills\x18\n \x03(\x0b\x32+.kvrelay.v1.WorkerStatus.LocalPrefillsEntry\x12*\n\tlast_pull\x18\x0b \x01(\x0b\x32\x17.kvrelay.v1.PullSummary\x12<\n\nmigrations\x18\x0c \x03(\x0b\x32(.kvrelay.v1.WorkerStatus.MigrationsEntry\x12\x15\n\rqueued_tokens\x18\r \x01(\x04\x12\x11\n\tsaturated\x18\x0e \x01(\x08\x12\x45\n\x0ftransport_bytes\x18\x0f \x03(\x0b\x32,.kvrelay.v1.WorkerStatus.TransportBytesEntry\x12\x1e\n\x04role\x18\x10 \x01(\x0e\x32\x10.kvrelay.v1.Role\x12\x1a\n\x12quarantined_blocks\x18\x11 \x01(\x04\x12\x41\n\ravoided_peers\x18\x12 \x03(\x0b\x32*.kvrelay.v1.WorkerStatus.AvoidedPeersEntry\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x34\n\x12LocalPrefillsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x31\n\x0fMigrationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x35\n\x13TransportBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x33\n\x11\x41voidedPeersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"V\n\x06Member\x12\"\n\x06worker\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\x1f\n\nBlockTable\x12\x11\n\tblock_ids\x18\x01 \x03(\r\"1\n\x06Origin\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0btraceparent\x18\x02 \x01(\t\"\x83\x02\n\x07Handoff\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x05owner\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12\x16\n\x0eowner_endpoint\x18\x03 \x01(\t\x12\x0e\n\x06\x64igest\x18\x04 \x01(\x0c\x12\x0e\n\x06secret\x18\x05 \x01(\x0c\x12,\n\x0c\x62lock_tables\x18\x06 \x03(\x0b\x32\x16.kvrelay.v1.BlockTable\x12\x12\n\nnum_tokens\x18\x07 \x01(\r\x12\x10\n\x08lease_ms\x18\x08 \x01(\r\x12\"\n\x06origin\x18\t \x01(\x0b\x32\x12.kvrelay.v1.Origin\x12\x19\n\x11pinned_at_unix_ms\x18\n \x01(\x04\"\xf6\x01\n\x0eHandoffSummary\x12\n\n\x02id\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.kvrelay.v1.HandoffState\x12\x10\n\x08owner_id\x18\x03 \x01(\t\x12\x13\n\x0b\x63laimant_id\x18\x04 \x01(\t\x12\x12\n\nnum_tokens\x18\x05 \x01(\r\x12\x12\n\nnum_blocks\x18\x06 \x01(\r\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x07 \x01(\x04\x12\x12\n\nrequest_id\x18\x08 \x01(\t\x12\x19\n\x11pinned_at_unix_ms\x18\t \x01(\x04\x12\x17\n\x0f\x66irst_block_ids\x18\n \x03(\r*N\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x12\r\n\tROLE_BOTH\x10\x03*^\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02*a\n\x0cHandoffState\x12\x1d\n\x19HANDOFF_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13HANDOFF_STATE_READY\x10\x01\x12\x19\n\x15HANDOFF_STATE_CLAIMED\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,12 +41,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERSTATUS_MIGRATIONSENTRY']._serialized_options = b'8\001'
   _globals['_WORKERSTATUS_TRANSPORTBYTESENTRY']._loaded_options = None
   _globals['_WORKERSTATUS_TRANSPORTBYTESENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=2866
-  _globals['_ROLE']._serialized_end=2944
-  _globals['_WORKERSTATE']._serialized_start=2946
-  _globals['_WORKERSTATE']._serialized_end=3040
-  _globals['_HANDOFFSTATE']._serialized_start=3042
-  _globals['_HANDOFFSTATE']._serialized_end=3139
+  _globals['_WORKERSTATUS_AVOIDEDPEERSENTRY']._loaded_options = None
+  _globals['_WORKERSTATUS_AVOIDEDPEERSENTRY']._serialized_options = b'8\001'
+  _globals['_ROLE']._serialized_start=3061
+  _globals['_ROLE']._serialized_end=3139
+  _globals['_WORKERSTATE']._serialized_start=3141
+  _globals['_WORKERSTATE']._serialized_end=3235
+  _globals['_HANDOFFSTATE']._serialized_start=3237
+  _globals['_HANDOFFSTATE']._serialized_end=3334
   _globals['_MODELIDENTITY']._serialized_start=38
   _globals['_MODELIDENTITY']._serialized_end=123
   _globals['_LAYOUT']._serialized_start=126
@@ -58,29 +60,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NPUDEVICE']._serialized_start=686
   _globals['_NPUDEVICE']._serialized_end=801
   _globals['_WORKER']._serialized_start=804
-  _globals['_WORKER']._serialized_end=1264
-  _globals['_WORKER_ADAPTERSENTRY']._serialized_start=1217
-  _globals['_WORKER_ADAPTERSENTRY']._serialized_end=1264
-  _globals['_PULLSUMMARY']._serialized_start=1266
-  _globals['_PULLSUMMARY']._serialized_end=1382
-  _globals['_WORKERSTATUS']._serialized_start=1385
-  _globals['_WORKERSTATUS']._serialized_end=2181
-  _globals['_WORKERSTATUS_FALLBACKSENTRY']._serialized_start=1973
-  _globals['_WORKERSTATUS_FALLBACKSENTRY']._serialized_end=2021
-  _globals['_WORKERSTATUS_LOCALPREFILLSENTRY']._serialized_start=2023
-  _globals['_WORKERSTATUS_LOCALPREFILLSENTRY']._serialized_end=2075
-  _globals['_WORKERSTATUS_MIGRATIONSENTRY']._serialized_start=2077
-  _globals['_WORKERSTATUS_MIGRATIONSENTRY']._serialized_end=2126
-  _globals['_WORKERSTATUS_TRANSPORTBYTESENTRY']._serialized_start=2128
-  _globals['_WORKERSTATUS_TRANSPORTBYTESENTRY']._serialized_end=2181
-  _globals['_MEMBER']._serialized_start=2183
-  _globals['_MEMBER']._serialized_end=2269
-  _globals['_BLOCKTABLE']._serialized_start=2271
-  _globals['_BLOCKTABLE']._serialized_end=2302
-  _globals['_ORIGIN']._serialized_start=2304
-  _globals['_ORIGIN']._serialized_end=2353
-  _globals['_HANDOFF']._serialized_start=2356
-  _globals['_HANDOFF']._serialized_end=2615
-  _globals['_HANDOFFSUMMARY']._serialized_start=2618
-  _globals['_HANDOFFSUMMARY']._serialized_end=2864
+  _globals['_WORKER']._serialized_end=1311
+  _globals['_WORKER_ADAPTERSENTRY']._serialized_start=1264
+  _globals['_WORKER_ADAPTERSENTRY']._serialized_end=1311
+  _globals['_PULLSUMMARY']._serialized_start=1313
+  _globals['_PULLSUMMARY']._serialized_end=1429
+  _globals['_WORKERSTATUS']._serialized_start=1432
+  _globals['_WORKERSTATUS']._serialized_end=2376
+  _globals['_WORKERSTATUS_FALLBACKSENTRY']._serialized_start=2115
+  _globals['_WORKERSTATUS_FALLBACKSENTRY']._serialized_end=2163
+  _globals['_WORKERSTATUS_LOCALPREFILLSENTRY']._serialized_start=2165
+  _globals['_WORKERSTATUS_LOCALPREFILLSENTRY']._serialized_end=2217
+  _globals['_WORKERSTATUS_MIGRATIONSENTRY']._serialized_start=2219
+  _globals['_WORKERSTATUS_MIGRATIONSENTRY']._serialized_end=2268
+  _globals['_WORKERSTATUS_TRANSPORTBYTESENTRY']._serialized_start=2270
+  _globals['_WORKERSTATUS_TRANSPORTBYTESENTRY']._serialized_end=2323
+  _globals['_WORKERSTATUS_AVOIDEDPEERSENTRY']._serialized_start=2325
+  _globals['_WORKERSTATUS_AVOIDEDPEERSENTRY']._serialized_end=2376
+  _globals['_MEMBER']._serialized_start=2378
+  _globals['_MEMBER']._serialized_end=2464
+  _globals['_BLOCKTABLE']._serialized_start=2466
+  _globals['_BLOCKTABLE']._serialized_end=2497
+  _globals['_ORIGIN']._serialized_start=2499
+  _globals['_ORIGIN']._serialized_end=2548
+  _globals['_HANDOFF']._serialized_start=2551
+  _globals['_HANDOFF']._serialized_end=2810
+  _globals['_HANDOFFSUMMARY']._serialized_start=2813
+  _globals['_HANDOFFSUMMARY']._serialized_end=3059
 # @@protoc_insertion_point(module_scope)

@@ -358,6 +358,8 @@ class Worker(_message.Message):
     NPU_DEVICES_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     METRICS_ENDPOINT_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    MAX_SILENCE_MS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -371,6 +373,13 @@ class Worker(_message.Message):
     hostname: _builtins.str
     metrics_endpoint: _builtins.str
     """host:port of its Prometheus metrics."""
+    max_model_len: _builtins.int
+    """The most tokens in a prompt and its answer together. 0: unknown."""
+    max_silence_ms: _builtins.int
+    """How long its relay streams may be silent while it still answers pings, as
+    when one request keeps its front end busy. It ends them itself if its engine
+    hangs. 0: it does not, so silence beyond the peer timeout means just that.
+    """
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that clients may put in a request's "model"."""
@@ -412,10 +421,12 @@ class Worker(_message.Message):
         npu_devices: _abc.Iterable[Global___NpuDevice] | None = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         metrics_endpoint: _builtins.str = ...,
+        max_model_len: _builtins.int = ...,
+        max_silence_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "max_model_len", b"max_model_len", "max_silence_ms", b"max_silence_ms", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -541,6 +552,26 @@ class WorkerStatus(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AvoidedPeersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATE_FIELD_NUMBER: _builtins.int
     RUNNING_REQUESTS_FIELD_NUMBER: _builtins.int
     PINNED_BLOCKS_FIELD_NUMBER: _builtins.int
@@ -557,6 +588,8 @@ class WorkerStatus(_message.Message):
     SATURATED_FIELD_NUMBER: _builtins.int
     TRANSPORT_BYTES_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    QUARANTINED_BLOCKS_FIELD_NUMBER: _builtins.int
+    AVOIDED_PEERS_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     running_requests: _builtins.int
     """Requests queued or running now."""
@@ -576,6 +609,8 @@ class WorkerStatus(_message.Message):
     saturated: _builtins.bool
     role: Global___Role.ValueType
     """Its role now. Unspecified: Worker.role holds."""
+    quarantined_blocks: _builtins.int
+    """Blocks kept out of use because a failed pull may still write to them."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Handoffs that were wanted and failed, by reason."""
@@ -596,6 +631,13 @@ class WorkerStatus(_message.Message):
     def transport_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """`pulled_bytes`, by transport."""
 
+    @_builtins.property
+    def avoided_peers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The ids of the prefill workers whose handoffs keep failing on this worker,
+        each with the last reason. Gateways offer them only if there is no other.
+        An entry lapses by itself, so that the pair is tried again.
+        """
+
     def __init__(
         self,
         *,
@@ -615,10 +657,12 @@ class WorkerStatus(_message.Message):
         saturated: _builtins.bool = ...,
         transport_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         role: Global___Role.ValueType = ...,
+        quarantined_blocks: _builtins.int = ...,
+        avoided_peers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

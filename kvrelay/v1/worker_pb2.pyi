@@ -272,6 +272,7 @@ class Event(_message.Message):
     OVERLOADED_FIELD_NUMBER: _builtins.int
     PREFILLED_BY_FIELD_NUMBER: _builtins.int
     STAGES_FIELD_NUMBER: _builtins.int
+    TRY_ANOTHER_FIELD_NUMBER: _builtins.int
     exchange_id: _builtins.int
     prefilled: _builtins.bool
     """The exchange no longer waits for a prefill worker. It may come more than
@@ -295,6 +296,10 @@ class Event(_message.Message):
     """With `prefilled`: the id of the prefill worker that computed the prompt, and
     so has it cached. Empty: none did.
     """
+    try_another: _builtins.bool
+    """With `status`: the response is a refusal for lack of room, and nothing was
+    computed. The gateway passes it on only if no other worker takes the request.
+    """
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     @_builtins.property
@@ -315,10 +320,11 @@ class Event(_message.Message):
         overloaded: _builtins.bool = ...,
         prefilled_by: _builtins.str = ...,
         stages: _abc.Iterable[Global___Stage] | None = ...,
+        try_another: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "stages", b"stages", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "stages", b"stages", "status", b"status", "try_another", b"try_another"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

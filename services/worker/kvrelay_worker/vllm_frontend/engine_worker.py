@@ -31,6 +31,7 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
         await enter(aclosing(prefills))
         adapters = {name: adapter_digest(path) for name, path in launch.adapters(args).items()}
         served = Worker(models=launch.served_models(args), adapters=adapters)
+        served.max_model_len = engine.model_config.max_model_len
         backends = [
             EngineBackend(settings, interceptor, index, app, prefills, served)
             for index in range(engine.vllm_config.parallel_config.data_parallel_size)
