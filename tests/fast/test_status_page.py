@@ -56,5 +56,5 @@ async def test_stock_server_with_both_roles_is_on_both_sides_and_not_behind_the_
         browse, f"http://{front.gateway.http_address}/", tmp_path, "--dump-dom"
     )
     shown = page.partition("<script>")[0]
-    assert re.findall(r"<b>(\w+)</b> both", shown) == ["one", "two", "one", "two"]
+    assert re.findall(r"<b[^>]*>(\w+)</b> both", shown) == ["one", "two", "one", "two"]
     assert re.findall(r'<path [^>]*class="(\w*)"', shown) == ["pulled"]
