@@ -1,5 +1,7 @@
 """The journal's events, and the retracing of a choice's tokens."""
 
+import json
+
 import pytest
 
 from kvrelay.openai_api import DONE
@@ -113,3 +115,14 @@ def test_replay_that_differs_has_diverged(token_ids, ending):
     choice.add(token_ids, (), ending)
     with pytest.raises(Diverged):
         seen(choice)
+
+
+def test_order_and_spacing_of_an_events_keys_do_not_matter():
+    def reordered(name, text):
+        choices = [{"text": text, "index": 1}]
+        fields = {"model": "m", "choices": choices, "created": len(name), "id": name}
+        return f"data: {json.dumps(fields)}\n\n".encode()
+
+    journal = journal_after(reordered("first", "a"))
+    dropped, passed = (journal.pass_event(reordered("second", text))[0] for text in "ab")
+    assert (dropped, json.loads(passed[6:])) == (b"", json.loads(reordered("first", "b")[6:]))

@@ -8,14 +8,32 @@ import re
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
+import msgspec
+
 from kvrelay.openai_api import DONE
 from kvrelay.v1 import journal_pb2 as pb
 
-_HEAD = re.compile(rb'data: \{"id":"(?:[^"\\]|\\.)*+",(?:"object":"[^"]*",)?"created":\d+')
-_CHOICE = re.compile(rb'"choices":\[(?:\{"index":(\d+)|\])')
+_DATA = b"data: "
 _ID = re.compile(rb'("(?:id|item_id|call_id|created_at)":)("(?:[^"\\]|\\.)*+"|[\d.]+)')
 _NAMED = (b"event: response.", b"event: message_", b"event: content_block_")
-_ERRORS = (b'data: {"error"', b"event: error")
+
+
+class _Choice(msgspec.Struct):
+    index: int
+
+
+class _Chunk(msgspec.Struct):
+    """The fields of a completion's or a chat's event that the journal needs."""
+
+    id: str = ""
+    object: str | None = None
+    created: int = 0
+    choices: list[_Choice] | None = None
+    error: msgspec.Raw = msgspec.Raw()
+
+
+_read_chunk = msgspec.json.Decoder(_Chunk).decode
+_read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Diverged(Exception):
@@ -58,23 +76,33 @@ class Journal:
         """What to send of an event, and the journal's part that goes with it. Raises Diverged."""
         if event.startswith(b":") or not event:
             return event, b""
-        if event == DONE or event.startswith(_ERRORS):
+        is_whole = event.find(b"\n\n") == len(event) - 2
+        chunk = _chunk_of(event) if is_whole else _Chunk()
+        if event == DONE or chunk.error or event.startswith(b"event: error"):
             self._failed |= event != DONE
             if self._to_drop.total() and not self._failed:
                 raise Diverged("it has fewer events")
             return event, b""
-        if event.find(b"\n\n") == len(event) - 2:
-            head = _HEAD.match(event) if self._num_prompts else None
-            if head and (choice := _CHOICE.search(event, head.end())):
-                if not self._head:
-                    self._head = self.notes.head = head[0]
-                return self._pass(self._head + event[head.end() :], int(choice[1] or -1) + 1)
-            # These begin before their prompt reaches the engine.
-            if self._sees_tokens and event.startswith(_NAMED):
-                return self._pass(_ID.sub(self._first_id, event), 0)
+        if chunk.choices is not None and self._num_prompts:
+            key = chunk.choices[0].index + 1 if chunk.choices else 0
+            return self._pass(self._with_first_head(event, chunk), key)
+        # These begin before their prompt reaches the engine.
+        if is_whole and self._sees_tokens and event.startswith(_NAMED):
+            return self._pass(_ID.sub(self._first_id, event), 0)
         if self._is_resumed:
             raise Diverged("its events are of another kind")
         return event, b""
+
+    def _with_first_head(self, event: bytes, chunk: _Chunk) -> bytes:
+        """A client must see one id and one time of creation, those of the stream's first worker."""
+        if not self._head:
+            head = {"id": chunk.id, "object": chunk.object, "created": chunk.created}
+            fields = {name: value for name, value in head.items() if value is not None}
+            self._head = self.notes.head = _DATA + msgspec.json.encode(fields)[:-1]
+        if not self._is_resumed:
+            return event
+        first = _read_fields(self._head.removeprefix(_DATA) + b"}")
+        return b"%s%s\n\n" % (_DATA, msgspec.json.encode(_read_fields(event[len(_DATA) :]) | first))
 
     def _pass(self, event: bytes, key: int) -> tuple[bytes, bytes]:
         if self._to_drop[key]:
@@ -91,3 +119,11 @@ class Journal:
                 self.notes.ids.append(match[2])
             self._ids[match[2]] = self._earlier_ids.popleft() if self._earlier_ids else match[2]
         return match[1] + self._ids[match[2]]
+
+
+def _chunk_of(event: bytes) -> _Chunk:
+    """Empty for an event of another kind."""
+    try:
+        return _read_chunk(event.removeprefix(_DATA))
+    except ValueError:
+        return _Chunk()
