@@ -8,6 +8,7 @@ class Fallback(StrEnum):
 
     NO_PREFILL_WORKER = auto()
     NO_COMPATIBLE_PREFILL_WORKER = auto()
+    PREFILL_AVOIDED = auto()
     PREFILL_UNREACHABLE = auto()
     PREFILL_OVERLOADED = auto()
     PREFILL_TIMEOUT = auto()

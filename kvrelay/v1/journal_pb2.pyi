@@ -82,7 +82,7 @@ class JournalPrompt(_message.Message):
     checksum: _builtins.int
     """CRC-32 of its tokens, as little-endian 32-bit numbers."""
     seed: _builtins.int
-    """The seed that the worker chose, if the request has none and needs one."""
+    """Set only by the first release: a seed that the worker added to the request."""
     cached_tokens: _builtins.int
     """What the first worker reported as usage."""
     cache_creation_tokens: _builtins.int

@@ -26,15 +26,21 @@ def test_first_token_arrives_while_the_pull_is_still_held(fleet, plain, salt):
     [
         {"logit_bias": {"500": 100, "600": 99}, "repetition_penalty": 2.0},
         {"allowed_token_ids": [500, 600, 700], "temperature": 1.0, "top_k": 1},
-        {"logit_bias": {"2": 100}, "min_tokens": 3},
         {"logit_bias": {"2": 100}, "ignore_eos": True, "skip_special_tokens": False},
         {"max_tokens": 2, "echo": True, "return_token_ids": True},
     ],
-    ids=["bias", "allowed tokens", "least length", "end ignored", "two tokens"],
+    ids=["bias", "allowed tokens", "end ignored", "two tokens"],
 )
 def test_prefill_samples_as_the_client_asked(fleet, plain, salt, options):
     options = STREAM | options | {"cache_salt": salt}
     with fleet.counting(pulls=1, pulled_blocks=2):
+        answer = fleet.complete(story(33), **options)
+    assert_same(joined(answer), joined(plain.complete(story(33), **options)))
+
+
+def test_decode_samples_a_first_token_that_must_not_end_the_text(fleet, plain, salt):
+    options = STREAM | {"logit_bias": {"2": 100}, "min_tokens": 3, "cache_salt": salt}
+    with fleet.counting(pulls=1, pulled_blocks=1):
         answer = fleet.complete(story(33), **options)
     assert_same(joined(answer), joined(plain.complete(story(33), **options)))
 

@@ -106,11 +106,12 @@ def test_unseeded_sampling_goes_on_from_the_very_tokens_that_were_sent(fleet, sa
     assert len(token_ids) == chunks[-1]["usage"]["completion_tokens"] == 12
 
 
-def test_replay_that_cannot_retrace_ends_with_an_error_event(fleet, salt):
+def test_replay_gives_the_sent_tokens_whatever_it_would_have_drawn(fleet, salt):
     worker = fleet.workers()["decode-1"]
 
     def relay(channel, seed, journal=b""):
         body = {"prompt": story(8), "cache_salt": salt, **STREAM, **SEEDED, "seed": seed}
+        body |= {"return_token_ids": True, "ignore_eos": True}
         headers = [pb.Header(name=b"content-type", value=b"application/json")]
         start = pb.Start(
             method="POST",
@@ -130,12 +131,14 @@ def test_replay_that_cannot_retrace_ends_with_an_error_event(fleet, salt):
         return events
 
     with (
-        fleet.counting(no_prefill_worker=2, diverged=1),
+        fleet.counting(no_prefill_worker=2, replayed=1),
         rpc.blocking_channel(worker["endpoint"]) as channel,
     ):
         journal = b"".join(event.journal for event in relay(channel, 1)[:7])
-        body = b"".join(event.body for event in relay(channel, 2, journal))
-    assert len(Journal.FromString(journal).sent) > 1
-    error, done = body.strip().split(b"\n\n")
-    assert (json.loads(error[6:])["error"]["code"], done) == (502, b"data: [DONE]")
-    assert b"drew other tokens" in error
+        rest = relay(channel, 2, journal)
+    sent = Journal.FromString(journal)
+    whole = Journal.FromString(journal + b"".join(event.journal for event in rest))
+    assert len(sent.sent) > 1
+    assert not sent.prompts[0].HasField("seed")
+    assert sum(len(step.token_ids) for step in whole.steps) == STREAM["max_tokens"]
+    assert b'"error"' not in b"".join(event.body for event in rest)

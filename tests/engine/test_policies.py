@@ -1,6 +1,7 @@
 """Settings that the shared fleet does not have, and a pool of seven blocks."""
 
 import contextlib
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -72,29 +73,45 @@ def test_pulls_that_would_fill_the_pool_between_them_both_finish(strict, plain_l
     assert_same(answer["choices"], plain_llama.complete(prompts)["choices"])
 
 
-def test_pins_stop_at_their_cap_and_requests_at_theirs(strict, plain_llama, salt):
+def test_prompts_wait_at_the_pin_cap_and_requests_stop_at_theirs(strict, plain_llama, salt):
     def ask(skip, num_tokens=150):
         return strict.complete(story(num_tokens, skip), cache_salt=salt)
 
     def pinned():
         return strict.workers()["prefill"]["pinned_blocks"]
 
-    with strict.counting(pulls=2, prefill_overloaded=1), ThreadPoolExecutor() as pool:
+    with strict.counting(pulls=3), ThreadPoolExecutor() as pool:
         with strict.meddler.fault("hold"):
-            held = [pool.submit(ask, skip) for skip in (0, 1)]
-            eventually(lambda: pinned() == 10, 60)
-            with pytest.raises(openai.InternalServerError, match="prefill_overloaded"):
-                ask(2)
-            with strict.processes["prefill"].frozen(only_children=True):
-                third = strict.http.send(
-                    strict.http.build_request(
-                        "POST", "/v1/completions", json={"prompt": story(9), "stream": True}
-                    ),
-                    stream=True,
-                )
-                with pytest.raises(openai.RateLimitError):
-                    ask(4)
-                third.close()
-                eventually(lambda: strict.workers()["decode"]["running_requests"] == 2)
+            held = [pool.submit(ask, skip) for skip in range(3)]
+            eventually(lambda: strict.workers()["decode"]["running_requests"] == 3)
+            eventually(
+                lambda: (pinned(), strict.workers()["prefill"]["queued_tokens"]) == (10, 150)
+            )
+            with pytest.raises(openai.RateLimitError):
+                ask(4)
         for skip, answer in enumerate(held):
             assert text_of(answer.result()) == text_of(plain_llama.complete(story(150, skip)))
+
+
+def test_batch_over_max_requests_is_refused_before_any_prefill(strict, salt):
+    with strict.counting(), pytest.raises(openai.BadRequestError, match="--max-requests"):
+        strict.complete([story(9, skip) for skip in range(4)], cache_salt=salt)
+
+
+def test_burst_of_long_prompts_wastes_no_prefill(tmp_path, random_llama, salt):
+    with contextlib.closing(Fleet(tmp_path)) as fleet:
+        # Prefill may pin three prompts, and decode runs eight at a time, so pins pile up.
+        fleet.add_worker("prefill", random_llama, vllm_flags=["--num-gpu-blocks-override", 51])
+        fleet.add_worker("decode", random_llama, ["--max-requests", 64], ["--max-num-seqs", 8])
+        fleet.wait_for("prefill", "decode")
+
+        def ask(number):
+            body = {"prompt": story(400), "max_tokens": 30, "cache_salt": f"{salt}{number}"}
+            return fleet.http.post("/v1/completions", json=body).status_code
+
+        before = fleet.document()
+        with ThreadPoolExecutor(200) as pool:
+            statuses = Counter(pool.map(ask, range(200)))
+        risen = fleet.risen_since(before)
+    assert set(statuses) == {200, 429}
+    assert risen == {"pulls": statuses[200], "pulled_blocks": 13 * statuses[200]}

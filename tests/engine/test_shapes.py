@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import uuid
 
 import pytest
@@ -164,6 +165,23 @@ def test_adapters_share_no_kv_and_go_to_workers_that_hold_them(start, tmp_path, 
     assert len(texts | {text_of(answer)}) == 4
 
 
+def test_adapter_whose_files_are_replaced_stays_the_one_that_was_loaded(tmp_path, random_llama):
+    paths = [models.save_random_adapter(tmp_path / f"lora{seed}", seed) for seed in range(2)]
+    # With room for one adapter, vLLM reads each from disk again whenever the other was used.
+    flags = ["--enable-lora", "--dtype", "bfloat16", "--lora-modules"]
+    flags += [f"{name}={path}" for name, path in zip("ab", paths, strict=True)]
+    with contextlib.closing(Fleet(tmp_path)) as fleet:
+        for role in "prefill", "decode":
+            fleet.add_worker(role, random_llama, vllm_flags=flags)
+        fleet.wait_for("prefill", "decode")
+        with fleet.counting(pulls=3):
+            a, b = (text_of(fleet.complete(story(65), model=n, cache_salt="1")) for n in "ab")
+            shutil.copytree(paths[1], paths[0], dirs_exist_ok=True)
+            assert text_of(fleet.complete(story(65), model="a", cache_salt="2")) == a != b
+        cards = fleet.http.get("/v1/models").json()["data"]
+    assert [card["root"] for card in cards[1:]] == list(map(str, paths))
+
+
 def test_pipeline_parallelism(start, random_llama, salt):
     traced = ["--no-enforce-eager", "--compilation-config", '{"mode": 2, "backend": "eager"}']
     two_stages = [], ["--pipeline-parallel-size", 2, *traced]
@@ -198,3 +216,14 @@ def test_unequal_block_sizes(start, random_llama, salt):
     fleet, plain = start(random_llama, workers)
     for num_tokens, parts in (20, 1), (100, 4), (300, 10 - 2):
         assert_handed_off(fleet, plain, story(num_tokens), parts, cache_salt=salt)
+
+
+def test_decode_worker_takes_no_image_embeddings_that_nobody_allowed(tmp_path):
+    model = models.save_random_llava(tmp_path / "llava")
+    part = {"type": "image_embeds", "image_embeds": "AAAA"}
+    body = {"messages": [{"role": "user", "content": [part]}]}
+    with contextlib.closing(Fleet(tmp_path)) as fleet:
+        fleet.add_worker("decode", model, vllm_flags=["--skip-mm-profiling"])
+        fleet.wait_for("decode")
+        response = fleet.http.post("/v1/chat/completions", json=body)
+    assert (response.status_code, "--enable-mm-embeds" in response.text) == (400, True)

@@ -70,6 +70,10 @@ def _fleet(tmp_path_factory):
 def fleet(_fleet):
     for server in _fleet.prefill, _fleet.decode:
         server.requests, server.statuses = [], []
+    # A peer whose handoffs fail three times in a row is avoided.
+    with _fleet.counting(pulls=1):
+        chat(_fleet)
+    _fleet.prefill.requests, _fleet.decode.requests = [], []
     return _fleet
 
 

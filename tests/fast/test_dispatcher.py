@@ -11,7 +11,7 @@ from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff, Member
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_worker.frontend.backend import EngineRefusal
-from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, PullFailed
+from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NotAdmitted, PullFailed
 from kvrelay_worker.frontend.journal import Journal
 from kvrelay_worker.frontend.prefill_client import PrefillClient
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
@@ -107,9 +107,10 @@ class Course:
         self.start_message = start
         prefills = PrefillClient(0.5 if "hang" in scripts else 20, rpc.OPEN)
         self._stack.push_async_callback(prefills.aclose)
-        request = RelayedRequest(1, start, self.events.append, Journal(), lambda: False)
+        self.request = RelayedRequest(1, start, self.events.append, Journal(), lambda: False)
         policy = "recompute" if recomputes else "fail"
-        return Dispatcher(prefills, self.status, 10, policy).serve(prompt, request)
+        self.dispatcher = Dispatcher(prefills, self.status, 10, policy)
+        return self.dispatcher.serve(prompt, self.request)
 
     async def run(self, prompt, *scripts, **options):
         try:
@@ -242,3 +243,31 @@ async def test_role_in_the_status_decides_which_calls_a_running_worker_takes(cou
         relay.cancel()
         course.peers[0].status.role = ROLE_PREFILL
         assert await worker.Relay().code() == grpc.StatusCode.FAILED_PRECONDITION
+
+
+@pytest.mark.parametrize(("recomputes", "calls"), [(True, [3]), (False, [4])])
+async def test_peer_whose_pulls_keep_failing_is_avoided_and_named(course, recomputes, calls):
+    await course.start(Prompt(), "ok", recomputes=recomputes)
+    for _ in range(4):
+        with contextlib.suppress(HandoffFailed):
+            outputs = course.dispatcher.serve(Prompt(failing_pulls=1), course.request)
+            assert [output async for output in outputs] == ["local"]
+    assert course.status.message().avoided_peers == {"p0": "pull_failed"}
+    assert (course.calls(), course.counts()) == (
+        calls,
+        {"prefill_avoided": 1} if recomputes else {},
+    )
+
+
+@pytest.mark.parametrize(("others", "admitted", "status"), [(0, 10, 400), (6, 4, 0)])
+async def test_each_prompt_of_a_batch_counts_against_max_requests(course, others, admitted, status):
+    await course.start(Prompt())
+    course.status.running_requests = others + 1
+    with contextlib.ExitStack() as on_end:
+        for _ in range(admitted):
+            course.dispatcher.admit(course.request, on_end)
+        assert (course.status.running_requests, course.events) == (10, [])
+        with pytest.raises(NotAdmitted):
+            course.dispatcher.admit(course.request, on_end)
+    assert [(e.status, e.overloaded) for e in course.events] == [(status, not status)]
+    assert course.status.running_requests == others + 1

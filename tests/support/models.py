@@ -173,3 +173,49 @@ def _save_random(folder, model_type, embedding_scale=1, **fields):
     model.save_pretrained(folder)
     _small_tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_thinking_tokenizer(model, folder):
+    """The model's tokenizer, with two of its special tokens renamed as those of reasoning.
+
+    An answer begins with reasoning only if the template is given `think`.
+    """
+    from transformers import AutoTokenizer
+
+    revision = DEFAULT_MODEL_REVISION if model == SMOL else None
+    tokenizer = AutoTokenizer.from_pretrained(model, revision=revision)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "assistant\n<think>{% if not think %}</think>{% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
+    for file in folder.glob("*.json"):
+        text = file.read_text().replace("<|endoftext|>", "<think>")
+        file.write_text(text.replace("<|im_start|>", "</think>"))
+    return folder
+
+
+def save_random_llava(folder):
+    """A model that takes images."""
+    import transformers
+
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4}
+    config = transformers.LlavaConfig(
+        vision_config={"model_type": "clip_vision_model", "image_size": 32, "patch_size": 16}
+        | sizes,
+        text_config={"model_type": "llama", "vocab_size": _VOCABULARY_SIZE} | sizes,
+        image_token_index=0,
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    _small_tokenizer().save_pretrained(folder)
+    images = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+    processor = {
+        "processor_class": "LlavaProcessor",
+        "patch_size": 16,
+        "image_token": "<|endoftext|>",
+    }
+    processor |= {"image_processor": {"image_processor_type": "CLIPImageProcessor", **images}}
+    processor |= {"num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    (folder / "processor_config.json").write_text(json.dumps(processor))
+    return folder

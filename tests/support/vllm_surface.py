@@ -13,6 +13,7 @@ import vllm
 import kvrelay_worker
 from kvrelay_worker import vllm_versions
 from kvrelay_worker.engine.connector import KVRelayConnector
+from kvrelay_worker.vllm_connector import replay
 
 CONNECTOR = "vllm.distributed.kv_transfer.kv_connector"
 SPECS = "vllm.v1.kv_cache_interface"
@@ -39,7 +40,8 @@ ATTRIBUTES = {
     " pipeline_parallel_size compilation_config enforce_eager served_model_name kv_transfer_config",
     "vllm.v1.request:Request": "request_id prompt_token_ids _all_token_ids num_prompt_tokens"
     " num_computed_tokens num_preemptions max_tokens status cache_salt lora_request mm_features"
-    " prompt_embeds sampling_params kv_transfer_params abort_immediately",
+    " prompt_embeds sampling_params kv_transfer_params abort_immediately num_output_tokens"
+    " structured_output_request",
     "vllm.v1.request:RequestStatus": "FINISHED_LENGTH_CAPPED FINISHED_STOPPED FINISHED_ERROR",
     "vllm.v1.kv_cache_interface:KVCacheConfig": "num_blocks kv_cache_groups",
     f"{SPECS}:AttentionSpec": "block_size real_page_size_bytes num_kv_heads",
@@ -53,12 +55,13 @@ ATTRIBUTES = {
     "vllm.outputs:CompletionOutput": "index token_ids logprobs finish_reason stop_reason",
     "vllm.sampling_params:SamplingParams": "seed temperature max_tokens min_tokens output_kind"
     " n extra_args prompt_logprobs detokenize"
-    " skip_reading_prefix_cache",
+    " eos_token_id stop_token_ids structured_outputs",
     "vllm.lora.request:LoRARequest": "lora_name lora_path",
     "vllm.v1.engine.async_llm:AsyncLLM": "errored vllm_config model_config get_supported_tasks"
     " renderer notify_kv_transfer_request_rejected input_processor"
     " get_num_unfinished_requests get_num_queued_tokens",
-    "vllm.entrypoints.openai.models.serving:OpenAIServingModels": "lora_requests",
+    "vllm.config:MultiModalConfig": "enable_mm_embeds",
+    "vllm.v1.engine:EngineCoreRequest": "sampling_params",
     f"{CONNECTOR}.v1.base:KVConnectorBase_V1": "_kv_cache_manager _kv_cache_config _vllm_config"
     " _kv_transfer_config _get_connector_metadata has_connector_metadata",
 }
@@ -79,6 +82,10 @@ CALLS = {
         4,
         "supported_tasks lora_request",
     ),
+    f"{ENGINE}.add_lora": (2, ""),
+    "vllm.v1.structured_output:StructuredOutputManager": (1, ""),
+    "vllm.v1.structured_output:StructuredOutputManager.accept_tokens": (3, ""),
+    "vllm.v1.structured_output.request:StructuredOutputRequest": (1, "reasoning_ended"),
     "vllm.outputs:RequestOutput": (6, ""),
     "vllm.outputs:CompletionOutput": (5, ""),
     f"{DETOKENIZER}.from_new_request": (2, ""),
@@ -133,6 +140,7 @@ def problems():
     for count in "get_num_unfinished_requests", "get_num_queued_tokens":
         if f"self.{count}()" not in admission:
             yield f"check_admission does not call {count}"
+    yield from (f"a replay has no {name}" for name in replay._OnlyThese.__abstractmethods__)
     yield from hook_problems()
 
 

@@ -91,6 +91,12 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
     default=DEFAULT_MAX_BACKLOG_S,
     help="Prefill: with more work queued than this, it is saturated.",
 )
+@options.option(
+    "--max-step-seconds",
+    type=click.FloatRange(5, 86_400),
+    default=120.0,
+    help="If its engine has work and ends no step for this long, the worker exits.",
+)
 @options.cluster
 @options.insecure
 @options.metrics_port

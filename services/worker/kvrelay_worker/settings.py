@@ -122,5 +122,6 @@ class WorkerSettings:
     drain_seconds: float
     max_requests: int
     max_backlog_seconds: float
+    max_step_seconds: float
     on_handoff_failure: str
     connector: ConnectorSettings

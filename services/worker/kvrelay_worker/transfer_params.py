@@ -35,6 +35,15 @@ class PullRequest:
     record: Handoff | None = None
 
 
+@dataclass(frozen=True)
+class Replay:
+    """Asks the engine to begin each choice with the tokens that its client already has."""
+
+    token_ids: list[list[int]]
+    # False if the request's grammar is only a stand-in, without which vLLM would apply no mask.
+    has_grammar: bool
+
+
 def pin_params(pin: PinRequest) -> TransferParams:
     return {"pin": pin.handoff_id, "origin": [pin.origin.request_id, pin.origin.traceparent]}
 
@@ -44,13 +53,23 @@ def record_params(handoff: Handoff) -> TransferParams:
     return {"record": base64.b64encode(handoff.SerializeToString()).decode()}
 
 
+def replay_params(replay: Replay) -> TransferParams:
+    return {"replay": [replay.token_ids, replay.has_grammar]}
+
+
+def read_replay(params: TransferParams | None) -> Replay | None:
+    return Replay(*params["replay"]) if params and "replay" in params else None
+
+
 def read_record(params: TransferParams) -> Handoff:
     return Handoff.FromString(base64.b64decode(params["record"]))
 
 
-def read_params(params: TransferParams) -> PinRequest | PullRequest:
+def read_params(params: TransferParams) -> PinRequest | PullRequest | None:
     if "pin" in params:
         request_id, traceparent = params["origin"]
         return PinRequest(params["pin"], Origin(request_id=request_id, traceparent=traceparent))
+    if "record" not in params:
+        return None
     record = read_record(params)
     return PullRequest(record.id, record.digest, record)

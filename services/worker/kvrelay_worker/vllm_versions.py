@@ -83,13 +83,10 @@ def registering_access() -> Any:
     return importlib.import_module("vllm.config.kv_transfer").KVCacheAccess.REGISTERS
 
 
-def needs_whole_prompt(params: SamplingParams | None) -> bool:
-    """Whether the engine must compute every prompt token itself, as for prompt logprobs."""
-    if params is None:
-        return True  # It is a pooling request.
-    by_token_id = getattr(params, "prompt_logprob_token_ids", None)
-    asks = params.prompt_logprobs is not None or by_token_id is not None
-    return asks or bool(params.skip_reading_prefix_cache)
+def returns_routed_experts(config: Any) -> bool:
+    """The flag is in the model's configuration up to 0.30, and in one of its own after."""
+    home = getattr(config, "aux_output_config", config.model_config)
+    return bool(home.enable_return_routed_experts)
 
 
 def drop_last_prompt_token(request: Request) -> None:

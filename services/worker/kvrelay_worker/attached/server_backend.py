@@ -25,7 +25,7 @@ from kvrelay_worker.attached.json_prompt import JsonPrompt, Refused
 from kvrelay_worker.attached.merge import merged
 from kvrelay_worker.attached.vllm_server import Answer, VllmServer
 from kvrelay_worker.frontend.backend import EngineRefusal
-from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed
+from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NotAdmitted
 from kvrelay_worker.frontend.prefill_client import PrefillClient
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
@@ -68,6 +68,8 @@ class ServerBackend:
                     answer = await self._ask(request, stack)
                 except Refused as refused:
                     answer = refused.answer
+                except NotAdmitted:
+                    return
                 request.respond(answer.status, answer.headers)
                 async for part in answer.all_parts():
                     await request.write(part)
@@ -86,6 +88,8 @@ class ServerBackend:
         parts = bodies.split(start.path, fields)
         if len(parts) == 1:
             return await self._serve(new_prompt(parts[0]), request)
+        for _ in parts:
+            self._dispatcher.admit(request, request.on_end)
         whole = new_prompt(fields)
         prompts = [new_prompt(part, is_part_of_batch=True) for part in parts]
         reasons = [self._dispatcher.local_reason(prompt, request) for prompt in prompts]
@@ -105,8 +109,8 @@ class ServerBackend:
         except Refused as refused:
             return refused.answer
         except HandoffFailed as failure:
-            body = openai_api.error_body(HTTPStatus.SERVICE_UNAVAILABLE, str(failure))
-            return Answer(503, [(b"content-type", b"application/json")], [body])
+            request.fail(HTTPStatus.SERVICE_UNAVAILABLE, str(failure))
+            await asyncio.Future()  # `answer` now cancels the request's other prompts too.
         return answer
 
     async def prefill(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:

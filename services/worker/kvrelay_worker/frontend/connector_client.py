@@ -24,6 +24,7 @@ class ConnectorClient:
         self.member = Member()
         self._socket_path = socket_path
         self._unanswered_checks = 0
+        self._num_waiting = self._steps = self._stalled_checks = 0
         self._outbox: Outbox[pb.FrontReport | str] = Outbox()
         self._outcomes: dict[str, asyncio.Future[pb.PullOutcome]] = {}
 
@@ -36,6 +37,19 @@ class ConnectorClient:
     def silent_s(self) -> float:
         """Counted in checks and not by the clock, so that a pause of this process is left out."""
         return self._unanswered_checks * _CHECK_INTERVAL_S
+
+    @contextlib.contextmanager
+    def expecting_steps(self) -> Iterator[None]:
+        """Wraps each wait for an output. The engine steps even while its requests all wait."""
+        self._num_waiting += 1
+        try:
+            yield
+        finally:
+            self._num_waiting -= 1
+
+    def stalled_s(self) -> float:
+        """How long the engine has had work, and has begun no new step."""
+        return self._stalled_checks * _CHECK_INTERVAL_S
 
     def cancel(self, handoff_id: str) -> None:
         """Ends the pin of a handoff that this worker owns, or keeps it from starting."""
@@ -55,6 +69,7 @@ class ConnectorClient:
         sent, quiet_checks = None, 0
         while True:
             latest, quiet_checks = report(), quiet_checks + 1
+            self._stalled_checks = self._stalled_checks + 1 if self._num_waiting else 0
             is_due = self.member.status.pinned_blocks or quiet_checks >= _MAX_QUIET_CHECKS
             if self._unanswered_checks:
                 self._unanswered_checks += 1
@@ -77,6 +92,8 @@ class ConnectorClient:
         async for response in call:
             if response.HasField("member"):
                 self.member, self._unanswered_checks = response.member, 0
+                if response.steps != self._steps:
+                    self._steps, self._stalled_checks = response.steps, 0
             for outcome in response.outcomes:
                 waiter = self._outcomes.get(outcome.handoff_id)
                 if waiter and not waiter.done():

@@ -3,11 +3,12 @@
 import logging
 import time
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
+from http import HTTPStatus
 from typing import Any, Protocol, TypeVar
 
 from kvrelay.reasons import Fallback, LocalPrefill
-from kvrelay.v1.worker_pb2 import PrefillResponse
+from kvrelay.v1.worker_pb2 import Event, PrefillPeer, PrefillResponse
 from kvrelay_worker.frontend.prefill_client import PrefillClient, Prefilled, PrefillError
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
@@ -27,6 +28,10 @@ class HandoffFailed(Exception):
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"The prompt's handoff failed ({reason}), and recomputing is turned off.")
+
+
+class NotAdmitted(ValueError):
+    """The worker has no room for another of a request's prompts, and has said so already."""
 
 
 class Prompt(Protocol[Output]):
@@ -75,6 +80,20 @@ class Dispatcher:
         self._min_remote_tokens = min_tokens
         self._recomputes = on_failure == "recompute"
 
+    def admit(self, request: RelayedRequest, on_end: ExitStack) -> None:
+        """Counts a prompt against --max-requests until `on_end` is closed. Raises NotAdmitted."""
+        status = self._status
+        if request.num_prompts >= status.max_requests:
+            limit = f"{status.max_requests}, which is the worker's --max-requests"
+            request.fail(HTTPStatus.BAD_REQUEST, f"The request has more prompts than {limit}.")
+            raise NotAdmitted
+        if request.num_prompts:  # The first one has the request's own place.
+            if not status.has_room(has_begun=bool(request.start.journal)):
+                request.finish(Event(overloaded=True))
+                raise NotAdmitted
+            on_end.enter_context(status.running())
+        on_end.enter_context(request.counting_prompt())
+
     async def serve(
         self, prompt: Prompt[Output], request: RelayedRequest
     ) -> AsyncGenerator[Output, None]:
@@ -86,7 +105,7 @@ class Dispatcher:
             if prompt.is_finished():
                 return
             reason = await self._why_no_handoff(prompt, request)
-            peers, failure = [] if reason else list(request.start.prefill_peers), ""
+            peers, failure = [] if reason else self._peers(request), ""
             while peers:
                 peer, fields = peers.pop(0), prompt.prefill_fields()
                 try:
@@ -98,15 +117,15 @@ class Dispatcher:
                                 return
                             await request.flush()  # The pull would compete with it for the CPU.
                         await prompt.pull(prefilled)
+                        self._status.peers.succeeded(peer)
                         break
                 except PullFailed as error:
-                    failure = str(error)
+                    self._status.peers.failed(peer, failure := str(error))
                 except PrefillError as error:
                     if error.reason is Fallback.PREFILL_REFUSED:  # It may be the client's error.
                         reason, peers = error.reason, []
                     else:
-                        log.warning("%s did not prefill a prompt: %s", peer.id, error)
-                        self._status.count(failure := error.reason)
+                        failure = self._note_failure(peer, error)
             else:
                 await self._prefill_locally(prompt, request, reason, failure)
             async with aclosing(prompt.outputs()) as outputs:
@@ -124,7 +143,21 @@ class Dispatcher:
             return reason
         if not await prompt.is_valid():
             return Fallback.PREFILL_REFUSED  # It is not counted, as the engine will refuse it.
-        return None if request.start.prefill_peers else request.no_peer_reason
+        if not request.start.prefill_peers:
+            return request.no_peer_reason
+        return None if self._peers(request) else Fallback.PREFILL_AVOIDED
+
+    def _peers(self, request: RelayedRequest) -> list[PrefillPeer]:
+        """Best first. One that keeps failing is tried only if the request would otherwise fail."""
+        avoids = self._status.peers.avoids
+        peers = sorted(request.start.prefill_peers, key=avoids)
+        return [peer for peer in peers if not (self._recomputes and avoids(peer))]
+
+    def _note_failure(self, peer: PrefillPeer, error: PrefillError) -> Fallback:
+        log.warning("%s did not prefill a prompt: %s", peer.id, error)
+        self._status.count(error.reason)
+        self._status.peers.failed(peer, error.reason)
+        return error.reason
 
     def _first_output(self, prompt: Prompt[Output], prefilled: Prefilled) -> Output | None:
         first = prompt.first_output(prefilled.response)

@@ -47,6 +47,7 @@ async def run_front_end(settings: WorkerSettings, backends: Sequence[Backend]) -
             log.info("%s is serving at %s", settings.connector.worker_id, address)
             endpoint = str(Address(advertised, address.port))
             worker = Worker(endpoint=endpoint, metrics_endpoint=metrics_endpoint, pid=os.getpid())
+            worker.max_silence_ms = round(settings.max_step_seconds * 1000)
             running += [backend.stay_in_fleet(worker), _report_health(server, backend, settings)]
         await until_first(*running, _drain_on_signal(backends, settings.drain_seconds))
 

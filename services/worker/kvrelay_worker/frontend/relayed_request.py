@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from kvrelay import openai_api
@@ -40,6 +40,8 @@ class RelayedRequest:
         self.over = asyncio.Event()
         # Closed once the backend is done with the request.
         self.on_end = contextlib.ExitStack()
+        # Those that are being served now.
+        self.num_prompts = 0
         self._id = exchange_id
         self._emit = emit
         self._engine_is_dead = engine_is_dead
@@ -47,6 +49,14 @@ class RelayedRequest:
         # How much more the gateway will take before its client has read some.
         self._window_bytes = start.window_bytes
         self._window_changed = asyncio.Event()
+
+    @contextlib.contextmanager
+    def counting_prompt(self) -> Iterator[None]:
+        self.num_prompts += 1
+        try:
+            yield
+        finally:
+            self.num_prompts -= 1
 
     def prefilled(self, worker_id: str = "") -> None:
         """Tells the gateway that the request no longer waits for a prefill worker."""
@@ -56,7 +66,10 @@ class RelayedRequest:
         if self._may_send():
             self.status, self._is_stream = status, openai_api.is_event_stream(headers)
             sent = [Header(name=name, value=value) for name, value in headers]
-            self._emit(Event(exchange_id=self._id, status=status, headers=sent))
+            is_full = status == HTTPStatus.SERVICE_UNAVAILABLE  # vLLM's word for a full queue.
+            self._emit(
+                Event(exchange_id=self._id, status=status, headers=sent, try_another=is_full)
+            )
 
     async def write(self, body: bytes, is_last: bool = False) -> None:
         """Of a stream, it takes one whole event at a time, so that no client has half of one."""

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _BEAT_INTERVAL_S = 1.0
 _SILENCE_CHECK_S = 0.5
+# The share of the peer timeout that an engine may be silent for. The rest is for noticing it.
+_PATIENCE = 0.7
 _CODES = {
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     502: grpc.StatusCode.UNAVAILABLE,
@@ -66,8 +68,8 @@ class WorkerService(WorkerServiceServicer):
                 await context.write(pb.RelayResponse(events=filter(None, await outbox.take())))
 
         async def beat() -> None:
-            """Without it, the gateway takes this worker for dead, and moves its streams."""
-            while True:
+            """Tells the gateway that the engine answers, and ends once it has long not done so."""
+            while not self._is_silent():
                 if self._backend.silent_s() <= _BEAT_INTERVAL_S / 2:
                     outbox.put(None)
                 await asyncio.sleep(_BEAT_INTERVAL_S)
@@ -77,6 +79,8 @@ class WorkerService(WorkerServiceServicer):
         finally:
             for request in running.values():
                 request.cancel()
+        if self._is_silent():  # The gateway then moves this worker's streams.
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "its engine does not answer")
 
     async def Prefill(  # type: ignore[override]
         self, request: pb.PrefillRequest, context: rpc.Context
@@ -107,6 +111,9 @@ class WorkerService(WorkerServiceServicer):
     async def Drain(self, request: pb.DrainRequest, context: rpc.Context) -> pb.DrainResponse:
         self._status.draining = True
         return pb.DrainResponse()
+
+    def _is_silent(self) -> bool:
+        return self._backend.silent_s() >= self._peer_timeout_s * _PATIENCE
 
     async def _answer(self, request: RelayedRequest) -> None:
         start = request.start

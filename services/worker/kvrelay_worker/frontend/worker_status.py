@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from kvrelay.reasons import Fallback, LocalPrefill, Migration
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, Role, WorkerStatus
 from kvrelay_worker.frontend.backlog import Backlog
+from kvrelay_worker.frontend.peer_health import PeerHealth
 
 Reason = Fallback | LocalPrefill | Migration
 
@@ -15,7 +16,8 @@ class FrontEndStatus:
     def __init__(self, role: Role.ValueType, max_requests: int, max_backlog_s: float) -> None:
         self.role = role
         self.backlog = Backlog(max_backlog_s)
-        self._max_requests = max_requests
+        self.max_requests = max_requests
+        self.peers = PeerHealth()
         self.draining = False
         # Set once gateways have had time to hear that it is draining.
         self.closed = False
@@ -26,7 +28,7 @@ class FrontEndStatus:
 
     def has_room(self, has_begun: bool = False) -> bool:
         """A stream that has begun can no longer be turned away cleanly, so twice as many fit."""
-        return not self.closed and self.running_requests < self._max_requests * (1 + has_begun)
+        return not self.closed and self.running_requests < self.max_requests * (1 + has_begun)
 
     def count(self, reason: Reason) -> None:
         self._reasons[reason] += 1
@@ -52,6 +54,7 @@ class FrontEndStatus:
             running_requests=self.running_requests,
             queued_tokens=self.backlog.tokens,
             saturated=self.backlog.saturated,
+            avoided_peers=self.peers.avoided(),
             pulls=self._pulls,
             pulled_blocks=self._pulled_blocks,
             fallbacks={reason: n for reason, n in counts if isinstance(reason, Fallback)},

@@ -9,7 +9,7 @@ from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import Handoff, Member
 from kvrelay_worker.handoff.claimant import Pull
 from kvrelay_worker.handoff.owner import Owner
-from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
+from kvrelay_worker.transfer_params import PinRequest, PullRequest, Replay, TransferParams
 
 # Gives the engine's description and its status now.
 Describe = Callable[[], Member]
@@ -26,8 +26,14 @@ class Mode(Protocol):
     def read_request(self, params: Any, may_be_prefill: bool) -> PinRequest | PullRequest | None:
         """What a request asks for. `may_be_prefill` is a hint for one that has no parameters."""
 
+    def read_replay(self, params: Any) -> Replay | None:
+        """The tokens of a migrated stream, if the request is one."""
+
     def reply(self, handoff: Handoff) -> TransferParams:
         """The `kv_transfer_params` in the output of a request whose blocks were pinned."""
+
+    def step_began(self) -> None:
+        """Called on the scheduler's thread, as a sign that the engine has not hung."""
 
     def pull_ended(self, pull: Pull) -> None:
         """Called on the network thread."""

@@ -40,6 +40,9 @@ class StandaloneMode:
             return _pull_request(fields.get("handoff_id"), fields.get("digest"))
         return None
 
+    def read_replay(self, params: Any) -> None:
+        """Only a front end migrates streams."""
+
     def reply(self, handoff: Handoff) -> TransferParams:
         """Proxies expect the `remote_` fields. The claimant never reads them."""
         owner = Address.parse(handoff.owner_endpoint)
@@ -53,6 +56,9 @@ class StandaloneMode:
             "handoff_id": handoff.id,
             "digest": handoff.digest.hex(),
         }
+
+    def step_began(self) -> None:
+        """Nobody watches for it."""
 
     def pull_ended(self, pull: Pull) -> None:
         """Nobody waits to hear of it."""

@@ -21,7 +21,7 @@ from kvrelay_worker.handoff.claimant import Pull
 from kvrelay_worker.handoff.mode import Describe
 from kvrelay_worker.handoff.owner import Owner
 from kvrelay_worker.settings import ConnectorSettings
-from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
+from kvrelay_worker.transfer_params import PinRequest, PullRequest, Replay, TransferParams
 
 # A front end that is silent for this long is stuck, and must not be kept in the fleet.
 _MAX_SILENCE_S = 5.0
@@ -39,13 +39,20 @@ class WorkerMode(ControlServiceServicer):
         self._outbox: Outbox[Member | pb.PullOutcome] = Outbox()
         self._report = pb.FrontReport()
         self._heard_at = -_MAX_SILENCE_S
+        self._steps = 0
 
     def read_request(self, params: Any, may_be_prefill: bool) -> PinRequest | PullRequest | None:
         """The parameters can be trusted, because the front end drops those of clients."""
         return transfer_params.read_params(params) if params else None
 
+    def read_replay(self, params: Any) -> Replay | None:
+        return transfer_params.read_replay(params)
+
     def reply(self, handoff: Handoff) -> TransferParams:
         return transfer_params.record_params(handoff)
+
+    def step_began(self) -> None:
+        self._steps += 1
 
     def pull_ended(self, pull: Pull) -> None:
         outcome = pb.PullOutcome(
@@ -98,7 +105,7 @@ class WorkerMode(ControlServiceServicer):
 
     async def _write(self, context: rpc.Context) -> None:
         while True:
-            response = pb.AttachResponse()
+            response = pb.AttachResponse(steps=self._steps)
             for item in await self._outbox.take():
                 if isinstance(item, Member):
                     response.member.CopyFrom(item)

@@ -36,6 +36,7 @@ from kvrelay_worker.handoff.worker_mode import WorkerMode
 from kvrelay_worker.rank.description import RankInfo, combine_ranks
 from kvrelay_worker.rank.orders import Order, PullResult
 from kvrelay_worker.rank.rank import Rank
+from kvrelay_worker.vllm_connector.replay import Replayer
 from kvrelay_worker.vllm_connector.scheduler import SchedulerHooks
 from kvrelay_worker.vllm_model import (
     check_supported,
@@ -185,7 +186,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             network = NetworkThread(self._settings, self._mode, worker, self._engine_status)
         self._on_shutdown.callback(network.stop)
         atexit.register(network.stop)  # An offline engine may end without being shut down.
-        self._hooks = SchedulerHooks(worker, self._mode, network, self._kv_cache_manager)
+        replayer = Replayer(self._vllm_config)
+        self._hooks = SchedulerHooks(worker, self._mode, network, self._kv_cache_manager, replayer)
 
     def _engine_status(self) -> WorkerStatus:
         pool = self._kv_cache_manager.block_pool

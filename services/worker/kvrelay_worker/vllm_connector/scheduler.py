@@ -16,7 +16,9 @@ from kvrelay_worker.kv.identity import adapter_digest, handoff_digest
 from kvrelay_worker.local_prefill import PromptFacts, local_reason
 from kvrelay_worker.rank.orders import Order, PullResult
 from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
-from kvrelay_worker.vllm_versions import drop_last_prompt_token, needs_whole_prompt
+from kvrelay_worker.vllm_connector.replay import Replayer
+from kvrelay_worker.vllm_sampling import needs_whole_prompt
+from kvrelay_worker.vllm_versions import drop_last_prompt_token
 
 # A prefill ends as stopped when its one token happens to be the end of the text.
 _COMPUTED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
@@ -26,7 +28,12 @@ class SchedulerHooks:
     """vLLM calls these on its scheduler's thread, in this order for any one request."""
 
     def __init__(
-        self, worker: Worker, mode: Mode, network: NetworkThread, cache_manager: KVCacheManager
+        self,
+        worker: Worker,
+        mode: Mode,
+        network: NetworkThread,
+        cache_manager: KVCacheManager,
+        replayer: Replayer,
     ) -> None:
         self._worker = worker
         self._mode = mode
@@ -34,6 +41,7 @@ class SchedulerHooks:
         self._owner = network.publisher.owner
         self._claimant = network.lookup.claimant
         self._cache_manager = cache_manager
+        self._replayer = replayer
         self._stops_short = worker.layout.stops_short
         self._cached_tokens = 0
         self._failed_ids: list[str] = []
@@ -48,6 +56,10 @@ class SchedulerHooks:
             self._expect_pull(request, asked)
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
+        # This is the first hook at which the request's grammar is compiled.
+        if replay := self._mode.read_replay(request.kv_transfer_params):
+            choice = request.request_id.partition("_")[0] if len(replay.token_ids) > 1 else 0
+            self._replayer.begin(request, replay, int(choice))
         self._cached_tokens = cached_tokens  # vLLM allocates for the request that it last matched.
         return self._claimant.tokens_to_load(request.request_id, cached_tokens)
 
@@ -59,6 +71,7 @@ class SchedulerHooks:
             self._claimant.run(request.request_id, self._cached_tokens, request.num_preemptions > 0)
 
     def orders(self, step: SchedulerOutput) -> list[Order]:
+        self._mode.step_began()
         self._finish_failed()
         for request_id in filter(self._owner.is_computing, step.num_scheduled_tokens):
             self._owner.grant(request_id, _as_blocks(self._cache_manager.get_block_ids(request_id)))

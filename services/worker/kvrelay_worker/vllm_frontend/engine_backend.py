@@ -26,6 +26,7 @@ from kvrelay_worker.frontend.backend import EngineRefusal
 from kvrelay_worker.frontend.connector_client import ConnectorClient
 from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed
 from kvrelay_worker.frontend.journal import Diverged
+from kvrelay_worker.frontend.pin_budget import PinBudget
 from kvrelay_worker.frontend.prefill_client import PrefillClient
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
@@ -34,6 +35,7 @@ from kvrelay_worker.transfer_params import TRANSFER, PinRequest, pin_params, rea
 from kvrelay_worker.vllm_frontend import first_token
 from kvrelay_worker.vllm_frontend.interceptor import GENERATE, Admitted, Interceptor
 from kvrelay_worker.vllm_frontend.token_prompt import CacheGuess, EngineStopping, TokenPrompt
+from kvrelay_worker.vllm_sampling import samples_plainly
 
 
 class EngineBackend:
@@ -60,6 +62,10 @@ class EngineBackend:
         own = settings.connector.for_engine(index, config.parallel_config.world_size)
         self._connector = ConnectorClient(own.control_socket)
         self._guess = CacheGuess(config)
+        # vLLM keeps one block as a placeholder.
+        num_blocks = config.cache_config.num_gpu_blocks // config.parallel_config.data_parallel_size
+        self._pin_budget = PinBudget(int((num_blocks - 1) * own.max_pinned_fraction))
+        self._max_step_s = settings.max_step_seconds
 
     async def answer(self, request: RelayedRequest) -> None:
         GENERATE.set(functools.partial(self._generate, request))
@@ -76,6 +82,7 @@ class EngineBackend:
         """vLLM's layer calls this before it sends a status, so a full engine gives a clean 503."""
         # Closed with the request too, since vLLM may drop a generator that it never started.
         on_end = request.on_end.enter_context(ExitStack())
+        self._dispatcher.admit(request, on_end)
         num_tokens = len(prompt.get("prompt_token_ids") or ())
         admitted = on_end.enter_context(self._interceptor.admit(sampling_params.n, num_tokens))
         options |= {"request_id": request_id, "data_parallel_rank": self._index}
@@ -107,13 +114,19 @@ class EngineBackend:
         await asyncio.Future()  # vLLM now sees a disconnect, and cancels the request.
 
     async def prefill(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:
+        # At most so many blocks will be pinned: fewer if they are shared, or a window drops some.
+        sizes = self.member().worker.layout.group_block_sizes or [self._guess.block_size]
+        num_blocks = sum(-(-len(request.token_ids) // size) for size in sizes)
+        await self._pin_budget.reserve(num_blocks, on_end)
         pin = PinRequest(origin=request.origin)
         on_end.callback(self._connector.cancel, pin.handoff_id)
         output = await self._compute(request, pin)
         if not output.kv_transfer_params:
-            raise EngineRefusal(429, "it pinned nothing, as happens at --max-pinned-fraction")
+            raise EngineRefusal(500, "its engine pinned nothing")
         handoff = read_record(output.kv_transfer_params)
-        has_token = request.HasField("sampling") and not handoff.owner.layout.stops_short
+        can_sample = samples_plainly(self._engine.vllm_config)
+        has_token = can_sample and request.HasField("sampling")
+        has_token = has_token and not handoff.owner.layout.stops_short
         return PrefillResponse(
             handoff=handoff,
             cached_tokens=output.num_cached_tokens,
@@ -121,7 +134,7 @@ class EngineBackend:
         )
 
     async def _compute(self, request: PrefillRequest, pin: PinRequest) -> RequestOutput:
-        adapter = self._app.state.openai_serving_models.lora_requests.get(request.adapter)
+        adapter = self._interceptor.adapters.get(request.adapter)
         if request.adapter and not adapter:
             raise EngineRefusal(404, f"the adapter {request.adapter} is not loaded")
         prompt = {"type": "token", "prompt_token_ids": list(request.token_ids)}
@@ -139,7 +152,8 @@ class EngineBackend:
                     lora_request=adapter,
                     data_parallel_rank=self._index,
                 )
-                return [output async for output in outputs][-1]
+                with self._connector.expecting_steps():
+                    return [output async for output in outputs][-1]
         except Exception as error:
             if self.is_dead():
                 raise EngineRefusal(502, "its engine has died") from error
@@ -149,6 +163,11 @@ class EngineBackend:
     async def stay_in_fleet(self, worker: Worker) -> None:
         async def until_dead() -> None:
             while not self.is_dead():
+                if max(self._connector.stalled_s(), self.silent_s()) >= self._max_step_s:
+                    raise SetupError(
+                        f"the engine has hung: it ended no step in {self._max_step_s:g} s. If a"
+                        " step can rightly take that long, raise --max-step-seconds"
+                    )
                 await asyncio.sleep(1)
 
         def report() -> FrontReport:

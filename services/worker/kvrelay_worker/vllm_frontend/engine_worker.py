@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
+from pathlib import Path
 
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_worker.frontend.lifecycle import run_front_end
@@ -25,12 +26,12 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         engine = await enter(launch.start_engine(args, _KV_ROLES[settings.role], connector))
-        interceptor = Interceptor(engine)
+        interceptor = Interceptor(engine, Path(connector.control_dir))
         app = await enter(launch.openai_app(args, interceptor))
         prefills = PrefillClient(settings.prefill_timeout_seconds, connector.network())
         await enter(aclosing(prefills))
-        adapters = {name: adapter_digest(path) for name, path in launch.adapters(args).items()}
-        served = Worker(models=launch.served_models(args), adapters=adapters)
+        adapters = {name: adapter_digest(a.lora_path) for name, a in interceptor.adapters.items()}
+        served = Worker(models=[*(args.served_model_name or [model]), *adapters], adapters=adapters)
         served.max_model_len = engine.model_config.max_model_len
         backends = [
             EngineBackend(settings, interceptor, index, app, prefills, served)

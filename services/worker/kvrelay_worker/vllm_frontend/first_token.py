@@ -6,14 +6,22 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
 from kvrelay.v1.worker_pb2 import FirstToken, FirstTokenSampling, PrefillRequest
+from kvrelay_worker.frontend.choice import Ending
 
 _FIELDS = [field.name for field in FirstTokenSampling.DESCRIPTOR.fields]
 
 
-def sampling_fields(params: SamplingParams) -> dict[str, Any]:
-    """On the decode worker: the fields of a FirstTokenSampling."""
-    fields = {name: getattr(params, name) for name in _FIELDS}
-    return fields | {"min_tokens": min(1, params.min_tokens)}
+def sampling_fields(params: SamplingParams) -> dict[str, Any] | None:
+    """On the decode worker: the fields of a FirstTokenSampling, if prefill can be given them."""
+    # `min_tokens` bars the tokens that end a text, and prefill's own list of those may differ.
+    return None if params.min_tokens else {name: getattr(params, name) for name in _FIELDS}
+
+
+def ending(token_id: int, checked: SamplingParams) -> Ending | None:
+    """On the decode worker, whose generation config is in `checked`: does the token end it?"""
+    if token_id == checked.eos_token_id:
+        return Ending("stop")
+    return Ending("stop", token_id) if token_id in (checked.stop_token_ids or ()) else None
 
 
 def sampling_params(request: PrefillRequest) -> SamplingParams:
@@ -30,5 +38,6 @@ def from_output(output: RequestOutput) -> FirstToken | None:
     (choice,) = output.outputs
     if not choice.token_ids:
         return None
+    # Only decode workers of the first release go by these two.
     stops, is_stop_token = choice.finish_reason == "stop", choice.stop_reason is not None
     return FirstToken(token_id=choice.token_ids[0], stops=stops, is_stop_token=is_stop_token)

@@ -8,9 +8,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from vllm.engine.protocol import EngineClient
+from vllm.lora.request import LoRARequest
+
+from kvrelay_worker.vllm_frontend.adapters import private_copy
 
 # The `generate` that serves the current HTTP request. Only a context variable can carry it through
 # vLLM's layer, and this file is the only one that reads it.
@@ -27,8 +31,11 @@ class Admitted:
 
 
 class Interceptor:
-    def __init__(self, engine: EngineClient) -> None:
+    def __init__(self, engine: EngineClient, private_folder: Path) -> None:
         self.engine = engine
+        self._private_folder = private_folder
+        # What the engine has loaded, by name.
+        self.adapters: dict[str, LoRARequest] = {}
         self._admitted: set[Admitted] = set()
         # The engine would check its limits only when a prompt reaches it, which is after prefill,
         # and maybe after the client has a token. So its check runs here, on arrival, and only here.
@@ -38,7 +45,13 @@ class Interceptor:
         return getattr(self.engine, name)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if adapter := kwargs.get("lora_request"):
+            kwargs["lora_request"] = self.adapters[adapter.lora_name]
         return GENERATE.get()(*args, **kwargs)
+
+    async def add_lora(self, adapter: LoRARequest) -> bool:
+        copy = self.adapters[adapter.lora_name] = private_copy(adapter, self._private_folder)
+        return bool(await self.engine.add_lora(copy))
 
     async def notify_kv_transfer_request_rejected(self, *args: Any, **kwargs: Any) -> None:
         """vLLM would pass a client's own transfer parameters to the connector here."""

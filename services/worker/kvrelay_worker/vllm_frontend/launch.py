@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 from argparse import Namespace
 from collections.abc import AsyncIterator, Sequence
 from types import SimpleNamespace
@@ -80,6 +81,9 @@ def _apply_cpu_defaults(args: Namespace, parser: Any, flags: Sequence[str]) -> N
 async def start_engine(
     args: Namespace, kv_role: str, settings: ConnectorSettings
 ) -> AsyncIterator[EngineClient]:
+    _give_own_seed(args, settings.worker_id)
+    # The front end keeps pins under the cap, by making prompts wait before they are computed.
+    settings = msgspec.structs.replace(settings, max_pinned_fraction=1.0)
     args.kv_transfer_config = KVTransferConfig(
         kv_connector="KVRelayConnector",
         kv_connector_module_path="kvrelay_worker.engine.connector",
@@ -93,7 +97,16 @@ async def start_engine(
             engine = await stack.enter_async_context(entry.build_async_engine_client(args))
         except Exception as error:
             raise SetupError(_why_not_started(args.model, settings, error)) from None
+        # vLLM turns this on for every consumer, though it is meant for trusted clients only.
+        if (media := engine.model_config.multimodal_config) and not args.enable_mm_embeds:
+            media.enable_mm_embeds = False
         yield engine
+
+
+def _give_own_seed(args: Namespace, worker_id: str) -> None:
+    """Engines with one seed would repeat each other's draws, within one answer."""
+    if args.load_format != "dummy":  # Then the seed stands for the weights, so it must be equal.
+        args.seed = random.Random(f"{args.seed} {worker_id}" if args.seed else None).getrandbits(31)
 
 
 def _why_not_started(model: str, settings: ConnectorSettings, error: Exception) -> str:
@@ -103,15 +116,6 @@ def _why_not_started(model: str, settings: ConnectorSettings, error: Exception) 
         causes = (cause["msg"].removeprefix("Value error, ") for cause in error.errors())
         error = Exception("\n".join(causes))
     return f"cannot load {model}: {whole_message(error)}"
-
-
-def adapters(args: Namespace) -> dict[str, str]:
-    """Each LoRA adapter's path, by name."""
-    return {module.name: module.path for module in args.lora_modules or ()}
-
-
-def served_models(args: Namespace) -> list[str]:
-    return [*(args.served_model_name or [args.model]), *adapters(args)]
 
 
 @contextlib.asynccontextmanager

@@ -9,19 +9,28 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.engine.protocol import EngineClient
 from vllm.outputs import RequestOutput
-from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from kvrelay.prefix_memory import PrefixMemory, chunk_hashes
+from kvrelay.tasks import until_first
+from kvrelay.v1.control_pb2 import PullOutcome
 from kvrelay.v1.worker_pb2 import PrefillResponse
 from kvrelay_worker.frontend.connector_client import ConnectorClient
 from kvrelay_worker.frontend.dispatcher import PullFailed
 from kvrelay_worker.frontend.prefill_client import Prefilled
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.local_prefill import PromptFacts
-from kvrelay_worker.transfer_params import TRANSFER, TransferParams, record_params
+from kvrelay_worker.transfer_params import (
+    TRANSFER,
+    Replay,
+    TransferParams,
+    record_params,
+    replay_params,
+)
 from kvrelay_worker.vllm_frontend import first_token
 from kvrelay_worker.vllm_frontend.token_stream import TokenStream, has_failed
-from kvrelay_worker.vllm_versions import needs_whole_prompt
+from kvrelay_worker.vllm_sampling import needs_whole_prompt
+from kvrelay_worker.vllm_versions import returns_routed_experts
 
 # The connector sends a pull's outcome before the engine's first output, so there is seldom a wait.
 _OUTCOME_TIMEOUT_S = 30.0
@@ -63,14 +72,16 @@ class TokenPrompt:
         self._stream = TokenStream(engine, request.journal, prompt, params)
         self.resume, self.is_finished = self._stream.resume, self._stream.is_finished
         self.migration = self._stream.migration
-        self._running: AsyncGenerator[RequestOutput, None] | None = None
+        self._running: Any = None
+        self._first: RequestOutput | None = None
         self._hashes: list[int] = []
         # Set after a handoff. vLLM takes pulled tokens for cache hits, and clients pay by those.
         self._cached_tokens: int | None = None
         self._token_s: float | None = None
 
     def facts(self) -> PromptFacts:
-        (prompt, params), guess = self._stream.remaining(), self._guess
+        prompt, params = self._stream.remaining()
+        guess, config = self._guess, self._engine.vllm_config
         token_ids, kind = tuple(prompt.get("prompt_token_ids") or ()), prompt["type"]
         if kind == "token":
             namespace = prompt.get("cache_salt"), self._adapter
@@ -82,7 +93,7 @@ class TokenPrompt:
             guess.memory.num_known(usable) * guess.block_size,
             has_embeds=kind == "embeds",
             has_media=kind not in ("token", "embeds"),
-            wants_prompt_logprobs=needs_whole_prompt(params),
+            wants_prompt_logprobs=needs_whole_prompt(params) or returns_routed_experts(config),
             # Choices share one pull through the prefix cache.
             has_separate_choices=params.n > 1 and not guess.max_blocks,
         )
@@ -91,7 +102,7 @@ class TokenPrompt:
         """Runs the checks that the engine runs on every request, and submits nothing."""
         options, tasks = self._options, await self._engine.get_supported_tasks()
         try:
-            self._engine.input_processor.process_inputs(
+            checked = self._engine.input_processor.process_inputs(
                 options["request_id"],
                 *self._stream.remaining(),
                 supported_tasks=tasks,
@@ -99,6 +110,7 @@ class TokenPrompt:
             )
         except Exception:
             return False
+        self._checked_params = checked.sampling_params
         return True
 
     def prefill_fields(self) -> dict[str, Any]:
@@ -118,7 +130,9 @@ class TokenPrompt:
         output = self._stream.blank_output()
         output.num_cache_creation_tokens = 0
         self._set_cached_tokens(output, response.cached_tokens)
-        return self._stream.add_first_token(response.first_token, output)
+        token_id = response.first_token.token_id
+        ending = first_token.ending(token_id, self._checked_params)
+        return self._stream.add_first_token(token_id, ending, output)
 
     async def pull(self, prefilled: Prefilled) -> None:
         handoff, started_s = prefilled.response.handoff, time.time()
@@ -126,37 +140,47 @@ class TokenPrompt:
             # An unstreamed request's first output is its last, which is too late to let go.
             ended.add_done_callback(lambda _: prefilled.release())
             ended.add_done_callback(lambda _: self._timeline.add_pull(started_s, ended))
-            await self._submit(record_params(handoff))
+            # Not the engine's own error: a read that cannot be cancelled holds that back.
+            await until_first(self._submit(record_params(handoff)), _until_failed(ended))
             outcome = await asyncio.wait_for(ended, _OUTCOME_TIMEOUT_S)
-        if outcome.failure and has_failed(self._first):
+        if outcome.failure and (self._first is None or has_failed(self._first)):
             await self.aclose()
             raise PullFailed(outcome.failure)
         self._cached_tokens = max(outcome.cached_tokens, prefilled.response.cached_tokens)
 
     async def prefill_locally(self) -> None:
-        await self._submit(None)
+        await self._submit({})
 
     async def outputs(self) -> AsyncGenerator[RequestOutput, None]:
-        assert self._running
         self._guess.memory.remember(self._hashes, self._guess.max_blocks)
-        latest: RequestOutput | None = self._first
+        latest = self._first
         while latest is not None:
             for output in self._for_client(latest):
                 yield output
-            latest = None if self.is_finished() else await anext(self._running, None)
+            latest = None if self.is_finished() else await self._next_output()
 
     async def aclose(self) -> None:
         if self._running:
             await self._running.aclose()
 
-    async def _submit(self, transfer: TransferParams | None) -> None:
+    async def _submit(self, transfer: TransferParams) -> None:
         prompt, params = self._stream.remaining()
+        params = copy.copy(params)
+        # Masks need a tokenizer. Without one, the Choice can only notice a replay that differs.
+        if (sent := self._stream.to_replay()) and self._engine.renderer.tokenizer:
+            own = params.structured_outputs
+            has_grammar = own is not None and not own.all_constraints_none()
+            transfer |= replay_params(Replay(sent, has_grammar))
+            params.structured_outputs = own if has_grammar else StructuredOutputsParams(regex="a")
         # A client must not choose the peer that this worker dials, so its own are dropped.
         extra = {name: v for name, v in (params.extra_args or {}).items() if name != TRANSFER}
-        params = copy.copy(params)
         params.extra_args = extra | {TRANSFER: transfer} if transfer else extra or None
-        self._running = running = self._engine.generate(prompt, params, **self._options)
-        self._first: RequestOutput = await anext(running)
+        self._running, self._first = self._engine.generate(prompt, params, **self._options), None
+        self._first = await self._next_output()
+
+    async def _next_output(self) -> RequestOutput | None:
+        with self._connector.expecting_steps():
+            return await anext(self._running, None)
 
     def _for_client(self, output: RequestOutput) -> Iterator[RequestOutput]:
         if any(choice.finish_reason == "abort" for choice in output.outputs):
@@ -173,3 +197,8 @@ class TokenPrompt:
         if self._guess.max_blocks and created is not None:
             in_full_blocks = len(output.prompt_token_ids) // size * size
             output.num_cache_creation_tokens = max(0, in_full_blocks - cached_tokens)
+
+
+async def _until_failed(ended: asyncio.Future[PullOutcome]) -> None:
+    if not (await asyncio.shield(ended)).failure:
+        await asyncio.Future()

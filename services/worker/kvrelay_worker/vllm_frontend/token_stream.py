@@ -2,12 +2,11 @@
 
 A stream's first tokens may come from a prefill worker, or from a decode worker that was lost. If
 the sampling parameters allow it, this engine *continues*: it gets those tokens as a part of its
-prompt. If not, it *replays*: it samples them again from the same seed. Every token is noted in the
-journal, for the worker after this one.
+prompt. If not, it *replays*: it is made to generate them again, by the connector's `replay.py`.
+Every token is noted in the journal, for the worker after this one.
 """
 
 import copy
-import secrets
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -19,23 +18,10 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from kvrelay.reasons import Migration
 from kvrelay.v1.journal_pb2 import JournalStep
-from kvrelay.v1.worker_pb2 import FirstToken
 from kvrelay_worker.frontend.choice import Choice, Ending, journal_step
 from kvrelay_worker.frontend.journal import Diverged, Journal
-from kvrelay_worker.transfer_params import TRANSFER
+from kvrelay_worker.vllm_sampling import can_continue
 from kvrelay_worker.vllm_versions import new_detokenizer
-
-# These mean the same when the tokens so far are moved into the prompt. Any other, such as a
-# grammar or a frequency penalty, must be at its default; so one that vLLM adds is safe too.
-_SAFE = {
-    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logit_bias"),
-    *("allowed_token_ids", "max_tokens", "min_tokens", "ignore_eos", "stop_token_ids"),
-    *("stop", "include_stop_str_in_output", "output_text_buffer_length", "detokenize"),
-    *("skip_special_tokens", "spaces_between_special_tokens"),
-    *("output_kind", "stream_interval", "skip_clone"),
-}
-_DEFAULT = SamplingParams()
-_OTHERS = [name for name in _DEFAULT.__struct_fields__ if name not in _SAFE and name[0] != "_"]
 
 
 class TokenStream:
@@ -48,16 +34,14 @@ class TokenStream:
         self._engine = engine
         self._journal = journal if is_streamed else Journal()
         self._index, self._past = self._journal.next_prompt()
-        self._prompt, self._params = prompt, copy.copy(params)
-        self.can_continue = is_streamed and _can_continue(engine, prompt, params)
+        self._prompt, self._params = prompt, params
+        self.can_continue = (
+            is_streamed and prompt["type"] == "token" and can_continue(engine.vllm_config, params)
+        )
         how = Migration.CONTINUED if self.can_continue else Migration.REPLAYED
         self.migration = how if self._past else None
         # The journal's note on the prompt, from its first output on.
         self._note = self._past.prompt if self._past else None
-        self._seed: int | None = None
-        if is_streamed and not self.can_continue and params.temperature and params.seed is None:
-            # A replay could not retrace what was drawn without a seed.
-            self._params.seed = self._seed = self._note.seed if self._note else secrets.randbits(31)
         # Other engines' tokens, which this one continues from.
         self._known: list[int] = []
         # Empty for as long as this engine makes every token, and so their text too.
@@ -88,16 +72,24 @@ class TokenStream:
         token_ids = [*self._prompt["prompt_token_ids"], *self._known]
         return self._prompt | {"prompt_token_ids": token_ids}, params
 
-    def add_first_token(self, token: FirstToken, blank: RequestOutput) -> RequestOutput:
+    def to_replay(self) -> list[list[int]] | None:
+        """For each choice, the tokens that the engine must generate first."""
+        if not self._past or self.can_continue:
+            return None
+        steps, choices = self._past.steps, range(self._params.n)
+        return [[t for s in steps if s.choice == index for t in s.token_ids] for index in choices]
+
+    def add_first_token(
+        self, token_id: int, ending: Ending | None, blank: RequestOutput
+    ) -> RequestOutput:
         """Takes the token that a prefill worker sampled, and a blank output with the usage."""
-        ending = Ending("length") if self.remaining()[1].max_tokens == 1 else None
-        if token.stops:
-            ending = Ending("stop", token.token_id if token.is_stop_token else None)
+        if self.remaining()[1].max_tokens == 1:
+            ending = ending or Ending("length")
         if not self._choices:
             self._make_choices(())
         self._note_prompt(blank)
-        self._known.append(token.token_id)
-        self._choices[0].add([token.token_id], (), ending)
+        self._known.append(token_id)
+        self._choices[0].add([token_id], (), ending)
         (output,) = self._new_outputs(0)
         return output
 
@@ -153,7 +145,6 @@ class TokenStream:
         self._note = self._note or self._journal.notes.prompts.add(
             index=self._index,
             checksum=self._checksum(),
-            seed=self._seed,
             cached_tokens=first.num_cached_tokens,
             cache_creation_tokens=getattr(first, "num_cache_creation_tokens", None),
         )
@@ -171,12 +162,3 @@ def has_failed(output: RequestOutput) -> bool:
 
 def _ending_of(part: CompletionOutput) -> Ending | None:
     return Ending(part.finish_reason, part.stop_reason) if part.finish_reason else None
-
-
-def _can_continue(engine: EngineClient, prompt: Any, params: SamplingParams) -> bool:
-    changed = {name for name in _OTHERS if getattr(params, name) != getattr(_DEFAULT, name)}
-    if not params.temperature:
-        changed.discard("seed")
-    if not (params.extra_args or {}).keys() - {TRANSFER}:  # The engine never gets a client's.
-        changed.discard("extra_args")
-    return prompt["type"] == "token" and not changed and not engine.model_config.logits_processors

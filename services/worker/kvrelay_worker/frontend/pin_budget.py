@@ -1,0 +1,27 @@
+"""Makes prompts wait their turn for room under --max-pinned-fraction, before they are computed."""
+
+import asyncio
+import contextlib
+
+
+class PinBudget:
+    """First come, first served, so that short prompts cannot starve a long one."""
+
+    def __init__(self, max_blocks: int) -> None:
+        self._max_blocks = max_blocks
+        self._reserved = 0
+        self._head_of_queue = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    async def reserve(self, num_blocks: int, on_end: contextlib.ExitStack) -> None:
+        """Keeps the room until `on_end` is closed. A prompt over the whole budget goes alone."""
+        async with self._head_of_queue:
+            while self._reserved and self._reserved + num_blocks > self._max_blocks:
+                self._freed.clear()
+                await self._freed.wait()
+            self._reserved += num_blocks
+            on_end.callback(self._free, num_blocks)
+
+    def _free(self, num_blocks: int) -> None:
+        self._reserved -= num_blocks
+        self._freed.set()

@@ -1,0 +1,77 @@
+"""Makes the engine generate exactly the tokens that a migrated stream's client already has.
+
+Some state cannot be rebuilt from a prompt: a grammar's position, a seeded generator, the counts
+behind a frequency penalty. So the engine decodes the sent tokens again, under a grammar that allows
+only the next of them. That restores all such state, and cannot give another token.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from vllm.config import VllmConfig
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+from vllm.v1.structured_output.request import StructuredOutputRequest
+
+from kvrelay_worker.transfer_params import Replay
+
+
+class _OnlyThese(StructuredOutputGrammar):  # type: ignore[misc]
+    """Allows one sequence of tokens, and calls `on_end` once the last has been accepted."""
+
+    def __init__(self, token_ids: Sequence[int], on_end: Callable[[], bool]) -> None:
+        self._token_ids, self._on_end, self._position = list(token_ids), on_end, 0
+
+    def fill_bitmask(self, bitmask: Any, batch_index: int) -> None:
+        token_id, row = self._token_ids[self._position], bitmask[batch_index].numpy()
+        row[:] = 0
+        row.view(np.uint32)[token_id // 32] = 1 << token_id % 32
+
+    def validate_tokens(self, tokens: list[int]) -> list[int]:
+        """Drafts never reach the last token, after which this grammar has no say."""
+        pairs = zip(tokens, self._token_ids[self._position : -1], strict=False)
+        return tokens[: next((i for i, (a, b) in enumerate([*pairs, (0, 1)]) if a != b))]
+
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        end = self._position + len(tokens)
+        if tokens != self._token_ids[self._position : end]:
+            return False
+        self._position = end
+        return self._on_end() if self.is_terminated() else True
+
+    def rollback(self, num_tokens: int) -> None:
+        self._position -= num_tokens
+
+    def is_terminated(self) -> bool:
+        return self._position == len(self._token_ids)
+
+    def reset(self) -> None:
+        self._position = 0
+
+
+class Replayer:
+    def __init__(self, config: VllmConfig) -> None:
+        # A connector cannot reach the engine's manager. This one only advances grammars.
+        self._manager = functools.cache(lambda: StructuredOutputManager(config))
+
+    def begin(self, request: Request, replay: Replay, choice: int) -> None:
+        """Call it once the request's own grammar is compiled. A second call does nothing."""
+        own, token_ids = request.structured_output_request, replay.token_ids[choice]
+        if request.num_output_tokens or own is None or isinstance(own.grammar, _OnlyThese):
+            return
+
+        def end() -> bool:
+            request.structured_output_request = own if replay.has_grammar else None
+            # The manager knows which of the tokens are reasoning, which no grammar sees.
+            return not replay.has_grammar or self._manager().accept_tokens(request, token_ids)
+
+        if not token_ids:
+            end()
+            return
+        # vLLM applies a grammar only once reasoning has ended.
+        forced = StructuredOutputRequest(own.params, reasoning_ended=True)
+        forced.grammar = _OnlyThese(token_ids, end)
+        request.structured_output_request = forced
