@@ -23,7 +23,7 @@ test-full: .venv/.dev engine redis .venv/vllm-0.30 .venv/vllm-0.35 .venv/release
 	$(PIP) --no-deps --requirement requirements-nixl.txt
 	$(BIN)/pytest
 
-# ARGS may set --seed, --requests and --faults.
+# ARGS may set --seed, --requests and --faults, and with --real a real model in bfloat16.
 chaos: .venv/.dev engine redis
 	$(BIN)/python -m tests.chaos $(ARGS)
 

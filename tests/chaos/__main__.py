@@ -11,27 +11,27 @@ from pathlib import Path
 from tests.chaos import faults
 from tests.chaos.run import run
 from tests.support.fleet import PlainServer
-from tests.support.models import save_random_llama
+from tests.support.models import SMOL, save_random_llama
 
 MAX_GROWTH = 0.05
 
 parser = argparse.ArgumentParser(prog="make chaos")
-for flag, default in ("--seed", 0), ("--requests", 2000), ("--faults", 30):
+for flag, default in ("--seed", 0), ("--requests", 2000), ("--faults", len(faults.DECK)):
     parser.add_argument(flag, type=int, default=default)
+parser.add_argument("--real", action="store_true", help="SmolLM2 in bfloat16")
 options = parser.parse_args()
 
 folder = Path(tempfile.mkdtemp(prefix="kvrelay-chaos-"))
 print(f"Logs, kept if it fails: {folder}")
-model = save_random_llama(folder / "model")
-with contextlib.closing(PlainServer(model, folder)) as plain:
+model = SMOL if options.real else save_random_llama(folder / "model")
+half = ["--dtype", "bfloat16", "--kv-cache-memory-bytes", 128 << 20] if options.real else []
+with contextlib.closing(PlainServer(model, folder, half)) as plain:
     dealt = faults.deal(random.Random(options.seed), options.faults)
-    report = run(folder, model, plain, dealt, options.requests, options.seed)
+    report = run(folder, model, plain, dealt, options.requests, options.seed, half_flags=half)
 
 for problem in report.problems[:10]:
     print(*problem, sep="\n  ")
-print(
-    "Answers:", {name: report.answers[name] for name in ("right", "wrong", "failed", "cancelled")}
-)
+print("Answers:", {"wrong": 0, "failed": 0} | report.answers)
 print("Workers' counters:", dict(sorted(report.counters.items())))
 print("Blocks left pinned or in use:", report.pinned_blocks)
 print("Secrets or prompts in logs and pages:", len(report.leaked_words))

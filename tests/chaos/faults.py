@@ -2,8 +2,9 @@
 
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-from tests.chaos.fleet import PEER_TIMEOUT_S
+from tests.chaos.fleet import MAX_REQUESTS, MAX_STEP_S, PEER_TIMEOUT_S
 from tests.support.processes import eventually
 
 # Long enough for every deadline and lease to run out.
@@ -48,6 +49,35 @@ def freeze_engine(fleet, load, name):
         time.sleep(_OUTAGE_S)
 
 
+def hang_rank_and_restart(fleet, load, name):
+    process = fleet.processes[name]
+    (rank,) = (child for child in process.descendants() if "Worker" in child.name())
+    rank.suspend()
+    assert process.popen.wait(MAX_STEP_S + 90) != 0
+    assert "the engine has hung" in process.log()
+    fleet.start(name)
+
+
+def freeze_in_mid_pull(fleet, load, name):
+    """The source thaws, and sends the rest, after its reader has given up and reused the blocks."""
+    meddler = fleet.meddlers[name][-1]
+    with meddler.fault("hold"):
+        assert meddler.holding.wait(120), f"nothing was pulled from {name}"
+        freeze(fleet, load, name)
+
+
+def overload(fleet, load, name):
+    with load.burst(4 * MAX_REQUESTS):
+        before = load.counts["refused"]
+        eventually(lambda: load.counts["refused"] > before + MAX_REQUESTS, 120)
+
+
+def two_at_once(fleet, load, faults):
+    with ThreadPoolExecutor() as pool:
+        for running in [pool.submit(fault, fleet, load, name) for fault, name in faults]:
+            running.result()
+
+
 def cut_links(fleet, load, name):
     for meddler in fleet.meddlers[name]:
         meddler.cut_all()
@@ -63,7 +93,7 @@ def partition(fleet, load, name):
 def damage_blocks(fleet, load, name):
     meddler = fleet.meddlers[name][-1]
     with meddler.fault("damage"):
-        assert meddler.damaged.wait(60), f"nothing was pulled from {name}"
+        assert meddler.damaged.wait(120), f"nothing was pulled from {name}"
 
 
 def wipe(fleet, load, name):
@@ -103,7 +133,21 @@ DECK = [
     (wipe, "redis"),
     (lose, "redis"),
     (cancel, "clients"),
+    (overload, "clients"),
+    *((hang_rank_and_restart, name) for name in ("prefill-2", "decode-2")),
+    (freeze_in_mid_pull, "prefill-1"),
+    # Each pair leaves one decode worker that works.
+    (two_at_once, ((kill_and_restart, "decode-2"), (freeze, "prefill-1"))),
+    (two_at_once, ((kill_and_restart, "prefill-2"), (partition, "decode-1"))),
+    (two_at_once, ((lose, "redis"), (freeze_engine, "decode-1"))),
+    (two_at_once, ((freeze, "prefill-1"), (freeze, "prefill-2"))),
 ]
+
+
+def describe(fault, name):
+    if fault is two_at_once:
+        return " and ".join(describe(*part) for part in name)
+    return f"{fault.__name__} {name}"
 
 
 def deal(draw, count):

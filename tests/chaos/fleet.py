@@ -14,13 +14,15 @@ from tests.support.processes import KVRELAY, EngineProcess, Process, eventually,
 from tests.support.redis_server import RedisServer
 
 PEER_TIMEOUT_S = 4
+MAX_STEP_S = 20
+MAX_REQUESTS = 32
 WORKERS = ("prefill-1", "prefill-2", "decode-1", "decode-2")
 
 
 class ChaosFleet(contextlib.ExitStack):
-    def __init__(self, folder, model):
+    def __init__(self, folder, model, vllm_flags=()):
         super().__init__()
-        self._folder, self._model = folder, model
+        self._folder, self._model, self._vllm_flags = folder, model, vllm_flags
         self.secrets = token, key = secrets.token_hex(16), secrets.token_hex(16)
         self._tls = tls = Authority(folder / "tls", "fleet", "127.0.0.1")
         settings = {"CLUSTER_TOKEN": token, "CLUSTER_TLS_NAME": "fleet", "CLUSTER_MTLS": "1"}
@@ -80,12 +82,16 @@ class ChaosFleet(contextlib.ExitStack):
             arguments += ["--min-remote-tokens", 0, "--pull-timeout-seconds", PEER_TIMEOUT_S]
             arguments += ["--pin-lease-seconds", 2 * PEER_TIMEOUT_S]
             arguments += ["--transport", "tcp" if name == "prefill-1" else "auto"]
+            arguments += ["--max-step-seconds", MAX_STEP_S, "--max-requests", MAX_REQUESTS]
             # So short that decode hands its streams over, and does not finish them.
             arguments += ["--drain-seconds", 0.2 if name == "decode-2" else 30]
             # A pool that is soon all in use, so that stale blocks hold other prompts.
             arguments += ["--", *VLLM_FLAGS, "--kv-cache-memory-bytes", 16 << 20]
             # vLLM's memory follows its largest batch so far, so let that come early.
             arguments += ["--max-num-batched-tokens", 256, "--max-num-seqs", 32]
+            arguments += self._vllm_flags
+            if name.endswith("2"):  # Their ranks have processes of their own, which can hang.
+                arguments += ["--distributed-executor-backend", "mp"]
         log_path = self._folder / f"{name}.log"
         start = EngineProcess if name in WORKERS else Process
         self.processes[name] = start([*KVRELAY, *arguments], log_path, **self._variables)

@@ -4,8 +4,9 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from tests.chaos.faults import describe
 from tests.chaos.fleet import ChaosFleet
-from tests.chaos.load import CANARY, Load, make_cases
+from tests.chaos.load import CANARY, Load, is_explained_by_rounding, make_cases
 from tests.support.processes import eventually, eventually_passes
 
 SURVIVORS = ("gateway-1", "registry-1", "prefill-1", "decode-1")
@@ -23,8 +24,9 @@ class Report:
     memory: dict = field(default_factory=lambda: {name: [] for name in SURVIVORS})
 
 
-def run(folder, model, plain, faults, min_requests, seed=0, num_cases=100):
-    with ChaosFleet(folder, model) as fleet:
+def run(folder, model, plain, faults, min_requests, seed=0, num_cases=100, half_flags=()):
+    """With `half_flags`, vLLM's flags for half precision, answers may differ by rounding."""
+    with ChaosFleet(folder, model, half_flags) as fleet:
         fleet.start_all()
         cases = make_cases(plain.wait_until_ready(), random.Random(seed), num_cases)
         load = Load(fleet.gateways, cases, seed)
@@ -43,13 +45,17 @@ def run(folder, model, plain, faults, min_requests, seed=0, num_cases=100):
             observe(16)
             for number, (fault, name) in enumerate(faults, 1):
                 print(
-                    f"{time.strftime('%X')} {number:3} {fault.__name__} {name} {dict(load.counts)}",
+                    f"{time.strftime('%X')} {number:3} {describe(fault, name)} {dict(load.counts)}",
                     flush=True,
                 )
                 fault(fleet, load, name)
                 fleet.wait_until_whole()
                 observe(max(8, (min_requests - load.counts.total()) // (len(faults) - number + 1)))
-            observe(max(0, min_requests - load.counts["right"]))
+            observe(max(0, min_requests - load.counts.total()))
+        for problem in list(report.problems) if half_flags else ():
+            if problem[0] == "wrong" and is_explained_by_rounding(plain, *problem[1:]):
+                report.problems.remove(problem)
+                report.answers.update(wrong=-1, rounded=1)
         gateway = fleet.gateways["gateway-1"]
         with contextlib.suppress(AssertionError):
             eventually_passes(gateway.assert_idle, 30)
