@@ -21,6 +21,9 @@ class Client:
     else any other field of the HTTP API. A failed call raises `grpc.RpcError`.
 
     With `tls_ca`, a PEM file, it speaks TLS. `tls_cert` and `tls_key` are its own, for mutual TLS.
+
+    During a call it pings every `ping_interval_s`, to notice a server that has vanished. A gateway
+    allows any interval, but a gRPC proxy before it may hang up if that is under five minutes.
     """
 
     def __init__(
@@ -32,11 +35,12 @@ class Client:
         tls_ca: str = "",
         tls_cert: str = "",
         tls_key: str = "",
+        ping_interval_s: float = 360,
     ) -> None:
         if (tls_cert or tls_key) and not (tls_cert and tls_key and tls_ca):
             raise ValueError("mutual TLS needs tls_ca, tls_cert and tls_key")
         network = Network((api_key,) if api_key else (), tls_cert, tls_key, tls_ca)
-        self._channel = rpc.blocking_channel(target, network)
+        self._channel = rpc.blocking_channel(target, network, ping_interval_s)
         self._stub = GatewayServiceStub(self._channel)
         self._timeout_s = timeout_s
 

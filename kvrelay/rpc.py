@@ -20,13 +20,14 @@ Options = list[tuple[str, Any]]
 OPEN = Network()
 
 
-def _common_options(network: Network) -> Options:
+def _common_options(network: Network, ping_interval_s: float | None = None) -> Options:
     timeout_ms = round(network.peer_timeout_s * 1000)
+    interval_ms = round(ping_interval_s * 1000) if ping_interval_s else timeout_ms // 4
     return [
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         # Pings find a peer that has frozen, or vanished without closing its socket. gRPC's own
         # threads answer them, so a peer that is only busy is not taken for dead.
-        ("grpc.keepalive_time_ms", timeout_ms // 4),
+        ("grpc.keepalive_time_ms", interval_ms),
         ("grpc.keepalive_timeout_ms", timeout_ms * 3 // 4),
         ("grpc.http2.ping_timeout_ms", timeout_ms * 3 // 4),
         ("grpc.http2.max_pings_without_data", 0),
@@ -44,10 +45,10 @@ def _server_options(network: Network) -> Options:
     ]
 
 
-def _channel_options(network: Network) -> Options:
+def _channel_options(network: Network, ping_interval_s: float | None) -> Options:
     name = network.server_name
     return [
-        *_common_options(network),
+        *_common_options(network, ping_interval_s),
         *([("grpc.ssl_target_name_override", name)] if name else []),
         # Calls within a fleet must not follow the host's http_proxy.
         ("grpc.enable_http_proxy", 0),
@@ -64,12 +65,15 @@ def channel(target: str, network: Network = OPEN) -> grpc.aio.Channel:
     return cast(grpc.aio.Channel, _open(grpc.aio, target, network))
 
 
-def blocking_channel(target: str, network: Network = OPEN) -> grpc.Channel:
-    return cast(grpc.Channel, _open(grpc, target, network))
+def blocking_channel(
+    target: str, network: Network = OPEN, ping_interval_s: float | None = None
+) -> grpc.Channel:
+    """By default it pings more often than a server that is not kvrelay's may allow."""
+    return cast(grpc.Channel, _open(grpc, target, network, ping_interval_s))
 
 
-def _open(api: Any, target: str, network: Network) -> Any:
-    options = _channel_options(network)
+def _open(api: Any, target: str, network: Network, ping_interval_s: float | None = None) -> Any:
+    options = _channel_options(network, ping_interval_s)
     if network.ca:
         files = map(_read, (network.ca, network.key, network.cert))
         opened = api.secure_channel(target, grpc.ssl_channel_credentials(*files), options)
