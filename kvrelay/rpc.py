@@ -56,6 +56,8 @@ def _channel_options(network: Network, ping_interval_s: float | None) -> Options
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1_000),
+        # By default, a name that has moved is not looked up again for 30 s.
+        ("grpc.dns_min_time_between_resolutions_ms", 1_000),
         # Despite its name, this bounds one attempt to connect.
         ("grpc.min_reconnect_backoff_ms", round(network.peer_timeout_s * 500)),
     ]

@@ -11,6 +11,8 @@ from kvrelay.v1.fleet_pb2 import HandoffSummary
 log = logging.getLogger(__name__)
 
 _TIMEOUT_S = 2.0
+# A watch gets a message every 2 s. Pings would not find a replica whose event loop is stuck.
+_MAX_SILENCE_S = 10.0
 
 
 class RegistryReader:
@@ -18,23 +20,38 @@ class RegistryReader:
 
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
+        self._logged: set[str] = set()
 
     async def watch(self, apply: Callable[[pb.WatchWorkersResponse], None]) -> None:
         """Calls `apply` with each change to the fleet. It retries across the replicas forever."""
-        replicas, warned = self._replicas, False
         while True:
             try:
-                async for change in replicas.stub.WatchWorkers(pb.WatchWorkersRequest()):
-                    warned = False
-                    apply(change)
+                await self._follow(apply)
             except grpc.aio.AioRpcError as error:
-                if not warned:
-                    log.warning(
-                        "cannot watch the registry at %s: %s", replicas.address, error.details()
-                    )
-                warned = True
-            replicas.try_next()
+                self._warn(error.details() or error.code().name)
+            except TimeoutError:
+                self._warn("it has fallen silent")
+            self._replicas.try_next()
             await asyncio.sleep(0.2)
+
+    async def _follow(self, apply: Callable[[pb.WatchWorkersResponse], None]) -> None:
+        call = self._replicas.stub.WatchWorkers(pb.WatchWorkersRequest())
+        try:
+            async with asyncio.timeout(_MAX_SILENCE_S) as silence:
+                async for change in call:
+                    silence.reschedule(asyncio.get_running_loop().time() + _MAX_SILENCE_S)
+                    if change.snapshot and self._logged:
+                        log.info("watching the registry at %s", self._replicas.address)
+                        self._logged.clear()
+                    apply(change)
+        finally:
+            call.cancel()
+
+    def _warn(self, cause: str) -> None:
+        """Logs each kind of failure once in an outage. What follows a colon is only detail."""
+        if (kind := cause.partition(":")[0]) not in self._logged:
+            self._logged.add(kind)
+            log.warning("cannot watch the registry at %s: %s", self._replicas.address, cause)
 
     async def handoffs(self) -> list[HandoffSummary] | None:
         """Returns the live handoffs, or None if the registry is down."""
