@@ -1,5 +1,6 @@
 """Real Redis servers: one alone, a master under Sentinels, and a cluster."""
 
+import asyncio
 import contextlib
 
 import redis
@@ -42,6 +43,32 @@ class RedisServer:
         self.process.kill()
 
 
+class MovingName(contextlib.AsyncExitStack):
+    """A managed Redis's address. New connections go to `server`, and open ones stay as they are."""
+
+    def __init__(self, server):
+        super().__init__()
+        self.server = server
+
+    async def __aenter__(self):
+        listener = await asyncio.start_server(self._forward, "127.0.0.1", lasting_port())
+        self.callback(listener.close)
+        self.url = f"redis://127.0.0.1:{listener.sockets[0].getsockname()[1]}/0"
+        return self
+
+    async def _forward(self, reader, writer):
+        self.callback(writer.close)
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.server.port)
+            await asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer))
+
+
+async def _copy(reader, writer):
+    with contextlib.closing(writer):
+        while data := await reader.read(1 << 16):
+            writer.write(data)
+
+
 class _Several(contextlib.ExitStack):
     def add(self, *arguments, **options):
         return self.enter_context(contextlib.closing(RedisServer(*arguments, **options)))
@@ -75,6 +102,7 @@ class RedisCluster(_Several):
         super().__init__()
         buses = [lasting_port() for _ in range(6 if replicas else 3)]
         flags = "--cluster-enabled", "yes", "--cluster-node-timeout", 1000, "--cluster-port"
+        self._folder, self._flags = folder, flags
         self.nodes = nodes = [self.add(folder, *flags, bus) for bus in buses]
         for number, node in enumerate(nodes[:3]):
             slots = range(16384 * number // 3, 16384 * (number + 1) // 3)
@@ -99,5 +127,31 @@ class RedisCluster(_Several):
 
     def kill_master(self):
         """The one that holds the workers."""
-        slot = self.nodes[0].client.execute_command("CLUSTER", "KEYSLOT", "{workers}")
-        self.nodes[slot * 3 // 16384].process.kill()
+        self._place_of("{workers}")[1].process.kill()
+
+    def _place_of(self, key):
+        slot = self.nodes[0].client.execute_command("CLUSTER", "KEYSLOT", key)
+        return slot, self.nodes[slot * 3 // 16384]
+
+    def add_empty_node(self):
+        bus = lasting_port()
+        node = self.add(self._folder, *self._flags, bus)
+        for other in self.nodes:
+            other.client.execute_command("CLUSTER", "MEET", "127.0.0.1", node.port, bus)
+        self.nodes.append(node)
+        eventually(lambda: all(map(self._is_whole, self.nodes)), 60)
+        return node
+
+    @contextlib.contextmanager
+    def moving(self, keys, target):
+        """Within the block the keys have moved, but their slot has not."""
+        slot, source = self._place_of(keys[0])
+        source_id, target_id = (
+            n.client.execute_command("CLUSTER", "MYID") for n in (source, target)
+        )
+        target.client.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", source_id)
+        source.client.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
+        source.client.migrate("127.0.0.1", target.port, keys, 0, 5000)
+        yield
+        for node in target, source:
+            node.client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", target_id)

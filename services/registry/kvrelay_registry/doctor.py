@@ -5,10 +5,10 @@ from kvrelay_registry.redis_store import RedisStore
 
 
 def check_redis(url: str) -> str:
-    """Checks for `kvrelay doctor` that this Redis runs the store's scripts. Raises SetupError."""
+    """Checks for `kvrelay doctor` that the registry can use this Redis. Raises SetupError."""
 
     async def check() -> None:
         await (await RedisStore.connect(url)).close()
 
     asyncio.run(check())
-    return f"it answers at {place_of(url)}"
+    return f"it takes writes at {place_of(url)}"

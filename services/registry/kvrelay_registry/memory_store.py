@@ -18,6 +18,9 @@ class KeyFeed:
 
     def add(self, key: str) -> None:
         self._keys.add(key)
+        self.wake()
+
+    def wake(self) -> None:
         self._changed.set()
 
     async def changed_keys(self, timeout_s: float) -> set[str]:
@@ -38,6 +41,9 @@ class MemoryStore:
         self._tables: dict[Table, dict[str, tuple[bytes, float]]] = defaultdict(dict)
         self._feeds: dict[Table, set[KeyFeed]] = defaultdict(set)
         self._next_sweep = 0.0
+
+    async def check(self) -> None:
+        pass
 
     async def get(self, table: Table, key: str) -> bytes | None:
         return self._live_value(table, key)

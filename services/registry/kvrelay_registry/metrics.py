@@ -10,7 +10,7 @@ class Metrics(CollectorRegistry):
         super().__init__()
         ProcessCollector(registry=self)
         for name, text, read in (
-            ("store_up", "1 while the store answers.", lambda: float(watch.store_is_up)),
+            ("store_up", "1 while the store takes writes.", lambda: float(watch.store_is_up)),
             ("workers", "Workers that hold a lease.", watch.num_workers),
         ):
             Gauge(f"kvrelay_registry_{name}", text, registry=self).set_function(read)

@@ -19,7 +19,7 @@ from kvrelay.errors import SetupError
 
 TIMEOUT_S = 2.0
 _MAX_CONNECTIONS = 64
-ERRORS = (redis.RedisError, redis.exceptions.RedisClusterException, OSError)
+_ERRORS = (redis.RedisError, redis.exceptions.RedisClusterException, OSError)
 
 _FORMS = (
     "--redis-url must look like redis://HOST:PORT/DB, redis+cluster://HOST:PORT,... or"
@@ -44,9 +44,30 @@ class Topology:
         """Gives a server that hears what `client` publishes."""
         return contextlib.nullcontext(self.client)
 
+    async def start_afresh(self) -> None:
+        """Called after a failure. A demoted primary keeps its connections open, so drop them."""
+        await self.client.connection_pool.disconnect(inuse_connections=False)
+
     async def close(self) -> None:
         for client in self.client, *self.sentinels:
             await client.aclose()
+
+
+class _ClusterClient(RedisCluster):
+    """redis-py knows only the nodes that have slots, and fails on a redirect to any other."""
+
+    def get_node(
+        self, host: str | None = None, port: int | None = None, node_name: str | None = None
+    ) -> ClusterNode:
+        if node_name:
+            host, _, digits = node_name.rpartition(":")
+            port = int(digits)
+        assert host and port
+        node = self.new_node(Address(host, port))
+        return self.nodes_manager.nodes_cache.setdefault(node.name, node)
+
+    def new_node(self, address: Address) -> ClusterNode:
+        return ClusterNode(*address, **self.nodes_manager.connection_kwargs)
 
 
 class _Cluster(Topology):
@@ -55,9 +76,14 @@ class _Cluster(Topology):
     def __init__(self, seeds: list[Address], options: dict[str, Any]) -> None:
         self._seeds, self._options = seeds, options
         nodes = [ClusterNode(*seed) for seed in seeds]
-        self.client = RedisCluster(
+        self.client = _ClusterClient(
             startup_nodes=nodes, retry=_once_more(), require_full_coverage=False, **options
         )
+
+    async def start_afresh(self) -> None:
+        """redis-py forgets the URL's hosts for the nodes' own addresses, which may all change."""
+        for node in map(self.client.new_node, self._seeds):
+            self.client.nodes_manager.startup_nodes.setdefault(node.name, node)
 
     @contextlib.asynccontextmanager
     async def subscriber(self) -> AsyncIterator[Redis]:
@@ -95,7 +121,7 @@ def open_redis(url: str) -> Topology:
             return _Cluster(parse_addresses(hosts), options)
         if kind == "sentinel":
             return _through_sentinels(parse_addresses(hosts), parts.path, options)
-    except (ValueError, TypeError, LookupError, *ERRORS):
+    except (ValueError, TypeError, LookupError, *_ERRORS):
         pass
     raise SetupError(_FORMS)
 

@@ -36,7 +36,7 @@ class Registry:
     async def _report_health(self) -> None:
         while True:
             await self._server.set_serving(self._watch.store_is_up)
-            await asyncio.sleep(1)
+            await asyncio.sleep(0.2)
 
 
 @contextlib.asynccontextmanager

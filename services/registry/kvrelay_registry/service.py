@@ -62,6 +62,7 @@ class RegistryService(RegistryServiceServicer):
         self, request: pb.ListWorkersRequest, context: Context
     ) -> pb.ListWorkersResponse:
         async with self._call("ListWorkers", context):
+            self._watch.require_store()
             return pb.ListWorkersResponse(members=await self._members.all())
 
     async def WatchWorkers(
@@ -115,6 +116,7 @@ class RegistryService(RegistryServiceServicer):
         self, request: pb.ListHandoffsRequest, context: Context
     ) -> pb.ListHandoffsResponse:
         async with self._call("ListHandoffs", context):
+            self._watch.require_store()
             records = await self._handoffs.all()
         return pb.ListHandoffsResponse(handoffs=map(rules.summary, records))
 

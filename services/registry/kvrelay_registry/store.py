@@ -12,7 +12,7 @@ class Table(StrEnum):
 
 
 class StoreUnavailable(Exception):
-    """The store did not answer. If the call was a write, it may or may not have happened."""
+    """The store did not answer, or refused. A write may or may not have happened."""
 
 
 class Feed(Protocol):
@@ -24,6 +24,9 @@ class Feed(Protocol):
 
 class Store(Protocol):
     """What the registry needs of Redis or of memory: tables of bytes whose entries all expire."""
+
+    async def check(self) -> None:
+        """Raises StoreUnavailable unless every table takes writes."""
 
     async def get(self, table: Table, key: str) -> bytes | None: ...
 

@@ -15,6 +15,8 @@ _REREAD_INTERVAL_S = 1.0
 _QUIET_INTERVAL_S = 2.0
 # So that a large fleet's heartbeats reach each watcher in a few messages.
 _GATHER_S = 0.02
+# In one outage.
+_MAX_LOGGED_CAUSES = 10
 
 
 class WorkerWatch:
@@ -24,7 +26,18 @@ class WorkerWatch:
         self._store = store
         self._members: dict[str, bytes] = {}
         self._watchers: set[KeyFeed] = set()
-        self.store_is_up = False
+        # Why the store is down. None: it is up.
+        self._failure: str | None = "it has not been read yet"
+        self._logged: set[str] = set()
+
+    @property
+    def store_is_up(self) -> bool:
+        return self._failure is None
+
+    def require_store(self) -> None:
+        """A store that takes no writes may still answer a read, with records that are stale."""
+        if self._failure is not None:
+            raise StoreUnavailable(self._failure)
 
     def num_workers(self) -> int:
         return len(self._members)
@@ -32,13 +45,21 @@ class WorkerWatch:
     async def run(self) -> None:
         while True:
             try:
+                # First, since a failure is what makes the store look for a server that has moved.
+                await self._store.check()
                 async with self._store.feed(Table.WORKERS) as feed:
                     await self._follow(feed)
             except StoreUnavailable as error:
-                if self.store_is_up:
-                    log.warning("the store is down: %s", error)
-                self.store_is_up = False
+                self._fail(str(error))
                 await asyncio.sleep(0.2)
+
+    def _fail(self, cause: str) -> None:
+        self._failure = cause
+        if cause not in self._logged and len(self._logged) < _MAX_LOGGED_CAUSES:
+            self._logged.add(cause)
+            log.warning("the store is down: %s", cause)
+        for watcher in self._watchers:
+            watcher.wake()
 
     async def responses(self) -> AsyncGenerator[WatchWorkersResponse, None]:
         watcher = KeyFeed()
@@ -54,7 +75,7 @@ class WorkerWatch:
                     removed_ids=keys - self._members.keys(),
                 )
                 keys, snapshot = await watcher.changed_keys(_QUIET_INTERVAL_S), False
-            raise StoreUnavailable("it does not answer")
+            self.require_store()
         finally:
             self._watchers.remove(watcher)
 
@@ -62,7 +83,10 @@ class WorkerWatch:
         stored = await self._store.items(Table.WORKERS)
         for key in stored.keys() | self._members.keys():
             self._set(key, stored.get(key))
-        self.store_is_up = True
+        if self._logged:
+            log.info("the store is up again")
+            self._logged.clear()
+        self._failure = None
 
     async def _follow(self, feed: Feed) -> None:
         while True:
@@ -74,6 +98,7 @@ class WorkerWatch:
                 for key, value in zip(keys, values, strict=True):
                     self._set(key, value)
                 await asyncio.sleep(_GATHER_S)
+            await self._store.check()
 
     def _set(self, key: str, value: bytes | None) -> None:
         if self._members.get(key) == value:
