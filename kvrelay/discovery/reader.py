@@ -54,7 +54,7 @@ class RegistryReader:
             log.warning("cannot watch the registry at %s: %s", self._replicas.address, cause)
 
     async def handoffs(self) -> list[HandoffSummary] | None:
-        """Returns the live handoffs, or None if the registry is down."""
+        """Returns as many live handoffs as the registry lists, or None if it is down."""
         try:
             response = await self._replicas.stub.ListHandoffs(
                 pb.ListHandoffsRequest(), timeout=_TIMEOUT_S

@@ -424,6 +424,9 @@ class ListHandoffsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     HANDOFFS_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
+    total: _builtins.int
+    """How many are live, listed or not. 0: `handoffs` has them all."""
     @_builtins.property
     def handoffs(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.HandoffSummary]:
         """Ordered by id."""
@@ -432,10 +435,11 @@ class ListHandoffsResponse(_message.Message):
         self,
         *,
         handoffs: _abc.Iterable[_fleet_pb2.HandoffSummary] | None = ...,
+        total: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handoffs", b"handoffs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handoffs", b"handoffs", "total", b"total"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

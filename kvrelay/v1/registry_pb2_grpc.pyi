@@ -79,6 +79,7 @@ class RegistryServiceStub:
     PERMISSION_DENIED: wrong secret.
     """
     ListHandoffs: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ListHandoffsRequest, _registry_pb2.ListHandoffsResponse]
+    """Lists at most 256, and fewer if their block tables are large."""
 
 @_typing.type_check_only
 class RegistryServiceAsyncStub(RegistryServiceStub):
@@ -131,6 +132,7 @@ class RegistryServiceAsyncStub(RegistryServiceStub):
     PERMISSION_DENIED: wrong secret.
     """
     ListHandoffs: _aio.UnaryUnaryMultiCallable[_registry_pb2.ListHandoffsRequest, _registry_pb2.ListHandoffsResponse]  # type: ignore[assignment]
+    """Lists at most 256, and fewer if their block tables are large."""
 
 class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
     """Who is in the fleet, and which handoffs are live.
@@ -239,6 +241,7 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _registry_pb2.ListHandoffsRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_registry_pb2.ListHandoffsResponse, _abc.Awaitable[_registry_pb2.ListHandoffsResponse]]: ...
+    ) -> _typing.Union[_registry_pb2.ListHandoffsResponse, _abc.Awaitable[_registry_pb2.ListHandoffsResponse]]:
+        """Lists at most 256, and fewer if their block tables are large."""
 
 def add_RegistryServiceServicer_to_server(servicer: RegistryServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 
-from kvrelay_registry.store import Table
+from kvrelay_registry.store import Sample, Table
 
 _SWEEP_INTERVAL_S = 10.0
 
@@ -67,6 +67,16 @@ class MemoryStore:
     async def items(self, table: Table) -> dict[str, bytes]:
         now = self._clock()
         return {key: value for key, (value, end) in self._tables[table].items() if end > now}
+
+    async def sample(self, table: Table, max_count: int, max_bytes: int) -> Sample:
+        items = await self.items(table)
+        values: list[bytes] = []
+        for value in items.values():
+            if len(values) >= max_count or max_bytes <= 0:
+                break
+            values.append(value)
+            max_bytes -= len(value)
+        return Sample(values, len(items))
 
     @contextlib.asynccontextmanager
     async def feed(self, table: Table) -> AsyncIterator[KeyFeed]:

@@ -59,6 +59,11 @@ class Records(Generic[Record]):
         stored = await self._store.get(self._table, key)
         return None if stored is None else self._kind.FromString(stored)
 
+    async def sample(self, max_count: int, max_bytes: int) -> tuple[list[Record], int]:
+        """Returns some of the records, and how many there are in all."""
+        sample = await self._store.sample(self._table, max_count, max_bytes)
+        return [self._kind.FromString(value) for value in sample.values], sample.total
+
     async def all(self) -> list[Record]:
         items = await self._store.items(self._table)
         return [self._kind.FromString(items[key]) for key in sorted(items)]

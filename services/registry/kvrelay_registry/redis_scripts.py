@@ -20,6 +20,23 @@ end
 
 ITEMS = _EXPIRE + "return redis.call('HGETALL', KEYS[1])"
 
+# Takes the most values and bytes to read. Returns the table's size, and then the values.
+SAMPLE = (
+    _EXPIRE
+    + """
+local found, left_bytes = {redis.call('HLEN', KEYS[1])}, tonumber(ARGV[2])
+for _, key in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], now, '+inf', 'LIMIT', 0, ARGV[1])) do
+  if left_bytes <= 0 then break end
+  local value = redis.call('HGET', KEYS[1], key)
+  if value then
+    found[#found + 1] = value
+    left_bytes = left_bytes - #value
+  end
+end
+return found
+"""
+)
+
 # Writes an entry that has already expired, so that nobody sees it even if the script fails midway.
 # The first write must be one that takes memory: a full Redis refuses no later one.
 CHECK = (

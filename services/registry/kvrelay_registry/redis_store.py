@@ -13,7 +13,7 @@ from kvrelay.errors import SetupError, first_line
 from kvrelay_registry import redis_client, redis_scripts
 from kvrelay_registry.batcher import Batcher
 from kvrelay_registry.redis_client import TIMEOUT_S, Topology
-from kvrelay_registry.store import StoreUnavailable, Table
+from kvrelay_registry.store import Sample, StoreUnavailable, Table
 
 _MAX_FEED_BATCH = 1000
 
@@ -116,6 +116,10 @@ class RedisStore:
     async def items(self, table: Table) -> dict[str, bytes]:
         flat = await self._run(redis_scripts.ITEMS, table)
         return {key.decode(): value for key, value in zip(flat[::2], flat[1::2], strict=True)}
+
+    async def sample(self, table: Table, max_count: int, max_bytes: int) -> Sample:
+        total, *values = await self._run(redis_scripts.SAMPLE, table, max_count, max_bytes)
+        return Sample(values, total)
 
     @contextlib.asynccontextmanager
     async def feed(self, table: Table) -> AsyncIterator[_RedisFeed]:

@@ -15,6 +15,9 @@ from kvrelay_registry.records import Records
 from kvrelay_registry.store import Store, StoreUnavailable, Table
 from kvrelay_registry.watch import WorkerWatch
 
+# A summary takes reading its whole record, and status pages ask every second.
+_MAX_LISTED, _MAX_LISTED_BYTES = 256, 1 << 20
+
 _CODES = {
     rules.Invalid: grpc.StatusCode.INVALID_ARGUMENT,
     rules.NotFound: grpc.StatusCode.NOT_FOUND,
@@ -117,8 +120,9 @@ class RegistryService(RegistryServiceServicer):
     ) -> pb.ListHandoffsResponse:
         async with self._call("ListHandoffs", context):
             self._watch.require_store()
-            records = await self._handoffs.all()
-        return pb.ListHandoffsResponse(handoffs=map(rules.summary, records))
+            records, total = await self._handoffs.sample(_MAX_LISTED, _MAX_LISTED_BYTES)
+        records.sort(key=lambda record: record.handoff.id)
+        return pb.ListHandoffsResponse(handoffs=map(rules.summary, records), total=total)
 
     @contextlib.asynccontextmanager
     async def _call(self, method: str, context: Context) -> AsyncIterator[None]:

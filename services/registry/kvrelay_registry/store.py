@@ -1,6 +1,6 @@
 from contextlib import AbstractAsyncContextManager
 from enum import StrEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 
 class Table(StrEnum):
@@ -13,6 +13,13 @@ class Table(StrEnum):
 
 class StoreUnavailable(Exception):
     """The store did not answer, or refused. A write may or may not have happened."""
+
+
+class Sample(NamedTuple):
+    """Some of a table's values, and how many it has in all."""
+
+    values: list[bytes]
+    total: int
 
 
 class Feed(Protocol):
@@ -36,6 +43,9 @@ class Store(Protocol):
         """Writes `new` for `ttl_s`, if the entry still equals `expected`. None means absent."""
 
     async def items(self, table: Table) -> dict[str, bytes]: ...
+
+    async def sample(self, table: Table, max_count: int, max_bytes: int) -> Sample:
+        """Reads values until it reaches either limit."""
 
     def feed(self, table: Table) -> AbstractAsyncContextManager[Feed]: ...
 
