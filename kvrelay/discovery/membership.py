@@ -9,6 +9,7 @@ from collections.abc import Callable
 import grpc
 
 from kvrelay.discovery.replicas import REGISTRY_TIMEOUT_S, Replicas
+from kvrelay.errors import SetupError
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import Member
 
@@ -18,16 +19,26 @@ _CHECK_INTERVAL_S = 0.3
 _MAX_QUIET_S = 2.0
 
 
+class Replaced(SetupError):
+    """A worker that started later has this one's id, so this one must stop."""
+
+
 class Membership:
     def __init__(self, replicas: Replicas) -> None:
         self.replicas = replicas
         # While this is false, handoffs do not wait for the registry.
         self.reachable = True
         self._joined: Member | None = None
+        # The incarnation that has joined, and when it first did.
+        self._first_join = "", 0.0
         self._quiet_s = _MAX_QUIET_S
+        self._logged: set[str] = set()
 
     async def keep(self, describe: Callable[[], Member | None]) -> None:
-        """Runs until it is cancelled. While `describe` returns None, the lease is not renewed."""
+        """Runs until it is cancelled, or raises Replaced.
+
+        While `describe` returns None, the lease is not renewed.
+        """
         sent, sent_at = None, 0.0
         try:
             while True:
@@ -45,18 +56,36 @@ class Membership:
             if not (self._joined and await self._heartbeat(member)):
                 await self._join(member)
         except grpc.aio.AioRpcError as error:
-            if self.reachable:
-                log.warning(
-                    "no lease from the registry at %s: %s", self.replicas.address, error.details()
-                )
+            cause = error.details() or error.code().name
+            if error.code() is grpc.StatusCode.ALREADY_EXISTS:
+                raise Replaced(f"{cause}; give each worker its own --worker-id") from None
+            self._warn(cause)
             self.reachable = False
             self.replicas.try_next()
         else:
+            if self._logged:
+                log.info("the registry at %s has given a lease", self.replicas.address)
+                self._logged.clear()
             self.reachable = True
+
+    def _warn(self, cause: str) -> None:
+        """Logs each kind of failure once in an outage. What follows a colon is only detail."""
+        if (kind := cause.partition(":")[0]) not in self._logged:
+            self._logged.add(kind)
+            log.warning("no lease from the registry at %s: %s", self.replicas.address, cause)
+
+    def _age_ms(self, member: Member) -> int:
+        incarnation, joined_at = self._first_join
+        if incarnation != member.worker.incarnation:
+            return 0
+        return max(1, round((time.monotonic() - joined_at) * 1000))
 
     async def _heartbeat(self, member: Member) -> bool:
         request = pb.HeartbeatRequest(
-            worker_id=member.worker.id, incarnation=member.worker.incarnation, status=member.status
+            worker_id=member.worker.id,
+            incarnation=member.worker.incarnation,
+            status=member.status,
+            age_ms=self._age_ms(member),
         )
         try:
             await self.replicas.stub.Heartbeat(request, timeout=REGISTRY_TIMEOUT_S)
@@ -67,9 +96,13 @@ class Membership:
         return True
 
     async def _join(self, member: Member) -> None:
-        request = pb.JoinRequest(worker=member.worker, status=member.status)
+        request = pb.JoinRequest(
+            worker=member.worker, status=member.status, age_ms=self._age_ms(member)
+        )
         response = await self.replicas.stub.Join(request, timeout=REGISTRY_TIMEOUT_S)
         self._joined = member
+        if not request.age_ms:
+            self._first_join = member.worker.incarnation, time.monotonic()
         self._quiet_s = min(_MAX_QUIET_S, response.lease_ms / 1000 / 4)
         log.info("joined the fleet at %s as %s", self.replicas.address, member.worker.id)
 

@@ -25,6 +25,11 @@ class JoinRequest(_message.Message):
 
     WORKER_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    AGE_MS_FIELD_NUMBER: _builtins.int
+    age_ms: _builtins.int
+    """How long ago this incarnation first joined. Of two with one id, the younger
+    wins. 0: this is its first join. Unset: unknown, and it replaces any other.
+    """
     @_builtins.property
     def worker(self) -> _fleet_pb2.Worker:
         """Needs an id, an incarnation and a role."""
@@ -36,12 +41,15 @@ class JoinRequest(_message.Message):
         *,
         worker: _fleet_pb2.Worker | None = ...,
         status: _fleet_pb2.WorkerStatus | None = ...,
+        age_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status", "worker", b"worker"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_age_ms", b"_age_ms", "age_ms", b"age_ms", "status", b"status", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["status", b"status", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_age_ms", b"_age_ms", "age_ms", b"age_ms", "status", b"status", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__age_ms: _TypeAlias = _typing.Literal["age_ms"]  # noqa: Y015
+    _WhichOneofArgType__age_ms: _TypeAlias = _typing.Literal["_age_ms", b"_age_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__age_ms) -> _WhichOneofReturnType__age_ms | None: ...
 
 Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
 
@@ -72,8 +80,11 @@ class HeartbeatRequest(_message.Message):
     WORKER_ID_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    AGE_MS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     incarnation: _builtins.str
+    age_ms: _builtins.int
+    """See JoinRequest."""
     @_builtins.property
     def status(self) -> _fleet_pb2.WorkerStatus: ...
     def __init__(
@@ -82,12 +93,15 @@ class HeartbeatRequest(_message.Message):
         worker_id: _builtins.str = ...,
         incarnation: _builtins.str = ...,
         status: _fleet_pb2.WorkerStatus | None = ...,
+        age_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_age_ms", b"_age_ms", "age_ms", b"age_ms", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation", "status", b"status", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_age_ms", b"_age_ms", "age_ms", b"age_ms", "incarnation", b"incarnation", "status", b"status", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__age_ms: _TypeAlias = _typing.Literal["age_ms"]  # noqa: Y015
+    _WhichOneofArgType__age_ms: _TypeAlias = _typing.Literal["_age_ms", b"_age_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__age_ms) -> _WhichOneofReturnType__age_ms | None: ...
 
 Global___HeartbeatRequest: _TypeAlias = HeartbeatRequest  # noqa: Y015
 
@@ -446,8 +460,38 @@ class ListHandoffsResponse(_message.Message):
 Global___ListHandoffsResponse: _TypeAlias = ListHandoffsResponse  # noqa: Y015
 
 @_typing.final
+class MemberRecord(_message.Message):
+    """What the store holds under a worker's id. It must stay readable as a Member."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    FIRST_JOINED_UNIX_MS_FIELD_NUMBER: _builtins.int
+    first_joined_unix_ms: _builtins.int
+    """When this incarnation first joined, by a registry's clock. 0: unknown."""
+    @_builtins.property
+    def worker(self) -> _fleet_pb2.Worker: ...
+    @_builtins.property
+    def status(self) -> _fleet_pb2.WorkerStatus: ...
+    def __init__(
+        self,
+        *,
+        worker: _fleet_pb2.Worker | None = ...,
+        status: _fleet_pb2.WorkerStatus | None = ...,
+        first_joined_unix_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status", "worker", b"worker"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_joined_unix_ms", b"first_joined_unix_ms", "status", b"status", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MemberRecord: _TypeAlias = MemberRecord  # noqa: Y015
+
+@_typing.final
 class HandoffRecord(_message.Message):
-    """What the store holds under a handoff's id. Under a worker's id it holds a Member."""
+    """What the store holds under a handoff's id."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

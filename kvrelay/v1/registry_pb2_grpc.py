@@ -109,7 +109,7 @@ class RegistryServiceServicer:
 
     def Join(self, request, context):
         """Adds a worker under a new lease. It replaces an earlier incarnation with
-        the same id.
+        the same id. ALREADY_EXISTS: a later incarnation holds the id; stop.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -117,8 +117,10 @@ class RegistryServiceServicer:
 
     def Heartbeat(self, request, context):
         """Extends the lease and reports the worker's status.
-        NOT_FOUND: the lease ran out or the store was wiped; join again.
-        FAILED_PRECONDITION: another incarnation holds the id.
+        NOT_FOUND: the lease ran out, the store was wiped, or an earlier
+        incarnation holds the id; join again.
+        ALREADY_EXISTS: a later incarnation holds the id; stop.
+        FAILED_PRECONDITION: another holds it, and the age of either is unknown.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

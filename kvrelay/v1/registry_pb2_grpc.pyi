@@ -44,12 +44,14 @@ class RegistryServiceStub:
     def __new__(cls, channel: _aio.Channel) -> RegistryServiceAsyncStub: ...
     Join: _grpc.UnaryUnaryMultiCallable[_registry_pb2.JoinRequest, _registry_pb2.JoinResponse]
     """Adds a worker under a new lease. It replaces an earlier incarnation with
-    the same id.
+    the same id. ALREADY_EXISTS: a later incarnation holds the id; stop.
     """
     Heartbeat: _grpc.UnaryUnaryMultiCallable[_registry_pb2.HeartbeatRequest, _registry_pb2.HeartbeatResponse]
     """Extends the lease and reports the worker's status.
-    NOT_FOUND: the lease ran out or the store was wiped; join again.
-    FAILED_PRECONDITION: another incarnation holds the id.
+    NOT_FOUND: the lease ran out, the store was wiped, or an earlier
+    incarnation holds the id; join again.
+    ALREADY_EXISTS: a later incarnation holds the id; stop.
+    FAILED_PRECONDITION: another holds it, and the age of either is unknown.
     """
     Leave: _grpc.UnaryUnaryMultiCallable[_registry_pb2.LeaveRequest, _registry_pb2.LeaveResponse]
     """Removes a worker. Succeeds, changing nothing, if that incarnation is gone."""
@@ -97,12 +99,14 @@ class RegistryServiceAsyncStub(RegistryServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Join: _aio.UnaryUnaryMultiCallable[_registry_pb2.JoinRequest, _registry_pb2.JoinResponse]  # type: ignore[assignment]
     """Adds a worker under a new lease. It replaces an earlier incarnation with
-    the same id.
+    the same id. ALREADY_EXISTS: a later incarnation holds the id; stop.
     """
     Heartbeat: _aio.UnaryUnaryMultiCallable[_registry_pb2.HeartbeatRequest, _registry_pb2.HeartbeatResponse]  # type: ignore[assignment]
     """Extends the lease and reports the worker's status.
-    NOT_FOUND: the lease ran out or the store was wiped; join again.
-    FAILED_PRECONDITION: another incarnation holds the id.
+    NOT_FOUND: the lease ran out, the store was wiped, or an earlier
+    incarnation holds the id; join again.
+    ALREADY_EXISTS: a later incarnation holds the id; stop.
+    FAILED_PRECONDITION: another holds it, and the age of either is unknown.
     """
     Leave: _aio.UnaryUnaryMultiCallable[_registry_pb2.LeaveRequest, _registry_pb2.LeaveResponse]  # type: ignore[assignment]
     """Removes a worker. Succeeds, changing nothing, if that incarnation is gone."""
@@ -153,7 +157,7 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_registry_pb2.JoinResponse, _abc.Awaitable[_registry_pb2.JoinResponse]]:
         """Adds a worker under a new lease. It replaces an earlier incarnation with
-        the same id.
+        the same id. ALREADY_EXISTS: a later incarnation holds the id; stop.
         """
 
     @_abc_1.abstractmethod
@@ -163,8 +167,10 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_registry_pb2.HeartbeatResponse, _abc.Awaitable[_registry_pb2.HeartbeatResponse]]:
         """Extends the lease and reports the worker's status.
-        NOT_FOUND: the lease ran out or the store was wiped; join again.
-        FAILED_PRECONDITION: another incarnation holds the id.
+        NOT_FOUND: the lease ran out, the store was wiped, or an earlier
+        incarnation holds the id; join again.
+        ALREADY_EXISTS: a later incarnation holds the id; stop.
+        FAILED_PRECONDITION: another holds it, and the age of either is unknown.
         """
 
     @_abc_1.abstractmethod

@@ -9,7 +9,7 @@ from typing import Any
 from kvrelay.limits import MAX_BLOCKS
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from kvrelay.v1.fleet_pb2 import Member
-from kvrelay.v1.registry_pb2 import HandoffIndex, HandoffRecord
+from kvrelay.v1.registry_pb2 import HandoffIndex, HandoffRecord, MemberRecord
 
 _MAX_ID_LENGTH = 256
 _LISTED_BLOCKS = 32
@@ -32,6 +32,10 @@ class Taken(Refusal):
     """Another incarnation holds the worker id, or another worker the claim."""
 
 
+class Superseded(Refusal):
+    """An incarnation that is known to be later holds the worker id."""
+
+
 class Duplicate(Refusal):
     """A different handoff is already published under this id."""
 
@@ -48,24 +52,56 @@ def _require(**fields: object) -> None:
             raise Invalid(f"{name} is longer than {_MAX_ID_LENGTH}")
 
 
-def join(_: Member | None, request: registry_pb2.JoinRequest) -> Member:
+def join(
+    holder: MemberRecord | None, request: registry_pb2.JoinRequest, now_ms: int
+) -> MemberRecord:
     worker = request.worker
     _require(id=worker.id, incarnation=worker.incarnation, role=worker.role)
-    return Member(worker=worker, status=request.status)
+    joined_ms = _first_joined_ms(request, now_ms)
+    if holder and request.age_ms and holder.worker.incarnation != worker.incarnation:
+        _refuse_if_earlier(joined_ms, holder)
+    return MemberRecord(worker=worker, status=request.status, first_joined_unix_ms=joined_ms)
 
 
-def heartbeat(member: Member | None, request: registry_pb2.HeartbeatRequest) -> Member:
+def heartbeat(
+    holder: MemberRecord | None, request: registry_pb2.HeartbeatRequest, now_ms: int
+) -> MemberRecord:
     _require(worker_id=request.worker_id, incarnation=request.incarnation)
-    if member is None:
+    if holder is None:
         raise NotFound(f"worker {request.worker_id} has no lease")
-    if member.worker.incarnation != request.incarnation:
-        raise Taken(f"another worker has joined as {request.worker_id}")
-    return Member(worker=member.worker, status=request.status)
+    joined_ms = _first_joined_ms(request, now_ms)
+    if holder.worker.incarnation != request.incarnation:
+        if not (joined_ms and holder.first_joined_unix_ms):
+            raise Taken(f"another worker has joined as {request.worker_id}")
+        _refuse_if_earlier(joined_ms, holder)
+        # The earlier one was only quicker to join again after the record was lost.
+        raise NotFound(f"an earlier worker holds the lease of {request.worker_id}")
+    # The time is kept, so that a heartbeat with no news leaves the record as it was.
+    joined_ms = holder.first_joined_unix_ms or joined_ms
+    return MemberRecord(worker=holder.worker, status=request.status, first_joined_unix_ms=joined_ms)
 
 
-def leave(member: Member | None, request: registry_pb2.LeaveRequest) -> Member | None:
+def _first_joined_ms(
+    request: registry_pb2.JoinRequest | registry_pb2.HeartbeatRequest, now_ms: int
+) -> int:
+    """Workers give an age and not a time, so that their clocks need not agree. 0: unknown."""
+    return max(1, now_ms - request.age_ms) if request.HasField("age_ms") else 0
+
+
+def _refuse_if_earlier(joined_ms: int, holder: MemberRecord) -> None:
+    if joined_ms < holder.first_joined_unix_ms:
+        worker = holder.worker
+        place = f" (pid {worker.pid} on {worker.hostname})" if worker.pid else ""
+        raise Superseded(f"a newer worker{place} has joined as {worker.id}")
+
+
+def leave(holder: MemberRecord | None, request: registry_pb2.LeaveRequest) -> MemberRecord | None:
     _require(worker_id=request.worker_id, incarnation=request.incarnation)
-    return None if member and member.worker.incarnation == request.incarnation else member
+    return None if holder and holder.worker.incarnation == request.incarnation else holder
+
+
+def member(record: MemberRecord) -> Member:
+    return Member(worker=record.worker, status=record.status)
 
 
 def publish(

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator
 
@@ -7,7 +8,7 @@ import grpc
 from kvrelay.rpc import Context
 from kvrelay.tracing import Span
 from kvrelay.v1 import registry_pb2 as pb
-from kvrelay.v1.fleet_pb2 import Handoff, Member
+from kvrelay.v1.fleet_pb2 import Handoff
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceServicer
 from kvrelay_registry import rules
 from kvrelay_registry.metrics import Metrics
@@ -22,9 +23,14 @@ _CODES = {
     rules.Invalid: grpc.StatusCode.INVALID_ARGUMENT,
     rules.NotFound: grpc.StatusCode.NOT_FOUND,
     rules.Taken: grpc.StatusCode.FAILED_PRECONDITION,
+    rules.Superseded: grpc.StatusCode.ALREADY_EXISTS,
     rules.Duplicate: grpc.StatusCode.ALREADY_EXISTS,
     rules.Denied: grpc.StatusCode.PERMISSION_DENIED,
 }
+
+
+def _now_ms() -> int:
+    return round(time.time() * 1000)
 
 
 def _trace(name: str, handoff: Handoff, started_s: float) -> None:
@@ -37,7 +43,7 @@ class RegistryService(RegistryServiceServicer):
 
     def __init__(self, store: Store, watch: WorkerWatch, metrics: Metrics, lease_s: float) -> None:
         self._metrics = metrics
-        self._members = Records(store, Table.WORKERS, Member, lease_s)
+        self._members = Records(store, Table.WORKERS, pb.MemberRecord, lease_s)
         # The owner renews a handoff's record as it renews its own lease, so both lapse together.
         self._handoffs = Records(store, Table.HANDOFFS, pb.HandoffRecord, lease_s)
         self._digests = Records(store, Table.DIGESTS, pb.HandoffIndex, lease_s)
@@ -46,14 +52,16 @@ class RegistryService(RegistryServiceServicer):
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
         async with self._call("Join", context):
-            await self._members.apply(request.worker.id, rules.join, request)
+            rule = functools.partial(rules.join, now_ms=_now_ms())
+            await self._members.apply(request.worker.id, rule, request)
         return pb.JoinResponse(lease_ms=self._lease_ms)
 
     async def Heartbeat(
         self, request: pb.HeartbeatRequest, context: Context
     ) -> pb.HeartbeatResponse:
         async with self._call("Heartbeat", context):
-            await self._members.apply(request.worker_id, rules.heartbeat, request)
+            rule = functools.partial(rules.heartbeat, now_ms=_now_ms())
+            await self._members.apply(request.worker_id, rule, request)
         return pb.HeartbeatResponse()
 
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
@@ -66,7 +74,7 @@ class RegistryService(RegistryServiceServicer):
     ) -> pb.ListWorkersResponse:
         async with self._call("ListWorkers", context):
             self._watch.require_store()
-            return pb.ListWorkersResponse(members=await self._members.all())
+            return pb.ListWorkersResponse(members=map(rules.member, await self._members.all()))
 
     async def WatchWorkers(
         self, request: pb.WatchWorkersRequest, context: Context

@@ -4,7 +4,8 @@ import time
 from collections.abc import AsyncGenerator
 
 from kvrelay.v1.fleet_pb2 import Member
-from kvrelay.v1.registry_pb2 import WatchWorkersResponse
+from kvrelay.v1.registry_pb2 import MemberRecord, WatchWorkersResponse
+from kvrelay_registry import rules
 from kvrelay_registry.memory_store import KeyFeed
 from kvrelay_registry.store import Feed, Store, StoreUnavailable, Table
 
@@ -69,15 +70,16 @@ class WorkerWatch:
             while self.store_is_up:
                 yield WatchWorkersResponse(
                     snapshot=snapshot,
-                    members=[
-                        Member.FromString(self._members[k]) for k in keys & self._members.keys()
-                    ],
+                    members=map(self._member, keys & self._members.keys()),
                     removed_ids=keys - self._members.keys(),
                 )
                 keys, snapshot = await watcher.changed_keys(_QUIET_INTERVAL_S), False
             self.require_store()
         finally:
             self._watchers.remove(watcher)
+
+    def _member(self, key: str) -> Member:
+        return rules.member(MemberRecord.FromString(self._members[key]))
 
     async def reread(self) -> None:
         stored = await self._store.items(Table.WORKERS)
