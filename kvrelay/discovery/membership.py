@@ -28,7 +28,9 @@ class Membership:
         self.replicas = replicas
         # While this is false, handoffs do not wait for the registry.
         self.reachable = True
-        self._joined: Member | None = None
+        self._has_joined = False
+        # A registry whose store is down lists a worker even though its join fails.
+        self._reported: Member | None = None
         # The incarnation that has joined, and when it first did.
         self._first_join = "", 0.0
         self._quiet_s = _MAX_QUIET_S
@@ -52,8 +54,9 @@ class Membership:
             await self.leave()
 
     async def _report(self, member: Member) -> None:
+        self._reported = member
         try:
-            if not (self._joined and await self._heartbeat(member)):
+            if not (self._has_joined and await self._heartbeat(member)):
                 await self._join(member)
         except grpc.aio.AioRpcError as error:
             cause = error.details() or error.code().name
@@ -100,16 +103,16 @@ class Membership:
             worker=member.worker, status=member.status, age_ms=self._age_ms(member)
         )
         response = await self.replicas.stub.Join(request, timeout=REGISTRY_TIMEOUT_S)
-        self._joined = member
+        self._has_joined = True
         if not request.age_ms:
             self._first_join = member.worker.incarnation, time.monotonic()
         self._quiet_s = min(_MAX_QUIET_S, response.lease_ms / 1000 / 4)
         log.info("joined the fleet at %s as %s", self.replicas.address, member.worker.id)
 
     async def leave(self) -> None:
-        if self._joined:
-            worker = self._joined.worker
+        if self._reported:
+            worker = self._reported.worker
             request = pb.LeaveRequest(worker_id=worker.id, incarnation=worker.incarnation)
             with contextlib.suppress(grpc.aio.AioRpcError):  # The lease ends it anyway.
                 await self.replicas.stub.Leave(request, timeout=REGISTRY_TIMEOUT_S)
-            self._joined = None
+            self._reported, self._has_joined = None, False

@@ -20,6 +20,7 @@ class RegistryReader:
 
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
+        self._has_list = False
         self._logged: set[str] = set()
 
     async def watch(self, apply: Callable[[pb.WatchWorkersResponse], None]) -> None:
@@ -35,7 +36,7 @@ class RegistryReader:
             await asyncio.sleep(0.2)
 
     async def _follow(self, apply: Callable[[pb.WatchWorkersResponse], None]) -> None:
-        call = self._replicas.stub.WatchWorkers(pb.WatchWorkersRequest())
+        call = self._replicas.stub.WatchWorkers(pb.WatchWorkersRequest(accepts_partial=True))
         try:
             async with asyncio.timeout(_MAX_SILENCE_S) as silence:
                 async for change in call:
@@ -43,6 +44,9 @@ class RegistryReader:
                     if change.snapshot and self._logged:
                         log.info("watching the registry at %s", self._replicas.address)
                         self._logged.clear()
+                    if not self._has_list:
+                        change.members.extend(change.unheard)
+                    self._has_list = True
                     apply(change)
         finally:
             call.cancel()

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import fleet_pb2 as kvrelay_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/registry.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"{\n\x0bJoinRequest\x12\"\n\x06worker\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\x12\x13\n\x06\x61ge_ms\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\t\n\x07_age_ms\" \n\x0cJoinResponse\x12\x10\n\x08lease_ms\x18\x01 \x01(\r\"\x84\x01\n\x10HeartbeatRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12(\n\x06status\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\x12\x13\n\x06\x61ge_ms\x18\x04 \x01(\x04H\x00\x88\x01\x01\x42\t\n\x07_age_ms\"\x13\n\x11HeartbeatResponse\"6\n\x0cLeaveRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\"\x0f\n\rLeaveResponse\"\x14\n\x12ListWorkersRequest\":\n\x13ListWorkersResponse\x12#\n\x07members\x18\x01 \x03(\x0b\x32\x12.kvrelay.v1.Member\"\x15\n\x13WatchWorkersRequest\"b\n\x14WatchWorkersResponse\x12\x10\n\x08snapshot\x18\x01 \x01(\x08\x12#\n\x07members\x18\x02 \x03(\x0b\x32\x12.kvrelay.v1.Member\x12\x13\n\x0bremoved_ids\x18\x03 \x03(\t\"s\n\x15PublishHandoffRequest\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x02 \x01(\x04\x12\x1a\n\x12\x66indable_by_digest\x18\x03 \x01(\x08\"*\n\x16PublishHandoffResponse\x12\x10\n\x08lease_ms\x18\x01 \x01(\r\"N\n\x13\x43laimHandoffRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63laimant_id\x18\x03 \x01(\t\"<\n\x14\x43laimHandoffResponse\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\"S\n\x13RenewHandoffRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x03 \x01(\x04\"\x16\n\x14RenewHandoffResponse\";\n\x15ReleaseHandoffRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\"\x18\n\x16ReleaseHandoffResponse\"\x15\n\x13ListHandoffsRequest\"S\n\x14ListHandoffsResponse\x12,\n\x08handoffs\x18\x01 \x03(\x0b\x32\x1a.kvrelay.v1.HandoffSummary\x12\r\n\x05total\x18\x02 \x01(\r\"{\n\x0cMemberRecord\x12\"\n\x06worker\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\x12\x1d\n\x14\x66irst_joined_unix_ms\x18\xe8\x07 \x01(\x04\"\xa9\x01\n\rHandoffRecord\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.kvrelay.v1.HandoffState\x12\x13\n\x0b\x63laimant_id\x18\x03 \x01(\t\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x04 \x01(\x04\x12\x1a\n\x12\x66indable_by_digest\x18\x05 \x01(\x08\"#\n\x0cHandoffIndex\x12\x13\n\x0bhandoff_ids\x18\x01 \x03(\t2\xa4\x06\n\x0fRegistryService\x12\x39\n\x04Join\x12\x17.kvrelay.v1.JoinRequest\x1a\x18.kvrelay.v1.JoinResponse\x12H\n\tHeartbeat\x12\x1c.kvrelay.v1.HeartbeatRequest\x1a\x1d.kvrelay.v1.HeartbeatResponse\x12<\n\x05Leave\x12\x18.kvrelay.v1.LeaveRequest\x1a\x19.kvrelay.v1.LeaveResponse\x12N\n\x0bListWorkers\x12\x1e.kvrelay.v1.ListWorkersRequest\x1a\x1f.kvrelay.v1.ListWorkersResponse\x12S\n\x0cWatchWorkers\x12\x1f.kvrelay.v1.WatchWorkersRequest\x1a .kvrelay.v1.WatchWorkersResponse0\x01\x12W\n\x0ePublishHandoff\x12!.kvrelay.v1.PublishHandoffRequest\x1a\".kvrelay.v1.PublishHandoffResponse\x12Q\n\x0c\x43laimHandoff\x12\x1f.kvrelay.v1.ClaimHandoffRequest\x1a .kvrelay.v1.ClaimHandoffResponse\x12Q\n\x0cRenewHandoff\x12\x1f.kvrelay.v1.RenewHandoffRequest\x1a .kvrelay.v1.RenewHandoffResponse\x12W\n\x0eReleaseHandoff\x12!.kvrelay.v1.ReleaseHandoffRequest\x1a\".kvrelay.v1.ReleaseHandoffResponse\x12Q\n\x0cListHandoffs\x12\x1f.kvrelay.v1.ListHandoffsRequest\x1a .kvrelay.v1.ListHandoffsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/registry.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"{\n\x0bJoinRequest\x12\"\n\x06worker\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\x12\x13\n\x06\x61ge_ms\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\t\n\x07_age_ms\" \n\x0cJoinResponse\x12\x10\n\x08lease_ms\x18\x01 \x01(\r\"\x84\x01\n\x10HeartbeatRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12(\n\x06status\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\x12\x13\n\x06\x61ge_ms\x18\x04 \x01(\x04H\x00\x88\x01\x01\x42\t\n\x07_age_ms\"\x13\n\x11HeartbeatResponse\"6\n\x0cLeaveRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\"\x0f\n\rLeaveResponse\"\x14\n\x12ListWorkersRequest\":\n\x13ListWorkersResponse\x12#\n\x07members\x18\x01 \x03(\x0b\x32\x12.kvrelay.v1.Member\".\n\x13WatchWorkersRequest\x12\x17\n\x0f\x61\x63\x63\x65pts_partial\x18\x01 \x01(\x08\"\x98\x01\n\x14WatchWorkersResponse\x12\x10\n\x08snapshot\x18\x01 \x01(\x08\x12#\n\x07members\x18\x02 \x03(\x0b\x32\x12.kvrelay.v1.Member\x12\x13\n\x0bremoved_ids\x18\x03 \x03(\t\x12\x0f\n\x07partial\x18\x04 \x01(\x08\x12#\n\x07unheard\x18\x05 \x03(\x0b\x32\x12.kvrelay.v1.Member\"s\n\x15PublishHandoffRequest\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x02 \x01(\x04\x12\x1a\n\x12\x66indable_by_digest\x18\x03 \x01(\x08\"*\n\x16PublishHandoffResponse\x12\x10\n\x08lease_ms\x18\x01 \x01(\r\"N\n\x13\x43laimHandoffRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63laimant_id\x18\x03 \x01(\t\"<\n\x14\x43laimHandoffResponse\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\"S\n\x13RenewHandoffRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x03 \x01(\x04\"\x16\n\x14RenewHandoffResponse\";\n\x15ReleaseHandoffRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\"\x18\n\x16ReleaseHandoffResponse\"\x15\n\x13ListHandoffsRequest\"S\n\x14ListHandoffsResponse\x12,\n\x08handoffs\x18\x01 \x03(\x0b\x32\x1a.kvrelay.v1.HandoffSummary\x12\r\n\x05total\x18\x02 \x01(\r\"{\n\x0cMemberRecord\x12\"\n\x06worker\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\x12\x1d\n\x14\x66irst_joined_unix_ms\x18\xe8\x07 \x01(\x04\"\xa9\x01\n\rHandoffRecord\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.kvrelay.v1.HandoffState\x12\x13\n\x0b\x63laimant_id\x18\x03 \x01(\t\x12\x18\n\x10\x64\x65\x61\x64line_unix_ms\x18\x04 \x01(\x04\x12\x1a\n\x12\x66indable_by_digest\x18\x05 \x01(\x08\"#\n\x0cHandoffIndex\x12\x13\n\x0bhandoff_ids\x18\x01 \x03(\t2\xa4\x06\n\x0fRegistryService\x12\x39\n\x04Join\x12\x17.kvrelay.v1.JoinRequest\x1a\x18.kvrelay.v1.JoinResponse\x12H\n\tHeartbeat\x12\x1c.kvrelay.v1.HeartbeatRequest\x1a\x1d.kvrelay.v1.HeartbeatResponse\x12<\n\x05Leave\x12\x18.kvrelay.v1.LeaveRequest\x1a\x19.kvrelay.v1.LeaveResponse\x12N\n\x0bListWorkers\x12\x1e.kvrelay.v1.ListWorkersRequest\x1a\x1f.kvrelay.v1.ListWorkersResponse\x12S\n\x0cWatchWorkers\x12\x1f.kvrelay.v1.WatchWorkersRequest\x1a .kvrelay.v1.WatchWorkersResponse0\x01\x12W\n\x0ePublishHandoff\x12!.kvrelay.v1.PublishHandoffRequest\x1a\".kvrelay.v1.PublishHandoffResponse\x12Q\n\x0c\x43laimHandoff\x12\x1f.kvrelay.v1.ClaimHandoffRequest\x1a .kvrelay.v1.ClaimHandoffResponse\x12Q\n\x0cRenewHandoff\x12\x1f.kvrelay.v1.RenewHandoffRequest\x1a .kvrelay.v1.RenewHandoffResponse\x12W\n\x0eReleaseHandoff\x12!.kvrelay.v1.ReleaseHandoffRequest\x1a\".kvrelay.v1.ReleaseHandoffResponse\x12Q\n\x0cListHandoffs\x12\x1f.kvrelay.v1.ListHandoffsRequest\x1a .kvrelay.v1.ListHandoffsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,35 +49,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTWORKERSRESPONSE']._serialized_start=475
   _globals['_LISTWORKERSRESPONSE']._serialized_end=533
   _globals['_WATCHWORKERSREQUEST']._serialized_start=535
-  _globals['_WATCHWORKERSREQUEST']._serialized_end=556
-  _globals['_WATCHWORKERSRESPONSE']._serialized_start=558
-  _globals['_WATCHWORKERSRESPONSE']._serialized_end=656
-  _globals['_PUBLISHHANDOFFREQUEST']._serialized_start=658
-  _globals['_PUBLISHHANDOFFREQUEST']._serialized_end=773
-  _globals['_PUBLISHHANDOFFRESPONSE']._serialized_start=775
-  _globals['_PUBLISHHANDOFFRESPONSE']._serialized_end=817
-  _globals['_CLAIMHANDOFFREQUEST']._serialized_start=819
-  _globals['_CLAIMHANDOFFREQUEST']._serialized_end=897
-  _globals['_CLAIMHANDOFFRESPONSE']._serialized_start=899
-  _globals['_CLAIMHANDOFFRESPONSE']._serialized_end=959
-  _globals['_RENEWHANDOFFREQUEST']._serialized_start=961
-  _globals['_RENEWHANDOFFREQUEST']._serialized_end=1044
-  _globals['_RENEWHANDOFFRESPONSE']._serialized_start=1046
-  _globals['_RENEWHANDOFFRESPONSE']._serialized_end=1068
-  _globals['_RELEASEHANDOFFREQUEST']._serialized_start=1070
-  _globals['_RELEASEHANDOFFREQUEST']._serialized_end=1129
-  _globals['_RELEASEHANDOFFRESPONSE']._serialized_start=1131
-  _globals['_RELEASEHANDOFFRESPONSE']._serialized_end=1155
-  _globals['_LISTHANDOFFSREQUEST']._serialized_start=1157
-  _globals['_LISTHANDOFFSREQUEST']._serialized_end=1178
-  _globals['_LISTHANDOFFSRESPONSE']._serialized_start=1180
-  _globals['_LISTHANDOFFSRESPONSE']._serialized_end=1263
-  _globals['_MEMBERRECORD']._serialized_start=1265
-  _globals['_MEMBERRECORD']._serialized_end=1388
-  _globals['_HANDOFFRECORD']._serialized_start=1391
-  _globals['_HANDOFFRECORD']._serialized_end=1560
-  _globals['_HANDOFFINDEX']._serialized_start=1562
-  _globals['_HANDOFFINDEX']._serialized_end=1597
-  _globals['_REGISTRYSERVICE']._serialized_start=1600
-  _globals['_REGISTRYSERVICE']._serialized_end=2404
+  _globals['_WATCHWORKERSREQUEST']._serialized_end=581
+  _globals['_WATCHWORKERSRESPONSE']._serialized_start=584
+  _globals['_WATCHWORKERSRESPONSE']._serialized_end=736
+  _globals['_PUBLISHHANDOFFREQUEST']._serialized_start=738
+  _globals['_PUBLISHHANDOFFREQUEST']._serialized_end=853
+  _globals['_PUBLISHHANDOFFRESPONSE']._serialized_start=855
+  _globals['_PUBLISHHANDOFFRESPONSE']._serialized_end=897
+  _globals['_CLAIMHANDOFFREQUEST']._serialized_start=899
+  _globals['_CLAIMHANDOFFREQUEST']._serialized_end=977
+  _globals['_CLAIMHANDOFFRESPONSE']._serialized_start=979
+  _globals['_CLAIMHANDOFFRESPONSE']._serialized_end=1039
+  _globals['_RENEWHANDOFFREQUEST']._serialized_start=1041
+  _globals['_RENEWHANDOFFREQUEST']._serialized_end=1124
+  _globals['_RENEWHANDOFFRESPONSE']._serialized_start=1126
+  _globals['_RENEWHANDOFFRESPONSE']._serialized_end=1148
+  _globals['_RELEASEHANDOFFREQUEST']._serialized_start=1150
+  _globals['_RELEASEHANDOFFREQUEST']._serialized_end=1209
+  _globals['_RELEASEHANDOFFRESPONSE']._serialized_start=1211
+  _globals['_RELEASEHANDOFFRESPONSE']._serialized_end=1235
+  _globals['_LISTHANDOFFSREQUEST']._serialized_start=1237
+  _globals['_LISTHANDOFFSREQUEST']._serialized_end=1258
+  _globals['_LISTHANDOFFSRESPONSE']._serialized_start=1260
+  _globals['_LISTHANDOFFSRESPONSE']._serialized_end=1343
+  _globals['_MEMBERRECORD']._serialized_start=1345
+  _globals['_MEMBERRECORD']._serialized_end=1468
+  _globals['_HANDOFFRECORD']._serialized_start=1471
+  _globals['_HANDOFFRECORD']._serialized_end=1640
+  _globals['_HANDOFFINDEX']._serialized_start=1642
+  _globals['_HANDOFFINDEX']._serialized_end=1677
+  _globals['_REGISTRYSERVICE']._serialized_start=1680
+  _globals['_REGISTRYSERVICE']._serialized_end=2484
 # @@protoc_insertion_point(module_scope)

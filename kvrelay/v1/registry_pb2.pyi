@@ -198,12 +198,17 @@ Global___ListWorkersResponse: _TypeAlias = ListWorkersResponse  # noqa: Y015
 class WatchWorkersRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    ACCEPTS_PARTIAL_FIELD_NUMBER: _builtins.int
+    accepts_partial: _builtins.bool
+    """If the store is down, send one `partial` message before the error."""
     def __init__(
         self,
+        *,
+        accepts_partial: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_partial", b"accepts_partial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -216,8 +221,14 @@ class WatchWorkersResponse(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
     REMOVED_IDS_FIELD_NUMBER: _builtins.int
+    PARTIAL_FIELD_NUMBER: _builtins.int
+    UNHEARD_FIELD_NUMBER: _builtins.int
     snapshot: _builtins.bool
     """True on the first message: `members` is then the whole fleet."""
+    partial: _builtins.bool
+    """The store is down. `members` and `removed_ids` are then of the workers that
+    report to this replica, and say nothing of the others. Never a snapshot.
+    """
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Member]:
         """Workers that joined or changed."""
@@ -226,16 +237,24 @@ class WatchWorkersResponse(_message.Message):
     def removed_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Workers that left, or whose lease ran out."""
 
+    @_builtins.property
+    def unheard(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Member]:
+        """If `partial`: the other workers, as the store last listed them. They are
+        for a caller that has no list yet.
+        """
+
     def __init__(
         self,
         *,
         snapshot: _builtins.bool = ...,
         members: _abc.Iterable[_fleet_pb2.Member] | None = ...,
         removed_ids: _abc.Iterable[_builtins.str] | None = ...,
+        partial: _builtins.bool = ...,
+        unheard: _abc.Iterable[_fleet_pb2.Member] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "removed_ids", b"removed_ids", "snapshot", b"snapshot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "partial", b"partial", "removed_ids", b"removed_ids", "snapshot", b"snapshot", "unheard", b"unheard"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

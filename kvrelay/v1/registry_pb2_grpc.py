@@ -34,7 +34,8 @@ class RegistryServiceStub:
     OwnerService.
 
     Every call may fail with UNAVAILABLE (the store is down) or INVALID_ARGUMENT
-    (the message names the field). Every call is safe to retry.
+    (the message names the field). Every call is safe to retry. A replica still
+    notes a Join, Heartbeat or Leave that fails for its store, and tells watchers.
     """
 
     def __init__(self, channel):
@@ -104,7 +105,8 @@ class RegistryServiceServicer:
     OwnerService.
 
     Every call may fail with UNAVAILABLE (the store is down) or INVALID_ARGUMENT
-    (the message names the field). Every call is safe to retry.
+    (the message names the field). Every call is safe to retry. A replica still
+    notes a Join, Heartbeat or Leave that fails for its store, and tells watchers.
     """
 
     def Join(self, request, context):
@@ -260,7 +262,8 @@ class RegistryService:
     OwnerService.
 
     Every call may fail with UNAVAILABLE (the store is down) or INVALID_ARGUMENT
-    (the message names the field). Every call is safe to retry.
+    (the message names the field). Every call is safe to retry. A replica still
+    notes a Join, Heartbeat or Leave that fails for its store, and tells watchers.
     """
 
     @staticmethod

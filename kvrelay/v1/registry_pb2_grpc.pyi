@@ -35,7 +35,8 @@ class RegistryServiceStub:
     OwnerService.
 
     Every call may fail with UNAVAILABLE (the store is down) or INVALID_ARGUMENT
-    (the message names the field). Every call is safe to retry.
+    (the message names the field). Every call is safe to retry. A replica still
+    notes a Join, Heartbeat or Leave that fails for its store, and tells watchers.
     """
 
     @_typing.overload
@@ -93,7 +94,8 @@ class RegistryServiceAsyncStub(RegistryServiceStub):
     OwnerService.
 
     Every call may fail with UNAVAILABLE (the store is down) or INVALID_ARGUMENT
-    (the message names the field). Every call is safe to retry.
+    (the message names the field). Every call is safe to retry. A replica still
+    notes a Join, Heartbeat or Leave that fails for its store, and tells watchers.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -147,7 +149,8 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
     OwnerService.
 
     Every call may fail with UNAVAILABLE (the store is down) or INVALID_ARGUMENT
-    (the message names the field). Every call is safe to retry.
+    (the message names the field). Every call is safe to retry. A replica still
+    notes a Join, Heartbeat or Leave that fails for its store, and tells watchers.
     """
 
     @_abc_1.abstractmethod

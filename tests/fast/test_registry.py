@@ -282,6 +282,9 @@ async def test_registry_is_unavailable_while_redis_is_down_and_then_recovers(tmp
                 while True:
                     await next_change(watch)
             redis.start()
+            async with asyncio.timeout(10):
+                while await heartbeat(registry).code() is Code.UNAVAILABLE:
+                    await asyncio.sleep(0.05)
             await refused(heartbeat(registry), Code.NOT_FOUND)
             await join(registry)
             assert await workers(registry) == [("p", "1")]

@@ -48,7 +48,7 @@ async def open_registry(
 ) -> AsyncIterator[Registry]:
     """Starts listening. The caller awaits `run`."""
     store: Store = await RedisStore.connect(redis_url) if redis_url else MemoryStore()
-    watch = WorkerWatch(store)
+    watch = WorkerWatch(store, lease_s)
     metrics = Metrics(watch)
     service = RegistryService(store, watch, metrics, lease_s)
     server = rpc.Server(

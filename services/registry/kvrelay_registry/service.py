@@ -1,5 +1,4 @@
 import contextlib
-import functools
 import time
 from collections.abc import AsyncIterator
 
@@ -11,6 +10,7 @@ from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import Handoff
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceServicer
 from kvrelay_registry import rules
+from kvrelay_registry.members import Members
 from kvrelay_registry.metrics import Metrics
 from kvrelay_registry.records import Records
 from kvrelay_registry.store import Store, StoreUnavailable, Table
@@ -29,10 +29,6 @@ _CODES = {
 }
 
 
-def _now_ms() -> int:
-    return round(time.time() * 1000)
-
-
 def _trace(name: str, handoff: Handoff, started_s: float) -> None:
     if parent := handoff.origin.traceparent:
         Span(name, parent, started_s).end(request_id=handoff.origin.request_id)
@@ -43,7 +39,7 @@ class RegistryService(RegistryServiceServicer):
 
     def __init__(self, store: Store, watch: WorkerWatch, metrics: Metrics, lease_s: float) -> None:
         self._metrics = metrics
-        self._members = Records(store, Table.WORKERS, pb.MemberRecord, lease_s)
+        self._members = Members(store, watch, lease_s)
         # The owner renews a handoff's record as it renews its own lease, so both lapse together.
         self._handoffs = Records(store, Table.HANDOFFS, pb.HandoffRecord, lease_s)
         self._digests = Records(store, Table.DIGESTS, pb.HandoffIndex, lease_s)
@@ -52,36 +48,33 @@ class RegistryService(RegistryServiceServicer):
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
         async with self._call("Join", context):
-            rule = functools.partial(rules.join, now_ms=_now_ms())
-            await self._members.apply(request.worker.id, rule, request)
+            await self._members.join(request)
         return pb.JoinResponse(lease_ms=self._lease_ms)
 
     async def Heartbeat(
         self, request: pb.HeartbeatRequest, context: Context
     ) -> pb.HeartbeatResponse:
         async with self._call("Heartbeat", context):
-            rule = functools.partial(rules.heartbeat, now_ms=_now_ms())
-            await self._members.apply(request.worker_id, rule, request)
+            await self._members.heartbeat(request)
         return pb.HeartbeatResponse()
 
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
         async with self._call("Leave", context):
-            await self._members.apply(request.worker_id, rules.leave, request)
+            await self._members.leave(request)
         return pb.LeaveResponse()
 
     async def ListWorkers(
         self, request: pb.ListWorkersRequest, context: Context
     ) -> pb.ListWorkersResponse:
         async with self._call("ListWorkers", context):
-            self._watch.require_store()
-            return pb.ListWorkersResponse(members=map(rules.member, await self._members.all()))
+            return pb.ListWorkersResponse(members=await self._members.all())
 
     async def WatchWorkers(
         self, request: pb.WatchWorkersRequest, context: Context
     ) -> AsyncIterator[pb.WatchWorkersResponse]:
         async with (
             self._call("WatchWorkers", context),
-            contextlib.aclosing(self._watch.responses()) as responses,
+            contextlib.aclosing(self._watch.responses(request.accepts_partial)) as responses,
         ):
             async for response in responses:
                 yield response

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from kvrelay.v1.fleet_pb2 import Member
 from kvrelay.v1.registry_pb2 import MemberRecord, WatchWorkersResponse
 from kvrelay_registry import rules
+from kvrelay_registry.heard import Heard
 from kvrelay_registry.memory_store import KeyFeed
 from kvrelay_registry.store import Feed, Store, StoreUnavailable, Table
 
@@ -23,8 +24,9 @@ _MAX_LOGGED_CAUSES = 10
 class WorkerWatch:
     """Follows the store's workers once for a replica, and feeds every WatchWorkers call."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, lease_s: float) -> None:
         self._store = store
+        self.heard = Heard(lease_s)
         self._members: dict[str, bytes] = {}
         self._watchers: set[KeyFeed] = set()
         # Why the store is down. None: it is up.
@@ -41,7 +43,13 @@ class WorkerWatch:
             raise StoreUnavailable(self._failure)
 
     def num_workers(self) -> int:
-        return len(self._members)
+        if self.store_is_up:
+            return len(self._members)
+        news = self._partial()
+        return len(news.members) + len(news.unheard)
+
+    def last_known(self, key: str) -> MemberRecord | None:
+        return self.heard.get(key) if key in self.heard else self._stored(key)
 
     async def run(self) -> None:
         while True:
@@ -62,7 +70,7 @@ class WorkerWatch:
         for watcher in self._watchers:
             watcher.wake()
 
-    async def responses(self) -> AsyncGenerator[WatchWorkersResponse, None]:
+    async def responses(self, accepts_partial: bool) -> AsyncGenerator[WatchWorkersResponse, None]:
         watcher = KeyFeed()
         self._watchers.add(watcher)
         try:
@@ -74,9 +82,24 @@ class WorkerWatch:
                     removed_ids=keys - self._members.keys(),
                 )
                 keys, snapshot = await watcher.changed_keys(_QUIET_INTERVAL_S), False
+            # The call ends even so, since another replica may have a store.
+            if accepts_partial:
+                yield self._partial()
             self.require_store()
         finally:
             self._watchers.remove(watcher)
+
+    def _partial(self) -> WatchWorkersResponse:
+        heard = self.heard.all()
+        return WatchWorkersResponse(
+            partial=True,
+            members=[rules.member(record) for record in heard.values() if record],
+            removed_ids=[key for key, record in heard.items() if not record],
+            unheard=map(self._member, self._members.keys() - heard.keys()),
+        )
+
+    def _stored(self, key: str) -> MemberRecord | None:
+        return MemberRecord.FromString(self._members[key]) if key in self._members else None
 
     def _member(self, key: str) -> Member:
         return rules.member(MemberRecord.FromString(self._members[key]))
@@ -85,6 +108,7 @@ class WorkerWatch:
         stored = await self._store.items(Table.WORKERS)
         for key in stored.keys() | self._members.keys():
             self._set(key, stored.get(key))
+        self.heard.defer_to(self._stored)
         if self._logged:
             log.info("the store is up again")
             self._logged.clear()
