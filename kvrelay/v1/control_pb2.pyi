@@ -123,8 +123,11 @@ class AttachResponse(_message.Message):
     MEMBER_FIELD_NUMBER: _builtins.int
     OUTCOMES_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    EXIT_ERROR_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """With `member`: how many steps the engine has begun."""
+    exit_error: _builtins.str
+    """If set, the worker must drain and then exit, giving this as its error."""
     @_builtins.property
     def member(self) -> _fleet_pb2.Member:
         """The whole worker, in answer to each report."""
@@ -139,10 +142,11 @@ class AttachResponse(_message.Message):
         member: _fleet_pb2.Member | None = ...,
         outcomes: _abc.Iterable[Global___PullOutcome] | None = ...,
         steps: _builtins.int = ...,
+        exit_error: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "outcomes", b"outcomes", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit_error", b"exit_error", "member", b"member", "outcomes", b"outcomes", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

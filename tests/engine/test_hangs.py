@@ -84,5 +84,5 @@ def test_worker_whose_id_is_taken_exits_saying_why(impatient, random_llama):
     first = impatient.processes["decode-2"]
     second = impatient.add_worker("decode-2", random_llama)
     assert first.popen.wait(120) == 1
-    assert "kvrelay: error: another worker" in first.log()
+    assert "kvrelay: error: a newer worker" in first.log()
     assert impatient.workers()["decode-2"]["pid"] == second.popen.pid

@@ -167,3 +167,13 @@ def test_host_that_the_server_names_is_kept():
 def test_bad_arguments_give_one_line(arguments, cause):
     (line,) = run_kvrelay("worker", "--role", "decode", *arguments).stderr.splitlines()
     assert cause in line
+
+
+def test_worker_whose_id_is_taken_drains_and_exits_saying_why(fleet):
+    first = fleet.processes["decode"]
+    second = fleet.attach("decode", f"http://127.0.0.1:{fleet.decode.server_port}/v1")
+    assert first.popen.wait(30) == 1
+    assert "draining for up to" in first.log()
+    assert "kvrelay: error: a newer worker" in first.log()
+    eventually(lambda: fleet.workers()["decode"]["pid"] == second.popen.pid)
+    assert chat(fleet).status_code == 200

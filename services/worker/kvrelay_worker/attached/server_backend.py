@@ -14,7 +14,7 @@ import aiohttp
 
 from kvrelay import openai_api
 from kvrelay.addresses import is_loopback
-from kvrelay.discovery.membership import Membership
+from kvrelay.discovery.membership import Membership, Replaced
 from kvrelay.errors import first_line
 from kvrelay.roles import ROLES_BY_NAME
 from kvrelay.tasks import until_first
@@ -142,7 +142,11 @@ class ServerBackend:
                 await asyncio.sleep(_HEALTH_INTERVAL_S)
             self._worker = await self._describe()
             self._worker.MergeFrom(worker)
-            await until_first(self._membership.keep(self.member), self._until_unhealthy())
+            try:
+                await until_first(self._membership.keep(self.member), self._until_unhealthy())
+            except Replaced as error:
+                self.status.drain_and_exit(str(error))
+                await asyncio.Future()  # Returning would stop the worker before it has drained.
             log.warning("%s is not healthy, so this worker has left the fleet", self._server.url)
 
     def member(self) -> Member:

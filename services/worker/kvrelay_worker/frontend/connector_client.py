@@ -28,11 +28,13 @@ class ConnectorClient:
         self._outbox: Outbox[pb.FrontReport | str] = Outbox()
         self._outcomes: dict[str, asyncio.Future[pb.PullOutcome]] = {}
 
-    async def run(self, report: Callable[[], pb.FrontReport]) -> None:
+    async def run(
+        self, report: Callable[[], pb.FrontReport], drain_and_exit: Callable[[str], None]
+    ) -> None:
         """Keeps the worker in the fleet until cancelled. Ends if the engine does."""
         async with rpc.channel(f"unix:{self._socket_path}", PRIVATE) as channel:
             call = ControlServiceStub(channel).Attach()
-            await until_first(self._report(report), self._write(call), self._read(call))
+            await until_first(self._report(report), self._write(call), self._read(call, drain_and_exit))
 
     def silent_s(self) -> float:
         """Counted in checks and not by the clock, so that a pause of this process is left out."""
@@ -88,8 +90,10 @@ class ConnectorClient:
                     request.report.CopyFrom(item)
             await call.write(request)
 
-    async def _read(self, call: Any) -> None:
+    async def _read(self, call: Any, drain_and_exit: Callable[[str], None]) -> None:
         async for response in call:
+            if response.exit_error:
+                drain_and_exit(response.exit_error)
             if response.HasField("member"):
                 self.member, self._unanswered_checks = response.member, 0
                 if response.steps != self._steps:

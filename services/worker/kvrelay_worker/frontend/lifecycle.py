@@ -11,6 +11,7 @@ from prometheus_client import REGISTRY
 
 from kvrelay import rpc
 from kvrelay.addresses import Address
+from kvrelay.errors import SetupError
 from kvrelay.metrics import WorkersCollector, serving_metrics
 from kvrelay.tasks import stop_signal, until_first
 from kvrelay.v1 import worker_pb2
@@ -50,6 +51,9 @@ async def run_front_end(settings: WorkerSettings, backends: Sequence[Backend]) -
             worker.max_silence_ms = round(settings.max_step_seconds * 1000)
             running += [backend.stay_in_fleet(worker), _report_health(server, backend, settings)]
         await until_first(*running, _drain_on_signal(backends, settings.drain_seconds))
+    for backend in backends:
+        if backend.status.exit_error:
+            raise SetupError(backend.status.exit_error)
 
 
 async def _report_health(server: rpc.Server, backend: Backend, settings: WorkerSettings) -> None:

@@ -21,6 +21,8 @@ class FrontEndStatus:
         self.draining = False
         # Set once gateways have had time to hear that it is draining.
         self.closed = False
+        # If set, the worker fails with this once it has drained.
+        self.exit_error = ""
         self.running_requests = 0
         self._pulls = 0
         self._pulled_blocks = 0
@@ -29,6 +31,9 @@ class FrontEndStatus:
     def has_room(self, has_begun: bool = False) -> bool:
         """A stream that has begun can no longer be turned away cleanly, so twice as many fit."""
         return not self.closed and self.running_requests < self.max_requests * (1 + has_begun)
+
+    def drain_and_exit(self, error: str) -> None:
+        self.draining, self.exit_error = True, error
 
     def count(self, reason: Reason) -> None:
         self._reasons[reason] += 1

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from kvrelay import rpc
-from kvrelay.discovery.membership import Membership
+from kvrelay.discovery.membership import Membership, Replaced
 from kvrelay.errors import SetupError
 from kvrelay.network import PRIVATE
 from kvrelay.outbox import Outbox
@@ -36,7 +36,7 @@ class WorkerMode(ControlServiceServicer):
 
     def __init__(self, settings: ConnectorSettings) -> None:
         self._settings = settings
-        self._outbox: Outbox[Member | pb.PullOutcome] = Outbox()
+        self._outbox: Outbox[Member | pb.PullOutcome | Replaced] = Outbox()
         self._report = pb.FrontReport()
         self._heard_at = -_MAX_SILENCE_S
         self._steps = 0
@@ -86,9 +86,14 @@ class WorkerMode(ControlServiceServicer):
     async def Attach(  # type: ignore[override]
         self, requests: AsyncIterator[pb.AttachRequest], context: rpc.Context
     ) -> None:
-        await until_first(
-            self._read(requests), self._write(context), self._membership.keep(self._describe)
-        )
+        await until_first(self._read(requests), self._write(context), self._stay_listed())
+
+    async def _stay_listed(self) -> None:
+        try:
+            await self._membership.keep(self._describe)
+        except Replaced as error:
+            self._outbox.put(error)
+            await asyncio.Future()  # The front end needs this call while it drains.
 
     def _describe(self) -> Member | None:
         if time.monotonic() - self._heard_at >= _MAX_SILENCE_S:
@@ -109,6 +114,8 @@ class WorkerMode(ControlServiceServicer):
             for item in await self._outbox.take():
                 if isinstance(item, Member):
                     response.member.CopyFrom(item)
+                elif isinstance(item, Replaced):
+                    response.exit_error = str(item)
                 else:
                     response.outcomes.append(item)
             await context.write(response)

@@ -175,7 +175,7 @@ class EngineBackend:
 
         worker.MergeFrom(self._served)
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            await until_first(self._connector.run(report), until_dead())
+            await until_first(self._connector.run(report, self.status.drain_and_exit), until_dead())
         raise SetupError("the engine has died")
 
     def member(self) -> Member:
