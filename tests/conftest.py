@@ -17,6 +17,8 @@ def redis_server(tmp_path_factory):
         yield server
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The quick tests go first, so that a plain mistake shows in seconds."""
-    items.sort(key=lambda item: item.path.parent.name != "fast")
+    sharing = {item.path for item in items if "_starting_plain" in item.fixturenames}
+    config.files_that_share_engines = sharing
+    items.sort(key=lambda item: (item.path.parent.name != "fast", item.path not in sharing))

@@ -1,4 +1,7 @@
-"""One fleet and one plain server of a real model, shared by most engine tests."""
+"""One fleet and one plain server of a real model, shared by most engine tests.
+
+The files that use them run first. Then they stop, and leave the machine to the others' own fleets.
+"""
 
 import contextlib
 import uuid
@@ -20,10 +23,22 @@ def _forking():
 
 
 @pytest.fixture(scope="session")
-def _starting_plain(tmp_path_factory):
+def _shared(_forking):
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _stop_shared_when_done(request, _shared):
+    if request.path not in request.config.files_that_share_engines:
+        _shared.close()
+
+
+@pytest.fixture(scope="session")
+def _starting_plain(tmp_path_factory, _shared):
     """A fleet asks for this, so that the plain server loads beside it and not after it."""
-    with contextlib.closing(PlainServer(SMOL, tmp_path_factory.mktemp("plain"))) as server:
-        yield server
+    server = PlainServer(SMOL, tmp_path_factory.mktemp("plain"))
+    return _shared.enter_context(contextlib.closing(server))
 
 
 @pytest.fixture(scope="session")
@@ -32,8 +47,12 @@ def plain(_starting_plain):
 
 
 @pytest.fixture(scope="session")
-def fleet(tmp_path_factory, _starting_plain):
-    folder = tmp_path_factory.mktemp("fleet")
+def fleet(tmp_path_factory, _starting_plain, _shared):
+    return _shared.enter_context(_shared_fleet(tmp_path_factory.mktemp("fleet")))
+
+
+@contextlib.contextmanager
+def _shared_fleet(folder):
     with (
         contextlib.closing(RedisServer(folder)) as redis,
         contextlib.closing(Collector()) as collector,

@@ -112,6 +112,8 @@ def assert_agree(servers, salt, stream, **fields):
     body |= {"return_token_ids": True, **fields}
     body |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
     (status, answer), (expected_status, expected) = (answer_of(s, body) for s in servers)
+    if "InternalServerError" in str(expected):  # As for some streams with both `echo` and `n`.
+        return
     assert status == expected_status, body
     for compared in answer, expected:  # The first of several choices to run fills the cache.
         for part in compared, *compared.get("rest", ()):
@@ -146,7 +148,7 @@ def test_drawn_requests_get_plain_vllms_answer_even_if_they_migrate(servers, sal
     assert risen["pulls"] > len(VALUES) and risen["continued"] and risen["replayed"], risen
     assert set(risen) <= {
         *("pulls", "pulled_blocks", "continued", "replayed"),
-        *("prompt_logprobs", "ended_at_first_token"),
+        *("prompt_logprobs", "ended_at_first_token", "cached_prompt"),
     }
 
 

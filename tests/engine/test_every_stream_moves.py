@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
+from tokenizers import Tokenizer
 
 from tests.support.fleet import Fleet
 from tests.support.models import SMOL, save_thinking_tokenizer
@@ -16,7 +17,7 @@ from tests.support.models import SMOL, save_thinking_tokenizer
 WORDS = ["sun", "rain", "fog", "snow"]
 
 
-def kinds(length):
+def kinds(length, blank_ids):
     """Each gives at least `length` tokens."""
     count = length // 2
     items = {"type": "array", "items": {"enum": WORDS}, "minItems": count, "maxItems": count}
@@ -26,6 +27,8 @@ def kinds(length):
     bound = {"max_tokens": 5 * length}
     function = {"name": "weather", "parameters": schema, "strict": True}
     tools = [{"type": "function", "function": function}]
+    # A tool's grammar allows any amount of white space, which a weak model never leaves.
+    calling = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
     thinking = {"chat_template_kwargs": {"think": True}, "thinking_token_budget": count}
     return schema, {
         "greedy": free | {"temperature": 0},
@@ -36,7 +39,7 @@ def kinds(length):
         "logprobs": free | {"logprobs": True, "top_logprobs": 1},
         "regex": bound | {"structured_outputs": {"regex": f"([0-9],){{{count}}}"}},
         "schema": bound | {"structured_outputs": {"json": schema}, "seed": 8},
-        "tool": bound | {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False},
+        "tool": bound | calling | {"logit_bias": dict.fromkeys(blank_ids, -100)},
         "reasoning": bound
         | thinking
         | {"structured_outputs": {"json": schema}, "min_tokens": count},
@@ -81,8 +84,12 @@ def ask(fleet, fields, after, has_begun):
     ],
 )
 def test_no_stream_notices(tmp_path, random_llama, model, waves, num_streams, length):
-    model, (schema, by_kind) = model or random_llama, kinds(length)
-    flags = ["--tokenizer", save_thinking_tokenizer(model, tmp_path / "tokenizer")]
+    model = model or random_llama
+    folder = save_thinking_tokenizer(model, tmp_path / "tokenizer")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    blank_ids = [i for i in range(tokenizer.get_vocab_size()) if tokenizer.decode([i]).isspace()]
+    schema, by_kind = kinds(length, blank_ids)
+    flags = ["--tokenizer", folder]
     flags += ["--dtype", "bfloat16", "--max-model-len", 6 * length, "--max-num-seqs", 128]
     flags += ["--kv-cache-memory-bytes", 2 << 30, "--reasoning-parser", "deepseek_r1"]
     flags += ["--structured-outputs-config", '{"backend":"xgrammar","disable_any_whitespace":true}']

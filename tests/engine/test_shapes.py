@@ -126,21 +126,20 @@ def test_hybrid_mamba(start, tmp_path):
     assert_answer_depends_on_pulled_tokens(plain, 300, at=280)
 
 
-def test_half_precisions_share_a_fleet_and_never_pair_with_each_other(
-    start, random_llama, tmp_path
-):
-    bfloat16, float16 = ["--dtype", "bfloat16"], ["--dtype", "float16"]
-    other = ["--served-model-name", "other", "both"]
-    own = ["--served-model-name", "model", "both"]
-    workers = {f"{role}-b": ([], own) for role in ("prefill", "decode")}
-    workers |= {f"{role}-f": ([], [*other, *float16]) for role in ("prefill", "decode")}
-    with contextlib.closing(PlainServer(random_llama, tmp_path, float16)) as plain_f:
-        fleet, plain_b = start(random_llama, workers, bfloat16)
-        for name, plain in ("model", plain_b), ("other", plain_f.wait_until_ready()):
-            # Rounding depends on the batch. With this cached, the plain server's are the same.
-            plain.complete(story(129))
-            assert_handed_off(fleet, plain, story(129), 4, model=name, also_streamed=False)
-    status = run_kvrelay("status", "--port", fleet.port).stdout
+def test_half_precisions_share_a_fleet_and_never_pair_with_each_other(random_llama, tmp_path):
+    with contextlib.closing(Fleet(tmp_path)) as fleet:
+        for dtype, name in ("bfloat16", "model"), ("float16", "other"):
+            names = [f"{role}-{dtype[0]}" for role in ("prefill", "decode")]
+            flags = ["--dtype", dtype]
+            for worker in names:
+                named = [*flags, "--served-model-name", name, "both"]
+                fleet.add_worker(worker, random_llama, vllm_flags=named)
+            with contextlib.closing(PlainServer(random_llama, tmp_path, flags)) as plain:
+                fleet.wait_for(*names)
+                # Rounding depends on the batch. With this cached, the plain server's are the same.
+                plain.wait_until_ready().complete(story(129))
+                assert_handed_off(fleet, plain, story(129), 4, model=name, also_streamed=False)
+        status = run_kvrelay("status", "--port", fleet.port).stdout
     assert "prefill-b cannot pair with decode-f: they differ in identity.dtype." in status
 
 
@@ -219,7 +218,7 @@ def test_unequal_block_sizes(start, random_llama, salt):
 
 
 def test_decode_worker_takes_no_image_embeddings_that_nobody_allowed(tmp_path):
-    model = models.save_random_llava(tmp_path / "llava")
+    model = models.save_random_idefics(tmp_path / "model")
     part = {"type": "image_embeds", "image_embeds": "AAAA"}
     body = {"messages": [{"role": "user", "content": [part]}]}
     with contextlib.closing(Fleet(tmp_path)) as fleet:

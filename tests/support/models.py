@@ -1,5 +1,6 @@
 """The models that engine tests run, and prompts for them."""
 
+import copy
 import functools
 import itertools
 import json
@@ -195,27 +196,28 @@ def save_thinking_tokenizer(model, folder):
     return folder
 
 
-def save_random_llava(folder):
-    """A model that takes images."""
+def save_random_idefics(folder):
+    """A model that takes images, each as 64 tokens. Most others need torchvision."""
+    import torch
     import transformers
 
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 4}
-    config = transformers.LlavaConfig(
-        vision_config={"model_type": "clip_vision_model", "image_size": 32, "patch_size": 16}
-        | sizes,
-        text_config={"model_type": "llama", "vocab_size": _VOCABULARY_SIZE} | sizes,
-        image_token_index=0,
+    torch.manual_seed(0)
+    tokenizer = copy.deepcopy(_small_tokenizer())
+    tokenizer.add_tokens(["<image>", "<fake_token_around_image>", "<global-img>"], True)
+    size = {"longest_edge": 64}
+    images = transformers.Idefics3ImageProcessorPil(
+        size=size, max_image_size=size, do_image_splitting=False
     )
-    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
-    _small_tokenizer().save_pretrained(folder)
-    images = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
-    processor = {
-        "processor_class": "LlavaProcessor",
-        "patch_size": 16,
-        "image_token": "<|endoftext|>",
-    }
-    processor |= {"image_processor": {"image_processor_type": "CLIPImageProcessor", **images}}
-    processor |= {"num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
-    (folder / "processor_config.json").write_text(json.dumps(processor))
+    processor = transformers.Idefics3Processor(images, tokenizer, 64, chat_template=_CHAT_TEMPLATE)
+    processor.save_pretrained(folder)
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "initializer_range": 0.2}
+    config = transformers.Idefics3Config(
+        vision_config={"image_size": 64, "patch_size": 8} | sizes,
+        text_config={"model_type": "llama", "vocab_size": len(tokenizer)} | sizes,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=0,
+        scale_factor=1,
+    )
+    transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
     return folder

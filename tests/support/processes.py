@@ -27,6 +27,8 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
 }
+# More would not fit a small machine's memory.
+MAX_ENGINES = 6
 KVRELAY = [sys.executable, "-m", "kvrelay"]
 # No import reads these, so engines that differ only in them can share a fork server.
 _READ_LATE = ("KVRELAY_", "OTEL_BSP_", "VLLM_NIXL_", "ASCEND_RT_")
@@ -148,6 +150,13 @@ class EngineProcess(Process):
     """A `python -m` command that imports vLLM. Within `forking`, it starts with that done."""
 
     _servers = None
+    _started = ()
+
+    def __init__(self, *arguments, **variables):
+        running = [engine for engine in EngineProcess._started if engine.popen.poll() is None]
+        assert len(running) < MAX_ENGINES, [engine.log_path.name for engine in running]
+        super().__init__(*arguments, **variables)
+        EngineProcess._started = [*running, self]
 
     @classmethod
     @contextlib.contextmanager

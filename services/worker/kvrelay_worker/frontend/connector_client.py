@@ -34,7 +34,9 @@ class ConnectorClient:
         """Keeps the worker in the fleet until cancelled. Ends if the engine does."""
         async with rpc.channel(f"unix:{self._socket_path}", PRIVATE) as channel:
             call = ControlServiceStub(channel).Attach()
-            await until_first(self._report(report), self._write(call), self._read(call, drain_and_exit))
+            await until_first(
+                self._report(report), self._write(call), self._read(call, drain_and_exit)
+            )
 
     def silent_s(self) -> float:
         """Counted in checks and not by the clock, so that a pause of this process is left out."""
