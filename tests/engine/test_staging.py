@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
+import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -101,6 +103,50 @@ def test_more_pulls_than_lanes_and_failed_ones_leave_the_pool_whole(device):
         with ThreadPoolExecutor(12) as pool:
             list(pool.map(pull, (Plan(((block,),), ((11 - block,),)) for block in range(12))))
     assert torch.equal(kv.flip(1), source)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("direction", ["send", "receive"])
+def test_silent_peers_that_hold_every_lane_delay_no_other_transfer(device, direction):
+    (source, source_cache), (kv, cache) = (
+        make_cache("LBHNC", 8, device, torch.half, True) for _ in "ab"
+    )
+    every = (tuple(range(12)),)
+    stalled = source_cache.device.send if direction == "send" else cache.device.receive
+    with ThreadPoolExecutor(9) as pool, contextlib.ExitStack() as sockets:
+        for _ in range(8):
+            ours, _silent = map(sockets.enter_context, socket.socketpair())
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+            pool.submit(stalled, ours, every, None)
+        time.sleep(0.5)
+
+        def pull_and_check():
+            with linked("tcp", source_cache, cache) as pull:
+                pull(Plan(every, every))
+            return {checksum(c, every, None, 0, Check(phase=1)) for c in (source_cache, cache)}
+
+        assert len(pool.submit(pull_and_check).result(5)) == 1
+    assert torch.equal(kv, source)
+
+
+def test_failed_pull_returns_only_once_the_device_has_done_its_writes(monkeypatch):
+    """As on an accelerator, a write here is only queued until something waits for it."""
+    _, cache = make_cache("LBHNC", 8, "cpu", torch.half, True)
+    queued, done = [], []
+
+    def fence():
+        before = len(queued)
+        return lambda: done.append(before)
+
+    monkeypatch.setattr(torch.Tensor, "index_copy_", lambda *write: queued.append(write))
+    monkeypatch.setattr(cache.device, "fence", fence)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(bytes(60_000))
+        theirs.shutdown(socket.SHUT_WR)
+        with pytest.raises(ConnectionError):
+            cache.device.receive(ours, (tuple(range(12)),), None)
+    assert max(done) == len(queued) > 0
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])

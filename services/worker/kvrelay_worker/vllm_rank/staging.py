@@ -8,6 +8,7 @@ import contextlib
 import math
 import queue
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,10 @@ from kvrelay_worker.kv.cache import TURNS, Blocks, CacheTensor, Heads, SampleOff
 # than a buffer.
 _LANES = 4
 _BUFFER_BYTES = 8 << 20
+# A silent peer keeps its lane until its timeout. So once no lane has changed hands for this long,
+# a transfer makes a spare one for itself, which is small and not page-locked.
+_PATIENCE_S = 0.25
+_SPARE_BUFFER_BYTES = 1 << 20
 # KV is copied as integers, since some torch operations refuse some 8-bit floats.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -56,9 +61,11 @@ class StagedDevice:
         self._api = torch.get_device_module(self._place)
         self._tensors = list(zip(tensors, parts, strict=True))
         self._num_blocks = num_blocks
-        page_bytes = (t.item_bytes * math.prod(axis.size for axis in t.axes) for t in tensors)
-        self._buffer_bytes = max(buffer_bytes, *page_bytes)
-        # A lane is made when it is first needed. With none free, a transfer waits its turn.
+        page_bytes = max(t.item_bytes * math.prod(axis.size for axis in t.axes) for t in tensors)
+        self._buffer_bytes = max(buffer_bytes, page_bytes)
+        self._spare_buffer_bytes = max(min(buffer_bytes, _SPARE_BUFFER_BYTES), page_bytes)
+        self._last_taken_at = 0.0
+        # A lane is made when it is first needed.
         self._lanes: queue.LifoQueue[_Lane | None] = queue.LifoQueue()
         for _ in range(_LANES):
             self._lanes.put(None)
@@ -78,7 +85,7 @@ class StagedDevice:
                 wait()
                 connection.sendall(data.numpy(), socket.MSG_NOSIGNAL)
 
-            for number, batch in enumerate(self._batches(blocks, heads)):
+            for number, batch in enumerate(self._batches(blocks, heads, len(lane.buffers[0]))):
                 buffer = lane.buffers[number % 2]
                 for copy in batch:
                     pages = copy.pages.index_select(0, copy.block_ids)
@@ -92,7 +99,7 @@ class StagedDevice:
     def receive(self, connection: socket.socket, blocks: Blocks, heads: Heads) -> None:
         with self._lane() as lane:
             scattered = [self.fence()] * 2
-            for number, batch in enumerate(self._batches(blocks, heads)):
+            for number, batch in enumerate(self._batches(blocks, heads, len(lane.buffers[0]))):
                 buffer = lane.buffers[number % 2]
                 scattered[number % 2]()
                 _receive_into(connection, memoryview(buffer[: batch[-1].end].numpy()))
@@ -119,22 +126,38 @@ class StagedDevice:
 
     @contextlib.contextmanager
     def _lane(self) -> Iterator[_Lane]:
-        lane = self._lanes.get()
+        lane, is_spare = self._take_lane()
         try:
             self._api.set_device(self._place)
             with torch.inference_mode():
-                lane = lane or _Lane(self._api.Stream(), [self._new_buffer(), self._new_buffer()])
+                lane = lane or self._new_lane(is_spare)
                 with self._api.stream(lane.stream):
                     try:
                         yield lane
                     finally:
                         self.fence()()  # The buffers and the blocks are about to be used again.
         finally:
-            self._lanes.put(lane)
+            if not is_spare:
+                self._lanes.put(lane)
 
-    def _new_buffer(self) -> torch.Tensor:
-        pinned = self._place.type != "cpu"
-        return torch.empty(self._buffer_bytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    def _take_lane(self) -> tuple[_Lane | None, bool]:
+        """Returns the lane, or None if it has yet to be made, and whether it is a spare one."""
+        while True:
+            patience_s = max(0, self._last_taken_at + _PATIENCE_S - time.monotonic())
+            with contextlib.suppress(queue.Empty):
+                lane = self._lanes.get(timeout=patience_s)
+                self._last_taken_at = time.monotonic()
+                return lane, False
+            if not patience_s:
+                return None, True
+
+    def _new_lane(self, is_spare: bool) -> _Lane:
+        size = self._spare_buffer_bytes if is_spare else self._buffer_bytes
+        pinned = self._place.type != "cpu" and not is_spare
+        buffers = [
+            torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for _ in range(2)
+        ]
+        return _Lane(self._api.Stream(), buffers)
 
     def _pages(self, blocks: Blocks, heads: Heads) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each tensor in memory order and with only these heads, and the ids of its blocks."""
@@ -146,14 +169,14 @@ class StagedDevice:
                     pages = pages.narrow(place, heads.start, len(heads))
             yield pages, ids[tensor.group]
 
-    def _batches(self, blocks: Blocks, heads: Heads) -> Iterator[list[_Copy]]:
+    def _batches(self, blocks: Blocks, heads: Heads, buffer_bytes: int) -> Iterator[list[_Copy]]:
         """Splits a transfer into batches that each fit a buffer, in the order of `Cache.spans`."""
         batch: list[_Copy] = []
         for pages, left in self._pages(blocks, heads):
             page_bytes = math.prod(pages.shape[1:]) * pages.element_size()
             while len(left):
                 used = batch[-1].end if batch else 0
-                count = min(len(left), (self._buffer_bytes - used) // page_bytes)
+                count = min(len(left), (buffer_bytes - used) // page_bytes)
                 if not count or used % pages.element_size():
                     yield batch
                     batch = []
