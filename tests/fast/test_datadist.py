@@ -1,17 +1,28 @@
 """What the datadist transport does about llm_datadist's gaps and statuses, on a double of it."""
 
+import contextlib
+import copy
 import dataclasses
+import functools
 import json
+import os
+import signal
+import socket
 import sys
+import time
+from unittest.mock import Mock
 
 import pytest
 
+from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.errors import SetupError
+from kvrelay.network import Network
 from kvrelay_worker import transports
 from kvrelay_worker.kv.cache import Cache, CacheTensor
 from kvrelay_worker.transports.base import PullError, RankSettings, TransportBroken
-from kvrelay_worker.transports.datadist import DatadistTransport
+from kvrelay_worker.transports.datadist import DatadistTransport, presence
 from kvrelay_worker.transports.datadist.regions import find_regions
+from kvrelay_worker.transports.threaded_server import ThreadedServer
 from tests.support import ranks
 from tests.support.caches import ArrayCache
 from tests.support.processes import eventually
@@ -133,12 +144,72 @@ def test_dead_link_is_removed_on_both_sides_and_rebuilt(pair, call, status):
         *("CLUSTER_NUM_EXCEED_LIMIT", "EXIST_LINK", "OUT_OF_MEMORY", "DEVICE_MEM_ERROR"),
     ],
 )
-def test_status_that_fails_one_pull_and_keeps_the_link(pair, name):
+def test_status_that_fails_only_one_pull(pair, name):
     pair.inject("pull", f"LLM_{name}")
     with pytest.raises(PullError, match=name):
         pair.pull(([1], [1]))
     pair.pull(([1], [1]))
-    assert pair.calls() == ["link", "pull", "pull"]
+    assert pair.calls() == ["link", "pull", *RELINK, "pull"]
+
+
+def fail_while_frozen(pair):
+    """Returns whether the blocks were given back, and how many were written after that."""
+    try:
+        pid = pair.source(os.getpid)
+        assert pair.destination(ranks.pull_and_freeze, pair.endpoint, pair.seed, [2, 3], pid)
+        given_back = pair.destination(ranks.may_reuse_blocks)
+        pair.destination(ranks.clear, [2, 3])
+    finally:
+        pair.source.signal(signal.SIGCONT)
+    time.sleep(0.5)
+    return given_back, pair.destination(ranks.count_written, [2, 3])
+
+
+@pytest.mark.parametrize("status", ["LLM_PARAM_INVALID", "LLM_FEATURE_NOT_ENABLED"])
+def test_pull_that_fails_part_way_is_stopped_whatever_its_status(pair, status):
+    pair.pull(([1], [1]))
+    pair.inject("pull under way", status)
+    assert fail_while_frozen(pair) == (True, 0)
+
+
+def test_blocks_are_never_given_back_if_the_failed_pulls_link_cannot_be_removed(rank_processes):
+    pair = Pair("datadist", *rank_processes, ONE_BUFFER, pull_timeout_s=0.5)
+    pair.pull(([1], [1]))
+    pair.inject("force unlink", "LLM_UNLINK_FAILED")
+    assert fail_while_frozen(pair) == (False, 2)
+    assert not pair.destination(ranks.may_reuse_blocks)
+    with pytest.raises(PullError, match="gave up"):
+        pair.pull(([1], [1]))
+
+
+@pytest.fixture
+def mute(pair):
+    """The endpoint of a peer that greets a reader, and then leaves the library's handshake open."""
+    endpoint = copy.deepcopy(pair.endpoint)
+    endpoint.datadist.cluster_id += 1
+    serve = functools.partial(
+        presence.serve, cluster_id=endpoint.datadist.cluster_id, unlink=Mock(), network=Network()
+    )
+    with (
+        contextlib.closing(ThreadedServer(Address(LOOPBACK, 0), serve)) as greeter,
+        socket.create_server((LOOPBACK, 0)) as listener,
+    ):
+        endpoint.datadist.presence_port = greeter.port
+        endpoint.address = f"{LOOPBACK}:{listener.getsockname()[1]}"
+        pair.destination(ranks.shorten_handshakes)
+        yield endpoint
+    pair.destination.kill()
+
+
+def test_handshake_that_never_ends_holds_up_no_pull_no_other_peer_and_no_shutdown(pair, mute):
+    started_s = time.monotonic()
+    for _ in range(3):
+        with pytest.raises(PullError, match="handshake"):
+            pair.destination(ranks.pull, mute, "mute", ([1], [1]), ([2], [2]))
+    pair.pull(([1], [1]))
+    assert pair.calls() == ["link", "link", "pull"]
+    pair.destination(ranks.stop)
+    assert time.monotonic() - started_s < 5
 
 
 @pytest.mark.parametrize("status", ["LLM_SUSPECT_REMOTE_ERROR", "LLM_UNKNOWN_ERROR"])
@@ -161,13 +232,10 @@ def test_failed_library_is_not_called_again_and_asks_for_a_restart(pair):
     assert pair.calls().count("pull") == 1
 
 
-@pytest.mark.parametrize("status", [None, "LLM_UNLINK_FAILED", "LLM_NOTIFY_PROMPT_UNLINK_FAILED"])
-def test_closed_link_is_gone_on_both_sides(pair, status):
+def test_closed_link_is_gone_on_both_sides(pair):
     pair.pull(([1], [1]))
-    if status:
-        pair.inject("unlink", status)
     pair.destination(ranks.close_link, pair.seed)
-    assert pair.links() == (0, 0)
+    eventually(lambda: pair.links() == (0, 0))
 
 
 def test_source_unlinks_a_reader_that_has_died(pair):
@@ -179,7 +247,7 @@ def test_source_unlinks_a_reader_that_has_died(pair):
 def test_closing_unlinks_then_unregisters_then_finalizes(pair):
     pair.pull(([1], [1]))
     pair.destination(ranks.stop)
-    assert pair.calls()[2:] == ["unlink", "force unlink", "unregister", "finalize"]
+    assert pair.calls()[2:] == ["force unlink", "unregister", "finalize"]
 
 
 @pytest.mark.parametrize("call", ["init", "register"])

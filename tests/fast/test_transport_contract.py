@@ -3,7 +3,9 @@
 `datadist` runs on a double of llm_datadist. With `--npu` it runs alone, on two real NPUs.
 """
 
+import contextlib
 import os
+import signal
 import time
 
 import numpy as np
@@ -13,11 +15,14 @@ import pytest
 from kvrelay.addresses import Address
 from kvrelay_worker.transports import TRANSPORTS
 from kvrelay_worker.transports.base import ChecksumMismatch, PullError
-from kvrelay_worker.transports.datadist.library import LINK_TIMEOUT_MS
 from tests.support import ranks
 from tests.support.processes import eventually
 
 LAYOUTS = ["separate K and V", "K and V in one buffer", "MLA"]
+# After a failed pull, datadist asks the peer to unlink, and waits this long for it.
+UNLINK_S = 5
+# More bytes, in the MLA layout, than a socket's buffers hold.
+STALLED = list(range(1, 501))
 
 
 # `make test-full` installs NIXL.
@@ -106,8 +111,7 @@ def test_idle_transport_does_not_spin(make_pair):
 
 def test_frozen_peer_holds_a_pull_only_until_its_timeout(make_pair, request):
     name, timeout_s = request.node.callspec.params["make_pair"], 0.5
-    # datadist then asks the peer to unlink, and waits for that too.
-    limit_s = timeout_s + 3 + (LINK_TIMEOUT_MS / 1000 if name == "datadist" else 0)
+    limit_s = timeout_s + 3 + UNLINK_S * (name == "datadist")
     pair = make_pair(pull_timeout_s=timeout_s)
     pair.pull(([1], [1]))
     source = psutil.Process(pair.source(os.getpid))
@@ -126,3 +130,91 @@ def test_frozen_peer_holds_a_pull_only_until_its_timeout(make_pair, request):
     finally:
         source.resume()
     pair.pull(([3], [2]))
+
+
+def test_pulls_behind_a_frozen_peer_share_one_timeout(make_pair, request):
+    name, timeout_s = request.node.callspec.params["make_pair"], 1
+    pair = make_pair(pull_timeout_s=timeout_s)
+    pair.pull(([1], [1]))
+    ranks.freeze(pair.source(os.getpid))
+    try:
+        started_s = time.monotonic()
+        with contextlib.suppress(PullError):
+            pair.pull(*(([block], [block]) for block in range(8)))
+        assert time.monotonic() - started_s < 4 * timeout_s + UNLINK_S * (name == "datadist")
+    finally:
+        pair.source.signal(signal.SIGCONT)
+
+
+@pytest.fixture(params=["first read", "later read"])
+def stalled(make_pair, rank_processes, request):
+    """A pair whose source froze during a pull of STALLED, which has since returned."""
+    # On one host, UCX would otherwise read without the source.
+    before = [process(ranks.set_variable, "UCX_TLS", "tcp") for process in rank_processes]
+    pair = make_pair("MLA", num_blocks=len(STALLED) + 1, pull_timeout_s=1)
+    for process, value in zip(rank_processes, before, strict=True):
+        process(ranks.set_variable, "UCX_TLS", value)
+    name = request.node.callspec.params["make_pair"]
+    # datadist's first contact is a handshake, not a read.
+    if request.param == "later read" or name == "datadist":
+        pair.pull(([0], [0]))
+    pid = pair.source(os.getpid)
+    try:
+        failed = pair.destination(ranks.pull_and_freeze, pair.endpoint, pair.seed, STALLED, pid)
+        assert failed or name == "local" or request.config.getoption("--npu")
+        yield pair
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def test_no_byte_lands_once_the_blocks_may_be_used_again(stalled):
+    if given_back := stalled.destination(ranks.may_reuse_blocks):
+        stalled.destination(ranks.clear, STALLED)
+    stalled.source.signal(signal.SIGCONT)
+    if not given_back:
+        # No other pull may be needed to end the read.
+        eventually(lambda: stalled.destination(ranks.may_reuse_blocks), timeout_s=30)
+        stalled.destination(ranks.clear, STALLED)
+    stalled.destination(ranks.pull, stalled.endpoint, stalled.seed, ([0], [0]))
+    time.sleep(0.3)
+    assert stalled.destination(ranks.count_written, STALLED) == 0
+
+
+def test_closing_the_link_does_not_pass_for_the_end_of_its_read(stalled):
+    before = stalled.destination(ranks.may_reuse_blocks)
+    stalled.destination(ranks.close_link, stalled.seed)
+    assert stalled.destination(ranks.may_reuse_blocks) == before
+    stalled.source.signal(signal.SIGCONT)
+    eventually(lambda: stalled.destination(ranks.may_reuse_blocks), timeout_s=30)
+
+
+@pytest.mark.parametrize("make_pair", [pytest.param("nixl", marks=pytest.mark.slow)], indirect=True)
+def test_source_that_serves_no_read_ties_up_the_blocks_of_only_one(stalled):
+    stalled.source.signal(signal.SIGCONT)
+    eventually(lambda: stalled.destination(ranks.may_reuse_blocks), timeout_s=30)
+    stalled.source(ranks.serve_nixl_reads, False)
+    assert stalled.destination(ranks.try_pull, stalled.endpoint, stalled.seed, [1])
+    for _ in range(2):
+        with pytest.raises(PullError, match="earlier NIXL read"):
+            stalled.destination(ranks.pull, stalled.endpoint, stalled.seed, ([2], [2]))
+        stalled.destination(ranks.close_link, stalled.seed)
+    assert not stalled.destination(ranks.may_reuse_blocks)
+    stalled.source(ranks.serve_nixl_reads, True)
+    eventually(lambda: stalled.destination(ranks.may_reuse_blocks), timeout_s=30)
+    stalled.destination(ranks.pull, stalled.endpoint, stalled.seed, ([2], [2]))
+
+
+def test_stalled_read_ends_when_its_source_dies(stalled):
+    stalled.source.kill()
+    eventually(lambda: stalled.destination(ranks.may_reuse_blocks), timeout_s=30)
+    stalled.destination(ranks.clear, STALLED)
+    stalled.start_source()
+    stalled.destination(ranks.pull, stalled.endpoint, stalled.seed, ([0], [0]))
+    assert stalled.destination(ranks.count_written, STALLED) == 0
+
+
+def test_stalled_read_does_not_hold_up_a_shutdown(stalled):
+    started_s = time.monotonic()
+    stalled.destination(ranks.stop)
+    assert time.monotonic() - started_s < 3

@@ -9,13 +9,16 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
+import psutil
 
 from kvrelay_worker.kv.cache import Cache, CacheTensor
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import Transports
-from kvrelay_worker.transports.base import RankSettings
+from kvrelay_worker.transports.base import PullError, RankSettings
+from kvrelay_worker.transports.datadist import link as datadist_link
 from kvrelay_worker.transports.grants import Grant, Grants
 
 DOUBLES = Path(__file__).parents[1] / "doubles/ascend"
@@ -62,6 +65,9 @@ class HostBuffer:
     def read(self):
         return self._array
 
+    def clear(self, blocks):
+        self._array[blocks] = 0
+
 
 class NpuBuffer:
     def __init__(self, array):
@@ -77,6 +83,12 @@ class NpuBuffer:
 
     def read(self):
         return self._tensor.cpu().numpy()
+
+    def clear(self, blocks):
+        import torch_npu
+
+        self._tensor[blocks] = 0
+        torch_npu.npu.synchronize()
 
 
 # What the functions below keep, in the rank's own process.
@@ -122,6 +134,73 @@ def pull(endpoint, seed, *plans):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(run, plans, [here.transport.fence() for _ in plans]))
+
+
+def freeze(pid):
+    process = psutil.Process(pid)
+    process.suspend()
+    while process.status() != psutil.STATUS_STOPPED:
+        time.sleep(0.001)
+
+
+def pull_and_freeze(endpoint, seed, blocks, pid):
+    """Freezes the source once it has allowed the read. Returns whether the pull failed."""
+    pull(endpoint, seed)
+    link = here.links[seed]
+    with contextlib.ExitStack() as stack:
+        if take := getattr(link, "_take", None):
+
+            def freeze_and_take(*arguments):
+                time.sleep(0.2)  # The source's addresses follow its answer.
+                freeze(pid)
+                take(*arguments)
+
+            stack.enter_context(mock.patch.object(link, "_take", freeze_and_take))
+        else:
+            freeze(pid)
+        return try_pull(endpoint, seed, blocks)
+
+
+def try_pull(endpoint, seed, blocks):
+    """Returns whether the pull failed, and keeps its error."""
+    here.error = None
+    try:
+        pull(endpoint, seed, (blocks, blocks))
+    except PullError as error:
+        here.error = error
+    return here.error is not None
+
+
+def may_reuse_blocks():
+    """What the transport says of the blocks of the last `try_pull`."""
+    return getattr(here.error, "has_ended", lambda: True)()
+
+
+def clear(blocks):
+    for buffer in here.buffers:
+        buffer.clear(blocks)
+
+
+def count_written(blocks):
+    return int(np.any([rows[blocks].any(axis=1) for rows in read()], axis=0).sum())
+
+
+def shorten_handshakes():
+    here.stack.enter_context(mock.patch.object(datadist_link, "LINK_TIMEOUT_MS", 500))
+
+
+def serve_nixl_reads(serves):
+    """If not, the source still allows them."""
+    agent = here.transport._agent
+    agent.progress = type(agent).progress.__get__(agent) if serves else lambda: None
+
+
+def set_variable(name, value):
+    """Returns the value that it had. None stands for unset."""
+    before = os.environ.pop(name, None)
+    if value is not None:
+        os.environ[name] = value
+    return before
 
 
 def verify(endpoint, seed, source, destination):

@@ -3,6 +3,10 @@
 It moves real bytes between processes, over TCP. It refuses what the library refuses, and is as
 careless as the library where that checks nothing. Tests may queue statuses in `faults`, and read
 `calls`.
+
+Where the library's source promises nothing, it does the worst. A failed pull goes on writing until
+its link is removed, and for good if that removal fails. A handshake waits for a silent peer for
+ever, whatever its timeout.
 """
 
 import contextlib
@@ -14,6 +18,7 @@ import socket
 import socketserver
 import threading
 from collections import defaultdict
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 LLMStatusCode = enum.IntEnum(
@@ -144,10 +149,34 @@ class _Link:
     mutex: threading.Lock = field(default_factory=threading.Lock)
     table: dict | None = None
     dead: bool = False
+    # The thread that is writing the latest pull's bytes.
+    writer: threading.Thread | None = None
 
     def ask(self, *request):
         _send(self.stream, request)
         return json.loads(self.stream.readline() or _hung_up())
+
+    def run(self, work, timeout_s):
+        """Raises TimeoutError, and leaves the work running."""
+        done = Future()
+
+        def run():
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+
+        self.writer = threading.Thread(target=run, daemon=True)
+        self.writer.start()
+        done.result(timeout_s)
+
+    def abort(self):
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+        if self.writer:
+            self.writer.join()
+        with contextlib.suppress(OSError), self.connection:
+            self.stream.close()
 
 
 def _hung_up():
@@ -245,7 +274,7 @@ class LLMDataDist:
         if instance is self:
             calls.append("finalize")
             for link in self.links.values():
-                link.connection.close()
+                link.abort()
             self.links.clear()
             self.clients.clear()
             self.caches.clear()
@@ -283,6 +312,9 @@ class LLMDataDist:
                     _require(cluster.local, "local_ip_info is needed")
                 try:
                     _require(name == "force unlink" or len(cluster.remote) == 1, "one address")
+                    if name == "force unlink" and faults[name]:
+                        # The link is forgotten though its stream could not be aborted.
+                        self.links.pop(cluster.remote_cluster_id, None)
                     _raise_fault(name)
                     operation(cluster)
                     statuses.append(LLMStatusCode.LLM_SUCCESS)
@@ -297,13 +329,13 @@ class LLMDataDist:
             _fail("CLUSTER_NUM_EXCEED_LIMIT")
         try:
             connection = socket.create_connection(cluster.remote[0], timeout_ms / 1000)
+            connection.settimeout(None)
             link = _Link(connection.makefile("rwb"), connection)
             reported_id = link.ask("link", self.cluster_id)
         except OSError as error:
             _fail("TIMEOUT" if isinstance(error, TimeoutError) else "LINK_FAILED")
         if reported_id is None or not self.is_aligned():
             _fail("LINK_FAILED")
-        connection.settimeout(self._timeout_s)
         # Filed under the id that the peer reports, whoever the caller meant.
         self.links[reported_id] = link
 
@@ -321,8 +353,7 @@ class LLMDataDist:
                 except OSError:
                     _fail("UNLINK_FAILED")  # And the local link stays.
                 del self.links[cluster.remote_cluster_id]
-                with contextlib.suppress(OSError), link.connection:
-                    link.stream.close()
+                link.abort()
 
 
 def _raise_fault(name):
@@ -377,18 +408,24 @@ class _CacheManager:
             _require(max(destination) < dst_cache.cache_desc.shape[0], "destination out of range")
             _require(src_cache_key.cluster_id != engine.cluster_id, "cannot pull from oneself")
             link = engine.links.get(src_cache_key.cluster_id) or _fail("NOT_YET_LINK")
+
+            def read():
+                link.table = link.table or link.ask("table", None)  # Read once.
+                cache = link.table.get(str(src_cache_key.model_id)) or _fail("KV_CACHE_NOT_EXIST")
+                pairs = _tensor_pairs(cache[0], dst_cache.tensor_addrs, kwargs)
+                _copy(link, pairs, cache[1], dst_cache.cache_desc, source, destination)
+
             with link.mutex:
                 try:
                     if link.dead or faults["pull"][:1] == ["LLM_TIMEOUT"]:
                         faults["pull"][:1] = []
                         raise TimeoutError
                     _raise_fault("pull")
-                    link.table = link.table or link.ask("table", None)  # Read once.
-                    cache = link.table.get(str(src_cache_key.model_id)) or _fail(
-                        "KV_CACHE_NOT_EXIST"
-                    )
-                    pairs = _tensor_pairs(cache[0], dst_cache.tensor_addrs, kwargs)
-                    _copy(link, pairs, cache[1], dst_cache.cache_desc, source, destination)
+                    if faults["pull under way"]:
+                        with contextlib.suppress(TimeoutError):
+                            link.run(read, 0)
+                        _raise_fault("pull under way")
+                    link.run(read, engine._timeout_s)
                 except OSError:
                     link.dead = True  # Until it is unlinked.
                     _fail("TIMEOUT")

@@ -17,9 +17,27 @@ DEFAULT_PULL_TIMEOUT_S = 20.0
 
 
 class PullError(Exception):
-    """The pull failed. Its destination blocks may hold anything, and are no longer written."""
+    """The pull failed. Its destination blocks may hold anything.
+
+    They are no longer written, unless this is a StillWriting.
+    """
 
     reason = Fallback.PULL_FAILED
+
+
+class PeerSilent(PullError):
+    """The peer did not answer in time, so the pulls that wait for it need not try."""
+
+
+class StillWriting(PeerSilent):
+    """The read could not be stopped. Its blocks must stay out of use until `has_ended` is true.
+
+    `has_ended` does not block, and any thread may call it. It may never become true.
+    """
+
+    def __init__(self, message: str, has_ended: Callable[[], bool] = lambda: False) -> None:
+        super().__init__(message)
+        self.has_ended = has_ended
 
 
 class Unusable(PullError):

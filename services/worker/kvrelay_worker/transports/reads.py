@@ -14,7 +14,7 @@ from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.kv.cache import Blocks, Cache, Heads, Spans
 from kvrelay_worker.kv.checksum import checksum
 from kvrelay_worker.kv.plan import Plan, from_tables, to_tables
-from kvrelay_worker.transports.base import PullError, RankSettings, Registration
+from kvrelay_worker.transports.base import PeerSilent, PullError, RankSettings, Registration
 from kvrelay_worker.transports.frames import FrameError, receive_bytes, receive_frame, send_frame
 from kvrelay_worker.transports.grants import Grants, Refused
 from kvrelay_worker.transports.threaded_server import ThreadedServer, interrupt
@@ -192,8 +192,8 @@ class ReadLink:
                     raise PullError(f"{self._peer} has {response.size_bytes} bytes, not {expected}")
                 yield connection, response
                 unless_done.pop_all()
-        except BlockingIOError:
-            raise PullError(f"{self._peer} sent nothing for {self._timeout_s:g} s") from None
+        except (BlockingIOError, TimeoutError):
+            raise PeerSilent(f"{self._peer} sent nothing for {self._timeout_s:g} s") from None
         except OSError as error:
             raise PullError(f"{self._peer}: {error}") from None
         self._kept.append(connection)

@@ -6,6 +6,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any
 
 from kvrelay.addresses import Address
@@ -14,7 +15,7 @@ from kvrelay.v1.fleet_pb2 import NpuDevice
 from kvrelay_worker.ascend.rank_table import local_comm_res
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.datadist.regions import RegionSet
-from kvrelay_worker.transports.datadist.statuses import Action, action_for, explain
+from kvrelay_worker.transports.datadist.statuses import NO_ANSWER, Action, action_for, explain
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,8 @@ class Library:
         # The status with which the library failed for good, if it has.
         self.broken_by: str | None = None
         self._registered: list[Any] = []
-        self._linking = threading.Lock()
+        # The peers, by cluster id, whose handshake has outlasted its caller.
+        self._unanswered: set[int] = set()
 
     @property
     def _on_npu(self) -> bool:
@@ -105,17 +107,43 @@ class Library:
         return wait
 
     def link(self, cluster_id: int, peer: Address, timeout_ms: int) -> str:
-        cluster = self._cluster(cluster_id, peer)
-        with self._linking:
-            return self._call(lambda: self._engine.link_clusters([cluster], timeout_ms))
+        """Returns NO_ANSWER after twice the timeout, and then at once until that handshake ends.
 
-    def unlink(self, cluster_id: int, peer: Address | None = None) -> str:
-        """Removes a link: on both sides if `peer` is given, or else by force on this side only."""
+        The library retries a read that times out, so a silent peer holds its call for good.
+        """
+        if cluster_id in self._unanswered:
+            return NO_ANSWER
         cluster = self._cluster(cluster_id, peer)
-        with self._linking:
-            return self._call(
-                lambda: self._engine.unlink_clusters([cluster], LINK_TIMEOUT_MS, force=not peer)
-            )
+        status: futures.Future[str] = futures.Future()
+
+        def shake_hands() -> None:
+            try:
+                status.set_result(
+                    self._call(lambda: self._engine.link_clusters([cluster], timeout_ms))
+                )
+            except Exception as error:
+                status.set_exception(error)
+
+        def undo(_: object) -> None:
+            self.unlink(cluster_id)
+            self._unanswered.discard(cluster_id)
+
+        threading.Thread(target=shake_hands, name="kvrelay-link", daemon=True).start()
+        if futures.wait([status], 2 * timeout_ms / 1000).done:
+            return status.result()
+        self._unanswered.add(cluster_id)
+        status.add_done_callback(undo)
+        return NO_ANSWER
+
+    def unlink(self, cluster_id: int) -> str:
+        """Removes this side of a link, and aborts its transfers. Only success says they stopped.
+
+        It is always by force, as the other way waits for the peer with no limit.
+        """
+        cluster = self._cluster(cluster_id, None)
+        return self._call(
+            lambda: self._engine.unlink_clusters([cluster], LINK_TIMEOUT_MS, force=True)
+        )
 
     def pull_blocks(
         self, cluster_id: int, model_id: int, source: Sequence[int], destination: Sequence[int]
@@ -133,7 +161,10 @@ class Library:
         log.error("llm_datadist cannot go on: %s", explain(status))
 
     def close(self) -> None:
-        """Unregisters the cache and stops the library. No other call may be running."""
+        """Unregisters the cache and stops the library. No pull may be running."""
+        if self._unanswered:
+            log.warning("not stopping llm_datadist, as it still waits for a peer's handshake")
+            return
         while self._registered:
             self._call(
                 lambda: self._engine.cache_manager.unregister_cache(self._registered[-1].cache_id)

@@ -7,11 +7,12 @@ from kvrelay.addresses import Address
 from kvrelay.network import Network
 from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.kv.plan import Plan
-from kvrelay_worker.transports.base import PullError, TransportBroken
+from kvrelay_worker.transports.base import PeerSilent, PullError, StillWriting, TransportBroken
 from kvrelay_worker.transports.datadist import presence
 from kvrelay_worker.transports.datadist.library import LINK_TIMEOUT_MS, Library
 from kvrelay_worker.transports.datadist.regions import Regions
-from kvrelay_worker.transports.datadist.statuses import Action, action_for, explain
+from kvrelay_worker.transports.datadist.statuses import NO_ANSWER, Action, action_for, explain
+from kvrelay_worker.transports.line import Line
 
 _SUCCESS = "LLM_SUCCESS"
 
@@ -33,6 +34,7 @@ class DatadistLink:
         self._address = Address.parse(peer.address)
         # Keeps relinking from overlapping a pull. The library runs a link's pulls in turn anyway.
         self._lock = threading.Lock()
+        self._line = Line(self._lock)
         # The connection that tells the source this reader is alive. None while there is no link.
         self._presence: socket.socket | None = None
         self._given_up_by: str | None = None
@@ -40,7 +42,7 @@ class DatadistLink:
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
         """The source sees no read, so the secret is unused. The owner confirms the pull later."""
         self._check(plan)
-        with self._lock:
+        with self._line.join():
             for model_id, regions in enumerate(self._regions.sets):
                 source, destination = plan.source[regions.group], plan.destination[regions.group]
                 if source:
@@ -49,8 +51,7 @@ class DatadistLink:
     def close(self) -> None:
         with self._lock:
             if self._presence:
-                self._library.unlink(self._peer.cluster_id, self._address)
-                self._unlink()  # By force too, or the link to a dead peer would stay.
+                self._unlink()
 
     def _check(self, plan: Plan) -> None:
         """Checks what the library does not: the layouts, and block ids after a run's first."""
@@ -70,9 +71,12 @@ class DatadistLink:
             status = self._library.pull_blocks(self._peer.cluster_id, model_id, source, destination)
             if status == _SUCCESS:
                 return
-            if action_for(status) not in (Action.FAIL, Action.RETRY):
-                # A pull cannot be cancelled, and may still be writing. Unlinking waits for it.
-                self._unlink()
+            # A pull can fail part-way with any status. The library then tries to abort it, but
+            # only an unlink reports whether an abort worked.
+            if (unlinked := self._unlink()) != _SUCCESS:
+                self._given_up_by = unlinked
+                cause = f"{status}, and then {unlinked}. Restart this worker to free the blocks"
+                raise StillWriting(f"could not stop a pull from {self._address}: {cause}")
             if action_for(status) is not Action.LINK:
                 break
         raise self._failure("pull from", status)
@@ -92,13 +96,20 @@ class DatadistLink:
             status = self._library.link(self._peer.cluster_id, self._address, timeout_ms)
             if status == _SUCCESS:
                 return
-            self._unlink()
+            if status == NO_ANSWER:
+                self._withdraw()  # The library's side is unlinked once the handshake ends.
+            else:
+                self._unlink()
             if status not in ("LLM_TIMEOUT", "LLM_ALREADY_LINK"):
                 break
         raise self._failure("link to", status)
 
-    def _unlink(self) -> None:
-        self._library.unlink(self._peer.cluster_id)
+    def _unlink(self) -> str:
+        status = self._library.unlink(self._peer.cluster_id)
+        self._withdraw()
+        return status
+
+    def _withdraw(self) -> None:
         if self._presence:
             presence.withdraw(self._presence)
             self._presence = None
@@ -106,5 +117,7 @@ class DatadistLink:
     def _failure(self, attempt: str, status: str) -> PullError:
         if action_for(status) is Action.GIVE_UP_PEER:
             self._given_up_by = status
-        kind = TransportBroken if self._library.broken_by else PullError
-        return kind(f"could not {attempt} {self._address}: {explain(status)}")
+        message = f"could not {attempt} {self._address}: {explain(status)}"
+        if self._library.broken_by:
+            return TransportBroken(message)
+        return PeerSilent(message) if status in ("LLM_TIMEOUT", NO_ANSWER) else PullError(message)

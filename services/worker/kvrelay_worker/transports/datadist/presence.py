@@ -7,7 +7,7 @@ from collections.abc import Callable
 from kvrelay.addresses import Address
 from kvrelay.network import Network
 from kvrelay.v1.datadist_pb2 import Hello
-from kvrelay_worker.transports.base import PullError
+from kvrelay_worker.transports.base import PeerSilent, PullError
 from kvrelay_worker.transports.frames import FrameError, receive_frame, send_frame
 
 _TIMEOUT_S = 5.0
@@ -48,7 +48,8 @@ def announce(
                 raise PullError(f"another worker is at {address} now, or the cluster tokens differ")
             unless_done.pop_all()
     except OSError as error:
-        raise PullError(f"{address}: {error}") from None
+        kind = PeerSilent if isinstance(error, TimeoutError) else PullError
+        raise kind(f"{address}: {error}") from None
     return connection
 
 

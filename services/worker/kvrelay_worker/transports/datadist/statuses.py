@@ -11,7 +11,7 @@ class Action(Enum):
     LINK = auto()
     # The link is dead, or half made: remove it on both sides. The next pull makes another.
     UNLINK = auto()
-    # Repeating the call cannot help, but the link is sound.
+    # Repeating the call cannot help.
     FAIL = auto()
     # Not recoverable for this peer, until it restarts.
     GIVE_UP_PEER = auto()
@@ -19,10 +19,13 @@ class Action(Enum):
     GIVE_UP = auto()
 
 
+# Not the library's: it stands for a call of `link_clusters` that has not returned.
+NO_ANSWER = "no answer"
 _FIX = "the two workers' configuration needs mending"
 _NETWORK = "check the network between the NPUs, and that their addresses are current"
 _ACTIONS = {
     "LLM_SUCCESS": (Action.NONE, ""),
+    NO_ANSWER: (Action.FAIL, "the peer has left the handshake unfinished"),
     "LLM_TIMEOUT": (Action.UNLINK, "the link will be rebuilt"),
     "LLM_NOT_YET_LINK": (Action.LINK, "the peer has no link under its cluster id"),
     "LLM_ALREADY_LINK": (Action.UNLINK, "a stale link was in the way"),
