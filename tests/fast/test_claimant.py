@@ -122,6 +122,21 @@ def test_abort_is_no_fallback_and_late_news_is_ignored(stage):
     table.assert_ended(State.ABANDONED)
 
 
+@pytest.mark.parametrize("aborted_first", [False, True])
+def test_quarantined_blocks_are_counted_once_and_outlive_their_request(aborted_first):
+    table = Table(num_ranks=2).claim()
+    table.load()
+    if aborted_first:
+        table.claimant.finish("r")
+    for _ in range(2):
+        table.claimant.report(PullResult("r", Fallback.PULL_FAILED, quarantined_blocks=3))
+    assert table.pull.state is (State.ABANDONED if aborted_first else State.FAILED)
+    table.claimant.finish("r")
+    assert table.claimant.counters().quarantined_blocks == 3
+    table.claimant.settled("r")
+    assert table.claimant.counters().quarantined_blocks == 0
+
+
 def test_preempted_request_recomputes_and_is_counted():
     table = Table().claim()
     table.load()

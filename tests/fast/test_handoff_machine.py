@@ -45,6 +45,9 @@ MEANWHILE = st.sampled_from([*["nothing"] * 12, "expiry", "late message", "owner
 
 
 class Unanswered(grpc.RpcError):
+    def code(self):
+        return grpc.StatusCode.UNAVAILABLE
+
     def details(self):
         return "no confirmation"
 
@@ -153,7 +156,7 @@ class Handoffs(RuleBasedStateMachine):
         )
         with contextlib.closing(Rank([], RankSettings(rank=number), CACHE)) as rank:
             rank._peers.use = lambda handoff: contextlib.nullcontext(peer)
-            rank._run(order, lambda: None)
+            rank._run(order, lambda: None, contextlib.nullcontext())
             (result,) = rank.take_results()
         assert result.failure in (None, Fallback.NOT_CONFIRMED)
         assert result.failure or all(reads[-2:]), "accepted a read from a block that was unpinned"

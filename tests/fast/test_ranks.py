@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import errno
+import threading
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -23,7 +24,7 @@ from kvrelay_worker.rank.orders import PullOrder
 from kvrelay_worker.rank.peers import Peers
 from kvrelay_worker.rank.rank import Rank
 from kvrelay_worker.transports import local
-from kvrelay_worker.transports.base import RankSettings
+from kvrelay_worker.transports.base import RankSettings, StillWriting
 from tests.support.caches import ArrayCache
 from tests.support.grpc_checks import assert_healthy_and_reflective
 from tests.support.processes import eventually
@@ -99,6 +100,20 @@ async def test_pair_uses_local_where_it_can_and_else_tcp_and_says_why(
     assert (result.failure, result.transport) == (None, "tcp" if obstacle else "local")
     assert (obstacle or "") in caplog.text
     np.testing.assert_array_equal(sides.destination.kv[:, [3, 0]], sides.source.kv[:, [1, 2]])
+
+
+async def test_read_that_cannot_be_stopped_is_reported_at_once_and_settled_when_it_ends(
+    sides, monkeypatch
+):
+    ended = threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(local, "read_process", Mock(side_effect=StillWriting("", ended.is_set)))
+        result = await pull(sides)
+    assert (result.failure, result.quarantined_blocks) == (Fallback.PULL_FAILED, 2)
+    assert sides.decode.take_settled() == []
+    ended.set()
+    assert (sides.decode.take_settled(), sides.decode.take_settled()) == ([result], [])
+    assert [await pull(sides)] == sides.decode.take_settled()
 
 
 async def test_record_that_makes_no_sense_still_gets_its_report(sides):

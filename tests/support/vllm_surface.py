@@ -49,7 +49,8 @@ ATTRIBUTES = {
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool",
     "vllm.v1.core.block_pool:BlockPool": "num_gpu_blocks get_num_free_blocks",
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens",
-    "vllm.v1.outputs:KVConnectorOutput": "finished_sending kv_connector_worker_meta",
+    "vllm.v1.outputs:KVConnectorOutput": "finished_sending finished_recving"
+    " kv_connector_worker_meta",
     "vllm.outputs:RequestOutput": "outputs prompt_token_ids num_cached_tokens kv_transfer_params"
     " prompt_logprobs finished",
     "vllm.outputs:CompletionOutput": "index token_ids logprobs finish_reason stop_reason",

@@ -5,6 +5,7 @@
 3. `tokens_to_load`: vLLM learns how many tokens will come from outside its prefix cache.
 4. `load`: vLLM has allocated their blocks. The copies are planned, and the ranks ordered to pull.
 5. `report`: each rank has pulled its part and had the owner confirm it, or has failed.
+   A failed read that cannot be stopped keeps its blocks in quarantine until `settled`.
 6. `run`: vLLM computes the tokens that follow the handoff's.
 7. `finish`: the request has ended. A handoff that was not pulled by now is released.
 """
@@ -109,6 +110,8 @@ class Claimant:
         self._ended: OrderedDict[tuple[str, bytes], Pull] = OrderedDict()
         self._orders: list[Order] = []
         self._counters = WorkerStatus()
+        # How many blocks, by request. An entry can outlive its request and its pull.
+        self._quarantined: dict[str, int] = {}
 
     def expect(self, request_id: str, wanted: Pull) -> None:
         key = wanted.asked.handoff_id, wanted.digest
@@ -162,6 +165,8 @@ class Claimant:
 
     def report(self, result: PullResult) -> None:
         with self._lock:
+            if result.quarantined_blocks:
+                self._quarantined[result.request_id] = result.quarantined_blocks
             pull = self._by_request.get(result.request_id)
             if pull is None or pull.state is not State.PULLING:
                 return
@@ -173,6 +178,11 @@ class Claimant:
             else:
                 self._count_pull(pull)
                 self._move(pull, Event.CONFIRM)
+
+    def settled(self, request_id: str) -> None:
+        """No rank writes to the request's blocks any more, and vLLM has been told."""
+        with self._lock:
+            self._quarantined.pop(request_id, None)
 
     def run(self, request_id: str, cached_tokens: int, preempted: bool) -> None:
         with self._lock:
@@ -208,6 +218,7 @@ class Claimant:
 
     def counters(self) -> WorkerStatus:
         with self._lock:
+            self._counters.quarantined_blocks = sum(self._quarantined.values())
             return WorkerStatus.FromString(self._counters.SerializeToString())
 
     def _start(self, pull: Pull, request_id: str, blocks: Blocks, cached_tokens: int) -> None:

@@ -50,3 +50,6 @@ class PullResult:
     size_bytes: int = 0
     duration_ms: float = 0
     transport: str = ""
+    # The blocks that a failed read may still write to. If there are any, vLLM must keep the
+    # request's blocks until `Rank.take_settled` names it.
+    quarantined_blocks: int = 0

@@ -1,10 +1,10 @@
 """One rank of an engine: it serves the blocks of its own handoffs, and pulls those of others."""
 
+import functools
 import logging
 import queue
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import grpc
@@ -13,19 +13,24 @@ from kvrelay import logs
 from kvrelay.reasons import Fallback
 from kvrelay.v1.owner_pb2 import ConfirmPullRequest
 from kvrelay_worker.kv.cache import Cache
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.rank.orders import FailOrder, Order, PullOrder, PullResult, Revocation
-from kvrelay_worker.rank.peers import Peers
+from kvrelay_worker.rank.peers import Peer, Peers
+from kvrelay_worker.rank.pull_threads import PullThreads
 from kvrelay_worker.transports import Transports
-from kvrelay_worker.transports.base import PullError, RankSettings
+from kvrelay_worker.transports.base import PeerSilent, PullError, RankSettings, StillWriting
 from kvrelay_worker.transports.grants import Grant, Grants
+from kvrelay_worker.transports.line import Turn
 
 log = logging.getLogger(__name__)
 
-# More pulls than this wait their turn. The size of the pool bounds how many there can be.
-_PULL_THREADS = 8
 # A read can be confirmed before its thread has noted its end. Interrupting that one would only
 # cost a kept connection.
 _READ_GRACE_S = 0.25
+
+
+class _NoConfirmation(PeerSilent):
+    reason = Fallback.NOT_CONFIRMED
 
 
 class Rank:
@@ -41,8 +46,12 @@ class Rank:
         # Each with the time after which its reads are interrupted.
         self._revoked: list[tuple[Revocation, float]] = []
         self._peers = Peers(self.transports, settings.network)
-        self._threads = ThreadPoolExecutor(_PULL_THREADS, "kvrelay-pull")
+        self._threads = PullThreads()
         self._results: queue.SimpleQueue[PullResult] = queue.SimpleQueue()
+        # By request, whether its failed read has ended. Pull threads add, and the model's removes.
+        self._quarantine: dict[str, Callable[[], bool]] = {}
+        # The reported results that vLLM has yet to act on.
+        self._unsettled: list[PullResult] = []
 
     def start_step(self, orders: Sequence[Order]) -> None:
         for order in orders:
@@ -53,7 +62,7 @@ class Rank:
                     self._grants.revoke(order.handoff_id)
                     self._revoked.append((order, time.monotonic() + _READ_GRACE_S))
                 case PullOrder():
-                    self._threads.submit(self._run, order, self.transports.fence())
+                    self._start_pull(order)
                 case FailOrder():
                     self._results.put(PullResult(order.request_id, Fallback.CLAIM_FAILED))
 
@@ -76,25 +85,48 @@ class Rank:
         return request_ids
 
     def take_results(self) -> list[PullResult]:
-        """The pulls that have ended since the last call."""
-        return [self._results.get() for _ in range(self._results.qsize())]
+        """The pulls that have succeeded or failed since the last call."""
+        results = [self._results.get() for _ in range(self._results.qsize())]
+        self._unsettled += results
+        return results
+
+    def take_settled(self) -> list[PullResult]:
+        """Those of the results taken so far whose blocks vLLM may have: nothing writes to them."""
+        settled, unsettled = [], []
+        for result in self._unsettled:
+            has_ended = self._quarantine.get(result.request_id)
+            if has_ended and not has_ended():
+                unsettled.append(result)
+                continue
+            if self._quarantine.pop(result.request_id, None):
+                log.info("a failed read has ended, so its blocks are in use again")
+            settled.append(result)
+        self._unsettled = unsettled
+        return settled
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.close()
         self._peers.close()
         self.transports.close()
 
-    def _run(self, order: PullOrder, wait_for_device: Callable[[], None]) -> None:
+    def _start_pull(self, order: PullOrder) -> None:
+        run = functools.partial(self._run, order, self.transports.fence())
+        try:
+            self._threads.submit(order.handoff.owner.incarnation, run)
+        except PullError as error:
+            self._results.put(self._failed(order, error))
+
+    def _run(self, order: PullOrder, wait_for_device: Callable[[], None], turn: Turn) -> None:
         """Runs on a pull thread. It always reports, or vLLM would hold the blocks for good."""
         owner_id, started = order.handoff.owner.id, time.perf_counter()
         logs.REQUEST_ID.set(order.handoff.origin.request_id)
         result = PullResult(order.request_id, Fallback.PULL_FAILED)
         try:
-            wait_for_device()  # The engine may still be writing the blocks for their last user.
-            result = self._pull(order)
+            with turn:
+                wait_for_device()  # The engine may still be writing the blocks for their last user.
+                result = self._pull(order)
         except PullError as error:
-            log.warning("a pull from %s failed: %s", owner_id, error)
-            result = PullResult(order.request_id, error.reason)
+            result = self._failed(order, error)
         except grpc.RpcError as error:
             log.warning("%s did not confirm a pull: %s", owner_id, error.details())
             result = PullResult(order.request_id, Fallback.NOT_CONFIRMED)
@@ -102,22 +134,44 @@ class Rank:
             log.exception("a pull from %s failed", owner_id)
         self._results.put(replace(result, duration_ms=(time.perf_counter() - started) * 1000))
 
+    def _failed(self, order: PullOrder, error: PullError) -> PullResult:
+        log.warning("a pull from %s failed: %s", order.handoff.owner.id, error)
+        if not isinstance(error, StillWriting):
+            return PullResult(order.request_id, error.reason)
+        num_blocks = self._count_blocks(order.plans[self._settings.rank][0])
+        log.warning("its read may still write, so %d blocks are kept out of use", num_blocks)
+        self._quarantine[order.request_id] = error.has_ended
+        return PullResult(order.request_id, error.reason, quarantined_blocks=num_blocks)
+
     def _pull(self, order: PullOrder) -> PullResult:
         handoff = order.handoff
         plans = order.plans[self._settings.rank]
         with self._peers.use(handoff) as peer:
             used = [peer.pull_blocks(handoff, plan, order.transports) for plan in plans]
             # vLLM caches the blocks as soon as this rank reports, so the owner's word comes first.
-            confirmation = ConfirmPullRequest(
-                handoff_id=handoff.id,
-                secret=handoff.secret,
-                claimant=order.claimant,
-                rank=self._settings.rank,
-                num_ranks=len(order.plans),
-            )
-            peer.owner.ConfirmPull(confirmation, timeout=self._settings.network.peer_timeout_s)
+            self._confirm(peer, order)
         return PullResult(
             order.request_id,
             size_bytes=self._cache.size_bytes(plans[0].destination, None, plans[0].part_tokens),
             transport=used[-1],
         )
+
+    def _confirm(self, peer: Peer, order: PullOrder) -> None:
+        confirmation = ConfirmPullRequest(
+            handoff_id=order.handoff.id,
+            secret=order.handoff.secret,
+            claimant=order.claimant,
+            rank=self._settings.rank,
+            num_ranks=len(order.plans),
+        )
+        try:
+            peer.owner.ConfirmPull(confirmation, timeout=self._settings.network.peer_timeout_s)
+        except grpc.RpcError as error:
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise _NoConfirmation("it did not confirm the pull in time") from None
+            raise
+
+    def _count_blocks(self, plan: Plan) -> int:
+        """Between unequal block sizes, a plan's ids stand for parts of blocks."""
+        parts = self._cache.parts_per_block(plan.part_tokens)
+        return sum(len({part // parts for part in group}) for group in plan.destination)

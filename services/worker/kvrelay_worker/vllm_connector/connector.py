@@ -144,12 +144,15 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._rank.start_step(self._get_connector_metadata().orders)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
-        results = self._rank.take_results()
-        self._results += results
+        # The scheduler hears of a failure at once, so that a front end can go on without the
+        # request. vLLM hears only when no read can write: until then it keeps the request's
+        # blocks, even through an abort.
+        self._results += self._rank.take_results()
+        settled = self._rank.take_settled()
         return base.KVConnectorTransferResults(
             finished_sending=self._rank.take_unpinned(),
-            finished_recving={result.request_id for result in results},
-            failed_recving={result.request_id for result in results if result.failure},
+            finished_recving={result.request_id for result in settled},
+            failed_recving={result.request_id for result in settled if result.failure},
         )
 
     def build_connector_worker_meta(self) -> _Results | None:

@@ -82,6 +82,8 @@ class SchedulerHooks:
             self._owner.freed(request_id)
         for result in results:
             self._claimant.report(result)
+        for request_id in output.finished_recving or ():
+            self._claimant.settled(request_id)
         self._finish_failed()
 
     def finished(self, request: Request, block_ids: tuple[list[int], ...]) -> TransferParams | None:
