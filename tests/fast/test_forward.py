@@ -7,7 +7,8 @@ import grpc
 import pytest
 
 from kvrelay.openai_api import DONE
-from tests.fast.test_lost_workers import STREAM, add, events_of
+from kvrelay.v1.worker_pb2 import Event
+from tests.fast.test_lost_workers import STREAM, add, assert_whole, events_of
 from tests.support.front import PATH
 from tests.support.grpc_checks import refused
 
@@ -57,3 +58,40 @@ async def test_grpc_stream_ends_with_its_workers_error(front, status, content_ty
     message = json.loads(ERROR)["error"]["message"]
     assert message in await refused(call, grpc.StatusCode.INVALID_ARGUMENT)
     assert await history(front) == [(status, ["d"])]
+
+
+FULL = b'{"error": {"message": "the queue is full", "code": 503}}'
+
+
+async def test_full_queue_is_passed_on_only_if_no_worker_takes_the_request(front):
+    for name in "d1", "d2":
+        await front.add_worker(name, app=Replying(503, b"application/json", FULL))
+    response = await front.http.post(PATH, json=STREAM)
+    assert (response.status_code, response.content) == (503, FULL)
+    assert response.headers["retry-after"] == "1"
+    await add(front, "d3", running_requests=50)
+    assert (await front.http.post(PATH, json=STREAM)).content.endswith(DONE)
+    assert await history(front) == [(200, ["d1", "d2", "d3"]), (503, ["d1", "d2"])]
+
+
+async def test_stream_moves_past_a_worker_whose_queue_is_full(front):
+    first = await add(front, "d1", pause_at=2)
+    await front.add_worker("d2", app=Replying(503, b"application/json", FULL))
+    await add(front, "d3")
+    async with front.http.stream("POST", PATH, json=STREAM) as response:
+        assert_whole(await events_of(response, first.server.stop))
+    assert await history(front) == [(200, ["d1", "d2", "d3"])]
+
+
+async def test_batch_that_finds_no_room_after_it_has_begun_is_no_loss(front):
+    async def overflow(scope, receive, send):
+        scope["relayed"].prefilled()
+        if scope["relayed"].start.body == b"late":
+            scope["relayed"].respond(200, [(b"content-type", b"application/json")])
+        scope["relayed"].finish(Event(overloaded=True))
+
+    for number in range(4):
+        await front.add_worker(f"d{number}", app=overflow)
+    for body in b"early", b"late":
+        assert (await front.http.post(PATH, content=body)).status_code == 429
+    assert [len(workers) for _, workers in await history(front)] == [4, 4]

@@ -116,21 +116,28 @@ class Front:
         self.grpc = stack.enter_context(Client(str(self.gateway.grpc_address), timeout_s=20))
         return self
 
-    async def add_worker(self, name, model="m", app=None, max_requests=100, **status):
+    async def add_worker(
+        self, name, model="m", app=None, max_requests=100, described=None, **status
+    ):
         app = app or App(name, model)
         serving = serving_app(app, max_requests, self._cluster)
         app.server, app.endpoint = await self._stack.enter_async_context(serving)
+        await self.join(name, app.endpoint, model, described, **status)
+        return app
+
+    async def join(self, name, endpoint, model="m", described=None, **status):
+        """Lists a decode worker. `described` holds more fields of its Worker message."""
         worker = fleet_pb2.Worker(
             id=name,
             incarnation="1",
             role=fleet_pb2.ROLE_DECODE,
-            endpoint=app.endpoint,
+            endpoint=endpoint,
             models=[model],
+            **described or {},
         )
         status = fleet_pb2.WorkerStatus(state=fleet_pb2.WORKER_STATE_READY, **status)
         await self.registry.Join(registry_pb2.JoinRequest(worker=worker, status=status))
         await until(lambda: name in self.gateway.fleet.workers)
-        return app
 
     def in_flight(self):
         return sum(view.in_flight for view in self.gateway.fleet.workers.values())

@@ -6,10 +6,11 @@ from typing import Protocol
 from kvrelay.openai_api import DONE, Headers
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.history import HistoryEntry
-from kvrelay_gateway.relay.exchange import WorkerLost
+from kvrelay_gateway.relay.exchange import Exchange, WorkerLost
 from kvrelay_gateway.relay.pool import RelayPool, Request
 from kvrelay_gateway.relay.retries import Retries
 from kvrelay_gateway.routing.body import read_model_and_prefix
+from kvrelay_gateway.routing.fleet import Choice
 
 # A larger body is read on a thread, since it would hold up every stream.
 _INLINE_BODY_BYTES = 1 << 20
@@ -37,36 +38,43 @@ async def forward(
             model, prefix = read_model_and_prefix(request.body)
         else:
             model, prefix = await asyncio.to_thread(read_model_and_prefix, request.body)
-        retries, part = Retries(pool), b""
-        while True:
-            choice = await retries.choose_workers(model, prefix)
-            entry.note_sent(choice.decode.worker.id)
-            exchange = pool.send(request, choice, retries.journal, entry.origin)
+        retries = Retries(pool, model, prefix)
+        while isinstance(step := await retries.next_step(), Choice):
+            entry.note_sent(step.decode.worker.id)
+            exchange = pool.send(request, step, retries.journal, entry.origin)
             try:
                 await exchange.started()
-                if not retries.client_is_streaming:
-                    entry.status = exchange.status
-                    if not exchange.is_stream:
-                        # The client gets it only when it is whole, so a retry can start afresh.
-                        body = await exchange.read_all()
+                if exchange.is_stream:
+                    if not retries.client_is_streaming:
+                        entry.status, retries.client_is_streaming = exchange.status, True
                         await client.start(exchange.status, exchange.headers)
-                        return await client.write(body, is_last=True)
-                    await client.start(exchange.status, exchange.headers)
-                    retries.client_is_streaming = True
-                elif not exchange.is_stream:
-                    raise retries.migration_error(f"the next one answered {exchange.status}")
-                while not exchange.finished:
-                    # While this waits, most chunks go straight to `write_at_once`.
-                    part = await exchange.read(client.write_at_once)
-                    await client.write(part, is_last=exchange.finished)
-                return None
+                    return await _pass_stream(exchange, client)
+                # The client gets it only when it is whole, so a retry can start afresh.
+                retries.note_response(await exchange.read_response())
             except WorkerLost as lost:
-                if part.endswith(DONE):  # The client has every event already.
-                    return await client.write(b"", is_last=True)
                 retries.note_loss(lost, exchange)  # The next worker goes on from the journal.
             finally:
                 entry.stages = exchange.stages
                 exchange.close()
+        entry.status = step.status
+        await client.start(step.status, step.headers)
+        await client.write(step.body, is_last=True)
     except ApiError as error:
         entry.status = error.status
         raise
+
+
+async def _pass_stream(exchange: Exchange, client: ClientWriter) -> None:
+    """Raises WorkerLost, unless the client has every event already."""
+    part = b""
+    try:
+        while True:
+            # While this waits, most chunks go straight to `write_at_once`.
+            part = await exchange.read(client.write_at_once)
+            await client.write(part, is_last=(is_last := exchange.finished))
+            if is_last:
+                return
+    except WorkerLost:
+        if not part.endswith(DONE):
+            raise
+        await client.write(b"", is_last=True)

@@ -1,5 +1,6 @@
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from kvrelay.openai_api import Headers, is_event_stream
 from kvrelay.v1 import worker_pb2 as pb
@@ -7,10 +8,18 @@ from kvrelay_gateway.routing.load import RequestLoad
 
 # The most that the gateway buffers for one response. The worker then waits for credit.
 WINDOW_BYTES = 64 << 10
+# A front end can send this many events of a stream with only the token that prefill sampled.
+_EVENTS_OF_ONE_TOKEN = 16
+_ENGINE_STAGES = ("pull", "local_prefill")
 
 
 class WorkerLost(Exception):
     """The decode worker will not finish this response."""
+
+    def __init__(self, cause: str, silent_s: float = 0) -> None:
+        super().__init__(cause)
+        # How long its engine had already shown no sign of life.
+        self.silent_s = silent_s
 
 
 class Unreached(WorkerLost):
@@ -19,6 +28,17 @@ class Unreached(WorkerLost):
 
 class Overloaded(Unreached):
     """The worker refused the request, because it holds all that it may."""
+
+
+@dataclass(frozen=True)
+class Response:
+    """A worker's whole response, if it is no stream."""
+
+    status: int
+    headers: Headers
+    body: bytes
+    # It is a refusal for lack of room, so another worker may well take the request.
+    try_another: bool
 
 
 class Exchange:
@@ -38,6 +58,8 @@ class Exchange:
         self.journal: bytearray | None = bytearray()
         self.stages: Sequence[pb.Stage] = ()
         self._id, self._send, self._on_close, self._load = exchange_id, send, on_close, load
+        self._try_another = False
+        self._num_events = 0
         self._parts: list[bytes] = []
         self._write_at_once: Callable[[bytes], bool] | None = None
         self._ended = False
@@ -49,6 +71,13 @@ class Exchange:
     def finished(self) -> bool:
         """Whether `read` has returned the whole body."""
         return self._ended and not self._parts
+
+    @property
+    def shows_engine(self) -> bool:
+        """Whether its last event proves that the worker's engine runs, not just its front end."""
+        if self.is_stream and self._num_events > _EVENTS_OF_ONE_TOKEN:
+            return True
+        return any(stage.name in _ENGINE_STAGES and not stage.failed for stage in self.stages)
 
     async def started(self) -> None:
         """Waits for the status and headers. Raises WorkerLost."""
@@ -68,11 +97,11 @@ class Exchange:
         self._credit(len(data))
         return data
 
-    async def read_all(self) -> bytes:
+    async def read_response(self) -> Response:
         parts = []
         while not self.finished:
             parts.append(await self.read())
-        return b"".join(parts)
+        return Response(self.status, self.headers, b"".join(parts), self._try_another)
 
     def close(self) -> None:
         """Cancels the request if the worker is still on it. Its sender must call this, once."""
@@ -83,6 +112,7 @@ class Exchange:
 
     def deliver(self, event: pb.Event) -> None:
         """Takes the worker's next event. The relay stream calls this from its own task."""
+        self._num_events += 1
         if (body := event.body) and (journal := event.journal) and self.journal is not None:
             # Such an event, one of a stream's chunks, has nothing else in it.
             self.journal += journal
@@ -92,9 +122,10 @@ class Exchange:
         elif body and not body.startswith(b":"):  # An SSE comment only keeps the connection open.
             self.journal = None
         if event.prefilled:
+            self._num_events = 0  # Each prompt of a batch has a first token.
             self._load.prefilled(event.prefilled_by)
         if event.status:
-            self.status = event.status
+            self.status, self._try_another = event.status, event.try_another
             self.headers = [(header.name, header.value) for header in event.headers]
             self.is_stream = is_event_stream(self.headers)
         if body:

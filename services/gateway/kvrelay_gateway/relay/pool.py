@@ -94,8 +94,8 @@ class RelayPool:
         for view in sorted(views, key=WorkerView.doubt):
             exchange = self.send(request, Choice(view, [], None))
             with contextlib.closing(exchange), contextlib.suppress(WorkerLost):
-                body = await exchange.read_all()
-                return exchange.status, body
+                response = await exchange.read_response()
+                return response.status, response.body
         return None
 
     def _stream_to(self, view: WorkerView) -> RelayStream:

@@ -1,4 +1,4 @@
-"""When a request that loses its decode worker goes to another, and when it fails instead."""
+"""When a request goes to another decode worker, and when it fails instead."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ from http import HTTPStatus
 
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.relay.exchange import Exchange, Overloaded, Unreached, WorkerLost
+from kvrelay_gateway.relay.exchange import Exchange, Overloaded, Response, Unreached, WorkerLost
 from kvrelay_gateway.relay.pool import RelayPool
 from kvrelay_gateway.routing.fleet import Choice
 from kvrelay_gateway.routing.prefix import Prefix
@@ -23,64 +23,85 @@ _PAUSE_S = 0.2
 class Retries:
     """What one request keeps from worker to worker: whom it tried, its losses and its journal."""
 
-    def __init__(self, pool: RelayPool) -> None:
+    def __init__(self, pool: RelayPool, model: str | None, prefix: Prefix) -> None:
         # Once this is set, a retry is a migration: the next worker must go on with the stream.
         self.client_is_streaming = False
         # What the client has been sent, in a form that only workers read.
         self.journal = b""
-        self._pool = pool
+        self._pool, self._model, self._prefix = pool, model, prefix
         self._tried: list[WorkerView] = []
         self._last_to_respond: Worker | None = None
-        self._overloaded = False
+        # The last refusal for lack of room.
+        self._no_room: Response | ApiError | None = None
+        self._answer: Response | None = None
         self._losses = 0
         self._cause = ""
         self._wait_until_s = 0.0
 
-    async def choose_workers(self, model: str | None, prefix: Prefix) -> Choice:
-        """Raises ApiError if none is left. After a loss, it first waits a while for one to join."""
+    async def next_step(self) -> Choice | Response:
+        """The workers to try, or else the response to pass on. Raises ApiError if there is neither.
+
+        After a loss, it waits a while for a worker to join.
+        """
+        if self._answer:
+            return self._end(self._answer)
         like = self._last_to_respond if self.journal else None
         while not self._pool.closed:
             if self._losses >= _MAX_LOSSES:
                 message = f"The request lost {_MAX_LOSSES} decode workers in a row: {self._cause}."
-                raise self._no_worker(ApiError(HTTPStatus.BAD_GATEWAY, message))
+                return self._end(ApiError(HTTPStatus.BAD_GATEWAY, message))
             try:
-                choice = self._pool.fleet.choose(model, prefix, self._tried, like)
+                choice = self._pool.fleet.choose(self._model, self._prefix, self._tried, like)
             except ApiError as error:
                 if time.monotonic() >= self._wait_until_s:
-                    raise self._no_worker(_all_full() if self._overloaded else error) from None
-                self._tried.clear()
+                    return self._end(self._no_room or error)
+                # A silent one would hold the request for another peer timeout.
+                self._tried = [view for view in self._tried if view.answers is False]
                 await asyncio.sleep(_PAUSE_S)
             else:
                 self._tried.append(choice.decode)
                 return choice
-        message = "The gateway is shutting down."
-        raise self._no_worker(ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message))
+        return self._end(ApiError(HTTPStatus.SERVICE_UNAVAILABLE, "The gateway is shutting down."))
+
+    def note_response(self, response: Response) -> None:
+        if response.try_another:
+            self._no_room = response
+        else:
+            self._answer = response
 
     def note_loss(self, lost: WorkerLost, exchange: Exchange) -> None:
         """Takes over the failed exchange's journal. Raises ApiError if a stream cannot migrate."""
-        worker = self._tried[-1].worker
-        if exchange.status:
-            self._last_to_respond, self._overloaded = worker, False
-        elif isinstance(lost, Unreached):
-            self._overloaded |= isinstance(lost, Overloaded)
+        view = self._tried[-1]
+        has_streamed = exchange.is_stream and self.client_is_streaming
+        if isinstance(lost, Overloaded):
+            self._no_room = _all_full()
+        elif not isinstance(lost, Unreached):
+            log.warning("a request lost %s: %s", view.worker.id, lost)
+            self._losses, self._no_room = self._losses + 1, None
+        if isinstance(lost, Unreached) and not has_streamed:
             return
-        log.warning("a request lost %s: %s", worker.id, lost)
-        self._losses, self._cause = self._losses + 1, str(lost)
-        self._wait_until_s = time.monotonic() + self._pool.network.peer_timeout_s
-        if self.client_is_streaming and exchange.journal is None:
-            raise self.migration_error("its stream cannot move")
-        if self.client_is_streaming and exchange.journal:
+        self._cause = str(lost)
+        # The time that it took to find a hung worker is part of the wait for another.
+        self._wait_until_s = time.monotonic() + self._pool.network.peer_timeout_s - lost.silent_s
+        if has_streamed:
+            if exchange.journal is None:
+                raise self._migration_error("its stream cannot move")
+            self._last_to_respond = view.worker
             self.journal += exchange.journal
-            self._losses = 1
+            if exchange.journal:
+                self._losses = 1
 
-    def migration_error(self, why: str) -> ApiError:
+    def _end(self, outcome: Response | ApiError) -> Response:
+        if isinstance(outcome, ApiError):
+            why = f"no other took the stream over ({outcome})"
+            raise self._migration_error(why) if self.client_is_streaming else outcome
+        if self.client_is_streaming:
+            raise self._migration_error(f"the next one answered {outcome.status}")
+        return outcome
+
+    def _migration_error(self, why: str) -> ApiError:
         message = f"The decode worker was lost mid-answer: {self._cause}, and {why}."
         return ApiError(HTTPStatus.BAD_GATEWAY, message)
-
-    def _no_worker(self, error: ApiError) -> ApiError:
-        if self.client_is_streaming:
-            return self.migration_error(f"no other took the stream over ({error})")
-        return error
 
 
 def _all_full() -> ApiError:

@@ -16,7 +16,7 @@ from kvrelay_gateway.relay.exchange import Exchange, Unreached, WorkerLost
 from kvrelay_gateway.routing.load import RequestLoad
 from kvrelay_gateway.routing.worker_view import WorkerView
 
-_SILENCE_CHECKS = 10
+_CHECKS_PER_TIMEOUT = 10
 
 
 class RelayStream:
@@ -26,7 +26,12 @@ class RelayStream:
         self.ended = False
         self._view = view
         self._network = network
-        self._messages = 0
+        # Set at the first beat. No request is sent before it, so none is blamed for an early end.
+        self._greeted = asyncio.Event()
+        # Whether the engine has shown a sign of life since the last check, and for how many not.
+        self._heard = False
+        self._silent_checks = 0
+        self._check_s = network.peer_timeout_s / (_CHECKS_PER_TIMEOUT + 1)
         self._ids = itertools.count(1)
         self._exchanges: dict[int, Exchange] = {}
         self._outbox: Outbox[pb.Command] = Outbox(pb.Command.ByteSize)
@@ -41,7 +46,8 @@ class RelayStream:
 
     def retire(self) -> None:
         """Ends the call after its last exchange. From now on, it tells nothing of the worker."""
-        self._retiring, self._view.answers = True, None
+        self._tell_view(answers=None)
+        self._retiring = True
         if not self._exchanges:
             self._retired.set()
 
@@ -54,45 +60,63 @@ class RelayStream:
                 await until_first(
                     self._write(call),
                     self._read(call),
-                    self._expect_messages(),
+                    self._expect_signs_of_life(),
                     self._retired.wait(),
                 )
         except TimeoutError:
-            cause = f"it was silent for {self._network.peer_timeout_s:g} s"
+            cause = f"it was silent for {self._max_silence_s():g} s"
         except grpc.aio.AioRpcError as error:
             cause = f"its connection ended with {error.code().name}"
         except asyncio.InvalidStateError:
             pass  # A write met a call that had just ended.
         finally:
             self.ended = True
+            kind = WorkerLost if self._greeted.is_set() else Unreached
             for exchange in self._exchanges.values():
-                exchange.fail((WorkerLost if self._messages else Unreached)(cause))
-        if not self._retiring:
-            self._view.answers = False
+                exchange.fail(kind(cause, self._silent_checks * self._check_s))
+        self._tell_view(answers=False)
 
     def _forget(self, exchange_id: int) -> None:
         del self._exchanges[exchange_id]
         if self._retiring and not self._exchanges:
             self._retired.set()
 
-    async def _expect_messages(self) -> None:
+    def _tell_view(self, answers: bool | None, busy: bool = False) -> None:
+        if not self._retiring:
+            self._view.answers, self._view.busy = answers, busy
+
+    def _max_silence_s(self) -> float:
+        """A worker that asks for longer ends the call if it hangs, and pings find it if frozen."""
+        return max(self._network.peer_timeout_s, self._view.worker.max_silence_ms / 1000)
+
+    async def _expect_signs_of_life(self) -> None:
         """Times out on silence. It counts checks, so a pause of this process blames no worker."""
-        silent_checks = 0
-        while silent_checks < _SILENCE_CHECKS:
-            before = self._messages
-            await asyncio.sleep(self._network.peer_timeout_s / (_SILENCE_CHECKS + 1))
-            silent_checks = silent_checks + 1 if self._messages == before else 0
+        max_checks = _CHECKS_PER_TIMEOUT * self._max_silence_s() / self._network.peer_timeout_s
+        while self._silent_checks < max_checks:
+            if self._silent_checks >= _CHECKS_PER_TIMEOUT:
+                self._tell_view(self._view.answers, busy=True)
+            self._heard = False
+            await asyncio.sleep(self._check_s)
+            self._silent_checks += not self._heard
         raise TimeoutError
 
+    def _note_life(self) -> None:
+        self._heard, self._silent_checks = True, 0
+        self._greeted.set()
+        self._tell_view(answers=True)
+
     async def _write(self, call: Any) -> None:
+        await self._greeted.wait()
         while True:
             await call.write(pb.RelayRequest(commands=await self._outbox.take()))
 
     async def _read(self, call: Any) -> None:
         async for response in call:
-            if not self._messages and not self._retiring:
-                self._view.answers = True
-            self._messages += 1
+            if not response.events:
+                self._note_life()
             for event in response.events:
                 if exchange := self._exchanges.get(event.exchange_id):
                     exchange.deliver(event)
+                    # A loaded worker's beats may all share a message with events, and not show.
+                    if not self._heard and exchange.shows_engine:
+                        self._note_life()

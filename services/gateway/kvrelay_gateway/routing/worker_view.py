@@ -17,6 +17,8 @@ class WorkerView:
         self.picked_at = 0
         # Whether this gateway's relay stream to it works. None while there is none.
         self.answers: bool | None = None
+        # It answers pings, but has sent nothing for a peer timeout, as if one request blocks it.
+        self.busy = False
         # When the registry dropped it, though it had not said that it was leaving.
         self.unlisted_at: float | None = None
         self.update(member)
@@ -46,6 +48,6 @@ class WorkerView:
     def cached_tokens(self, prefix: Prefix) -> int:
         return self.prefixes.num_known(prefix.hashes) * CHUNK_TOKENS
 
-    def doubt(self) -> tuple[bool, bool, bool]:
-        """A sort key that puts unreachable, unlisted and saturated workers last."""
-        return self.answers is False, self.unlisted_at is not None, self.saturated
+    def doubt(self) -> tuple[bool, ...]:
+        """A sort key that puts unreachable, busy, unlisted and saturated workers last."""
+        return self.answers is False, self.busy, self.unlisted_at is not None, self.saturated
