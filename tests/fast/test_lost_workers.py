@@ -8,14 +8,20 @@ import pytest
 
 from kvrelay.limits import MAX_HEADER_BYTES
 from kvrelay.network import Network
+from kvrelay.openai_api import DONE
+from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY
+from kvrelay.v1.registry_pb2 import HeartbeatRequest
 from kvrelay_gateway.api.admission import Admission
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.relay.exchange import WINDOW_BYTES
 from kvrelay_worker.frontend import relayed_request, service
 from tests.support.front import PATH, Counting, until
 from tests.support.grpc_checks import refused
 
 IMPATIENT = Network(peer_timeout_s=1)
 STREAM = {"prompt": ["6"], "stream": True}
+# A protobuf field that no journal has.
+JOURNAL = b"\xf8\x7f\x01"
 
 
 @pytest.fixture(autouse=True)
@@ -43,17 +49,53 @@ async def add(front, name, pause_at=None, **options):
     return await front.add_worker(name, app=Counting(name, pause_at), **options)
 
 
-async def test_stream_moves_from_worker_to_worker_as_long_as_it_gets_further(front):
+async def stream_through_five_workers(front, **status):
+    """Each of the first four adds an event and stops. Returns the events and the workers."""
     apps = [await add(front, f"d{n}", pause_at=n if n < 5 else None) for n in range(1, 6)]
 
     async def stop_each():
-        for app in apps[:-1]:
-            await until(lambda app=app: app.requests)
+        for number, app in enumerate(apps[:-1], 1):
+            await until(lambda app=app: app.requests or not front.in_flight())
+            beat = HeartbeatRequest(worker_id=f"d{number}", incarnation="1", status=status)
+            await front.registry.Heartbeat(beat)
+            view = front.gateway.fleet.workers[f"d{number}"]
+            await until(lambda view=view: view.member.status.state == status["state"])
             await asyncio.sleep(0.05)
             await app.server.stop()
 
     async with front.http.stream("POST", PATH, json=STREAM) as response:
-        assert_whole(await events_of(response, stop_each))
+        return await events_of(response, stop_each), apps
+
+
+async def test_stream_that_kills_its_workers_gets_two_however_far_it_gets(front):
+    events, apps = await stream_through_five_workers(front, state=WORKER_STATE_READY)
+    assert [app.requests for app in apps] == [1, 1, 0, 0, 0]
+    assert "lost 2 decode workers" in events[-2]["error"]["message"]
+
+
+async def test_stream_moves_from_any_number_of_workers_that_drain(front):
+    events, _ = await stream_through_five_workers(front, state=WORKER_STATE_DRAINING)
+    assert_whole(events)
+
+
+async def test_stream_whose_slow_client_loses_its_place_moves_any_number_of_times(
+    front, monkeypatch
+):
+    monkeypatch.setattr("kvrelay_gateway.relay.exchange._LONG_STALL_S", 0)
+
+    async def evict(scope, receive, send):
+        evict.calls += 1
+        relayed = scope["relayed"]
+        relayed.respond(200, [(b"content-type", b"text/event-stream")])
+        if evict.calls == 5:
+            return await relayed.write(DONE, is_last=True)
+        # It shuts the window and gives up, before the gateway can credit any of it.
+        await relayed._write_part(bytes(WINDOW_BYTES), JOURNAL)
+        return relayed.give_up()
+
+    evict.calls = 0
+    await front.add_worker("d", app=evict)
+    assert (await front.http.post(PATH, json=STREAM)).content == bytes(4 * WINDOW_BYTES) + DONE
 
 
 async def test_grpc_stream_moves_too(front):
@@ -96,7 +138,7 @@ async def test_stream_that_no_worker_can_take_ends_with_an_error_event(start_fro
     assert (await front.http.get("/ready")).status_code == 503
 
 
-async def test_request_that_breaks_every_worker_is_given_only_three(front):
+async def test_request_that_breaks_every_worker_is_given_only_two(front):
     async def crash(scope, receive, send):
         crash.calls += 1
         raise RuntimeError("a crash that the test asked for")
@@ -104,7 +146,7 @@ async def test_request_that_breaks_every_worker_is_given_only_three(front):
     crash.calls = 0
     for number in range(5):
         await front.add_worker(f"d{number}", app=crash)
-    assert ((await front.http.post(PATH, json={})).status_code, crash.calls) == (502, 3)
+    assert ((await front.http.post(PATH, json={})).status_code, crash.calls) == (502, 2)
 
 
 async def test_frozen_engine_loses_its_streams_and_a_busy_one_keeps_them(start_front):

@@ -1,4 +1,5 @@
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ WINDOW_BYTES = 64 << 10
 # A front end can send this many events of a stream with only the token that prefill sampled.
 _EVENTS_OF_ONE_TOKEN = 16
 _ENGINE_STAGES = ("pull", "local_prefill")
+# A worker waits longer than this for credit before it gives up on a client.
+_LONG_STALL_S = 60.0
 
 
 class WorkerLost(Exception):
@@ -20,6 +23,10 @@ class WorkerLost(Exception):
         super().__init__(cause)
         # How long its engine had already shown no sign of life.
         self.silent_s = silent_s
+
+
+class Evicted(WorkerLost):
+    """The worker lives on, and dropped the response because its client had stopped reading."""
 
 
 class Unreached(WorkerLost):
@@ -66,6 +73,7 @@ class Exchange:
         self._error: WorkerLost | None = None
         self._arrived = asyncio.Event()
         self._uncredited_bytes = 0
+        self._last_part_s = 0.0
 
     @property
     def finished(self) -> bool:
@@ -130,10 +138,11 @@ class Exchange:
             self.is_stream = is_event_stream(self.headers)
         if body:
             self._parts.append(body)
+            self._last_part_s = time.monotonic()
         if event.end:
             self._ended, self.stages = True, event.stages
         if event.broken:
-            self.fail(WorkerLost("it gave up on the response"))
+            self.fail((Evicted if self._is_stalled() else WorkerLost)("it gave up on the response"))
         if event.overloaded:
             self.fail(Overloaded("it is full"))
         self._arrived.set()
@@ -141,6 +150,10 @@ class Exchange:
     def fail(self, error: WorkerLost) -> None:
         self._error = error
         self._arrived.set()
+
+    def _is_stalled(self) -> bool:
+        is_shut = self._uncredited_bytes + sum(map(len, self._parts)) >= WINDOW_BYTES
+        return is_shut and time.monotonic() - self._last_part_s >= _LONG_STALL_S
 
     def _credit(self, size_bytes: int) -> None:
         self._uncredited_bytes += size_bytes

@@ -7,7 +7,14 @@ from http import HTTPStatus
 
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.relay.exchange import Exchange, Overloaded, Response, Unreached, WorkerLost
+from kvrelay_gateway.relay.exchange import (
+    Evicted,
+    Exchange,
+    Overloaded,
+    Response,
+    Unreached,
+    WorkerLost,
+)
 from kvrelay_gateway.relay.pool import RelayPool
 from kvrelay_gateway.routing.fleet import Choice
 from kvrelay_gateway.routing.prefix import Prefix
@@ -15,8 +22,9 @@ from kvrelay_gateway.routing.worker_view import WorkerView
 
 log = logging.getLogger(__name__)
 
-# In a row, with no output between. A request that kills its worker must not kill them all.
-_MAX_LOSSES = 3
+# Over a request's whole life. One that kills its workers must not kill them all, and its output
+# is no proof of innocence: the first token is prefill's, and the hundredth may be what kills.
+_MAX_LOSSES = 2
 _PAUSE_S = 0.2
 
 
@@ -48,7 +56,7 @@ class Retries:
         like = self._last_to_respond if self.journal else None
         while not self._pool.closed:
             if self._losses >= _MAX_LOSSES:
-                message = f"The request lost {_MAX_LOSSES} decode workers in a row: {self._cause}."
+                message = f"The request lost {_MAX_LOSSES} decode workers: {self._cause}."
                 return self._end(ApiError(HTTPStatus.BAD_GATEWAY, message))
             try:
                 choice = self._pool.fleet.choose(self._model, self._prefix, self._tried, like)
@@ -77,7 +85,9 @@ class Retries:
             self._no_room = _all_full()
         elif not isinstance(lost, Unreached):
             log.warning("a request lost %s: %s", view.worker.id, lost)
-            self._losses, self._no_room = self._losses + 1, None
+            self._no_room = None
+            if not (view.draining or isinstance(lost, Evicted)):
+                self._losses += 1
         if isinstance(lost, Unreached) and not has_streamed:
             return
         self._cause = str(lost)
@@ -88,8 +98,6 @@ class Retries:
                 raise self._migration_error("its stream cannot move")
             self._last_to_respond = view.worker
             self.journal += exchange.journal
-            if exchange.journal:
-                self._losses = 1
 
     def _end(self, outcome: Response | ApiError) -> Response:
         if isinstance(outcome, ApiError):

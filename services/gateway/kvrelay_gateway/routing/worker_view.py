@@ -1,6 +1,6 @@
 from kvrelay.prefix_memory import PrefixMemory
 from kvrelay.roles import role_of
-from kvrelay.v1.fleet_pb2 import WORKER_STATE_READY, Member
+from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, Member
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
 
 
@@ -28,6 +28,7 @@ class WorkerView:
         status, block_size = member.status, self.worker.layout.block_size
         # A stock vLLM server has no endpoint, so a gateway cannot send it anything.
         self.ready = status.state == WORKER_STATE_READY and bool(self.worker.endpoint)
+        self.draining = status.state == WORKER_STATE_DRAINING
         self.saturated = status.saturated
         # Both are 0 for an attached worker, which cannot tell.
         self.total_tokens = status.total_blocks * block_size
