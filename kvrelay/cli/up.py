@@ -18,7 +18,7 @@ from kvrelay.cli.supervisor import Child, Supervisor
 from kvrelay.cli.web import GatewayClient
 from kvrelay.default_model import DEFAULT_MODEL
 from kvrelay.errors import SetupError
-from kvrelay.network import TOKEN_VARIABLE, Network, public_network
+from kvrelay.network import Network, public_network
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _REMINDER_INTERVAL_S = 15.0
@@ -121,8 +121,8 @@ def up(
 
 
 def _check_door(host: str, is_settled: bool) -> None:
-    """All else is on loopback, so here it is the API key that guards the fleet."""
-    if not (is_settled or is_loopback(host) or os.environ.get(TOKEN_VARIABLE)):
+    """All else is on loopback, so here it is the API key that guards the fleet, and no token."""
+    if not (is_settled or is_loopback(host)):
         raise SetupError(f"listening on {host} needs --api-key, or --insecure to let anyone in")
     if os.environ.get("KVRELAY_TLS_CLIENT_CA"):
         raise SetupError("`up` has no certificate for KVRELAY_TLS_CLIENT_CA; run `kvrelay gateway`")

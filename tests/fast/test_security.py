@@ -125,6 +125,14 @@ def test_unsafe_or_senseless_setting_is_refused_at_the_start(command, cause, mon
         main()
 
 
+def test_up_wants_an_api_key_even_with_a_cluster_token(monkeypatch):
+    monkeypatch.setenv("KVRELAY_CLUSTER_TOKEN", "token")
+    monkeypatch.setattr("kvrelay.cli.up.reserve_ports", lambda *_: pytest.fail("it went on"))
+    monkeypatch.setattr(sys, "argv", ["kvrelay", "up", "--host", "0.0.0.0"])
+    with pytest.raises(SystemExit, match="needs --api-key"):
+        main()
+
+
 def test_token_or_insecure_allows_any_address():
     TOKEN.check_host("0.0.0.0", insecure=False)
     rpc.OPEN.check_host("0.0.0.0", insecure=True)
