@@ -19,7 +19,10 @@ CHAT = {"messages": [{"role": "user", "content": "hello"}]}
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._reply(200, {"data": [{"id": "model", "root": "/m"}], "version": "0.32.0"})
+        self._reply(
+            200,
+            {"data": [{"id": "model", "root": "/m", "max_model_len": 512}], "version": "0.32.0"},
+        )
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -79,6 +82,10 @@ def fleet(_fleet):
 
 def chat(fleet, **fields):
     return fleet.http.post("/v1/chat/completions", json=CHAT | fields)
+
+
+def test_worker_reports_its_servers_length_limit(fleet):
+    assert {worker["max_model_len"] for worker in fleet.workers().values()} == {512}
 
 
 def test_two_step_exchange(fleet):

@@ -91,7 +91,8 @@ class RelayPool:
         await self._tasks.cancel()
 
     async def _ask_any(self, views: list[WorkerView], request: Request) -> tuple[int, bytes] | None:
-        for view in sorted(views, key=WorkerView.doubt):
+        # A model's card has its length limit, and the fleet serves up to the longest.
+        for view in sorted(views, key=lambda w: (w.doubt(), -w.worker.max_model_len)):
             exchange = self.send(request, Choice(view, [], None))
             with contextlib.closing(exchange), contextlib.suppress(WorkerLost):
                 response = await exchange.read_response()

@@ -16,6 +16,7 @@ from kvrelay_gateway.relay.exchange import (
     WorkerLost,
 )
 from kvrelay_gateway.relay.pool import RelayPool
+from kvrelay_gateway.routing.fit import may_answer_better
 from kvrelay_gateway.routing.fleet import Choice
 from kvrelay_gateway.routing.prefix import Prefix
 from kvrelay_gateway.routing.worker_view import WorkerView
@@ -38,6 +39,8 @@ class Retries:
         self.journal = b""
         self._pool, self._model, self._prefix = pool, model, prefix
         self._tried: list[WorkerView] = []
+        # Those that would only repeat another's refusal.
+        self._ruled_out: set[WorkerView] = set()
         self._last_to_respond: Worker | None = None
         # The last refusal for lack of room.
         self._no_room: Response | ApiError | None = None
@@ -58,8 +61,9 @@ class Retries:
             if self._losses >= _MAX_LOSSES:
                 message = f"The request lost {_MAX_LOSSES} decode workers: {self._cause}."
                 return self._end(ApiError(HTTPStatus.BAD_GATEWAY, message))
+            skipped = self._ruled_out.union(self._tried)
             try:
-                choice = self._pool.fleet.choose(self._model, self._prefix, self._tried, like)
+                choice = self._pool.fleet.choose(self._model, self._prefix, skipped, like)
             except ApiError as error:
                 if time.monotonic() >= self._wait_until_s:
                     return self._end(self._no_room or error)
@@ -74,7 +78,7 @@ class Retries:
     def note_response(self, response: Response) -> None:
         if response.try_another:
             self._no_room = response
-        else:
+        elif response.status == HTTPStatus.OK or not self._another_may_serve(response.status):
             self._answer = response
 
     def note_loss(self, lost: WorkerLost, exchange: Exchange) -> None:
@@ -98,6 +102,13 @@ class Retries:
                 raise self._migration_error("its stream cannot move")
             self._last_to_respond = view.worker
             self.journal += exchange.journal
+
+    def _another_may_serve(self, status: int) -> bool:
+        asked, model = self._tried[-1], self._model
+        left = set(self._pool.fleet.serving(model)) - self._ruled_out
+        better = {view for view in left if may_answer_better(view, asked, status, model)}
+        self._ruled_out |= left - better
+        return bool(better)
 
     def _end(self, outcome: Response | ApiError) -> Response:
         if isinstance(outcome, ApiError):

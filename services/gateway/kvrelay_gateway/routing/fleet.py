@@ -12,6 +12,7 @@ from kvrelay.roles import role_of
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Member, Worker
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.routing.fit import length_limit, shortfall
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
 from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES, best_first
 from kvrelay_gateway.routing.worker_view import WorkerView
@@ -102,19 +103,17 @@ class Fleet:
         `model` is "" if the request names none, and None if it is too malformed to tell.
         In a migration, the new worker must have the same weights as `like`, the lost one.
         """
-        candidates = [w for w in self._serving(model) if w not in tried]
+        candidates = [w for w in self.serving(model) if w not in tried]
         if like:
             candidates = [w for w in candidates if _computes_alike(w.worker, like, model)]
+            # A shorter limit could end the answer early.
+            as_long = [w for w in candidates if length_limit(w.worker) >= like.max_model_len]
+            candidates = [w for w in as_long if w.answers is not False] or candidates
         if not candidates:
             of_model = f" for `{model}`" if model in self._models_seen else ""
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"No decode worker{of_model} is ready.")
         decode = best_first(self._policy.decode, prefix, candidates)[0]
-        ready = (
-            w
-            for w in self._partners_of(decode)
-            if w.ready and shares_adapter(w.worker, decode.worker, model)
-        )
-        prefills = best_first(self._policy.prefill, prefix, list(ready))[:_MAX_PREFILL_PEERS]
+        prefills = self._prefills_for(decode, model, prefix)[:_MAX_PREFILL_PEERS]
         for view in decode, *prefills[:1]:
             view.picked_at = next(self._picks)
         return Choice(decode, prefills, None if prefills else self._why_no_prefill(decode), prefix)
@@ -125,7 +124,8 @@ class Fleet:
         capacity = view.total_tokens // CHUNK_TOKENS
         view.prefixes.remember(prefix.hashes, min(share, capacity or share))
 
-    def _serving(self, model: str | None) -> Iterable[WorkerView]:
+    def serving(self, model: str | None) -> Iterable[WorkerView]:
+        """The ready decode workers that a request for the model may go to. Raises ApiError."""
         decoders = self.decoders()
         if model in self._models_seen:
             return (w for w in decoders if model in w.models)
@@ -134,6 +134,21 @@ class Fleet:
             raise ApiError(HTTPStatus.BAD_REQUEST, message, "model")
         # Any worker serves the only model, and any gives vLLM's own error for a bad request.
         return decoders
+
+    def _prefills_for(
+        self, decode: WorkerView, model: str | None, prefix: Prefix
+    ) -> list[WorkerView]:
+        """Best first. Last are those that may be too short, and then those that `decode` avoids."""
+        ready = [
+            w
+            for w in self._partners_of(decode)
+            if w.ready and shares_adapter(w.worker, decode.worker, model)
+        ]
+        avoided = decode.member.status.avoided_peers
+        return sorted(
+            best_first(self._policy.prefill, prefix, ready),
+            key=lambda w: (w.worker.id in avoided, shortfall(w, decode, prefix)),
+        )
 
     def _prefillers(self) -> list[WorkerView]:
         return [w for w in self._known.values() if w.role == ROLE_PREFILL]

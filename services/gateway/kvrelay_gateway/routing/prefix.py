@@ -18,8 +18,9 @@ class Prefix:
     hashes: Sequence[int] = ()
     # Never 0, since scorers divide by it.
     num_tokens: int = 1
+    size_bytes: int = 0
 
     @classmethod
     def of(cls, text: bytes, namespace: Hashable) -> "Prefix":
         hashes = chunk_hashes(text[:_MAX_HASHED_BYTES], _CHUNK_BYTES, namespace)
-        return cls(hashes, len(text) // BYTES_PER_TOKEN + 1)
+        return cls(hashes, len(text) // BYTES_PER_TOKEN + 1, len(text))

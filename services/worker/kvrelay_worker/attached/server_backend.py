@@ -168,6 +168,7 @@ class ServerBackend:
             incarnation=secrets.token_hex(8),
             role=self.status.role,
             models=server.models,
+            max_model_len=server.max_model_len,
             # This is all that the server shows of itself; its own connector must check the rest.
             identity=ModelIdentity(
                 weights=config_digest({"attached": server.root}),

@@ -47,6 +47,8 @@ class Description:
     # The name or path that the server loaded.
     root: str
     version: str
+    # 0: the server does not say.
+    max_model_len: int
 
 
 class VllmServer:
@@ -97,7 +99,8 @@ class VllmServer:
             version = (await self._get("/version"))["version"]
             # Adapters have a parent. They are left out, as the other role may lack them.
             names = [card["id"] for card in cards if not card.get("parent")]
-            return Description(names, cards[0].get("root") or names[0], version)
+            root, limit = cards[0].get("root") or names[0], cards[0].get("max_model_len") or 0
+            return Description(names, root, version, limit)
         except (aiohttp.ClientError, TimeoutError, LookupError, TypeError, ValueError) as error:
             if getattr(error, "status", None) == 401:
                 raise SetupError(f"{self.url} wants an API key; set VLLM_API_KEY") from None
