@@ -7,18 +7,21 @@ from typing import Any
 from kvrelay import roles
 from kvrelay.pairing import mismatch
 from kvrelay.v1 import fleet_pb2 as pb
+from kvrelay.v1.registry_pb2 import ListHandoffsResponse
 
 
 def fleet_document(
-    members: Iterable[pb.Member], handoffs: Iterable[pb.HandoffSummary] | None
+    members: Iterable[pb.Member], listing: ListHandoffsResponse | None
 ) -> dict[str, Any]:
-    """`handoffs` is None if the registry is down."""
+    """`listing` is None if the registry is down."""
+    listed = listing or ListHandoffsResponse()
     members = sorted(members, key=_by_id)
     return {
         "workers": [_worker(member) for member in members],
         "unpaired": _unpaired(members),
-        "handoffs": [_handoff(handoff) for handoff in handoffs or ()],
-        "registry_reachable": handoffs is not None,
+        "handoffs": [_handoff(handoff) for handoff in listed.handoffs],
+        "total_handoffs": max(listed.total, len(listed.handoffs)),
+        "registry_reachable": listing is not None,
     }
 
 

@@ -12,6 +12,7 @@ import click
 
 from kvrelay.cli import options
 from kvrelay.cli.engine import has_engine
+from kvrelay.cli.findings import unequal_limits
 from kvrelay.cli.machine import this_machine
 from kvrelay.cli.source import FleetSource, source
 from kvrelay.cli.trial import trial_pull
@@ -100,6 +101,8 @@ def _fleet_checks(source: FleetSource, api_key: str | None) -> Checks:
             "decode",
             _problem("no worker is ready; start one with `kvrelay worker --role decode`"),
         )
+    for unequal in unequal_limits(fleet) if fleet else ():
+        yield "length limits", _problem(f"the {unequal}. Give them all the same")
     for decode in decodes:
         partners = [p for p in prefills if set(p["models"]) & set(decode["models"])]
         if not partners:

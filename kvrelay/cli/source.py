@@ -12,8 +12,8 @@ from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
 from kvrelay.fleet_document import fleet_document
 from kvrelay.network import Network, cluster_network, read_tokens
-from kvrelay.v1.fleet_pb2 import HandoffSummary, Member
-from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListWorkersRequest
+from kvrelay.v1.fleet_pb2 import Member
+from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListHandoffsResponse, ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 
 
@@ -63,13 +63,13 @@ class FleetSource:
 
 def read_registry(
     replicas: Sequence[Address], network: Network
-) -> tuple[Sequence[Member], Sequence[HandoffSummary]]:
+) -> tuple[Sequence[Member], ListHandoffsResponse]:
     for address in replicas:
         with rpc.blocking_channel(str(address), network) as channel:
             registry = RegistryServiceStub(channel)
             try:
                 members = registry.ListWorkers(ListWorkersRequest(), timeout=5).members
-                return members, registry.ListHandoffs(ListHandoffsRequest(), timeout=5).handoffs
+                return members, registry.ListHandoffs(ListHandoffsRequest(), timeout=5)
             except grpc.RpcError as error:
                 cause = error.details()
     raise SetupError(f"cannot read the registry at {address}: {cause}")

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from kvrelay.cli import options
+from kvrelay.cli.findings import findings
 from kvrelay.cli.source import FleetSource, source
 from kvrelay.errors import SetupError
 
@@ -72,19 +73,16 @@ def status(as_json: bool, watch: bool, **where: Any) -> None:
 
 def _text(fleet: dict[str, Any]) -> str:
     parts = [_table(_WORKER_COLUMNS, fleet["workers"]) or "No workers."]
-    parts += map(why_apart, fleet["unpaired"])
+    parts += findings(fleet)
     if fleet["registry_reachable"]:
         parts.append(_table(_HANDOFF_COLUMNS, fleet["handoffs"]) or "No live handoffs.")
+        if (total := fleet.get("total_handoffs", 0)) > len(fleet["handoffs"]):
+            parts.append(f"These are {len(fleet['handoffs'])} of {total} live handoffs.")
     else:
         parts.append(
             "The registry is down: the workers may be out of date, and handoffs are unknown."
         )
     return "\n\n".join(parts)
-
-
-def why_apart(apart: dict[str, Any]) -> str:
-    prefill, decode = (", ".join(apart[role]) for role in ("prefill", "decode"))
-    return f"{prefill} cannot pair with {decode}: they differ in {apart['field']}."
 
 
 def _table(columns: Columns, items: Sequence[Any]) -> str:

@@ -6,7 +6,6 @@ import grpc
 
 from kvrelay.discovery.replicas import Replicas
 from kvrelay.v1 import registry_pb2 as pb
-from kvrelay.v1.fleet_pb2 import HandoffSummary
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ class RegistryReader:
             self._logged.add(kind)
             log.warning("cannot watch the registry at %s: %s", self._replicas.address, cause)
 
-    async def handoffs(self) -> list[HandoffSummary] | None:
+    async def handoffs(self) -> pb.ListHandoffsResponse | None:
         """Returns as many live handoffs as the registry lists, or None if it is down."""
         try:
             response = await self._replicas.stub.ListHandoffs(
@@ -65,4 +64,4 @@ class RegistryReader:
             )
         except grpc.aio.AioRpcError:
             return None
-        return list(response.handoffs)
+        return response

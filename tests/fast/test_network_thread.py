@@ -40,8 +40,8 @@ class Engine:
         return pull
 
     def fleet(self):
-        members, handoffs = read_registry([self._registry], rpc.OPEN)
-        return {m.worker.id: m.status for m in members}, handoffs
+        members, listing = read_registry([self._registry], rpc.OPEN)
+        return {m.worker.id: m.status for m in members}, listing.handoffs
 
 
 @pytest.fixture

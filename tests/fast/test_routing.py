@@ -88,7 +88,7 @@ def test_adapter_goes_only_to_workers_that_hold_the_same_one():
 
 def test_fleet_document_names_the_field_that_keeps_workers_apart():
     members = [member("d"), member("p1"), member("p2", weights="new"), member("p3", weights="new")]
-    document = fleet_document([*members, member("p4", "another model", weights="x")], [])
+    document = fleet_document([*members, member("p4", "another model", weights="x")], None)
     assert document["unpaired"] == [
         {"prefill": ["p2", "p3"], "decode": ["d"], "field": "identity.weights"}
     ]

@@ -1,0 +1,79 @@
+"""What `kvrelay status` and `kvrelay doctor` say of a fleet."""
+
+import asyncio
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from kvrelay.cli import doctor
+from kvrelay.cli.source import FleetSource
+from kvrelay.cli.status import status
+from kvrelay.fleet_document import fleet_document
+from kvrelay.v1 import fleet_pb2, registry_pb2
+from tests.fast.test_routing import member
+
+NO_HANDOFFS = registry_pb2.ListHandoffsResponse()
+
+
+@pytest.fixture
+def said(monkeypatch):
+    """Runs a command on a fleet's document."""
+
+    def run(command, document):
+        monkeypatch.setattr(FleetSource, "read", lambda _: document)
+        monkeypatch.setattr(doctor, "_machine_checks", lambda _: iter(()))
+        monkeypatch.setattr(doctor, "trial_pull", lambda *_: "pulled")
+        return CliRunner().invoke(command).output
+
+    return run
+
+
+def with_limits(**limits):
+    members = [member(name) for name in limits]
+    for one in members:
+        one.worker.max_model_len = limits[one.worker.id]
+    return fleet_document(members, NO_HANDOFFS)
+
+
+@pytest.mark.parametrize("command", [status, doctor.doctor], ids=["status", "doctor"])
+def test_unequal_length_limits_are_named_with_their_values(said, command):
+    text = said(command, with_limits(d1=4096, d2=4096, d3=0, p=512))
+    assert "`m` differ in --max-model-len: 512 on p; 4096 on d1, d2" in text
+    assert ("FAIL" in text) == (command is doctor.doctor)
+    assert "--max-model-len" not in said(command, with_limits(d1=4096, d2=0, p=4096))
+
+
+def test_status_names_avoided_pairs_and_quarantined_blocks_only_if_there_are_any(said):
+    decode = member("d")
+    assert said(status, fleet_document([decode], NO_HANDOFFS)).count("\n\n") == 1
+    decode.status.avoided_peers["p"], decode.status.quarantined_blocks = "pull_failed", 20
+    text = said(status, fleet_document([decode], NO_HANDOFFS))
+    assert "d avoids p for now, as their handoffs keep failing: pull_failed." in text
+    assert "d keeps 20 blocks in quarantine" in text
+
+
+@pytest.mark.parametrize("command", [status, doctor.doctor], ids=["status", "doctor"])
+def test_document_of_the_first_release_is_read(said, command):
+    document = with_limits(d=0, p=0)
+    del document["total_handoffs"]
+    for worker in document["workers"]:
+        del worker["max_model_len"], worker["avoided_peers"], worker["quarantined_blocks"]
+    assert said(command, document).endswith(("No live handoffs.\n", "p -> d: pulled\n"))
+
+
+@pytest.mark.parametrize("count", [3, 300])
+async def test_listing_that_leaves_handoffs_out_says_so(front, count):
+    await front.add_worker("d")
+    owner = fleet_pb2.Worker(id="d", incarnation="1")
+    for number in range(count):
+        handoff = fleet_pb2.Handoff(id=f"h{number}", owner=owner, digest=b"d", secret=b"s")
+        await front.registry.PublishHandoff(registry_pb2.PublishHandoffRequest(handoff=handoff))
+    gateway = f"--gateway={front.gateway.http_address}"
+    for source in gateway, f"--registry={front.registry_address}":
+        text, as_json = [
+            (await asyncio.to_thread(CliRunner().invoke, status, [source, *flags])).output
+            for flags in ([], ["--json"])
+        ]
+        assert json.loads(as_json)["total_handoffs"] == count
+        assert ("These are 256 of 300 live handoffs." in text) == (count == 300)
