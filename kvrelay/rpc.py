@@ -1,6 +1,6 @@
 """Makes all of kvrelay's gRPC servers and channels, with their tokens, TLS and keepalives."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any, cast
 
@@ -140,9 +140,11 @@ class Server:
         servicer: object,
         network: Network = OPEN,
         secret_name: str = "cluster token",
+        more_options: Iterable[tuple[str, Any]] = (),
     ) -> None:
         guards = [_Guard(network, secret_name)] if network.tokens else []
-        self._server = grpc.aio.server(options=_server_options(network), interceptors=guards)
+        options = [*_server_options(network), *more_options]
+        self._server = grpc.aio.server(options=options, interceptors=guards)
         self._network = network
         self._services = [service.full_name for service in proto.services_by_name.values()]
         self._health = health.aio.HealthServicer()

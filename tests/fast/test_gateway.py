@@ -6,9 +6,11 @@ import json
 import grpc
 import pytest
 
-from kvrelay import Client
+from kvrelay import Client, rpc
 from kvrelay.limits import MAX_BODY_BYTES
 from kvrelay.v1 import fleet_pb2, registry_pb2
+from kvrelay.v1.gateway_pb2 import ChatRequest
+from kvrelay_gateway.api import translate
 from tests.support.front import PATH, until
 from tests.support.grpc_checks import assert_healthy_and_reflective, refused
 
@@ -174,6 +176,41 @@ async def test_client_that_reads_nothing_holds_up_only_its_own_request(front):
 async def test_bad_grpc_request_is_refused_with_its_cause(front, prompt, options, cause):
     call = asyncio.to_thread(front.grpc.generate, prompt, **options)
     assert cause in await refused(call, grpc.StatusCode.INVALID_ARGUMENT)
+
+
+@pytest.mark.parametrize(
+    ("extra", "added"),
+    [
+        (" { } ", {}),
+        (' {"a": [1, {"seed": 2}], "é": null}\n', {"a": [1, {"seed": 2}], "é": None}),
+        ('{"stream_options": {}}', {"stream_options": {}}),
+    ],
+)
+def test_json_in_a_grpc_request_joins_the_body(extra, added):
+    tools = [{"name": "a", "parameters_json": "{}"}, {"name": "b", "parameters_json": '{"x": 1}'}]
+    sampling = {"seed": 1, "json_schema": "{}"}
+    request = ChatRequest(extra_json=extra, tools=tools, sampling=sampling)
+    body = translate.chat_body(request, stream=True)
+    functions = [{"name": "a"}, {"name": "b", "parameters": {"x": 1}}]
+    assert body.count(b"stream_options") == 1
+    assert json.loads(body) == {
+        "seed": 1,
+        "structured_outputs": {"json": {}},
+        "messages": [],
+        "tools": [{"type": "function", "function": function} for function in functions],
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        **added,
+    }
+
+
+@pytest.mark.parametrize(
+    "raw", [b"\xff", b"\xff" * (1 << 16), b"\x22\x7f" + bytes(1 << 16)], ids=len
+)
+async def test_malformed_grpc_request_is_the_clients_error(front, raw):
+    async with rpc.channel(str(front.gateway.grpc_address)) as channel:
+        call = channel.unary_unary("/kvrelay.v1.GatewayService/Generate")(raw)
+        assert "malformed" in await refused(call, grpc.StatusCode.INVALID_ARGUMENT)
 
 
 async def test_fleet_metrics_and_status_page(front):

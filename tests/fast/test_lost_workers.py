@@ -11,7 +11,7 @@ from kvrelay.network import Network
 from kvrelay.openai_api import DONE
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY
 from kvrelay.v1.registry_pb2 import HeartbeatRequest
-from kvrelay_gateway.api.admission import Admission
+from kvrelay_gateway.api.admission import COST_OF_REQUEST, Admission
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.relay.exchange import WINDOW_BYTES
 from kvrelay_worker.frontend import relayed_request, service
@@ -214,13 +214,15 @@ async def test_full_worker_is_passed_over_but_still_takes_a_stream_that_has_begu
             assert_whole(await events_of(response, first.server.stop))
 
 
-def test_bodies_that_a_gateway_holds_are_bounded_together():
-    admission = Admission(10, max_held_bytes=100)
+def test_memory_that_requests_take_is_bounded_together():
+    admission = Admission(10, 2 * COST_OF_REQUEST + 100)
     for _ in range(2):
-        with admission.request() as hold, admission.request() as hold_another:
+        with admission.request([]) as hold, admission.request([]) as hold_another:
             hold(60)
             with pytest.raises(ApiError, match="holds all"):
                 hold_another(41)
+            hold(59)
+            hold_another(41)
 
 
 async def test_hundreds_of_streams_are_open_at_once(front):

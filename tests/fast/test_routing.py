@@ -183,8 +183,8 @@ def test_restarted_worker_is_paired_afresh():
         (b'{"messages": [{"model": "inner"}], "model": "m"}', "m"),
         (b'{"model": null}', ""),
         (b"{}", ""),
-        (b'{"model": "m", "top_p": NaN}', "m"),
-        ('{"model": "m"}'.encode("utf-8-sig"), "m"),
+        (b'{"model": "m", "top_p": NaN}', None),
+        ('{"model": "m"}'.encode("utf-8-sig"), None),
         (b'{"model": ["m"]}', None),
         (b"[]", None),
         (b"\xff", None),
@@ -194,19 +194,32 @@ def test_model_is_read_from_the_body(body, model):
     assert read_model_and_prefix(body)[0] == model
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize(
-    "text", ["[" * 300, '\\"[' * 300, "]" * 300 + "\\", "\u225b" * 300, "[" * (1 << 20)], ids=len
+    "text",
+    [
+        "[" * 300,
+        '\\"[' * 300,
+        "]" * 300 + "\\",
+        "\u225b" * 300,
+        "[" * (1 << 20),
+        '\\"[' * (1 << 19),
+    ],
+    ids=len,
 )
-def test_nesting_is_limited_whatever_the_strings_hold(text, encoding):
+def test_nesting_is_limited_whatever_the_strings_hold(text):
     def body(depth):
         value = [text] if depth % 2 else {text: 1}
         for _ in range(depth - 2):
             value = [value]
-        return json.dumps({"text": text, "deep": value, "model": "m"}, ensure_ascii=False).encode(
-            encoding
-        )
+        return json.dumps({"text": text, "deep": value, "model": "m"}, ensure_ascii=False).encode()
 
     assert read_model_and_prefix(body(MAX_JSON_DEPTH))[0] == "m"
     with pytest.raises(ApiError, match="nested over the limit of 128"):
         read_model_and_prefix(body(MAX_JSON_DEPTH + 1))
+
+
+def test_nesting_is_limited_in_utf_16_too():
+    text = json.dumps({"text": "\u225b[" * 300}, ensure_ascii=False)
+    assert read_model_and_prefix(text.encode("utf-16"))[0] is None
+    with pytest.raises(ApiError, match="nested"):
+        read_model_and_prefix(('["\u2200",' + "[" * 200).encode("utf-16"))

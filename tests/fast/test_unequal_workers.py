@@ -93,7 +93,7 @@ def test_prefill_workers_that_the_prompt_may_not_fit_come_last(
     members = [member("d"), *(member(f"p{n}", running=n) for n in range(1, 5))]
     for one, limit in zip(members, (decode_limit, 512, 1024, 4096, 0), strict=True):
         one.worker.max_model_len = limit
-    choice = fleet_of(*members).choose("m", Prefix.of(bytes(prompt_bytes), ""))
+    choice = fleet_of(*members).choose("m", Prefix.of([bytes(prompt_bytes)], ""))
     assert [view.worker.id for view in choice.prefills] == expected
 
 

@@ -34,9 +34,10 @@ gateway:
   replicas: 2
   drainSeconds: 120
   serviceType: ClusterIP
-  env: {}
+  # The memory request is this for the requests that it holds, and 512 MiB for all else.
+  env: {KVRELAY_REQUEST_MEMORY_MIB: "2048"}
   resources:
-    requests: {cpu: "1", memory: 512Mi}
+    requests: {cpu: "1", memory: 2560Mi}
 
 # What every pool has, unless it says otherwise.
 worker:

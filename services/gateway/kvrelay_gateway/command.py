@@ -8,7 +8,7 @@ from kvrelay.addresses import Address, is_loopback
 from kvrelay.cli import options
 from kvrelay.network import cluster_network, public_network
 from kvrelay.tasks import run_service, stop_signal, until_first
-from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS
+from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, DEFAULT_MEMORY_MIB
 from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 
@@ -28,6 +28,13 @@ log = logging.getLogger(__name__)
 )
 @options.max_requests(DEFAULT_MAX_REQUESTS)
 @options.option(
+    "--request-memory-mib",
+    type=click.IntRange(min=1),
+    metavar="MIB",
+    default=DEFAULT_MEMORY_MIB,
+    help="How much memory the requests that it holds may take. More are turned away.",
+)
+@options.option(
     "--routing",
     type=click.Choice(list(POLICIES)),
     default=DEFAULT_POLICY,
@@ -46,6 +53,7 @@ def gateway(
     grpc_port: int,
     drain_seconds: int,
     max_requests: int,
+    request_memory_mib: int,
     routing: str,
     api_key: str | None,
     tls_cert: str | None,
@@ -59,7 +67,16 @@ def gateway(
     cluster.check_host(host, insecure)
     public = public_network(api_key, tls_cert, tls_key, tls_client_ca)
     settings = GatewaySettings(
-        registry, host, port, grpc_port, drain_seconds, max_requests, cluster, public, routing
+        registry,
+        host,
+        port,
+        grpc_port,
+        drain_seconds,
+        max_requests,
+        cluster,
+        public,
+        routing,
+        request_memory_mib,
     )
     # Each stream holds a socket, and the usual soft limit is 1,024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)

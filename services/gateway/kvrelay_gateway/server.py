@@ -13,9 +13,8 @@ from kvrelay.discovery.replicas import open_replicas
 from kvrelay.network import Network
 from kvrelay.tasks import Tasks, until_first
 from kvrelay.v1 import gateway_pb2
-from kvrelay.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
-from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, Admission
-from kvrelay_gateway.api.grpc_service import GrpcService
+from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, DEFAULT_MEMORY_MIB, Admission
+from kvrelay_gateway.api.grpc_service import GrpcService, server_options
 from kvrelay_gateway.api.http_app import HttpApp
 from kvrelay_gateway.api.metrics import Metrics
 from kvrelay_gateway.api.uvicorn_adapter import UvicornServer
@@ -41,6 +40,7 @@ class GatewaySettings:
     cluster: Network = rpc.OPEN
     public: Network = rpc.OPEN
     routing: str = DEFAULT_POLICY
+    request_memory_mib: int = DEFAULT_MEMORY_MIB
 
 
 @dataclass(frozen=True)
@@ -69,17 +69,18 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         fleet, reader, tasks = Fleet(policy=settings.routing), RegistryReader(replicas), Tasks()
         pool = RelayPool(fleet, settings.cluster)
         history: deque[HistoryEntry] = deque(maxlen=HISTORY_LENGTH)
-        admission = Admission(settings.max_requests)
+        admission = Admission(settings.max_requests, settings.request_memory_mib << 20)
         metrics = Metrics(fleet, admission)
         stack.push_async_callback(pool.close)
         stack.push_async_callback(tasks.cancel)
 
         grpc_server = rpc.Server(
             gateway_pb2.DESCRIPTOR,
-            add_GatewayServiceServicer_to_server,
+            GrpcService.add_to,
             GrpcService(pool, history, admission, metrics),
             settings.public,
             "API key",
+            server_options(),
         )
         grpc_address = await grpc_server.start(Address(host, settings.grpc_port))
         app = HttpApp(pool, history, admission, metrics, reader, settings.public)

@@ -1,51 +1,68 @@
+"""Bounds the requests that a gateway holds, by their number and by the memory that they take."""
+
 import contextlib
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from kvrelay.limits import MAX_BODY_BYTES
+from kvrelay.openai_api import Headers
 from kvrelay_gateway.errors import ApiError
 
 DEFAULT_MAX_REQUESTS = 16_384
-_MAX_HELD_BYTES = 2 << 30
+DEFAULT_MEMORY_MIB = 2048
+# The bytes of a request's connection, task and records, with a window of its response.
+COST_OF_REQUEST = 96 << 10
+_COST_OF_HEADER = 200
+# protobuf and gRPC copy a body as it is sent. Small ones go a batch at a time, so theirs are few.
+_COPIES_TO_SEND = 4
+_BATCH_BYTES = 1 << 20
+
+# Sets the bytes of memory that a request's body takes now. Raises ApiError.
+Hold = Callable[[int], None]
+
+
+def cost_of_body(size_bytes: int) -> int:
+    """The most memory that a body takes. It is kept for a retry. Raises ApiError if too large."""
+    if size_bytes > MAX_BODY_BYTES:
+        message = f"The request is over the limit of {MAX_BODY_BYTES >> 20} MiB."
+        raise ApiError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+    # A buffer that grows leaves gaps in the heap, which the extra quarter is for.
+    return size_bytes * 5 // 4 + _COPIES_TO_SEND * max(0, size_bytes - _BATCH_BYTES)
 
 
 class Admission:
-    """Bounds the requests that a gateway holds, and their bodies, which it keeps for a retry."""
-
-    def __init__(self, max_requests: int, max_held_bytes: int = _MAX_HELD_BYTES) -> None:
+    def __init__(self, max_requests: int, memory_bytes: int) -> None:
         self._max_requests = self._free_requests = max_requests
-        self._free_bytes = max_held_bytes
+        self._memory_bytes = self._free_bytes = memory_bytes
 
     def num_requests(self) -> int:
         return self._max_requests - self._free_requests
 
     @contextlib.contextmanager
-    def request(self) -> Iterator[Callable[[int], None]]:
-        """Admits a request, and yields a function that admits each part of its body by size."""
+    def request(self, headers: Headers) -> Iterator[Hold]:
+        """Admits a request, or raises ApiError."""
         if not self._free_requests:
             raise _full()
+        own_bytes = COST_OF_REQUEST + sum(_COST_OF_HEADER + len(n) + len(v) for n, v in headers)
         held_bytes = 0
 
-        def hold(size_bytes: int) -> None:
+        def hold(cost_bytes: int) -> None:
             nonlocal held_bytes
-            if held_bytes + size_bytes > MAX_BODY_BYTES:
-                raise too_large()
-            if size_bytes > self._free_bytes:
+            if own_bytes + cost_bytes > self._memory_bytes:
+                message = "The request needs more than the gateway's whole --request-memory-mib."
+                raise ApiError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+            if (more_bytes := own_bytes + cost_bytes - held_bytes) > self._free_bytes:
                 raise _full()
-            held_bytes += size_bytes
-            self._free_bytes -= size_bytes
+            held_bytes += more_bytes
+            self._free_bytes -= more_bytes
 
         self._free_requests -= 1
         try:
+            hold(0)
             yield hold
         finally:
             self._free_requests += 1
             self._free_bytes += held_bytes
-
-
-def too_large() -> ApiError:
-    message = f"The request is over the limit of {MAX_BODY_BYTES >> 20} MiB."
-    return ApiError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
 
 
 def _full() -> ApiError:

@@ -1,31 +1,37 @@
+import asyncio
 import contextlib
+import functools
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from http import HTTPStatus
+from typing import Any
 
 import grpc
 import msgspec
+from google.protobuf.message import DecodeError, Message
 
+from kvrelay import limits
 from kvrelay.openai_api import CHAT, COMPLETIONS, MODELS, REQUEST_ID_HEADER, Headers
-from kvrelay.rpc import Context
+from kvrelay.rpc import Context, Options
 from kvrelay.v1 import gateway_pb2 as pb
-from kvrelay.v1.gateway_pb2_grpc import GatewayServiceServicer
 from kvrelay_gateway.api import translate
-from kvrelay_gateway.api.admission import Admission
+from kvrelay_gateway.api.admission import Admission, Hold, cost_of_body
+from kvrelay_gateway.api.message_cost import cost_of_message
 from kvrelay_gateway.api.metrics import Metrics
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.forward import forward
 from kvrelay_gateway.history import HistoryEntry
 from kvrelay_gateway.relay.pool import RelayPool, Request
 
-# Turns the JSON of one server-sent event into a streaming call's message.
-ToChunk = Callable[[translate.Json], object]
+# Turns the JSON of a response, or of one server-sent event, into a call's message.
+ToMessage = Callable[[translate.Json], Message]
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
     413: grpc.StatusCode.INVALID_ARGUMENT,
     422: grpc.StatusCode.INVALID_ARGUMENT,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -34,10 +40,60 @@ _CODES = {
 }
 # A status travels in a header, and gRPC drops a call whose headers pass 8 KiB.
 _MAX_MESSAGE_BYTES = 2000
+# A larger request is translated on a thread, since it would hold up every stream.
+_INLINE_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class _Method:
+    """A call that generates, and the HTTP request that means the same."""
+
+    path: str
+    request_type: type[Message]
+    to_body: Callable[[Any], bytes]
+    to_message: ToMessage
+    streams: bool = False
+
+
+_METHODS = {
+    "Generate": _Method(
+        COMPLETIONS,
+        pb.GenerateRequest,
+        lambda request: translate.generate_body(request, stream=False),
+        translate.generate_response,
+    ),
+    "GenerateStream": _Method(
+        COMPLETIONS,
+        pb.GenerateStreamRequest,
+        lambda outer: translate.generate_body(outer.request, stream=True),
+        translate.generate_chunk,
+        streams=True,
+    ),
+    "Chat": _Method(
+        CHAT,
+        pb.ChatRequest,
+        lambda request: translate.chat_body(request, stream=False),
+        translate.chat_response,
+    ),
+    "ChatStream": _Method(
+        CHAT,
+        pb.ChatStreamRequest,
+        lambda outer: translate.chat_body(outer.request, stream=True),
+        translate.chat_chunk,
+        streams=True,
+    ),
+}
+
+
+def server_options() -> Options:
+    return [
+        ("grpc.server_handshake_timeout_ms", limits.HEAD_DEADLINE_S * 1000),
+        ("grpc.max_connection_idle_ms", limits.IDLE_DEADLINE_S * 1000),
+    ]
 
 
 @dataclass
-class GrpcService(GatewayServiceServicer):
+class GrpcService:
     """Turns each GatewayService call into the HTTP request that means the same, and forwards it."""
 
     pool: RelayPool
@@ -45,40 +101,42 @@ class GrpcService(GatewayServiceServicer):
     admission: Admission
     metrics: Metrics
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with self._statuses(COMPLETIONS, context):
-            body = translate.generate_body(request, stream=False)
-            response = await self._forward(COMPLETIONS, body, context)
-            return translate.generate_response(msgspec.json.decode(response))
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """Serves each call as a stream of bytes, which on the wire is the same.
 
-    async def GenerateStream(  # type: ignore[override]
-        self, request: pb.GenerateStreamRequest, context: Context
-    ) -> None:
-        async with self._statuses(COMPLETIONS, context):
-            body = translate.generate_body(request.request, stream=True)
-            await self._forward(COMPLETIONS, body, context, translate.generate_chunk)
+        A generated servicer would get a request only once it is whole and parsed, which is too
+        late to admit it or to give it a deadline.
+        """
+        calls: dict[str, Any] = {
+            name: functools.partial(self._generate, m) for name, m in _METHODS.items()
+        }
+        handlers: dict[str, Any] = {
+            name: grpc.stream_stream_rpc_method_handler(call)
+            for name, call in {**calls, "ListModels": self._list_models}.items()
+        }
+        name = pb.DESCRIPTOR.services_by_name["GatewayService"].full_name
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
-    async def Chat(self, request: pb.ChatRequest, context: Context) -> pb.ChatResponse:
-        async with self._statuses(CHAT, context):
-            body = translate.chat_body(request, stream=False)
-            response = await self._forward(CHAT, body, context)
-            return translate.chat_response(msgspec.json.decode(response))
+    async def _generate(self, method: _Method, _: object, context: Context) -> None:
+        path, headers = method.path, _headers(context)
+        async with self._statuses(path, context):
+            with self.admission.request(headers) as hold:
+                request = Request("POST", path, headers, await _read_body(context, method, hold))
+                client = _GrpcWriter(context, method.to_message if method.streams else None)
+                with contextlib.closing(HistoryEntry(self.history, path, headers)) as entry:
+                    context.set_trailing_metadata([(REQUEST_ID_HEADER.decode(), entry.request_id)])
+                    await forward(request, client, self.pool, entry)
+                if client.status != HTTPStatus.OK:
+                    raise _WorkerError(client.status, client.unsent)
+                if not method.streams:
+                    await _write(context, method.to_message(msgspec.json.decode(client.unsent)))
 
-    async def ChatStream(  # type: ignore[override]
-        self, request: pb.ChatStreamRequest, context: Context
-    ) -> None:
-        async with self._statuses(CHAT, context):
-            body = translate.chat_body(request.request, stream=True)
-            await self._forward(CHAT, body, context, translate.chat_chunk)
-
-    async def ListModels(
-        self, request: pb.ListModelsRequest, context: Context
-    ) -> pb.ListModelsResponse:
+    async def _list_models(self, _: object, context: Context) -> None:
         async with self._statuses(MODELS, context):
             status, body = await self.pool.list_models(_headers(context))
             if status != HTTPStatus.OK:
                 raise _WorkerError(status, body)
-            return translate.models_response(msgspec.json.decode(body))
+            await _write(context, translate.models_response(msgspec.json.decode(body)))
 
     @contextlib.asynccontextmanager
     async def _statuses(self, path: str, context: Context) -> AsyncIterator[None]:
@@ -92,26 +150,47 @@ class GrpcService(GatewayServiceServicer):
         else:
             self.metrics.responded("grpc", path, HTTPStatus.OK)
 
-    async def _forward(
-        self, path: str, body: bytes, context: Context, to_chunk: ToChunk | None = None
-    ) -> bytes:
-        """Streams the response to the client if `to_chunk` is given, and otherwise returns it."""
-        request = Request("POST", path, _headers(context), body)
-        client = _GrpcWriter(context, to_chunk)
-        entry = HistoryEntry(self.history, path, request.headers)
-        context.set_trailing_metadata([(REQUEST_ID_HEADER.decode(), entry.request_id)])
-        with contextlib.closing(entry), self.admission.request() as hold:
-            hold(len(body))
-            await forward(request, client, self.pool, entry)
-        if client.status != HTTPStatus.OK:
-            raise _WorkerError(client.status, client.unsent)
-        return client.unsent
+
+async def _read_body(context: Context, method: _Method, hold: Hold) -> bytes:
+    """Waits for the call's request, and returns its JSON. Raises ApiError."""
+    try:
+        async with asyncio.timeout(limits.BODY_DEADLINE_S):
+            raw = await context.read()
+    except TimeoutError:
+        message = f"The request took over {limits.BODY_DEADLINE_S} s to arrive."
+        raise ApiError(HTTPStatus.REQUEST_TIMEOUT, message) from None
+    if not isinstance(raw, bytes):
+        raise ApiError(HTTPStatus.BAD_REQUEST, "The call has no request.")
+
+    def to_body() -> bytes:
+        return method.to_body(method.request_type.FromString(raw))
+
+    try:
+        if len(raw) < _INLINE_BYTES:
+            body = to_body()
+        else:
+            hold(cost_of_body(len(raw)))
+            hold(await asyncio.to_thread(cost_of_message, raw, method.request_type))
+            body = await asyncio.to_thread(to_body)
+    except DecodeError as error:
+        raise ApiError(HTTPStatus.BAD_REQUEST, f"The request is malformed: {error}.") from None
+    hold(cost_of_body(len(body)))
+    return body
+
+
+async def _write(context: Context, message: Message) -> None:
+    try:
+        async with asyncio.timeout(limits.UNREAD_DEADLINE_S):
+            await context.write(message.SerializeToString())
+    except TimeoutError:
+        cause = f"The client read nothing for {limits.UNREAD_DEADLINE_S} s."
+        raise ApiError(HTTPStatus.REQUEST_TIMEOUT, cause) from None
 
 
 class _GrpcWriter:
     """The ClientWriter for a gRPC client. It sends a stream's events, and keeps any other body."""
 
-    def __init__(self, context: Context, to_chunk: ToChunk | None) -> None:
+    def __init__(self, context: Context, to_chunk: ToMessage | None) -> None:
         self.status, self.unsent = 0, b""
         self._context, self._to_chunk = context, to_chunk
 
@@ -127,7 +206,7 @@ class _GrpcWriter:
                     event = msgspec.json.decode(line[6:])
                     if "error" in event:  # This is how vLLM reports an error after a 200.
                         raise _WorkerError(event["error"]["code"], line[6:])
-                    await self._context.write(self._to_chunk(event))
+                    await _write(self._context, self._to_chunk(event))
 
     def write_at_once(self, part: bytes) -> bool:
         return False  # Every gRPC write has to be awaited.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -13,12 +14,11 @@ from typing import Any, NamedTuple
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from kvrelay import openai_api
+from kvrelay import limits, openai_api
 from kvrelay.discovery.reader import RegistryReader
 from kvrelay.fleet_document import fleet_document
-from kvrelay.limits import MAX_BODY_BYTES
 from kvrelay.network import Network
-from kvrelay_gateway.api.admission import Admission, too_large
+from kvrelay_gateway.api.admission import Admission, Hold, cost_of_body
 from kvrelay_gateway.api.metrics import Metrics
 from kvrelay_gateway.api.uvicorn_adapter import CONNECTION, Connection
 from kvrelay_gateway.errors import ApiError
@@ -34,9 +34,9 @@ _STATUS_PAGE = resources.files("kvrelay_gateway.api").joinpath("status.html").re
 # These say nothing of the fleet, and probes and browsers send no key.
 _OPEN_ROUTES = ("/", "/health", "/ready")
 _PAGES = (*_OPEN_ROUTES, "/metrics", "/fleet", openai_api.MODELS)
-_BODY_STALL_S = 60.0
 _ERROR_HEADERS: dict[int, openai_api.Headers] = {
     HTTPStatus.UNAUTHORIZED: [(b"www-authenticate", b"Bearer")],
+    HTTPStatus.REQUEST_TIMEOUT: [(b"connection", b"close")],
     HTTPStatus.TOO_MANY_REQUESTS: [(b"retry-after", b"1")],
     HTTPStatus.SERVICE_UNAVAILABLE: [(b"retry-after", b"1")],
 }
@@ -64,6 +64,9 @@ class HttpApp:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         path, method = scope["path"], scope["method"]
         try:
+            if len(scope["headers"]) > limits.MAX_HEADERS:
+                message = f"The request has over {limits.MAX_HEADERS} headers."
+                raise ApiError(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
             if self.public.tokens and path not in _OPEN_ROUTES:
                 self._check_key(scope)
             if path in openai_api.INFERENCE_ROUTES and method in ("POST", "OPTIONS"):
@@ -89,9 +92,8 @@ class HttpApp:
 
     async def _infer(self, scope: Message, receive: Receive, send: Send) -> None:
         method, headers = scope["method"], scope["headers"]
-        if int(dict(headers).get(b"content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large()
-        with self.admission.request() as hold:
+        cost_of_body(int(dict(headers).get(b"content-length", 0)))  # Refuses it before it comes.
+        with self.admission.request(headers) as hold:
             body = await _read_body(receive, hold) if method == "POST" else b""
             if body is not None:
                 request = Request(method, scope["path"], headers, body)
@@ -152,22 +154,27 @@ class _HttpWriter:
         await self._send({"type": "http.response.body", "body": part, "more_body": not is_last})
 
 
-async def _read_body(receive: Receive, hold: Callable[[int], None]) -> bytes | None:
+async def _read_body(receive: Receive, hold: Hold) -> bytes | None:
     """Returns None if the client leaves before it has sent the whole body."""
-    body = bytearray()
-    while True:
-        try:
-            async with asyncio.timeout(_BODY_STALL_S):
-                message = await receive()
-        except TimeoutError:
-            cause = f"No more of the request's body came for {_BODY_STALL_S:g} s."
-            raise ApiError(HTTPStatus.REQUEST_TIMEOUT, cause) from None
-        if message["type"] != "http.request":
-            return None
-        hold(len(message["body"]))
-        body += message["body"]
-        if not message.get("more_body"):
-            return bytes(body)
+    until_s = time.monotonic() + limits.BODY_DEADLINE_S
+    # It gives up its bytes without a copy. Closing it frees them even while an error refers to it.
+    with io.BytesIO() as body:
+        while True:
+            try:
+                async with asyncio.timeout(min(limits.BODY_STALL_S, until_s - time.monotonic())):
+                    message = await receive()
+            except TimeoutError:
+                cause = (
+                    f"The request's body stalled for {limits.BODY_STALL_S} s,"
+                    f" or took over {limits.BODY_DEADLINE_S} s."
+                )
+                raise ApiError(HTTPStatus.REQUEST_TIMEOUT, cause) from None
+            if message["type"] != "http.request":
+                return None
+            hold(cost_of_body(body.tell() + len(message["body"])))
+            body.write(message["body"])
+            if not message.get("more_body"):
+                return body.getvalue()
 
 
 async def _send_page(send: Send, page: Page) -> None:

@@ -1,6 +1,7 @@
 """Translates between gateway.proto's messages and the JSON of vLLM's HTTP API."""
 
 import math
+import re
 from http import HTTPStatus
 from typing import Any
 
@@ -10,6 +11,19 @@ from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay_gateway.errors import ApiError
 
 Json = dict[str, Any]
+
+_EMPTY_OBJECT = re.compile(r"\s*\{\s*\}\s*")
+_ABSENT = msgspec.Raw()
+_OWN_KEYS = [
+    *pb.Sampling.DESCRIPTOR.fields_by_name,
+    *("model", "cache_salt", "stream", "stream_options", "structured_outputs"),
+    *("prompt", "echo", "messages", "top_logprobs", "tools", "tool_choice"),
+]
+# Checks a client's JSON object and finds the keys that a message can also set. It builds no value,
+# as that could take many times the text's size.
+_read_own_keys = msgspec.json.Decoder(
+    msgspec.defstruct("OwnKeys", [(key, msgspec.Raw, _ABSENT) for key in _OWN_KEYS])
+).decode
 
 
 def generate_body(request: pb.GenerateRequest, stream: bool) -> bytes:
@@ -36,9 +50,14 @@ def chat_body(request: pb.ChatRequest, stream: bool) -> bytes:
     return _encode(body, request, stream)
 
 
-def _object(text: str, field: str) -> Json:
+def _object(text: str, field: str) -> msgspec.Raw:
+    _own_keys(encoded := text.encode(), field)
+    return msgspec.Raw(encoded)
+
+
+def _own_keys(text: bytes, field: str) -> set[str]:
     try:
-        return msgspec.json.decode(text, type=Json)
+        return {key for key, raw in msgspec.structs.asdict(_read_own_keys(text)).items() if raw}
     except (ValueError, RecursionError) as error:
         raise ApiError(HTTPStatus.BAD_REQUEST, f"`{field}` is not a JSON object: {error}") from None
 
@@ -58,12 +77,20 @@ def _sampling(sampling: pb.Sampling) -> Json:
 def _encode(body: Json, request: pb.GenerateRequest | pb.ChatRequest, stream: bool) -> bytes:
     body |= _present(model=request.model, cache_salt=request.cache_salt)
     body["stream"] = stream
-    extra = _object(request.extra_json or "{}", "extra_json")
-    if repeated := sorted(body.keys() & extra.keys()):
+    extra = b"" if _is_empty(request.extra_json) else request.extra_json.encode()
+    keys = _own_keys(extra, "extra_json") if extra else set()
+    if repeated := sorted(body.keys() & keys):
         raise ApiError(HTTPStatus.BAD_REQUEST, f"`extra_json` may not set `{repeated[0]}`.")
-    if stream:
+    if stream and "stream_options" not in keys:
         body["stream_options"] = {"include_usage": True}
-    return msgspec.json.encode(body | extra)
+    own = msgspec.json.encode(body)
+    if not extra:
+        return own
+    return b",".join([memoryview(own)[:-1], memoryview(extra)[extra.index(b"{") + 1 :]])
+
+
+def _is_empty(text: str) -> bool:
+    return not text or bool(_EMPTY_OBJECT.fullmatch(text))
 
 
 def _present(**fields: Any) -> Json:
@@ -84,7 +111,8 @@ def _message_json(message: pb.ChatMessage) -> Json:
 
 
 def _tool_json(tool: pb.Tool) -> Json:
-    parameters = tool.parameters_json and _object(tool.parameters_json, "parameters_json")
+    text = tool.parameters_json
+    parameters = None if _is_empty(text) else _object(text, "parameters_json")
     function = {"name": tool.name} | _present(
         description=tool.description, parameters=parameters, strict=tool.strict
     )

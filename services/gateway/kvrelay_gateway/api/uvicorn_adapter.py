@@ -11,14 +11,14 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from kvrelay import limits
 from kvrelay.limits import MAX_HEADER_BYTES
 from kvrelay.network import Network
 from kvrelay_gateway.errors import ApiError
 
 # The key of a request's Connection in its ASGI scope.
 CONNECTION = "kvrelay.connection"
-# Longer than clients and load balancers keep an idle connection, so that they close it first.
-_KEEP_ALIVE_S = 650
+_UNREAD_CHECKS = 10
 _TOO_LARGE = ApiError(
     HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE,
     f"The request's headers are over the limit of {MAX_HEADER_BYTES >> 10} KiB.",
@@ -64,19 +64,31 @@ class Connection:
 
 
 class _Protocol(HttpToolsProtocol):
-    """Gives each request its Connection, and bounds headers, which httptools does not."""
+    """Gives each request its Connection, and adds the bounds and deadlines that uvicorn lacks."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._room_bytes = MAX_HEADER_BYTES
         self._watchers: set[asyncio.Task[Any]] = set()
+        self._head_timer: asyncio.TimerHandle | None = None
+        self._unread_timer: asyncio.TimerHandle | None = None
+        self._unread_bytes = self._unread_checks = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_head()
+        self._check_unread()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        for timer in filter(None, (self._head_timer, self._unread_timer)):
+            timer.cancel()
         while self._watchers:
             self._watchers.pop().cancel()
 
     def data_received(self, data: bytes) -> None:
+        if self.cycle and self.cycle.response_complete:
+            self._expect_head()  # Any byte ends uvicorn's timer for an idle connection.
         while data and not self.transport.is_closing():
             if not self._room_bytes:
                 self.transport.write(_REFUSAL)
@@ -86,14 +98,44 @@ class _Protocol(HttpToolsProtocol):
             self._room_bytes -= len(part)
             super().data_received(part)
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) <= limits.MAX_HEADERS:  # One too many has the application refuse it.
+            super().on_header(name, value)
+
     def on_headers_complete(self) -> None:
         self._room_bytes = MAX_HEADER_BYTES
+        if self._head_timer:
+            self._head_timer.cancel()
+            self._head_timer = None
         super().on_headers_complete()
         self.scope[CONNECTION] = Connection(self.cycle, self._watchers)  # type: ignore[literal-required]
 
     def on_body(self, body: bytes) -> None:
         self._room_bytes = MAX_HEADER_BYTES
         super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.scope is not self.cycle.scope:  # Part of the next request's head came early.
+            self._expect_head()
+
+    def resume_writing(self) -> None:
+        self._unread_checks = 0
+        super().resume_writing()
+
+    def _expect_head(self) -> None:
+        if not self._head_timer:
+            self._head_timer = self.loop.call_later(limits.HEAD_DEADLINE_S, self.transport.close)
+
+    def _check_unread(self) -> None:
+        """Aborts a connection whose client reads nothing. A close would wait for it to read."""
+        before, self._unread_bytes = self._unread_bytes, self.transport.get_write_buffer_size()
+        self._unread_checks = self._unread_checks + 1 if 0 < before <= self._unread_bytes else 0
+        if self._unread_checks >= _UNREAD_CHECKS:
+            self.transport.abort()
+        else:
+            interval_s = limits.UNREAD_DEADLINE_S / (_UNREAD_CHECKS + 1)
+            self._unread_timer = self.loop.call_later(interval_s, self._check_unread)
 
 
 class UvicornServer(uvicorn.Server):
@@ -110,7 +152,7 @@ class UvicornServer(uvicorn.Server):
             access_log=False,
             log_config=None,
             log_level=logging.WARNING,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=limits.IDLE_DEADLINE_S,
             timeout_graceful_shutdown=stop_s,
             ssl_certfile=public.cert or None,
             ssl_keyfile=public.key or None,

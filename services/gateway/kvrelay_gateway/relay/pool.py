@@ -47,7 +47,6 @@ class RelayPool:
         start = pb.Start(
             method=request.method,
             path=request.path,
-            body=request.body,
             no_peer_reason=choice.no_prefill_reason or "",
             window_bytes=WINDOW_BYTES,
             journal=journal,
@@ -58,7 +57,8 @@ class RelayPool:
             start.headers.add(name=name, value=value)
         for w in (view.worker for view in choice.prefills):
             start.prefill_peers.add(id=w.id, incarnation=w.incarnation, endpoint=w.endpoint)
-        return self._stream_to(choice.decode).open(start, RequestLoad(self.fleet, choice))
+        load = RequestLoad(self.fleet, choice)
+        return self._stream_to(choice.decode).open(start, request.body, load)
 
     async def list_models(self, headers: Headers) -> tuple[int, bytes]:
         """Returns a status and a body that merges /v1/models of one worker of each kind."""

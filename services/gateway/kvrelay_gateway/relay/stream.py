@@ -34,14 +34,18 @@ class RelayStream:
         self._check_s = network.peer_timeout_s / (_CHECKS_PER_TIMEOUT + 1)
         self._ids = itertools.count(1)
         self._exchanges: dict[int, Exchange] = {}
-        self._outbox: Outbox[pb.Command] = Outbox(pb.Command.ByteSize)
+        # A request waits here, so that its body is not copied early, nor kept if its client leaves.
+        self._unsent: dict[int, tuple[pb.Start, bytes]] = {}
+        # An int stands for that exchange's start.
+        self._outbox: Outbox[pb.Command | int] = Outbox(self._size_bytes)
         self._retiring = False
         self._retired = asyncio.Event()
 
-    def open(self, start: pb.Start, load: RequestLoad) -> Exchange:
+    def open(self, start: pb.Start, body: bytes, load: RequestLoad) -> Exchange:
         exchange_id = next(self._ids)
         self._exchanges[exchange_id] = Exchange(exchange_id, self._outbox.put, self._forget, load)
-        self._outbox.put(pb.Command(exchange_id=exchange_id, start=start))
+        self._unsent[exchange_id] = start, body
+        self._outbox.put(exchange_id)
         return self._exchanges[exchange_id]
 
     def retire(self) -> None:
@@ -78,6 +82,7 @@ class RelayStream:
 
     def _forget(self, exchange_id: int) -> None:
         del self._exchanges[exchange_id]
+        self._unsent.pop(exchange_id, None)
         if self._retiring and not self._exchanges:
             self._retired.set()
 
@@ -108,7 +113,20 @@ class RelayStream:
     async def _write(self, call: Any) -> None:
         await self._greeted.wait()
         while True:
-            await call.write(pb.RelayRequest(commands=await self._outbox.take()))
+            await call.write(self._message(await self._outbox.take()))
+
+    def _size_bytes(self, item: pb.Command | int) -> int:
+        unsent = self._unsent.get(item) if isinstance(item, int) else None
+        return unsent[0].ByteSize() + len(unsent[1]) if unsent else 0
+
+    def _message(self, items: list[pb.Command | int]) -> pb.RelayRequest:
+        message = pb.RelayRequest()
+        for item in items:
+            if isinstance(item, pb.Command):
+                message.commands.append(item)
+            elif unsent := self._unsent.pop(item, None):
+                message.commands.add(exchange_id=item, start=unsent[0]).start.body = unsent[1]
+        return message
 
     async def _read(self, call: Any) -> None:
         async for response in call:

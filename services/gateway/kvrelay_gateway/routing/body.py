@@ -1,26 +1,27 @@
-"""Reads what routing needs from a request's JSON body, in time linear in its size."""
+"""Reads what routing needs from a request's JSON body, in linear time and without building it."""
 
-import json
 from http import HTTPStatus
+from json import detect_encoding
 
 import msgspec
 import numpy as np
 
-from kvrelay.limits import MAX_JSON_DEPTH
+from kvrelay.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_LOOSE_BODY_BYTES
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.routing.prefix import Prefix
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = np.zeros(256, np.int8)
 _DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
-_BATCH_BYTES = 1 << 20
+_BATCH_BYTES = 1 << 18
+_MAX_NAME_BYTES = 1 << 14
 _ABSENT = msgspec.Raw()
 
 
 class _Fields(msgspec.Struct):
     """The fields that routing reads. msgspec returns a Raw field's bytes without parsing them."""
 
-    model: str | None = None
+    model: msgspec.Raw = _ABSENT
     cache_salt: msgspec.Raw = _ABSENT
     # What makes up the prompt on any route, roughly in the order of a chat template.
     instructions: msgspec.Raw = _ABSENT
@@ -32,43 +33,46 @@ class _Fields(msgspec.Struct):
 
 
 _read_fields = msgspec.json.Decoder(_Fields).decode
+_read_name = msgspec.json.Decoder(str | None).decode
 
 
 def read_model_and_prefix(body: bytes) -> tuple[str | None, Prefix]:
-    """The model is "" if the body names none, and None if it is malformed. Raises ApiError."""
-    if _is_too_deep(body):
-        message = f"The request's JSON is nested over the limit of {MAX_JSON_DEPTH} levels."
-        raise ApiError(HTTPStatus.BAD_REQUEST, message)
+    """The model is "" if the body names none, and None if it cannot be read. Raises ApiError."""
+    _check_structure(body)
     try:
-        fields = _read_fields(body)
-    except ValueError:
-        return _model_of_loose_json(body), Prefix()
-    model, cache_salt, *parts = msgspec.structs.astuple(fields)
-    return model or "", Prefix.of(b"".join(parts), (model or "", bytes(cache_salt)))
+        fields = msgspec.structs.astuple(_read_fields(body))
+        name, cache_salt, *parts = (memoryview(raw) for raw in fields)
+        model = _read_name(name[:_MAX_NAME_BYTES] or b"null") or ""
+    except ValueError as error:
+        if len(body) > MAX_LOOSE_BODY_BYTES:
+            message = f"The request's body is not a JSON object with a model's name: {error}."
+            raise ApiError(HTTPStatus.BAD_REQUEST, message) from None
+        # vLLM has the last word, as it also takes NaN, lone surrogates and UTF-16.
+        return None, Prefix(size_bytes=len(body))
+    return model, Prefix.of(parts, (model, bytes(cache_salt[:_MAX_NAME_BYTES])))
 
 
-def _model_of_loose_json(body: bytes) -> str | None:
-    """vLLM also takes what Python's parser does, such as NaN, lone surrogates and UTF-16."""
-    try:
-        model = json.loads(body).get("model") or ""
-    except (ValueError, AttributeError):
-        return None
-    return model if isinstance(model, str) else None
-
-
-def _is_too_deep(body: bytes) -> bool:
-    if body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
-        return False
-    if (encoding := json.detect_encoding(body)) != "utf-8":
+def _check_structure(body: bytes) -> None:
+    """Refuses JSON that would overflow the stack or the memory of the worker that parses it."""
+    if len(body) < _BATCH_BYTES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
+        return
+    if len(body) <= MAX_LOOSE_BODY_BYTES and (encoding := detect_encoding(body)) != "utf-8":
         body = body.decode(encoding, "replace").encode()
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    depth, in_string = 0, False
-    for start in range(0, len(marks), _BATCH_BYTES):
-        batch = marks[start : start + _BATCH_BYTES]
-        quoted = np.logical_xor.accumulate(batch == ord('"')) ^ in_string
-        depths = depth + np.cumsum(np.where(quoted, 0, _DEPTH_STEPS[batch]))
+    depth, containers, in_string, escape = 0, 0, False, b""
+    for start in range(0, len(body), _BATCH_BYTES):
+        text = (escape + body[start : start + _BATCH_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if text.endswith(b"\\") else b""
+        marks = np.frombuffer(text.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+        if not marks.size:
+            continue
+        quoted = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
+        steps = np.where(quoted, 0, _DEPTH_STEPS[marks])
+        depths = depth + np.cumsum(steps)
+        containers += int(np.count_nonzero(steps > 0))
         if depths.max() > MAX_JSON_DEPTH:
-            return True
+            message = f"The request's JSON is nested over the limit of {MAX_JSON_DEPTH} levels."
+            raise ApiError(HTTPStatus.BAD_REQUEST, message)
+        if containers > MAX_JSON_CONTAINERS:
+            message = f"The request's JSON has over {MAX_JSON_CONTAINERS:,} arrays and objects."
+            raise ApiError(HTTPStatus.BAD_REQUEST, message)
         depth, in_string = int(depths[-1]), bool(quoted[-1])
-    return False

@@ -21,6 +21,7 @@ class Prefix:
     size_bytes: int = 0
 
     @classmethod
-    def of(cls, text: bytes, namespace: Hashable) -> "Prefix":
-        hashes = chunk_hashes(text[:_MAX_HASHED_BYTES], _CHUNK_BYTES, namespace)
-        return cls(hashes, len(text) // BYTES_PER_TOKEN + 1, len(text))
+    def of(cls, parts: Sequence[bytes | memoryview], namespace: Hashable) -> "Prefix":
+        start = b"".join(part[:_MAX_HASHED_BYTES] for part in parts)[:_MAX_HASHED_BYTES]
+        hashes, size_bytes = chunk_hashes(start, _CHUNK_BYTES, namespace), sum(map(len, parts))
+        return cls(hashes, size_bytes // BYTES_PER_TOKEN + 1, size_bytes)
