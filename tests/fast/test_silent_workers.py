@@ -128,7 +128,7 @@ async def test_busy_front_end_keeps_its_request_and_new_ones_go_elsewhere(front,
     await front.add_worker("loaded", running_requests=50)
     assert (await front.http.post(PATH, json={})).headers["x-worker"] == "loaded"
     assert (await asked).status_code == 200
-    assert not any(view.doubt())
+    await until(lambda: not any(view.doubt()))  # At its next beat.
 
 
 async def test_frozen_process_is_found_by_pings_however_long_it_may_be_silent(front, own_process):
