@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import msgspec
+from vllm import envs
 from vllm.config import KVTransferConfig
 from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.launchers.api_server import entry
@@ -43,6 +44,9 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
             args.tokenizer_revision = args.tokenizer_revision or "main"
     if args.kv_transfer_config is not None:
         refuse("kvrelay sets --kv-transfer-config itself")
+    # A prompt goes to the engine anew while its failed pull may still hold blocks under its id.
+    if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION:
+        raise SetupError("unset VLLM_DISABLE_REQUEST_ID_RANDOMIZATION: request ids must be unique")
     if current_platform.is_cpu():
         _apply_cpu_defaults(args, parser, flags)
     try:
