@@ -125,7 +125,12 @@ async def test_grpc_call_that_sends_no_request_is_ended(connect):
         await refused(call, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
-async def test_grpc_stream_that_nobody_reads_is_ended(connect):
+@pytest.mark.parametrize("reads_again", [False, True])
+async def test_grpc_stream_that_nobody_reads_is_ended(connect, caplog, reads_again):
+    async def read_all(call):
+        while await call.read() is not grpc.aio.EOF:
+            pass
+
     event = b'data: {"id": "%s", "model": "m", "choices": []}\n\n' % (b"x" * (1 << 16))
 
     async def flood(scope, receive, send):
@@ -144,3 +149,8 @@ async def test_grpc_stream_that_nobody_reads_is_ended(connect):
         )
         await call.read()
         await until(lambda: front.in_flight() == 0)
+        if reads_again:
+            await refused(read_all(call), grpc.StatusCode.DEADLINE_EXCEEDED)
+        call.cancel()
+        await asyncio.sleep(0.2)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]

@@ -146,7 +146,9 @@ class GrpcService:
         except (ApiError, _WorkerError) as error:
             self.metrics.responded("grpc", path, error.status)
             message = str(error).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-            await context.abort(_CODES.get(error.status, grpc.StatusCode.INTERNAL), message)
+            # The status waits behind what the client has not read, and fails if that client leaves.
+            with contextlib.suppress(grpc.aio.InternalError):
+                await context.abort(_CODES.get(error.status, grpc.StatusCode.INTERNAL), message)
         else:
             self.metrics.responded("grpc", path, HTTPStatus.OK)
 
