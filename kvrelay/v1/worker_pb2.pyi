@@ -152,6 +152,7 @@ class Start(_message.Message):
     JOURNAL_FIELD_NUMBER: _builtins.int
     PREFILL_SATURATED_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
+    LOST_WORKERS_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     path: _builtins.str
     """One of the inference routes; any other gets a 404."""
@@ -169,6 +170,8 @@ class Start(_message.Message):
     """
     prefill_saturated: _builtins.bool
     """Every prefill worker that pairs with this one is saturated."""
+    lost_workers: _builtins.int
+    """How many workers the request has lost so far. At the second, it must fail."""
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     @_builtins.property
@@ -190,10 +193,11 @@ class Start(_message.Message):
         journal: _builtins.bytes = ...,
         prefill_saturated: _builtins.bool = ...,
         origin: _fleet_pb2.Origin | None = ...,
+        lost_workers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "lost_workers", b"lost_workers", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -273,6 +277,7 @@ class Event(_message.Message):
     PREFILLED_BY_FIELD_NUMBER: _builtins.int
     STAGES_FIELD_NUMBER: _builtins.int
     TRY_ANOTHER_FIELD_NUMBER: _builtins.int
+    LOST_PREFILL_WORKERS_FIELD_NUMBER: _builtins.int
     exchange_id: _builtins.int
     prefilled: _builtins.bool
     """The exchange no longer waits for a prefill worker. It may come more than
@@ -300,6 +305,10 @@ class Event(_message.Message):
     """With `status`: the response is a refusal for lack of room, and nothing was
     computed. The gateway passes it on only if no other worker takes the request.
     """
+    lost_prefill_workers: _builtins.int
+    """With `prefilled`, if no prefill worker computed the prompt: how many were
+    lost with it. They count as the request's if this worker is lost too.
+    """
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     @_builtins.property
@@ -321,10 +330,11 @@ class Event(_message.Message):
         prefilled_by: _builtins.str = ...,
         stages: _abc.Iterable[Global___Stage] | None = ...,
         try_another: _builtins.bool = ...,
+        lost_prefill_workers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "stages", b"stages", "status", b"status", "try_another", b"try_another"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "lost_prefill_workers", b"lost_prefill_workers", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "stages", b"stages", "status", b"status", "try_another", b"try_another"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

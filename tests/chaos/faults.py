@@ -137,7 +137,7 @@ DECK = [
     *((hang_rank_and_restart, name) for name in ("prefill-2", "decode-2")),
     (freeze_in_mid_pull, "prefill-1"),
     # Each pair leaves one decode worker that works.
-    (two_at_once, ((kill_and_restart, "decode-2"), (freeze, "prefill-1"))),
+    (two_at_once, ((freeze, "prefill-1"), (kill_and_restart, "decode-2"))),
     (two_at_once, ((kill_and_restart, "prefill-2"), (partition, "decode-1"))),
     (two_at_once, ((lose, "redis"), (freeze_engine, "decode-1"))),
     (two_at_once, ((freeze, "prefill-1"), (freeze, "prefill-2"))),

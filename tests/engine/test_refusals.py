@@ -8,6 +8,7 @@ from vllm.config import CacheConfig, ParallelConfig
 from vllm.v1 import kv_cache_interface as specs
 
 from kvrelay.errors import SetupError
+from kvrelay_worker.vllm_frontend.launch import parse_flags
 from kvrelay_worker.vllm_model import check_supported
 
 PAGE = {"block_size": 16, "num_kv_heads": 1, "head_size": 32, "dtype": torch.float32}
@@ -53,3 +54,9 @@ def test_setting_is_refused_by_name(settings, cause):
     check()
     with pytest.raises(SetupError, match=cause):
         check(**settings)
+
+
+def test_request_ids_that_may_repeat_are_refused(monkeypatch):
+    monkeypatch.setenv("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "1")
+    with pytest.raises(SetupError, match="unset VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"):
+        parse_flags("model", [])

@@ -27,7 +27,7 @@ class ClientError(Exception):
 
 
 class Peer:
-    """A prefill worker's backend. Its script is "ok", "token", "hang" or an HTTP status."""
+    """A prefill worker's backend. Its script is "ok", "token", "hang", "die" or a status."""
 
     def __init__(self, script):
         self.script, self.calls, self.pins = script, 0, set()
@@ -38,6 +38,8 @@ class Peer:
         self.calls += 1
         self.pins.add(self.calls)
         on_end.callback(self.pins.remove, self.calls)
+        if self.script == "die":
+            await asyncio.shield(self.server.stop())
         if self.script == "hang":
             await asyncio.Future()
         if isinstance(self.script, int):
@@ -102,7 +104,8 @@ class Course:
     async def start(self, prompt, *scripts, recomputes=True, **fields):
         self.peers, start = list(map(Peer, scripts)), pb.Start(**fields)
         for name, peer in enumerate(self.peers):
-            _, endpoint = await self._stack.enter_async_context(serving(WorkerService(peer, 10)))
+            service = serving(WorkerService(peer, 10))
+            peer.server, endpoint = await self._stack.enter_async_context(service)
             start.prefill_peers.add(id=f"p{name}", incarnation=str(name), endpoint=endpoint)
         self.start_message = start
         prefills = PrefillClient(0.5 if "hang" in scripts else 20, rpc.OPEN)
@@ -271,3 +274,25 @@ async def test_each_prompt_of_a_batch_counts_against_max_requests(course, others
             course.dispatcher.admit(course.request, on_end)
     assert [(e.status, e.overloaded) for e in course.events] == [(status, not status)]
     assert course.status.running_requests == others + 1
+
+
+@pytest.mark.parametrize("death", ["die", 502], ids=["the worker dies", "its engine dies"])
+@pytest.mark.parametrize(("lost_before", "calls"), [(0, [1, 1, 0]), (1, [1, 0, 0])])
+async def test_prompt_that_kills_prefill_workers_gets_two_in_all(course, death, lost_before, calls):
+    with pytest.raises(HandoffFailed, match="lost 2 workers") as failed:
+        await course.run(prompt := Prompt(), death, death, "ok", lost_workers=lost_before)
+    assert (failed.value.status, course.calls(), prompt.source) == (502, calls, None)
+
+
+async def test_peers_that_were_dead_already_are_not_blamed_on_the_prompt(course):
+    outputs = await course.start(Prompt(), "ok", "ok", "ok")
+    for peer in course.peers:
+        await peer.server.stop()
+    assert [output async for output in outputs] == ["local"]
+    assert [event.lost_prefill_workers for event in course.events] == [0]
+
+
+@pytest.mark.parametrize(("scripts", "reported"), [(["die"], 1), (["die", "ok"], 0)])
+async def test_lost_peer_is_reported_unless_another_survives_the_prompt(course, scripts, reported):
+    await course.run(Prompt(), *scripts)
+    assert [event.lost_prefill_workers for event in course.events] == [reported]

@@ -70,7 +70,7 @@ async def stream_through_five_workers(front, **status):
 async def test_stream_that_kills_its_workers_gets_two_however_far_it_gets(front):
     events, apps = await stream_through_five_workers(front, state=WORKER_STATE_READY)
     assert [app.requests for app in apps] == [1, 1, 0, 0, 0]
-    assert "lost 2 decode workers" in events[-2]["error"]["message"]
+    assert "lost 2 workers" in events[-2]["error"]["message"]
 
 
 async def test_stream_moves_from_any_number_of_workers_that_drain(front):
@@ -251,3 +251,24 @@ async def test_limits_refuse_at_once_and_a_million_tokens_fit(front):
     assert "nested" in await refused(call, grpc.StatusCode.INVALID_ARGUMENT)
     million = {"prompt": list(range(100_000, 1_100_000))}
     assert (await front.http.post(PATH, json=million)).json() == million
+
+
+@pytest.mark.parametrize(("lost_prefills", "status", "told"), [(0, 200, [0, 1]), (1, 502, [0])])
+async def test_prefill_and_decode_workers_count_together(front, lost_prefills, status, told):
+    seen = []
+
+    def new_app():
+        async def app(scope, receive, send):
+            seen.append((request := scope["relayed"]).start.lost_workers)
+            if len(seen) == 1:
+                request.prefilled(lost_workers=lost_prefills)
+                request.give_up()
+                return
+            await send({"type": "http.response.start", "status": 200, "headers": []})
+            await send({"type": "http.response.body", "body": b"{}"})
+
+        return app
+
+    for name in "d1", "d2":
+        await front.add_worker(name, app=new_app())
+    assert ((await front.http.post(PATH, json={})).status_code, seen) == (status, told)

@@ -41,7 +41,7 @@ async def forward(
         retries = Retries(pool, model, prefix)
         while isinstance(step := await retries.next_step(), Choice):
             entry.note_sent(step.decode.worker.id)
-            exchange = pool.send(request, step, retries.journal, entry.origin)
+            exchange = pool.send(request, step, retries.journal, retries.lost_workers, entry.origin)
             try:
                 await exchange.started()
                 if exchange.is_stream:

@@ -64,6 +64,7 @@ class Exchange:
         # What this worker adds to the journal. None once some of the body came without one.
         self.journal: bytearray | None = bytearray()
         self.stages: Sequence[pb.Stage] = ()
+        self.lost_prefill_workers = 0
         self._id, self._send, self._on_close, self._load = exchange_id, send, on_close, load
         self._try_another = False
         self._num_events = 0
@@ -132,6 +133,7 @@ class Exchange:
         if event.prefilled:
             self._num_events = 0  # Each prompt of a batch has a first token.
             self._load.prefilled(event.prefilled_by)
+            self.lost_prefill_workers = max(self.lost_prefill_workers, event.lost_prefill_workers)
         if event.status:
             self.status, self._try_another = event.status, event.try_another
             self.headers = [(header.name, header.value) for header in event.headers]

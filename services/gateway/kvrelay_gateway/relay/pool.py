@@ -41,7 +41,12 @@ class RelayPool:
         self._tasks = Tasks()
 
     def send(
-        self, request: Request, choice: Choice, journal: bytes = b"", origin: Origin | None = None
+        self,
+        request: Request,
+        choice: Choice,
+        journal: bytes = b"",
+        lost_workers: int = 0,
+        origin: Origin | None = None,
     ) -> Exchange:
         """Queues the request for the chosen decode worker. The caller closes the exchange."""
         start = pb.Start(
@@ -50,6 +55,7 @@ class RelayPool:
             no_peer_reason=choice.no_prefill_reason or "",
             window_bytes=WINDOW_BYTES,
             journal=journal,
+            lost_workers=lost_workers,
             origin=origin,
             prefill_saturated=bool(choice.prefills) and choice.prefills[0].saturated,
         )

@@ -5,6 +5,7 @@ import logging
 import time
 from http import HTTPStatus
 
+from kvrelay.limits import MAX_LOST_WORKERS
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.relay.exchange import (
@@ -23,9 +24,6 @@ from kvrelay_gateway.routing.worker_view import WorkerView
 
 log = logging.getLogger(__name__)
 
-# Over a request's whole life. One that kills its workers must not kill them all, and its output
-# is no proof of innocence: the first token is prefill's, and the hundredth may be what kills.
-_MAX_LOSSES = 2
 _PAUSE_S = 0.2
 
 
@@ -37,6 +35,7 @@ class Retries:
         self.client_is_streaming = False
         # What the client has been sent, in a form that only workers read.
         self.journal = b""
+        self.lost_workers = 0
         self._pool, self._model, self._prefix = pool, model, prefix
         self._tried: list[WorkerView] = []
         # Those that would only repeat another's refusal.
@@ -45,7 +44,6 @@ class Retries:
         # The last refusal for lack of room.
         self._no_room: Response | ApiError | None = None
         self._answer: Response | None = None
-        self._losses = 0
         self._cause = ""
         self._wait_until_s = 0.0
 
@@ -58,8 +56,8 @@ class Retries:
             return self._end(self._answer)
         like = self._last_to_respond if self.journal else None
         while not self._pool.closed:
-            if self._losses >= _MAX_LOSSES:
-                message = f"The request lost {_MAX_LOSSES} decode workers: {self._cause}."
+            if self.lost_workers >= MAX_LOST_WORKERS:
+                message = f"The request lost {MAX_LOST_WORKERS} workers: {self._cause}."
                 return self._end(ApiError(HTTPStatus.BAD_GATEWAY, message))
             skipped = self._ruled_out.union(self._tried)
             try:
@@ -91,7 +89,7 @@ class Retries:
             log.warning("a request lost %s: %s", view.worker.id, lost)
             self._no_room = None
             if not (view.draining or isinstance(lost, Evicted)):
-                self._losses += 1
+                self.lost_workers += 1 + exchange.lost_prefill_workers
         if isinstance(lost, Unreached) and not has_streamed:
             return
         self._cause = str(lost)

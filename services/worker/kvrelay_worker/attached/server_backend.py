@@ -7,7 +7,6 @@ import logging
 import secrets
 import socket
 from contextlib import AsyncExitStack, ExitStack
-from http import HTTPStatus
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -109,7 +108,7 @@ class ServerBackend:
         except Refused as refused:
             return refused.answer
         except HandoffFailed as failure:
-            request.fail(HTTPStatus.SERVICE_UNAVAILABLE, str(failure))
+            request.fail(failure.status, str(failure))
             await asyncio.Future()  # `answer` now cancels the request's other prompts too.
         return answer
 

@@ -4,9 +4,11 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import ExitStack, aclosing
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Protocol, TypeVar
 
+from kvrelay.limits import MAX_LOST_WORKERS
 from kvrelay.reasons import Fallback, LocalPrefill
 from kvrelay.v1.worker_pb2 import Event, PrefillPeer, PrefillResponse
 from kvrelay_worker.frontend.prefill_client import PrefillClient, Prefilled, PrefillError
@@ -24,10 +26,19 @@ class PullFailed(Exception):
 
 
 class HandoffFailed(Exception):
-    """No handoff worked, and `--on-handoff-failure fail` forbids prefilling locally."""
+    """No handoff worked, and this engine may not compute the prompt. The client gets `status`."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"The prompt's handoff failed ({reason}), and recomputing is turned off.")
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass
+class _Failures:
+    """What went wrong with the peers that one prompt has tried. Each has been counted."""
+
+    last_reason: str = ""
+    lost_workers: int = 0
 
 
 class NotAdmitted(ValueError):
@@ -105,7 +116,7 @@ class Dispatcher:
             if prompt.is_finished():
                 return
             reason = await self._why_no_handoff(prompt, request)
-            peers, failure = [] if reason else self._peers(request), ""
+            peers, failures = [] if reason else self._peers(request), _Failures()
             while peers:
                 peer, fields = peers.pop(0), prompt.prefill_fields()
                 try:
@@ -120,14 +131,15 @@ class Dispatcher:
                         self._status.peers.succeeded(peer)
                         break
                 except PullFailed as error:
-                    self._status.peers.failed(peer, failure := str(error))
+                    failures.last_reason = str(error)
+                    self._status.peers.failed(peer, failures.last_reason)
                 except PrefillError as error:
                     if error.reason is Fallback.PREFILL_REFUSED:  # It may be the client's error.
                         reason, peers = error.reason, []
                     else:
-                        failure = self._note_failure(peer, error)
+                        self._note_failure(peer, error, request, failures)
             else:
-                await self._prefill_locally(prompt, request, reason, failure)
+                await self._prefill_locally(prompt, request, reason, failures)
             async with aclosing(prompt.outputs()) as outputs:
                 async for output in outputs:
                     yield output
@@ -153,11 +165,18 @@ class Dispatcher:
         peers = sorted(request.start.prefill_peers, key=avoids)
         return [peer for peer in peers if not (self._recomputes and avoids(peer))]
 
-    def _note_failure(self, peer: PrefillPeer, error: PrefillError) -> Fallback:
+    def _note_failure(
+        self, peer: PrefillPeer, error: PrefillError, request: RelayedRequest, failures: _Failures
+    ) -> None:
+        """Raises HandoffFailed if the prompt may be what kills its workers."""
         log.warning("%s did not prefill a prompt: %s", peer.id, error)
         self._status.count(error.reason)
         self._status.peers.failed(peer, error.reason)
-        return error.reason
+        failures.last_reason = error.reason
+        failures.lost_workers += error.is_loss
+        if request.start.lost_workers + failures.lost_workers >= MAX_LOST_WORKERS:
+            message = f"The request lost {MAX_LOST_WORKERS} workers, the last while it prefilled."
+            raise HandoffFailed(HTTPStatus.BAD_GATEWAY, message)
 
     def _first_output(self, prompt: Prompt[Output], prefilled: Prefilled) -> Output | None:
         first = prompt.first_output(prefilled.response)
@@ -172,10 +191,10 @@ class Dispatcher:
         prompt: Prompt[Any],
         request: RelayedRequest,
         reason: Fallback | LocalPrefill | None,
-        failure: str,
+        failures: _Failures,
     ) -> None:
-        """There is no `reason` if every peer was tried. Each `failure` has been counted then."""
-        request.prefilled()
+        """There is no `reason` if every peer was tried."""
+        request.prefilled(lost_workers=failures.lost_workers)
         is_fallback = not isinstance(reason, LocalPrefill)
         is_allowed = self._recomputes or not is_fallback
         # Only this engine can say whether a refusal is the client's error, which is no fallback.
@@ -186,4 +205,6 @@ class Dispatcher:
         if reason:
             self._status.count(reason)
         if not is_allowed:
-            raise HandoffFailed(reason or failure)
+            why = reason or failures.last_reason
+            message = f"The prompt's handoff failed ({why}), and recomputing is turned off."
+            raise HandoffFailed(HTTPStatus.SERVICE_UNAVAILABLE, message)

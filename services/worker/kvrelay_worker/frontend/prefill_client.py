@@ -17,6 +17,9 @@ from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillRequest, PrefillResponse
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_worker.frontend.timeline import Timeline
 
+# A prefill worker's first metadata. It tells a worker that died of a prompt from one dead before.
+TAKEN = ("kvrelay-taken", "1")
+
 _IDLE_CHANNEL_S = 60.0
 _FAILURES = {
     grpc.StatusCode.UNAVAILABLE: Fallback.PREFILL_UNREACHABLE,
@@ -29,9 +32,11 @@ _FAILURES = {
 class PrefillError(Exception):
     """The prefill worker gave no handoff."""
 
-    def __init__(self, reason: Fallback, details: str | None) -> None:
+    def __init__(self, reason: Fallback, details: str | None, was_taken: bool = False) -> None:
         super().__init__(details)
         self.reason = reason
+        # The worker was lost while it had the prompt, which may be what killed it.
+        self.is_loss = was_taken and reason is Fallback.PREFILL_UNREACHABLE
 
 
 @dataclass(frozen=True)
@@ -111,7 +116,8 @@ class PrefillClient:
             raise PrefillError(Fallback.PREFILL_TIMEOUT, details) from None
         except grpc.aio.AioRpcError as error:
             reason = _FAILURES.get(error.code(), Fallback.PREFILL_FAILED)
-            raise PrefillError(reason, error.details()) from None
+            was_taken = TAKEN in tuple(error.initial_metadata() or ())
+            raise PrefillError(reason, error.details(), was_taken) from None
         if not isinstance(response, PrefillResponse):
             raise PrefillError(Fallback.PREFILL_FAILED, "the call ended without a handoff")
         return response

@@ -58,9 +58,11 @@ class RelayedRequest:
         finally:
             self.num_prompts -= 1
 
-    def prefilled(self, worker_id: str = "") -> None:
+    def prefilled(self, worker_id: str = "", lost_workers: int = 0) -> None:
         """Tells the gateway that the request no longer waits for a prefill worker."""
-        self._emit(Event(exchange_id=self._id, prefilled=True, prefilled_by=worker_id))
+        event = Event(exchange_id=self._id, prefilled=True, prefilled_by=worker_id)
+        event.lost_prefill_workers = lost_workers
+        self._emit(event)
 
     def respond(self, status: int, headers: openai_api.Headers) -> None:
         if self._may_send():

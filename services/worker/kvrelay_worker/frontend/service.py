@@ -15,6 +15,7 @@ from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
 from kvrelay_worker.frontend.backend import Backend, EngineRefusal
 from kvrelay_worker.frontend.journal import Journal
+from kvrelay_worker.frontend.prefill_client import TAKEN
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 
 log = logging.getLogger(__name__)
@@ -95,6 +96,7 @@ class WorkerService(WorkerServiceServicer):
         request.origin.traceparent = span.traceparent
         try:
             with contextlib.ExitStack() as on_end:
+                await context.send_initial_metadata([TAKEN])
                 response = await self._prefill(request, on_end)
                 await context.write(response)
                 span.end(request_id=request_id, tokens=len(request.token_ids))

@@ -6,7 +6,6 @@ import functools
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
-from http import HTTPStatus
 from typing import Any
 
 import grpc
@@ -105,7 +104,7 @@ class EngineBackend:
                 self.status.count(prompt.migration)
             return
         except HandoffFailed as failure:
-            request.fail(HTTPStatus.SERVICE_UNAVAILABLE, str(failure))
+            request.fail(failure.status, str(failure))
         except Diverged as why:
             self.status.count(Migration.DIVERGED)
             request.diverged(why)

@@ -31,6 +31,9 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
     def refuse(message: str) -> NoReturn:
         raise SetupError(f"vLLM's flags: {message}")
 
+    # A prompt goes to the engine anew while its failed pull may still hold blocks under its id.
+    if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION:
+        raise SetupError("unset VLLM_DISABLE_REQUEST_ID_RANDOMIZATION: request ids must be unique")
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     cli_args = vllm_versions.cli_args()
     parser = cli_args.make_arg_parser(FlexibleArgumentParser(prog="kvrelay worker MODEL --"))
@@ -44,9 +47,6 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
             args.tokenizer_revision = args.tokenizer_revision or "main"
     if args.kv_transfer_config is not None:
         refuse("kvrelay sets --kv-transfer-config itself")
-    # A prompt goes to the engine anew while its failed pull may still hold blocks under its id.
-    if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION:
-        raise SetupError("unset VLLM_DISABLE_REQUEST_ID_RANDOMIZATION: request ids must be unique")
     if current_platform.is_cpu():
         _apply_cpu_defaults(args, parser, flags)
     try:
