@@ -23,6 +23,7 @@ from tests.fast.test_registry import (
     replica,
     workers,
 )
+from tests.support.front import until
 from tests.support.grpc_checks import refused
 from tests.support.processes import lasting_port
 from tests.support.redis_server import MovingName, RedisCluster, RedisServer
@@ -68,7 +69,8 @@ async def test_registry_leaves_a_demoted_primary_whose_connections_stay_open(red
             await retried(lambda: publish(registry, findable=True))
             await until_health(registry, True)
             assert await retried(lambda: workers(registry)) == [("after", "1")]
-            assert promoted.client.pubsub_channels() == [b"kvrelay:v1:{workers}:changes"]
+            channel = b"kvrelay:v1:{workers}:changes"
+            await until(lambda: promoted.client.pubsub_channels() == [channel])
 
 
 @pytest.mark.parametrize(
