@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.chaos import faults
 from tests.chaos.run import run
-from tests.support.fleet import PlainServer
+from tests.support.fleet import BFLOAT16, PlainServer
 from tests.support.models import SMOL, save_random_llama
 
 MAX_GROWTH = 0.05
@@ -24,7 +24,7 @@ options = parser.parse_args()
 folder = Path(tempfile.mkdtemp(prefix="kvrelay-chaos-"))
 print(f"Logs, kept if it fails: {folder}")
 model = SMOL if options.real else save_random_llama(folder / "model")
-half = ["--dtype", "bfloat16", "--kv-cache-memory-bytes", 128 << 20] if options.real else []
+half = [*BFLOAT16, "--kv-cache-memory-bytes", 128 << 20] if options.real else []
 with contextlib.closing(PlainServer(model, folder, half)) as plain:
     dealt = faults.deal(random.Random(options.seed), options.faults)
     report = run(folder, model, plain, dealt, options.requests, options.seed, half_flags=half)

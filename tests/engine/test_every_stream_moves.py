@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 from tokenizers import Tokenizer
 
-from tests.support.fleet import Fleet
+from tests.support.fleet import BFLOAT16, Fleet
 from tests.support.models import SMOL, save_thinking_tokenizer
 
 WORDS = ["sun", "rain", "fog", "snow"]
@@ -90,7 +90,7 @@ def test_no_stream_notices(tmp_path, random_llama, model, waves, num_streams, le
     blank_ids = [i for i in range(tokenizer.get_vocab_size()) if tokenizer.decode([i]).isspace()]
     schema, by_kind = kinds(length, blank_ids)
     flags = ["--tokenizer", folder]
-    flags += ["--dtype", "bfloat16", "--max-model-len", 6 * length, "--max-num-seqs", 128]
+    flags += [*BFLOAT16, "--max-model-len", 6 * length, "--max-num-seqs", 128]
     flags += ["--kv-cache-memory-bytes", 2 << 30, "--reasoning-parser", "deepseek_r1"]
     flags += ["--structured-outputs-config", '{"backend":"xgrammar","disable_any_whitespace":true}']
     with contextlib.closing(Fleet(tmp_path)) as fleet:

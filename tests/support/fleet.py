@@ -32,6 +32,7 @@ VLLM_FLAGS = [
     *("--enable-prompt-tokens-details", "--enable-auto-tool-choice"),
     *("--tool-call-parser", "hermes"),
 ]
+BFLOAT16 = ["--dtype", "bfloat16", "--worker-extension-cls", "tests.doubles.bfloat16_unit.Loaded"]
 # No request is counted so unless it asks for that, so no stray count can pass for a marker.
 MARKER = {"prompt": [100, 101], "max_tokens": 1, "prompt_logprobs": 0}
 _MARKER_COUNTER = "prompt_logprobs"
