@@ -1,6 +1,7 @@
 """What a gateway does when a decode worker is lost, silent or full. No engine is involved."""
 
 import asyncio
+import contextlib
 import json
 
 import grpc
@@ -15,8 +16,10 @@ from kvrelay_gateway.api.admission import COST_OF_REQUEST, Admission
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.relay.exchange import WINDOW_BYTES
 from kvrelay_worker.frontend import relayed_request, service
+from tests.support.app_backend import serving_app
 from tests.support.front import PATH, Counting, until
 from tests.support.grpc_checks import refused
+from tests.support.meddler import MEDDLER_HOST, Meddler
 
 IMPATIENT = Network(peer_timeout_s=1)
 STREAM = {"prompt": ["6"], "stream": True}
@@ -272,3 +275,22 @@ async def test_prefill_and_decode_workers_count_together(front, lost_prefills, s
     for name in "d1", "d2":
         await front.add_worker(name, app=new_app())
     assert ((await front.http.post(PATH, json={})).status_code, seen) == (status, told)
+
+
+@pytest.mark.parametrize(("cuts", "status"), [(3, 200), (9, 502)])
+async def test_worker_that_outlives_a_cut_connection_is_not_lost(front, cuts, status):
+    requests = []
+
+    async def app(scope, receive, send):
+        requests.append(scope)
+        if len(requests) <= cuts:
+            meddler.cut_all()
+            await asyncio.Future()
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "body": b"{}"})
+
+    async with serving_app(app, 10) as (_, endpoint):
+        with contextlib.closing(meddler := Meddler(port := int(endpoint.rpartition(":")[2]))):
+            await front.join("d1", f"{MEDDLER_HOST}:{port}")
+            response = await front.http.post(PATH, json={})
+    assert (response.status_code, len(requests)) == (status, 4)

@@ -29,6 +29,10 @@ class Evicted(WorkerLost):
     """The worker lives on, and dropped the response because its client had stopped reading."""
 
 
+class Disconnected(WorkerLost):
+    """The connection to the worker ended. Only a new one can show whether the worker lives."""
+
+
 class Unreached(WorkerLost):
     """The worker never ran the request, so the request is not to blame."""
 

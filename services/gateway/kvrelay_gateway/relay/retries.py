@@ -9,6 +9,7 @@ from kvrelay.limits import MAX_LOST_WORKERS
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.relay.exchange import (
+    Disconnected,
     Evicted,
     Exchange,
     Overloaded,
@@ -25,6 +26,8 @@ from kvrelay_gateway.routing.worker_view import WorkerView
 log = logging.getLogger(__name__)
 
 _PAUSE_S = 0.2
+# Even to workers that live on, since the request may be what breaks a connection that others share.
+_MAX_DISCONNECTIONS = 4
 
 
 class Retries:
@@ -35,7 +38,6 @@ class Retries:
         self.client_is_streaming = False
         # What the client has been sent, in a form that only workers read.
         self.journal = b""
-        self.lost_workers = 0
         self._pool, self._model, self._prefix = pool, model, prefix
         self._tried: list[WorkerView] = []
         # Those that would only repeat another's refusal.
@@ -44,8 +46,16 @@ class Retries:
         # The last refusal for lack of room.
         self._no_room: Response | ApiError | None = None
         self._answer: Response | None = None
+        self._losses = 0
+        # Each worker whose connection ended under the request, with its count of them until then.
+        self._disconnections: list[tuple[WorkerView, int]] = []
         self._cause = ""
         self._wait_until_s = 0.0
+
+    @property
+    def lost_workers(self) -> int:
+        """One whose connection ended counts only until it answers again."""
+        return self._losses + sum(view.connections == then for view, then in self._disconnections)
 
     async def next_step(self) -> Choice | Response:
         """The workers to try, or else the response to pass on. Raises ApiError if there is neither.
@@ -56,8 +66,8 @@ class Retries:
             return self._end(self._answer)
         like = self._last_to_respond if self.journal else None
         while not self._pool.closed:
-            if self.lost_workers >= MAX_LOST_WORKERS:
-                message = f"The request lost {MAX_LOST_WORKERS} workers: {self._cause}."
+            if what := self._too_much_lost():
+                message = f"The request lost {what}: {self._cause}."
                 return self._end(ApiError(HTTPStatus.BAD_GATEWAY, message))
             skipped = self._ruled_out.union(self._tried)
             try:
@@ -89,7 +99,11 @@ class Retries:
             log.warning("a request lost %s: %s", view.worker.id, lost)
             self._no_room = None
             if not (view.draining or isinstance(lost, Evicted)):
-                self.lost_workers += 1 + exchange.lost_prefill_workers
+                self._losses += exchange.lost_prefill_workers
+                if isinstance(lost, Disconnected):
+                    self._disconnections.append((view, view.connections))
+                else:
+                    self._losses += 1
         if isinstance(lost, Unreached) and not has_streamed:
             return
         self._cause = str(lost)
@@ -100,6 +114,12 @@ class Retries:
                 raise self._migration_error("its stream cannot move")
             self._last_to_respond = view.worker
             self.journal += exchange.journal
+
+    def _too_much_lost(self) -> str | None:
+        if self.lost_workers >= MAX_LOST_WORKERS:
+            return f"{MAX_LOST_WORKERS} workers"
+        is_too_many = len(self._disconnections) >= _MAX_DISCONNECTIONS
+        return f"{_MAX_DISCONNECTIONS} connections" if is_too_many else None
 
     def _another_may_serve(self, status: int) -> bool:
         asked, model = self._tried[-1], self._model

@@ -12,7 +12,7 @@ from kvrelay.outbox import Outbox
 from kvrelay.tasks import until_first
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
-from kvrelay_gateway.relay.exchange import Exchange, Unreached, WorkerLost
+from kvrelay_gateway.relay.exchange import Disconnected, Exchange, Unreached, WorkerLost
 from kvrelay_gateway.routing.load import RequestLoad
 from kvrelay_gateway.routing.worker_view import WorkerView
 
@@ -57,6 +57,7 @@ class RelayStream:
 
     async def run(self) -> None:
         """Makes the call. When it ends, every exchange that is still on it fails."""
+        kind: type[WorkerLost] = Disconnected
         cause = "its connection ended"
         try:
             async with rpc.channel(self._view.worker.endpoint, self._network) as channel:
@@ -68,14 +69,14 @@ class RelayStream:
                     self._retired.wait(),
                 )
         except TimeoutError:
-            cause = f"it was silent for {self._max_silence_s():g} s"
+            kind, cause = WorkerLost, f"it was silent for {self._max_silence_s():g} s"
         except grpc.aio.AioRpcError as error:
             cause = f"its connection ended with {error.code().name}"
         except asyncio.InvalidStateError:
             pass  # A write met a call that had just ended.
         finally:
             self.ended = True
-            kind = WorkerLost if self._greeted.is_set() else Unreached
+            kind = kind if self._greeted.is_set() else Unreached
             for exchange in self._exchanges.values():
                 exchange.fail(kind(cause, self._silent_checks * self._check_s))
         self._tell_view(answers=False)
@@ -107,6 +108,7 @@ class RelayStream:
 
     def _note_life(self) -> None:
         self._heard, self._silent_checks = True, 0
+        self._view.connections += not self._greeted.is_set()
         self._greeted.set()
         self._tell_view(answers=True)
 

@@ -17,6 +17,8 @@ class WorkerView:
         self.picked_at = 0
         # Whether this gateway's relay stream to it works. None while there is none.
         self.answers: bool | None = None
+        # How many relay streams it has answered on. A rise shows that it outlived the last.
+        self.connections = 0
         # It answers pings, but has sent nothing for a peer timeout, as if one request blocks it.
         self.busy = False
         # When the registry dropped it, though it had not said that it was leaving.
