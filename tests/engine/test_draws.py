@@ -41,9 +41,17 @@ def test_prefill_and_decode_do_not_repeat_each_others_draws(flat, salt):
     assert sum(first == second for first, second in pairs) <= 2
 
 
-def test_unseeded_stream_gets_no_seed_with_which_a_chunked_prefill_would_kill_the_engine(
-    flat, salt
-):
+def test_unseeded_stream_with_a_penalty_is_prefilled_in_chunks(flat, salt):
     with flat.counting(short_prompt=1):
         chunks = flat.complete(story(300), frequency_penalty=0.5, cache_salt=salt, **RANDOM)
     assert len(token_ids(chunks)) == 8
+
+
+def test_seed_gives_the_same_draws_whether_its_prompt_is_prefilled_in_chunks_or_not(flat, salt):
+    with flat.counting(short_prompt=2):
+        whole, chunked = (
+            token_ids(flat.complete(story(length), seed=3, cache_salt=salt, **RANDOM))
+            for length in (8, 300)
+        )
+    assert whole == chunked
+    assert len(set(whole)) > 4

@@ -70,6 +70,9 @@ if hasattr(importlib.import_module(SPECS), "KVCacheGroup"):
     ATTRIBUTES[f"{SPECS}:KVCacheGroup"] = "manager_cls block_size kv_cache_specs"
     KINDS = [f"{MANAGERS}:{name}Manager" for name in ("FullAttention", "SlidingWindow", "Mamba")]
 else:
+    ATTRIBUTES["vllm.v1.worker.cpu_model_runner:CPUModelRunner"] = (
+        "sample_tokens input_batch discard_request_mask"
+    )
     ATTRIBUTES[f"{SPECS}:KVCacheGroupSpec"] = "layer_names kv_cache_spec"
     KINDS = [f"{SPECS}:{name}Spec" for name in ("MLAAttention", "SlidingWindow", "Mamba")]
 # Each call's count of positional arguments, `self` included, and its keywords.

@@ -43,6 +43,7 @@ from kvrelay_worker.vllm_model import (
     loaded_config_digest,
     model_identity,
 )
+from kvrelay_worker.vllm_rank.seeded_chunks import mend_cpu_runner
 from kvrelay_worker.vllm_rank.tensors import describe_cache, describe_layout
 
 log = logging.getLogger(__name__)
@@ -130,6 +131,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             names = transports.choose(self._settings.transport, cache)
             self._rank = Rank(names, self._settings.for_rank(rank), cache)
         self._on_shutdown.callback(self._rank.close)
+        if cache.device_type == "cpu":
+            mend_cpu_runner()
         registrations = self._rank.transports.registrations
         self._rank_info = RankInfo(describe_layout(cache, config, cache_config), registrations)
         if rank == 0:
