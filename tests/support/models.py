@@ -71,11 +71,17 @@ def save_random_llama(folder):
 
 
 def save_random_llama_with_large_kv(folder):
-    """128 KiB a token in float32, as a model of 8 billion weights has in bfloat16."""
+    """128 KiB a token in float32, as a model of 8 billion weights has in bfloat16.
+
+    It is for benchmarks, so it has a real vocabulary.
+    """
+    from transformers import AutoTokenizer
+
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
-    return _save_random(
-        folder, "llama", num_hidden_layers=16, max_position_embeddings=8192, **heads
-    )
+    sizes = {"num_hidden_layers": 16, "max_position_embeddings": 8192, "vocab_size": 49152}
+    _save_random(folder, "llama", **sizes, **heads)
+    AutoTokenizer.from_pretrained(SMOL, revision=DEFAULT_MODEL_REVISION).save_pretrained(folder)
+    return folder
 
 
 def save_random_llama_with_one_kv_head(folder):
@@ -162,12 +168,12 @@ def _save_random(folder, model_type, embedding_scale=1, **fields):
     torch.manual_seed(0)
     config = AutoConfig.for_model(
         model_type,
-        vocab_size=_VOCABULARY_SIZE,
         hidden_size=128,
         intermediate_size=256,
         # With the usual small weights, the next token hardly depends on the KV.
         initializer_range=0.2,
-        **{"num_hidden_layers": 4, "max_position_embeddings": 1024} | fields,
+        **{"vocab_size": _VOCABULARY_SIZE, "num_hidden_layers": 4, "max_position_embeddings": 1024}
+        | fields,
     )
     model = AutoModelForCausalLM.from_config(config)
     model.get_input_embeddings().weight.data *= embedding_scale
