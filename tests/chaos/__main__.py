@@ -9,9 +9,10 @@ import tempfile
 from pathlib import Path
 
 from tests.chaos import faults
-from tests.chaos.run import run
+from tests.chaos.run import SURVIVORS, run
 from tests.support.fleet import BFLOAT16, PlainServer
 from tests.support.models import SMOL, save_random_llama
+from tests.support.processes import EngineProcess
 
 MAX_GROWTH = 0.05
 
@@ -25,9 +26,9 @@ folder = Path(tempfile.mkdtemp(prefix="kvrelay-chaos-"))
 print(f"Logs, kept if it fails: {folder}")
 model = SMOL if options.real else save_random_llama(folder / "model")
 half = [*BFLOAT16, "--kv-cache-memory-bytes", 128 << 20] if options.real else []
-with contextlib.closing(PlainServer(model, folder, half)) as plain:
+with EngineProcess.forking(), contextlib.closing(PlainServer(model, folder, half)) as plain:
     dealt = faults.deal(random.Random(options.seed), options.faults)
-    report = run(folder, model, plain, dealt, options.requests, options.seed, half_flags=half)
+    report = run(folder, model, plain, dealt, options.requests, options.seed, 100, half, SURVIVORS)
 
 for problem in report.problems[:10]:
     print(*problem, sep="\n  ")

@@ -20,8 +20,10 @@ WORKERS = ("prefill-1", "prefill-2", "decode-1", "decode-2")
 
 
 class ChaosFleet(contextlib.ExitStack):
-    def __init__(self, folder, model, vllm_flags=()):
+    def __init__(self, folder, model, vllm_flags=(), measured=()):
+        """Engines named in `measured` are never forked, so that their memory is their own."""
         super().__init__()
+        self._forked = set(WORKERS) - set(measured)
         self._folder, self._model, self._vllm_flags = folder, model, vllm_flags
         self.secrets = token, key = secrets.token_hex(16), secrets.token_hex(16)
         self._tls = tls = Authority(folder / "tls", "fleet", "127.0.0.1")
@@ -93,7 +95,7 @@ class ChaosFleet(contextlib.ExitStack):
             if name.endswith("2"):  # Their ranks have processes of their own, which can hang.
                 arguments += ["--distributed-executor-backend", "mp"]
         log_path = self._folder / f"{name}.log"
-        start = EngineProcess if name in WORKERS else Process
+        start = EngineProcess if name in self._forked else Process
         self.processes[name] = start([*KVRELAY, *arguments], log_path, **self._variables)
 
     def alive(self, *kinds):

@@ -24,9 +24,11 @@ class Report:
     memory: dict = field(default_factory=lambda: {name: [] for name in SURVIVORS})
 
 
-def run(folder, model, plain, faults, min_requests, seed=0, num_cases=100, half_flags=()):
+def run(
+    folder, model, plain, faults, min_requests, seed=0, num_cases=100, half_flags=(), measured=()
+):
     """With `half_flags`, vLLM's flags for half precision, answers may differ by rounding."""
-    with ChaosFleet(folder, model, half_flags) as fleet:
+    with ChaosFleet(folder, model, half_flags, measured) as fleet:
         fleet.start_all()
         cases = make_cases(plain.wait_until_ready(), random.Random(seed), num_cases)
         load = Load(fleet.gateways, cases, seed)
