@@ -34,6 +34,8 @@ class Share:
 
     environment: dict[str, str]
     vllm_flags: list[str] = field(default_factory=list)
+    # Its accelerators, which other engines may have too.
+    devices: frozenset[str] = frozenset()
 
     def applied_to(self, environment: dict[str, str]) -> dict[str, str]:
         """Keeps a user's count of threads. Their choice of devices is what was shared out."""
@@ -76,5 +78,7 @@ def share(machine: Machine, num_engines: int, num_ranks: int) -> list[Share]:
     fraction = f"{_SHARED_DEVICE_MEMORY / engines_per_slot:.3f}"
     flags = ["--gpu-memory-utilization", fraction] if engines_per_slot > 1 else []
     variable = _ACCELERATORS[machine.kind][1]
-    firsts = (index % num_slots * num_ranks for index in range(num_engines))
-    return [Share({variable: ",".join(machine.devices[f : f + num_ranks])}, flags) for f in firsts]
+    # Neighbours share, so that the roles stay apart: llm_datadist cannot link an NPU to itself.
+    slots = (index * min(num_slots, num_engines) // num_engines for index in range(num_engines))
+    groups = (machine.devices[slot * num_ranks : (slot + 1) * num_ranks] for slot in slots)
+    return [Share({variable: ",".join(group)}, flags, frozenset(group)) for group in groups]

@@ -5,7 +5,8 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
@@ -44,6 +45,14 @@ _PER_PROCESS = {
     )
 }
 _COUNT = click.IntRange(min=1)
+
+
+@dataclass(frozen=True)
+class _Worker:
+    name: str
+    arguments: Sequence[object]
+    environment: dict[str, str]
+    devices: frozenset[str]
 
 
 @click.command(cls=options.EngineCommand)
@@ -111,8 +120,8 @@ def up(
             arguments += ["--min-remote-tokens", min_remote_tokens, "--verify", verify]
             arguments += ["--on-handoff-failure", on_handoff_failure]
             arguments += ["--", *share.vllm_flags, *vllm_flags]
-            workers.append(supervisor.start(name, arguments, share.applied_to(inherited)))
-        show_sample(client, _wait_until_ready(supervisor, workers, client))
+            workers.append(_Worker(name, arguments, share.applied_to(inherited), share.devices))
+        show_sample(client, _start_workers(supervisor, workers, client))
         click.echo(
             f"\nServing HTTP at {url}, gRPC at {Address(public_host, grpc_port)}"
             f" and the registry at {registry}. Ctrl-C stops it all."
@@ -153,11 +162,21 @@ def _supervised() -> Iterator[tuple[Supervisor, Path]]:
     click.echo("\nStopped.")
 
 
-def _wait_until_ready(supervisor: Supervisor, workers: list[Child], client: GatewayClient) -> str:
-    """Returns the name that the model is served under."""
-    started, shown = time.monotonic(), dict.fromkeys(workers, ("", 0.0))
-    joined = {}
-    while shown:
+def _start_workers(supervisor: Supervisor, workers: list[_Worker], client: GatewayClient) -> str:
+    """Waits until all are ready, and returns the name that the model is served under.
+
+    An engine waits for any other that is starting on its devices, because vLLM counts all that a
+    device loses during its start as its own memory.
+    """
+    started, waiting = time.monotonic(), list(workers)
+    # For each worker that is starting, the stage that was last shown, and when.
+    shown: dict[Child, tuple[str, float]] = {}
+    devices, joined = {worker.name: worker.devices for worker in workers}, {}
+    while waiting or shown:
+        for worker in list(waiting):
+            if not any(worker.devices & devices[other.name] for other in shown):
+                waiting.remove(worker)
+                shown[supervisor.start(worker.name, worker.arguments, worker.environment)] = "", 0
         time.sleep(0.25)
         for child in supervisor.take_ended():
             raise SetupError(child.why_it_ended())
