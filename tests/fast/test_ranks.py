@@ -15,19 +15,27 @@ from kvrelay import rpc
 from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.reasons import Fallback
 from kvrelay.v1 import owner_pb2
-from kvrelay.v1.fleet_pb2 import Handoff, Worker
+from kvrelay.v1.fleet_pb2 import DataEndpoint, Handoff, Worker
 from kvrelay.v1.owner_pb2_grpc import add_OwnerServiceServicer_to_server
 from kvrelay_worker.handoff.owner import Owner, Pin, State
 from kvrelay_worker.handoff.publisher import OwnerService
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.rank.orders import PullOrder
-from kvrelay_worker.rank.peers import Peers
+from kvrelay_worker.rank.peers import Peer, Peers
 from kvrelay_worker.rank.rank import Rank
 from kvrelay_worker.transports import local
-from kvrelay_worker.transports.base import RankSettings, StillWriting
+from kvrelay_worker.transports.base import (
+    PullError,
+    RankSettings,
+    StillWriting,
+    TransportFailed,
+    TransportSilent,
+)
 from tests.support.caches import ArrayCache
 from tests.support.grpc_checks import assert_healthy_and_reflective
 from tests.support.processes import eventually
+
+ORDER = ["fast", "tcp"]
 
 
 @pytest.fixture
@@ -139,3 +147,46 @@ async def test_link_to_a_peer_that_has_left_or_restarted_is_closed_without_traff
 
 async def test_owner_has_health_checking_and_reflection(sides):
     await asyncio.to_thread(assert_healthy_and_reflective, str(sides.address), "OwnerService")
+
+
+async def test_pull_whose_transport_fails_goes_on_over_the_next(sides, monkeypatch):
+    monkeypatch.setattr(local, "read_process", Mock(side_effect=TransportFailed("no route")))
+    result = await pull(sides)
+    assert (result.failure, result.transport) == (None, "tcp")
+    np.testing.assert_array_equal(sides.destination.kv[:, [3, 0]], sides.source.kv[:, [1, 2]])
+
+
+@pytest.fixture
+def peer():
+    """A peer with the links `fast` and `tcp`, and a clock that the test sets."""
+    it = SimpleNamespace(fast=Mock(), tcp=Mock(), now_s=0)
+    by_name = {name: Mock(**{"connect.return_value": getattr(it, name)}) for name in ORDER}
+    owner = Worker(data_endpoints=[DataEndpoint(transport=name) for name in ORDER])
+    handoff = Handoff(owner=owner, owner_endpoint=f"{LOOPBACK}:1")
+    with contextlib.closing(Peer(handoff, Mock(by_name=by_name), rpc.OPEN, lambda: it.now_s)) as p:
+        it.pull = lambda: p.pull_blocks(handoff, Plan((), ()), ORDER)
+        yield it
+
+
+def test_failing_transport_is_tried_less_and_less_often_until_it_works(peer):
+    peer.fast.pull_blocks.side_effect, tried_at = TransportFailed(), []
+    for peer.now_s in range(120):
+        assert peer.pull() == "tcp"
+        tried_at += [peer.now_s] * (peer.fast.pull_blocks.call_count - len(tried_at))
+    assert tried_at == [0, 15, 45, 105]
+    peer.fast.pull_blocks.side_effect, peer.now_s = None, 225
+    assert [peer.pull(), peer.pull()] == ["fast", "fast"]
+
+
+@pytest.mark.parametrize(
+    ("error", "then"),
+    [(StillWriting(""), "tcp"), (TransportSilent(), "tcp"), (PullError("refused"), "fast")],
+)
+def test_pull_that_must_not_go_on_fails_and_only_the_transports_fault_moves_the_next(
+    peer, error, then
+):
+    peer.fast.pull_blocks.side_effect = [error, None]
+    with pytest.raises(type(error)):
+        peer.pull()
+    assert not peer.tcp.pull_blocks.called
+    assert peer.pull() == then

@@ -2,8 +2,11 @@
 
 import contextlib
 import logging
+import math
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from kvrelay import rpc
 from kvrelay.network import Network
@@ -12,17 +15,32 @@ from kvrelay.v1.owner_pb2 import PingRequest
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import Transports
-from kvrelay_worker.transports.base import Link, PullError, Unusable
+from kvrelay_worker.transports.base import Link, PeerSilent, TransportFailed, Unusable
 
 log = logging.getLogger(__name__)
 
 _PING_INTERVAL_S = 5.0
+# How long a link that has failed is passed over. It doubles each time that the link fails again.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 15.0, 600.0
+
+
+@dataclass(frozen=True)
+class _Pause:
+    length_s: float = 0
+    ends_at_s: float = -math.inf
 
 
 class Peer:
     """One incarnation of an owner, with a link to each of its ranks on each shared transport."""
 
-    def __init__(self, handoff: Handoff, transports: Transports, network: Network) -> None:
+    def __init__(
+        self,
+        handoff: Handoff,
+        transports: Transports,
+        network: Network,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._clock = clock
         self.users = 0
         self._id = handoff.owner.id
         self._channel = rpc.blocking_channel(handoff.owner_endpoint, network)
@@ -33,25 +51,51 @@ class Peer:
             if e.transport in transports.by_name
         }
         self._checkers = {e.rank: transports.checker(e) for e in handoff.owner.data_endpoints}
-        self._unusable: set[str] = set()
+        self._pauses: dict[Link, _Pause] = {}
 
     def pull_blocks(self, handoff: Handoff, plan: Plan, transports: Sequence[str]) -> str:
         """Uses the first transport that works, checks the bytes, and returns its name."""
-        for name in (name for name in transports if name not in self._unusable):
-            try:
-                self._links[name, plan.source_rank].pull_blocks(handoff.id, handoff.secret, plan)
-            except Unusable as why:
-                self._unusable.add(name)
-                log.warning("not using the %s transport with %s: %s", name, self._id, why)
-            else:
-                self._checkers[plan.source_rank].verify(handoff.id, handoff.secret, plan)
-                return name
-        raise PullError("no transport works between these two workers")
+        name = self._pull(handoff, plan, transports)
+        self._checkers[plan.source_rank].verify(handoff.id, handoff.secret, plan)
+        return name
 
     def close(self) -> None:
         for link in *self._links.values(), *self._checkers.values():
             link.close()
         self._channel.close()
+
+    def _pull(self, handoff: Handoff, plan: Plan, transports: Sequence[str]) -> str:
+        *preferred, last = transports
+        for name in preferred:
+            link = self._links[name, plan.source_rank]
+            if self._is_paused(link):
+                continue
+            try:
+                link.pull_blocks(handoff.id, handoff.secret, plan)
+            except TransportFailed as error:
+                self._pause(name, link, error)
+                # This pull has used up its time, and its read may still write to the blocks.
+                if isinstance(error, PeerSilent):
+                    raise
+            else:
+                self._pauses.pop(link, None)
+                return name
+        self._links[last, plan.source_rank].pull_blocks(handoff.id, handoff.secret, plan)
+        return last
+
+    def _is_paused(self, link: Link) -> bool:
+        return self._clock() < self._pauses.get(link, _Pause()).ends_at_s
+
+    def _pause(self, name: str, link: Link, error: TransportFailed) -> None:
+        if self._is_paused(link):  # Pulls that fail together count once.
+            return
+        doubled_s = 2 * self._pauses.get(link, _Pause()).length_s
+        length_s = min(_LONGEST_PAUSE_S, doubled_s or _FIRST_PAUSE_S)
+        when = f" for {length_s:g} s"
+        if isinstance(error, Unusable):
+            length_s, when = math.inf, ""
+        self._pauses[link] = _Pause(length_s, self._clock() + length_s)
+        log.warning("not using the %s transport with %s%s: %s", name, self._id, when, error)
 
 
 class Peers:

@@ -29,7 +29,15 @@ class PeerSilent(PullError):
     """The peer did not answer in time, so the pulls that wait for it need not try."""
 
 
-class StillWriting(PeerSilent):
+class TransportFailed(PullError):
+    """The transport's own path to the peer failed, so another transport may work."""
+
+
+class TransportSilent(PeerSilent, TransportFailed):
+    """A timeout on that path. The path may be at fault, or the peer."""
+
+
+class StillWriting(TransportSilent):
     """The read could not be stopped. Its blocks must stay out of use until `has_ended` is true.
 
     `has_ended` does not block, and any thread may call it. It may never become true.
@@ -40,12 +48,12 @@ class StillWriting(PeerSilent):
         self.has_ended = has_ended
 
 
-class Unusable(PullError):
+class Unusable(TransportFailed):
     """The transport cannot work between these two ranks, though another may."""
 
 
-class TransportBroken(PullError):
-    """No pull will work until the worker is restarted."""
+class TransportBroken(Unusable):
+    """No pull over this transport will work until the worker is restarted."""
 
     reason = Fallback.TRANSPORT_BROKEN
 
@@ -66,6 +74,8 @@ class RankSettings:
     verify: str = "sample"
     network: Network = field(default_factory=Network)
     hints: DeviceHints = field(default_factory=DeviceHints)
+    # What follows the colon in a transport's name, as in nixl:LIBFABRIC.
+    backend: str = ""
 
 
 @dataclass(frozen=True)
