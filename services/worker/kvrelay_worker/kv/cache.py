@@ -118,6 +118,9 @@ class Sink(Protocol):
 class Device(Protocol):
     """A cache in accelerator memory, which the host reaches only through staging buffers."""
 
+    def select(self) -> None:
+        """Makes this the calling thread's current device."""
+
     def fence(self) -> Callable[[], None]:
         """See `Transport.fence`."""
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -31,20 +32,22 @@ TRANSPORTS: dict[str, Callable[[RankSettings, ReadServer], Transport]] = {
 }
 
 
-def check_name(name: str) -> None:
-    if name != AUTO and name not in TRANSPORTS:
+def check_name(setting: str) -> None:
+    names, known = setting.split(","), "|".join([*TRANSPORTS, r"nixl:\w+"])
+    if setting != AUTO and len({n for n in names if re.fullmatch(known, n)}) < len(names):
         raise SetupError(
-            f"unknown transport {name!r}; choose from {', '.join([AUTO, *TRANSPORTS])}"
+            f"unknown transport {setting!r}; choose from {', '.join([AUTO, *TRANSPORTS])},"
+            " or nixl:BACKEND, or list several as in nixl,tcp"
         )
 
 
-def choose(name: str, cache: Cache) -> list[str]:
-    """The transports to offer, best first. `local` may fail for a peer, so `tcp` follows it."""
-    check_name(name)
-    if name == "local" or (name == AUTO and cache.device_type == "cpu"):
+def choose(setting: str, cache: Cache) -> list[str]:
+    """The transports to offer, best first. `tcp` follows those that may fail for a peer."""
+    check_name(setting)
+    if setting == "local" or (setting == AUTO and cache.device_type == "cpu"):
         return ["local", "tcp"]
-    if name != AUTO:
-        return [name]
+    if setting != AUTO:
+        return setting.split(",")
     if cache.device_type == "npu":
         return ["datadist"]
     has_nixl = cache.device_type == "cuda" and importlib.util.find_spec("nixl")
@@ -65,7 +68,8 @@ class Transports:
         with contextlib.ExitStack() as stack:
             stack.callback(reads.close)
             for name in names:
-                transport = TRANSPORTS[name](settings, reads)
+                kind, _, backend = name.partition(":")
+                transport = TRANSPORTS[kind](replace(settings, backend=backend), reads)
                 stack.callback(transport.close)
                 try:
                     self.registrations[name] = transport.register(cache, grants)

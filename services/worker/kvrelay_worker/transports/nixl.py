@@ -1,14 +1,16 @@
-"""The `nixl` transport: one-sided reads through NIXL, over RDMA or whatever UCX finds.
+"""The `nixl` transport: one-sided reads through NIXL, over RDMA or whatever its backend finds.
 
 NIXL's own progress thread would spin all the time, so it is off. Instead each side drives the
 agent while one of its reads is in flight, and slowly once a read has been left unfinished.
 """
 
+import contextlib
 import os
 import select
 import socket
 import threading
 import time
+from collections.abc import Iterator
 
 from kvrelay.addresses import is_loopback
 from kvrelay.errors import SetupError
@@ -24,6 +26,8 @@ from kvrelay_worker.transports.line import Line
 from kvrelay_worker.transports.nixl_agent import MEMORY_TYPES, POLL_S, Agent
 
 _MAX_PIECE_BYTES = 1 << 30
+# Enough to keep the wire busy between reads. Each polls, which takes the GIL from the engine.
+_PULLS_AT_ONCE = 4
 
 
 class NixlTransport(reads.ReadTransport):
@@ -35,7 +39,9 @@ class NixlTransport(reads.ReadTransport):
             raise SetupError(f"the nixl transport cannot move KV in {cache.device_type} memory")
         if is_loopback(self._settings.host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
-        self._agent = Agent(cache)
+        if backend := self._settings.backend:
+            self.name = f"nixl:{backend}"  # So that only workers with one backend share it.
+        self._agent = Agent(cache, backend or "UCX")
         return super().register(cache, grants)
 
     def connect(self, peer: DataEndpoint) -> reads.ReadLink:
@@ -80,8 +86,9 @@ class _Link(reads.ReadLink):
         self._agent = agent
         self._remote: str | None = None
         self._wants_metadata = True
-        # One pull at a time, so that a failed pull cannot drop the remote agent during another.
-        self._line = Line(threading.Lock())
+        self._metadata = b""
+        self._remote_lock = threading.Lock()
+        self._line = Line(threading.Semaphore(_PULLS_AT_ONCE))
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
         with self._line.join():
@@ -98,16 +105,30 @@ class _Link(reads.ReadLink):
     def _take(self, connection: socket.socket, response: pb.ReadResponse, plan: Plan) -> None:
         agent, ours = self._agent, self._destination(plan)
         theirs, ours = paired(reads.receive_addresses(connection, response), ours, _MAX_PIECE_BYTES)
-        if self._remote is None:
-            self._remote = agent.add_remote(response.nixl_metadata)
-            self._wants_metadata = False
         local = agent.descriptors(ours, self._cache.device_index)
         remote = agent.descriptors(theirs, response.device_index)
-        agent.read(self._remote, remote, local, self._timeout_s)
+        with self._using_remote(response.nixl_metadata) as name:
+            agent.read(name, remote, local, self._timeout_s)
         reads.say_done(connection)
 
+    @contextlib.contextmanager
+    def _using_remote(self, metadata: bytes) -> Iterator[str]:
+        """Keeps the remote agent for one read, even if another pull fails and drops it."""
+        with self._remote_lock:
+            # It may have been dropped since this pull asked for no metadata.
+            self._metadata = metadata or self._metadata
+            if self._remote is None:
+                self._remote = self._agent.add_remote(self._metadata)
+                self._wants_metadata = False
+            self._agent.keep_remote(remote := self._remote)
+        try:
+            yield remote
+        finally:
+            self._agent.remove_remote(remote)
+
     def _drop_remote(self) -> None:
-        """Makes the next pull connect afresh. It does not stop a read that is in flight."""
-        remote, self._remote, self._wants_metadata = self._remote, None, True
+        """Makes a later pull connect afresh. It does not stop a read that is in flight."""
+        with self._remote_lock:
+            remote, self._remote, self._wants_metadata = self._remote, None, True
         if remote is not None:
             self._agent.remove_remote(remote)

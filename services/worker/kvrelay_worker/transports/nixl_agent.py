@@ -6,6 +6,7 @@ bytes still arrive. So a read that times out is kept, and polled until NIXL says
 
 import contextlib
 import importlib
+import os
 import secrets
 import threading
 import time
@@ -18,7 +19,7 @@ import numpy as np
 
 from kvrelay.errors import SetupError, first_line
 from kvrelay_worker.kv.cache import Cache, Spans
-from kvrelay_worker.transports.base import PullError, StillWriting
+from kvrelay_worker.transports.base import PullError, StillWriting, TransportFailed
 
 MEMORY_TYPES = {"cpu": "DRAM", "cuda": "VRAM"}
 # The sleep between two polls of a read. It also lets the engine's thread have the GIL.
@@ -47,7 +48,9 @@ class _StalledRead:
 class Agent:
     """NIXL's agent with the cache registered, behind a lock as it takes one call at a time."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, backend: str) -> None:
+        # Against a leak in UCX, which reads this as it is loaded.
+        os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")
         try:
             api = importlib.import_module("nixl")
         except ImportError as error:
@@ -55,14 +58,17 @@ class Agent:
             raise SetupError(f"{cause}. Install kvrelay with its `nixl` extra") from None
         self._memory_type = MEMORY_TYPES[cache.device_type]
         try:
-            config = api.nixl_agent_config(enable_prog_thread=False, backends=["UCX"])
+            config = api.nixl_agent_config(enable_prog_thread=False, backends=[backend])
             self._agent = api.nixl_agent(f"kvrelay-{secrets.token_hex(8)}", config)
+            if backend not in self._agent.backends:  # NIXL only logs this.
+                raise LookupError(f"it has no backend {backend}, only {self._agent.plugin_list}")
             extents = [(start, size, cache.device_index, "") for start, size in cache.extents()]
             self._registered = self._agent.register_memory(extents, self._memory_type)
         except Exception as error:  # NIXL's errors share no base class.
             raise SetupError(f"NIXL did not start: {first_line(error)}") from None
+        self._device, self._this_thread = cache.device, threading.local()
         self._lock = threading.RLock()
-        # How many links and stalled reads need each remote agent.
+        # How many links and reads need each remote agent.
         self._users: Counter[str] = Counter()
         self._stalled: list[_StalledRead] = []
         self._driver: threading.Thread | None = None
@@ -77,6 +83,11 @@ class Agent:
             remote: str = name.decode() if isinstance(name, bytes) else name
             self._users[remote] += 1
             return remote
+
+    def keep_remote(self, remote: str) -> None:
+        """Counts one more user of a remote agent that has one. Each calls `remove_remote`."""
+        with self._lock:
+            self._users[remote] += 1
 
     def remove_remote(self, remote: str) -> None:
         """Only the last user removes it, as NIXL could then no longer report on its reads."""
@@ -95,7 +106,7 @@ class Agent:
         with self._lock:
             # Or a peer that allows reads and never serves them would tie up the whole cache.
             if any(read.remote == remote for read in self._stalled):
-                raise PullError("an earlier NIXL read from it has not ended")
+                raise TransportFailed("an earlier NIXL read from it has not ended")
             handle = self._call("initialize_xfer", "READ", ours, theirs, remote)
         (state, detail), deadline = self._poll("transfer", handle), time.monotonic() + timeout_s
         while state is _State.RUNNING and time.monotonic() < deadline:
@@ -106,7 +117,7 @@ class Agent:
             raise StillWriting(cause, self._watch(handle, remote).is_set)
         self._call("release_xfer_handle", handle)
         if state is not _State.DONE:
-            raise PullError(detail)
+            raise TransportFailed(detail)
 
     def progress(self) -> None:
         """Does this side's share of the reads in flight. Without RDMA, a source has one too."""
@@ -130,7 +141,7 @@ class Agent:
 
     def _watch(self, handle: Any, remote: str) -> threading.Event:
         with self._lock:
-            self._users[remote] += 1
+            self.keep_remote(remote)
             self._stalled.append(read := _StalledRead(handle, remote))
         self.keep_progressing()
         return read.ended
@@ -158,8 +169,12 @@ class Agent:
         return state, f"NIXL's {name} returned {answer}"
 
     def _call(self, name: str, *arguments: Any) -> Any:
+        # If a thread with no CUDA device connects two agents, UCX does not use NVLink between them.
+        if self._device and not hasattr(self._this_thread, "has_device"):
+            self._device.select()
+            self._this_thread.has_device = True
         with self._lock:
             try:
                 return getattr(self._agent, name)(*arguments)
             except Exception as error:
-                raise PullError(f"NIXL's {name} failed: {first_line(error)}") from None
+                raise TransportFailed(f"NIXL's {name} failed: {first_line(error)}") from None

@@ -70,6 +70,9 @@ class StagedDevice:
         for _ in range(_LANES):
             self._lanes.put(None)
 
+    def select(self) -> None:
+        self._api.set_device(self._place)
+
     def fence(self) -> Callable[[], None]:
         event = self._api.Event()
         event.record()
@@ -128,7 +131,7 @@ class StagedDevice:
     def _lane(self) -> Iterator[_Lane]:
         lane, is_spare = self._take_lane()
         try:
-            self._api.set_device(self._place)
+            self.select()
             with torch.inference_mode():
                 lane = lane or self._new_lane(is_spare)
                 with self._api.stream(lane.stream):
