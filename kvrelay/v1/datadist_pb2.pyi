@@ -29,21 +29,27 @@ class Hello(_message.Message):
 
     CLUSTER_ID_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
+    NPU_FIELD_NUMBER: _builtins.int
     cluster_id: _builtins.int
     """The sender's own."""
     proof: _builtins.bytes
     """From the reader: HMAC-SHA256, under the cluster token, of both cluster
     ids in decimal, its own first, with a space between.
     """
+    npu: _builtins.str
+    """From the source: its NPU, as server id, slash, device id. Empty: unknown.
+    The library cannot link two ranks on one NPU.
+    """
     def __init__(
         self,
         *,
         cluster_id: _builtins.int = ...,
         proof: _builtins.bytes = ...,
+        npu: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_id", b"cluster_id", "proof", b"proof"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_id", b"cluster_id", "npu", b"npu", "proof", b"proof"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -223,7 +223,7 @@ def test_rank_table_may_have_numbers_for_its_strings():
 
 
 def test_doctor_names_the_missing_library_or_finds_the_first_npu(monkeypatch):
-    with pytest.raises(SetupError, match="torch_npu is missing; install"):
+    with pytest.raises(SetupError, match="torch_npu is missing; it comes with vllm-ascend"):
         check_npu()
     monkeypatch.syspath_prepend(DOUBLES)
     monkeypatch.setenv("PATH", DOUBLES_ENVIRONMENT["PATH"])

@@ -19,7 +19,13 @@ from kvrelay.errors import SetupError
 from kvrelay.network import Network
 from kvrelay_worker import transports
 from kvrelay_worker.kv.cache import Cache, CacheTensor
-from kvrelay_worker.transports.base import PullError, RankSettings, TransportBroken
+from kvrelay_worker.transports.base import (
+    PullError,
+    RankSettings,
+    TransportBroken,
+    TransportFailed,
+    Unusable,
+)
 from kvrelay_worker.transports.datadist import DatadistTransport, presence
 from kvrelay_worker.transports.datadist.regions import find_regions
 from kvrelay_worker.transports.threaded_server import ThreadedServer
@@ -119,6 +125,7 @@ RELINK = ["force unlink", "link"]
         ("link", "LLM_PROCESSING_LINK", ["link", "link", "pull"]),
         ("pull", "LLM_LINK_BUSY", ["link", "pull", "pull"]),
         ("pull", "LLM_NOT_YET_LINK", ["link", "pull", *RELINK, "pull"]),
+        ("pull", "LLM_FAILED", ["link", "pull", *RELINK, "pull"]),
     ],
 )
 def test_status_that_the_same_pull_recovers_from(pair, call, status, calls):
@@ -127,7 +134,15 @@ def test_status_that_the_same_pull_recovers_from(pair, call, status, calls):
     assert (pair.calls(), pair.links()) == (calls, (1, 1))
 
 
-@pytest.mark.parametrize(("call", "status"), [("pull", "LLM_TIMEOUT"), ("link", "LLM_LINK_FAILED")])
+@pytest.mark.parametrize(
+    ("call", "status"),
+    [
+        ("pull", "LLM_TIMEOUT"),
+        ("pull", "LLM_WAIT_PROCESS_TIMEOUT"),
+        ("link", "LLM_LINK_FAILED"),
+        ("link", "LLM_FAILED"),
+    ],
+)
 def test_dead_link_is_removed_on_both_sides_and_rebuilt(pair, call, status):
     pair.inject(call, status)
     with pytest.raises(PullError, match=status):
@@ -142,6 +157,8 @@ def test_dead_link_is_removed_on_both_sides_and_rebuilt(pair, call, status):
     [
         *("PARAM_INVALID", "KV_CACHE_NOT_EXIST", "REPEAT_REQUEST", "FEATURE_NOT_ENABLED"),
         *("CLUSTER_NUM_EXCEED_LIMIT", "EXIST_LINK", "OUT_OF_MEMORY", "DEVICE_MEM_ERROR"),
+        *("REQUEST_ALREADY_COMPLETED", "DEVICE_OUT_OF_MEMORY", "PREFIX_ALREADY_EXIST"),
+        *("PREFIX_NOT_EXIST", "SEQ_LENOVERLIMIT", "NO_FREE_BLOCK", "BLOCKS_OUT_OF_MEMORY"),
     ],
 )
 def test_status_that_fails_only_one_pull(pair, name):
@@ -188,7 +205,11 @@ def mute(pair):
     endpoint = copy.deepcopy(pair.endpoint)
     endpoint.datadist.cluster_id += 1
     serve = functools.partial(
-        presence.serve, cluster_id=endpoint.datadist.cluster_id, unlink=Mock(), network=Network()
+        presence.serve,
+        cluster_id=endpoint.datadist.cluster_id,
+        npu="",
+        unlink=Mock(),
+        network=Network(),
     )
     with (
         contextlib.closing(ThreadedServer(Address(LOOPBACK, 0), serve)) as greeter,
@@ -223,8 +244,37 @@ def test_status_that_gives_up_on_one_peer(pair, status):
     pair.pull(([1], [1]))
 
 
-def test_failed_library_is_not_called_again_and_asks_for_a_restart(pair):
-    pair.inject("pull", "LLM_FAILED")
+def test_peer_that_dies_takes_no_other_peers_pulls_with_it(pair):
+    pair.pull(([1], [1]))
+    pair.source.kill()
+    with pytest.raises(TransportFailed):
+        pair.pull(([2], [2]))
+    pair.start_source()
+    pair.pull(([2], [2]))
+
+
+def test_ranks_on_one_npu_do_not_try_to_link(pair):
+    before = pair.source(ranks.set_variable, "ASCEND_RT_VISIBLE_DEVICES", "1")
+    pair.start_source()
+    pair.source(ranks.set_variable, "ASCEND_RT_VISIBLE_DEVICES", before)
+    with pytest.raises(Unusable, match="same NPU"):
+        pair.pull(([1], [1]))
+    assert pair.calls() == []
+
+
+def test_without_npu_smi_the_library_finds_the_device(rank_processes):
+    before = [process(ranks.set_variable, "PATH", "") for process in rank_processes]
+    try:
+        pair = Pair("datadist", *rank_processes, ONE_BUFFER)
+    finally:
+        for process, path in zip(rank_processes, before, strict=True):
+            process(ranks.set_variable, "PATH", path)
+    assert pair.destination(ranks.run_code, "lib.instance.options['llm.LocalCommRes']") == ""
+    pair.pull(([1], [1]))
+
+
+def test_library_that_has_stopped_is_not_called_again_and_asks_for_a_restart(pair):
+    pair.inject("pull", "LLM_ENGINE_FINALIZED")
     for _ in range(2):
         with pytest.raises(TransportBroken, match="restart this worker"):
             pair.pull(([1], [1]))
@@ -265,7 +315,7 @@ def test_missing_library_says_where_it_comes_from(monkeypatch):
 
 
 def test_npu_chooses_datadist_by_itself():
-    assert transports.choose("auto", cache_of(SEPARATE, "npu")) == ["datadist"]
+    assert transports.choose("auto", cache_of(SEPARATE, "npu")) == ["datadist", "tcp"]
     assert transports.choose("auto", cache_of(SEPARATE, "cpu")) == ["local", "tcp"]
 
 

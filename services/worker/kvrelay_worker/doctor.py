@@ -13,7 +13,7 @@ from kvrelay_worker.handoff.configure import read_settings
 def check_npu() -> str:
     """Finds the first NPU as a worker would, with the same variables. Raises SetupError."""
     for module, remedy in (
-        ("torch_npu", "install kvrelay with its `ascend` extra"),
+        ("torch_npu", "it comes with vllm-ascend, so install that by its own instructions"),
         ("llm_datadist", "it comes with CANN, so source CANN's set_env.sh"),
     ):
         if importlib.util.find_spec(module) is None:

@@ -1,4 +1,4 @@
-"""A strict stand-in for the one-sided part of CANN's llm_datadist, written from its documentation.
+"""A strict stand-in for the one-sided part of CANN's llm_datadist, after its documents and source.
 
 It moves real bytes between processes, over TCP. It refuses what the library refuses, and is as
 careless as the library where that checks nothing. Tests may queue statuses in `faults`, and read
@@ -6,7 +6,9 @@ careless as the library where that checks nothing. Tests may queue statuses in `
 
 Where the library's source promises nothing, it does the worst. A failed pull goes on writing until
 its link is removed, and for good if that removal fails. A handshake waits for a silent peer for
-ever, whatever its timeout.
+ever, whatever its timeout. A connection that breaks gives LLM_FAILED, the library's catch-all.
+
+Logic device n is physical device n + 4, as in the npu-smi beside this file.
 """
 
 import contextlib
@@ -14,6 +16,7 @@ import ctypes
 import enum
 import ipaddress
 import json
+import os
 import socket
 import socketserver
 import threading
@@ -30,7 +33,9 @@ LLMStatusCode = enum.IntEnum(
             *("LINK_FAILED", "UNLINK_FAILED", "NOTIFY_PROMPT_UNLINK_FAILED", "PROCESSING_LINK"),
             *("LINK_BUSY", "KV_CACHE_NOT_EXIST", "REPEAT_REQUEST", "FEATURE_NOT_ENABLED"),
             *("CLUSTER_NUM_EXCEED_LIMIT", "EXIST_LINK", "OUT_OF_MEMORY", "DEVICE_MEM_ERROR"),
-            *("SUSPECT_REMOTE_ERROR", "UNKNOWN_ERROR"),
+            *("SUSPECT_REMOTE_ERROR", "UNKNOWN_ERROR", "WAIT_PROCESS_TIMEOUT", "ENGINE_FINALIZED"),
+            *("REQUEST_ALREADY_COMPLETED", "DEVICE_OUT_OF_MEMORY", "PREFIX_ALREADY_EXIST"),
+            *("PREFIX_NOT_EXIST", "SEQ_LENOVERLIMIT", "NO_FREE_BLOCK", "BLOCKS_OUT_OF_MEMORY"),
         )
     ],
     start=0,
@@ -86,7 +91,8 @@ class LLMConfig:
             ("local_comm_res", "llm.LocalCommRes", str),
         ):
             if hasattr(self, name):
-                options[option] = str(_typed(getattr(self, name), [kind]))
+                value = _typed(getattr(self, name), [kind])
+                options[option] = str(int(value) if kind is bool else value)
         return options
 
 
@@ -199,19 +205,22 @@ class _Peer(socketserver.StreamRequestHandler):
             for line in self.rfile:
                 operation, argument = json.loads(line)
                 if operation == "link":
-                    client = argument
+                    client, npu = argument
                     # Only what is registered by now can be reached through this link.
                     caches = [c for c in engine.caches.values() if c.remote_accessible]
-                    if engine.is_aligned():
+                    # A link is a communicator of two ranks, and one device is one rank.
+                    if works := engine.can_link() and npu != engine.npu:
                         engine.clients[client] = self
-                    _send(self.wfile, engine.cluster_id if engine.is_aligned() else None)
+                    _send(self.wfile, engine.cluster_id if works else None)
                 elif engine.clients.get(client) is not self:
                     return
                 elif operation == "unlink":
                     del engine.clients[client]
                     _send(self.wfile, True)
                 elif operation == "table":
-                    table = {c.model_id: (c.tensor_addrs, c.cache_desc.shape[0]) for c in caches}
+                    table = {
+                        c.model_id: (c.tensor_addrs, c.cache_desc.tensor_bytes) for c in caches
+                    }
                     _send(self.wfile, table)
                 else:
                     self._read(argument, [c for c in caches if c.cache_id in engine.caches])
@@ -233,6 +242,8 @@ class LLMDataDist:
         self.options = self._server = None
         self.caches, self.links, self.clients = {}, {}, {}
         self._running_calls = []
+        # An unlink holds this while it waits for its link's pull, and every pull needs it to start.
+        self.links_mutex = threading.Lock()
 
     def init(self, options):
         global instance
@@ -243,11 +254,15 @@ class LLMDataDist:
         _require("ge.exec.deviceId" in options, "device_id is required")
         self._timeout_s = int(options.get("llm.SyncKvCacheWaitTime", 1000)) / 1000
         _require(self._timeout_s > 0, "sync_kv_timeout must be above 0")
-        default = str("llm.LocalCommRes" in options)
+        default = str(int("llm.LocalCommRes" in options))
         for flag in "llm.EnableCacheManager", "llm.EnableRemoteCacheAccessible":
-            _require(options.get(flag, default) == "True", f"one-sided reads need {flag}")
+            _require(options.get(flag, default) == "1", f"one-sided reads need {flag}")
+        visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0").split(",")
+        self._physical_id = str(4 + int(visible[int(options["ge.exec.deviceId"])]))
+        # The server's id and the device's. With no table, the library finds them itself.
+        self.npu = [options.get("llm.listenIpInfo", "").rpartition(":")[0], self._physical_id]
         if table := options.get("llm.LocalCommRes"):
-            _check_one_device_table(json.loads(table))
+            self.npu = _read_one_device_table(json.loads(table))
         _raise_fault("init")
         if address := options.get("llm.listenIpInfo"):
             host, _, port = address.rpartition(":")
@@ -283,8 +298,9 @@ class LLMDataDist:
                 self._server.server_close()
             instance = self.options = None
 
-    def is_aligned(self):
-        return all(a % (2 << 20) == 0 for c in self.caches.values() for a in c.tensor_addrs)
+    def can_link(self):
+        addresses = [a for cache in self.caches.values() for a in cache.tensor_addrs]
+        return self.npu[1] == self._physical_id and not any(a % (2 << 20) for a in addresses)
 
     @contextlib.contextmanager
     def calling(self, name):
@@ -327,14 +343,19 @@ class LLMDataDist:
             _fail("ALREADY_LINK")
         if len(self.links) >= 512:
             _fail("CLUSTER_NUM_EXCEED_LIMIT")
+        _require(self.npu[1] == self._physical_id, "the table names another device")
+        self.npu[0] = self.npu[0] or cluster.local[0][0]
         try:
             connection = socket.create_connection(cluster.remote[0], timeout_ms / 1000)
-            connection.settimeout(None)
-            link = _Link(connection.makefile("rwb"), connection)
-            reported_id = link.ask("link", self.cluster_id)
         except OSError as error:
             _fail("TIMEOUT" if isinstance(error, TimeoutError) else "LINK_FAILED")
-        if reported_id is None or not self.is_aligned():
+        connection.settimeout(None)
+        link = _Link(connection.makefile("rwb"), connection)
+        try:
+            reported_id = link.ask("link", [self.cluster_id, self.npu])
+        except OSError:
+            _fail("FAILED")
+        if reported_id is None or not self.can_link():
             _fail("LINK_FAILED")
         # Filed under the id that the peer reports, whoever the caller meant.
         self.links[reported_id] = link
@@ -346,7 +367,7 @@ class LLMDataDist:
         elif link is None:
             _fail("NOT_YET_LINK")
         if link:
-            with link.mutex:
+            with self.links_mutex, link.mutex:
                 try:
                     if not force:
                         link.ask("unlink", None)
@@ -361,13 +382,14 @@ def _raise_fault(name):
         _fail(faults[name].pop(0).removeprefix("LLM_"))
 
 
-def _check_one_device_table(table):
+def _read_one_device_table(table):
     (server,) = table["server_list"]
     (device,) = server["device"]
     _require(table["version"] == ("1.2" if "super_pod_list" in table else "1.0"), "version")
     _require("server_count" not in table and "rank_id" not in device, "not for one device")
     values = server["server_id"], device["device_id"], device["device_ip"]
     _require(all(isinstance(value, str) and value for value in values), "values are strings")
+    return [server["server_id"], device["device_id"]]
 
 
 class _CacheManager:
@@ -407,7 +429,9 @@ class _CacheManager:
             _require(source and len(source) == len(destination), "block lists must match")
             _require(max(destination) < dst_cache.cache_desc.shape[0], "destination out of range")
             _require(src_cache_key.cluster_id != engine.cluster_id, "cannot pull from oneself")
-            link = engine.links.get(src_cache_key.cluster_id) or _fail("NOT_YET_LINK")
+            _require(dst_cache.remote_accessible, "the local cache must be accessible too")
+            with engine.links_mutex:
+                link = engine.links.get(src_cache_key.cluster_id) or _fail("NOT_YET_LINK")
 
             def read():
                 link.table = link.table or link.ask("table", None)  # Read once.
@@ -426,9 +450,9 @@ class _CacheManager:
                             link.run(read, 0)
                         _raise_fault("pull under way")
                     link.run(read, engine._timeout_s)
-                except OSError:
+                except OSError as error:
                     link.dead = True  # Until it is unlinked.
-                    _fail("TIMEOUT")
+                    _fail("TIMEOUT" if isinstance(error, TimeoutError) else "FAILED")
 
 
 def _tensor_pairs(source, destination, options):
@@ -443,20 +467,24 @@ def _tensor_pairs(source, destination, options):
     return list(zip(*sides, strict=True))
 
 
-def _copy(link, tensor_pairs, source_pool, desc, source, destination):
-    runs = []
+def _copy(link, tensor_pairs, source_bytes, desc, source, destination):
+    # The destination's stride addresses both sides. Shapes and types are never compared.
+    runs, stride = [], desc.block_bytes
     for theirs, ours in zip(source, destination, strict=True):
         if runs and (theirs, ours) == (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]):
             runs[-1][2] += 1
         else:
-            _require(theirs < source_pool, "source out of range")  # Only a run's first is checked.
+            # Only a run's first is checked.
+            _require(theirs * stride < source_bytes, "source out of range")
             runs.append([theirs, ours, 1])
-    # The destination's stride addresses both sides. Shapes and types are never compared.
-    stride = desc.block_bytes
+    _require(32 * len(runs) + 16 * len(tensor_pairs) < 2 << 20, "the request is over 2 MiB")
+    sizes = [count * stride for _, _, count in runs]
+    # If the source is not a whole number of strides, the last run is cut to what is left over.
+    sizes[-1] = source_bytes % stride or sizes[-1]
     copies = [
-        (their_base + theirs * stride, our_base + ours * stride, count * stride)
+        (their_base + theirs * stride, our_base + ours * stride, size)
         for their_base, our_base in tensor_pairs
-        for theirs, ours, count in runs
+        for (theirs, ours, _), size in zip(runs, sizes, strict=True)
     ]
     if not link.ask("read", [(address, size) for address, _, size in copies]):
         _fail("FAILED", "read outside the registered memory")

@@ -29,6 +29,8 @@ def ranktable(registry: list[Address], output: Path | None, **cluster: Any) -> N
     )
     if not prefill and not decode:
         raise SetupError(f"no worker in the registry at {registry[0]} uses the datadist transport")
+    if unknown := {device.server_id for device in (*prefill, *decode) if not device.device_ip}:
+        raise SetupError(f"a worker on {min(unknown)} does not know its NPU; its log says why")
     table = format_rank_table(prefill, decode)
     if output is None:
         click.echo(table, nl=False)

@@ -1,5 +1,6 @@
 """Finds a rank's NPU and its address, from the user's settings or else from Ascend's tools."""
 
+import logging
 import os
 import shutil
 import socket
@@ -11,8 +12,10 @@ from pathlib import Path
 from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import NpuDevice
 from kvrelay_worker.ascend.parsers import Chip, parse_chips, parse_field, parse_hccn_conf
-from kvrelay_worker.ascend.rank_table import parse_rank_table
+from kvrelay_worker.ascend.rank_table import local_comm_res, parse_rank_table
 from kvrelay_worker.ascend.text import checked_ip, read_text
+
+log = logging.getLogger(__name__)
 
 HCCN_CONF = Path("/etc/hccn.conf")
 HCCN_TOOL = "/usr/local/Ascend/driver/tools/hccn_tool"
@@ -36,6 +39,29 @@ class _NoAnswer(Exception):
     """A tool or file is missing or lacks the answer, so the caller tries the next place."""
 
 
+class _Unsupported(SetupError):
+    pass
+
+
+def describe_device(
+    hints: DeviceHints, rank: int, ordinal: int, host_ip: str
+) -> tuple[NpuDevice, str]:
+    """A rank's NPU as far as it is known, and the table that describes it to llm_datadist.
+
+    Without settings or npu-smi the table is empty, which leaves the search to the library: it can
+    ask the driver, and so tell an A3 from an A2.
+    """
+    is_given = hints != DeviceHints()
+    try:
+        device = find_device(hints, rank, ordinal, host_ip)
+    except SetupError as error:
+        if is_given or isinstance(error, _Unsupported):
+            raise
+        log.warning("leaving it to llm_datadist to find the NPU. If links fail: %s", error)
+        return NpuDevice(server_id=host_ip), ""
+    return device, local_comm_res(device) if is_given or _chips() else ""
+
+
 def find_device(hints: DeviceHints, rank: int, ordinal: int, host_ip: str) -> NpuDevice:
     """Describes a rank's NPU. `ordinal` is torch's index for it among the visible devices."""
     chips = _chips()
@@ -46,7 +72,7 @@ def find_device(hints: DeviceHints, rank: int, ordinal: int, host_ip: str) -> Np
     chip = next((chip for chip in chips if chip.physical_id == physical_id), None)
     for family, why in _UNSUPPORTED_CHIPS.items():
         if chip and family in chip.name:
-            raise SetupError(f"the datadist transport does not support {chip.name}: {why}")
+            raise _Unsupported(f"the datadist transport does not support {chip.name}: {why}")
     if hints.rank_table:
         device = _from_rank_table(Path(hints.rank_table), physical_id, host_ip)
     else:

@@ -49,7 +49,7 @@ def choose(setting: str, cache: Cache) -> list[str]:
     if setting != AUTO:
         return setting.split(",")
     if cache.device_type == "npu":
-        return ["datadist"]
+        return ["datadist", "tcp"]
     has_nixl = cache.device_type == "cuda" and importlib.util.find_spec("nixl")
     return ["nixl", "tcp"] if has_nixl else ["tcp"]
 

@@ -12,7 +12,6 @@ from typing import Any
 from kvrelay.addresses import Address
 from kvrelay.errors import SetupError, first_line
 from kvrelay.v1.fleet_pb2 import NpuDevice
-from kvrelay_worker.ascend.rank_table import local_comm_res
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.datadist.regions import RegionSet
 from kvrelay_worker.transports.datadist.statuses import NO_ANSWER, Action, action_for, explain
@@ -25,7 +24,7 @@ LINK_TIMEOUT_MS = 5000
 _MISSING = {
     "llm_datadist": "It comes with CANN, not from pip: install the CANN toolkit,"
     " and source its set_env.sh before starting the worker",
-    "torch_npu": "Install kvrelay with its `ascend` extra",
+    "torch_npu": "It comes with vllm-ascend: install that by its own instructions",
 }
 
 
@@ -42,10 +41,10 @@ class Library:
 
     def __init__(self, cache: Cache, host_ip: str) -> None:
         self._api = _load("llm_datadist")
-        self._npu = _load("torch_npu").npu
+        self._torch = _load("torch_npu").npu
         self._cache = cache
         self._host_ip = host_ip
-        self.ordinal: int = cache.device_index if self._on_npu else self._npu.current_device()
+        self.ordinal: int = cache.device_index if self._on_npu else self._torch.current_device()
         # Random, so that a peer's link to an earlier run of this rank never matches this run.
         self.cluster_id = 1 + secrets.randbits(62)
         # The status with which the library failed for good, if it has.
@@ -59,14 +58,21 @@ class Library:
         return self._cache.device_type == "npu"
 
     def start(
-        self, device: NpuDevice, sets: Sequence[RegionSet], listen: Address | None, timeout_s: float
+        self,
+        device: NpuDevice,
+        table: str,
+        sets: Sequence[RegionSet],
+        listen: Address | None,
+        timeout_s: float,
     ) -> None:
+        """`table` describes the NPU to the library. If it is empty, the library finds that out."""
         api = self._api
+        self.npu = f"{device.server_id}/{device.device_id}" if device.device_ip else ""
         config = api.LLMConfig()
         config.device_id = self.ordinal
         config.sync_kv_timeout = max(1, round(timeout_s * 1000))
         config.enable_cache_manager = config.enable_remote_cache_accessible = True
-        config.local_comm_res = local_comm_res(device)
+        config.local_comm_res = table
         if listen:
             config.listen_ip_info = str(listen)
         role = api.LLMRole.PROMPT if listen else api.LLMRole.DECODER
@@ -78,7 +84,7 @@ class Library:
                 self._registered.append(self._register(model_id, regions))
         except api.LLMException as error:
             self.close()
-            where = f"NPU {device.device_id} at {device.device_ip}"
+            where = f"NPU {device.device_id} at {device.device_ip}" if table else "its NPU"
             cause = f"{error.status_code.name}, {first_line(error)}"
             raise SetupError(f"llm_datadist did not start on {where}: {cause}") from None
 
@@ -97,11 +103,11 @@ class Library:
 
     def fence(self) -> Callable[[], None]:
         """See `Transport.fence`. The library's own streams do not wait for torch's."""
-        event = self._npu.Event()
+        event = self._torch.Event()
         event.record()
 
         def wait() -> None:
-            self._npu.set_device(self.ordinal)
+            self._torch.set_device(self.ordinal)
             event.synchronize()
 
         return wait

@@ -7,7 +7,13 @@ from kvrelay.addresses import Address
 from kvrelay.network import Network
 from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.kv.plan import Plan
-from kvrelay_worker.transports.base import PeerSilent, PullError, StillWriting, TransportBroken
+from kvrelay_worker.transports.base import (
+    PullError,
+    StillWriting,
+    TransportBroken,
+    TransportFailed,
+    TransportSilent,
+)
 from kvrelay_worker.transports.datadist import presence
 from kvrelay_worker.transports.datadist.library import LINK_TIMEOUT_MS, Library
 from kvrelay_worker.transports.datadist.regions import Regions
@@ -85,13 +91,17 @@ class DatadistLink:
         if self._library.broken_by:
             raise TransportBroken(explain(self._library.broken_by))
         if self._given_up_by:
-            raise PullError(f"gave up on {self._address} after {explain(self._given_up_by)}")
+            raise TransportFailed(f"gave up on {self._address} after {explain(self._given_up_by)}")
         if self._presence:
             return
         port = Address(self._address.host, self._peer.presence_port)
         for timeout_ms in LINK_TIMEOUT_MS, 3 * LINK_TIMEOUT_MS:
             self._presence = presence.announce(
-                port, self._library.cluster_id, self._peer.cluster_id, self._network
+                port,
+                self._library.cluster_id,
+                self._library.npu,
+                self._peer.cluster_id,
+                self._network,
             )
             status = self._library.link(self._peer.cluster_id, self._address, timeout_ms)
             if status == _SUCCESS:
@@ -120,4 +130,5 @@ class DatadistLink:
         message = f"could not {attempt} {self._address}: {explain(status)}"
         if self._library.broken_by:
             return TransportBroken(message)
-        return PeerSilent(message) if status in ("LLM_TIMEOUT", NO_ANSWER) else PullError(message)
+        is_silent = status in ("LLM_TIMEOUT", NO_ANSWER)
+        return TransportSilent(message) if is_silent else TransportFailed(message)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from kvrelay.addresses import Address
 from kvrelay.network import Network
 from kvrelay.v1.datadist_pb2 import Hello
-from kvrelay_worker.transports.base import PeerSilent, PullError
+from kvrelay_worker.transports.base import TransportFailed, TransportSilent, Unusable
 from kvrelay_worker.transports.frames import FrameError, receive_frame, send_frame
 
 _TIMEOUT_S = 5.0
@@ -16,7 +16,11 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEP
 
 
 def serve(
-    connection: socket.socket, cluster_id: int, unlink: Callable[[int], object], network: Network
+    connection: socket.socket,
+    cluster_id: int,
+    npu: str,
+    unlink: Callable[[int], object],
+    network: Network,
 ) -> None:
     """The source's end: greets a reader, waits until the reader leaves, and unlinks it."""
     connection.settimeout(_TIMEOUT_S)
@@ -24,7 +28,7 @@ def serve(
     if not network.accepts(reader.proof, b"%d %d" % (reader.cluster_id, cluster_id)):
         send_frame(connection, Hello())
         raise FrameError("the peer showed no proof of the cluster token")
-    send_frame(connection, Hello(cluster_id=cluster_id))
+    send_frame(connection, Hello(cluster_id=cluster_id, npu=npu))
     connection.settimeout(None)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():
@@ -36,7 +40,7 @@ def serve(
 
 
 def announce(
-    address: Address, cluster_id: int, peer_cluster_id: int, network: Network
+    address: Address, cluster_id: int, npu: str, peer_cluster_id: int, network: Network
 ) -> socket.socket:
     """The reader's end: connects, and raises PullError unless `peer_cluster_id` answers."""
     try:
@@ -44,11 +48,15 @@ def announce(
             connection = unless_done.enter_context(socket.create_connection(address, _TIMEOUT_S))
             proof = network.proof(b"%d %d" % (cluster_id, peer_cluster_id))
             send_frame(connection, Hello(cluster_id=cluster_id, proof=proof))
-            if receive_frame(connection, Hello).cluster_id != peer_cluster_id:
-                raise PullError(f"another worker is at {address} now, or the cluster tokens differ")
+            source = receive_frame(connection, Hello)
+            if source.cluster_id != peer_cluster_id:
+                cause = f"another worker is at {address} now, or the cluster tokens differ"
+                raise TransportFailed(cause)
+            if npu and source.npu == npu:
+                raise Unusable("it is on the same NPU, which llm_datadist cannot link to itself")
             unless_done.pop_all()
     except OSError as error:
-        kind = PeerSilent if isinstance(error, TimeoutError) else PullError
+        kind = TransportSilent if isinstance(error, TimeoutError) else TransportFailed
         raise kind(f"{address}: {error}") from None
     return connection
 

@@ -7,7 +7,7 @@ class Action(Enum):
     NONE = auto()
     # The call conflicted with another call: wait a little, and repeat it.
     RETRY = auto()
-    # The library has no such link: make it.
+    # The link is missing or broken: make it again, and repeat the pull once.
     LINK = auto()
     # The link is dead, or half made: remove it on both sides. The next pull makes another.
     UNLINK = auto()
@@ -42,7 +42,19 @@ _ACTIONS = {
     "LLM_CLUSTER_NUM_EXCEED_LIMIT": (Action.FAIL, "an NPU has as many links as it can hold"),
     "LLM_OUT_OF_MEMORY": (Action.FAIL, "lower --gpu-memory-utilization"),
     "LLM_DEVICE_MEM_ERROR": (Action.FAIL, "the NPU reported a memory error"),
-    "LLM_FAILED": (Action.GIVE_UP, "keep CANN's logs, and restart this worker"),
+    "LLM_DEVICE_OUT_OF_MEMORY": (Action.FAIL, "lower --gpu-memory-utilization"),
+    "LLM_WAIT_PROCESS_TIMEOUT": (Action.UNLINK, "the link will be rebuilt"),
+    # The library's catch-all, which a closed socket or a peer's death gives too.
+    "LLM_FAILED": (Action.LINK, "CANN's logs have the cause"),
+    "LLM_ENGINE_FINALIZED": (Action.GIVE_UP, "keep CANN's logs, and restart this worker"),
+    # These belong to calls that kvrelay does not make.
+    **{
+        f"LLM_{name}": (Action.FAIL, "CANN's logs have the cause")
+        for name in (
+            *("REQUEST_ALREADY_COMPLETED", "PREFIX_ALREADY_EXIST", "PREFIX_NOT_EXIST"),
+            *("SEQ_LENOVERLIMIT", "NO_FREE_BLOCK", "BLOCKS_OUT_OF_MEMORY"),
+        )
+    },
 }
 # For LLM_SUSPECT_REMOTE_ERROR, LLM_UNKNOWN_ERROR, and any status that a later CANN adds.
 _OTHERWISE = (Action.GIVE_UP_PEER, "keep CANN's logs, and restart the worker that it pulled from")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from kvrelay.addresses import Address, is_wildcard, reserve_ports
 from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import DatadistEndpoint, DataEndpoint
-from kvrelay_worker.ascend.devices import find_device
+from kvrelay_worker.ascend.devices import describe_device
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.base import RankSettings, Registration
 from kvrelay_worker.transports.datadist import presence
@@ -34,12 +34,12 @@ class DatadistTransport:
             raise SetupError(f"the datadist transport cannot move KV in {cache.device_type} memory")
         self._library = library = Library(cache, host_ip)
         self._regions, self._num_blocks = find_regions(cache), cache.num_blocks
-        device = find_device(settings.hints, settings.rank, library.ordinal, host_ip)
+        device, table = describe_device(settings.hints, settings.rank, library.ordinal, host_ip)
         listen = None
         if grants is not None:
             bind_ip = host_ip if is_wildcard(settings.host) else _ipv4(settings.host)
             listen = Address(bind_ip, *reserve_ports(bind_ip, settings.port))
-        library.start(device, self._regions.sets, listen, settings.pull_timeout_s)
+        library.start(device, table, self._regions.sets, listen, settings.pull_timeout_s)
         self._on_close.callback(library.close)
         endpoint = self._serve(listen, host_ip) if listen else None
         return Registration(endpoint, device, self._regions.digest)
@@ -60,6 +60,7 @@ class DatadistTransport:
         serve = functools.partial(
             presence.serve,
             cluster_id=library.cluster_id,
+            npu=library.npu,
             unlink=library.unlink,
             network=self._settings.network,
         )
