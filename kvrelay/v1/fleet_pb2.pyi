@@ -293,6 +293,7 @@ class NpuDevice(_message.Message):
     DEVICE_IP_FIELD_NUMBER: _builtins.int
     SUPER_POD_ID_FIELD_NUMBER: _builtins.int
     SUPER_DEVICE_ID_FIELD_NUMBER: _builtins.int
+    STAGES_READS_FIELD_NUMBER: _builtins.int
     server_id: _builtins.str
     """The host's address."""
     device_id: _builtins.int
@@ -301,6 +302,10 @@ class NpuDevice(_message.Message):
     super_pod_id: _builtins.str
     """Both empty before A3."""
     super_device_id: _builtins.str
+    stages_reads: _builtins.bool
+    """Its rank has the staged reads of datadist.proto. If all ranks of two workers
+    have them, Layout.rows may differ between the two.
+    """
     def __init__(
         self,
         *,
@@ -309,10 +314,11 @@ class NpuDevice(_message.Message):
         device_ip: _builtins.str = ...,
         super_pod_id: _builtins.str = ...,
         super_device_id: _builtins.str = ...,
+        stages_reads: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_id", b"device_id", "device_ip", b"device_ip", "server_id", b"server_id", "super_device_id", b"super_device_id", "super_pod_id", b"super_pod_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_id", b"device_id", "device_ip", b"device_ip", "server_id", b"server_id", "stages_reads", b"stages_reads", "super_device_id", b"super_device_id", "super_pod_id", b"super_pod_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
