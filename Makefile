@@ -53,6 +53,7 @@ test-npu:
 	test -x .venv-npu/bin/pip || $(PYTHON) -m venv --system-site-packages .venv-npu
 	.venv-npu/bin/python -m pip install --quiet --editable . --requirement requirements-dev.txt
 	.venv-npu/bin/pytest --npu tests/fast/test_transport_contract.py
+	.venv-npu/bin/pytest --npu tests/fast/test_datadist_layouts.py -k through_torch
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -27,7 +27,7 @@ from kvrelay_worker.transports.base import (
     Unusable,
 )
 from kvrelay_worker.transports.datadist import DatadistTransport, presence
-from kvrelay_worker.transports.datadist.regions import find_regions
+from kvrelay_worker.transports.datadist.regions import Unfit, find_regions
 from kvrelay_worker.transports.threaded_server import ThreadedServer
 from tests.support import ranks
 from tests.support.caches import ArrayCache
@@ -98,7 +98,7 @@ def test_cluster_id_is_new_at_every_start(pair):
 def test_library_alone_would_silently_copy_the_wrong_bytes(rank_processes):
     pair = Pair("datadist", *rank_processes, "narrow K and V")
     pair.start_source(SEPARATE)
-    with pytest.raises(PullError, match="lays its blocks out differently"):
+    with pytest.raises(PullError, match="has 2048 bytes, not 1024"):
         pair.pull(([2], [2]))
     pair.endpoint.datadist.rows = pair.registration.rows
     pair.destination(ranks.close_link, pair.seed)
@@ -297,7 +297,7 @@ def test_source_unlinks_a_reader_that_has_died(pair):
 def test_closing_unlinks_then_unregisters_then_finalizes(pair):
     pair.pull(([1], [1]))
     pair.destination(ranks.stop)
-    assert pair.calls()[2:] == ["force unlink", "unregister", "finalize"]
+    assert pair.calls()[2:] == ["force unlink", "unregister", "unregister", "finalize"]
 
 
 @pytest.mark.parametrize("call", ["init", "register"])
@@ -311,7 +311,7 @@ def test_library_that_does_not_start_is_reported_and_let_go(pair, rank_processes
 def test_missing_library_says_where_it_comes_from(monkeypatch):
     monkeypatch.setitem(sys.modules, "llm_datadist", None)
     with pytest.raises(SetupError, match=r"needs llm_datadist.*comes with CANN"):
-        DatadistTransport(RankSettings()).register(cache_of(SEPARATE), None)
+        DatadistTransport(RankSettings(), Mock()).register(cache_of(SEPARATE), None)
 
 
 def test_npu_chooses_datadist_by_itself():
@@ -347,12 +347,12 @@ def dense(index, address=None, row=64):
     ("cache", "cause"),
     [
         (cache_of(SEPARATE, first=4096), "t0 does not start on a 2 MiB boundary"),
-        (Cache(tuple(map(dense, range(241))), 8, "npu"), "241 separate tensors"),
+        (Cache(tuple(map(dense, range(240))), 8, "npu"), "240 separate tensors"),
         (cache_of("MLA", num_blocks=2_000_000), "limit of 50 GB"),
         (ArrayCache(8, "LHBNC").cache, "a block of layer.0 is not one run of memory"),
         (Cache((dense(0), dense(1, ALIGNMENT + 128, row=256)), 8), "t1 and t0 share a buffer"),
     ],
 )
-def test_cache_that_the_library_cannot_take_is_refused_by_name(cache, cause):
-    with pytest.raises(SetupError, match=cause):
+def test_cache_that_the_library_cannot_register_is_told_why(cache, cause):
+    with pytest.raises(Unfit, match=cause):
         find_regions(cache)

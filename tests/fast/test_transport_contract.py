@@ -50,9 +50,7 @@ def test_pull_writes_the_planned_blocks_and_no_other(make_pair, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_pulled_blocks_pass_the_check_and_others_fail_it(make_pair, layout, request):
-    if request.config.getoption("--npu"):
-        pytest.skip("these caches have no engine to sample their device's memory")
+def test_pulled_blocks_pass_the_check_and_others_fail_it(make_pair, layout):
     pair = make_pair(layout)
     pair.pull(([1, 2], [5, 3]))
     pair.destination(ranks.verify, pair.endpoint, pair.seed, (1, 2), (5, 3))

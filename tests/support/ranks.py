@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -19,11 +20,13 @@ from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import PullError, RankSettings
 from kvrelay_worker.transports.datadist import link as datadist_link
+from kvrelay_worker.transports.datadist import regions
+from kvrelay_worker.transports.datadist.library import Library
 from kvrelay_worker.transports.grants import Grant, Grants
+from tests.support.ascend_caches import ALIGNMENT, AscendCache
 
 DOUBLES = Path(__file__).parents[1] / "doubles/ascend"
 DOUBLES_ENVIRONMENT = {"PYTHONPATH": str(DOUBLES), "PATH": f"{DOUBLES}/bin:{os.environ['PATH']}"}
-ALIGNMENT = 2 << 20
 LAYERS = 2
 # A layer's buffers. Each lists the pages that one of its rows holds, as (tokens, heads, width).
 LAYOUTS = {
@@ -69,26 +72,46 @@ class HostBuffer:
         self._array[blocks] = 0
 
 
-class NpuBuffer:
+class TorchBuffer:
+    """On an NPU under `--npu`. Otherwise torch's CPU device stands in for one."""
+
     def __init__(self, array):
         import torch
-        import torch_npu
 
-        padded = torch.zeros(array.size + ALIGNMENT, dtype=torch.int16, device="npu")
-        start = -padded.data_ptr() % ALIGNMENT // 2
-        self._tensor = padded[start : start + array.size].view(array.shape)
-        self._tensor.copy_(torch.from_numpy(array))
-        torch_npu.npu.synchronize()
+        if here.on_npu:
+            import torch_npu  # noqa: F401
+
+        device = "npu" if here.on_npu else "cpu"
+        self._wait = torch.get_device_module(device).synchronize
+        padded = torch.zeros(array.nbytes + ALIGNMENT, dtype=torch.uint8, device=device)
+        self.bytes = padded[-padded.data_ptr() % ALIGNMENT :][: array.nbytes]
+        values = torch.from_numpy(array)
+        self._tensor = self.bytes.view(values.dtype).view(array.shape).copy_(values)
+        self._wait()
         self.address = self._tensor.data_ptr()
 
     def read(self):
         return self._tensor.cpu().numpy()
 
     def clear(self, blocks):
-        import torch_npu
-
         self._tensor[blocks] = 0
-        torch_npu.npu.synchronize()
+        self._wait()
+
+
+def _move_to_torch(cache, arrays):
+    """The cache that lies in these arrays, copied to memory that only torch may touch."""
+    from kvrelay_worker.vllm_rank.staging import StagedDevice
+
+    here.buffers = list(map(TorchBuffer, arrays))
+    parts = [
+        buffer.bytes[offset:]
+        for tensor in cache.tensors
+        for array, buffer in zip(arrays, here.buffers, strict=True)
+        if 0 <= (offset := tensor.address - array.ctypes.data) < array.nbytes
+    ]
+    tensors = [replace(t, address=p.data_ptr()) for t, p in zip(cache.tensors, parts, strict=True)]
+    device = StagedDevice(tensors, parts, cache.num_blocks)
+    return Cache(tuple(tensors), cache.num_blocks, "npu", 0, device)
 
 
 # What the functions below keep, in the rank's own process.
@@ -98,7 +121,7 @@ here = SimpleNamespace(stack=contextlib.ExitStack())
 def _set_up(device, on_npu):
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "") if on_npu else ""
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = (visible or "0,1,2").split(",")[device]
-    here.buffer_type = NpuBuffer if on_npu else HostBuffer
+    here.on_npu = on_npu
     if not on_npu:
         sys.path.insert(0, str(DOUBLES))
         os.environ["PATH"] = DOUBLES_ENVIRONMENT["PATH"]
@@ -106,15 +129,54 @@ def _set_up(device, on_npu):
 
 def start(name, layout, num_blocks, seed, settings):
     stop()
-    here.buffers = list(map(here.buffer_type, initial_buffers(layout, num_blocks, seed)))
+    here.buffers = list(map(HostBuffer, initial_buffers(layout, num_blocks, seed)))
     addresses = [buffer.address for buffer in here.buffers]
     cache = describe(layout, num_blocks, addresses, "npu" if name == "datadist" else "cpu")
+    if here.on_npu:
+        cache = _move_to_torch(cache, read())
+    return _start(name, cache, f"handoff {seed}", 1, settings)
+
+
+def _start(name, cache, handoff_id, num_groups, settings):
     grants = Grants()
-    grants.grant(Grant(f"handoff {seed}", b"secret", (tuple(range(num_blocks)),)))
+    grants.grant(Grant(handoff_id, b"secret", (tuple(range(cache.num_blocks)),) * num_groups))
     here.transports = Transports([name], RankSettings(**settings), cache, grants)
     here.stack.callback(here.transports.close)
     here.transport, here.links = here.transports.by_name[name], {}
     return here.transports.registrations[name]
+
+
+def start_ascend(arguments, on_device, num_groups=1, settings=(), max_addresses=240):
+    """Starts datadist on an AscendCache with these arguments."""
+    stop()
+    here.ascend = AscendCache(*arguments)
+    here.buffers = [SimpleNamespace(read=array.view) for array in here.ascend.buffers]
+    cache = here.ascend.describe()
+    if on_device:
+        cache = _move_to_torch(cache, read())
+    with mock.patch.object(regions, "_MAX_ADDRESSES", max_addresses):
+        return _start("datadist", cache, "handoff", num_groups, dict(settings))
+
+
+def pull_and_check(endpoint, plan, delays_s=()):
+    """The library's first pulls each start after one of these delays."""
+    delays_s, pull_blocks = list(delays_s), Library.pull_blocks
+
+    def late(*arguments):
+        time.sleep(delays_s.pop(0) if delays_s else 0)
+        return pull_blocks(*arguments)
+
+    with (
+        mock.patch.object(Library, "pull_blocks", late),
+        contextlib.closing(here.transport.connect(endpoint)) as link,
+        contextlib.closing(here.transports.checker(endpoint)) as checker,
+    ):
+        link.pull_blocks("handoff", b"secret", plan)
+        checker.verify("handoff", b"secret", plan)
+
+
+def count_free_slots():
+    return here.transport._slots.pulling._free.qsize()
 
 
 def stop():

@@ -130,6 +130,29 @@ class Device(Protocol):
     def receive(self, connection: socket.socket, blocks: Blocks, heads: Heads) -> None:
         """Fills the blocks with what a peer's `send` sent. No write outlasts the call."""
 
+    def allocate(self, size_bytes: int) -> int:
+        """Sets aside the device memory for `pack` and `unpack`, once. Returns its address."""
+
+    def pack(
+        self,
+        blocks: Blocks,
+        heads: Heads,
+        address: int,
+        max_bytes: int,
+        ship: Callable[[int], None],
+    ) -> None:
+        """Puts the bytes of `send` at the address, part by part. `ship` gets each part's size."""
+
+    def unpack(
+        self,
+        blocks: Blocks,
+        heads: Heads,
+        address: int,
+        max_bytes: int,
+        fetch: Callable[[int], None],
+    ) -> None:
+        """Fills the blocks from a peer's `pack`. `fetch` must bring each part to the address."""
+
     def sample(self, blocks: Blocks, heads: Heads, offsets: SampleOffsets) -> bytes:
         """The items at these offsets in each page of the blocks, in the order of `send`."""
 

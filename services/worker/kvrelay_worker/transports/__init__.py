@@ -22,7 +22,7 @@ from kvrelay_worker.transports.tcp import TcpTransport
 log = logging.getLogger(__name__)
 
 AUTO = "auto"
-# llm_datadist occupies the data port. If that port is fixed, checksums are served this far above.
+# llm_datadist occupies the data port. If that port is fixed, the ReadServer is this far above.
 _CHECK_PORT_OFFSET = 200
 TRANSPORTS: dict[str, Callable[[RankSettings, ReadServer], Transport]] = {
     "tcp": TcpTransport,

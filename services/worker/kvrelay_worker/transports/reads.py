@@ -1,4 +1,4 @@
-"""The read protocol of `tcp`, `local` and `nixl`: the reader asks, the source checks its grants."""
+"""The read protocol that the transports share: the reader asks, the source checks its grants."""
 
 import contextlib
 import socket

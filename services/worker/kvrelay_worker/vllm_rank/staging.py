@@ -2,6 +2,8 @@
 
 Each transfer takes two buffers and a stream of its own. While the socket works on one buffer, the
 device gathers into, or scatters from, the other. Torch's CPU device has the same interface.
+
+A transport that reads device memory itself gets the same bytes in a buffer on the device.
 """
 
 import contextlib
@@ -38,15 +40,22 @@ class _Lane:
 
 @dataclass(frozen=True)
 class _Copy:
-    """Some blocks of one tensor, and the byte range of a host buffer that holds them."""
+    """Some rows of one tensor's memory, and the byte range of a buffer that holds them."""
 
-    pages: torch.Tensor
-    block_ids: torch.Tensor
+    rows: torch.Tensor
+    row_ids: torch.Tensor
     start: int
     end: int
 
-    def staged(self, buffer: torch.Tensor) -> torch.Tensor:
-        return buffer[self.start : self.end].view(self.pages.dtype).view(-1, *self.pages.shape[1:])
+    def gather(self, buffer: torch.Tensor) -> None:
+        self._staged(buffer).copy_(self.rows.index_select(0, self.row_ids), non_blocking=True)
+
+    def scatter(self, buffer: torch.Tensor) -> None:
+        staged = self._staged(buffer).to(self.rows.device, non_blocking=True)
+        self.rows.index_copy_(0, self.row_ids, staged)
+
+    def _staged(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer[self.start : self.end].view(self.rows.dtype).view(-1, self.rows.shape[1])
 
 
 class StagedDevice:
@@ -91,8 +100,7 @@ class StagedDevice:
             for number, batch in enumerate(self._batches(blocks, heads, len(lane.buffers[0]))):
                 buffer = lane.buffers[number % 2]
                 for copy in batch:
-                    pages = copy.pages.index_select(0, copy.block_ids)
-                    copy.staged(buffer).copy_(pages, non_blocking=True)
+                    copy.gather(buffer)
                 gathered.append((self.fence(), buffer[: batch[-1].end]))
                 if len(gathered) == 2:
                     send_oldest()
@@ -107,24 +115,57 @@ class StagedDevice:
                 scattered[number % 2]()
                 _receive_into(connection, memoryview(buffer[: batch[-1].end].numpy()))
                 for copy in batch:
-                    pages = copy.staged(buffer).to(self._place, non_blocking=True)
-                    copy.pages.index_copy_(0, copy.block_ids, pages)
+                    copy.scatter(buffer)
                 scattered[number % 2] = self.fence()
+
+    def allocate(self, size_bytes: int) -> int:
+        self._allocated = torch.empty(size_bytes, dtype=torch.uint8, device=self._place)
+        return int(self._allocated.data_ptr())
+
+    def pack(
+        self,
+        blocks: Blocks,
+        heads: Heads,
+        address: int,
+        max_bytes: int,
+        ship: Callable[[int], None],
+    ) -> None:
+        with self._lane():
+            buffer = self._allocated[address - self._allocated.data_ptr() :]
+            for batch in self._batches(blocks, heads, max_bytes):
+                for copy in batch:
+                    copy.gather(buffer)
+                self.fence()()
+                ship(batch[-1].end)
+
+    def unpack(
+        self,
+        blocks: Blocks,
+        heads: Heads,
+        address: int,
+        max_bytes: int,
+        fetch: Callable[[int], None],
+    ) -> None:
+        with self._lane():
+            buffer = self._allocated[address - self._allocated.data_ptr() :]
+            for batch in self._batches(blocks, heads, max_bytes):
+                fetch(batch[-1].end)
+                for copy in batch:
+                    copy.scatter(buffer)
+                self.fence()()
 
     def sample(self, blocks: Blocks, heads: Heads, offsets: SampleOffsets) -> bytes:
         with self._lane():
-            places: dict[tuple[Any, int, int], list[torch.Tensor]] = {}
+            places: dict[tuple[int, int, int, int], list[torch.Tensor]] = {}
             samples = []
-            for number, (pages, block_ids) in enumerate(self._pages(blocks, heads)):
-                shape, item, _ = key = pages.shape[1:], pages.element_size(), number % TURNS
-                if key not in places:
-                    indices = np.unravel_index(
-                        offsets(number, math.prod(shape) * item, item) // item, shape
-                    )
+            for number, (rows, ids) in enumerate(self._pages(blocks, heads)):
+                count, width, item = ids.shape[1], rows.shape[1], rows.element_size()
+                if (key := (count, width, item, number % TURNS)) not in places:
+                    indices = np.divmod(offsets(number, count * width * item, item) // item, width)
                     places[key] = [torch.tensor(axis, device=self._place) for axis in indices]
-                if len(block_ids):
-                    items = pages[(block_ids[:, None], *places[key])]
-                    samples.append(items.contiguous().flatten().view(torch.uint8))
+                if len(ids):
+                    in_page, in_row = places[key]
+                    samples.append(rows[ids[:, in_page], in_row].flatten().view(torch.uint8))
             return bytes(torch.cat(samples).cpu().numpy())
 
     @contextlib.contextmanager
@@ -163,38 +204,45 @@ class StagedDevice:
         return _Lane(self._api.Stream(), buffers)
 
     def _pages(self, blocks: Blocks, heads: Heads) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each tensor in memory order and with only these heads, and the ids of its blocks."""
-        ids = [torch.tensor(group, dtype=torch.int64, device=self._place) for group in blocks]
+        """Each tensor's memory as dense rows, and for each block the ids of these heads' rows.
+
+        On an NPU, indexing a strided view would copy the whole tensor, which the engine is writing.
+        """
+        ids: dict[tuple[int, int, int, int], torch.Tensor] = {}
         for tensor, part in self._tensors:
-            pages = _in_memory_order(tensor, part, self._num_blocks)
-            for place, axis in enumerate(tensor.axes, 1):
-                if heads is not None and axis.index == tensor.head_axis:
-                    pages = pages.narrow(place, heads.start, len(heads))
-            yield pages, ids[tensor.group]
+            offsets, piece_bytes = tensor.pieces(heads)
+            stride_bytes = tensor.block_stride_bytes
+            row_bytes = math.gcd(piece_bytes, stride_bytes, int(np.gcd.reduce(offsets)))
+            # Tensors of one shape share their array of offsets.
+            if (key := (tensor.group, id(offsets), piece_bytes, stride_bytes)) not in ids:
+                in_page = np.add.outer(offsets, np.arange(0, piece_bytes, row_bytes)).ravel()
+                pages = np.array(blocks[tensor.group], np.int64) * stride_bytes
+                ids[key] = torch.tensor(
+                    np.add.outer(pages, in_page) // row_bytes, device=self._place
+                )
+            end = (self._num_blocks - 1) * stride_bytes + int(offsets.max()) + piece_bytes
+            width, integers = (
+                row_bytes // tensor.item_bytes,
+                part.view(_INTEGERS[tensor.item_bytes]),
+            )
+            yield integers.as_strided((end // row_bytes, width), (width, 1)), ids[key]
 
     def _batches(self, blocks: Blocks, heads: Heads, buffer_bytes: int) -> Iterator[list[_Copy]]:
         """Splits a transfer into batches that each fit a buffer, in the order of `Cache.spans`."""
         batch: list[_Copy] = []
-        for pages, left in self._pages(blocks, heads):
-            page_bytes = math.prod(pages.shape[1:]) * pages.element_size()
+        for rows, left in self._pages(blocks, heads):
+            page_bytes = left.shape[1] * rows.shape[1] * rows.element_size()
             while len(left):
                 used = batch[-1].end if batch else 0
                 count = min(len(left), (buffer_bytes - used) // page_bytes)
-                if not count or used % pages.element_size():
+                if not count or used % rows.element_size():
                     yield batch
                     batch = []
                     continue
-                batch.append(_Copy(pages, left[:count], used, used + count * page_bytes))
+                batch.append(_Copy(rows, left[:count].flatten(), used, used + count * page_bytes))
                 left = left[count:]
         if batch:
             yield batch
-
-
-def _in_memory_order(tensor: CacheTensor, part: torch.Tensor, num_blocks: int) -> torch.Tensor:
-    sizes = [num_blocks, *(axis.size for axis in tensor.axes)]
-    strides = [tensor.block_stride_bytes, *(axis.stride_bytes for axis in tensor.axes)]
-    integers = part.view(_INTEGERS[tensor.item_bytes])
-    return integers.as_strided(sizes, [stride // tensor.item_bytes for stride in strides])
 
 
 def _receive_into(connection: socket.socket, view: memoryview) -> None:

@@ -1,5 +1,6 @@
 """Every call into llm_datadist and torch_npu. Outcomes come back as status names."""
 
+import functools
 import importlib
 import logging
 import secrets
@@ -14,6 +15,7 @@ from kvrelay.errors import SetupError, first_line
 from kvrelay.v1.fleet_pb2 import NpuDevice
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.datadist.regions import RegionSet
+from kvrelay_worker.transports.datadist.slots import MODEL_ID, ROW_BYTES, Slots
 from kvrelay_worker.transports.datadist.statuses import NO_ANSWER, Action, action_for, explain
 
 log = logging.getLogger(__name__)
@@ -49,7 +51,7 @@ class Library:
         self.cluster_id = 1 + secrets.randbits(62)
         # The status with which the library failed for good, if it has.
         self.broken_by: str | None = None
-        self._registered: list[Any] = []
+        self._registered: dict[int, Any] = {}
         # The peers, by cluster id, whose handshake has outlasted its caller.
         self._unanswered: set[int] = set()
 
@@ -62,6 +64,7 @@ class Library:
         device: NpuDevice,
         table: str,
         sets: Sequence[RegionSet],
+        slots: Slots,
         listen: Address | None,
         timeout_s: float,
     ) -> None:
@@ -81,24 +84,26 @@ class Library:
             self._engine.init(config.generate_options())
             # Memory that is registered after a link is made cannot be reached through it.
             for model_id, regions in enumerate(sets):
-                self._registered.append(self._register(model_id, regions))
+                shape = self._cache.num_blocks, regions.row_bytes
+                self._register(model_id, regions.addresses, shape)
+            self._register(MODEL_ID, [slots.address], (slots.num_rows, ROW_BYTES))
         except api.LLMException as error:
             self.close()
             where = f"NPU {device.device_id} at {device.device_ip}" if table else "its NPU"
             cause = f"{error.status_code.name}, {first_line(error)}"
             raise SetupError(f"llm_datadist did not start on {where}: {cause}") from None
 
-    def _register(self, model_id: int, regions: RegionSet) -> Any:
+    def _register(self, model_id: int, addresses: Sequence[int], shape: tuple[int, int]) -> None:
         api = self._api
         description = api.CacheDesc(
-            num_tensors=len(regions.addresses),
-            shape=[self._cache.num_blocks, regions.row_bytes],
+            num_tensors=len(addresses),
+            shape=list(shape),
             data_type=api.DataType.DT_INT8,
             placement=api.Placement.DEVICE if self._on_npu else api.Placement.HOST,
         )
         key = api.BlocksCacheKey(self.cluster_id, model_id)
-        return self._engine.cache_manager.register_blocks_cache(
-            description, list(regions.addresses), key, remote_accessible=True
+        self._registered[model_id] = self._engine.cache_manager.register_blocks_cache(
+            description, list(addresses), key, remote_accessible=True
         )
 
     def fence(self) -> Callable[[], None]:
@@ -172,10 +177,10 @@ class Library:
             log.warning("not stopping llm_datadist, as it still waits for a peer's handshake")
             return
         while self._registered:
+            _, cache = self._registered.popitem()
             self._call(
-                lambda: self._engine.cache_manager.unregister_cache(self._registered[-1].cache_id)
+                functools.partial(self._engine.cache_manager.unregister_cache, cache.cache_id)
             )
-            self._registered.pop()
         self._engine.finalize()
 
     def _cluster(self, cluster_id: int, peer: Address | None) -> Any:

@@ -1,14 +1,17 @@
 """A reader's link to one source rank: made at the first pull, and made again after it breaks."""
 
+import functools
 import socket
 import threading
+from collections.abc import Sequence
 
 from kvrelay.addresses import Address
-from kvrelay.network import Network
 from kvrelay.v1.fleet_pb2 import DataEndpoint
+from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports.base import (
     PullError,
+    RankSettings,
     StillWriting,
     TransportBroken,
     TransportFailed,
@@ -16,7 +19,9 @@ from kvrelay_worker.transports.base import (
 )
 from kvrelay_worker.transports.datadist import presence
 from kvrelay_worker.transports.datadist.library import LINK_TIMEOUT_MS, Library
+from kvrelay_worker.transports.datadist.parcels import ParcelReader
 from kvrelay_worker.transports.datadist.regions import Regions
+from kvrelay_worker.transports.datadist.slots import MODEL_ID, Slots
 from kvrelay_worker.transports.datadist.statuses import NO_ANSWER, Action, action_for, explain
 from kvrelay_worker.transports.line import Line
 
@@ -28,14 +33,17 @@ class DatadistLink:
         self,
         library: Library,
         regions: Regions,
-        num_blocks: int,
+        slots: Slots,
+        cache: Cache,
         peer: DataEndpoint,
-        network: Network,
+        settings: RankSettings,
     ) -> None:
-        self._network = network
+        self._network = settings.network
         self._library = library
         self._regions = regions
-        self._num_blocks = num_blocks
+        self._num_blocks = cache.num_blocks
+        pull_rows = functools.partial(self._pull, MODEL_ID)
+        self._staged = ParcelReader(peer, cache, settings, slots, pull_rows)
         self._peer = peer.datadist
         self._address = Address.parse(peer.address)
         # Keeps relinking from overlapping a pull. The library runs a link's pulls in turn anyway.
@@ -46,32 +54,38 @@ class DatadistLink:
         self._given_up_by: str | None = None
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
-        """The source sees no read, so the secret is unused. The owner confirms the pull later."""
-        self._check(plan)
         with self._line.join():
-            for model_id, regions in enumerate(self._regions.sets):
-                source, destination = plan.source[regions.group], plan.destination[regions.group]
-                if source:
-                    self._pull(model_id, source, destination)
+            if self._copies_rows(plan):
+                self._pull_directly(plan)
+            elif plan.num_blocks:
+                self._ensure_linked()  # First, as the source holds a slot once it is asked.
+                self._staged.pull_blocks(handoff_id, secret, plan)
 
     def close(self) -> None:
+        self._staged.close()
         with self._lock:
             if self._presence:
                 self._unlink()
 
-    def _check(self, plan: Plan) -> None:
-        """Checks what the library does not: the layouts, and block ids after a run's first."""
+    def _copies_rows(self, plan: Plan) -> bool:
+        """The library compares no layouts, and would copy the wrong bytes between unequal ones."""
         whole = not (plan.source_heads or plan.destination_heads or plan.part_tokens)
-        if self._peer.rows != self._regions.digest or not whole:
-            raise PullError(f"{self._address} lays its blocks out differently")
+        return whole and bool(self._regions.sets) and self._peer.rows == self._regions.digest
+
+    def _pull_directly(self, plan: Plan) -> None:
+        """The source sees no such read, so it takes no secret. The owner confirms it later."""
+        # The library checks only the first block of each run.
         for groups, limit in (
             (plan.source, self._peer.num_blocks),
             (plan.destination, self._num_blocks),
         ):
             if any(not 0 <= block < limit for group in groups for block in group):
                 raise PullError(f"a block is outside a pool of {limit}")
+        for model_id, regions in enumerate(self._regions.sets):
+            if source := plan.source[regions.group]:
+                self._pull(model_id, source, plan.destination[regions.group])
 
-    def _pull(self, model_id: int, source: tuple[int, ...], destination: tuple[int, ...]) -> None:
+    def _pull(self, model_id: int, source: Sequence[int], destination: Sequence[int]) -> None:
         for _ in range(2):
             self._ensure_linked()
             status = self._library.pull_blocks(self._peer.cluster_id, model_id, source, destination)
@@ -81,7 +95,7 @@ class DatadistLink:
             # only an unlink reports whether an abort worked.
             if (unlinked := self._unlink()) != _SUCCESS:
                 self._given_up_by = unlinked
-                cause = f"{status}, and then {unlinked}. Restart this worker to free the blocks"
+                cause = f"{status}, and then {unlinked}. Restart this worker to free its memory"
                 raise StillWriting(f"could not stop a pull from {self._address}: {cause}")
             if action_for(status) is not Action.LINK:
                 break

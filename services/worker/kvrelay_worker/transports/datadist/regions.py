@@ -8,12 +8,16 @@ tensors that share rows become one region, which is registered once, as bytes.
 import hashlib
 from dataclasses import dataclass
 
-from kvrelay.errors import SetupError
 from kvrelay_worker.kv.cache import Cache, CacheTensor
+from kvrelay_worker.transports.datadist.slots import ALIGNMENT_BYTES, MAX_BUFFER_BYTES
 
-_ALIGNMENT_BYTES = 2 << 20
-_MAX_ADDRESSES = 240
-_MAX_DEVICE_BYTES = 50 << 30
+# The library's limits, less what the staging buffer takes of them.
+_MAX_ADDRESSES = 240 - 1
+_MAX_DEVICE_BYTES = (50 << 30) - MAX_BUFFER_BYTES
+
+
+class Unfit(Exception):
+    """The library cannot register this cache."""
 
 
 @dataclass(frozen=True)
@@ -27,26 +31,26 @@ class RegionSet:
 
 @dataclass(frozen=True)
 class Regions:
-    sets: tuple[RegionSet, ...]
-    # Equal for two caches whose rows can be copied to each other.
-    digest: str
+    sets: tuple[RegionSet, ...] = ()
+    # Equal for two caches whose rows can be copied to each other. Empty with no sets.
+    digest: str = ""
 
 
 def find_regions(cache: Cache) -> Regions:
-    """Raises SetupError, naming the tensor or the limit, for a cache that cannot be registered."""
+    """Raises Unfit, naming the tensor or the limit, for a cache that cannot be registered."""
     firsts = _first_of_row(cache)
     sets: dict[tuple[int, int], list[int]] = {}
     # In the cache's order, since the order of addresses differs from one process to the next.
     for first in dict.fromkeys(firsts[tensor] for tensor in cache.tensors):
-        if first.address % _ALIGNMENT_BYTES:
-            _refuse(f"{first.name} does not start on a 2 MiB boundary")
+        if first.address % ALIGNMENT_BYTES:
+            raise Unfit(f"{first.name} does not start on a 2 MiB boundary")
         sets.setdefault((first.group, first.block_stride_bytes), []).append(first.address)
     regions = tuple(RegionSet(*key, tuple(addresses)) for key, addresses in sets.items())
     if (count := sum(len(r.addresses) for r in regions)) > _MAX_ADDRESSES:
-        _refuse(f"it has {count} separate tensors, and llm_datadist takes {_MAX_ADDRESSES}")
+        raise Unfit(f"it has {count} separate tensors, and llm_datadist takes {_MAX_ADDRESSES}")
     size_bytes = sum(len(r.addresses) * r.row_bytes for r in regions) * cache.num_blocks
     if cache.device_type != "cpu" and size_bytes > _MAX_DEVICE_BYTES:
-        _refuse("it is over llm_datadist's limit of 50 GB; lower --kv-cache-memory-bytes")
+        raise Unfit("it is over llm_datadist's limit of 50 GB; see --kv-cache-memory-bytes")
     rows = [
         (t.name, firsts[t].name, t.address - firsts[t].address, t.block_stride_bytes, t.axes)
         for t in cache.tensors
@@ -66,14 +70,10 @@ def _first_of_row(cache: Cache) -> dict[CacheTensor, CacheTensor]:
         offsets, piece_bytes = tensor.pieces()
         end = tensor.address + int(offsets.max()) + piece_bytes
         if first is tensor and end > first.address + first.block_stride_bytes:
-            _refuse(f"a block of {tensor.name} is not one run of memory")
+            raise Unfit(f"a block of {tensor.name} is not one run of memory")
         if end > first.address + first.block_stride_bytes or (
             (tensor.group, tensor.block_stride_bytes) != (first.group, first.block_stride_bytes)
         ):
-            _refuse(f"{tensor.name} and {first.name} share a buffer, but not block by block")
+            raise Unfit(f"{tensor.name} and {first.name} share a buffer, but not block by block")
         firsts[tensor] = first
     return firsts
-
-
-def _refuse(cause: str) -> None:
-    raise SetupError(f"the datadist transport cannot move this KV cache: {cause}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import socket
 from collections.abc import Callable
 
@@ -11,20 +12,24 @@ from kvrelay.v1.fleet_pb2 import DatadistEndpoint, DataEndpoint
 from kvrelay_worker.ascend.devices import describe_device
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.base import RankSettings, Registration
-from kvrelay_worker.transports.datadist import presence
+from kvrelay_worker.transports.datadist import parcels, presence
 from kvrelay_worker.transports.datadist.library import Library
 from kvrelay_worker.transports.datadist.link import DatadistLink
-from kvrelay_worker.transports.datadist.regions import find_regions
+from kvrelay_worker.transports.datadist.regions import Regions, Unfit, find_regions
+from kvrelay_worker.transports.datadist.slots import Slots
 from kvrelay_worker.transports.grants import Grants
+from kvrelay_worker.transports.reads import ReadServer
 from kvrelay_worker.transports.threaded_server import ThreadedServer
+
+log = logging.getLogger(__name__)
 
 # The port of presence.py is this far above a fixed data port, clear of other ranks' data ports.
 _PRESENCE_PORT_OFFSET = 100
 
 
 class DatadistTransport:
-    def __init__(self, settings: RankSettings, reads: object = None) -> None:
-        """The source takes no part in a read, so this has no use for the rank's ReadServer."""
+    def __init__(self, settings: RankSettings, reads: ReadServer) -> None:
+        self._reads = reads
         self._settings = settings
         self._on_close = contextlib.ExitStack()
 
@@ -33,14 +38,19 @@ class DatadistTransport:
         if cache.device_type not in ("npu", "cpu"):
             raise SetupError(f"the datadist transport cannot move KV in {cache.device_type} memory")
         self._library = library = Library(cache, host_ip)
-        self._regions, self._num_blocks = find_regions(cache), cache.num_blocks
         device, table = describe_device(settings.hints, settings.rank, library.ordinal, host_ip)
+        device.stages_reads = True
+        self._cache, self._regions = cache, _regions_of(cache)
+        self._slots = slots = Slots(cache, grants is not None)
         listen = None
         if grants is not None:
             bind_ip = host_ip if is_wildcard(settings.host) else _ipv4(settings.host)
             listen = Address(bind_ip, *reserve_ports(bind_ip, settings.port))
-        library.start(device, table, self._regions.sets, listen, settings.pull_timeout_s)
+        library.start(device, table, self._regions.sets, slots, listen, settings.pull_timeout_s)
         self._on_close.callback(library.close)
+        if grants is not None:
+            answer = functools.partial(parcels.serve, slots, settings.pull_timeout_s)
+            self._reads.offer("datadist", answer, cache, grants)
         endpoint = self._serve(listen, host_ip) if listen else None
         return Registration(endpoint, device, self._regions.digest)
 
@@ -49,7 +59,7 @@ class DatadistTransport:
 
     def connect(self, peer: DataEndpoint) -> DatadistLink:
         return DatadistLink(
-            self._library, self._regions, self._num_blocks, peer, self._settings.network
+            self._library, self._regions, self._slots, self._cache, peer, self._settings
         )
 
     def close(self) -> None:
@@ -74,9 +84,17 @@ class DatadistTransport:
                 cluster_id=library.cluster_id,
                 presence_port=server.port,
                 rows=self._regions.digest,
-                num_blocks=self._num_blocks,
+                num_blocks=self._cache.num_blocks,
             ),
         )
+
+
+def _regions_of(cache: Cache) -> Regions:
+    try:
+        return find_regions(cache)
+    except Unfit as why:
+        log.info("datadist will stage every read, as it cannot register the KV cache: %s", why)
+        return Regions()
 
 
 def _ipv4(host: str) -> str:

@@ -1,0 +1,120 @@
+"""A rank's staging buffer, and the copies between its slots and the cache.
+
+llm_datadist copies only whole rows of aligned, dense tensors. Any other read is packed into a slot
+at its source, pulled into a slot at its reader, and unpacked there, without leaving NPU memory.
+"""
+
+import contextlib
+import ctypes
+import queue
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvrelay.errors import SetupError
+from kvrelay_worker.kv.cache import Blocks, Cache, Heads, paired
+
+# Both ends of a read must agree on these. See datadist.proto.
+MODEL_ID = 1000
+ROW_BYTES = 64 << 10
+SLOT_BYTES = 16 << 20
+_SLOTS_PER_POOL = 4
+MAX_BUFFER_BYTES = 2 * _SLOTS_PER_POOL * SLOT_BYTES
+ALIGNMENT_BYTES = 2 << 20
+
+
+@dataclass
+class Slot:
+    address: int
+    first_row: int
+    # A read that could not be stopped may still write to it, so it is never used again.
+    is_lost: bool = False
+
+
+class Pool:
+    def __init__(self, slots: list[Slot]) -> None:
+        self._free: queue.SimpleQueue[Slot] = queue.SimpleQueue()
+        for slot in slots:
+            self._free.put(slot)
+
+    @contextlib.contextmanager
+    def take(self, timeout_s: float, otherwise: Exception) -> Iterator[Slot]:
+        try:
+            slot = self._free.get(timeout=timeout_s)
+        except queue.Empty:
+            raise otherwise from None
+        try:
+            yield slot
+        finally:
+            if not slot.is_lost:
+                self._free.put(slot)
+
+
+class Slots:
+    def __init__(self, cache: Cache, serves_blocks: bool) -> None:
+        for tensor in cache.tensors:
+            offsets, piece_bytes = tensor.pieces()
+            if len(offsets) * piece_bytes > SLOT_BYTES:
+                raise SetupError(f"a block of {tensor.name} is over 16 MiB; lower --block-size")
+        self._cache = cache
+        size_bytes = MAX_BUFFER_BYTES if serves_blocks else MAX_BUFFER_BYTES // 2
+        if cache.device:
+            start = cache.device.allocate(size_bytes + ALIGNMENT_BYTES)
+        else:
+            self._memory = np.empty(size_bytes + ALIGNMENT_BYTES, np.uint8)
+            start = self._memory.ctypes.data
+        self.address, self.num_rows = start + -start % ALIGNMENT_BYTES, size_bytes // ROW_BYTES
+        slots = [
+            Slot(self.address + at, at // ROW_BYTES) for at in range(0, size_bytes, SLOT_BYTES)
+        ]
+        # With one pool, two ranks that pull from each other could each wait for the other's slots.
+        self.pulling, self.serving = Pool(slots[:_SLOTS_PER_POOL]), Pool(slots[_SLOTS_PER_POOL:])
+
+    def pack(
+        self,
+        slot: Slot,
+        blocks: Blocks,
+        heads: Heads,
+        part_tokens: int,
+        ship: Callable[[int], None],
+    ) -> None:
+        """See `Device.pack`."""
+        if self._cache.device:
+            self._cache.device.pack(blocks, heads, slot.address, SLOT_BYTES, ship)
+            return
+        for size_bytes, copies in self._host_parcels(slot, blocks, heads, part_tokens):
+            for in_cache, in_slot, count in copies:
+                ctypes.memmove(in_slot, in_cache, count)
+            ship(size_bytes)
+
+    def unpack(
+        self,
+        slot: Slot,
+        blocks: Blocks,
+        heads: Heads,
+        part_tokens: int,
+        fetch: Callable[[int], None],
+    ) -> None:
+        """See `Device.unpack`."""
+        if self._cache.device:
+            self._cache.device.unpack(blocks, heads, slot.address, SLOT_BYTES, fetch)
+            return
+        for size_bytes, copies in self._host_parcels(slot, blocks, heads, part_tokens):
+            fetch(size_bytes)
+            for in_cache, in_slot, count in copies:
+                ctypes.memmove(in_cache, in_slot, count)
+
+    def _host_parcels(
+        self, slot: Slot, blocks: Blocks, heads: Heads, part_tokens: int
+    ) -> Iterator[tuple[int, list[list[int]]]]:
+        """Each parcel's size, and its copies as (address in the cache, in the slot, size)."""
+        spans = self._cache.spans(blocks, heads, part_tokens)
+        if not (total_bytes := int(spans[:, 1].sum())):
+            return
+        spans, stream = paired(spans, np.array([[0, total_bytes]]), SLOT_BYTES)
+        parcels, offsets = np.divmod(stream[:, 0], SLOT_BYTES)
+        copies = np.column_stack((spans[:, 0], slot.address + offsets, spans[:, 1]))
+        for parcel in range(parcels[-1] + 1):
+            own = copies[parcels == parcel]
+            yield int(own[:, 2].sum()), own.tolist()
