@@ -14,13 +14,15 @@ def mismatch(prefill: Worker, decode: Worker) -> str | None:
     """The first field that keeps the two workers from pairing, or None if they pair."""
     if field := next(_differences(prefill.identity, decode.identity), None):
         return f"identity.{field}"
-    if field := layout_mismatch(prefill.layout, decode.layout):
+    by_rows = not all(npu.stages_reads for npu in (*prefill.npu_devices, *decode.npu_devices))
+    if field := layout_mismatch(prefill.layout, decode.layout, by_rows):
         return f"layout.{field}"
     return None if shared_transports(prefill, decode) else "transports"
 
 
-def layout_mismatch(prefill: Layout, decode: Layout) -> str | None:
-    fields = list(_differences(prefill, decode))
+def layout_mismatch(prefill: Layout, decode: Layout, by_rows: bool = False) -> str | None:
+    """`by_rows`: one of the two can move only whole, equal rows of memory."""
+    fields = [field for field in _differences(prefill, decode) if by_rows or field != "rows"]
     if "tensor_parallel_size" in fields:
         if not (prefill.num_kv_heads and decode.num_kv_heads) or "rows" in fields:
             return "tensor_parallel_size"

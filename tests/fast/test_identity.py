@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 from kvrelay.pairing import mismatch
-from kvrelay.v1.fleet_pb2 import Layout, ModelIdentity, Worker
+from kvrelay.v1.fleet_pb2 import Layout, ModelIdentity, NpuDevice, Worker
 from kvrelay_worker.kv.identity import adapter_digest, config_digest, handoff_digest, weights_digest
 
 
@@ -67,13 +67,35 @@ def test_mismatch_names_the_field(fields, expected):
         ({"head_position": 1}, None),
         ({"head_position": 0}, None),
         ({"head_position": 2}, "layout.head_position"),
-        ({"rows": "as datadist has them"}, "layout.tensor_parallel_size"),
     ],
 )
 def test_tensor_parallelism_may_differ_where_pages_split_by_head(fields, expected):
     prefill = Layout(tensor_parallel_size=2, num_kv_heads=4, **fields)
     decode = Layout(tensor_parallel_size=1, num_kv_heads=4, head_position=1)
     assert mismatch(*(Worker(layout=x, transports=["tcp"]) for x in (prefill, decode))) == expected
+
+
+@pytest.mark.parametrize(
+    ("stages_reads", "rows", "size", "expected"),
+    [
+        ((True, True), "other", 2, None),
+        ((True, True), "", 1, None),
+        # A worker of the first release, which moves only equal rows.
+        ((True, False), "equal", 1, None),
+        ((True, False), "other", 1, "layout.rows"),
+        ((False, True), "other", 2, "layout.tensor_parallel_size"),
+    ],
+)
+def test_rows_may_differ_between_npus_that_stage_reads(stages_reads, rows, size, expected):
+    prefill, decode = (
+        Worker(
+            layout=Layout(tensor_parallel_size=size, num_kv_heads=4, rows=rows),
+            transports=["datadist"],
+            npu_devices=[NpuDevice(stages_reads=stages)],
+        )
+        for size, rows, stages in zip((size, 1), (rows, "equal"), stages_reads, strict=True)
+    )
+    assert mismatch(prefill, decode) == expected
 
 
 def test_adapter_digest_follows_its_files(tmp_path):
