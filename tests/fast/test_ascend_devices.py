@@ -11,6 +11,7 @@ from kvrelay_worker.ascend.devices import DeviceHints, find_device
 from kvrelay_worker.ascend.parsers import parse_chips, parse_hccn_conf
 from kvrelay_worker.ascend.rank_table import format_rank_table, local_comm_res, parse_rank_table
 from kvrelay_worker.doctor import check_npu
+from kvrelay_worker.settings import ConnectorSettings
 from tests.support.ranks import DOUBLES, DOUBLES_ENVIRONMENT
 
 HOST = "192.0.2.200"
@@ -132,6 +133,19 @@ def test_without_tools_the_error_asks_for_addresses_and_those_serve(machine):
     assert machine.find(addresses=["192.0.2.3"]) == ON_A2
     assert machine.find(ordinal=1, addresses=["192.0.2.3"]).device_id == 10
     assert machine.find(rank=3, physical_ids=[9, 3], addresses=["192.0.2.9", "192.0.2.3"]) == ON_A2
+
+
+def test_each_data_parallel_engine_takes_the_next_devices_in_the_lists(machine):
+    ips = tuple(f"192.0.2.{n}" for n in range(4, 8))
+    settings = ConnectorSettings(
+        registry="", worker_id="w", device_ids=(4, 5, 6, 7), device_ips=ips
+    )
+    found = [
+        find_device(settings.for_engine(engine, 2).for_rank(rank).hints, rank, rank, HOST)
+        for engine in (0, 1)
+        for rank in (0, 1)
+    ]
+    assert [(d.device_id, d.device_ip) for d in found] == list(zip(range(4, 8), ips, strict=True))
 
 
 def test_device_without_an_address_is_reported_in_the_tools_words(machine):

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
@@ -19,8 +19,13 @@ DEFAULT_MAX_PINNED_FRACTION = 0.8
 DEFAULT_MAX_REQUESTS = 1024
 DEFAULT_MAX_BACKLOG_S = 30.0
 
+T = TypeVar("T")
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
+
+
+def _starting_at(values: tuple[T, ...], first: int) -> tuple[T, ...]:
+    return tuple(values[(first + n) % len(values)] for n in range(len(values)))
 
 
 class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -84,6 +89,8 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
             worker_id=f"{self.worker_id}-dp{index}",
             owner_port=self.owner_port and self.owner_port + index,
             data_port=self.data_port and self.data_port + index * num_ranks,
+            device_ids=_starting_at(self.device_ids, index * num_ranks),
+            device_ips=_starting_at(self.device_ips, index * num_ranks),
             engine_index=index,
         )
 
