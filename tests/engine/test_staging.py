@@ -6,6 +6,7 @@ import itertools
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import TRANSPORTS
 from kvrelay_worker.transports.base import PullError, RankSettings
 from kvrelay_worker.transports.grants import Grant, Grants
+from kvrelay_worker.vllm_rank.ascend_pages import as_stored
 from kvrelay_worker.vllm_rank.staging import StagedDevice
 from tests.support.caches import ORDERS
 from tests.support.meddler import MEDDLER_HOST, Meddler
@@ -152,3 +154,14 @@ def test_failed_pull_returns_only_once_the_device_has_done_its_writes(monkeypatc
 @pytest.mark.parametrize("device", DEVICES[1:])
 def test_nixl_reads_gpu_memory(device):
     assert_moves_two_of_four_heads("nixl", "LBHNC", torch.bfloat16, (device, True), (device, True))
+
+
+@pytest.mark.parametrize("shape", [(128, 4, 128), (4, 128, 128)])
+def test_heads_of_a_c8_cache_are_found_where_vllm_ascend_writes_them(shape):
+    parts = list(torch.zeros(3, 2, *shape, dtype=torch.int8).unbind(1))
+    for part, head in itertools.product(parts, range(4)):
+        part.view(-1, 4, 128 // 32, 128, 32)[:, head] = head
+    c8, spec = SimpleNamespace(enable_c8_quant=True), SimpleNamespace(num_kv_heads=4)
+    for part in as_stored(parts, spec, c8):
+        assert [part[:, head].unique().tolist() for head in range(4)] == [[0], [1], [2], [3]]
+    assert as_stored(parts, spec, None) is parts

@@ -15,6 +15,7 @@ from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import Layout
 from kvrelay_worker.kv.cache import Axis, Cache, CacheTensor
 from kvrelay_worker.vllm_model import must_stop_short, speculative_method
+from kvrelay_worker.vllm_rank.ascend_pages import as_stored
 from kvrelay_worker.vllm_rank.staging import StagedDevice
 from kvrelay_worker.vllm_versions import Keeps, cache_groups
 
@@ -32,6 +33,7 @@ def describe_cache(
             layer = kv_caches[name]
             parts = [layer] if isinstance(layer, torch.Tensor) else list(layer)
             parts = [part for part in parts if part is not None and part.numel()]
+            parts = as_stored(parts, spec, config.quant_config)
             row_bytes = sum(part[0].numel() * part.element_size() for part in parts)
             rows_per_block = max(1, spec.real_page_size_bytes // row_bytes)
             for index, part in enumerate(parts):
