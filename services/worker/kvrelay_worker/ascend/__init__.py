@@ -1,1 +1,1 @@
-"""Finding out which Ascend NPU a rank runs on, and at what address."""
+"""Ascend NPUs: which one a rank runs on, and the settings of vllm-ascend."""

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import msgspec
 from vllm import envs
 from vllm.config import KVTransferConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.launchers.api_server import entry
 from vllm.platforms import current_platform
@@ -21,6 +22,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from kvrelay.default_model import DEFAULT_MODEL, DEFAULT_MODEL_REVISION
 from kvrelay.errors import SetupError, whole_message
 from kvrelay_worker import vllm_versions
+from kvrelay_worker.ascend.defaults import apply_npu_defaults
 from kvrelay_worker.settings import ConnectorSettings
 
 # vLLM would take nine tenths of a machine's memory, which leaves none for a second worker.
@@ -98,6 +100,7 @@ async def start_engine(
     )
     async with contextlib.AsyncExitStack() as stack:
         try:
+            apply_npu_defaults(args, current_platform.device_type, AsyncEngineArgs)
             engine = await stack.enter_async_context(entry.build_async_engine_client(args))
         except Exception as error:
             raise SetupError(_why_not_started(args.model, settings, error)) from None
