@@ -69,9 +69,24 @@ def test_mla_model(tmp_path):
         assert text_of(answer) != text_of(plain.complete(other_first_block, max_tokens=16))
 
 
-def test_cache_that_is_not_aligned_is_refused_at_start(random_llama):
-    arguments = ["worker", random_llama, "--role", "prefill", "--transport", "datadist"]
-    arguments += ["--", "--num-gpu-blocks-override", 65]
-    result = run_kvrelay(*arguments, timeout_s=300, **DOUBLES_ENVIRONMENT)
-    assert result.returncode == 1
-    assert result.stderr.splitlines()[-1].endswith("does not start on a 2 MiB boundary")
+@pytest.mark.parametrize(
+    ("sizes", "devices", "transport"),
+    [((2, 1), "13", "datadist"), ((1, 2), "13", "datadist"), ((1, 1), "11", "tcp")],
+    ids=["prefill larger", "prefill smaller", "one NPU"],
+)
+def test_caches_that_the_library_cannot_register(
+    tmp_path, random_llama, plain_llama, sizes, devices, transport
+):
+    """Nothing aligns these, so every read is staged."""
+    flags = ["--transport", "datadist,tcp", "--verify", "full"]
+    with contextlib.closing(Fleet(tmp_path)) as fleet:
+        for name, size, device in zip(("prefill", "decode"), sizes, devices, strict=True):
+            variables = DOUBLES_ENVIRONMENT | {"ASCEND_RT_VISIBLE_DEVICES": device}
+            fleet.add_worker(
+                name, random_llama, flags, ["--tensor-parallel-size", size], **variables
+            )
+        fleet.wait_for("prefill", "decode")
+        with fleet.counting(pulls=1, pulled_blocks=3):
+            answer = fleet.complete(story(70), max_tokens=16)
+        assert_same(answer, plain_llama.complete(story(70), max_tokens=16))
+        assert fleet.workers()["decode"]["last_pull"]["transport"] == transport
