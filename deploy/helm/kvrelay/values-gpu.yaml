@@ -6,5 +6,5 @@ worker:
     limits: {nvidia.com/gpu: 1}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-  # For RDMA, also ask for your cluster's RDMA resource above.
-  capabilities: [IPC_LOCK]
+  # For RDMA, turn this on, and ask for your cluster's RDMA resource above.
+  lockMemory: false

@@ -1,3 +1,5 @@
+# A value that the chart does not know is refused.
+
 # You build and push the three images, as PREFIX-registry, PREFIX-gateway and PREFIX-worker.
 image:
   prefix: kvrelay
@@ -19,7 +21,8 @@ secrets:
   clusterTls: ""
   clusterTlsName: kvrelay
 
-# One server that stores nothing. Requests go on while it restarts.
+# One server that stores nothing. Requests go on while it restarts. It also takes nodeSelector,
+# tolerations, affinity and priorityClassName.
 redis:
   enabled: true
   image: redis:7-alpine
@@ -44,28 +47,55 @@ worker:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   vllmFlags: []
   replicas: 1
+  # Above 1, each replica is this many pods, and the pool is a LeaderWorkerSet. They hold one engine.
+  nodes: 1
+  # Above 0, each of those pods holds this many data-parallel engines instead.
+  dataParallelPerNode: 0
   drainSeconds: 120
   # For the download and the loading.
   startupSeconds: 1800
-  shmSize: 4Gi
-  # Any flag, as its KVRELAY_ variable.
-  env: {}
-  resources:
-    requests: {cpu: "2", memory: 6Gi}
-  nodeSelector: {}
-  tolerations: []
-  supplementalGroups: []
-  capabilities: []
-  # One that is mounted at /home/kvrelay/.cache keeps downloaded models.
-  volumes: []
-  volumeMounts: []
+  # The volume for models and compiled kernels, such as {persistentVolumeClaim: {claimName: models}}.
+  # Empty: one that lasts as long as the pod.
+  modelCache: {}
+  # For RDMA. It runs the worker as user 0, with IPC_LOCK.
+  lockMemory: false
   # It needs an adapter that serves Prometheus metrics to Kubernetes.
   autoscaling:
     enabled: false
     minReplicas: 1
     maxReplicas: 8
 
-# Each is a Deployment. For another model, add two more.
+  # The registry and the gateway take all that follows too.
+
+  # Any flag, as its KVRELAY_ variable.
+  env: {}
+  resources:
+    requests: {cpu: "2", memory: 6Gi}
+  # The container gets them all, unless resources.claims names some.
+  resourceClaims: []
+  shmSize: 4Gi
+  # It brings the node's /dev/shm, in place of one of shmSize.
+  hostIPC: false
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  runtimeClassName: ""
+  # An account of yours. Its token for Kubernetes' API is not mounted.
+  serviceAccountName: ""
+  # These two are merged over the chart's own, which meet the restricted pod security level.
+  podSecurityContext: {}
+  securityContext: {}
+  supplementalGroups: []
+  # They take effect only for user 0.
+  capabilities: []
+  volumes: []
+  volumeMounts: []
+
+# Each takes any of the worker's values. For another model, add two more.
 pools:
   prefill:
     role: prefill

@@ -1,5 +1,5 @@
 {{- if .Values.redis.enabled }}
-{{- $context := dict "root" . "name" "redis" "ports" (dict "redis" 6379) }}
+{{- $context := dict "root" . "name" "redis" "config" .Values.redis "ports" (dict "redis" 6379) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "kvrelay.metadata" $context | nindent 2 }}
@@ -16,6 +16,7 @@ spec:
         checksum/token: {{ printf "pod %v" .Values.secrets.clusterToken | sha256sum }}
     spec:
       automountServiceAccountToken: false
+      {{- include "kvrelay.placement" $context | nindent 6 }}
       securityContext: {runAsNonRoot: true, runAsUser: 999, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: redis
