@@ -10,7 +10,8 @@ ROOT = Path(__file__).parents[2]
 
 def tool(name):
     """Skips the test without it. `make test-full` installs what it can."""
-    path = shutil.which(name, path=f"{ROOT}/.venv/tools/bin:{os.environ['PATH']}:/usr/sbin")
+    own = f"{ROOT}/.venv/tools/bin:{ROOT}/.venv/kubernetes/bin"
+    path = shutil.which(name, path=f"{own}:{os.environ['PATH']}:/usr/sbin")
     return path or pytest.skip(f"{name} is not installed")
 
 
