@@ -11,11 +11,13 @@ USER root
 RUN command -v g++ || (apt-get update \
     && apt-get install -y --no-install-recommends g++ libnuma1 \
     && rm -rf /var/lib/apt/lists/*)
+# The home is its group's too, for a worker that runs as another user.
 RUN --mount=type=bind,target=/src export PIP_NO_CACHE_DIR=1 \
-    && python3 -m pip install "/src${EXTRAS:+[$EXTRAS]}" \
+    && python3 /src/scripts/install_on_base.py /src "$EXTRAS" \
     && kvrelay install-engine \
-    && useradd --create-home --uid 10001 kvrelay \
-    && install -d -o kvrelay /home/kvrelay/.cache
+    && groupadd --gid 10001 kvrelay \
+    && useradd --create-home --uid 10001 --gid 10001 kvrelay \
+    && install -d -o kvrelay -g kvrelay -m 775 /home/kvrelay /home/kvrelay/.cache
 USER 10001
 ENV HOME=/home/kvrelay KVRELAY_HOST=0.0.0.0 KVRELAY_METRICS_PORT=9100
 ENV KVRELAY_GRPC_PORT=8200 KVRELAY_OWNER_PORT=8300 KVRELAY_DATA_PORT=8400
