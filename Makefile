@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL := sh scripts/install-package.sh
 
-.PHONY: run test test-fast test-full test-npu chaos fuzz bench lint format stubs engine redis
+.PHONY: run test test-fast test-full test-npu chaos fuzz bench lint format stubs engine redis image-tools
 
 # Serves the default model on port 8000. ARGS go to `kvrelay up`.
 run: engine
@@ -17,7 +17,7 @@ test-fast: .venv/.dev redis
 	$(BIN)/pytest tests/fast --numprocesses 3 -m "not slow"
 
 test-full: .venv/.dev engine redis .venv/vllm-0.30 .venv/vllm-0.35 .venv/release-70063ed \
-		.venv/tools
+		.venv/tools .venv/kubernetes .venv/base-image .venv/image-wheels
 	@command -v chromium >/dev/null || $(INSTALL) chromium chromium chromium chromium
 	@command -v ip >/dev/null || $(INSTALL) iproute2 iproute iproute2 iproute2
 	$(PIP) --no-deps --requirement requirements-nixl.txt
@@ -43,6 +43,25 @@ bench: .venv/.dev engine redis .venv/peers
 .venv/tools: | .venv/.installed
 	! command -v micromamba >/dev/null || micromamba create --quiet --yes --prefix ./$@ \
 		--channel conda-forge kubernetes-helm docker-compose grpcurl
+
+# The API server that the tests install the chart on.
+.venv/kubernetes: | .venv/.installed
+	! command -v micromamba >/dev/null || micromamba create --quiet --yes --prefix ./$@ \
+		--channel conda-forge kubernetes-server etcd
+
+# The tests of the images need root, and are skipped for other users.
+image-tools:
+	@[ $$(id -u) != 0 ] || for name in buildah debootstrap; do \
+		command -v $$name >/dev/null || $(INSTALL) $$name $$name $$name $$name || exit; done
+
+.venv/base-image: | .venv/.installed image-tools
+	[ $$(id -u) != 0 ] || sh scripts/base-image.sh $@
+
+# Debian's Python is old enough for redis to need async-timeout.
+.venv/image-wheels: pyproject.toml | .venv/.installed
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check --dest $@ . hatchling \
+		async-timeout
+	@touch $@
 
 # Only the peers' processes have this on their path.
 .venv/peers: | .venv/.installed

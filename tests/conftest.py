@@ -4,6 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.images import Images  # noqa: E402
 from tests.support.redis_server import RedisServer  # noqa: E402
 
 
@@ -15,6 +16,12 @@ def pytest_addoption(parser):
 def redis_server(tmp_path_factory):
     with contextlib.closing(RedisServer(tmp_path_factory.mktemp("redis"))) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    with contextlib.closing(Images(tmp_path_factory.mktemp("images"))) as images:
+        yield images.build()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,0 +1,134 @@
+"""What Compose renders, with each service in namespaces of its own, as in a container."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shlex
+import sys
+import time
+from pathlib import Path
+
+from tests.support.processes import Process, eventually
+from tests.support.tools import ROOT, run, tool
+
+SECRETS = {"KVRELAY_CLUSTER_TOKEN": "hunter2", "KVRELAY_API_KEY": "key"}
+
+
+def services_of(*files, **variables):
+    flags = (word for file in files for word in ("-f", ROOT / "deploy" / file))
+    command = tool("docker-compose"), *flags, "config", "--format", "json"
+    return json.loads(run(*command, env=SECRETS | variables))["services"]
+
+
+def image_of(service):
+    """The variables, entry point and health check of its Dockerfile."""
+    if "build" not in service:
+        return {}, [], service["healthcheck"]["test"][1:]
+    text = Path(service["build"]["context"], service["build"]["dockerfile"]).read_text()
+    assert re.findall("^USER (.*)", text, re.M)[-1] == "10001"
+    pairs = [p for line in re.findall("^ENV (.*)", text, re.M) for p in shlex.split(line)]
+    lists = (
+        json.loads(re.search(rf"^{word}.* (\[.*)", text, re.M)[1])
+        for word in ("ENTRYPOINT", "HEALTHCHECK")
+    )
+    return dict(pair.split("=") for pair in pairs), *lists
+
+
+class Network(contextlib.ExitStack):
+    """A bridge in a namespace of its own, so that nothing touches this machine's network."""
+
+    def __init__(self, folder, names):
+        super().__init__()
+        self._ip, self._prefix, self._folder = tool("ip"), f"kv{secrets.token_hex(3)}", folder
+        self.addresses = {name: f"10.77.0.{number}" for number, name in enumerate(names, 2)}
+        lines = [f"{address} {name}\n" for name, address in self.addresses.items()]
+        (folder / "hosts").write_text("".join(["127.0.0.1 localhost\n", *lines]))
+
+    def build(self):
+        self._add("hub")
+        self._in("hub", "link add bridge0 up type bridge")
+        for name, address in self.addresses.items():
+            self._add(name)
+            space = self._prefix + name
+            self._in(
+                "hub",
+                f"link add {name}0 up master bridge0 type veth peer eth0 netns {space}",
+            )
+            self._in(name, f"address add {address}/24 dev eth0")
+            self._in(name, "link set eth0 up")
+
+    def command(self, name, variables, words):
+        script = f'mount --bind {self._folder}/hosts /etc/hosts && hostname {name} && exec "$@"'
+        apart = [
+            "unshare",
+            "--uts",
+            "--pid",
+            "--fork",
+            "--kill-child",
+            "--mount-proc",
+            "sh",
+            "-c",
+            script,
+            "sh",
+        ]
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        variables = variables | {"PATH": path, "HOME": self._folder, "VLLM_NO_USAGE_STATS": 1}
+        clean = ["env", "-i", *(f"{name}={value}" for name, value in variables.items())]
+        return [self._ip, "netns", "exec", self._prefix + name, *apart, *clean, *words]
+
+    def _add(self, name):
+        run(self._ip, "netns", "add", self._prefix + name)
+        self.callback(run, self._ip, "netns", "delete", self._prefix + name)
+        self._in(name, "link set lo up")
+
+    def _in(self, name, words):
+        run(self._ip, "-netns", self._prefix + name, *words.split())
+
+
+class ComposeFleet(Network):
+    """With `images`, kvrelay's services run in those, and can read the folders in `shared`."""
+
+    def __init__(self, folder, images=None, shared=(), **variables):
+        self._services = services_of("compose.yaml", **variables)
+        super().__init__(folder, [*self._services, "client"])
+        self._images, self._shared = images, shared
+
+    def start(self, *names):
+        """Starts Redis and these, and waits for their health checks."""
+        self.build()
+        _, ping = self._start("redis")
+        eventually(lambda: "PONG" in run(*ping))
+        for process, check in [self._start(name) for name in names]:
+            process.wait_until(lambda check=check: time.sleep(3) or run(*check) is not None)
+
+    def status(self):
+        return json.loads(self._client("kvrelay", "status", "--json", "--gateway", "gateway:8000"))
+
+    def complete(self, **body):
+        headers = "-H", "content-type: application/json", "-H", "authorization: Bearer key"
+        url = "http://gateway:8000/v1/completions"
+        return json.loads(self._client(tool("curl"), "-sS", url, *headers, "-d", json.dumps(body)))
+
+    def _client(self, *words):
+        return run(*self.command("client", SECRETS, words), timeout=120)
+
+    def _start(self, name):
+        service = self._services[name]
+        given = {k: v for k, v in service["environment"].items() if v is not None}
+        arguments = service.get("command") or ()
+        if self._images and "build" in service:
+            image = Path(service["build"]["dockerfile"]).parent.name
+            config, variables = self._images.config(image), {}
+            flags = [f"--env={k}={v}" for k, v in (given | {"VLLM_NO_USAGE_STATS": 1}).items()]
+            flags += [f"--volume={folder}:{folder}:ro" for folder in self._shared]
+            flags += [f"--hostname={name}"]
+            start = self._images.command(image, *config["Entrypoint"], *arguments, flags=flags)
+            check = self._images.command(image, *config["Healthcheck"]["Test"][1:], flags=flags)
+        else:
+            variables, entry_point, check = image_of(service)
+            variables, start = variables | given, [*entry_point, *arguments]
+        process = Process(self.command(name, variables, start), self._folder / f"{name}.log")
+        self.callback(process.kill)
+        return process, self.command(name, variables, check)
