@@ -184,7 +184,9 @@ async def test_registry_follows_its_slot_to_a_node_that_has_none(tmp_path):
             await watch.read()
             with cluster.moving(WORKER_KEYS, empty):
                 await join(registry, "during")
-                assert (await next_change(watch)).members[0].worker.id == "during"
+                # Word of the first worker, from another node, may come after the snapshot.
+                while "during" not in [m.worker.id for m in (await next_change(watch)).members]:
+                    pass
                 await asyncio.sleep(1.2)
                 await until_health(registry, True, timeout_s=1)
             await join(registry, "later")
