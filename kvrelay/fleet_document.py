@@ -73,6 +73,7 @@ def _worker(member: pb.Member) -> dict[str, Any]:
         "transports": list(worker.transports),
         "block_size": worker.layout.block_size,
         "max_model_len": worker.max_model_len or None,
+        "tier_tokens": worker.tier_tokens,
         "tensor_parallel_size": worker.layout.tensor_parallel_size,
         "running_requests": status.running_requests,
         "queued_tokens": status.queued_tokens,

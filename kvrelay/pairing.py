@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 from kvrelay.v1.fleet_pb2 import Layout, Worker
 
 # Layout fields that follow from others. A mismatch names one only if no other field differs.
-_CONSEQUENCES = ("pages", "rows", "stops_short")
+_CONSEQUENCES = ("pages", "rows", "stops_short", "more_left_out")
 
 
 def mismatch(prefill: Worker, decode: Worker) -> str | None:
@@ -22,16 +22,38 @@ def mismatch(prefill: Worker, decode: Worker) -> str | None:
 
 def layout_mismatch(prefill: Layout, decode: Layout, by_rows: bool = False) -> str | None:
     """`by_rows`: one of the two can move only whole, equal rows of memory."""
-    fields = [field for field in _differences(prefill, decode) if by_rows or field != "rows"]
+    ignored = {"pages_without_drafter"} | (set() if by_rows else {"rows"})
+    if lacks_drafter(prefill, decode) and prefill.pages == decode.pages_without_drafter:
+        ignored |= {"pages", "page_format", "speculative_method"}
+        if prefill.num_kv_heads == 1:  # Then only the drafter has heads to split.
+            ignored.add("num_kv_heads")
+    fields = [field for field in _differences(prefill, decode) if field not in ignored]
     if "tensor_parallel_size" in fields:
         if not (prefill.num_kv_heads and decode.num_kv_heads) or "rows" in fields:
             return "tensor_parallel_size"
         fields.remove("tensor_parallel_size")
-    if prefill.splits_by_token and decode.splits_by_token and "rows" not in fields:
+    elif not (prefill.num_kv_heads and decode.num_kv_heads):
+        # Whole pages move. The first release gives no count for some caches that now have one.
+        fields = [field for field in fields if field != "num_kv_heads"]
+    splits = prefill.splits_by_token and decode.splits_by_token and "rows" not in fields
+    if splits or _blocks_agree(prefill, decode):
         fields = [field for field in fields if field not in ("block_size", "group_block_sizes")]
     if "head_position" in fields and not (prefill.head_position and decode.head_position):
         fields.remove("head_position")  # With one head, the head axis's place has no effect.
     return min(fields, key=lambda field: field in _CONSEQUENCES, default=None)
+
+
+def lacks_drafter(prefill: Layout, decode: Layout) -> bool:
+    """Whether decode's drafter must do without KV for the prompt, which only worsens its drafts."""
+    return bool(decode.speculative_method and not prefill.speculative_method)
+
+
+def _blocks_agree(prefill: Layout, decode: Layout) -> bool:
+    """Whether the block sizes differ only in groups of which one side hands off a single block."""
+    ours, theirs = prefill.group_block_sizes, decode.group_block_sizes
+    if len(ours) != len(theirs) or 0 not in (*ours, *theirs):
+        return False
+    return all(a == b or 0 in (a, b) for a, b in zip(ours, theirs, strict=True))
 
 
 def shared_transports(prefill: Worker, decode: Worker) -> list[str]:

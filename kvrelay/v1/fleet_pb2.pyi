@@ -144,8 +144,11 @@ class Layout(_message.Message):
     SPECULATIVE_METHOD_FIELD_NUMBER: _builtins.int
     SPLITS_BY_TOKEN_FIELD_NUMBER: _builtins.int
     STOPS_SHORT_FIELD_NUMBER: _builtins.int
+    MORE_LEFT_OUT_FIELD_NUMBER: _builtins.int
+    CONTEXT_PARALLELISM_FIELD_NUMBER: _builtins.int
+    PAGES_WITHOUT_DRAFTER_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
-    """Tokens in one block of the first KV cache group."""
+    """The first of `group_block_sizes` that is not 0."""
     tensor_parallel_size: _builtins.int
     """May differ between a pair if `num_kv_heads` is set."""
     kv_dtype: _builtins.str
@@ -163,7 +166,8 @@ class Layout(_message.Message):
     moves whole rows, as `datadist` does.
     """
     num_kv_heads: _builtins.int
-    """The model's KV heads, over all ranks: 1 for MLA. Ranks hold equal runs of
+    """The model's KV heads, over all ranks. A tensor that every rank holds whole,
+    as with MLA, does not count, and it is 1 if there is no other. Ranks hold equal runs of
     them in order, or each head is on a run of ranks if there are more ranks.
     0: pages cannot be split by head.
     """
@@ -179,9 +183,23 @@ class Layout(_message.Message):
     """
     stops_short: _builtins.bool
     """Prefill leaves out the prompt's last token, so it samples no first token."""
+    more_left_out: _builtins.int
+    """With `stops_short`: how many more tokens it leaves out, for a drafter that
+    reads several tokens ahead.
+    """
+    context_parallelism: _builtins.str
+    """Set if context parallelism deals a block's tokens out to ranks: over how
+    many, and in runs of what length, as in "8x128".
+    """
+    pages_without_drafter: _builtins.str
+    """With `speculative_method`: what `pages` would be with no drafter. By this,
+    such a worker can pull from one that has none.
+    """
     @_builtins.property
     def group_block_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Tokens in one block, for each KV cache group."""
+        """Tokens in one block, for each KV cache group. 0: a handoff has one block
+        of that group, with the state after its last token.
+        """
 
     def __init__(
         self,
@@ -199,10 +217,13 @@ class Layout(_message.Message):
         speculative_method: _builtins.str = ...,
         splits_by_token: _builtins.bool = ...,
         stops_short: _builtins.bool = ...,
+        more_left_out: _builtins.int = ...,
+        context_parallelism: _builtins.str = ...,
+        pages_without_drafter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "group_block_sizes", b"group_block_sizes", "head_position", b"head_position", "kv_dtype", b"kv_dtype", "num_kv_heads", b"num_kv_heads", "page_format", b"page_format", "pages", b"pages", "pipeline_parallel_size", b"pipeline_parallel_size", "rows", b"rows", "speculative_method", b"speculative_method", "splits_by_token", b"splits_by_token", "stops_short", b"stops_short", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "context_parallelism", b"context_parallelism", "group_block_sizes", b"group_block_sizes", "head_position", b"head_position", "kv_dtype", b"kv_dtype", "more_left_out", b"more_left_out", "num_kv_heads", b"num_kv_heads", "page_format", b"page_format", "pages", b"pages", "pages_without_drafter", b"pages_without_drafter", "pipeline_parallel_size", b"pipeline_parallel_size", "rows", b"rows", "speculative_method", b"speculative_method", "splits_by_token", b"splits_by_token", "stops_short", b"stops_short", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -366,6 +387,7 @@ class Worker(_message.Message):
     METRICS_ENDPOINT_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     MAX_SILENCE_MS_FIELD_NUMBER: _builtins.int
+    TIER_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -386,6 +408,8 @@ class Worker(_message.Message):
     when one request keeps its front end busy. It ends them itself if its engine
     hangs. 0: it does not, so silence beyond the peer timeout means just that.
     """
+    tier_tokens: _builtins.int
+    """How many tokens' KV a tier beside its own cache holds. 0: none, or unknown."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that clients may put in a request's "model"."""
@@ -429,10 +453,11 @@ class Worker(_message.Message):
         metrics_endpoint: _builtins.str = ...,
         max_model_len: _builtins.int = ...,
         max_silence_ms: _builtins.int = ...,
+        tier_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "max_model_len", b"max_model_len", "max_silence_ms", b"max_silence_ms", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "max_model_len", b"max_model_len", "max_silence_ms", b"max_silence_ms", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "tier_tokens", b"tier_tokens", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

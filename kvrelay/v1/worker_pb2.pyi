@@ -278,6 +278,7 @@ class Event(_message.Message):
     STAGES_FIELD_NUMBER: _builtins.int
     TRY_ANOTHER_FIELD_NUMBER: _builtins.int
     LOST_PREFILL_WORKERS_FIELD_NUMBER: _builtins.int
+    EVICTED_FIELD_NUMBER: _builtins.int
     exchange_id: _builtins.int
     prefilled: _builtins.bool
     """The exchange no longer waits for a prefill worker. It may come more than
@@ -309,6 +310,8 @@ class Event(_message.Message):
     """With `prefilled`, if no prefill worker computed the prompt: how many were
     lost with it. They count as the request's if this worker is lost too.
     """
+    evicted: _builtins.bool
+    """With `broken`: the engine dropped the request to make room, and lives on."""
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     @_builtins.property
@@ -331,10 +334,11 @@ class Event(_message.Message):
         stages: _abc.Iterable[Global___Stage] | None = ...,
         try_another: _builtins.bool = ...,
         lost_prefill_workers: _builtins.int = ...,
+        evicted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "lost_prefill_workers", b"lost_prefill_workers", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "stages", b"stages", "status", b"status", "try_another", b"try_another"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "evicted", b"evicted", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "lost_prefill_workers", b"lost_prefill_workers", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "stages", b"stages", "status", b"status", "try_another", b"try_another"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -372,6 +376,7 @@ class PrefillRequest(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
+    MEDIA_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """The incarnation that the caller means to reach."""
     cache_salt: _builtins.str
@@ -394,6 +399,10 @@ class PrefillRequest(_message.Message):
 
     @_builtins.property
     def origin(self) -> _fleet_pb2.Origin: ...
+    @_builtins.property
+    def media(self) -> _containers.RepeatedCompositeFieldContainer[Global___MediaItem]:
+        """What the placeholders among `token_ids` stand for."""
+
     def __init__(
         self,
         *,
@@ -405,14 +414,47 @@ class PrefillRequest(_message.Message):
         adapter: _builtins.str = ...,
         sampling: Global___FirstTokenSampling | None = ...,
         origin: _fleet_pb2.Origin | None = ...,
+        media: _abc.Iterable[Global___MediaItem] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "origin", b"origin", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "http", b"http", "incarnation", b"incarnation", "origin", b"origin", "priority", b"priority", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "http", b"http", "incarnation", b"incarnation", "media", b"media", "origin", b"origin", "priority", b"priority", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PrefillRequest: _TypeAlias = PrefillRequest  # noqa: Y015
+
+@_typing.final
+class MediaItem(_message.Message):
+    """One image, sound or video, as vLLM's processor made it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODALITY_FIELD_NUMBER: _builtins.int
+    HASH_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    modality: _builtins.str
+    """Such as "image"."""
+    hash: _builtins.str
+    """vLLM's hash of the content."""
+    @_builtins.property
+    def frames(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Its tensors and its place in the prompt, in vLLM's MessagePack form."""
+
+    def __init__(
+        self,
+        *,
+        modality: _builtins.str = ...,
+        hash: _builtins.str = ...,
+        frames: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "hash", b"hash", "modality", b"modality"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MediaItem: _TypeAlias = MediaItem  # noqa: Y015
 
 @_typing.final
 class FirstTokenSampling(_message.Message):

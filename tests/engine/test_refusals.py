@@ -13,14 +13,15 @@ from kvrelay_worker.vllm_model import check_supported
 
 PAGE = {"block_size": 16, "num_kv_heads": 1, "head_size": 32, "dtype": torch.float32}
 FULL = specs.FullAttentionSpec(**PAGE)
-MAMBA = specs.MambaSpec(block_size=16, shapes=((1,),), dtypes=(torch.float32,))
 
 
 def check(spec=FULL, **settings):
     config = SimpleNamespace(
         parallel_config=ParallelConfig(),
         cache_config=CacheConfig(),
-        model_config=SimpleNamespace(runner_type="generate", hf_config=None),
+        model_config=SimpleNamespace(
+            runner_type="generate", hf_config=None, enable_sleep_mode=False
+        ),
         speculative_config=None,
         additional_config={},
     )
@@ -38,16 +39,13 @@ def speculating(method):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"parallel__decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
-        ({"parallel__nnodes": 2}, "--nnodes"),
-        ({"parallel__data_parallel_size": 2}, "--data-parallel-size-local"),
+        ({"parallel__prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
+        ({"model__enable_sleep_mode": True}, "--enable-sleep-mode"),
         ({"model__runner_type": "pooling"}, "generate text"),
         ({"additional_config": {"enable_kv_nz": True}}, "enable_kv_nz"),
-        (speculating("mtp"), "the method mtp"),
+        (speculating("custom_class"), "the method custom_class"),
         ({"spec": specs.CrossAttentionSpec(**PAGE)}, "CrossAttentionSpec"),
         ({"spec": specs.FullAttentionSpec(**PAGE, non_causal=True)}, "non-causal"),
-        ({"spec": MAMBA}, "--no-enable-prefix-caching"),
-        ({"spec": MAMBA, "cache__enable_prefix_caching": False} | speculating("ngram"), "Mamba"),
     ],
 )
 def test_setting_is_refused_by_name(settings, cause):

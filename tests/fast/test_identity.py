@@ -15,6 +15,7 @@ def test_handoff_digest_changes_with_all_that_kv_depends_on():
         (model, [1, 2, 0], "", ""),
         (model, [1, 2], "a", ""),
         (model, [1, 2], "", "a"),
+        *((model, [1, 2], "", "", [item]) for item in [("a", 0, 1), ("b", 0, 1), ("a", 1, 1)]),
         (ModelIdentity(weights="other", config="c"), [1, 2], "", ""),
         (ModelIdentity(weights="w", config="other"), [1, 2], "", ""),
     ]

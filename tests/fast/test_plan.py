@@ -1,5 +1,6 @@
 import ctypes
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.v1.fleet_pb2 import Layout
-from kvrelay_worker.kv.cache import Cache, paired
+from kvrelay.v1.tcp_pb2 import Check
+from kvrelay_worker.kv.cache import Cache, WithoutDrafter, paired
+from kvrelay_worker.kv.checksum import checksum
 from kvrelay_worker.kv.plan import Plan, PlanError, plan_pull
 from kvrelay_worker.transports.vectored import read_process
 from tests.support.caches import ORDERS, ArrayCache, tensor_of
@@ -172,3 +175,27 @@ def test_description_follows_memory_order_and_not_pool_size_or_head_count():
     assert described(8, "LBHNC") == described(99, "LBHNC", heads=4)
     assert described(8, "LBHNC") != described(8, "LBNHC")
     assert described(8, "LBHNC") != described(8, "LBHNC", content=4)
+
+
+def test_tensor_that_every_rank_holds_whole_is_read_whole_beside_some_heads_of_another():
+    sharded, other = ArrayCache(4, layers=2, heads=2).cache.tensors
+    latent = replace(other, head_axis=None, is_replicated=True)
+    page_bytes = Cache((sharded,), 4).size_bytes(((1,),))
+    assert Cache((sharded, latent), 4).size_bytes(((1,),), range(1)) == page_bytes * 3 // 2
+
+
+def test_drafters_tensors_are_left_out_of_a_pull_from_a_worker_with_no_drafter():
+    model = (memory := ArrayCache(13, layers=3)).cache
+    first, middle, last = model.tensors
+    source = replace(model, tensors=(first, last))
+    target = replace(model, tensors=(first, replace(middle, is_drafters=True), last))
+    drafting = layout(speculative_method="mtp", pages=target.pages_digest())
+    drafting.pages_without_drafter = target.pages_digest(WithoutDrafter(None))
+    plain = layout(pages=source.pages_digest())
+    ((plan,),) = plan_pull(plain, SOURCE, drafting, SOURCE, range(9))
+    ours = target, plan.destination, plan.destination_heads
+    assert read(target.spans(*ours[1:])) == read(source.spans(plan.source))
+    assert target.size_bytes(*ours[1:]) == memory.kv[:2, :3].nbytes
+    assert checksum(*ours, 0, Check()) == checksum(source, plan.source, None, 0, Check())
+    with pytest.raises(PlanError, match="layouts differ"):
+        plan_pull(drafting, SOURCE, plain, SOURCE, range(9))

@@ -82,6 +82,15 @@ def test_memory_is_bounded_by_the_workers_cache_and_over_all_workers(monkeypatch
     assert large.cached_tokens(turn("0 ")) == 0
 
 
+def test_memory_counts_a_workers_tier():
+    fleet = fleet_with_a_conversation_on_the_second_pair()
+    view = fleet.workers["p1"]
+    view.total_tokens, view.worker.tier_tokens = 640, 6400
+    for number in range(50):
+        fleet.remember(view, turn(f"{number} "))
+    assert len(view.prefixes) == 100
+
+
 def test_backlog_is_saturated_by_its_own_pace():
     now = 0
     backlog = Backlog(10, lambda: now)

@@ -11,7 +11,7 @@ import re
 import vllm
 
 import kvrelay_worker
-from kvrelay_worker import vllm_versions
+from kvrelay_worker import vllm_groups, vllm_versions
 from kvrelay_worker.engine.connector import KVRelayConnector
 from kvrelay_worker.vllm_connector import replay
 
@@ -20,28 +20,36 @@ SPECS = "vllm.v1.kv_cache_interface"
 MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
 DETOKENIZER = "vllm.v1.engine.detokenizer:IncrementalDetokenizer"
 ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
+EXECUTOR = "vllm.v1.executor.multiproc_executor:MultiprocExecutor"
 ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 # Imports are checked by importing. These are what the adapter then reads from vLLM's objects.
 ATTRIBUTES = {
     "vllm.config:VllmConfig": "model_config cache_config parallel_config load_config"
     " speculative_config additional_config kv_transfer_config",
     "vllm.config:ModelConfig": "model hf_config max_model_len dtype quantization seed revision"
-    " logits_processors runner_type"
-    " served_model_name use_mla get_num_kv_heads get_total_num_kv_heads",
+    " logits_processors runner_type enable_sleep_mode"
+    " served_model_name use_mla get_total_num_kv_heads get_total_num_hidden_layers",
     "vllm.config:CacheConfig": "block_size cache_dtype enable_prefix_caching num_gpu_blocks",
     "vllm.config:ParallelConfig": "tensor_parallel_size pipeline_parallel_size world_size nnodes"
-    " data_parallel_size data_parallel_size_local data_parallel_index"
+    " data_parallel_size data_parallel_size_local data_parallel_rank_local"
+    " cp_kv_cache_interleave_size"
     " decode_context_parallel_size prefill_context_parallel_size",
     "vllm.config:LoadConfig": "load_format download_dir",
-    "vllm.config:SpeculativeConfig": "method",
+    "vllm.config:SpeculativeConfig": "method use_multi_module_mtp num_speculative_tokens"
+    " draft_model_config draft_parallel_config",
     "vllm.config:KVTransferConfig": "kv_connector kv_role kv_port kv_connector_extra_config"
     " kv_connector_module_path kv_load_failure_policy",
     "vllm.engine.arg_utils:EngineArgs": "kv_cache_memory_bytes gpu_memory_utilization"
-    " pipeline_parallel_size compilation_config enforce_eager served_model_name kv_transfer_config",
+    " pipeline_parallel_size compilation_config enforce_eager served_model_name kv_transfer_config"
+    " kv_offloading_size kv_offloading_backend nnodes node_rank master_addr master_port"
+    " data_parallel_rank data_parallel_backend data_parallel_hybrid_lb data_parallel_external_lb"
+    " data_parallel_multi_port_external_lb",
     "vllm.v1.request:Request": "request_id prompt_token_ids _all_token_ids num_prompt_tokens"
     " num_computed_tokens num_preemptions max_tokens status cache_salt lora_request mm_features"
     " prompt_embeds sampling_params kv_transfer_params abort_immediately num_output_tokens"
-    " structured_output_request",
+    " structured_output_request block_hashes update_block_hashes",
+    "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_position",
+    "vllm.renderers.base:BaseRenderer": "mm_processor_cache",
     "vllm.v1.request:RequestStatus": "FINISHED_LENGTH_CAPPED FINISHED_STOPPED FINISHED_ERROR",
     "vllm.v1.kv_cache_interface:KVCacheConfig": "num_blocks kv_cache_groups",
     f"{SPECS}:AttentionSpec": "block_size real_page_size_bytes num_kv_heads",
@@ -66,15 +74,21 @@ ATTRIBUTES = {
     f"{CONNECTOR}.v1.base:KVConnectorBase_V1": "_kv_cache_manager _kv_cache_config _vllm_config"
     " _kv_transfer_config _get_connector_metadata has_connector_metadata",
 }
+OTHER_KINDS = "SlidingWindow", "Mamba", "CircularBuffer"
+# Older releases never call these.
+NEW_HOOKS = {
+    *("kv_cache_access", "supports_sleep_mode", "supports_transfer_polling", "may_load_async"),
+    "get_loaded_kv_cache_group_ids",
+}
 if hasattr(importlib.import_module(SPECS), "KVCacheGroup"):
     ATTRIBUTES[f"{SPECS}:KVCacheGroup"] = "manager_cls block_size kv_cache_specs"
-    KINDS = [f"{MANAGERS}:{name}Manager" for name in ("FullAttention", "SlidingWindow", "Mamba")]
+    KINDS = [f"{MANAGERS}:{name}Manager" for name in ("FullAttention", *OTHER_KINDS)]
 else:
     ATTRIBUTES["vllm.v1.worker.cpu_model_runner:CPUModelRunner"] = (
         "sample_tokens input_batch discard_request_mask"
     )
     ATTRIBUTES[f"{SPECS}:KVCacheGroupSpec"] = "layer_names kv_cache_spec"
-    KINDS = [f"{SPECS}:{name}Spec" for name in ("MLAAttention", "SlidingWindow", "Mamba")]
+    KINDS = [f"{SPECS}:{name}Spec" for name in ("MLAAttention", *OTHER_KINDS)]
 # Each call's count of positional arguments, `self` included, and its keywords.
 CALLS = {
     f"{ENTRY}:build_async_engine_client": (1, ""),
@@ -97,7 +111,11 @@ CALLS = {
     f"{DETOKENIZER}.get_next_output_text": (3, ""),
     "vllm.v1.core.kv_cache_manager:KVCacheManager.get_block_ids": (2, ""),
     "vllm.v1.core.kv_cache_manager:KVCacheBlocks.get_block_ids": (1, ""),
-    "vllm.config:ModelConfig.get_num_kv_heads": (2, ""),
+    "vllm.engine.arg_utils:AsyncEngineArgs.create_engine_config": (2, "headless"),
+    EXECUTOR: (1, "monitor_workers"),
+    f"{EXECUTOR}.start_worker_monitor": (1, "inline"),
+    "vllm.multimodal.cache:MultiModalProcessorOnlyCache": (1, ""),
+    "vllm.v1.serial_utils:MsgpackDecoder": (1, "share_mem"),
     "vllm.tool_parsers:ToolParserManager.import_tool_parser": (1, ""),
     "vllm.reasoning:ReasoningParserManager.import_reasoning_parser": (1, ""),
     "vllm.entrypoints.serve.exception_handling.error_response:create_error_response": (1, ""),
@@ -136,9 +154,7 @@ def problems():
             inspect.signature(function).bind(*[None] * count, **dict.fromkeys(keywords.split()))
         except TypeError as error:
             yield f"{path}: {error}"
-    if [vllm_versions._keeps(pkgutil.resolve_name(kind)) for kind in KINDS] != list(
-        vllm_versions.Keeps
-    ):
+    if [vllm_groups.keeps_of(pkgutil.resolve_name(k)) for k in KINDS] != list(vllm_groups.Keeps):
         yield "the kinds of cache are not told apart"
     admission = inspect.getsource(pkgutil.resolve_name(f"{ENGINE}.check_admission"))
     for count in "get_num_unfinished_requests", "get_num_queued_tokens":
@@ -154,12 +170,15 @@ def hook_problems():
         if name.startswith("_"):
             continue
         theirs = next((vars(b)[name] for b in KVRelayConnector.__bases__ if name in vars(b)), None)
-        if name == "kv_cache_access":
-            if theirs:
-                vllm_versions.registering_access()
-        elif theirs is None:
-            yield f"vLLM has no hook {name}"
-        else:
+        if name == "kv_cache_access" and theirs:
+            vllm_versions.registering_access()
+        if theirs is None:
+            if name not in NEW_HOOKS or vllm.__version__.startswith("0.35"):
+                yield f"vLLM has no hook {name}"
+        elif type(theirs) is not type(ours):
+            yield f"the hook {name} is a {type(theirs).__name__}"
+        elif not isinstance(ours, property):
+            ours, theirs = inspect.unwrap(ours), inspect.unwrap(theirs)
             names = [
                 p.name
                 for p in inspect.signature(theirs).parameters.values()

@@ -97,6 +97,12 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
     default=120.0,
     help="If its engine has work and ends no step for this long, the worker exits.",
 )
+@options.option(
+    "--tier-gib",
+    type=click.FloatRange(min=0),
+    help="How much KV an offloading connector holds, for routing.",
+    show_default="what vLLM's flags say",
+)
 @options.cluster
 @options.insecure
 @options.metrics_port
@@ -161,9 +167,6 @@ def _run_attached(settings: WorkerSettings, url: str) -> None:
 
 def _run_engine(settings: WorkerSettings, model: str, vllm_flags: list[str]) -> None:
     require_engine()
-    # An engine is on one machine, and its own sockets have no guard.
-    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     # A response that one worker had stored would be unknown to the next.
     os.environ["VLLM_ENABLE_RESPONSES_API_STORE"] = "0"
     from kvrelay_worker.vllm_frontend.engine_worker import serve

@@ -12,8 +12,11 @@ class PromptFacts:
     num_tokens: int
     # A guess at how many of them the decode engine has in its prefix cache.
     cached_tokens: int = 0
-    # A handoff's digest covers only token ids, so it cannot vouch for these two.
+    # How many of the last ones decode computes even after a handoff.
+    tokens_left: int = 1
+    # A handoff's digest cannot vouch for embeddings.
     has_embeds: bool = False
+    # It has media that a prefill worker cannot be given.
     has_media: bool = False
     # It wants something of every prompt token, which only the engine that computes them has.
     wants_prompt_logprobs: bool = False
@@ -37,8 +40,8 @@ def local_reason(
         LocalPrefill.PROMPT_LOGPROBS: prompt.wants_prompt_logprobs,
         LocalPrefill.SEVERAL_CHOICES: prompt.has_separate_choices,
         LocalPrefill.TRUNCATED_PROMPT: prompt.is_truncated,
-        # Decode computes the last token itself, so a prompt of one token has nothing to move.
-        LocalPrefill.SHORT_PROMPT: prompt.num_tokens < max(2, min_remote_tokens),
+        LocalPrefill.SHORT_PROMPT: prompt.num_tokens
+        < max(prompt.tokens_left + 1, min_remote_tokens),
         LocalPrefill.CACHED_PROMPT: prompt.num_tokens - prompt.cached_tokens < min_remote_tokens,
         LocalPrefill.PREFILL_SATURATED: is_optional and prefill_saturated,
     }

@@ -44,6 +44,7 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     pull_timeout_seconds: Seconds = DEFAULT_PULL_TIMEOUT_S
     verify: Literal["sample", "full", "off"] = "sample"
     max_pinned_fraction: Annotated[float, msgspec.Meta(gt=0, le=1)] = DEFAULT_MAX_PINNED_FRACTION
+    tier_gib: Annotated[float, msgspec.Meta(ge=0, le=1 << 30)] = 0
     peer_timeout_seconds: Annotated[float, msgspec.Meta(ge=3, le=3600)] = DEFAULT_PEER_TIMEOUT_S
     # The cluster token is not here but in the environment, because vLLM logs these.
     insecure: bool = False
@@ -61,7 +62,7 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     hosts_registry: bool = False
     # A stock server with the kv_role kv_consumer owns no handoffs, so it opens no ports.
     owns_handoffs: bool = True
-    # Its data-parallel rank.
+    # Its place among the data-parallel engines of this machine.
     engine_index: int = 0
 
     def network(self) -> Network:

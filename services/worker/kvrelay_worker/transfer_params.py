@@ -61,6 +61,11 @@ def read_replay(params: TransferParams | None) -> Replay | None:
     return Replay(*params["replay"]) if params and "replay" in params else None
 
 
+def has_record(params: TransferParams | None) -> bool:
+    """A connector beside ours may have replied too."""
+    return "record" in (params or {})
+
+
 def read_record(params: TransferParams) -> Handoff:
     return Handoff.FromString(base64.b64decode(params["record"]))
 
@@ -69,7 +74,7 @@ def read_params(params: TransferParams) -> PinRequest | PullRequest | None:
     if "pin" in params:
         request_id, traceparent = params["origin"]
         return PinRequest(params["pin"], Origin(request_id=request_id, traceparent=traceparent))
-    if "record" not in params:
+    if not has_record(params):
         return None
     record = read_record(params)
     return PullRequest(record.id, record.digest, record)

@@ -1,6 +1,7 @@
 """Reads vLLM's configuration: which model this is, and whether its KV can be handed off."""
 
 import logging
+import re
 from pathlib import Path
 
 from huggingface_hub import constants, try_to_load_from_cache
@@ -10,27 +11,20 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import ModelIdentity
 from kvrelay_worker.kv.identity import config_digest, weights_digest
-from kvrelay_worker.vllm_versions import Keeps, cache_groups
+from kvrelay_worker.vllm_groups import Group, Keeps, cache_groups
 
 log = logging.getLogger(__name__)
 
-_CONTEXT_PARALLELISMS = ("decode_context_parallel_size", "prefill_context_parallel_size")
-# Speculation whose drafts come from the text alone, so that only decode needs the setting.
-_WITHOUT_KV = ("ngram",)
-# Speculation whose drafter keeps KV in the cache, so that both workers need the setting.
-_WITH_KV = ("draft_model", "eagle")
+# Speculation whose drafter keeps no KV, so that only decode needs the setting.
+_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator")
+# Speculation whose drafter keeps KV in the cache, which moves with the model's.
+_WITH_KV = ("draft_model", "eagle", "eagle3", "mtp", "dflash", "dspark")
 
 
 def check_supported(config: VllmConfig, cache_config: KVCacheConfig) -> None:
     """Raises SetupError, naming the feature, if a handoff would need more than a copy of blocks."""
-    parallel = config.parallel_config
-    for name in *_CONTEXT_PARALLELISMS, "nnodes":
-        if getattr(parallel, name, 1) > 1:
-            raise SetupError(f"--{name.replace('_', '-')} above 1 is not supported")
-    if parallel.data_parallel_size_local < parallel.data_parallel_size:
-        raise SetupError(
-            "--data-parallel-size-local is not supported: run a worker on each machine"
-        )
+    if config.parallel_config.prefill_context_parallel_size > 1:
+        raise SetupError("--prefill-context-parallel-size above 1 is not supported")
     speculation = config.speculative_config
     if speculation and speculation.method not in (*_WITHOUT_KV, *_WITH_KV):
         raise SetupError(
@@ -38,21 +32,21 @@ def check_supported(config: VllmConfig, cache_config: KVCacheConfig) -> None:
         )
     if config.model_config.runner_type != "generate":
         raise SetupError("only models that generate text are supported")
+    if config.model_config.enable_sleep_mode:
+        raise SetupError(
+            "--enable-sleep-mode is not supported: peers read the cache where it lies. "
+            "For its allocator alone, pass --enable-cumem-allocator"
+        )
     if getattr(config.cache_config, "calculate_kv_scales", False):
         raise SetupError("--calculate-kv-scales is not supported: each worker's would differ")
     if isinstance(config.additional_config, dict) and config.additional_config.get("enable_kv_nz"):
         raise SetupError("enable_kv_nz is not supported: decode's blocks would need converting")
-    for group in cache_groups(cache_config):
+    for group in cache_groups(config, cache_config):
         if group.keeps is None:
             raise SetupError(f"a KV cache of kind {group.kind} is not supported")
         causal = getattr(config.model_config.hf_config, "is_causal", True)
         if not causal or any(getattr(spec, "non_causal", False) for spec in group.specs.values()):
             raise SetupError("models with non-causal attention are not supported")
-        if group.keeps is Keeps.RECURRENT_STATE and config.cache_config.enable_prefix_caching:
-            # A pull brings only the last state, and none of the checkpoints that are cached.
-            raise SetupError("models with Mamba layers need --no-enable-prefix-caching")
-        if speculation and group.keeps is Keeps.RECURRENT_STATE:
-            raise SetupError("--speculative-config is not supported for models with Mamba layers")
 
 
 def speculative_method(config: VllmConfig) -> str:
@@ -61,12 +55,37 @@ def speculative_method(config: VllmConfig) -> str:
     return method if method in _WITH_KV else ""
 
 
-def must_stop_short(cache_config: KVCacheConfig) -> bool:
-    """Whether prefill must leave out the prompt's last token, which decode computes again.
+def is_drafters(config: VllmConfig, layer_name: str) -> bool:
+    """vLLM tells only by the name. A wrong guess keeps two workers from pairing, and no more."""
+    number = re.search(r"layers\.(\d+)", layer_name)
+    is_extra = number and int(number[1]) >= config.model_config.get_total_num_hidden_layers()
+    return bool(speculative_method(config) and (is_extra or re.search("draft|mtp", layer_name)))
 
-    Computing it would move a sliding window on, or overwrite a Mamba state, that decode needs.
+
+def tokens_left_out(config: VllmConfig, groups: list[Group]) -> int:
+    """How many of the prompt's last tokens prefill must not compute. Decode does that.
+
+    Decode computes the last one in any case. Had prefill done so, it would have moved a window on,
+    or overwritten a state, that decode needs. And a drafter that reads several tokens ahead would
+    have filled its KV for the last few from guesses.
     """
-    return any(group.keeps is not Keeps.ALL for group in cache_groups(cache_config))
+    speculation = config.speculative_config
+    if speculation and speculation.use_multi_module_mtp():
+        return int(speculation.num_speculative_tokens - 1)
+    return int(any(group.keeps is not Keeps.ALL for group in groups))
+
+
+def total_kv_heads(config: VllmConfig) -> int:
+    """Layout.num_kv_heads, as far as the configuration tells it."""
+    models, speculation = [config.model_config], config.speculative_config
+    if speculative_method(config):
+        models.append(speculation.draft_model_config)
+        ranks = speculation.draft_parallel_config.tensor_parallel_size
+        if ranks != config.parallel_config.tensor_parallel_size:
+            return 0
+    # Every rank has all of an MLA model's KV. A plan has one run of heads for all the rest.
+    totals = {model.get_total_num_kv_heads() for model in models if not model.use_mla} or {1}
+    return int(totals.pop()) if len(totals) == 1 else 0
 
 
 def loaded_config_digest(config: VllmConfig) -> str:

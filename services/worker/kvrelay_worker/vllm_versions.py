@@ -2,61 +2,17 @@
 
 import importlib
 import importlib.util
-import re
 from argparse import Namespace
-from dataclasses import dataclass
-from enum import Enum, auto
 from types import SimpleNamespace
 from typing import Any
 
 import vllm
+from vllm.multimodal.cache import MultiModalProcessorOnlyCache
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
-from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 OLDEST, NEWEST = (0, 30), (0, 35)
-
-
-class Keeps(Enum):
-    """Which tokens' state a cache group keeps."""
-
-    ALL = auto()
-    WINDOW = auto()
-    RECURRENT_STATE = auto()
-
-
-@dataclass(frozen=True)
-class Group:
-    # vLLM's name for this kind of cache.
-    kind: str
-    # None for a kind that kvrelay does not know.
-    keeps: Keeps | None
-    block_size: int
-    # Each layer's KVCacheSpec, by name.
-    specs: dict[str, Any]
-
-
-def cache_groups(cache_config: KVCacheConfig) -> list[Group]:
-    """Describes vLLM's KV cache groups, from their specs (up to 0.32) or managers (in 0.35)."""
-    groups = []
-    for group in cache_config.kv_cache_groups:
-        if hasattr(group, "manager_cls"):
-            kind, block_size, specs = group.manager_cls, group.block_size, group.kv_cache_specs
-        else:
-            shared = group.kv_cache_spec
-            own = getattr(shared, "kv_cache_specs", {})
-            specs = {name: own.get(name, shared) for name in group.layer_names}
-            kind, block_size = type(next(iter(own.values()), shared)), shared.block_size
-        groups.append(Group(kind.__name__, _keeps(kind), block_size, dict(specs)))
-    return groups
-
-
-def _keeps(kind: type) -> Keeps | None:
-    names = [re.sub("(Spec|Manager)$", "", base.__name__) for base in kind.__mro__]
-    if "FullAttention" in names:
-        return Keeps.ALL
-    return {"SlidingWindow": Keeps.WINDOW, "Mamba": Keeps.RECURRENT_STATE}.get(names[0])
 
 
 def warnings(version: str = vllm.__version__) -> list[str]:
@@ -80,7 +36,9 @@ def validate_server_args(args: Namespace) -> None:
 
 
 def registering_access() -> Any:
-    return importlib.import_module("vllm.config.kv_transfer").KVCacheAccess.REGISTERS
+    """Memory that NIXL can register, and that a peer on this host can map over NVLink."""
+    access = importlib.import_module("vllm.config.kv_transfer").KVCacheAccess
+    return access.REGISTERS | access.EXPORTS_FABRIC
 
 
 def returns_routed_experts(config: Any) -> bool:
@@ -89,12 +47,25 @@ def returns_routed_experts(config: Any) -> bool:
     return bool(home.enable_return_routed_experts)
 
 
-def drop_last_prompt_token(request: Request) -> None:
-    """Shortens a prompt before its request is first scheduled. vLLM has no hook for this."""
-    request.prompt_token_ids = request.prompt_token_ids[:-1]  # Offline, the caller owns the list.
-    request._all_token_ids.pop()
-    request.num_prompt_tokens -= 1
-    request.max_tokens = 1
+def shorten_prompt(request: Request, num_tokens: int) -> None:
+    """Call it before the request is first scheduled. vLLM has no hook for this."""
+    # Not in place: offline, the caller owns the list.
+    request.prompt_token_ids = request.prompt_token_ids[:num_tokens]
+    del request._all_token_ids[num_tokens:]
+    request.num_prompt_tokens, request.max_tokens = num_tokens, 1
+    request.block_hashes.clear()  # The last ones may cover dropped tokens.
+    request.update_block_hashes()
+
+
+def keep_media_in_front_end(engine: Any) -> None:
+    """vLLM's front end forgets an item that it has sent to its engine, but prefill needs it too."""
+    renderer = engine.renderer
+    if renderer.mm_processor_cache is not None:
+        cache = MultiModalProcessorOnlyCache(engine.model_config)
+        if hasattr(renderer, "_mm_processor_cache"):
+            renderer._mm_processor_cache = cache
+        else:
+            renderer.mm_processor.cache = cache
 
 
 def new_detokenizer(engine: Any, prompt: Any, params: SamplingParams) -> Any:

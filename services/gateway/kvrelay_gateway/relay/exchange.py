@@ -26,7 +26,7 @@ class WorkerLost(Exception):
 
 
 class Evicted(WorkerLost):
-    """The worker lives on, and dropped the response because its client had stopped reading."""
+    """The worker lives on, and dropped the response for lack of room, or of a reader."""
 
 
 class Disconnected(WorkerLost):
@@ -148,7 +148,8 @@ class Exchange:
         if event.end:
             self._ended, self.stages = True, event.stages
         if event.broken:
-            self.fail((Evicted if self._is_stalled() else WorkerLost)("it gave up on the response"))
+            kind = Evicted if event.evicted or self._is_stalled() else WorkerLost
+            self.fail(kind("it gave up on the response"))
         if event.overloaded:
             self.fail(Overloaded("it is full"))
         self._arrived.set()

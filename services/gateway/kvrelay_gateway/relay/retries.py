@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 _PAUSE_S = 0.2
 # Even to workers that live on, since the request may be what breaks a connection that others share.
 _MAX_DISCONNECTIONS = 4
+# An answer that is not streamed starts over each time, and so might never end.
+_MAX_EVICTIONS = 8
 
 
 class Retries:
@@ -49,6 +51,7 @@ class Retries:
         self._losses = 0
         # Each worker whose connection ended under the request, with its count of them until then.
         self._disconnections: list[tuple[WorkerView, int]] = []
+        self._evictions = 0
         self._cause = ""
         self._wait_until_s = 0.0
 
@@ -93,6 +96,9 @@ class Retries:
         """Takes over the failed exchange's journal. Raises ApiError if a stream cannot migrate."""
         view = self._tried[-1]
         has_streamed = exchange.is_stream and self.client_is_streaming
+        self._evictions += isinstance(lost, Evicted) and not has_streamed
+        if self._evictions >= _MAX_EVICTIONS:
+            raise _all_full()
         if isinstance(lost, Overloaded):
             self._no_room = _all_full()
         elif not isinstance(lost, Unreached):

@@ -121,7 +121,8 @@ class Fleet:
     def remember(self, view: WorkerView, prefix: Prefix) -> None:
         """Notes that the worker has the prompt's KV now."""
         share = _MAX_REMEMBERED_CHUNKS // max(1, len(self._known))
-        capacity = view.total_tokens // CHUNK_TOKENS
+        # A tier is written as blocks are computed, so it holds the cache's blocks too.
+        capacity = max(view.total_tokens, view.worker.tier_tokens) // CHUNK_TOKENS
         view.prefixes.remember(prefix.hashes, min(share, capacity or share))
 
     def serving(self, model: str | None) -> Iterable[WorkerView]:

@@ -98,9 +98,9 @@ class RelayedRequest:
             last.stages.extend(self.timeline.stages)
             self._emit(last)
 
-    def give_up(self) -> None:
-        """Has the gateway take the request to another worker."""
-        self.finish(Event(broken=True))
+    def give_up(self, is_evicted: bool = False) -> None:
+        """Has the gateway send the request again. An eviction is not counted as a lost worker."""
+        self.finish(Event(broken=True, evicted=is_evicted))
 
     def fail(self, status: HTTPStatus, message: str) -> None:
         body = openai_api.error_body(status, message)

@@ -14,12 +14,21 @@ from numpy.typing import NDArray
 Blocks = tuple[tuple[int, ...], ...]
 # Ranges of memory as rows of (address, size in bytes), laid out like C's `struct iovec` array.
 Spans = NDArray[np.int64]
-# A range of KV heads, numbered within one rank. None means whole pages.
-Heads = range | None
 # (tensor number, page bytes, item bytes) -> the byte offsets in a page that a checksum samples.
 SampleOffsets = Callable[[int, int, int], NDArray[np.int64]]
 # A checksum samples successive tensors at this many different offsets, as some may be unused.
 TURNS = 4
+
+
+@dataclass(frozen=True)
+class WithoutDrafter:
+    """These heads of the model's own tensors, and nothing of its drafter's."""
+
+    heads: range | None
+
+
+# What a read takes of each block: a range of KV heads, numbered within one rank, or None for all.
+Heads = range | WithoutDrafter | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,10 @@ class CacheTensor:
     head_axis: int | None = None
     # The index of the axis that counts tokens. None unless the backend's packing is known.
     token_axis: int | None = None
+    # Every tensor-parallel rank holds the same bytes, so a read of any heads takes whole pages.
+    is_replicated: bool = False
+    # It belongs to the drafter of speculative decoding.
+    is_drafters: bool = False
 
     @classmethod
     def from_strides(
@@ -84,8 +97,13 @@ class CacheTensor:
         axes = tuple(replace(a, size=part_tokens) if a is axis else a for a in self.axes)
         return replace(self, axes=axes), axis.size // part_tokens, part_tokens * axis.stride_bytes
 
+    def is_in(self, heads: Heads) -> bool:
+        return not (self.is_drafters and isinstance(heads, WithoutDrafter))
+
     def pieces(self, heads: Heads = None) -> tuple[NDArray[np.int64], int]:
         """The offsets of the contiguous pieces in a page, and the size that they all have."""
+        heads = heads.heads if isinstance(heads, WithoutDrafter) else heads
+        heads = None if self.is_replicated else heads
         if heads is not None and (self.head_axis is None or heads.stop > self.num_heads):
             raise ValueError(f"{self.name} has no heads {heads.start} to {heads.stop - 1}")
         return _pieces(self.axes, self.item_bytes, self.head_axis, heads)
@@ -93,7 +111,7 @@ class CacheTensor:
 
 @cache
 def _pieces(
-    axes: tuple[Axis, ...], item_bytes: int, head_axis: int | None, heads: Heads
+    axes: tuple[Axis, ...], item_bytes: int, head_axis: int | None, heads: range | None
 ) -> tuple[NDArray[np.int64], int]:
     outer, size_bytes, offsets = [], item_bytes, np.zeros(1, np.int64)
     for axis in axes:
@@ -171,10 +189,10 @@ class Cache:
     # The same memory as `tensors`, with a token axis. Empty if the backend's packing is unknown.
     by_token: tuple[CacheTensor, ...] = ()
 
-    def pages_digest(self) -> str:
+    def pages_digest(self, heads: Heads = None) -> str:
         """A digest of the pages' layout, equal for two caches that store each head alike."""
         pages = []
-        for t in self.by_token or self.tensors:
+        for t in (t for t in self.by_token or self.tensors if t.is_in(heads)):
             axes = [
                 (a.index, a.index == t.token_axis or a.size)
                 for a in t.axes
@@ -185,14 +203,16 @@ class Cache:
 
     def head_position(self) -> int:
         """The head axis's place in a page's memory order, from 1. 0 if there is no such axis."""
-        first = self.tensors[0]
+        first = next((t for t in self.tensors if not t.is_replicated), self.tensors[0])
         return next((n for n, axis in enumerate(first.axes, 1) if axis.index == first.head_axis), 0)
 
     def parts_per_block(self, part_tokens: int) -> int:
         return self._cuts(part_tokens)[0][1]
 
     def size_bytes(self, blocks: Blocks, heads: Heads = None, part_tokens: int = 0) -> int:
-        pages = ((t.pieces(heads), len(blocks[t.group])) for t, _, _ in self._cuts(part_tokens))
+        pages = (
+            (t.pieces(heads), len(blocks[t.group])) for t, _, _ in self._cuts(part_tokens, heads)
+        )
         return sum(len(offsets) * size_bytes * count for (offsets, size_bytes), count in pages)
 
     def check(self, blocks: Blocks, part_tokens: int = 0) -> None:
@@ -206,32 +226,32 @@ class Cache:
         With `part_tokens`, each id names a part of a block, with that many tokens in it.
         """
         starts, sizes = [], []
-        for tensor, pages in self.pages(blocks, part_tokens):
+        for tensor, pages in self.pages(blocks, heads, part_tokens):
             offsets, size_bytes = tensor.pieces(heads)
             starts.append(np.add.outer(pages, offsets).ravel())
             sizes.append(size_bytes)
         return _merge(np.concatenate(starts), np.repeat(sizes, [len(s) for s in starts]))
 
     def pages(
-        self, blocks: Blocks, part_tokens: int
+        self, blocks: Blocks, heads: Heads, part_tokens: int
     ) -> Iterator[tuple[CacheTensor, NDArray[np.int64]]]:
         """Each tensor, with the addresses of its pages in these blocks."""
         self.check(blocks, part_tokens)
         parts = self.parts_per_block(part_tokens)
         places = [np.divmod(np.asarray(group, np.int64), parts) for group in blocks]
-        for tensor, _, part_stride_bytes in self._cuts(part_tokens):
+        for tensor, _, part_stride_bytes in self._cuts(part_tokens, heads):
             block, part = places[tensor.group]
             yield (
                 tensor,
                 tensor.address + block * tensor.block_stride_bytes + part * part_stride_bytes,
             )
 
-    def _cuts(self, part_tokens: int) -> list[tuple[CacheTensor, int, int]]:
+    def _cuts(self, part_tokens: int, heads: Heads = None) -> list[tuple[CacheTensor, int, int]]:
         if not part_tokens:
-            return [(tensor, 1, 0) for tensor in self.tensors]
+            return [(tensor, 1, 0) for tensor in self.tensors if tensor.is_in(heads)]
         if not self.by_token:
             raise ValueError("these pages cannot be split by token")
-        return [tensor.cut(part_tokens) for tensor in self.by_token]
+        return [tensor.cut(part_tokens) for tensor in self.by_token if tensor.is_in(heads)]
 
     def extents(self) -> list[tuple[int, int]]:
         """The first address and the size of each stretch of memory that the tensors lie in."""

@@ -34,7 +34,7 @@ def checksum(cache: Cache, blocks: Blocks, heads: Heads, part_tokens: int, check
     elif cache.device:
         crc.sendall(cache.device.sample(blocks, heads, functools.partial(_sampled, check.phase)))
     elif check.full:
-        for tensor, pages in cache.pages(blocks, part_tokens):
+        for tensor, pages in cache.pages(blocks, heads, part_tokens):
             offsets, size_bytes = tensor.pieces(heads)
             _add(crc, np.add.outer(pages, offsets).ravel(), size_bytes)
     else:
@@ -45,7 +45,9 @@ def checksum(cache: Cache, blocks: Blocks, heads: Heads, part_tokens: int, check
 def _add_sample(
     crc: _Crc, cache: Cache, blocks: Blocks, heads: Heads, part_tokens: int, phase: int
 ) -> None:
-    tensors = [(pages, *tensor.pieces(heads)) for tensor, pages in cache.pages(blocks, part_tokens)]
+    tensors = [
+        (pages, *tensor.pieces(heads)) for tensor, pages in cache.pages(blocks, heads, part_tokens)
+    ]
     # A word that lies in two pieces is read in smaller items.
     item_bytes = math.gcd(_WORD_BYTES, *(size_bytes for _, _, size_bytes in tensors))
     # Tensors of one shape share their array of offsets.

@@ -20,14 +20,20 @@ _PROVENANCE_KEYS = {"_name_or_path", "_commit_hash", "transformers_version"}
 
 
 def handoff_digest(
-    model: ModelIdentity, token_ids: Sequence[int], cache_salt: str, adapter: str
+    model: ModelIdentity,
+    token_ids: Sequence[int],
+    cache_salt: str,
+    adapter: str,
+    media: Sequence[tuple[str, int, int]] = (),
 ) -> bytes:
+    """`media` has each item's hash, offset and length. Two images can have the same tokens."""
     digest = hashlib.sha256()
     for part in (
         model.SerializeToString(deterministic=True),
         cache_salt.encode(errors="surrogatepass"),
         adapter.encode(),
         np.asarray(token_ids, "<u4").tobytes(),
+        *(json.dumps(item).encode() for item in media),
     ):
         digest.update(len(part).to_bytes(8, "little") + part)
     return digest.digest()

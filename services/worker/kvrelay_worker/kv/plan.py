@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvrelay.pairing import layout_mismatch
+from kvrelay.pairing import lacks_drafter, layout_mismatch
 from kvrelay.v1.fleet_pb2 import BlockTable, Layout
-from kvrelay_worker.kv.cache import Blocks, Heads
+from kvrelay_worker.kv.cache import Blocks, Heads, WithoutDrafter
 
 # What vLLM puts in a block table for tokens whose state it does not keep.
 _NO_BLOCK = 0
+# The block size of a group of which a handoff has one block, whatever its length.
+ONE_BLOCK = 0
 
 
 class PlanError(Exception):
@@ -23,7 +25,7 @@ class Plan:
     source: Blocks
     destination: Blocks
     source_rank: int = 0
-    source_heads: Heads = None
+    source_heads: range | None = None
     destination_heads: Heads = None
     # Set if the block sizes differ. Each id then names a part of a block, with this many tokens.
     part_tokens: int = 0
@@ -31,6 +33,11 @@ class Plan:
     @property
     def num_blocks(self) -> int:
         return sum(map(len, self.source))
+
+    @property
+    def all_heads(self) -> Heads:
+        """What this plan and its rank's others fill of each block between them."""
+        return WithoutDrafter(None) if isinstance(self.destination_heads, WithoutDrafter) else None
 
 
 def num_ranks(layout: Layout) -> int:
@@ -51,7 +58,7 @@ def plan_pull(
     ):
         raise PlanError("the layouts differ")
     part_tokens = 0
-    if block_sizes != source_layout.group_block_sizes:  # Only with a single cache group.
+    if destination_layout.splits_by_token and block_sizes != source_layout.group_block_sizes:
         theirs, ours = source_layout.group_block_sizes[0], block_sizes[0]
         part_tokens = math.gcd(theirs, ours)
         source_tables = _in_parts(source_tables, theirs // part_tokens)
@@ -60,13 +67,28 @@ def plan_pull(
     pairs = [_block_pairs(a, b, part_tokens or size, tokens) for a, b, size in groups]
     source = tuple(tuple(block for block, _ in group) for group in pairs)
     destination = tuple(tuple(block for _, block in group) for group in pairs)
+    skips = lacks_drafter(source_layout, destination_layout)
     return [
         [
-            Plan(source, destination, *share, part_tokens)
-            for share in _shares(source_layout, destination_layout, r)
+            Plan(source, destination, rank, read, WithoutDrafter(to) if skips else to, part_tokens)
+            for rank, read, to in _shares(source_layout, destination_layout, r)
         ]
         for r in range(num_ranks(destination_layout))
     ]
+
+
+def state_block(table: tuple[int, ...], block_size: int, tokens: range) -> tuple[int, ...]:
+    """Of a recurrent state's block table, the block with the state after the last of `tokens`.
+
+    Empty if the table also has a checkpoint within `tokens`, which vLLM would cache unfilled.
+    """
+    first, last = tokens.start // block_size, (tokens.stop - 1) // block_size
+    return () if any(table[first:last]) else table[last : last + 1]
+
+
+def tokens_left_out(layout: Layout) -> int:
+    """How many of a handoff's last tokens have no KV in it."""
+    return layout.stops_short + layout.more_left_out
 
 
 def _in_parts(tables: Blocks, parts: int) -> Blocks:
@@ -78,6 +100,8 @@ def _in_parts(tables: Blocks, parts: int) -> Blocks:
 def _block_pairs(
     theirs: tuple[int, ...], ours: tuple[int, ...], block_size: int, tokens: range
 ) -> list[tuple[int, int]]:
+    if block_size == ONE_BLOCK:
+        block_size, tokens = 1, range(1)
     if tokens.start % block_size:
         # The block would be a shared one from the prefix cache, which must not be written.
         raise PlanError("the cached prefix ends inside a block")
@@ -91,13 +115,15 @@ def _block_pairs(
     return sorted(pairs)
 
 
-def _shares(source: Layout, destination: Layout, rank: int) -> list[tuple[int, Heads, Heads]]:
+def _shares(
+    source: Layout, destination: Layout, rank: int
+) -> list[tuple[int, range | None, range | None]]:
     """The source ranks that hold this rank's heads, with the heads' places on each side."""
     theirs, ours = source.tensor_parallel_size, destination.tensor_parallel_size
     if theirs == ours:
         return [(rank, None, None)]
     stage, rank = divmod(rank, ours)
-    total = destination.num_kv_heads
+    total = source.num_kv_heads  # The destination may count those of a drafter.
     wanted = _heads_of(rank, ours, total)
     # Where several ranks hold one head, the readers spread out over them.
     copies = max(1, theirs // total)
@@ -116,7 +142,7 @@ def _heads_of(rank: int, tensor_parallel_size: int, total: int) -> range:
     return range(first, first + max(1, total // tensor_parallel_size))
 
 
-def _within(part: range, whole: range) -> Heads:
+def _within(part: range, whole: range) -> range | None:
     return None if part == whole else range(part.start - whole.start, part.stop - whole.start)
 
 

@@ -25,6 +25,8 @@ def combine_ranks(ranks: Sequence[RankInfo]) -> Worker:
         raise SetupError("the ranks' KV caches are laid out differently")
     stages = ranks[::size]
     layout.pages = _digest(stage.layout.pages + stage.layout.page_format for stage in stages)
+    if layout.speculative_method:
+        layout.pages_without_drafter = _digest(s.layout.pages_without_drafter for s in stages)
     if any(not stage.layout.num_kv_heads for stage in stages):
         layout.num_kv_heads = 0
     layout.splits_by_token = all(stage.layout.splits_by_token for stage in stages)

@@ -150,11 +150,9 @@ class Rank:
             used = [peer.pull_blocks(handoff, plan, order.transports) for plan in plans]
             # vLLM caches the blocks as soon as this rank reports, so the owner's word comes first.
             self._confirm(peer, order)
-        return PullResult(
-            order.request_id,
-            size_bytes=self._cache.size_bytes(plans[0].destination, None, plans[0].part_tokens),
-            transport=used[-1],
-        )
+        plan = plans[0]
+        size_bytes = self._cache.size_bytes(plan.destination, plan.all_heads, plan.part_tokens)
+        return PullResult(order.request_id, size_bytes=size_bytes, transport=used[-1])
 
     def _confirm(self, peer: Peer, order: PullOrder) -> None:
         confirmation = ConfirmPullRequest(

@@ -17,6 +17,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -36,8 +37,10 @@ from kvrelay_worker.handoff.worker_mode import WorkerMode
 from kvrelay_worker.rank.description import RankInfo, combine_ranks
 from kvrelay_worker.rank.orders import Order, PullResult
 from kvrelay_worker.rank.rank import Rank
+from kvrelay_worker.transfer_params import PullRequest
 from kvrelay_worker.vllm_connector.replay import Replayer
 from kvrelay_worker.vllm_connector.scheduler import SchedulerHooks
+from kvrelay_worker.vllm_groups import bytes_per_token, cache_groups
 from kvrelay_worker.vllm_model import (
     check_supported,
     loaded_config_digest,
@@ -88,7 +91,9 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             os.environ,
         )
         parallel = vllm_config.parallel_config
-        self._settings = settings.for_engine(parallel.data_parallel_index, parallel.world_size)
+        self._settings = settings.for_engine(
+            parallel.data_parallel_rank_local or 0, parallel.world_size
+        )
         self._mode: Mode = (
             WorkerMode(self._settings)
             if settings.control_dir
@@ -97,6 +102,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         if role is base.KVConnectorRole.SCHEDULER:
             for note in notes + vllm_versions.warnings():
                 log.warning("%s", note)
+        self._groups = cache_groups(vllm_config, kv_cache_config)
         self._on_shutdown = contextlib.ExitStack()
         self._results: list[PullResult] = []
         with self._reporting_errors():
@@ -105,8 +111,23 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: object) -> Any:
-        """Only vLLM 0.35 calls this. NIXL needs memory that it can register."""
+        """Only vLLM 0.35 calls this."""
         return vllm_versions.registering_access()
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        """With heads before tokens, some of a page's heads are one piece, and not one a token."""
+        has_heads = vllm_config.model_config and not vllm_config.model_config.use_mla
+        return "LBHNC" if has_heads and current_platform.is_cuda_alike() else None
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: object) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """vLLM 0.35 then notices a finished pull between two steps."""
+        return True
 
     def shutdown(self) -> None:
         self._on_shutdown.close()
@@ -187,13 +208,19 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
                 identity=model_identity(self._vllm_config, metadata[0, 0].config_digest),
                 pid=os.getpid(),
                 hostname=socket.gethostname(),
+                tier_tokens=self._tier_tokens(),
             )
             worker.MergeFrom(combine_ranks([metadata[key].info for key in sorted(metadata)]))
             network = NetworkThread(self._settings, self._mode, worker, self._engine_status)
         self._on_shutdown.callback(network.stop)
         atexit.register(network.stop)  # An offline engine may end without being shut down.
-        replayer = Replayer(self._vllm_config)
-        self._hooks = SchedulerHooks(worker, self._mode, network, self._kv_cache_manager, replayer)
+        manager, replayer = self._kv_cache_manager, Replayer(self._vllm_config)
+        self._hooks = SchedulerHooks(worker, self._mode, network, manager, self._groups, replayer)
+
+    def _tier_tokens(self) -> int:
+        size_bytes = self._settings.tier_gib * (1 << 30)
+        ranks = self._vllm_config.parallel_config.tensor_parallel_size
+        return int(size_bytes / (ranks * bytes_per_token(self._groups)))
 
     def _engine_status(self) -> WorkerStatus:
         pool = self._kv_cache_manager.block_pool
@@ -206,6 +233,14 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def on_new_request(self, request: Request) -> None:
         self._hooks.arrived(request)
+
+    def may_load_async(self, request: Request) -> bool:
+        """vLLM 0.35 then starts the request's pull even while its batch is full."""
+        return isinstance(self._mode.read_request(request.kv_transfer_params, False), PullRequest)
+
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        """All of them, and not only those that a prefix cache would hold."""
+        return tuple(range(len(self._groups)))
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
@@ -230,6 +265,12 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     ) -> tuple[bool, dict[str, Any] | None]:
         params = self._hooks.finished(request, block_ids)
         return params is not None, params
+
+    def request_finished(
+        self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        """MultiConnector calls this one if another of its children knows only one cache group."""
+        return self.request_finished_all_groups(request, (block_ids,))
 
 
 def _set_up_logs() -> None:

@@ -13,12 +13,14 @@ from kvrelay_worker.handoff.network_thread import NetworkThread
 from kvrelay_worker.handoff.owner import Pin
 from kvrelay_worker.kv.cache import Blocks
 from kvrelay_worker.kv.identity import adapter_digest, handoff_digest
+from kvrelay_worker.kv.plan import tokens_left_out
 from kvrelay_worker.local_prefill import PromptFacts, local_reason
 from kvrelay_worker.rank.orders import Order, PullResult
 from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
 from kvrelay_worker.vllm_connector.replay import Replayer
+from kvrelay_worker.vllm_groups import Group, handoff_tables
 from kvrelay_worker.vllm_sampling import needs_whole_prompt
-from kvrelay_worker.vllm_versions import drop_last_prompt_token
+from kvrelay_worker.vllm_versions import shorten_prompt
 
 # A prefill ends as stopped when its one token happens to be the end of the text.
 _COMPUTED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
@@ -33,6 +35,7 @@ class SchedulerHooks:
         mode: Mode,
         network: NetworkThread,
         cache_manager: KVCacheManager,
+        groups: list[Group],
         replayer: Replayer,
     ) -> None:
         self._worker = worker
@@ -41,14 +44,15 @@ class SchedulerHooks:
         self._owner = network.publisher.owner
         self._claimant = network.lookup.claimant
         self._cache_manager = cache_manager
+        self._groups = groups
         self._replayer = replayer
-        self._stops_short = worker.layout.stops_short
+        self._left_out = tokens_left_out(worker.layout)
         self._cached_tokens = 0
         self._failed_ids: list[str] = []
 
     def arrived(self, request: Request) -> None:
         # Stopping short spoils the token, which only a caller that asks for a pin is sure to drop.
-        may_be_prefill = request.max_tokens == 1 and not self._stops_short
+        may_be_prefill = request.max_tokens == 1 and not self._left_out
         asked = self._mode.read_request(request.kv_transfer_params, may_be_prefill)
         if isinstance(asked, PinRequest):
             self._expect_pin(request, asked)
@@ -65,8 +69,9 @@ class SchedulerHooks:
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, tokens_to_load: int) -> None:
         if tokens_to_load:
-            table = _as_blocks(blocks.get_block_ids())
-            self._claimant.load(request.request_id, table, tokens_to_load)
+            tokens = range(self._cached_tokens, self._cached_tokens + tokens_to_load)
+            tables = handoff_tables(self._groups, _as_blocks(blocks.get_block_ids()), tokens)
+            self._claimant.load(request.request_id, tables, tokens_to_load)
         else:
             self._claimant.run(request.request_id, self._cached_tokens, request.num_preemptions > 0)
 
@@ -93,34 +98,34 @@ class SchedulerHooks:
             self._failed_ids.append(request.request_id)
         else:
             self._claimant.finish(request.request_id)
-        computed = (
-            request.status in _COMPUTED and request.num_computed_tokens >= request.num_prompt_tokens
-        )
-        pin = self._owner.finish(request.request_id, _as_blocks(block_ids) if computed else None)
+        end, tables = request.num_prompt_tokens, None
+        if request.status in _COMPUTED and request.num_computed_tokens >= end:
+            tables = handoff_tables(self._groups, _as_blocks(block_ids), range(end - 1, end))
+        pin = self._owner.finish(request.request_id, tables)
         return self._mode.reply(self._record(pin)) if pin else None
 
     def _expect_pin(self, request: Request, asked: PinRequest) -> None:
-        if _local_reason(request):
+        if self._local_reason(request):
             return
         num_tokens, request_id = request.num_prompt_tokens, request.request_id
         digest, parent_id = self._digest(request, num_tokens), _parent_id(request_id)
         self._owner.expect(
             Pin(request_id, asked.handoff_id, digest, num_tokens, asked.origin, parent_id)
         )
-        if self._stops_short:
-            drop_last_prompt_token(request)
+        if self._left_out:
+            shorten_prompt(request, num_tokens - self._left_out)
 
     def _expect_pull(self, request: Request, asked: PullRequest) -> None:
         request_id = request.request_id
         # For a request that it has rejected, vLLM sends a stand-in that is already aborted.
-        reason = None if request.abort_immediately else _local_reason(request)
+        reason = None if request.abort_immediately else self._local_reason(request)
         if reason:
             self._claimant.count_local(reason)
         if not (reason or request.abort_immediately):
             # A handoff may cover any prefix of the prompt. A proxy's always covers all of it.
             covered = asked.record.num_tokens if asked.record else request.num_prompt_tokens
             # The engine computes the prompt's last token itself, to sample from it.
-            wanted = min(covered - self._stops_short, request.num_prompt_tokens - 1)
+            wanted = min(covered - self._left_out, request.num_prompt_tokens - 1)
             pull = Pull(asked, self._digest(request, covered), wanted, _parent_id(request_id))
             self._claimant.expect(request_id, pull)
         elif asked.handoff_id:  # A pull that is abandoned at once releases its handoff.
@@ -131,22 +136,31 @@ class SchedulerHooks:
         lora = request.lora_request
         adapter = f"{lora.lora_name}\0{adapter_digest(lora.lora_path)}" if lora else ""
         token_ids = request.prompt_token_ids[:num_tokens]
-        return handoff_digest(self._worker.identity, token_ids, request.cache_salt or "", adapter)
+        media = [item for item in _media(request) if item[1] < num_tokens]
+        salt = request.cache_salt or ""
+        return handoff_digest(self._worker.identity, token_ids, salt, adapter, media)
+
+    def _local_reason(self, request: Request) -> LocalPrefill | None:
+        """Only in a stock vLLM is there ever one: a front end has asked the same before."""
+        end = request.num_prompt_tokens - self._left_out
+        facts = PromptFacts(
+            request.num_prompt_tokens,
+            tokens_left=max(1, self._left_out),
+            has_embeds=request.prompt_embeds is not None,
+            has_media=any(offset + length > end for _, offset, length in _media(request)),
+            wants_prompt_logprobs=needs_whole_prompt(request.sampling_params),
+        )
+        return local_reason(facts)
 
     def _finish_failed(self) -> None:
         while self._failed_ids:
             self._claimant.finish(self._failed_ids.pop())
 
 
-def _local_reason(request: Request) -> LocalPrefill | None:
-    """Only in a stock vLLM is there ever one: a front end has asked the same question before."""
-    facts = PromptFacts(
-        request.num_prompt_tokens,
-        has_embeds=request.prompt_embeds is not None,
-        has_media=bool(request.mm_features),
-        wants_prompt_logprobs=needs_whole_prompt(request.sampling_params),
-    )
-    return local_reason(facts)
+def _media(request: Request) -> list[tuple[str, int, int]]:
+    """Each item's hash, and the offset and length of its tokens."""
+    items = request.mm_features or ()
+    return [(item.identifier, item.mm_position.offset, item.mm_position.length) for item in items]
 
 
 def _parent_id(request_id: str) -> str | None:

@@ -30,10 +30,15 @@ from kvrelay_worker.frontend.prefill_client import PrefillClient
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.settings import WorkerSettings
-from kvrelay_worker.transfer_params import TRANSFER, PinRequest, pin_params, read_record
-from kvrelay_worker.vllm_frontend import first_token
+from kvrelay_worker.transfer_params import TRANSFER, PinRequest, has_record, pin_params, read_record
+from kvrelay_worker.vllm_frontend import first_token, media
 from kvrelay_worker.vllm_frontend.interceptor import GENERATE, Admitted, Interceptor
-from kvrelay_worker.vllm_frontend.token_prompt import CacheGuess, EngineStopping, TokenPrompt
+from kvrelay_worker.vllm_frontend.token_prompt import (
+    CacheGuess,
+    EngineStopping,
+    Evicted,
+    TokenPrompt,
+)
 from kvrelay_worker.vllm_sampling import samples_plainly
 
 
@@ -49,7 +54,7 @@ class EngineBackend:
         prefills: PrefillClient,
         served: Worker,
     ) -> None:
-        """`index` is its data-parallel rank, and `served` names its models and adapters."""
+        """`index` counts this machine's engines, and `served` names the models and adapters."""
         self._interceptor, self._engine, self._index = interceptor, interceptor.engine, index
         self._app = app
         self._served = served
@@ -62,8 +67,7 @@ class EngineBackend:
         self._connector = ConnectorClient(own.control_socket)
         self._guess = CacheGuess(config)
         # vLLM keeps one block as a placeholder.
-        num_blocks = config.cache_config.num_gpu_blocks // config.parallel_config.data_parallel_size
-        self._pin_budget = PinBudget(int((num_blocks - 1) * own.max_pinned_fraction))
+        self._pin_budget = PinBudget(int((self._guess.num_blocks - 1) * own.max_pinned_fraction))
         self._max_step_s = settings.max_step_seconds
 
     async def answer(self, request: RelayedRequest) -> None:
@@ -110,17 +114,19 @@ class EngineBackend:
             request.diverged(why)
         except EngineStopping:
             request.give_up()
+        except Evicted:
+            request.give_up(is_evicted=True)
         await asyncio.Future()  # vLLM now sees a disconnect, and cancels the request.
 
     async def prefill(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:
         # At most so many blocks will be pinned: fewer if they are shared, or a window drops some.
         sizes = self.member().worker.layout.group_block_sizes or [self._guess.block_size]
-        num_blocks = sum(-(-len(request.token_ids) // size) for size in sizes)
+        num_blocks = sum(-(-len(request.token_ids) // size) if size else 1 for size in sizes)
         await self._pin_budget.reserve(num_blocks, on_end)
         pin = PinRequest(origin=request.origin)
         on_end.callback(self._connector.cancel, pin.handoff_id)
         output = await self._compute(request, pin)
-        if not output.kv_transfer_params:
+        if not has_record(output.kv_transfer_params):
             raise EngineRefusal(500, "its engine pinned nothing")
         handoff = read_record(output.kv_transfer_params)
         can_sample = samples_plainly(self._engine.vllm_config)
@@ -140,6 +146,7 @@ class EngineBackend:
         if request.cache_salt:
             prompt["cache_salt"] = request.cache_salt
         try:
+            prompt |= media.unpack(list(request.media)) if request.media else {}
             params = first_token.sampling_params(request)
             params.extra_args = {TRANSFER: pin_params(pin)}
             with self._interceptor.admit(1, len(request.token_ids)):

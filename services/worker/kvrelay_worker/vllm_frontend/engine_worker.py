@@ -12,10 +12,8 @@ from kvrelay_worker.kv.identity import adapter_digest
 from kvrelay_worker.settings import WorkerSettings
 from kvrelay_worker.vllm_frontend import launch
 from kvrelay_worker.vllm_frontend.engine_backend import EngineBackend
+from kvrelay_worker.vllm_frontend.follower import follow
 from kvrelay_worker.vllm_frontend.interceptor import Interceptor
-
-# The connector does both jobs whatever vLLM is told, but vllm-ascend picks its kernels by this.
-_KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
 async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str]) -> None:
@@ -23,9 +21,13 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.default_int_handler)
     args, connector = launch.parse_flags(model, vllm_flags), settings.connector
+    launch.prepare_engine(args, settings.role, connector)
+    if args.headless:
+        follow(args, settings)
+        return
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        engine = await enter(launch.start_engine(args, _KV_ROLES[settings.role], connector))
+        engine = await enter(launch.start_engine(args, connector))
         interceptor = Interceptor(engine, Path(connector.control_dir))
         app = await enter(launch.openai_app(args, interceptor))
         prefills = PrefillClient(settings.prefill_timeout_seconds, connector.network())
@@ -35,6 +37,6 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
         served.max_model_len = engine.model_config.max_model_len
         backends = [
             EngineBackend(settings, interceptor, index, app, prefills, served)
-            for index in range(engine.vllm_config.parallel_config.data_parallel_size)
+            for index in range(engine.vllm_config.parallel_config.data_parallel_size_local)
         ]
         await run_front_end(settings, backends)

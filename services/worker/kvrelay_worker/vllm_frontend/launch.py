@@ -1,6 +1,8 @@
 """Starts vLLM and its OpenAI layer in this process."""
 
 import contextlib
+import dataclasses
+import logging
 import os
 import random
 from argparse import Namespace
@@ -19,12 +21,17 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from kvrelay.addresses import LOOPBACK
 from kvrelay.default_model import DEFAULT_MODEL, DEFAULT_MODEL_REVISION
 from kvrelay.errors import SetupError, whole_message
-from kvrelay_worker import vllm_versions
+from kvrelay_worker import machines, other_connectors, vllm_versions
 from kvrelay_worker.ascend.defaults import apply_npu_defaults
 from kvrelay_worker.settings import ConnectorSettings
 
+log = logging.getLogger(__name__)
+
+# The connector does both jobs whatever vLLM is told, but vllm-ascend picks its kernels by this.
+_KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 # vLLM would take nine tenths of a machine's memory, which leaves none for a second worker.
 _CPU_KV_CACHE_BYTES = 2 << 30
 
@@ -47,8 +54,7 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
         args.revision = DEFAULT_MODEL_REVISION
         if args.tokenizer not in (None, model):
             args.tokenizer_revision = args.tokenizer_revision or "main"
-    if args.kv_transfer_config is not None:
-        refuse("kvrelay sets --kv-transfer-config itself")
+    machines.serve_local_engines(args)
     if current_platform.is_cpu():
         _apply_cpu_defaults(args, parser, flags)
     try:
@@ -83,40 +89,68 @@ def _apply_cpu_defaults(args: Namespace, parser: Any, flags: Sequence[str]) -> N
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # One process fewer.
 
 
-@contextlib.asynccontextmanager
-async def start_engine(
-    args: Namespace, kv_role: str, settings: ConnectorSettings
-) -> AsyncIterator[EngineClient]:
+def prepare_engine(args: Namespace, role: str, settings: ConnectorSettings) -> None:
+    """Gives vLLM's arguments kvrelay's connector, a seed, and an address."""
     _give_own_seed(args, settings.worker_id)
+    _add_connector(args, role, settings)
+    try:
+        apply_npu_defaults(args, current_platform.device_type, AsyncEngineArgs)
+    except Exception as error:  # It is the first to read the model's configuration.
+        raise SetupError(why_not_started(args.model, settings, error)) from None
+    if machines.spans_machines(args):
+        os.environ.setdefault("VLLM_HOST_IP", settings.advertise_host)
+    else:  # vLLM's own sockets have no guard.
+        os.environ.setdefault("VLLM_HOST_IP", LOOPBACK)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+def _add_connector(args: Namespace, role: str, settings: ConnectorSettings) -> None:
+    theirs: list[other_connectors.Connector] = []
+    if args.kv_transfer_config:
+        theirs.append(dataclasses.asdict(args.kv_transfer_config))
+    if (size_gib := args.kv_offloading_size) is not None:
+        backend, is_simple = args.kv_offloading_backend, envs.VLLM_USE_SIMPLE_KV_OFFLOAD
+        theirs.append(other_connectors.offloading_connector(backend, size_gib, is_simple))
+    tier_gib = settings.tier_gib or other_connectors.tier_bytes(theirs) / (1 << 30)
     # The front end keeps pins under the cap, by making prompts wait before they are computed.
-    settings = msgspec.structs.replace(settings, max_pinned_fraction=1.0)
-    args.kv_transfer_config = KVTransferConfig(
-        kv_connector="KVRelayConnector",
-        kv_connector_module_path="kvrelay_worker.engine.connector",
-        kv_role=kv_role,
-        kv_connector_extra_config=msgspec.to_builtins(settings),
+    settings = msgspec.structs.replace(settings, max_pinned_fraction=1.0, tier_gib=tier_gib)
+    ours = {
+        "kv_connector": "KVRelayConnector",
+        "kv_connector_module_path": "kvrelay_worker.engine.connector",
+        "kv_role": _KV_ROLES[role],
+        "kv_connector_extra_config": msgspec.to_builtins(settings),
         # Under "recompute" the front end would never hear of a failure, nor try another worker.
-        kv_load_failure_policy="fail",
-    )
+        "kv_load_failure_policy": "fail",
+    }
+    combined, replaced = other_connectors.combine(ours, theirs)
+    if replaced:
+        log.info("kvrelay's connector replaces %s and its settings", " and ".join(replaced))
+    args.kv_transfer_config, args.kv_offloading_size = KVTransferConfig(**combined), None
+
+
+@contextlib.asynccontextmanager
+async def start_engine(args: Namespace, settings: ConnectorSettings) -> AsyncIterator[EngineClient]:
     async with contextlib.AsyncExitStack() as stack:
         try:
-            apply_npu_defaults(args, current_platform.device_type, AsyncEngineArgs)
             engine = await stack.enter_async_context(entry.build_async_engine_client(args))
         except Exception as error:
-            raise SetupError(_why_not_started(args.model, settings, error)) from None
+            raise SetupError(why_not_started(args.model, settings, error)) from None
         # vLLM turns this on for every consumer, though it is meant for trusted clients only.
         if (media := engine.model_config.multimodal_config) and not args.enable_mm_embeds:
             media.enable_mm_embeds = False
+        vllm_versions.keep_media_in_front_end(engine)
         yield engine
 
 
 def _give_own_seed(args: Namespace, worker_id: str) -> None:
     """Engines with one seed would repeat each other's draws, within one answer."""
+    # Every rank of one engine samples, so all of its machines must draw alike.
+    name = machines.shared_engine_name(args) or (args.seed and worker_id)
     if args.load_format != "dummy":  # Then the seed stands for the weights, so it must be equal.
-        args.seed = random.Random(f"{args.seed} {worker_id}" if args.seed else None).getrandbits(31)
+        args.seed = random.Random(f"{args.seed} {name}" if name else None).getrandbits(31)
 
 
-def _why_not_started(model: str, settings: ConnectorSettings, error: Exception) -> str:
+def why_not_started(model: str, settings: ConnectorSettings, error: Exception) -> str:
     if settings.error_file.exists():
         return settings.error_file.read_text()
     if hasattr(error, "errors"):  # Pydantic's own text buries them in a dump of all the settings.

@@ -14,11 +14,12 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 from kvrelay.prefix_memory import PrefixMemory, chunk_hashes
 from kvrelay.tasks import until_first
 from kvrelay.v1.control_pb2 import PullOutcome
-from kvrelay.v1.worker_pb2 import PrefillResponse
+from kvrelay.v1.worker_pb2 import MediaItem, PrefillResponse
 from kvrelay_worker.frontend.connector_client import ConnectorClient
 from kvrelay_worker.frontend.dispatcher import PullFailed
 from kvrelay_worker.frontend.prefill_client import Prefilled
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.kv.plan import tokens_left_out
 from kvrelay_worker.local_prefill import PromptFacts
 from kvrelay_worker.transfer_params import (
     TRANSFER,
@@ -27,7 +28,7 @@ from kvrelay_worker.transfer_params import (
     record_params,
     replay_params,
 )
-from kvrelay_worker.vllm_frontend import first_token
+from kvrelay_worker.vllm_frontend import first_token, media
 from kvrelay_worker.vllm_frontend.token_stream import TokenStream, has_failed
 from kvrelay_worker.vllm_sampling import needs_whole_prompt
 from kvrelay_worker.vllm_versions import returns_routed_experts
@@ -40,14 +41,19 @@ class EngineStopping(Exception):
     """The engine aborted the prompt, which it does only when it shuts down."""
 
 
+class Evicted(Exception):
+    """vllm-ascend's recompute scheduler preempted the prompt, and wants it prefilled anew."""
+
+
 class CacheGuess:
     """What one engine probably has in its prefix cache."""
 
     def __init__(self, config: VllmConfig) -> None:
         cache, self.memory = config.cache_config, PrefixMemory()
         self.block_size: int = cache.block_size
-        num_blocks = cache.num_gpu_blocks // config.parallel_config.data_parallel_size
-        self.max_blocks: int = num_blocks if cache.enable_prefix_caching else 0
+        num_engines = config.parallel_config.data_parallel_size_local
+        self.num_blocks: int = cache.num_gpu_blocks // num_engines
+        self.max_blocks = self.num_blocks if cache.enable_prefix_caching else 0
 
 
 class TokenPrompt:
@@ -75,6 +81,8 @@ class TokenPrompt:
         self._running: Any = None
         self._first: RequestOutput | None = None
         self._hashes: list[int] = []
+        # None if prefill cannot be given them.
+        self._media: list[MediaItem] | None = None
         # Set after a handoff. vLLM takes pulled tokens for cache hits, and clients pay by those.
         self._cached_tokens: int | None = None
         self._token_s: float | None = None
@@ -83,16 +91,20 @@ class TokenPrompt:
         prompt, params = self._stream.remaining()
         guess, config = self._guess, self._engine.vllm_config
         token_ids, kind = tuple(prompt.get("prompt_token_ids") or ()), prompt["type"]
-        if kind == "token":
-            namespace = prompt.get("cache_salt"), self._adapter
+        left_out = tokens_left_out(self._connector.member.worker.layout)
+        if kind == "multimodal":
+            self._media = media.pack(prompt, len(token_ids) - left_out)
+        if kind in ("token", "multimodal"):
+            namespace = prompt.get("cache_salt"), self._adapter, media.identity(prompt)
             self._hashes = chunk_hashes(token_ids, guess.block_size, namespace)
         # The engine always computes the last token, so its block is never a hit.
         usable = self._hashes[: (len(token_ids) - 1) // guess.block_size]
         return PromptFacts(
             len(token_ids),
             guess.memory.num_known(usable) * guess.block_size,
+            tokens_left=max(1, left_out),
             has_embeds=kind == "embeds",
-            has_media=kind not in ("token", "embeds"),
+            has_media=kind not in ("token", "embeds") and self._media is None,
             wants_prompt_logprobs=needs_whole_prompt(params) or returns_routed_experts(config),
             # Choices share one pull through the prefix cache.
             has_separate_choices=params.n > 1 and not guess.max_blocks,
@@ -120,6 +132,7 @@ class TokenPrompt:
             "cache_salt": prompt.get("cache_salt"),
             "priority": self._options.get("priority"),
             "adapter": self._adapter,
+            "media": self._media,
             "sampling": first_token.sampling_fields(params) if self._stream.can_continue else None,
         }
 
@@ -185,6 +198,10 @@ class TokenPrompt:
     def _for_client(self, output: RequestOutput) -> Iterator[RequestOutput]:
         if any(choice.finish_reason == "abort" for choice in output.outputs):
             raise EngineStopping
+        if any(
+            choice.stop_reason == "recomputed" and not choice.token_ids for choice in output.outputs
+        ):
+            raise Evicted
         if self._is_streamed:
             self._token_s = self._timeline.token(self._token_s)
         if self._cached_tokens is not None:

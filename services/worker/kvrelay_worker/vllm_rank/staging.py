@@ -210,6 +210,8 @@ class StagedDevice:
         """
         ids: dict[tuple[int, int, int, int], torch.Tensor] = {}
         for tensor, part in self._tensors:
+            if not tensor.is_in(heads):
+                continue
             offsets, piece_bytes = tensor.pieces(heads)
             stride_bytes = tensor.block_stride_bytes
             row_bytes = math.gcd(piece_bytes, stride_bytes, int(np.gcd.reduce(offsets)))

@@ -13,11 +13,17 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import Layout
-from kvrelay_worker.kv.cache import Axis, Cache, CacheTensor
-from kvrelay_worker.vllm_model import must_stop_short, speculative_method
+from kvrelay_worker.kv.cache import Axis, Cache, CacheTensor, WithoutDrafter
+from kvrelay_worker.vllm_groups import Group, Keeps, cache_groups, handoff_block_sizes
+from kvrelay_worker.vllm_model import (
+    is_drafters,
+    speculative_method,
+    tokens_left_out,
+    total_kv_heads,
+)
 from kvrelay_worker.vllm_rank.ascend_pages import as_stored
 from kvrelay_worker.vllm_rank.staging import StagedDevice
-from kvrelay_worker.vllm_versions import Keeps, cache_groups
+from kvrelay_worker.vllm_rank.state_pages import without_draft_room
 
 _KNOWN_PACKING = "vllm-0.32/CPUAttentionBackend/x86_64"
 
@@ -25,10 +31,10 @@ _KNOWN_PACKING = "vllm-0.32/CPUAttentionBackend/x86_64"
 def describe_cache(
     kv_caches: Mapping[str, Any], config: VllmConfig, cache_config: KVCacheConfig
 ) -> Cache:
-    heads_per_rank = config.model_config.get_num_kv_heads(config.parallel_config)
+    heads_per_rank = max(1, total_kv_heads(config) // config.parallel_config.tensor_parallel_size)
     # By group and address: layers that share KV count once, but different groups stay separate.
     found: dict[tuple[int, int], tuple[CacheTensor, torch.Tensor]] = {}
-    for group, described in enumerate(cache_groups(cache_config)):
+    for group, described in enumerate(cache_groups(config, cache_config)):
         for name, spec in sorted(described.specs.items()):
             layer = kv_caches[name]
             parts = [layer] if isinstance(layer, torch.Tensor) else list(layer)
@@ -36,6 +42,7 @@ def describe_cache(
             parts = as_stored(parts, spec, config.quant_config)
             row_bytes = sum(part[0].numel() * part.element_size() for part in parts)
             rows_per_block = max(1, spec.real_page_size_bytes // row_bytes)
+            parts = without_draft_room(parts, spec, config.num_speculative_tokens)
             for index, part in enumerate(parts):
                 if part.shape[0] < cache_config.num_blocks * rows_per_block:
                     shape = tuple(part.shape)
@@ -50,6 +57,9 @@ def describe_cache(
                     rows_per_block,
                     _head_axis(spec, part, len(parts), heads_per_rank),
                 )
+                if _is_replicated(spec):
+                    tensor = replace(tensor, head_axis=None, is_replicated=True)
+                tensor = replace(tensor, is_drafters=is_drafters(config, name))
                 found.setdefault((group, tensor.address), (tensor, part))
     cache = _cache_of(list(found.values()), cache_config.num_blocks)
     if _has_known_packing(cache, config, cache_config):
@@ -60,7 +70,7 @@ def describe_cache(
 
 def _has_known_packing(cache: Cache, config: VllmConfig, cache_config: KVCacheConfig) -> bool:
     """Whether a test has shown how tokens lie in these pages. A guess could give wrong text."""
-    group, *others = cache_groups(cache_config)
+    group, *others = cache_groups(config, cache_config)
     return (
         _page_format(cache, config) == _KNOWN_PACKING
         and not others
@@ -84,6 +94,13 @@ def _keys_and_values(tensor: CacheTensor) -> list[CacheTensor]:
     ]
 
 
+def _is_replicated(spec: Any) -> bool:
+    """Whether every tensor-parallel rank holds the same bytes, as of MLA's latents and indexers."""
+    is_latent = any("MLA" in base.__name__ for base in type(spec).__mro__)
+    is_whole = getattr(spec, "max_tp_shards", None) == 1 or getattr(spec, "tp_replicated", False)
+    return is_whole or (is_latent and spec.num_kv_heads == 1)
+
+
 def _head_axis(spec: Any, part: torch.Tensor, num_parts: int, heads: int) -> int | None:
     """The axis that counts this rank's KV heads and nothing else, or None if that is uncertain."""
     if part.dim() != 4 or getattr(spec, "num_kv_heads", None) != heads:
@@ -97,8 +114,9 @@ def _head_axis(spec: Any, part: torch.Tensor, num_parts: int, heads: int) -> int
 
 def _cache_of(found: list[tuple[CacheTensor, torch.Tensor]], num_blocks: int) -> Cache:
     tensors = [tensor for tensor, _ in found]
-    positions = {Cache((tensor,), num_blocks).head_position() for tensor in tensors}
-    if len(positions) > 1 or any(tensor.head_axis is None for tensor in tensors):
+    sharded = [tensor for tensor in tensors if not tensor.is_replicated]
+    positions = {Cache((tensor,), num_blocks).head_position() for tensor in sharded}
+    if len(positions) > 1 or any(tensor.head_axis is None for tensor in sharded):
         tensors = [replace(tensor, head_axis=None) for tensor in tensors]
     parts = [part for _, part in found]
     place = parts[0].device
@@ -109,29 +127,41 @@ def _cache_of(found: list[tuple[CacheTensor, torch.Tensor]], num_blocks: int) ->
 def describe_layout(cache: Cache, config: VllmConfig, cache_config: KVCacheConfig) -> Layout:
     """The layout of this rank's cache. Pipeline stages may differ, and are combined later."""
     model, kv_dtype = config.model_config, config.cache_config.cache_dtype
-    block_sizes = [group.block_size for group in cache_groups(cache_config)]
-    num_kv_heads = 1 if model.use_mla else model.get_total_num_kv_heads()
-    # A drafter's heads need not be split as the model's are.
-    splits_by_head = cache.tensors[0].head_axis is not None and not speculative_method(config)
+    parallel, groups = config.parallel_config, cache_groups(config, cache_config)
+    block_sizes, left_out = handoff_block_sizes(config, groups), tokens_left_out(config, groups)
+    context_ranks = parallel.decode_context_parallel_size
+    dealing = f"{context_ranks}x{parallel.cp_kv_cache_interleave_size}" * (context_ranks > 1)
+    splits_by_head = all(t.is_replicated or t.head_axis is not None for t in cache.tensors)
     return Layout(
-        block_size=block_sizes[0],
+        block_size=next(filter(None, block_sizes), groups[0].block_size),
         group_block_sizes=block_sizes,
-        tensor_parallel_size=config.parallel_config.tensor_parallel_size,
-        pipeline_parallel_size=config.parallel_config.pipeline_parallel_size,
+        tensor_parallel_size=parallel.tensor_parallel_size,
+        pipeline_parallel_size=parallel.pipeline_parallel_size,
         kv_dtype=str(model.dtype if kv_dtype == "auto" else kv_dtype).removeprefix("torch."),
         page_format=_page_format(cache, config),
         pages=cache.pages_digest(),
-        num_kv_heads=num_kv_heads if splits_by_head else 0,
+        pages_without_drafter=_pages_without_drafter(cache, config, groups),
+        num_kv_heads=total_kv_heads(config) if splits_by_head and not dealing else 0,
         head_position=cache.head_position(),
         splits_by_token=bool(cache.by_token),
-        stops_short=must_stop_short(cache_config),
+        stops_short=left_out > 0,
+        more_left_out=max(0, left_out - 1),
+        context_parallelism=dealing,
         speculative_method=speculative_method(config),
     )
 
 
-def _page_format(cache: Cache, config: VllmConfig) -> str:
+def _pages_without_drafter(cache: Cache, config: VllmConfig, groups: list[Group]) -> str:
+    """What `pages` and `page_format` would be. A drafter may have another attention backend."""
+    if not speculative_method(config):
+        return ""
+    own = [name for group in groups for name in group.specs if not is_drafters(config, name)]
+    return cache.pages_digest(WithoutDrafter(None)) + _page_format(cache, config, own)
+
+
+def _page_format(cache: Cache, config: VllmConfig, layers: list[str] | None = None) -> str:
     parts = ["vllm-" + ".".join(vllm.__version__.split(".")[:2])]
-    parts += sorted(backend.__name__ for backend in get_current_attn_backends(config))
+    parts += sorted(backend.__name__ for backend in get_current_attn_backends(config, layers))
     if cache.device_type == "cpu":
         # The CPU backend packs a head's page to suit its instruction set.
         uses_amx = (

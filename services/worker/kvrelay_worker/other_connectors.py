@@ -1,0 +1,81 @@
+"""Decides what becomes of the KV connectors that a user's vLLM flags name. No I/O.
+
+kvrelay's connector takes the place of one that hands KV from prefill to decode. Any other, such as
+an offloading tier or a shared cache, runs beside it.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
+
+# The fields of a KVTransferConfig.
+Connector = Mapping[str, Any]
+
+_HANDOFF_CONNECTORS = {
+    *("NixlConnector", "NixlPullConnector", "NixlPushConnector", "P2pNcclConnector"),
+    *("MooncakeConnector", "MooncakeConnectorV1", "MooncakeHybridConnector"),
+    *("MooncakeLayerwiseConnector", "MoRIIOConnector", "NeuronConnector", "KVRelayConnector"),
+    *ASCEND_NAMES,
+}
+# vllm-ascend's model runner reads these from the outermost extra config, whatever the connector.
+_KEPT_KEYS = ("dspark_aux_hidden_state_layer_ids",)
+
+
+def combine(ours: Connector, theirs: list[Connector]) -> tuple[dict[str, Any], list[str]]:
+    """The one connector that vLLM is given, and the names of those that it replaces."""
+    leaves = [leaf for connector in theirs for leaf in _leaves(connector)]
+    kept = [leaf for leaf in leaves if not _hands_off(leaf)]
+    replaced = [leaf.get("kv_connector") or "a connector" for leaf in leaves if _hands_off(leaf)]
+    outer = {key: v for c in theirs for key, v in _extra(c).items() if key in _KEPT_KEYS}
+    if not kept:
+        return {**ours, "kv_connector_extra_config": outer | _extra(ours)}, replaced
+    # Only the first child with a hit loads, and a handoff must not lose to a shorter hit.
+    children = [_as_child(connector) for connector in (ours, *kept)]
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": ours["kv_role"],
+        "kv_load_failure_policy": ours["kv_load_failure_policy"],
+        "kv_connector_extra_config": outer | {"connectors": children},
+    }, replaced
+
+
+def tier_bytes(connectors: list[Connector]) -> int:
+    """How much KV vLLM's offloading connectors among these keep in host memory."""
+    leaves = (leaf for connector in connectors for leaf in _leaves(connector))
+    return sum(int(float(_extra(leaf).get("cpu_bytes_to_use", 0))) for leaf in leaves)
+
+
+def offloading_connector(backend: str, size_gib: float, is_simple: bool) -> Connector:
+    """What --kv-offloading-size stands for. Left to vLLM, it would overwrite our connector."""
+    native = "SimpleCPUOffloadConnector" if is_simple else "OffloadingConnector"
+    return {
+        "kv_connector": native if backend == "native" else "LMCacheMPConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"cpu_bytes_to_use": round(size_gib * (1 << 30))},
+    }
+
+
+def _leaves(connector: Connector) -> Iterator[Connector]:
+    if connector.get("kv_connector") == "MultiConnector":
+        for child in _extra(connector).get("connectors", ()):
+            yield from _leaves(child)
+    else:
+        yield connector
+
+
+def _hands_off(connector: Connector) -> bool:
+    name = connector.get("kv_connector")
+    # LMCache is a cache under kv_both, and otherwise one end of a handoff.
+    if name == "LMCacheConnectorV1":
+        return connector.get("kv_role") != "kv_both"
+    return not name or name in _HANDOFF_CONNECTORS
+
+
+def _as_child(connector: Connector) -> dict[str, Any]:
+    """MultiConnector gives each child its own engine id, and fails on a second."""
+    return {name: value for name, value in connector.items() if name != "engine_id"}
+
+
+def _extra(connector: Connector) -> dict[str, Any]:
+    return dict(connector.get("kv_connector_extra_config") or {})

@@ -1,0 +1,24 @@
+"""Leaves the room for drafts out of a recurrent state, so that two roles' drafts may differ."""
+
+import math
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+
+def without_draft_room(parts: list[torch.Tensor], spec: Any, depth: int) -> list[torch.Tensor]:
+    """A layer's tensors, less the last `depth` rows of its convolution, which prefill never fills.
+
+    This is known only of gated delta nets. With channels first, it would cut a page into thousands
+    of pieces, so such a state stays whole.
+    """
+    is_gated = getattr(spec, "mamba_type", None) and spec.mamba_type.name == "GDN_ATTN"
+    if not (depth and is_gated) or is_conv_state_dim_first():
+        return parts
+    rows, _ = spec.shapes[0]
+    if len(parts) > 1:  # vllm-ascend gives each part of the state a tensor of its own.
+        return [parts[0][:, : rows - depth], *parts[1:]]
+    pages = parts[0].flatten(1)
+    size = math.prod(spec.shapes[0]) * spec.dtypes[0].itemsize // pages.element_size()
+    return [pages[:, : size // rows * (rows - depth)], pages[:, size:]]
