@@ -9,7 +9,7 @@ INSTALL := sh scripts/install-package.sh
 run: engine
 	exec $(BIN)/kvrelay up $(ARGS)
 
-test: .venv/.dev engine redis
+test: .venv/.dev engine redis .venv/vllm-0.35
 	$(BIN)/pytest -m "not slow"
 
 # The tests that need no engine.
@@ -99,7 +99,7 @@ redis:
 	@command -v redis-server >/dev/null || $(INSTALL) redis-server /usr/bin/redis-server redis redis
 
 # The oldest and the newest vLLM, beside the installed one and on its dependencies. The newest has
-# no CPU build, so it is only imported.
+# no CPU build, so its test lends it the installed one's kernels.
 .venv/vllm-0.30: | .venv/.installed
 	$(PIP) --no-deps --require-hashes --target $@ --requirement requirements-oldest-vllm.txt
 

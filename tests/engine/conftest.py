@@ -95,3 +95,26 @@ def plain_llama(_starting_plain_llama):
 def salt():
     """Makes every cache cold for one test, whatever ran before it."""
     return uuid.uuid4().hex
+
+
+@pytest.fixture
+def start(tmp_path, random_llama, request):
+    """Starts workers, each given as (kvrelay's flags, vLLM's flags), and a plain server."""
+    with contextlib.ExitStack() as stack:
+
+        def start(model, workers=None, flags=(), meddled=False):
+            if model is random_llama and not flags:
+                plain = request.getfixturevalue("_starting_plain_llama")
+            else:
+                plain = stack.enter_context(contextlib.closing(PlainServer(model, tmp_path, flags)))
+            fleet = stack.enter_context(contextlib.closing(Fleet(tmp_path)))
+            workers = workers or {"prefill": ([], []), "decode": ([], [])}
+            for name, (own, vllm_flags) in workers.items():
+                if meddled and name == "prefill":
+                    fleet.meddler = fleet.add_meddled_prefill_worker(name, model)
+                else:
+                    fleet.add_worker(name, model, own, [*flags, *vllm_flags])
+            fleet.wait_for(*workers)
+            return fleet, plain.wait_until_ready()
+
+        yield start

@@ -3,66 +3,20 @@
 import contextlib
 import json
 import shutil
-import uuid
 
 import pytest
+import torch
 
 from tests.support import models
-from tests.support.answers import assert_same, joined, text_of
+from tests.support.answers import text_of
 from tests.support.fleet import Fleet, PlainServer
+from tests.support.handoffs import assert_answer_depends_on_pulled_tokens, assert_handed_off
 from tests.support.models import story
 from tests.support.processes import eventually, run_kvrelay
 
 pytestmark = pytest.mark.slow
 
 TWO_RANKS = ["--tensor-parallel-size", 2]
-
-
-@pytest.fixture
-def start(tmp_path, random_llama, request):
-    """Starts workers, each given as (kvrelay's flags, vLLM's flags), and a plain server."""
-    with contextlib.ExitStack() as stack:
-
-        def start(model, workers=None, flags=(), meddled=False):
-            if model is random_llama and not flags:
-                plain = request.getfixturevalue("_starting_plain_llama")
-            else:
-                plain = stack.enter_context(contextlib.closing(PlainServer(model, tmp_path, flags)))
-            fleet = stack.enter_context(contextlib.closing(Fleet(tmp_path)))
-            workers = workers or {"prefill": ([], []), "decode": ([], [])}
-            for name, (own, vllm_flags) in workers.items():
-                if meddled and name == "prefill":
-                    fleet.meddler = fleet.add_meddled_prefill_worker(name, model)
-                else:
-                    fleet.add_worker(name, model, own, [*flags, *vllm_flags])
-            fleet.wait_for(*workers)
-            return fleet, plain.wait_until_ready()
-
-        yield start
-
-
-def assert_handed_off(
-    fleet, plain, prompt, blocks=None, model="model", also_streamed=True, **options
-):
-    options = {"max_tokens": 16} | options
-    with fleet.counting(pulls=1, **({"pulled_blocks": blocks} if blocks else {})):
-        answer = fleet.complete(prompt, model=model, **options)
-    expected = plain.complete(prompt, model="model" if model == "other" else model, **options)
-    assert_same(answer["choices"], expected["choices"])
-    # A stream takes its first token from prefill, where the model allows.
-    if also_streamed:
-        with fleet.counting(pulls=1):
-            chunks = fleet.complete(
-                prompt, model=model, stream=True, **options | {"cache_salt": uuid.uuid4().hex}
-            )
-        assert joined(chunks)["choices"][0]["text"] == text_of(expected)
-    return text_of(answer)
-
-
-def assert_answer_depends_on_pulled_tokens(plain, num_tokens, at):
-    prompt = story(num_tokens)
-    changed = prompt[:at] + story(8, skip=50) + prompt[at + 8 :]
-    assert len({text_of(plain.complete(p, max_tokens=16)) for p in (prompt, changed)}) == 2
 
 
 @pytest.mark.parametrize("shape", ["dense", "one KV head", "MLA"])
@@ -217,12 +171,30 @@ def test_unequal_block_sizes(start, random_llama, salt):
         assert_handed_off(fleet, plain, story(num_tokens), parts, cache_salt=salt)
 
 
-def test_decode_worker_takes_no_image_embeddings_that_nobody_allowed(tmp_path):
-    model = models.save_random_idefics(tmp_path / "model")
-    part = {"type": "image_embeds", "image_embeds": "AAAA"}
-    body = {"messages": [{"role": "user", "content": [part]}]}
-    with contextlib.closing(Fleet(tmp_path)) as fleet:
-        fleet.add_worker("decode", model, vllm_flags=["--skip-mm-profiling"])
-        fleet.wait_for("decode")
-        response = fleet.http.post("/v1/chat/completions", json=body)
-    assert (response.status_code, "--enable-mm-embeds" in response.text) == (400, True)
+def test_chunked_local_attention(start, tmp_path):
+    fleet, plain = start(models.save_random_llama4(tmp_path / "model"))
+    # A chunk is 128 tokens. After 128 and 256, decode needs nothing of the chunked layers.
+    for skip, num_tokens in enumerate([20, 128, 129, 130, 257, 300]):
+        assert_handed_off(fleet, plain, story(num_tokens, skip))
+    assert_answer_depends_on_pulled_tokens(plain, 300, at=270)
+
+
+def test_gemma_3(start, tmp_path):
+    fleet, plain = start(models.save_random_gemma(tmp_path / "model", "gemma3_text"))
+    for skip, num_tokens in enumerate([20, 127, 300]):
+        assert_handed_off(fleet, plain, story(num_tokens, skip))
+    assert_answer_depends_on_pulled_tokens(plain, 300, at=270)
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="vLLM needs AVX-512 for these")
+@pytest.mark.parametrize(
+    ("save", "flags"),
+    [(models.save_random_llama, ["--kv-cache-dtype", "fp8"]), (models.save_random_gpt_oss, [])],
+    ids=["an 8-bit cache", "gpt-oss"],
+)
+def test_what_runs_only_in_bfloat16(start, tmp_path, save, flags):
+    # In steps of one size, the plain server rounds just as the two workers do.
+    steps = ["--dtype", "bfloat16", "--long-prefill-token-threshold", 32]
+    fleet, plain = start(save(tmp_path / "model"), flags=[*steps, *flags])
+    for skip, num_tokens in enumerate([33, 289]):
+        assert_handed_off(fleet, plain, story(num_tokens, skip), also_streamed=False)

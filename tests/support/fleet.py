@@ -92,6 +92,9 @@ class PlainServer(Server):
 
 
 class Gateway(Server):
+    # How the tests reach its workers.
+    network = rpc.OPEN
+
     def document(self):
         return self.http.get("/fleet").json()
 
@@ -149,7 +152,7 @@ class Gateway(Server):
             body=json.dumps(MARKER).encode(),
             window_bytes=1 << 20,
         )
-        events = relay_once(worker["endpoint"], start, rpc.OPEN)
+        events = relay_once(worker["endpoint"], start, self.network)
         assert 200 in [event.status for event in events], events
 
 

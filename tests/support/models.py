@@ -12,6 +12,7 @@ from tests.support.fleet import BLOCK_SIZE
 SMOL = DEFAULT_MODEL
 
 _GROUPED_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+_WINDOWS_IN_TURN = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _VOCABULARY_SIZE = 2048
 # Only of words so common that SmolLM2's ids for them lie within the random models' vocabulary.
 _STORY = (
@@ -65,9 +66,11 @@ def blocks_for(num_tokens):
     return -(-(num_tokens - 1) // BLOCK_SIZE)
 
 
-def save_random_llama(folder):
+def save_random_llama(folder, layers=4):
     """Four KV heads, so that it splits over two ranks, which SmolLM2's three do not."""
-    return _save_random(folder, "llama", num_attention_heads=4, num_key_value_heads=4)
+    return _save_random(
+        folder, "llama", num_attention_heads=4, num_key_value_heads=4, num_hidden_layers=layers
+    )
 
 
 def save_random_llama_with_large_kv(folder):
@@ -92,10 +95,38 @@ def save_random_mistral(folder):
     return _save_random(folder, "mistral", **_GROUPED_HEADS, sliding_window=64)
 
 
-def save_random_gemma(folder):
+def save_random_gemma(folder, model_type="gemma2"):
     """Window and full layers in turn. With larger embeddings, it only repeats its last token."""
     fields = {"sliding_window": 64, "query_pre_attn_scalar": 32, "embedding_scale": 0.05}
-    return _save_random(folder, "gemma2", **_GROUPED_HEADS, **fields)
+    return _save_random(folder, model_type, **_GROUPED_HEADS, **_WINDOWS_IN_TURN, **fields)
+
+
+def save_random_gpt_oss(folder):
+    """Window and full layers in turn, with attention sinks."""
+    fields = {"sliding_window": 64, "num_local_experts": 4, "num_experts_per_tok": 2}
+    return _save_random(folder, "gpt_oss", **_GROUPED_HEADS, **_WINDOWS_IN_TURN, **fields)
+
+
+def save_random_llama4(folder):
+    """Three layers of chunked local attention, and one full one. No experts."""
+    fields = {"attention_chunk_size": 128, "intermediate_size_mlp": 256, "moe_layers": []}
+    return _save_random(
+        folder, "llama4_text", **_GROUPED_HEADS, **fields, interleave_moe_layer_step=9
+    )
+
+
+def save_random_qwen_moe(folder):
+    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    return _save_random(folder, "qwen3_moe", **_GROUPED_HEADS, **experts, num_hidden_layers=2)
+
+
+def save_random_qwen_next(folder):
+    """Linear and full attention in turn. vLLM's CPU kernels want linear heads of 128."""
+    fields = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+    fields |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128}
+    fields |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    fields |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    return _save_random(folder, "qwen3_next", **fields, shared_expert_intermediate_size=128)
 
 
 def save_random_hybrid(folder):
@@ -143,7 +174,7 @@ def save_random_adapter(folder, seed):
     return folder
 
 
-def save_random_deepseek(folder):
+def save_random_deepseek(folder, model_type="deepseek_v2"):
     """MLA with DeepSeek-V2-Lite's sizes."""
     heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "v_head_dim": 128}
     mla = {
@@ -157,7 +188,7 @@ def save_random_deepseek(folder):
     rope = {"rope_type": "yarn", "rope_theta": 1e4, "original_max_position_embeddings": 256}
     rope |= {"factor": 4.0, "mscale": 0.707, "mscale_all_dim": 0.707}
     return _save_random(
-        folder, "deepseek_v2", first_k_dense_replace=4, rope_parameters=rope, **heads, **mla
+        folder, model_type, first_k_dense_replace=4, rope_parameters=rope, **heads, **mla
     )
 
 

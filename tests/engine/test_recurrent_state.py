@@ -1,0 +1,47 @@
+"""Linear-attention hybrids, which run only in bfloat16, where rounding hides a wrong state.
+
+So every engine prefills in steps of one size, and a prompt ends one token after a step. The plain
+server then does the very sums that prefill and decode do, and logprobs must agree to the last bit.
+"""
+
+import pytest
+
+from tests.support import drafters, models
+from tests.support.answers import comparable
+from tests.support.models import story
+
+pytestmark = pytest.mark.slow
+
+STEP = 32
+FLAGS = ["--dtype", "bfloat16", "--long-prefill-token-threshold", STEP]
+
+
+def assert_same_state(fleet, plain, steps, skip=0):
+    prompt = story(steps * STEP + 1, skip)
+    with fleet.counting(pulls=1):
+        answer = fleet.complete(prompt, logprobs=2)
+    assert comparable(answer["choices"]) == comparable(
+        plain.complete(prompt, logprobs=2)["choices"]
+    )
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize(
+    "prefill_flags", [[], ["--no-enable-prefix-caching"]], ids=["both", "decode"]
+)
+def test_with_prefix_caching(start, tmp_path, prefill_flags):
+    model = models.save_random_qwen_next(tmp_path / "model")
+    fleet, plain = start(model, {"prefill": ([], prefill_flags), "decode": ([], [])}, FLAGS)
+    for steps in 1, 4, 5, 6:
+        assert assert_same_state(fleet, plain, steps, skip=steps) == 0
+    # The next turn of each, from whatever checkpoints the first left in the caches.
+    cached = [assert_same_state(fleet, plain, steps + 5, skip=steps) for steps in (4, 5, 6)]
+    assert any(cached)
+
+
+def test_with_mtp_of_another_depth_on_prefill(start, tmp_path):
+    model, config = drafters.save_qwen_next_with_mtp(tmp_path)
+    workers = {"prefill": ([], drafters.flags(config, 1)), "decode": ([], [])}
+    fleet, plain = start(model, workers, [*FLAGS, *drafters.flags(config, 2)])
+    for steps in 1, 5, 9:
+        assert_same_state(fleet, plain, steps, skip=steps)
