@@ -4,7 +4,7 @@
 x-gpu: &gpu
   build:
     args:
-      BASE: ${BASE:-vllm/vllm-openai:v0.32.0}
+      BASE: ${BASE:-vllm/vllm-openai:v0.35.0}
       EXTRAS: ${EXTRAS-nixl}
   shm_size: 16gb
   # For RDMA. Unlike IPC_LOCK, a limit holds for any user.
