@@ -35,6 +35,8 @@ from kvrelay_worker.vllm_versions import returns_routed_experts
 
 # The connector sends a pull's outcome before the engine's first output, so there is seldom a wait.
 _OUTCOME_TIMEOUT_S = 30.0
+# The stop reason of an eviction. A client may choose the same word as a stop string.
+_EVICTED = "recomputed"
 
 
 class EngineStopping(Exception):
@@ -75,6 +77,7 @@ class TokenPrompt:
         self._options = options
         self._adapter = getattr(options.get("lora_request"), "lora_name", "")
         self._is_streamed = params.output_kind is RequestOutputKind.DELTA
+        self._stops_at_evicted = _EVICTED in (params.stop or ())
         self._stream = TokenStream(engine, request.journal, prompt, params)
         self.resume, self.is_finished = self._stream.resume, self._stream.is_finished
         self.migration = self._stream.migration
@@ -198,10 +201,10 @@ class TokenPrompt:
     def _for_client(self, output: RequestOutput) -> Iterator[RequestOutput]:
         if any(choice.finish_reason == "abort" for choice in output.outputs):
             raise EngineStopping
-        if any(
-            choice.stop_reason == "recomputed" and not choice.token_ids for choice in output.outputs
-        ):
-            raise Evicted
+        for choice in output.outputs:
+            # An unstreamed output holds all the tokens so far, even if it ends in an eviction.
+            if choice.stop_reason == _EVICTED and not (self._stops_at_evicted and choice.token_ids):
+                raise Evicted
         if self._is_streamed:
             self._token_s = self._timeline.token(self._token_s)
         if self._cached_tokens is not None:
