@@ -13,7 +13,7 @@ from tests.support.models import story
 pytestmark = pytest.mark.slow
 
 STEP = 32
-FLAGS = ["--dtype", "bfloat16", "--long-prefill-token-threshold", STEP]
+FLAGS = ["--dtype", "bfloat16", "--max-num-batched-tokens", STEP, "--max-num-seqs", 4]
 
 
 def assert_same_state(fleet, plain, steps, skip=0):
@@ -42,6 +42,8 @@ def test_with_prefix_caching(start, tmp_path, prefill_flags):
 def test_with_mtp_of_another_depth_on_prefill(start, tmp_path):
     model, config = drafters.save_qwen_next_with_mtp(tmp_path)
     workers = {"prefill": ([], drafters.flags(config, 1)), "decode": ([], [])}
-    fleet, plain = start(model, workers, [*FLAGS, *drafters.flags(config, 2)])
+    # With both MTP and prefix caching, vLLM needs a Triton kernel that a CPU cannot run.
+    flags = [*FLAGS, "--no-enable-prefix-caching", *drafters.flags(config, 2)]
+    fleet, plain = start(model, workers, flags)
     for steps in 1, 5, 9:
         assert_same_state(fleet, plain, steps, skip=steps)

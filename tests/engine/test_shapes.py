@@ -194,7 +194,7 @@ def test_gemma_3(start, tmp_path):
 )
 def test_what_runs_only_in_bfloat16(start, tmp_path, save, flags):
     # In steps of one size, the plain server rounds just as the two workers do.
-    steps = ["--dtype", "bfloat16", "--long-prefill-token-threshold", 32]
+    steps = ["--dtype", "bfloat16", "--max-num-batched-tokens", 32, "--max-num-seqs", 4]
     fleet, plain = start(save(tmp_path / "model"), flags=[*steps, *flags])
     for skip, num_tokens in enumerate([33, 289]):
         assert_handed_off(fleet, plain, story(num_tokens, skip), also_streamed=False)

@@ -39,7 +39,8 @@ def test_drafts_are_a_plain_engines_even_from_a_prefill_of_other_depth_and_ranks
     drafted, accepted = drafts_of(plain)
     assert 0.1 * drafted < accepted < 0.9 * drafted
     decode = Server(int(fleet.workers()["decode"]["metrics_endpoint"].rpartition(":")[2]))
-    eventually(lambda: drafts_of(decode) == [drafted, accepted])
+    # vLLM pads the first step after each of the three pulls with two drafts that it then rejects.
+    eventually(lambda: drafts_of(decode) == [drafted + 3 * 2, accepted])
     assert_handed_off(fleet, plain, story(70, 9))
 
 

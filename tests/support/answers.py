@@ -2,8 +2,8 @@
 
 import pytest
 
-# These name one response or one server, so they differ between two plain servers too.
-_PER_RESPONSE = {"id", "created", "system_fingerprint"}
+# These name one response, server or release of vLLM, so they differ between plain servers too.
+_PER_RESPONSE = {"id", "created", "system_fingerprint", "weight_versions"}
 # Decode computes the prompt's last token in a batch of its own, which moves the last digits.
 _TOLERANCE = 2e-3
 
