@@ -39,11 +39,31 @@ def test_with_prefix_caching(start, tmp_path, prefill_flags):
     assert any(cached)
 
 
-def test_with_mtp_of_another_depth_on_prefill(start, tmp_path):
-    model, config = drafters.save_qwen_next_with_mtp(tmp_path)
+def start_with_mtp(start, folder, **settings):
+    model, config = drafters.save_qwen_next_with_mtp(folder)
     workers = {"prefill": ([], drafters.flags(config, 1)), "decode": ([], [])}
     # With both MTP and prefix caching, vLLM needs a Triton kernel that a CPU cannot run.
-    flags = [*FLAGS, "--no-enable-prefix-caching", *drafters.flags(config, 2)]
-    fleet, plain = start(model, workers, flags)
+    flags = [*FLAGS, "--no-enable-prefix-caching", *drafters.flags(config | settings, 2)]
+    flags += ["--worker-extension-cls", "tests.doubles.cpu_linear_attention.Loaded"]
+    return start(model, workers, flags)
+
+
+def test_with_mtp_of_another_depth_on_prefill(start, tmp_path):
+    # With a schedule of depths, vLLM computes a pulled prompt's last token as it does any other's.
+    schedule = {"num_speculative_tokens_per_batch_size": [[1, 4, 2]]}
+    fleet, plain = start_with_mtp(start, tmp_path, **schedule)
     for steps in 1, 5, 9:
         assert_same_state(fleet, plain, steps, skip=steps)
+
+
+def test_with_mtp_when_decode_pads_its_first_step(start, tmp_path):
+    """That is vLLM's default. It takes another kernel, which may round the other way."""
+    fleet, plain = start_with_mtp(start, tmp_path)
+    for steps in 1, 5, 9:
+        prompt = story(steps * STEP + 1, steps)
+        with fleet.counting(pulls=1):
+            (ours,) = fleet.complete(prompt, logprobs=0)["choices"]
+        (theirs,) = plain.complete(prompt, logprobs=0)["choices"]
+        assert ours["text"] == theirs["text"]
+        expected = pytest.approx(theirs["logprobs"]["token_logprobs"], abs=0.1)
+        assert ours["logprobs"]["token_logprobs"] == expected
