@@ -75,7 +75,7 @@ def test_mla_model(tmp_path):
     ids=["prefill larger", "prefill smaller", "one NPU"],
 )
 def test_caches_that_the_library_cannot_register(
-    tmp_path, random_llama, plain_llama, sizes, devices, transport
+    tmp_path, random_llama, plain_llama, salt, sizes, devices, transport
 ):
     """Nothing aligns these, so every read is staged."""
     flags = ["--transport", "datadist,tcp", "--verify", "full"]
@@ -87,6 +87,6 @@ def test_caches_that_the_library_cannot_register(
             )
         fleet.wait_for("prefill", "decode")
         with fleet.counting(pulls=1, pulled_blocks=3):
-            answer = fleet.complete(story(70), max_tokens=16)
-        assert_same(answer, plain_llama.complete(story(70), max_tokens=16))
+            answer = fleet.complete(story(70), cache_salt=salt, max_tokens=16)
+        assert_same(answer, plain_llama.complete(story(70), cache_salt=salt, max_tokens=16))
         assert fleet.workers()["decode"]["last_pull"]["transport"] == transport

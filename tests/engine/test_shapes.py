@@ -189,7 +189,10 @@ def test_gemma_3(start, tmp_path):
 @pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="vLLM needs AVX-512 for these")
 @pytest.mark.parametrize(
     ("save", "flags"),
-    [(models.save_random_llama, ["--kv-cache-dtype", "fp8"]), (models.save_random_gpt_oss, [])],
+    [
+        (models.save_random_llama, ["--kv-cache-dtype", "fp8"]),
+        (models.save_random_gpt_oss, ["--tool-call-parser", "openai"]),
+    ],
     ids=["an 8-bit cache", "gpt-oss"],
 )
 def test_what_runs_only_in_bfloat16(start, tmp_path, save, flags):
