@@ -17,7 +17,8 @@ test-fast: .venv/.dev redis
 	$(BIN)/pytest tests/fast --numprocesses 3 -m "not slow"
 
 test-full: .venv/.dev engine redis .venv/vllm-0.30 .venv/vllm-0.35 .venv/release-70063ed \
-		.venv/tools .venv/kubernetes .venv/base-image .venv/image-wheels
+		.venv/tools .venv/kubernetes .venv/prometheus .venv/lm-eval .venv/base-image \
+		.venv/image-wheels
 	@command -v chromium >/dev/null || $(INSTALL) chromium chromium chromium chromium
 	@command -v ip >/dev/null || $(INSTALL) iproute2 iproute iproute2 iproute2
 	$(PIP) --no-deps --requirement requirements-nixl.txt
@@ -48,6 +49,15 @@ bench: .venv/.dev engine redis .venv/peers
 .venv/kubernetes: | .venv/.installed
 	! command -v micromamba >/dev/null || micromamba create --quiet --yes --prefix ./$@ \
 		--channel conda-forge kubernetes-server etcd
+
+# Debian's build has promtool. It is only unpacked, since installing it would start a server.
+.venv/prometheus: | .venv/.installed
+	! command -v apt-get >/dev/null || (cd .venv && apt-get download -qq prometheus \
+		&& dpkg --extract prometheus_*.deb prometheus && rm prometheus_*.deb)
+
+# Only its test has this on its path.
+.venv/lm-eval: | .venv/.installed
+	$(PIP) --no-warn-conflicts --target $@ 'lm-eval[api]==0.4.13'
 
 # The tests of the images need root, and are skipped for other users.
 image-tools:

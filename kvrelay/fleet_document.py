@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kvrelay import roles
-from kvrelay.pairing import mismatch
+from kvrelay.pairing import mismatch, value_of
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import ListHandoffsResponse
 
@@ -17,7 +17,7 @@ def fleet_document(
     listed = listing or ListHandoffsResponse()
     members = sorted(members, key=_by_id)
     return {
-        "workers": [_worker(member) for member in members],
+        "workers": [worker_document(member) for member in members],
         "unpaired": _unpaired(members),
         "handoffs": [_handoff(handoff) for handoff in listed.handoffs],
         "total_handoffs": max(listed.total, len(listed.handoffs)),
@@ -30,7 +30,13 @@ def _unpaired(members: list[pb.Member]) -> list[dict[str, Any]]:
     prefill_groups = _alike(m.worker for m in members if roles.prefills(roles.role_of(m)))
     decode_groups = _alike(m.worker for m in members if roles.decodes(roles.role_of(m)))
     return [
-        {"prefill": [w.id for w in prefills], "decode": [w.id for w in decodes], "field": field}
+        {
+            "prefill": [w.id for w in prefills],
+            "decode": [w.id for w in decodes],
+            "field": field,
+            "prefill_value": value_of(prefills[0], field),
+            "decode_value": value_of(decodes[0], field),
+        }
         for prefills in prefill_groups
         for decodes in decode_groups
         if set(prefills[0].models) & set(decodes[0].models)
@@ -57,7 +63,7 @@ def _short_name(enum: Any, value: int) -> str:
     return known.name.rpartition("_")[2].lower() if known else "unknown"
 
 
-def _worker(member: pb.Member) -> dict[str, Any]:
+def worker_document(member: pb.Member) -> dict[str, Any]:
     worker, status = member.worker, member.status
     return {
         "id": worker.id,
@@ -76,6 +82,7 @@ def _worker(member: pb.Member) -> dict[str, Any]:
         "tier_tokens": worker.tier_tokens,
         "tensor_parallel_size": worker.layout.tensor_parallel_size,
         "running_requests": status.running_requests,
+        "waiting_sequences": status.waiting_sequences,
         "queued_tokens": status.queued_tokens,
         "saturated": status.saturated,
         "total_blocks": status.total_blocks,

@@ -3,11 +3,16 @@
 import json
 import logging
 import os
+import re
+from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
 FORMAT_VARIABLE = "KVRELAY_LOG_FORMAT"
 PACKAGES = "kvrelay", "kvrelay_registry", "kvrelay_worker", "kvrelay_gateway"
+# In a list of paths that get no line in the log, this stands for all.
+EVERY_PATH = "*"
+_PLAIN_WORD = re.compile(r"[\w.,:/@+-]+", re.ASCII)
 
 # The request that this task or thread serves. One that serves many logs with `extra=about(...)`.
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
@@ -15,6 +20,12 @@ REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 
 def about(request_id: str, **fields: object) -> dict[str, object]:
     return {"fields": {"request_id": request_id, **fields}}
+
+
+def path_filter(unlogged_paths: str | None) -> Callable[[str], bool]:
+    """From the value of --unlogged-paths: whether a request for a path gets a line."""
+    unlogged = {path.strip() for path in (unlogged_paths or "").split(",")}
+    return lambda path: EVERY_PATH not in unlogged and path not in unlogged
 
 
 class Formatter(logging.Formatter):
@@ -31,8 +42,13 @@ class Formatter(logging.Formatter):
             known = {"time": time, "level": record.levelname, "logger": record.name}
             return json.dumps(known | {"message": message} | fields)
         first, newline, rest = message.partition("\n")
-        pairs = "".join(f" {name}={value}" for name, value in fields.items())
+        pairs = "".join(f" {name}={_as_word(str(value))}" for name, value in fields.items())
         return f"{time} {record.levelname} {record.name}: {first}{pairs}{newline}{rest}"
+
+
+def _as_word(value: str) -> str:
+    """A value may be a client's text, which must not pass for another field or line."""
+    return value if _PLAIN_WORD.fullmatch(value) else json.dumps(value)
 
 
 def new_handler() -> logging.Handler:

@@ -10,7 +10,13 @@ from prometheus_client.registry import Collector
 from kvrelay.addresses import Address, reserve_ports
 from kvrelay.reasons import Fallback, LocalPrefill, Migration
 from kvrelay.roles import decodes, role_name, role_of
-from kvrelay.v1.fleet_pb2 import Member
+from kvrelay.v1.fleet_pb2 import Member, Worker
+
+# The upper bounds of vLLM's inter_token_latency_seconds. Workers count by them, for gateways.
+GAP_BOUNDS_S = (
+    *(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80),
+)
 
 _WORKER_FIELDS = (
     (GaugeMetricFamily, "running_requests", "Requests queued or running on a worker."),
@@ -36,6 +42,11 @@ _REASONS: dict[str, list[str]] = {
 }
 
 
+def model_of(worker: Worker) -> str:
+    """The name that a worker's model goes by in metrics, as in vLLM's: the first that it serves."""
+    return worker.models[0] if worker.models else ""
+
+
 class WorkersCollector(Collector):
     """Exports workers' statuses as metrics. A worker exports its own, and a gateway everyone's."""
 
@@ -45,21 +56,37 @@ class WorkersCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         members = [member for member in self._members() if member.worker.id]
         for family, field, text in _WORKER_FIELDS:
-            metric = family(f"kvrelay_{field}", text, labels=["worker", "role"])
+            metric = family(f"kvrelay_{field}", text, labels=["worker", "role", "model"])
             for member in members:
-                labels = [member.worker.id, role_name(role_of(member))]
+                labels = [member.worker.id, role_name(role_of(member)), model_of(member.worker)]
                 metric.add_metric(labels, getattr(member.status, field))
             yield metric
         for field, label, text in _LABELLED_FIELDS:
-            counter = CounterMetricFamily(f"kvrelay_{field}", text, labels=["worker", label])
+            counter = CounterMetricFamily(
+                f"kvrelay_{field}", text, labels=["worker", "model", label]
+            )
             for member in members:
                 # Every reason starts at 0, or Prometheus would see no increase at its first count.
                 known = _REASONS.get(field, ()) if decodes(role_of(member)) else ()
                 for key, count in (
                     dict.fromkeys(known, 0) | dict(getattr(member.status, field))
                 ).items():
-                    counter.add_metric([member.worker.id, str(key)], count)
+                    counter.add_metric([member.worker.id, model_of(member.worker), str(key)], count)
             yield counter
+
+
+class LabelledCollector(Collector):
+    """Exports another collector's metrics, and adds labels to those whose names have a prefix."""
+
+    def __init__(self, inner: Collector, prefix: str, labels: Callable[[], dict[str, str]]) -> None:
+        self._inner, self._prefix, self._labels = inner, prefix, labels
+
+    def collect(self) -> Iterator[Metric]:
+        labels = self._labels()
+        for metric in self._inner.collect():
+            if metric.name.startswith(self._prefix):
+                metric.samples = [s._replace(labels=labels | s.labels) for s in metric.samples]
+            yield metric
 
 
 @contextlib.contextmanager

@@ -8,16 +8,14 @@ COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
-COUNT_TOKENS = "/v1/messages/count_tokens"
 MODELS = "/v1/models"
-
-# The routes that are relayed. vLLM's /v1/ also has routes that load adapters or keep state.
-INFERENCE_ROUTES = frozenset({COMPLETIONS, CHAT, RESPONSES, MESSAGES, COUNT_TOKENS, MODELS})
 
 # With the value "always", the request is handed off however short or cached its prompt is.
 HANDOFF_HEADER = b"x-kvrelay-handoff"
 
 REQUEST_ID_HEADER = b"x-kvrelay-request-id"
+# The client's own id for a request.
+CLIENT_ID_HEADER = b"x-request-id"
 
 # For a guess at a text's length where no tokenizer is at hand.
 BYTES_PER_TOKEN = 4

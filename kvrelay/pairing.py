@@ -1,6 +1,7 @@
 """Whether a prefill worker's KV can serve a decode worker."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, MutableSequence
 
 from google.protobuf.message import Message
 
@@ -18,6 +19,15 @@ def mismatch(prefill: Worker, decode: Worker) -> str | None:
     if field := layout_mismatch(prefill.layout, decode.layout, by_rows):
         return f"layout.{field}"
     return None if shared_transports(prefill, decode) else "transports"
+
+
+def value_of(worker: Worker, field: str) -> str:
+    """The worker's value of a field that `mismatch` names, for a message."""
+    value: object = worker
+    for name in field.split("."):
+        value = getattr(value, name, "")
+    text = ",".join(map(str, value)) if isinstance(value, MutableSequence) else str(value)
+    return re.sub("(?<=^[0-9a-f]{12})[0-9a-f]{52}$", "…", text) or "none"
 
 
 def layout_mismatch(prefill: Layout, decode: Layout, by_rows: bool = False) -> str | None:

@@ -34,6 +34,7 @@ class LocalPrefill(StrEnum):
     MEDIA = auto()
     PROMPT_EMBEDS = auto()
     SEVERAL_CHOICES = auto()
+    BEAM_STEP = auto()
     PREEMPTED = auto()
     NOT_PREFILLED = auto()
     TRUNCATED_PROMPT = auto()

@@ -12,7 +12,6 @@ import click
 
 from kvrelay.cli import options
 from kvrelay.cli.engine import has_engine
-from kvrelay.cli.findings import unequal_limits
 from kvrelay.cli.machine import this_machine
 from kvrelay.cli.source import FleetSource, source
 from kvrelay.cli.trial import trial_pull
@@ -91,39 +90,28 @@ def _fleet_checks(source: FleetSource, api_key: str | None) -> Checks:
             raise SetupError(
                 "the gateway cannot read it; check the gateway's --registry and token, and Redis"
             )
+        if not fleet["models"]:
+            raise SetupError("it lists no worker; start one with `kvrelay worker --role decode`")
         return f"it lists {len(fleet['workers'])} workers"
 
     yield "registry", check_registry
+    for model in fleet.get("models", ()):
+        yield f"model {model['name']}", functools.partial(_check_model, model)
     ready = [w for w in fleet.get("workers", ()) if w["state"] == "ready" and w["endpoint"]]
     prefills, decodes = ([w for w in ready if w["role"] == role] for role in ("prefill", "decode"))
-    if fleet and not decodes:
-        yield (
-            "decode",
-            _problem("no worker is ready; start one with `kvrelay worker --role decode`"),
+    for prefill, decode in itertools.product(prefills, decodes):
+        is_apart = any(
+            prefill["id"] in pair["prefill"] and decode["id"] in pair["decode"]
+            for pair in fleet["unpaired"]
         )
-    for unequal in unequal_limits(fleet) if fleet else ():
-        yield "length limits", _problem(f"the {unequal}. Give them all the same")
-    for decode in decodes:
-        partners = [p for p in prefills if set(p["models"]) & set(decode["models"])]
-        if not partners:
-            yield (
-                decode["id"],
-                _problem("no prefill worker serves its model; start one with `--role prefill`"),
-            )
-        for prefill in partners:
-            apart = (
-                u["field"]
-                for u in fleet["unpaired"]
-                if prefill["id"] in u["prefill"] and decode["id"] in u["decode"]
-            )
+        if set(prefill["models"]) & set(decode["models"]) and not is_apart:
             check = functools.partial(trial_pull, prefill, decode, source.cluster, api_key)
-            field = next(apart, None)
-            remedy = f"they differ in {field}; give both the same model, vLLM and flags"
-            yield f"{prefill['id']} -> {decode['id']}", _problem(remedy) if field else check
+            yield f"{prefill['id']} -> {decode['id']}", check
 
 
-def _problem(message: str) -> Callable[[], str]:
-    def check() -> str:
-        raise SetupError(message)
-
-    return check
+def _check_model(model: dict[str, Any]) -> str:
+    if model["problems"]:
+        raise SetupError(" ".join([f"it is {model['health']}.", *model["problems"]]))
+    return (
+        f"{model['prefill_workers']} prefill and {model['decode_workers']} decode workers are ready"
+    )

@@ -65,20 +65,22 @@ def ranks_per_engine(vllm_flags: Sequence[str]) -> int:
         return 1  # vLLM will say what is wrong with the flag.
 
 
-def share(machine: Machine, num_engines: int, num_ranks: int) -> list[Share]:
+def share(machine: Machine, ranks: Sequence[int]) -> list[Share]:
+    """`ranks` has each engine's number of ranks."""
     if machine.kind == "cpu":
-        threads = max(1, machine.num_cores // (num_engines * num_ranks))
-        return [Share({"OMP_NUM_THREADS": str(threads)})] * num_engines
-    num_slots = len(machine.devices) // num_ranks
-    if not num_slots:
+        threads = max(1, machine.num_cores // sum(ranks))
+        return [Share({"OMP_NUM_THREADS": str(threads)})] * len(ranks)
+    if not (num_slots := len(machine.devices) // max(ranks)):
         raise SetupError(
-            f"an engine needs {num_ranks} devices, and {len(machine.devices)} are here"
+            f"an engine needs {max(ranks)} devices, and {len(machine.devices)} are here"
         )
-    engines_per_slot = -(-num_engines // num_slots)
-    fraction = f"{_SHARED_DEVICE_MEMORY / engines_per_slot:.3f}"
-    flags = ["--gpu-memory-utilization", fraction] if engines_per_slot > 1 else []
+    if sum(ranks) <= len(machine.devices):
+        firsts, flags = [sum(ranks[:index]) for index in range(len(ranks))], []
+    else:
+        # Neighbours share, so that the roles stay apart: llm_datadist cannot link an NPU to itself.
+        firsts = [index * num_slots // len(ranks) * max(ranks) for index in range(len(ranks))]
+        fraction = _SHARED_DEVICE_MEMORY / math.ceil(len(ranks) / num_slots)
+        flags = ["--gpu-memory-utilization", f"{fraction:.3f}"]
     variable = _ACCELERATORS[machine.kind][1]
-    # Neighbours share, so that the roles stay apart: llm_datadist cannot link an NPU to itself.
-    slots = (index * min(num_slots, num_engines) // num_engines for index in range(num_engines))
-    groups = (machine.devices[slot * num_ranks : (slot + 1) * num_ranks] for slot in slots)
+    groups = (machine.devices[first : first + n] for first, n in zip(firsts, ranks, strict=True))
     return [Share({variable: ",".join(group)}, flags, frozenset(group)) for group in groups]

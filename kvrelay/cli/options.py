@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from kvrelay.addresses import LOOPBACK, Address, parse_addresses
-from kvrelay.network import DEFAULT_PEER_TIMEOUT_S
+from kvrelay.network import DEFAULT_PEER_TIMEOUT_S, Network, cluster_network
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -86,6 +86,13 @@ def cluster(command: F) -> F:
     )
 
 
+def cluster_from_variables() -> Network:
+    """For a command that does not have those flags."""
+    reader = click.command()(cluster(lambda **flags: cluster_network(**flags)))
+    network: Network = reader.main([], standalone_mode=False)
+    return network
+
+
 def _export(ctx: click.Context, param: click.Parameter, value: str | None) -> None:
     """For the processes that this one starts, as well as for itself."""
     if value and value != param.default:
@@ -129,6 +136,26 @@ def tls(command: F) -> F:
         _file("--tls-cert", "Serve clients over TLS, with this certificate."),
         _file("--tls-key", "That certificate's key."),
     )
+
+
+def tls_client_ca(command: F) -> F:
+    return _file("--tls-client-ca", "Admit only clients that this signed for.")(command)
+
+
+def drain_seconds(default: int) -> Callable[[F], F]:
+    text = "How long to go on with running requests after SIGTERM."
+    return option("--drain-seconds", type=click.IntRange(min=0), default=default, help=text)
+
+
+def unlogged_paths(command: F) -> F:
+    text = "The routes that get no line in the access log, or * for all."
+    return option("--unlogged-paths", metavar="PATH,...", help=text)(command)
+
+
+def is_given(name: str) -> bool:
+    """Whether the user set this parameter of the running command, by its flag or its variable."""
+    source = click.get_current_context().get_parameter_source(name)
+    return source is not click.core.ParameterSource.DEFAULT
 
 
 def verify(command: F) -> F:
@@ -194,7 +221,11 @@ class EngineCommand(click.Command):
                 flags = shlex.split(os.environ.get("KVRELAY_VLLM_FLAGS", ""))
             except ValueError as error:
                 ctx.fail(f"KVRELAY_VLLM_FLAGS: {error}")
-        rest = super().parse_args(ctx, args)
+        try:
+            rest = super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            cure = f"{ctx.command_path} ... -- {error.option_name} ..."
+            ctx.fail(f"{error.format_message()}\nvLLM's flags go after two dashes: {cure}")
         ctx.params["vllm_flags"] = flags
         return rest
 

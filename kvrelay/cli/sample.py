@@ -17,8 +17,9 @@ _ANSWER_TIMEOUT_S = 600.0
 _COUNTERS_TIMEOUT_S = 10.0
 
 
-def show_sample(gateway: GatewayClient, model: str) -> None:
+def show_sample(gateway: GatewayClient) -> None:
     before = {worker["id"]: worker for worker in gateway.fleet()["workers"]}
+    model = next(w["models"][0] for w in before.values() if w["role"] == "decode")
     started = time.monotonic()
     path, body, status, answer = _ask(gateway, model)
     elapsed_ms = (time.monotonic() - started) * 1000

@@ -11,6 +11,7 @@ from kvrelay.cli import options
 from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
 from kvrelay.fleet_document import fleet_document
+from kvrelay.health import model_health
 from kvrelay.network import Network, cluster_network, read_tokens
 from kvrelay.v1.fleet_pb2 import Member
 from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListHandoffsResponse, ListWorkersRequest
@@ -57,8 +58,11 @@ class FleetSource:
     def read(self) -> dict[str, Any]:
         """The document that /fleet serves. Raises SetupError."""
         if self._registry:
-            return fleet_document(*read_registry(self._registry, self.cluster))
-        return self._gateway.fleet()
+            fleet = fleet_document(*read_registry(self._registry, self.cluster))
+        else:
+            fleet = self._gateway.fleet()
+        # Only a gateway remembers lost workers, and one of the first release does not.
+        return {"models": model_health(fleet), "lost_workers": []} | fleet
 
 
 def read_registry(

@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from kvrelay.cli import options
-from kvrelay.cli.findings import findings
 from kvrelay.cli.source import FleetSource, source
 from kvrelay.errors import SetupError
 
@@ -49,7 +48,7 @@ _HANDOFF_COLUMNS: Columns = {
 @options.option("--json", "as_json", is_flag=True, help="Print the document that /fleet serves.")
 @options.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
 def status(as_json: bool, watch: bool, **where: Any) -> None:
-    """Show the workers and the live handoffs."""
+    """Show each model's health, the workers and the live handoffs."""
     fleet = FleetSource(**where)
 
     def text() -> str:
@@ -72,8 +71,9 @@ def status(as_json: bool, watch: bool, **where: Any) -> None:
 
 
 def _text(fleet: dict[str, Any]) -> str:
-    parts = [_table(_WORKER_COLUMNS, fleet["workers"]) or "No workers."]
-    parts += findings(fleet)
+    parts = [_health(model) for model in fleet["models"]]
+    workers = [*fleet["workers"], *(w | {"state": "lost"} for w in fleet["lost_workers"])]
+    parts.append(_table(_WORKER_COLUMNS, workers) or "No workers.")
     if fleet["registry_reachable"]:
         parts.append(_table(_HANDOFF_COLUMNS, fleet["handoffs"]) or "No live handoffs.")
         if (total := fleet.get("total_handoffs", 0)) > len(fleet["handoffs"]):
@@ -83,6 +83,11 @@ def _text(fleet: dict[str, Any]) -> str:
             "The registry is down: the workers may be out of date, and handoffs are unknown."
         )
     return "\n\n".join(parts)
+
+
+def _health(model: dict[str, Any]) -> str:
+    pools = f"{model['prefill_workers']} prefill and {model['decode_workers']} decode workers ready"
+    return "\n  ".join([f"{model['name']} is {model['health']}: {pools}.", *model["problems"]])
 
 
 def _table(columns: Columns, items: Sequence[Any]) -> str:

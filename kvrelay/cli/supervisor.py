@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+REGISTRY = "registry"
 ERROR_PREFIX = "kvrelay: error: "
 # Before each further line of an error, so that its end can be found in a log.
 ERROR_INDENT = "  "
@@ -35,9 +36,13 @@ class Child:
     name: str
     process: subprocess.Popen[bytes]
     log_path: Path
+    # What comes before this in the file is from an earlier process of the same name.
+    log_offset: int = 0
 
     def log(self) -> str:
-        return self.log_path.read_text(errors="replace")
+        with self.log_path.open("rb") as file:
+            file.seek(self.log_offset)
+            return file.read().decode(errors="replace")
 
     def why_it_ended(self) -> str:
         log = self.log()
@@ -74,7 +79,8 @@ class Supervisor:
         self, name: str, arguments: Sequence[object], environment: Mapping[str, str]
     ) -> Child:
         log_path = self._log_dir / f"{name}.log"
-        with log_path.open("wb") as log:
+        with log_path.open("ab") as log:
+            log_offset = log.tell()
             process = subprocess.Popen(
                 [sys.executable, "-m", "kvrelay", *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
@@ -86,7 +92,7 @@ class Supervisor:
                 # Even if this process is killed, they stop.
                 preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0),
             )
-        self.children.append(Child(name, process, log_path))
+        self.children.append(Child(name, process, log_path, log_offset))
         return self.children[-1]
 
     def take_ended(self) -> list[Child]:
@@ -96,12 +102,13 @@ class Supervisor:
             self.children.remove(child)
         return ended
 
-    def stop(self) -> None:
-        """The first child, the registry, stops last, so that the workers can leave it."""
-        for group in self.children[1:], self.children[:1]:
+    def stop(self, drain_s: float) -> None:
+        """The registry stops last, so that the workers can leave it."""
+        for is_registry in False, True:
+            group = [child for child in self.children if (child.name == REGISTRY) == is_registry]
             for child in group:
                 child.process.terminate()
-            deadline = time.monotonic() + _STOP_TIMEOUT_S
+            deadline = time.monotonic() + drain_s + _STOP_TIMEOUT_S
             for child in group:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     child.process.wait(max(0, deadline - time.monotonic()))

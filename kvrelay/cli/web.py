@@ -50,8 +50,21 @@ class GatewayClient:
             with response:
                 return response.status, json.load(response)
         except (OSError, ValueError, HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            raise SetupError(f"no gateway answers at {self.url}{path}: {cause}") from None
+            cause = error.reason if isinstance(error, urllib.error.URLError) else error
+            raise SetupError(self._why_no_answer(path, cause)) from None
+
+    def _why_no_answer(self, path: str, cause: object) -> str:
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            why = f"is not trusted ({cause.verify_message}); pass its authority as --tls-ca"
+            return f"the certificate of {self.url} {why}"
+        if getattr(cause, "reason", "") == "WRONG_VERSION_NUMBER":
+            return f"{self.url} does not speak TLS; use http://, and no --tls-ca"
+        if isinstance(cause, ConnectionResetError | ssl.SSLError):
+            cure = "pass --tls-ca, or an https:// URL as --gateway"
+            if self.url.startswith("https:"):
+                cure = "ask the --registry instead, in case it wants a client's certificate"
+            return f"{self.url} hung up, as a gateway with TLS does; {cure}"
+        return f"no gateway answers at {self.url}{path}: {cause}"
 
     def fleet(self) -> dict[str, Any]:
         status, document = self.call("/fleet")

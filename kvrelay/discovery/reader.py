@@ -19,6 +19,8 @@ class RegistryReader:
 
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
+        # False until the first list has come, and while the watch is broken.
+        self.is_watching = False
         self._has_list = False
         self._logged: set[str] = set()
 
@@ -45,9 +47,10 @@ class RegistryReader:
                         self._logged.clear()
                     if not self._has_list:
                         change.members.extend(change.unheard)
-                    self._has_list = True
+                    self._has_list = self.is_watching = True
                     apply(change)
         finally:
+            self.is_watching = False
             call.cancel()
 
     def _warn(self, cause: str) -> None:

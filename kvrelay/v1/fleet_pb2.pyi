@@ -346,6 +346,48 @@ class NpuDevice(_message.Message):
 Global___NpuDevice: _TypeAlias = NpuDevice  # noqa: Y015
 
 @_typing.final
+class HttpSettings(_message.Message):
+    """The flags of vLLM's HTTP server, by their names, that a gateway must follow
+    for its own replies to be like the worker's.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALLOWED_ORIGINS_FIELD_NUMBER: _builtins.int
+    ALLOWED_METHODS_FIELD_NUMBER: _builtins.int
+    ALLOWED_HEADERS_FIELD_NUMBER: _builtins.int
+    ALLOW_CREDENTIALS_FIELD_NUMBER: _builtins.int
+    ENABLE_REQUEST_ID_HEADERS_FIELD_NUMBER: _builtins.int
+    ROOT_PATH_FIELD_NUMBER: _builtins.int
+    allow_credentials: _builtins.bool
+    enable_request_id_headers: _builtins.bool
+    root_path: _builtins.str
+    """Empty: none."""
+    @_builtins.property
+    def allowed_origins(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def allowed_methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def allowed_headers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        allowed_origins: _abc.Iterable[_builtins.str] | None = ...,
+        allowed_methods: _abc.Iterable[_builtins.str] | None = ...,
+        allowed_headers: _abc.Iterable[_builtins.str] | None = ...,
+        allow_credentials: _builtins.bool = ...,
+        enable_request_id_headers: _builtins.bool = ...,
+        root_path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_credentials", b"allow_credentials", "allowed_headers", b"allowed_headers", "allowed_methods", b"allowed_methods", "allowed_origins", b"allowed_origins", "enable_request_id_headers", b"enable_request_id_headers", "root_path", b"root_path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HttpSettings: _TypeAlias = HttpSettings  # noqa: Y015
+
+@_typing.final
 class Worker(_message.Message):
     """What stays fixed while a worker runs."""
 
@@ -388,6 +430,8 @@ class Worker(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     MAX_SILENCE_MS_FIELD_NUMBER: _builtins.int
     TIER_TOKENS_FIELD_NUMBER: _builtins.int
+    HTTP_FIELD_NUMBER: _builtins.int
+    MAY_STORE_RESPONSES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -410,6 +454,8 @@ class Worker(_message.Message):
     """
     tier_tokens: _builtins.int
     """How many tokens' KV a tier beside its own cache holds. 0: none, or unknown."""
+    may_store_responses: _builtins.bool
+    """Its vLLM may keep responses of /v1/responses, which no other worker has."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that clients may put in a request's "model"."""
@@ -434,6 +480,10 @@ class Worker(_message.Message):
     def adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For each LoRA adapter's name, a hex SHA-256 over its files."""
 
+    @_builtins.property
+    def http(self) -> Global___HttpSettings:
+        """Unset: unknown, as for an attached worker."""
+
     def __init__(
         self,
         *,
@@ -454,10 +504,12 @@ class Worker(_message.Message):
         max_model_len: _builtins.int = ...,
         max_silence_ms: _builtins.int = ...,
         tier_tokens: _builtins.int = ...,
+        http: Global___HttpSettings | None = ...,
+        may_store_responses: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "layout", b"layout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "identity", b"identity", "layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "max_model_len", b"max_model_len", "max_silence_ms", b"max_silence_ms", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "tier_tokens", b"tier_tokens", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "max_model_len", b"max_model_len", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "tier_tokens", b"tier_tokens", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -621,6 +673,7 @@ class WorkerStatus(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     QUARANTINED_BLOCKS_FIELD_NUMBER: _builtins.int
     AVOIDED_PEERS_FIELD_NUMBER: _builtins.int
+    WAITING_SEQUENCES_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     running_requests: _builtins.int
     """Requests queued or running now."""
@@ -642,6 +695,8 @@ class WorkerStatus(_message.Message):
     """Its role now. Unspecified: Worker.role holds."""
     quarantined_blocks: _builtins.int
     """Blocks kept out of use because a failed pull may still write to them."""
+    waiting_sequences: _builtins.int
+    """Sequences that its engine has been given and does not run now."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Handoffs that were wanted and failed, by reason."""
@@ -690,10 +745,11 @@ class WorkerStatus(_message.Message):
         role: Global___Role.ValueType = ...,
         quarantined_blocks: _builtins.int = ...,
         avoided_peers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        waiting_sequences: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

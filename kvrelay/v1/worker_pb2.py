@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import fleet_pb2 as kvrelay_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"\x0e\n\x0c\x44rainRequest\"\x0f\n\rDrainResponse\"\\\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08start_ms\x18\x02 \x01(\x01\x12\x13\n\x0b\x64uration_ms\x18\x03 \x01(\x01\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0e\n\x06\x66\x61iled\x18\x05 \x01(\x08\"%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"@\n\x0bPrefillPeer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\"\x9c\x02\n\x05Start\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12#\n\x07headers\x18\x03 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12.\n\rprefill_peers\x18\x05 \x03(\x0b\x32\x17.kvrelay.v1.PrefillPeer\x12\x16\n\x0eno_peer_reason\x18\x06 \x01(\t\x12\x14\n\x0cwindow_bytes\x18\x07 \x01(\r\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\x12\x19\n\x11prefill_saturated\x18\t \x01(\x08\x12\"\n\x06origin\x18\n \x01(\x0b\x32\x12.kvrelay.v1.Origin\x12\x14\n\x0clost_workers\x18\x0b \x01(\r\"t\n\x07\x43ommand\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.StartH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x16\n\x0c\x63redit_bytes\x18\x04 \x01(\rH\x00\x42\x06\n\x04kind\"5\n\x0cRelayRequest\x12%\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x13.kvrelay.v1.Command\"\xb1\x02\n\x05\x45vent\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\x11\n\tprefilled\x18\x02 \x01(\x08\x12\x0e\n\x06status\x18\x03 \x01(\r\x12#\n\x07headers\x18\x04 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x05 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x06 \x01(\x08\x12\x0e\n\x06\x62roken\x18\x07 \x01(\x08\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\x12\x12\n\noverloaded\x18\t \x01(\x08\x12\x14\n\x0cprefilled_by\x18\n \x01(\t\x12!\n\x06stages\x18\x0b \x03(\x0b\x32\x11.kvrelay.v1.Stage\x12\x13\n\x0btry_another\x18\x0c \x01(\x08\x12\x1c\n\x14lost_prefill_workers\x18\r \x01(\r\x12\x0f\n\x07\x65victed\x18\x0e \x01(\x08\"2\n\rRelayResponse\x12!\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x11.kvrelay.v1.Event\"\x8c\x02\n\x0ePrefillRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\x12\x12\x1f\n\x04http\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.Start\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x12\x30\n\x08sampling\x18\x07 \x01(\x0b\x32\x1e.kvrelay.v1.FirstTokenSampling\x12\"\n\x06origin\x18\x08 \x01(\x0b\x32\x12.kvrelay.v1.Origin\x12$\n\x05media\x18\t \x03(\x0b\x32\x15.kvrelay.v1.MediaItem\";\n\tMediaItem\x12\x10\n\x08modality\x18\x01 \x01(\t\x12\x0c\n\x04hash\x18\x02 \x01(\t\x12\x0e\n\x06\x66rames\x18\x03 \x03(\x0c\"\xc2\x02\n\x12\x46irstTokenSampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x12\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x01\x12\x41\n\nlogit_bias\x18\x06 \x03(\x0b\x32-.kvrelay.v1.FirstTokenSampling.LogitBiasEntry\x12\x19\n\x11\x61llowed_token_ids\x18\x07 \x03(\r\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x12\n\nmin_tokens\x18\n \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"D\n\nFirstToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05stops\x18\x02 \x01(\x08\x12\x15\n\ris_stop_token\x18\x03 \x01(\x08\"\x99\x01\n\x0fPrefillResponse\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x1c\n\x14transfer_params_json\x18\x03 \x01(\x0c\x12+\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.FirstToken2\xd5\x01\n\rWorkerService\x12@\n\x05Relay\x12\x18.kvrelay.v1.RelayRequest\x1a\x19.kvrelay.v1.RelayResponse(\x01\x30\x01\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x12<\n\x05\x44rain\x12\x18.kvrelay.v1.DrainRequest\x1a\x19.kvrelay.v1.DrainResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"\x0e\n\x0c\x44rainRequest\"\x0f\n\rDrainResponse\"j\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08start_ms\x18\x02 \x01(\x01\x12\x13\n\x0b\x64uration_ms\x18\x03 \x01(\x01\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0e\n\x06\x66\x61iled\x18\x05 \x01(\x08\x12\x0c\n\x04peer\x18\x06 \x01(\t\"\x8e\x02\n\x0bPromptUsage\x12\r\n\x05index\x18\x01 \x01(\r\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x18\n\x10generated_tokens\x18\x05 \x03(\r\x12\x16\n\x0e\x66inish_reasons\x18\x06 \x03(\t\x12\x10\n\x08queued_s\x18\x07 \x01(\x01\x12\x13\n\x0bscheduled_s\x18\x08 \x01(\x01\x12\x15\n\rfirst_token_s\x18\t \x01(\x01\x12\x14\n\x0clast_token_s\x18\n \x01(\x01\x12\x14\n\x0cgaps_total_s\x18\x0b \x01(\x01\x12\x12\n\ngap_counts\x18\x0c \x03(\r\"%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"@\n\x0bPrefillPeer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\"\xab\x02\n\x05Start\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12#\n\x07headers\x18\x03 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12.\n\rprefill_peers\x18\x05 \x03(\x0b\x32\x17.kvrelay.v1.PrefillPeer\x12\x16\n\x0eno_peer_reason\x18\x06 \x01(\t\x12\x14\n\x0cwindow_bytes\x18\x07 \x01(\r\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\x12\x19\n\x11prefill_saturated\x18\t \x01(\x08\x12\"\n\x06origin\x18\n \x01(\x0b\x32\x12.kvrelay.v1.Origin\x12\x14\n\x0clost_workers\x18\x0b \x01(\r\x12\r\n\x05query\x18\x0c \x01(\x0c\"t\n\x07\x43ommand\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.StartH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x16\n\x0c\x63redit_bytes\x18\x04 \x01(\rH\x00\x42\x06\n\x04kind\"5\n\x0cRelayRequest\x12%\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x13.kvrelay.v1.Command\"\xef\x02\n\x05\x45vent\x12\x13\n\x0b\x65xchange_id\x18\x01 \x01(\x04\x12\x11\n\tprefilled\x18\x02 \x01(\x08\x12\x0e\n\x06status\x18\x03 \x01(\r\x12#\n\x07headers\x18\x04 \x03(\x0b\x32\x12.kvrelay.v1.Header\x12\x0c\n\x04\x62ody\x18\x05 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x06 \x01(\x08\x12\x0e\n\x06\x62roken\x18\x07 \x01(\x08\x12\x0f\n\x07journal\x18\x08 \x01(\x0c\x12\x12\n\noverloaded\x18\t \x01(\x08\x12\x14\n\x0cprefilled_by\x18\n \x01(\t\x12!\n\x06stages\x18\x0b \x03(\x0b\x32\x11.kvrelay.v1.Stage\x12\x13\n\x0btry_another\x18\x0c \x01(\x08\x12\x1c\n\x14lost_prefill_workers\x18\r \x01(\r\x12\x0f\n\x07\x65victed\x18\x0e \x01(\x08\x12&\n\x05usage\x18\x0f \x01(\x0b\x32\x17.kvrelay.v1.PromptUsage\x12\x14\n\x0c\x65rror_status\x18\x10 \x01(\r\"2\n\rRelayResponse\x12!\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x11.kvrelay.v1.Event\"\x8c\x02\n\x0ePrefillRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\x12\x12\x1f\n\x04http\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.Start\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x12\x30\n\x08sampling\x18\x07 \x01(\x0b\x32\x1e.kvrelay.v1.FirstTokenSampling\x12\"\n\x06origin\x18\x08 \x01(\x0b\x32\x12.kvrelay.v1.Origin\x12$\n\x05media\x18\t \x03(\x0b\x32\x15.kvrelay.v1.MediaItem\";\n\tMediaItem\x12\x10\n\x08modality\x18\x01 \x01(\t\x12\x0c\n\x04hash\x18\x02 \x01(\t\x12\x0e\n\x06\x66rames\x18\x03 \x03(\x0c\"\xc2\x02\n\x12\x46irstTokenSampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x12\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x01\x12\x41\n\nlogit_bias\x18\x06 \x03(\x0b\x32-.kvrelay.v1.FirstTokenSampling.LogitBiasEntry\x12\x19\n\x11\x61llowed_token_ids\x18\x07 \x03(\r\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x12\n\nmin_tokens\x18\n \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"D\n\nFirstToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05stops\x18\x02 \x01(\x08\x12\x15\n\ris_stop_token\x18\x03 \x01(\x08\"\xac\x01\n\x0fPrefillResponse\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x1c\n\x14transfer_params_json\x18\x03 \x01(\x0c\x12+\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.FirstToken\x12\x11\n\tcompute_s\x18\x05 \x01(\x01\x32\xd5\x01\n\rWorkerService\x12@\n\x05Relay\x12\x18.kvrelay.v1.RelayRequest\x1a\x19.kvrelay.v1.RelayResponse(\x01\x30\x01\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x12<\n\x05\x44rain\x12\x18.kvrelay.v1.DrainRequest\x1a\x19.kvrelay.v1.DrainResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,33 +39,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRAINRESPONSE']._serialized_start=79
   _globals['_DRAINRESPONSE']._serialized_end=94
   _globals['_STAGE']._serialized_start=96
-  _globals['_STAGE']._serialized_end=188
-  _globals['_HEADER']._serialized_start=190
-  _globals['_HEADER']._serialized_end=227
-  _globals['_PREFILLPEER']._serialized_start=229
-  _globals['_PREFILLPEER']._serialized_end=293
-  _globals['_START']._serialized_start=296
-  _globals['_START']._serialized_end=580
-  _globals['_COMMAND']._serialized_start=582
-  _globals['_COMMAND']._serialized_end=698
-  _globals['_RELAYREQUEST']._serialized_start=700
-  _globals['_RELAYREQUEST']._serialized_end=753
-  _globals['_EVENT']._serialized_start=756
-  _globals['_EVENT']._serialized_end=1061
-  _globals['_RELAYRESPONSE']._serialized_start=1063
-  _globals['_RELAYRESPONSE']._serialized_end=1113
-  _globals['_PREFILLREQUEST']._serialized_start=1116
-  _globals['_PREFILLREQUEST']._serialized_end=1384
-  _globals['_MEDIAITEM']._serialized_start=1386
-  _globals['_MEDIAITEM']._serialized_end=1445
-  _globals['_FIRSTTOKENSAMPLING']._serialized_start=1448
-  _globals['_FIRSTTOKENSAMPLING']._serialized_end=1770
-  _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._serialized_start=1722
-  _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._serialized_end=1770
-  _globals['_FIRSTTOKEN']._serialized_start=1772
-  _globals['_FIRSTTOKEN']._serialized_end=1840
-  _globals['_PREFILLRESPONSE']._serialized_start=1843
-  _globals['_PREFILLRESPONSE']._serialized_end=1996
-  _globals['_WORKERSERVICE']._serialized_start=1999
-  _globals['_WORKERSERVICE']._serialized_end=2212
+  _globals['_STAGE']._serialized_end=202
+  _globals['_PROMPTUSAGE']._serialized_start=205
+  _globals['_PROMPTUSAGE']._serialized_end=475
+  _globals['_HEADER']._serialized_start=477
+  _globals['_HEADER']._serialized_end=514
+  _globals['_PREFILLPEER']._serialized_start=516
+  _globals['_PREFILLPEER']._serialized_end=580
+  _globals['_START']._serialized_start=583
+  _globals['_START']._serialized_end=882
+  _globals['_COMMAND']._serialized_start=884
+  _globals['_COMMAND']._serialized_end=1000
+  _globals['_RELAYREQUEST']._serialized_start=1002
+  _globals['_RELAYREQUEST']._serialized_end=1055
+  _globals['_EVENT']._serialized_start=1058
+  _globals['_EVENT']._serialized_end=1425
+  _globals['_RELAYRESPONSE']._serialized_start=1427
+  _globals['_RELAYRESPONSE']._serialized_end=1477
+  _globals['_PREFILLREQUEST']._serialized_start=1480
+  _globals['_PREFILLREQUEST']._serialized_end=1748
+  _globals['_MEDIAITEM']._serialized_start=1750
+  _globals['_MEDIAITEM']._serialized_end=1809
+  _globals['_FIRSTTOKENSAMPLING']._serialized_start=1812
+  _globals['_FIRSTTOKENSAMPLING']._serialized_end=2134
+  _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._serialized_start=2086
+  _globals['_FIRSTTOKENSAMPLING_LOGITBIASENTRY']._serialized_end=2134
+  _globals['_FIRSTTOKEN']._serialized_start=2136
+  _globals['_FIRSTTOKEN']._serialized_end=2204
+  _globals['_PREFILLRESPONSE']._serialized_start=2207
+  _globals['_PREFILLRESPONSE']._serialized_end=2379
+  _globals['_WORKERSERVICE']._serialized_start=2382
+  _globals['_WORKERSERVICE']._serialized_end=2595
 # @@protoc_insertion_point(module_scope)

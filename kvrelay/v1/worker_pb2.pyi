@@ -60,6 +60,7 @@ class Stage(_message.Message):
     DURATION_MS_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
+    PEER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"render", "prefill", "claim", "queue", "pull", "local_prefill" or "decode"."""
     start_ms: _builtins.float
@@ -68,6 +69,8 @@ class Stage(_message.Message):
     detail: _builtins.str
     """The prefill worker, the transport or the reason, if there is one."""
     failed: _builtins.bool
+    peer: _builtins.str
+    """For "prefill": the id of the worker that was asked."""
     def __init__(
         self,
         *,
@@ -76,14 +79,86 @@ class Stage(_message.Message):
         duration_ms: _builtins.float = ...,
         detail: _builtins.str = ...,
         failed: _builtins.bool = ...,
+        peer: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "duration_ms", b"duration_ms", "failed", b"failed", "name", b"name", "start_ms", b"start_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "duration_ms", b"duration_ms", "failed", b"failed", "name", b"name", "peer", b"peer", "start_ms", b"start_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Stage: _TypeAlias = Stage  # noqa: Y015
+
+@_typing.final
+class PromptUsage(_message.Message):
+    """What one prompt of a request has come to so far. It is sent at the prompt's
+    first output, about once a second after that, and at its last. Counts of
+    tokens include those of any worker that had the stream before.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+    FINISH_REASONS_FIELD_NUMBER: _builtins.int
+    QUEUED_S_FIELD_NUMBER: _builtins.int
+    SCHEDULED_S_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_S_FIELD_NUMBER: _builtins.int
+    LAST_TOKEN_S_FIELD_NUMBER: _builtins.int
+    GAPS_TOTAL_S_FIELD_NUMBER: _builtins.int
+    GAP_COUNTS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """Its place among the request's prompts."""
+    prompt_tokens: _builtins.int
+    cached_tokens: _builtins.int
+    """Those that a prefix cache held. Pulled tokens do not count."""
+    max_tokens: _builtins.int
+    """0: no limit."""
+    queued_s: _builtins.float
+    """Since the request reached the worker: when the prompt was rendered, when an
+    engine of either role began to compute it, and its first and latest token.
+    """
+    scheduled_s: _builtins.float
+    first_token_s: _builtins.float
+    last_token_s: _builtins.float
+    gaps_total_s: _builtins.float
+    """The gaps between tokens since the last message: their sum, and how many
+    fell in each bucket of vLLM's inter_token_latency_seconds.
+    """
+    @_builtins.property
+    def generated_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each choice, its tokens, and why it ended. Empty: it has not."""
+
+    @_builtins.property
+    def finish_reasons(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def gap_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        max_tokens: _builtins.int = ...,
+        generated_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        finish_reasons: _abc.Iterable[_builtins.str] | None = ...,
+        queued_s: _builtins.float = ...,
+        scheduled_s: _builtins.float = ...,
+        first_token_s: _builtins.float = ...,
+        last_token_s: _builtins.float = ...,
+        gaps_total_s: _builtins.float = ...,
+        gap_counts: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reasons", b"finish_reasons", "first_token_s", b"first_token_s", "gap_counts", b"gap_counts", "gaps_total_s", b"gaps_total_s", "generated_tokens", b"generated_tokens", "index", b"index", "last_token_s", b"last_token_s", "max_tokens", b"max_tokens", "prompt_tokens", b"prompt_tokens", "queued_s", b"queued_s", "scheduled_s", b"scheduled_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromptUsage: _TypeAlias = PromptUsage  # noqa: Y015
 
 @_typing.final
 class Header(_message.Message):
@@ -153,9 +228,10 @@ class Start(_message.Message):
     PREFILL_SATURATED_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     LOST_WORKERS_FIELD_NUMBER: _builtins.int
+    QUERY_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     path: _builtins.str
-    """One of the inference routes; any other gets a 404."""
+    """One of the routes that gateways relay; any other gets a 404."""
     body: _builtins.bytes
     """The bytes that the client sent."""
     no_peer_reason: _builtins.str
@@ -172,6 +248,8 @@ class Start(_message.Message):
     """Every prefill worker that pairs with this one is saturated."""
     lost_workers: _builtins.int
     """How many workers the request has lost so far. At the second, it must fail."""
+    query: _builtins.bytes
+    """What follows the "?" in the URL, still encoded."""
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     @_builtins.property
@@ -194,10 +272,11 @@ class Start(_message.Message):
         prefill_saturated: _builtins.bool = ...,
         origin: _fleet_pb2.Origin | None = ...,
         lost_workers: _builtins.int = ...,
+        query: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "lost_workers", b"lost_workers", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "lost_workers", b"lost_workers", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "query", b"query", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -279,7 +358,10 @@ class Event(_message.Message):
     TRY_ANOTHER_FIELD_NUMBER: _builtins.int
     LOST_PREFILL_WORKERS_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    ERROR_STATUS_FIELD_NUMBER: _builtins.int
     exchange_id: _builtins.int
+    """0, with `usage`: it is of a background request, which outlasts its exchange."""
     prefilled: _builtins.bool
     """The exchange no longer waits for a prefill worker. It may come more than
     once, or never, and only serves the gateway's count of load.
@@ -312,12 +394,16 @@ class Event(_message.Message):
     """
     evicted: _builtins.bool
     """With `broken`: the engine dropped the request to make room, and lives on."""
+    error_status: _builtins.int
+    """With `body`: the stream has had an error event, with this HTTP status."""
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
         """With `end`: the request's first 32."""
 
+    @_builtins.property
+    def usage(self) -> Global___PromptUsage: ...
     def __init__(
         self,
         *,
@@ -335,10 +421,12 @@ class Event(_message.Message):
         try_another: _builtins.bool = ...,
         lost_prefill_workers: _builtins.int = ...,
         evicted: _builtins.bool = ...,
+        usage: Global___PromptUsage | None = ...,
+        error_status: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "evicted", b"evicted", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "lost_prefill_workers", b"lost_prefill_workers", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "stages", b"stages", "status", b"status", "try_another", b"try_another"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "error_status", b"error_status", "evicted", b"evicted", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "lost_prefill_workers", b"lost_prefill_workers", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "stages", b"stages", "status", b"status", "try_another", b"try_another", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -562,6 +650,7 @@ class PrefillResponse(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     TRANSFER_PARAMS_JSON_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+    COMPUTE_S_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """Prompt tokens that the prefill worker found in its own prefix cache."""
     transfer_params_json: _builtins.bytes
@@ -569,6 +658,8 @@ class PrefillResponse(_message.Message):
     kv_transfer_params, as JSON. That server's connector holds the pin, so the
     call ends at once.
     """
+    compute_s: _builtins.float
+    """How long its engine computed the prompt, without any wait before. 0: unknown."""
     @_builtins.property
     def handoff(self) -> _fleet_pb2.Handoff:
         """The caller claims it by id at the registry. It uses this copy only if the
@@ -586,10 +677,11 @@ class PrefillResponse(_message.Message):
         cached_tokens: _builtins.int = ...,
         transfer_params_json: _builtins.bytes = ...,
         first_token: Global___FirstToken | None = ...,
+        compute_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["first_token", b"first_token", "handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "first_token", b"first_token", "handoff", b"handoff", "transfer_params_json", b"transfer_params_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "compute_s", b"compute_s", "first_token", b"first_token", "handoff", b"handoff", "transfer_params_json", b"transfer_params_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

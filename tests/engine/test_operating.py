@@ -57,7 +57,9 @@ def test_every_metric_that_the_dashboard_alerts_chart_and_docs_name_exists(fleet
     }
     assert documented == ours
     assert 'kvrelay_stage_seconds_count{stage="pull"}' in pages[0] and 'transport="tcp"' in pages[0]
-    assert all("vllm:num_requests_running" in page for page in pages[:2])
+    for page, role in zip(pages, ("decode", "prefill", "gateway"), strict=False):
+        series = re.findall("^vllm:.*", page, re.M)
+        assert series and all(f'role="{role}"' in line for line in series)
 
 
 def test_one_trace_spans_every_service_under_the_clients_span(fleet, salt):
@@ -87,8 +89,9 @@ def test_one_trace_spans_every_service_under_the_clients_span(fleet, salt):
 
 
 def test_logs_and_the_timeline_tell_of_a_fallback_under_its_requests_id(fleet, salt):
+    gateway = fleet.processes["gateway"]
     with fleet.counting(pull_failed=1), fleet.meddler.fault("cut"):
-        request_id = stream(fleet, salt)
+        request_id = stream(fleet, salt, **{"x-request-id": "job 17"})
     lines = re.findall(rf'{{"time".*"{request_id}".*', fleet.processes["decode-1"].log())
     failure, served = map(json.loads, lines)
     assert (failure["level"], failure["request_id"]) == ("WARNING", request_id)
@@ -97,13 +100,19 @@ def test_logs_and_the_timeline_tell_of_a_fallback_under_its_requests_id(fleet, s
     request = fleet.document()["requests"][0]
     failed = [(stage["name"], stage["detail"]) for stage in request["stages"] if stage["failed"]]
     assert (request["id"], failed) == (request_id, [("pull", "pull_failed"), ("local_prefill", "")])
+    (line,) = eventually(lambda: re.findall(rf'{{"time".*"{request_id}".*', gateway.log()))
+    expected = {"client_request_id": "job 17", "model": "model", "status": 200, "outcome": "ok"}
+    expected |= {"decode": "decode-1", "prefill": "prefill-1", "kv": "local", "finish": "length"}
+    expected |= {"reason": "pull_failed", "prompt_tokens": 40, "completion_tokens": 4}
+    assert json.loads(line).items() >= expected.items()
+    assert {"prefill_ms", "pull_ms", "local_prefill_ms", "first_token_ms"} <= set(json.loads(line))
 
 
 def test_doctor_makes_a_trial_pull_and_says_how_to_mend_one_that_fails(fleet, monkeypatch):
     with fleet.counting(pulls=1):
         well = run_kvrelay("doctor", "--port", fleet.port, "--redis-url", fleet.redis.url)
     verdicts = [line.split()[0] for line in well.stdout.splitlines()]
-    assert (well.returncode, verdicts) == (0, ["ok", "skip", "ok", "ok", "ok"]), well.stdout
+    assert (well.returncode, verdicts) == (0, ["ok", "skip", "ok", "ok", "ok", "ok"]), well.stdout
     assert re.search(
         r"prefill-1 -> decode-1: 128 tokens .* pulled in [\d.,]+ ms over tcp", well.stdout
     )

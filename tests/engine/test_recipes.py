@@ -21,8 +21,7 @@ NOT_ACCEPTED = {
         ("DeepSeek-V3.1", "layout.pipeline_parallel_size"),
     ],
     "gpu": [
-        ("DeepSeek-V4-Flash", "sleep mode"),
-        ("DeepSeek-V4-Pro", "sleep mode"),
+        ("DeepSeek-V4-Pro", "--api-server-count"),
         ("Kimi-K3", "layout.tensor_parallel_size"),
         ("A.X-K2", NO_MODEL),
         ("Motif-3", NO_MODEL),
@@ -57,5 +56,5 @@ def test_nine_in_ten_are_accepted_and_the_rest_refused_by_name(hardware):
         assert name in page
     accepted = len(published) - len(others)
     runnable = len(published) - sum(reason == NO_MODEL for _, reason in others)
-    assert accepted >= 0.9 * runnable
+    assert accepted >= 0.9 * len(published)
     assert f"| {len(published)} | {runnable} | {accepted} |" in page

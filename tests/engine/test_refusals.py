@@ -58,3 +58,17 @@ def test_request_ids_that_may_repeat_are_refused(monkeypatch):
     monkeypatch.setenv("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "1")
     with pytest.raises(SetupError, match="unset VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"):
         parse_flags("model", [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--ssl-certf", "c.pem"], "--ssl-certfile can take no effect"),
+        (["-asc", "2"], "--api-server-count is not supported"),
+        (["--shutdown-time", "5"], "give vLLM's --shutdown-timeout by its whole name"),
+        (["--dtype", "float32", "stray"], "stray belongs to no flag"),
+    ],
+)
+def test_server_flag_is_refused_under_any_spelling(flags, cause):
+    with pytest.raises(SetupError, match=cause):
+        parse_flags("model", flags)

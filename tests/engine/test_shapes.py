@@ -94,7 +94,7 @@ def test_half_precisions_share_a_fleet_and_never_pair_with_each_other(random_lla
                 plain.wait_until_ready().complete(story(129))
                 assert_handed_off(fleet, plain, story(129), 4, model=name, also_streamed=False)
         status = run_kvrelay("status", "--port", fleet.port).stdout
-    assert "prefill-b cannot pair with decode-f: they differ in identity.dtype." in status
+    assert "prefill-b cannot pair with decode-f: they differ in identity.dtype," in status
 
 
 def test_adapters_share_no_kv_and_go_to_workers_that_hold_them(start, tmp_path, random_llama):

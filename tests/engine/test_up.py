@@ -6,13 +6,17 @@ import os
 import re
 import shutil
 import signal
+import ssl
 import subprocess
-import time
+from pathlib import Path
 
+import httpx
 import pytest
+import yaml
 
 from kvrelay import Client
 from tests.support.answers import assert_same, text_of
+from tests.support.certificates import Authority
 from tests.support.fleet import VLLM_FLAGS, Gateway
 from tests.support.models import story
 from tests.support.processes import KVRELAY, Process, eventually, free_port, is_running, run_kvrelay
@@ -56,16 +60,50 @@ def test_up_serves_survives_its_prefill_worker_and_leaves_nothing_behind(tmp_pat
         assert_same(answer, plain.complete(story(140, 1), cache_salt=salt))
         reasons = eventually(lambda: gateway.workers()[decode["id"]]["fallbacks"])
         assert reasons in ({"prefill_unreachable": 1}, {"no_prefill_worker": 1})
-        eventually(lambda: list(gateway.workers()) == [decode["id"]], 30)
-        time.sleep(6)  # Until then the gateway allows that the registry may only have been wiped.
-        with gateway.counting(no_prefill_worker=1):
-            answer = gateway.complete(story(140, 2), cache_salt=salt)
-        assert_same(answer, plain.complete(story(140, 2), cache_salt=salt))
-        assert f"Going on without {prefill['id']}" in process.log()
+        process.wait_until(lambda: "importing vLLM" in process.log().partition("Restarting")[2])
+        descendants += process.descendants()
 
         process.signal(signal.SIGINT)
         assert process.popen.wait(60) == 0
         assert list(filter(is_running, descendants)) == []
+
+
+@pytest.mark.slow
+def test_up_follows_a_vllm_config_restarts_a_worker_and_keeps_its_log(tmp_path, random_llama):
+    authority, port = Authority(tmp_path / "tls"), free_port()
+    config = {"model": str(random_llama), "served-model-name": "prod", "port": port}
+    config |= {"ssl-certfile": authority.cert, "ssl_keyfile": authority.key, "api-key": "hunter2"}
+    config |= {"dtype": "float32", "max-model-len": 512, "disable-log-stats": False}
+    (tmp_path / "prod.yaml").write_text(yaml.safe_dump(config))
+    command = [*KVRELAY, "up", "--prefill-flags", "--max-model-len 256"]
+    command += ["--", "--config", tmp_path / "prod.yaml"]
+    trust = ssl.create_default_context(cafile=authority.ca)
+    with (
+        contextlib.closing(Process(command, tmp_path / "up.log", TMPDIR=str(tmp_path))) as process,
+        httpx.Client(base_url=f"https://127.0.0.1:{port}", verify=trust, trust_env=False) as http,
+    ):
+        process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
+        assert http.get("/fleet").status_code == 401
+        http.headers["authorization"] = "Bearer hunter2"
+        decode, prefill = http.get("/fleet").json()["workers"]
+        assert (decode["max_model_len"], prefill["max_model_len"]) == (512, 256)
+        assert [card["root"] for card in http.get("/v1/models").json()["data"]] == [config["model"]]
+
+        os.kill(decode["pid"], signal.SIGKILL)
+        process.wait_until(lambda: process.log().count(f"{decode['id']}: ready") == 2)
+        body = {"model": "prod", "prompt": story(70), "max_tokens": 2}
+        assert http.post("/v1/completions", json=body, timeout=60).status_code == 200
+        os.kill(prefill["pid"], signal.SIGTERM)
+        process.wait_until(lambda: f"Going on without it: {prefill['id']} was" in process.log())
+        http.post("/v1/completions", json=body | {"prompt": story(70, 1)}, timeout=60)
+        (left,) = eventually(
+            lambda: [w for w in http.get("/fleet").json()["workers"] if w["fallbacks"]]
+        )
+        assert (left["pulls"], left["fallbacks"]) == (1, {"no_prefill_worker": 1})
+        process.signal(signal.SIGTERM)
+        assert process.popen.wait(60) == 0
+    crash_log = re.search(r"was killed by signal 9 \(log: (\S+)\)", process.log())[1]
+    assert Path(crash_log).read_text().count("joined the fleet") == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])

@@ -150,7 +150,7 @@ def test_address_reads_back(text):
 
 
 def test_engines_share_the_cores():
-    shares = machine.share(machine.Machine("cpu", 16), num_engines=2, num_ranks=2)
+    shares = machine.share(machine.Machine("cpu", 16), ranks=[2, 2])
     assert [share.applied_to({}) for share in shares] == [{"OMP_NUM_THREADS": "4"}] * 2
     assert shares[0].applied_to({"OMP_NUM_THREADS": "1"}) == {"OMP_NUM_THREADS": "1"}
 
@@ -164,7 +164,8 @@ def test_engines_share_the_cores():
     ],
 )
 def test_engines_share_the_devices(devices, flags, expected, memory_flags):
-    shares = machine.share(machine.Machine("cuda", 8, devices), 2, machine.ranks_per_engine(flags))
+    ranks = [machine.ranks_per_engine(flags)] * 2
+    shares = machine.share(machine.Machine("cuda", 8, devices), ranks)
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
     assert [share.applied_to(visible)["CUDA_VISIBLE_DEVICES"] for share in shares] == expected
     assert [share.vllm_flags for share in shares] == [memory_flags] * 2

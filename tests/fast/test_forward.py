@@ -57,7 +57,7 @@ async def test_grpc_stream_ends_with_its_workers_error(front, status, content_ty
     call = asyncio.to_thread(list, front.grpc.generate_stream("a"))
     message = json.loads(ERROR)["error"]["message"]
     assert message in await refused(call, grpc.StatusCode.INVALID_ARGUMENT)
-    assert await history(front) == [(status, ["d"])]
+    assert await history(front) == [(400, ["d"])]
 
 
 FULL = b'{"error": {"message": "the queue is full", "code": 503}}'

@@ -61,7 +61,7 @@ async def test_busy_worker_is_passed_over(front):
 
 @pytest.mark.parametrize(
     ("method", "path", "status"),
-    [("POST", "/v1/load_lora_adapter", 404), ("GET", PATH, 405), ("POST", "/fleet", 405)],
+    [("POST", "/sleep", 403), ("POST", "/v1/x", 404), ("GET", PATH, 405), ("POST", "/fleet", 405)],
 )
 async def test_only_listed_routes_are_served(front, method, path, status):
     app = await front.add_worker("d")
@@ -220,8 +220,8 @@ async def test_fleet_metrics_and_status_page(front):
     assert (worker["id"], worker["role"], worker["state"]) == ("d", "decode", "ready")
     assert (worker["pulled_blocks"], worker["fallbacks"]) == (7, {"pull_failed": 2})
     metrics = (await front.http.get("/metrics")).text
-    assert 'kvrelay_fallbacks_total{reason="pull_failed",worker="d"} 2.0' in metrics
-    assert f'responses_total{{api="http",route="{PATH}",status="418"}} 1.0' in metrics
+    assert 'kvrelay_fallbacks_total{model="m",reason="pull_failed",worker="d"} 2.0' in metrics
+    assert f'responses_total{{api="http",model="m",route="{PATH}",status="418"}} 1.0' in metrics
     assert (await front.http.get("/")).headers["content-type"].startswith("text/html")
 
 

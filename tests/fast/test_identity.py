@@ -1,9 +1,12 @@
 import hashlib
+import os
+from unittest.mock import Mock
 
 import pytest
 
 from kvrelay.pairing import mismatch
 from kvrelay.v1.fleet_pb2 import Layout, ModelIdentity, NpuDevice, Worker
+from kvrelay_worker.kv import file_digest
 from kvrelay_worker.kv.identity import adapter_digest, config_digest, handoff_digest, weights_digest
 
 
@@ -106,3 +109,21 @@ def test_adapter_digest_follows_its_files(tmp_path):
         (tmp_path / name / "adapter_config.json").write_text(f'{{"lora_alpha": {alpha}}}')
     a, copy, scaled = (adapter_digest(str(tmp_path / name)) for name in ("a", "copy", "scaled"))
     assert a == copy != scaled
+
+
+def test_weights_are_read_once_and_again_after_any_change(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    reads = Mock(wraps=file_digest.file_digest)
+    monkeypatch.setattr(file_digest, "file_digest", reads)
+    (weights := tmp_path / "model.safetensors").write_bytes(b"one")
+    first, before = weights_digest(tmp_path), weights.stat()
+    monkeypatch.setattr(file_digest, "_SETTLED_S", -1)  # Until now it was too fresh to remember.
+    assert (weights_digest(tmp_path), weights_digest(tmp_path), reads.call_count) == (
+        first,
+        first,
+        2,
+    )
+    while weights.stat().st_ctime_ns == before.st_ctime_ns:
+        weights.write_bytes(b"two")
+        os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert weights_digest(tmp_path) != first

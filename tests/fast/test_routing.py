@@ -91,6 +91,7 @@ def test_fleet_document_names_the_field_that_keeps_workers_apart():
     document = fleet_document([*members, member("p4", "another model", weights="x")], None)
     assert document["unpaired"] == [
         {"prefill": ["p2", "p3"], "decode": ["d"], "field": "identity.weights"}
+        | {"prefill_value": "new", "decode_value": "w"}
     ]
 
 

@@ -150,7 +150,7 @@ def test_connector_alone_follows_the_same_rule_and_keeps_the_token_out_of_vllms_
         read_settings("KVRelayConnector", 1, 14579, {"cluster_token": "hunter2"}, {})
 
 
-async def test_api_key_guards_all_but_the_probes_and_the_empty_page(start_front):
+async def test_api_key_guards_all_but_probes_scrapes_and_the_empty_page(start_front):
     front = await start_front(public=Network(("one", "two")))
     app = await front.add_worker("d")
     for headers in (
@@ -159,13 +159,13 @@ async def test_api_key_guards_all_but_the_probes_and_the_empty_page(start_front)
         {"authorization": "one"},
         {"x-api-key": ""},
     ):
-        for path in "/fleet", "/metrics", "/v1/models":
+        for path in "/fleet", "/trends", "/tokenizer_info", "/v1/models":
             assert (await front.http.get(path, headers=headers)).status_code == 401
         assert (await front.http.post(PATH, json={}, headers=headers)).status_code == 401
     await refused(asyncio.to_thread(front.grpc.models), Code.UNAUTHENTICATED)
     await refused(asyncio.to_thread(list, front.grpc.generate_stream("a")), Code.UNAUTHENTICATED)
     assert app.bodies == []
-    for path in "/", "/health", "/ready":
+    for path in "/", "/health", "/ready", "/metrics", "/targets":
         assert (await front.http.get(path)).status_code == 200
     for headers in {"authorization": "bearer one"}, {"x-api-key": "two"}:
         assert (await front.http.post(PATH, json={}, headers=headers)).status_code == 418

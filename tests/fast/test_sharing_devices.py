@@ -5,44 +5,17 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvrelay.cli import engine, machine, up
+from kvrelay.cli import engine, machine
 
 
 def test_roles_share_a_device_only_if_there_is_no_other():
-    shares = machine.share(machine.Machine("ascend", 8, "01"), num_engines=4, num_ranks=1)
+    shares = machine.share(machine.Machine("ascend", 8, "01"), ranks=[1] * 4)
     assert [share.environment["ASCEND_RT_VISIBLE_DEVICES"] for share in shares] == list("0011")
 
 
-@pytest.mark.parametrize(
-    ("hardware", "expected"),
-    [
-        (("cuda", 8, "0"), [1, 1, 1, 1]),
-        (("cuda", 8, "01"), [2, 2]),
-        (("cuda", 8, "0123"), [4]),
-        (("cpu", 8), [4]),
-    ],
-)
-def test_engines_on_one_device_start_one_after_another(monkeypatch, hardware, expected):
-    loading, ready, waves = [], [], []
-
-    def start(name, arguments, environment):
-        loading.append(name)
-        child = Mock(**{"log.return_value": ""})
-        child.name = name
-        return child
-
-    def fleet():
-        waves.append(len(loading))
-        ready.extend(loading)
-        loading.clear()
-        return {"workers": [{"id": name, "models": ["model"]} for name in ready]}
-
-    monkeypatch.setattr(up.time, "sleep", Mock())
-    shares = machine.share(machine.Machine(*hardware), num_engines=4, num_ranks=1)
-    workers = [up._Worker(f"w{n}", [], {}, share.devices) for n, share in enumerate(shares)]
-    supervisor = SimpleNamespace(start=start, take_ended=list)
-    assert up._start_workers(supervisor, workers, SimpleNamespace(fleet=fleet)) == "model"
-    assert waves == expected
+def test_roles_of_unequal_sizes_get_devices_of_their_own():
+    shares = machine.share(machine.Machine("cuda", 8, "012345"), ranks=[4, 1, 1])
+    assert [share.environment["CUDA_VISIBLE_DEVICES"] for share in shares] == ["0,1,2,3", "4", "5"]
 
 
 @pytest.mark.parametrize(

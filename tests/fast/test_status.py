@@ -7,11 +7,13 @@ import pytest
 from click.testing import CliRunner
 
 from kvrelay.cli import doctor
-from kvrelay.cli.source import FleetSource
 from kvrelay.cli.status import status
+from kvrelay.cli.web import GatewayClient
 from kvrelay.fleet_document import fleet_document
+from kvrelay.network import Network
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from tests.fast.test_routing import member
+from tests.support.certificates import Authority
 
 NO_HANDOFFS = registry_pb2.ListHandoffsResponse()
 
@@ -21,7 +23,7 @@ def said(monkeypatch):
     """Runs a command on a fleet's document."""
 
     def run(command, document):
-        monkeypatch.setattr(FleetSource, "read", lambda _: document)
+        monkeypatch.setattr(GatewayClient, "fleet", lambda _: document)
         monkeypatch.setattr(doctor, "_machine_checks", lambda _: iter(()))
         monkeypatch.setattr(doctor, "trial_pull", lambda *_: "pulled")
         return CliRunner().invoke(command).output
@@ -39,17 +41,18 @@ def with_limits(**limits):
 @pytest.mark.parametrize("command", [status, doctor.doctor], ids=["status", "doctor"])
 def test_unequal_length_limits_are_named_with_their_values(said, command):
     text = said(command, with_limits(d1=4096, d2=4096, d3=0, p=512))
-    assert "`m` differ in --max-model-len: 512 on p; 4096 on d1, d2" in text
+    assert "differ in --max-model-len: 512 on p; 4096 on d1, d2" in text
     assert ("FAIL" in text) == (command is doctor.doctor)
     assert "--max-model-len" not in said(command, with_limits(d1=4096, d2=0, p=4096))
 
 
 def test_status_names_avoided_pairs_and_quarantined_blocks_only_if_there_are_any(said):
     decode = member("d")
-    assert said(status, fleet_document([decode], NO_HANDOFFS)).count("\n\n") == 1
+    text = said(status, fleet_document([decode, member("p")], NO_HANDOFFS))
+    assert text.startswith("m is healthy: 1 prefill and 1 decode workers ready.\n\n")
     decode.status.avoided_peers["p"], decode.status.quarantined_blocks = "pull_failed", 20
     text = said(status, fleet_document([decode], NO_HANDOFFS))
-    assert "d avoids p for now, as their handoffs keep failing: pull_failed." in text
+    assert "Handoffs from p to d keep failing: pull_failed." in text
     assert "d keeps 20 blocks in quarantine" in text
 
 
@@ -77,3 +80,11 @@ async def test_listing_that_leaves_handoffs_out_says_so(front, count):
         ]
         assert json.loads(as_json)["total_handoffs"] == count
         assert ("These are 256 of 300 live handoffs." in text) == (count == 300)
+
+
+async def test_status_says_how_to_reach_a_gateway_with_tls(start_front, tmp_path):
+    tls = Authority(tmp_path / "tls")
+    address = (await start_front(public=Network(cert=tls.cert, key=tls.key))).gateway.http_address
+    for url, cure in (address, "pass --tls-ca, or"), (f"https://{address}", "pass its authority"):
+        result = await asyncio.to_thread(CliRunner().invoke, status, [f"--gateway={url}"])
+        assert cure in str(result.exception)

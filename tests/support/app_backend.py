@@ -14,7 +14,7 @@ from kvrelay_worker.frontend.worker_status import FrontEndStatus
 class AppBackend:
     """The application finds its RelayedRequest in its scope, and sets its own vital signs."""
 
-    sees_tokens = False
+    sees_tokens, keys = False, rpc.OPEN
 
     def __init__(self, app, max_requests):
         self._app = app

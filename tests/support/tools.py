@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 
 def tool(name):
     """Skips the test without it. `make test-full` installs what it can."""
-    own = f"{ROOT}/.venv/tools/bin:{ROOT}/.venv/kubernetes/bin"
+    own = f"{ROOT}/.venv/tools/bin:{ROOT}/.venv/kubernetes/bin:{ROOT}/.venv/prometheus/usr/bin"
     path = shutil.which(name, path=f"{own}:{os.environ['PATH']}:/usr/sbin")
     return path or pytest.skip(f"{name} is not installed")
 
@@ -19,15 +19,3 @@ def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def browse(url, folder, *flags):
-    """The page as headless Chromium has it after its scripts have run."""
-    quiet = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    quiet += [
-        "--disable-component-update",
-        "--disable-sync",
-        *["--no-sandbox"] * (os.geteuid() == 0),
-    ]
-    own = [f"--user-data-dir={folder}/profile", "--virtual-time-budget=500", *flags]
-    return run(tool("chromium"), "--headless", *quiet, *own, url, timeout=120)

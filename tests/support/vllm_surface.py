@@ -14,6 +14,7 @@ import kvrelay_worker
 from kvrelay_worker import vllm_groups, vllm_versions
 from kvrelay_worker.engine.connector import KVRelayConnector
 from kvrelay_worker.vllm_connector import replay
+from tests.support import server_surface
 
 CONNECTOR = "vllm.distributed.kv_transfer.kv_connector"
 SPECS = "vllm.v1.kv_cache_interface"
@@ -43,7 +44,7 @@ ATTRIBUTES = {
     " pipeline_parallel_size compilation_config enforce_eager served_model_name kv_transfer_config"
     " kv_offloading_size kv_offloading_backend nnodes node_rank master_addr master_port"
     " data_parallel_rank data_parallel_backend data_parallel_hybrid_lb data_parallel_external_lb"
-    " data_parallel_multi_port_external_lb",
+    " data_parallel_multi_port_external_lb enable_sleep_mode enable_cumem_allocator",
     "vllm.v1.request:Request": "request_id prompt_token_ids _all_token_ids num_prompt_tokens"
     " num_computed_tokens num_preemptions max_tokens status cache_salt lora_request mm_features"
     " prompt_embeds sampling_params kv_transfer_params abort_immediately num_output_tokens"
@@ -56,11 +57,14 @@ ATTRIBUTES = {
     f"{SPECS}:MambaSpec": "real_page_size_bytes",
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool",
     "vllm.v1.core.block_pool:BlockPool": "num_gpu_blocks get_num_free_blocks",
-    "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens",
+    "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens preempted_req_ids",
+    "vllm.v1.metrics.stats:RequestStateStats": "queued_ts scheduled_ts first_token_ts"
+    " last_token_ts",
+    "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses": "background_tasks",
     "vllm.v1.outputs:KVConnectorOutput": "finished_sending finished_recving"
     " kv_connector_worker_meta",
     "vllm.outputs:RequestOutput": "outputs prompt_token_ids num_cached_tokens kv_transfer_params"
-    " prompt_logprobs finished",
+    " prompt_logprobs finished metrics",
     "vllm.outputs:CompletionOutput": "index token_ids logprobs finish_reason stop_reason",
     "vllm.sampling_params:SamplingParams": "seed temperature max_tokens min_tokens output_kind"
     " n extra_args prompt_logprobs detokenize"
@@ -162,6 +166,7 @@ def problems():
             yield f"check_admission does not call {count}"
     yield from (f"a replay has no {name}" for name in replay._OnlyThese.__abstractmethods__)
     yield from hook_problems()
+    yield from server_surface.problems()
 
 
 def hook_problems():

@@ -20,12 +20,7 @@ log = logging.getLogger(__name__)
 @options.host
 @options.http_port
 @options.grpc_port
-@options.option(
-    "--drain-seconds",
-    type=click.IntRange(min=0),
-    default=30,
-    help="How long to go on with running requests after SIGTERM.",
-)
+@options.drain_seconds(30)
 @options.max_requests(DEFAULT_MAX_REQUESTS)
 @options.option(
     "--request-memory-mib",
@@ -42,9 +37,10 @@ log = logging.getLogger(__name__)
 )
 @options.api_key
 @options.tls
-@options.option("--tls-client-ca", metavar="FILE", help="Admit only clients that this signed for.")
+@options.tls_client_ca
 @options.cluster
 @options.insecure
+@options.unlogged_paths
 @options.telemetry
 def gateway(
     registry: list[Address],
@@ -60,6 +56,7 @@ def gateway(
     tls_key: str | None,
     tls_client_ca: str | None,
     insecure: bool,
+    unlogged_paths: str | None,
     **cluster_flags: Any,
 ) -> None:
     """Run the HTTP and gRPC front door."""
@@ -77,6 +74,7 @@ def gateway(
         public,
         routing,
         request_memory_mib,
+        unlogged_paths,
     )
     # Each stream holds a socket, and the usual soft limit is 1,024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -10,6 +10,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.param = param
+        self.for_log = message
 
     def body(self) -> bytes:
         return error_body(self.status, str(self), self.param)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
@@ -16,9 +15,10 @@ from kvrelay.v1 import gateway_pb2
 from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, DEFAULT_MEMORY_MIB, Admission
 from kvrelay_gateway.api.grpc_service import GrpcService, server_options
 from kvrelay_gateway.api.http_app import HttpApp
-from kvrelay_gateway.api.metrics import Metrics
+from kvrelay_gateway.api.pages import Pages
 from kvrelay_gateway.api.uvicorn_adapter import UvicornServer
-from kvrelay_gateway.history import HISTORY_LENGTH, HistoryEntry
+from kvrelay_gateway.monitoring.metrics import gateway_metrics
+from kvrelay_gateway.monitoring.monitor import Monitor
 from kvrelay_gateway.relay.pool import RelayPool
 from kvrelay_gateway.routing.fleet import Fleet
 from kvrelay_gateway.routing.scoring import DEFAULT_POLICY
@@ -41,6 +41,7 @@ class GatewaySettings:
     public: Network = rpc.OPEN
     routing: str = DEFAULT_POLICY
     request_memory_mib: int = DEFAULT_MEMORY_MIB
+    unlogged_paths: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,25 +68,28 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
             open_replicas(settings.registry, settings.cluster)
         )
         fleet, reader, tasks = Fleet(policy=settings.routing), RegistryReader(replicas), Tasks()
-        pool = RelayPool(fleet, settings.cluster)
-        history: deque[HistoryEntry] = deque(maxlen=HISTORY_LENGTH)
+        monitor = Monitor(fleet, settings.unlogged_paths)
+        pool = RelayPool(fleet, settings.cluster, monitor.count_background)
         admission = Admission(settings.max_requests, settings.request_memory_mib << 20)
-        metrics = Metrics(fleet, admission)
+        metrics = gateway_metrics(monitor, admission.num_requests, lambda: reader.is_watching)
         stack.push_async_callback(pool.close)
         stack.push_async_callback(tasks.cancel)
 
         grpc_server = rpc.Server(
             gateway_pb2.DESCRIPTOR,
             GrpcService.add_to,
-            GrpcService(pool, history, admission, metrics),
+            GrpcService(pool, monitor, admission),
             settings.public,
             "API key",
             server_options(),
         )
         grpc_address = await grpc_server.start(Address(host, settings.grpc_port))
-        app = HttpApp(pool, history, admission, metrics, reader, settings.public)
+        pages = Pages(monitor, metrics, admission, reader)
+        app = HttpApp(pool, monitor, admission, pages, settings.public)
         http_server = UvicornServer(app, settings.public, stop_s)
-        following = tasks.spawn(until_first(reader.watch(fleet.apply), pool.tend()))
+        following = tasks.spawn(
+            until_first(reader.watch(fleet.apply), pool.tend(), monitor.sample_trends())
+        )
         serving = asyncio.create_task(http_server.serve([listener]))
         try:
             yield Gateway(Address(host, listener.getsockname()[1]), grpc_address, fleet, following)

@@ -1,11 +1,12 @@
 import os
 import tempfile
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 from urllib.parse import urlsplit
 
 import click
 
+from kvrelay import server_flags
 from kvrelay.addresses import (
     Address,
     host_to_advertise,
@@ -18,6 +19,7 @@ from kvrelay.cli.engine import require_engine
 from kvrelay.errors import SetupError
 from kvrelay.network import TOKEN_VARIABLE, read_tokens
 from kvrelay.tasks import run_service
+from kvrelay.vllm_flags import take, take_model
 from kvrelay_worker import transports
 from kvrelay_worker.handoff.configure import convert_setting, new_worker_id
 from kvrelay_worker.settings import (
@@ -106,6 +108,7 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
 @options.cluster
 @options.insecure
 @options.metrics_port
+@options.unlogged_paths
 @options.telemetry
 @options.option("--device-ids", metavar="ID,...", help="Ascend: each rank's physical device id.")
 @options.option("--device-ips", metavar="IP,...", help="Ascend: each rank's device address.")
@@ -123,6 +126,8 @@ def worker(
     if read_tokens("--cluster-token", cluster_token):
         os.environ[TOKEN_VARIABLE] = str(cluster_token)  # vLLM logs the engine's settings.
     # All that can fail fast does so before vLLM is imported, which takes seconds.
+    if not attach:
+        model, vllm_flags = take_model(model, vllm_flags)
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as control_dir:
         own = {f.name: flags.pop(f.name) for f in fields(WorkerSettings) if f.name != "connector"}
         connector = _connector_settings(own["role"], registry, control_dir, flags)
@@ -166,9 +171,21 @@ def _run_attached(settings: WorkerSettings, url: str) -> None:
 
 
 def _run_engine(settings: WorkerSettings, model: str, vllm_flags: list[str]) -> None:
+    settings = _with_server_flags(settings, vllm_flags)
     require_engine()
-    # A response that one worker had stored would be unknown to the next.
-    os.environ["VLLM_ENABLE_RESPONSES_API_STORE"] = "0"
     from kvrelay_worker.vllm_frontend.engine_worker import serve
 
     run_service(settings.role, serve(settings, model, vllm_flags))
+
+
+def _with_server_flags(settings: WorkerSettings, vllm_flags: list[str]) -> WorkerSettings:
+    """Follows or refuses the flags of vLLM's HTTP server, which a worker does not run."""
+    names = *server_flags.REFUSED, *server_flags.OF_GATEWAY, *server_flags.OF_BOTH
+    given, _ = take(vllm_flags, names)
+    server_flags.refuse_unsupported(given, os.environ)
+    server_flags.refuse_gateways(given)
+    if (timeout_s := server_flags.shutdown_timeout_s(given)) is not None:
+        least_s = settings.drain_seconds if options.is_given("drain_seconds") else 0
+        settings = replace(settings, drain_seconds=max(least_s, timeout_s))
+    unlogged = filter(None, [settings.unlogged_paths, *server_flags.unlogged_paths(given)])
+    return replace(settings, unlogged_paths=",".join(unlogged))

@@ -22,6 +22,8 @@ class PromptFacts:
     wants_prompt_logprobs: bool = False
     # It has several choices, and they have no way to share one pull.
     has_separate_choices: bool = False
+    # It is a later step of a beam search, and so one token longer than a prompt that ran here.
+    is_beam_step: bool = False
     # Where it is cut can depend on max_tokens, which differs between two attached servers.
     is_truncated: bool = False
     # Its route does not pass `kv_transfer_params` on to an attached server's connector.
@@ -39,6 +41,7 @@ def local_reason(
         LocalPrefill.MEDIA: prompt.has_media,
         LocalPrefill.PROMPT_LOGPROBS: prompt.wants_prompt_logprobs,
         LocalPrefill.SEVERAL_CHOICES: prompt.has_separate_choices,
+        LocalPrefill.BEAM_STEP: prompt.is_beam_step,
         LocalPrefill.TRUNCATED_PROMPT: prompt.is_truncated,
         LocalPrefill.SHORT_PROMPT: prompt.num_tokens
         < max(prompt.tokens_left + 1, min_remote_tokens),

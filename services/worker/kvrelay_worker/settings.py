@@ -133,3 +133,4 @@ class WorkerSettings:
     max_step_seconds: float
     on_handoff_failure: str
     connector: ConnectorSettings
+    unlogged_paths: str | None = None

@@ -78,3 +78,9 @@ def new_detokenizer(engine: Any, prompt: Any, params: SamplingParams) -> Any:
     )
     tokenizer = engine.renderer.tokenizer if params.detokenize else None
     return IncrementalDetokenizer.from_new_request(tokenizer, request)
+
+
+def configure_logging(args: Namespace) -> None:
+    """Applies --log-level and the like, which vLLM 0.30 does not have."""
+    if configure := getattr(vllm.logger, "configure_logging_from_args", None):
+        configure(args)

@@ -1,7 +1,6 @@
 import asyncio
 import contextlib
 import functools
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -11,18 +10,19 @@ import grpc
 import msgspec
 from google.protobuf.message import DecodeError, Message
 
-from kvrelay import limits
+from kvrelay import limits, routes
 from kvrelay.openai_api import CHAT, COMPLETIONS, MODELS, REQUEST_ID_HEADER, Headers
 from kvrelay.rpc import Context, Options
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay_gateway.api import translate
 from kvrelay_gateway.api.admission import Admission, Hold, cost_of_body
 from kvrelay_gateway.api.message_cost import cost_of_message
-from kvrelay_gateway.api.metrics import Metrics
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.forward import forward
-from kvrelay_gateway.history import HistoryEntry
-from kvrelay_gateway.relay.pool import RelayPool, Request
+from kvrelay_gateway.monitoring.history import HistoryEntry, new_request_id
+from kvrelay_gateway.monitoring.monitor import Monitor
+from kvrelay_gateway.relay.pool import RelayPool
+from kvrelay_gateway.routing.target import Request
 
 # Turns the JSON of a response, or of one server-sent event, into a call's message.
 ToMessage = Callable[[translate.Json], Message]
@@ -97,9 +97,8 @@ class GrpcService:
     """Turns each GatewayService call into the HTTP request that means the same, and forwards it."""
 
     pool: RelayPool
-    history: deque[HistoryEntry]
+    monitor: Monitor
     admission: Admission
-    metrics: Metrics
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """Serves each call as a stream of bytes, which on the wire is the same.
@@ -119,38 +118,41 @@ class GrpcService:
 
     async def _generate(self, method: _Method, _: object, context: Context) -> None:
         path, headers = method.path, _headers(context)
-        async with self._statuses(path, context):
+        async with self._recording(path, headers, context) as entry:
             with self.admission.request(headers) as hold:
                 request = Request("POST", path, headers, await _read_body(context, method, hold))
                 client = _GrpcWriter(context, method.to_message if method.streams else None)
-                with contextlib.closing(HistoryEntry(self.history, path, headers)) as entry:
-                    context.set_trailing_metadata([(REQUEST_ID_HEADER.decode(), entry.request_id)])
-                    await forward(request, client, self.pool, entry)
+                await forward(request, client, self.pool, self.monitor, entry)
                 if client.status != HTTPStatus.OK:
                     raise _WorkerError(client.status, client.unsent)
                 if not method.streams:
                     await _write(context, method.to_message(msgspec.json.decode(client.unsent)))
 
     async def _list_models(self, _: object, context: Context) -> None:
-        async with self._statuses(MODELS, context):
-            status, body = await self.pool.list_models(_headers(context))
-            if status != HTTPStatus.OK:
-                raise _WorkerError(status, body)
-            await _write(context, translate.models_response(msgspec.json.decode(body)))
+        headers = _headers(context)
+        async with self._recording(MODELS, headers, context) as entry:
+            response = await self.pool.list_models(headers)
+            entry.status, entry.is_whole = response.status, True
+            if response.status != HTTPStatus.OK:
+                raise _WorkerError(response.status, response.body)
+            await _write(context, translate.models_response(msgspec.json.decode(response.body)))
 
     @contextlib.asynccontextmanager
-    async def _statuses(self, path: str, context: Context) -> AsyncIterator[None]:
-        """Counts the call, and ends it with the gRPC status that matches an HTTP error."""
+    async def _recording(
+        self, path: str, headers: Headers, context: Context
+    ) -> AsyncIterator[HistoryEntry]:
+        """Records the call, and ends it with the gRPC status that matches an HTTP error."""
+        route, request_id = routes.relayed(path), new_request_id()
+        assert route
+        context.set_trailing_metadata([(REQUEST_ID_HEADER.decode(), request_id)])
         try:
-            yield
-        except (ApiError, _WorkerError) as error:
-            self.metrics.responded("grpc", path, error.status)
+            with self.monitor.request("grpc", route, headers, request_id) as entry:
+                yield entry
+        except ApiError as error:
             message = str(error).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
             # The status waits behind what the client has not read, and fails if that client leaves.
             with contextlib.suppress(grpc.aio.InternalError):
                 await context.abort(_CODES.get(error.status, grpc.StatusCode.INTERNAL), message)
-        else:
-            self.metrics.responded("grpc", path, HTTPStatus.OK)
 
 
 async def _read_body(context: Context, method: _Method, hold: Hold) -> bytes:
@@ -214,15 +216,16 @@ class _GrpcWriter:
         return False  # Every gRPC write has to be awaited.
 
 
-class _WorkerError(Exception):
+class _WorkerError(ApiError):
     """An error that a worker's vLLM answered with."""
 
     def __init__(self, status: int, body: bytes) -> None:
-        self.status = HTTPStatus(status)
         try:
-            super().__init__(msgspec.json.decode(body)["error"]["message"])
+            message = msgspec.json.decode(body)["error"]["message"]
         except (ValueError, KeyError, TypeError):
-            super().__init__(body.decode(errors="replace"))
+            message = body.decode(errors="replace")
+        super().__init__(HTTPStatus(status), message)
+        self.for_log = ""  # It may quote the prompt.
 
 
 def _headers(context: Context) -> Headers:

@@ -69,6 +69,9 @@ class Exchange:
         self.journal: bytearray | None = bytearray()
         self.stages: Sequence[pb.Stage] = ()
         self.lost_prefill_workers = 0
+        # That of the error event that ended a stream. 0: none did.
+        self.error_status = 0
+        self.on_usage: Callable[[pb.PromptUsage], None] = lambda _: None
         self._id, self._send, self._on_close, self._load = exchange_id, send, on_close, load
         self._try_another = False
         self._num_events = 0
@@ -134,6 +137,10 @@ class Exchange:
                 return
         elif body and not body.startswith(b":"):  # An SSE comment only keeps the connection open.
             self.journal = None
+        elif event.HasField("usage"):  # It too comes alone.
+            self._num_events -= 1
+            self.on_usage(event.usage)
+            return
         if event.prefilled:
             self._num_events = 0  # Each prompt of a batch has a first token.
             self._load.prefilled(event.prefilled_by)
@@ -144,6 +151,7 @@ class Exchange:
             self.is_stream = is_event_stream(self.headers)
         if body:
             self._parts.append(body)
+            self.error_status = self.error_status or event.error_status
             self._last_part_s = time.monotonic()
         if event.end:
             self._ended, self.stages = True, event.stages

@@ -1,6 +1,6 @@
 import asyncio
 import contextlib
-from dataclasses import dataclass
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
@@ -11,29 +11,21 @@ from kvrelay.openai_api import MODELS, Headers
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Origin
-from kvrelay_gateway.relay.exchange import WINDOW_BYTES, Exchange, WorkerLost
-from kvrelay_gateway.relay.stream import RelayStream
+from kvrelay_gateway.relay.exchange import WINDOW_BYTES, Exchange, Response, WorkerLost
+from kvrelay_gateway.relay.stream import OnBackground, RelayStream
 from kvrelay_gateway.routing.fleet import Choice, Fleet
 from kvrelay_gateway.routing.load import RequestLoad
+from kvrelay_gateway.routing.target import Request
 from kvrelay_gateway.routing.worker_view import WorkerView
 
 _TEND_INTERVAL_S = 0.5
 
 
-@dataclass(frozen=True)
-class Request:
-    """An HTTP request as a decode worker's vLLM gets it."""
-
-    method: str
-    path: str
-    headers: Headers
-    body: bytes = b""
-
-
 class RelayPool:
     """Keeps one relay stream open to each decode worker that this gateway has sent a request."""
 
-    def __init__(self, fleet: Fleet, network: Network) -> None:
+    def __init__(self, fleet: Fleet, network: Network, on_background: OnBackground) -> None:
+        self._on_background = on_background
         self.fleet = fleet
         self.network = network
         self.closed = False
@@ -52,6 +44,7 @@ class RelayPool:
         start = pb.Start(
             method=request.method,
             path=request.path,
+            query=request.query,
             no_peer_reason=choice.no_prefill_reason or "",
             window_bytes=WINDOW_BYTES,
             journal=journal,
@@ -66,20 +59,24 @@ class RelayPool:
         load = RequestLoad(self.fleet, choice)
         return self._stream_to(choice.decode).open(start, request.body, load)
 
-    async def list_models(self, headers: Headers) -> tuple[int, bytes]:
-        """Returns a status and a body that merges /v1/models of one worker of each kind."""
+    async def list_models(self, headers: Headers) -> Response:
+        """Merges /v1/models of one worker of each kind. With no worker, it has no headers."""
         groups: dict[frozenset[str], list[WorkerView]] = {}
         for view in self.fleet.decoders():
             groups.setdefault(view.models, []).append(view)
         request = Request("GET", MODELS, headers)
         responses = await asyncio.gather(*(self._ask_any(g, request) for g in groups.values()))
         cards: dict[str, Any] = {}
-        for status, body in filter(None, responses):
-            if status != HTTPStatus.OK:
-                return status, body
-            for card in msgspec.json.decode(body)["data"]:
+        response = Response(HTTPStatus.OK, [], b"", False)
+        for response in filter(None, responses):
+            if response.status != HTTPStatus.OK:
+                return response
+            for card in msgspec.json.decode(response.body)["data"]:
                 cards.setdefault(card["id"], card)
-        return HTTPStatus.OK, msgspec.json.encode({"object": "list", "data": list(cards.values())})
+        body = msgspec.json.encode({"object": "list", "data": list(cards.values())})
+        others = [header for header in response.headers if header[0] != b"content-length"]
+        size = [(b"content-length", b"%d" % len(body))] if others else []
+        return replace(response, headers=others + size, body=body)
 
     async def tend(self) -> None:
         """Retires the streams to workers that are gone or now prefill, and reopens broken ones."""
@@ -96,18 +93,17 @@ class RelayPool:
         self.closed = True
         await self._tasks.cancel()
 
-    async def _ask_any(self, views: list[WorkerView], request: Request) -> tuple[int, bytes] | None:
+    async def _ask_any(self, views: list[WorkerView], request: Request) -> Response | None:
         # A model's card has its length limit, and the fleet serves up to the longest.
         for view in sorted(views, key=lambda w: (w.doubt(), -w.worker.max_model_len)):
             exchange = self.send(request, Choice(view, [], None))
             with contextlib.closing(exchange), contextlib.suppress(WorkerLost):
-                response = await exchange.read_response()
-                return response.status, response.body
+                return await exchange.read_response()
         return None
 
     def _stream_to(self, view: WorkerView) -> RelayStream:
         stream = self._streams.get(view)
         if stream is None or stream.ended:
-            stream = self._streams[view] = RelayStream(view, self.network)
+            stream = self._streams[view] = RelayStream(view, self.network, self._on_background)
             self._tasks.spawn(stream.run())
         return stream

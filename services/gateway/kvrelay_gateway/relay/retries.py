@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from dataclasses import replace
 from http import HTTPStatus
 
 from kvrelay.limits import MAX_LOST_WORKERS
@@ -20,7 +21,7 @@ from kvrelay_gateway.relay.exchange import (
 from kvrelay_gateway.relay.pool import RelayPool
 from kvrelay_gateway.routing.fit import may_answer_better
 from kvrelay_gateway.routing.fleet import Choice
-from kvrelay_gateway.routing.prefix import Prefix
+from kvrelay_gateway.routing.target import Target
 from kvrelay_gateway.routing.worker_view import WorkerView
 
 log = logging.getLogger(__name__)
@@ -35,19 +36,19 @@ _MAX_EVICTIONS = 8
 class Retries:
     """What one request keeps from worker to worker: whom it tried, its losses and its journal."""
 
-    def __init__(self, pool: RelayPool, model: str | None, prefix: Prefix) -> None:
+    def __init__(self, pool: RelayPool, target: Target) -> None:
         # Once this is set, a retry is a migration: the next worker must go on with the stream.
         self.client_is_streaming = False
         # What the client has been sent, in a form that only workers read.
         self.journal = b""
-        self._pool, self._model, self._prefix = pool, model, prefix
+        self._pool, self._target = pool, target
         self._tried: list[WorkerView] = []
         # Those that would only repeat another's refusal.
         self._ruled_out: set[WorkerView] = set()
         self._last_to_respond: Worker | None = None
         # The last refusal for lack of room.
         self._no_room: Response | ApiError | None = None
-        self._answer: Response | None = None
+        self._answer: Response | ApiError | None = None
         self._losses = 0
         # Each worker whose connection ended under the request, with its count of them until then.
         self._disconnections: list[tuple[WorkerView, int]] = []
@@ -67,14 +68,12 @@ class Retries:
         """
         if self._answer:
             return self._end(self._answer)
-        like = self._last_to_respond if self.journal else None
         while not self._pool.closed:
             if what := self._too_much_lost():
                 message = f"The request lost {what}: {self._cause}."
                 return self._end(ApiError(HTTPStatus.BAD_GATEWAY, message))
-            skipped = self._ruled_out.union(self._tried)
             try:
-                choice = self._pool.fleet.choose(self._model, self._prefix, skipped, like)
+                choice = self._choose()
             except ApiError as error:
                 if time.monotonic() >= self._wait_until_s:
                     return self._end(self._no_room or error)
@@ -83,14 +82,15 @@ class Retries:
                 await asyncio.sleep(_PAUSE_S)
             else:
                 self._tried.append(choice.decode)
-                return choice
+                return choice if self._target.generates else replace(choice, prefills=[])
         return self._end(ApiError(HTTPStatus.SERVICE_UNAVAILABLE, "The gateway is shutting down."))
 
     def note_response(self, response: Response) -> None:
         if response.try_another:
             self._no_room = response
         elif response.status == HTTPStatus.OK or not self._another_may_serve(response.status):
-            self._answer = response
+            is_missing = response.status == HTTPStatus.NOT_FOUND
+            self._answer = (is_missing and self._why_missing()) or response
 
     def note_loss(self, lost: WorkerLost, exchange: Exchange) -> None:
         """Takes over the failed exchange's journal. Raises ApiError if a stream cannot migrate."""
@@ -121,6 +121,27 @@ class Retries:
             self._last_to_respond = view.worker
             self.journal += exchange.journal
 
+    def _choose(self) -> Choice:
+        fleet, target = self._pool.fleet, self._target
+        skipped = self._ruled_out.union(self._tried)
+        maker = fleet.maker_of(target.stored_id) if target.stored_id else None
+        if maker and maker not in skipped:
+            return fleet.pair(maker, target.model, target.prefix)
+        like = self._last_to_respond if self.journal else None
+        return fleet.choose(target.model, target.prefix, skipped, like)
+
+    def _why_missing(self) -> Response | ApiError | None:
+        """A better answer than one worker's 404, if there is one."""
+        fleet, model = self._pool.fleet, self._target.model
+        if model and model not in fleet.first_names:
+            names = {name for view in fleet.decoders() for name in view.models}
+            if names - self._tried[-1].models:
+                served = ", ".join(f"`{name}`" for name in sorted(names))
+                message = f"The model `{model}` does not exist. This fleet serves {served}."
+                return ApiError(HTTPStatus.NOT_FOUND, message, "model")
+        # The worker that was too full to look may be the one that has the response.
+        return self._no_room if self._target.stored_id else None
+
     def _too_much_lost(self) -> str | None:
         if self.lost_workers >= MAX_LOST_WORKERS:
             return f"{MAX_LOST_WORKERS} workers"
@@ -128,11 +149,11 @@ class Retries:
         return f"{_MAX_DISCONNECTIONS} connections" if is_too_many else None
 
     def _another_may_serve(self, status: int) -> bool:
-        asked, model = self._tried[-1], self._model
-        left = set(self._pool.fleet.serving(model)) - self._ruled_out
-        better = {view for view in left if may_answer_better(view, asked, status, model)}
+        asked, target = self._tried[-1], self._target
+        left = set(self._pool.fleet.serving(target.model)) - self._ruled_out
+        better = {view for view in left if may_answer_better(view, asked, status, target)}
         self._ruled_out |= left - better
-        return bool(better)
+        return bool(better.difference(self._tried) if target.stored_id else better)
 
     def _end(self, outcome: Response | ApiError) -> Response:
         if isinstance(outcome, ApiError):

@@ -32,6 +32,11 @@ class _Fields(msgspec.Struct):
     prompt: msgspec.Raw = _ABSENT
 
 
+class _Previous(msgspec.Struct):
+    previous_response_id: str | None = None
+
+
+_read_previous = msgspec.json.Decoder(_Previous).decode
 _read_fields = msgspec.json.Decoder(_Fields).decode
 _read_name = msgspec.json.Decoder(str | None).decode
 
@@ -50,6 +55,14 @@ def read_model_and_prefix(body: bytes) -> tuple[str | None, Prefix]:
         # vLLM has the last word, as it also takes NaN, lone surrogates and UTF-16.
         return None, Prefix(size_bytes=len(body))
     return model, Prefix.of(parts, (model, bytes(cache_salt[:_MAX_NAME_BYTES])))
+
+
+def read_previous_id(body: bytes) -> str:
+    """The response that a request to /v1/responses goes on from. Empty: none, or unreadable."""
+    try:
+        return _read_previous(body).previous_response_id or ""
+    except ValueError:
+        return ""
 
 
 def _check_structure(body: bytes) -> None:

@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_gateway.routing.prefix import Prefix
+from kvrelay_gateway.routing.target import Target
 from kvrelay_gateway.routing.worker_view import WorkerView
 
 # Room for what a chat template adds to a prompt.
@@ -16,13 +17,17 @@ def length_limit(worker: Worker) -> float:
     return worker.max_model_len or math.inf
 
 
-def may_answer_better(other: WorkerView, asked: WorkerView, status: int, model: str | None) -> bool:
+def may_answer_better(other: WorkerView, asked: WorkerView, status: int, target: Target) -> bool:
     """Whether `other` may serve a request that `asked` answered with this status."""
     if status == HTTPStatus.BAD_REQUEST and other.models & asked.models:
         ours, theirs = asked.worker.max_model_len, other.worker.max_model_len
         return theirs != ours and (theirs > ours or not theirs)
+    if status != HTTPStatus.NOT_FOUND:
+        return False
+    if target.stored_id:  # Its id does not tell where it is if its client chose it, or it moved.
+        return other is not asked and other.worker.may_store_responses
     # Only vLLM could read the body, so `asked` was a guess at its model.
-    return status == HTTPStatus.NOT_FOUND and model is None and not other.models <= asked.models
+    return target.model is None and not other.models <= asked.models
 
 
 def shortfall(prefill: WorkerView, decode: WorkerView, prefix: Prefix) -> float:

@@ -6,18 +6,19 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from http import HTTPStatus
 
+from kvrelay.metrics import model_of
 from kvrelay.pairing import mismatch, shares_adapter
 from kvrelay.reasons import Fallback
 from kvrelay.roles import role_of
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Member, Worker
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, HttpSettings, Member, Worker
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.routing.departures import Departures
 from kvrelay_gateway.routing.fit import length_limit, shortfall
-from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
+from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, NO_PREFIX, Prefix
 from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES, best_first
 from kvrelay_gateway.routing.worker_view import WorkerView
 
-NO_PREFIX = Prefix()
 _MAX_PREFILL_PEERS = 3
 # Time for the workers to join again after the registry has lost their records.
 _UNLISTED_GRACE_S = 5.0
@@ -47,8 +48,12 @@ class Fleet:
         self.workers: dict[str, WorkerView] = {}
         # Also those that it has dropped, as a last resort: its store may only have been wiped.
         self._known: dict[str, WorkerView] = {}
-        # So that a model whose workers have all gone gets a 503, which clients retry, not a 404.
-        self._models_seen: set[str] = set()
+        self.departures = Departures(clock)
+        # Those of the decode worker that joined last, among those that tell theirs.
+        self.http_settings = HttpSettings()
+        # The first name of each model, by all its names. It outlasts the workers, so that a model
+        # that has lost them all gets a 503, which clients retry, and not a 404.
+        self.first_names: dict[str, str] = {}
         # For each decode worker, the prefill workers whose KV it can use.
         self._partners: dict[WorkerView, list[WorkerView]] = {}
         self._picks = itertools.count(1)
@@ -61,6 +66,7 @@ class Fleet:
         for worker_id in self.workers.keys() - listed if change.snapshot else change.removed_ids:
             if view := self.workers.pop(worker_id, None):
                 view.unlisted_at = self._clock()
+                self.departures.left(view.member)
         for member in change.members:
             view = self._known.get(member.worker.id)
             if view and view.worker.incarnation == member.worker.incarnation:
@@ -69,8 +75,11 @@ class Fleet:
                 view.update(member)
             else:
                 view = self._known[member.worker.id] = WorkerView(member)
-                self._models_seen.update(member.worker.models)
+                self.first_names |= dict.fromkeys(view.models, model_of(member.worker))
+                if view.role == ROLE_DECODE and member.worker.HasField("http"):
+                    self.http_settings = member.worker.http
                 self._partners.clear()
+            self.departures.joined(member.worker.id)
             self.workers[member.worker.id] = view
 
     def forget_unlisted(self) -> None:
@@ -85,11 +94,32 @@ class Fleet:
     def members(self) -> list[Member]:
         return [view.member for view in self.workers.values()]
 
+    def views(self) -> Collection[WorkerView]:
+        return self._known.values()
+
     def decoders(self) -> list[WorkerView]:
         return [w for w in self._known.values() if w.ready and w.role == ROLE_DECODE]
 
     def num_usable_decoders(self) -> int:
         return sum(view.answers is not False for view in self.decoders())
+
+    def first_name(self, model: str) -> str:
+        """The name by which a request for `model` is counted. Empty if the fleet never had it."""
+        if model:
+            return self.first_names.get(model, "")
+        names = set(self.first_names.values())
+        return names.pop() if len(names) == 1 else ""
+
+    def down_models(self) -> list[str]:
+        """The models that the fleet has or has lost, and that this gateway cannot serve now."""
+        models = {model_of(w.worker) for w in self.views() if w.worker.endpoint}
+        served = {model_of(w.worker) for w in self.decoders() if w.answers is not False}
+        return sorted(models.union(self.departures.missed_models()) - served)
+
+    def maker_of(self, response_id: str) -> WorkerView | None:
+        """The worker that stored a response, even if it is draining, as far as the id tells."""
+        decoders = (w for w in self.views() if w.role == ROLE_DECODE and w.worker.endpoint)
+        return next((w for w in decoders if response_id.startswith(w.response_id_prefix)), None)
 
     def choose(
         self,
@@ -110,9 +140,12 @@ class Fleet:
             as_long = [w for w in candidates if length_limit(w.worker) >= like.max_model_len]
             candidates = [w for w in as_long if w.answers is not False] or candidates
         if not candidates:
-            of_model = f" for `{model}`" if model in self._models_seen else ""
+            of_model = f" for `{model}`" if model in self.first_names else ""
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"No decode worker{of_model} is ready.")
-        decode = best_first(self._policy.decode, prefix, candidates)[0]
+        return self.pair(best_first(self._policy.decode, prefix, candidates)[0], model, prefix)
+
+    def pair(self, decode: WorkerView, model: str | None, prefix: Prefix) -> Choice:
+        """Picks the prefill workers for a request that goes to this decode worker."""
         prefills = self._prefills_for(decode, model, prefix)[:_MAX_PREFILL_PEERS]
         for view in decode, *prefills[:1]:
             view.picked_at = next(self._picks)
@@ -128,7 +161,7 @@ class Fleet:
     def serving(self, model: str | None) -> Iterable[WorkerView]:
         """The ready decode workers that a request for the model may go to. Raises ApiError."""
         decoders = self.decoders()
-        if model in self._models_seen:
+        if model in self.first_names:
             return (w for w in decoders if model in w.models)
         if model == "" and len({tuple(w.worker.models[:1]) for w in decoders}) > 1:
             message = "This fleet serves several models, so the request must name one."

@@ -25,3 +25,6 @@ class Prefix:
         start = b"".join(part[:_MAX_HASHED_BYTES] for part in parts)[:_MAX_HASHED_BYTES]
         hashes, size_bytes = chunk_hashes(start, _CHUNK_BYTES, namespace), sum(map(len, parts))
         return cls(hashes, size_bytes // BYTES_PER_TOKEN + 1, size_bytes)
+
+
+NO_PREFIX = Prefix()

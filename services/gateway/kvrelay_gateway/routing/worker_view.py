@@ -1,5 +1,6 @@
 from kvrelay.prefix_memory import PrefixMemory
 from kvrelay.roles import role_of
+from kvrelay.routes import response_id_prefix
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, Member
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
 
@@ -10,6 +11,7 @@ class WorkerView:
     def __init__(self, member: Member) -> None:
         self.worker = member.worker
         self.models = frozenset(member.worker.models)
+        self.response_id_prefix = response_id_prefix(member.worker.id)
         self.prefixes = PrefixMemory()
         # What this gateway has sent to it, which is known sooner than a heartbeat would tell.
         self.in_flight = 0

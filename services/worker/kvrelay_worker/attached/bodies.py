@@ -24,7 +24,9 @@ def parse(body: bytes) -> Json | None:
         return None
     if not isinstance(request, dict):
         return None
-    for fields in request, request.get("vllm_xargs"):
+    sampling = request.get("sampling_params")  # The route that takes tokens has vLLM's own.
+    extra_args = sampling.get("extra_args") if isinstance(sampling, dict) else None
+    for fields in request, request.get("vllm_xargs"), extra_args:
         if isinstance(fields, dict):
             fields.pop(TRANSFER, None)
     return request

@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from kvrelay import openai_api
+from kvrelay.openai_api import CLIENT_ID_HEADER
 from kvrelay.reasons import Fallback
 from kvrelay.v1.worker_pb2 import Header, PrefillResponse, Start
 from kvrelay_worker.attached import bodies
@@ -21,8 +22,6 @@ from kvrelay_worker.local_prefill import PromptFacts
 from kvrelay_worker.transfer_params import TRANSFER
 
 log = logging.getLogger(__name__)
-
-_REQUEST_ID = b"x-request-id"
 
 
 class Refused(Exception):
@@ -51,12 +50,12 @@ class JsonPrompt:
         self._stack = stack
         # Some connectors match the two servers' requests by id, so each prompt needs one.
         self._headers = request.headers
-        given = dict(request.headers).get(_REQUEST_ID, b"").decode("latin-1")
+        given = dict(request.headers).get(CLIENT_ID_HEADER, b"").decode("latin-1")
         self.request_id = given or str(fields.get("request_id", ""))
         if is_part_of_batch or not self.request_id:
             self.request_id = secrets.token_hex(8)
-            others = [header for header in request.headers if header[0] != _REQUEST_ID]
-            self._headers = [*others, (_REQUEST_ID, self.request_id.encode())]
+            others = [header for header in request.headers if header[0] != CLIENT_ID_HEADER]
+            self._headers = [*others, (CLIENT_ID_HEADER, self.request_id.encode())]
 
     def resume(self) -> tuple[()]:
         return ()

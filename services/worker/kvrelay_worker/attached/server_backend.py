@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from kvrelay import openai_api
+from kvrelay import routes
 from kvrelay.addresses import is_loopback
 from kvrelay.discovery.membership import Membership, Replaced
 from kvrelay.errors import first_line
@@ -57,7 +57,7 @@ class ServerBackend:
         self._dispatcher = Dispatcher(
             prefills, self.status, settings.min_remote_tokens, settings.on_handoff_failure
         )
-        self.silent_s = server.silent_s
+        self.silent_s, self.keys = server.silent_s, server.keys
 
     async def answer(self, request: RelayedRequest) -> None:
         async def respond() -> None:
@@ -78,10 +78,12 @@ class ServerBackend:
 
     async def _ask(self, request: RelayedRequest, stack: AsyncExitStack) -> Answer:
         start = request.start
-        fields = bodies.parse(start.body) if start.method == "POST" else None
-        if not fields or start.path == openai_api.COUNT_TOKENS:  # Nothing will be generated.
-            body = bodies.encode(fields) if fields else start.body
-            call = self._server.ask(start.method, start.path, request.headers, body)
+        route = routes.relayed(start.path)
+        has_prompt = route and route.generates and start.method == "POST"
+        if not (fields := bodies.parse(start.body) if has_prompt else None):
+            target = start.path + (f"?{start.query.decode('latin-1')}" if start.query else "")
+            body = start.body if fields is None else bodies.encode(fields)
+            call = self._server.ask(start.method, target, request.headers, body)
             return await stack.enter_async_context(call)
         new_prompt = functools.partial(JsonPrompt, self._server, self.status, request, stack)
         parts = bodies.split(start.path, fields)
@@ -175,5 +177,6 @@ class ServerBackend:
             ),
             layout=Layout(page_format=f"attached/vllm-{server.version}"),
             transports=["attached"],
+            may_store_responses=True,
             hostname=socket.gethostname(),
         )

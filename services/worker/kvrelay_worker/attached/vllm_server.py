@@ -11,6 +11,7 @@ import aiohttp
 
 from kvrelay import openai_api
 from kvrelay.errors import SetupError, first_line
+from kvrelay.network import Network
 
 # These describe one connection, or a body that kvrelay frames anew.
 _OWN_HEADERS = {
@@ -54,6 +55,7 @@ class Description:
 class VllmServer:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
+        self.keys = Network(tuple(filter(None, [os.environ.get("VLLM_API_KEY")])))
         self._asked_at: float | None = None
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
@@ -107,8 +109,7 @@ class VllmServer:
             raise SetupError(f"{self.url} is not a vLLM server: {first_line(error)}") from None
 
     async def _get(self, path: str) -> Any:
-        key = os.environ.get("VLLM_API_KEY")
-        headers = {"authorization": f"Bearer {key}"} if key else {}
+        headers = [("authorization", f"Bearer {key}") for key in self.keys.tokens]
         async with self._session.get(
             self.url + path, headers=headers, timeout=_PROBE_TIMEOUT
         ) as got:

@@ -38,7 +38,7 @@ async def play(app: AsgiApp, request: RelayedRequest) -> None:
         "method": start.method,
         "path": start.path,
         "raw_path": start.path.encode(),
-        "query_string": b"",
+        "query_string": start.query,
         "root_path": "",
         "headers": request.headers,
     }

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from typing import Protocol
 
+from kvrelay.network import Network
 from kvrelay.v1.fleet_pb2 import Member, Worker
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
@@ -23,6 +24,8 @@ class Backend(Protocol):
     status: FrontEndStatus
     # Whether it sees a stream's tokens, which it must to go on with one that another began.
     sees_tokens: bool
+    # Its `tokens` are the API keys that vLLM wants.
+    keys: Network
 
     async def answer(self, request: RelayedRequest) -> None:
         """Does a decode worker's job: writes the whole response to a client's request."""

@@ -22,14 +22,19 @@ class _Choice(msgspec.Struct):
     index: int
 
 
+class _Error(msgspec.Struct):
+    code: int | str | None = None
+
+
 class _Chunk(msgspec.Struct):
     """The fields of a completion's or a chat's event that the journal needs."""
 
-    id: str = ""
+    id: str | None = None
     object: str | None = None
-    created: int = 0
+    created: int | None = None
+    request_id: str | None = None
     choices: list[_Choice] | None = None
-    error: msgspec.Raw = msgspec.Raw()
+    error: _Error | str | None = None
 
 
 _read_chunk = msgspec.json.Decoder(_Chunk).decode
@@ -63,9 +68,14 @@ class Journal:
         self._to_drop = Counter(past.sent)
         self._is_resumed = bool(earlier)
         self._num_prompts = 0
-        self._failed = False
+        # The HTTP status of the error event that the stream has had. 0: it has had none.
+        self.error_status = 0
         # What has been noted since the last event. It goes out with the next one.
         self.notes = pb.Journal()
+
+    def first_id(self) -> str:
+        """Of a stream of named events that has moved here: the id that its first event had."""
+        return msgspec.json.decode(self._earlier_ids[0], type=str) if self._earlier_ids else ""
 
     def next_prompt(self) -> tuple[int, Past | None]:
         """Call it for each streamed prompt in turn. Returns its index, and any past."""
@@ -78,9 +88,12 @@ class Journal:
             return event, b""
         is_whole = event.find(b"\n\n") == len(event) - 2
         chunk = _chunk_of(event) if is_whole else _Chunk()
-        if event == DONE or chunk.error or event.startswith(b"event: error"):
-            self._failed |= event != DONE
-            if self._to_drop.total() and not self._failed:
+        if chunk.error or event.startswith(b"event: error"):
+            code = getattr(chunk.error, "code", None)
+            self.error_status = code if isinstance(code, int) and 400 <= code < 600 else 500
+            return event, b""
+        if event == DONE:
+            if self._to_drop.total() and not self.error_status:
                 raise Diverged("it has fewer events")
             return event, b""
         if chunk.choices is not None and self._num_prompts:
@@ -96,7 +109,9 @@ class Journal:
     def _with_first_head(self, event: bytes, chunk: _Chunk) -> bytes:
         """A client must see one id and one time of creation, those of the stream's first worker."""
         if not self._head:
-            head = {"id": chunk.id, "object": chunk.object, "created": chunk.created}
+            head = {
+                name: getattr(chunk, name) for name in ("id", "object", "created", "request_id")
+            }
             fields = {name: value for name, value in head.items() if value is not None}
             self._head = self.notes.head = _DATA + msgspec.json.encode(fields)[:-1]
         if not self._is_resumed:

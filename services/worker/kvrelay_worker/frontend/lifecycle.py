@@ -7,12 +7,13 @@ import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, CollectorRegistry
 
 from kvrelay import rpc
 from kvrelay.addresses import Address
 from kvrelay.errors import SetupError
-from kvrelay.metrics import WorkersCollector, serving_metrics
+from kvrelay.metrics import LabelledCollector, WorkersCollector, serving_metrics
+from kvrelay.roles import role_name
 from kvrelay.tasks import stop_signal, until_first
 from kvrelay.v1 import worker_pb2
 from kvrelay.v1.fleet_pb2 import Worker
@@ -32,13 +33,12 @@ async def run_front_end(settings: WorkerSettings, backends: Sequence[Backend]) -
     host, advertised = settings.connector.host, settings.connector.advertise_host
     network = settings.connector.network()
     async with AsyncExitStack() as stack:
-        # vLLM keeps its own metrics in the same registry.
-        REGISTRY.register(WorkersCollector(lambda: [backend.member() for backend in backends]))
-        metrics = serving_metrics(Address(host, settings.metrics_port), REGISTRY)
+        registry = _metrics(settings.connector.worker_id, backends)
+        metrics = serving_metrics(Address(host, settings.metrics_port), registry)
         metrics_endpoint = str(Address(advertised, stack.enter_context(metrics)))
         running = []
         for index, backend in enumerate(backends):
-            service = WorkerService(backend, network.peer_timeout_s)
+            service = WorkerService(backend, network.peer_timeout_s, settings.unlogged_paths)
             server = rpc.Server(
                 worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service, network
             )
@@ -54,6 +54,18 @@ async def run_front_end(settings: WorkerSettings, backends: Sequence[Backend]) -
     for backend in backends:
         if backend.status.exit_error:
             raise SetupError(backend.status.exit_error)
+
+
+def _metrics(worker_id: str, backends: Sequence[Backend]) -> CollectorRegistry:
+    """vLLM's series count only this engine's part of a request, so they say whose they are."""
+
+    def labels() -> dict[str, str]:
+        return {"worker": worker_id, "role": role_name(backends[0].status.role)}
+
+    registry = CollectorRegistry()
+    registry.register(LabelledCollector(REGISTRY, "vllm:", labels))
+    registry.register(WorkersCollector(lambda: [backend.member() for backend in backends]))
+    return registry
 
 
 async def _report_health(server: rpc.Server, backend: Backend, settings: WorkerSettings) -> None:

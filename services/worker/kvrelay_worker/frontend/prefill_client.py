@@ -89,9 +89,9 @@ class PrefillClient:
             try:
                 response = await self._response(call)
             except PrefillError as error:
-                timeline.add("prefill", started_s, None, error.reason, failed=True)
+                timeline.add("prefill", started_s, None, error.reason, True, peer.id)
                 raise
-            timeline.add("prefill", started_s, None, peer.id)
+            timeline.add("prefill", started_s, None, peer.id, peer=peer.id)
             yield Prefilled(response, call.cancel)
         finally:
             call.cancel()

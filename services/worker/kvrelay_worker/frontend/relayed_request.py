@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from kvrelay import openai_api
 from kvrelay.reasons import Fallback
 from kvrelay.tasks import is_set_within
-from kvrelay.v1.worker_pb2 import Event, Header, Start
+from kvrelay.v1.worker_pb2 import Event, Header, PromptUsage, Start
 from kvrelay_worker.frontend.journal import Diverged, Journal
 from kvrelay_worker.frontend.timeline import Timeline
 
@@ -29,6 +30,9 @@ class RelayedRequest:
         engine_is_dead: Callable[[], bool],
     ) -> None:
         self.start = start
+        self.began_s = time.monotonic()
+        # Its answer goes to vLLM's store, and is still made after its client has left.
+        self.is_background = False
         self.headers = [(header.name, header.value) for header in start.headers]
         self.always_hand_off = (openai_api.HANDOFF_HEADER, b"always") in self.headers
         self.no_peer_reason = _REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER)
@@ -63,6 +67,13 @@ class RelayedRequest:
         event = Event(exchange_id=self._id, prefilled=True, prefilled_by=worker_id)
         event.lost_prefill_workers = lost_workers
         self._emit(event)
+
+    def report_usage(self, usage: PromptUsage) -> bool:
+        """Its gateway soon forgets a background request, so it gets that one's usage only whole."""
+        if self.is_background and not all(usage.finish_reasons):
+            return False
+        self._emit(Event(exchange_id=0 if self.is_background else self._id, usage=usage))
+        return True
 
     def respond(self, status: int, headers: openai_api.Headers) -> None:
         if self._may_send():
@@ -105,7 +116,8 @@ class RelayedRequest:
     def fail(self, status: HTTPStatus, message: str) -> None:
         body = openai_api.error_body(status, message)
         if self.status:
-            self.finish(Event(body=openai_api.last_events(self.start.path, body), end=True))
+            events = openai_api.last_events(self.start.path, body)
+            self.finish(Event(body=events, end=True, error_status=status))
         else:
             self.status = status
             json = Header(name=b"content-type", value=b"application/json")
@@ -149,4 +161,5 @@ class RelayedRequest:
                 self.give_up()
         if not self.over.is_set():
             self._window_bytes -= len(part)
-            self._emit(Event(exchange_id=self._id, body=part, journal=journal))
+            status = self.journal.error_status
+            self._emit(Event(exchange_id=self._id, body=part, journal=journal, error_status=status))

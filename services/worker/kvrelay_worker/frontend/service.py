@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
+from http import HTTPStatus
 
 import grpc
 
-from kvrelay import logs, openai_api, roles, rpc
+from kvrelay import logs, openai_api, roles, routes, rpc
 from kvrelay.outbox import Outbox
 from kvrelay.tasks import Tasks, until_first
 from kvrelay.tracing import Span
@@ -32,8 +33,11 @@ _CODES = {
 
 
 class WorkerService(WorkerServiceServicer):
-    def __init__(self, backend: Backend, peer_timeout_s: float) -> None:
+    def __init__(
+        self, backend: Backend, peer_timeout_s: float, unlogged_paths: str | None = None
+    ) -> None:
         self._backend = backend
+        self._is_logged = logs.path_filter(unlogged_paths)
         self._status = backend.status
         self._peer_timeout_s = peer_timeout_s
         self._tasks = Tasks()
@@ -119,8 +123,11 @@ class WorkerService(WorkerServiceServicer):
 
     async def _answer(self, request: RelayedRequest) -> None:
         start = request.start
-        if start.path not in openai_api.INFERENCE_ROUTES:
+        if not (route := routes.relayed(start.path)):
             request.finish(pb.Event(status=404, end=True))
+            return
+        if route.needs_key_check and start.method == "POST" and not self._has_key(request):
+            request.fail(HTTPStatus.UNAUTHORIZED, "The API key is missing or wrong.")
             return
         if start.method == "POST" and not self._status.has_room(has_begun=bool(start.journal)):
             request.finish(pb.Event(overloaded=True))
@@ -132,9 +139,13 @@ class WorkerService(WorkerServiceServicer):
         except Exception:
             log.exception("%s failed", start.path)
         request.give_up()  # Which does nothing if the response is whole.
-        times = {f"{s.name}_ms": round(s.duration_ms, 1) for s in request.timeline.stages}
-        fields = logs.about(start.origin.request_id, status=request.status, **times)
-        log.info("served %s", start.path, extra=fields)
+        if self._is_logged(start.path):
+            times = {f"{s.name}_ms": round(s.duration_ms, 1) for s in request.timeline.stages}
+            fields = logs.about(start.origin.request_id, status=request.status, **times)
+            log.info("served %s", route.name, extra=fields)
+
+    def _has_key(self, request: RelayedRequest) -> bool:
+        return self._backend.keys.admits(dict(request.headers).get(b"authorization", b""))
 
     async def _prefill(
         self, request: pb.PrefillRequest, on_end: contextlib.ExitStack

@@ -45,6 +45,7 @@ class Timeline:
         end_s: float | None = None,
         detail: str = "",
         failed: bool = False,
+        peer: str = "",
     ) -> None:
         end_s = max(start_s, end_s or time.time())
         self._latest_s = max(self._latest_s, end_s)
@@ -59,6 +60,7 @@ class Timeline:
                     duration_ms=duration_ms,
                     detail=detail,
                     failed=failed,
+                    peer=peer,
                 )
             )
 

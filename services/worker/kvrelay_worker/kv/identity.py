@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kvrelay.v1.fleet_pb2 import ModelIdentity
+from kvrelay_worker.kv.file_digest import file_digest, remembered_digest
 
 # Kinds of weight file. As in vLLM, only the first kind that a model has is used.
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
@@ -60,7 +60,7 @@ def weights_digest(model_path: Path) -> str | None:
     if not files:
         return None
     with ThreadPoolExecutor() as pool:
-        return hashlib.sha256("".join(pool.map(_file_digest, files)).encode()).hexdigest()
+        return hashlib.sha256("".join(pool.map(remembered_digest, files)).encode()).hexdigest()
 
 
 def adapter_digest(path: str) -> str:
@@ -71,13 +71,4 @@ def adapter_digest(path: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _files_digest(files: tuple[tuple[Path, int], ...]) -> str:
-    return hashlib.sha256("".join(_file_digest(path) for path, _ in files).encode()).hexdigest()
-
-
-def _file_digest(path: Path) -> str:
-    # Hugging Face's cache names a large file by its SHA-256, which saves reading it.
-    blob = path.resolve()
-    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
-        return blob.name
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return hashlib.sha256("".join(file_digest(path) for path, _ in files).encode()).hexdigest()

@@ -105,6 +105,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._groups = cache_groups(vllm_config, kv_cache_config)
         self._on_shutdown = contextlib.ExitStack()
         self._results: list[PullResult] = []
+        # Requests that the scheduler has and does not run, for the fleet's queue metric.
+        self._waiting_ids: set[str] = set()
         with self._reporting_errors():
             self._settings.check()
             check_supported(vllm_config, kv_cache_config)
@@ -229,9 +231,11 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             role=self._fleet_role,
             total_blocks=pool.num_gpu_blocks - 1,  # vLLM keeps one as a placeholder.
             free_blocks=pool.get_num_free_blocks(),
+            waiting_sequences=len(self._waiting_ids),
         )
 
     def on_new_request(self, request: Request) -> None:
+        self._waiting_ids.add(request.request_id)
         self._hooks.arrived(request)
 
     def may_load_async(self, request: Request) -> bool:
@@ -254,6 +258,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._hooks.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> _Step:
+        self._waiting_ids.difference_update(scheduler_output.num_scheduled_tokens)
+        self._waiting_ids.update(scheduler_output.preempted_req_ids or ())
         return _Step(self._hooks.orders(scheduler_output))
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
@@ -263,6 +269,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
+        self._waiting_ids.discard(request.request_id)
         params = self._hooks.finished(request, block_ids)
         return params is not None, params
 

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import re
 import secrets
+from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 from typing import Any
@@ -14,6 +16,8 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
 from kvrelay.errors import SetupError
+from kvrelay.network import Network
+from kvrelay.openai_api import RESPONSES
 from kvrelay.reasons import Migration
 from kvrelay.roles import ROLES_BY_NAME
 from kvrelay.tasks import until_first
@@ -31,8 +35,9 @@ from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.settings import WorkerSettings
 from kvrelay_worker.transfer_params import TRANSFER, PinRequest, has_record, pin_params, read_record
-from kvrelay_worker.vllm_frontend import first_token, media
+from kvrelay_worker.vllm_frontend import first_token, media, stored_responses
 from kvrelay_worker.vllm_frontend.interceptor import GENERATE, Admitted, Interceptor
+from kvrelay_worker.vllm_frontend.output_meter import OutputMeter
 from kvrelay_worker.vllm_frontend.token_prompt import (
     CacheGuess,
     EngineStopping,
@@ -40,6 +45,9 @@ from kvrelay_worker.vllm_frontend.token_prompt import (
     TokenPrompt,
 )
 from kvrelay_worker.vllm_sampling import samples_plainly
+
+# How the id ends that vLLM gives to each step of each beam of a prompt.
+_BEAM_SUFFIX = re.compile(r"-[0-9a-f]+-beam-\d+$")
 
 
 class EngineBackend:
@@ -53,11 +61,13 @@ class EngineBackend:
         app: Any,
         prefills: PrefillClient,
         served: Worker,
+        keys: Network,
     ) -> None:
         """`index` counts this machine's engines, and `served` names the models and adapters."""
         self._interceptor, self._engine, self._index = interceptor, interceptor.engine, index
         self._app = app
         self._served = served
+        self.keys = keys
         role, config = ROLES_BY_NAME[settings.role], self._engine.vllm_config
         self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_seconds)
         self._dispatcher = Dispatcher(
@@ -71,31 +81,46 @@ class EngineBackend:
         self._max_step_s = settings.max_step_seconds
 
     async def answer(self, request: RelayedRequest) -> None:
-        GENERATE.set(functools.partial(self._generate, request))
-        await asgi.play(self._app, request)
+        GENERATE.set(functools.partial(self._generate, request, Counter()))
+        if request.start.path == RESPONSES and self._served.may_store_responses:
+            await stored_responses.create(self._app, request, self.member().worker.id)
+        else:
+            await asgi.play(self._app, request)
 
     def _generate(
         self,
         request: RelayedRequest,
+        calls: Counter[str],
         prompt: Any,
         sampling_params: SamplingParams,
         request_id: str,
         **options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """vLLM's layer calls this before it sends a status, so a full engine gives a clean 503."""
+        """vLLM's layer calls this before it sends a status, so a full engine gives a clean 503.
+
+        `calls` counts this request's calls so far, by their id without any beam's suffix.
+        """
         # Closed with the request too, since vLLM may drop a generator that it never started.
         on_end = request.on_end.enter_context(ExitStack())
         self._dispatcher.admit(request, on_end)
         num_tokens = len(prompt.get("prompt_token_ids") or ())
         admitted = on_end.enter_context(self._interceptor.admit(sampling_params.n, num_tokens))
         options |= {"request_id": request_id, "data_parallel_rank": self._index}
-        token_prompt = TokenPrompt(
-            self._engine, self._connector, self._guess, request, prompt, sampling_params, options
-        )
-        return self._outputs(token_prompt, request, admitted, on_end)
+        index, name = calls.total(), _BEAM_SUFFIX.sub("", request_id)
+        is_beam_step = name != request_id and name in calls
+        calls[name] += 1
+        call = prompt, sampling_params, options, is_beam_step
+        token_prompt = TokenPrompt(self._engine, self._connector, self._guess, request, *call)
+        meter = OutputMeter(request, index, token_prompt, sampling_params)
+        return self._outputs(token_prompt, request, meter, admitted, on_end)
 
     async def _outputs(
-        self, prompt: TokenPrompt, request: RelayedRequest, admitted: Admitted, on_end: ExitStack
+        self,
+        prompt: TokenPrompt,
+        request: RelayedRequest,
+        meter: OutputMeter,
+        admitted: Admitted,
+        on_end: ExitStack,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Answers kvrelay's own failures itself, since vLLM would make a 500 of each."""
         try:
@@ -103,6 +128,7 @@ class EngineBackend:
                 async with aclosing(self._dispatcher.serve(prompt, request)) as outputs:
                     async for output in outputs:
                         admitted.num_tokens = 0
+                        meter.add(output)
                         yield output
             if prompt.migration:
                 self.status.count(prompt.migration)
@@ -116,6 +142,8 @@ class EngineBackend:
             request.give_up()
         except Evicted:
             request.give_up(is_evicted=True)
+        if request.is_background:
+            raise asyncio.CancelledError  # vLLM then stores the response as failed.
         await asyncio.Future()  # vLLM now sees a disconnect, and cancels the request.
 
     async def prefill(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:
@@ -132,8 +160,10 @@ class EngineBackend:
         can_sample = samples_plainly(self._engine.vllm_config)
         has_token = can_sample and request.HasField("sampling")
         has_token = has_token and not handoff.owner.layout.stops_short
+        stats = output.metrics
         return PrefillResponse(
             handoff=handoff,
+            compute_s=stats.last_token_ts - stats.scheduled_ts if stats else 0,
             cached_tokens=output.num_cached_tokens,
             first_token=first_token.from_output(output) if has_token else None,
         )

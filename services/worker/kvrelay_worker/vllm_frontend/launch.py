@@ -21,6 +21,7 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from kvrelay import server_flags, vllm_flags
 from kvrelay.addresses import LOOPBACK
 from kvrelay.default_model import DEFAULT_MODEL, DEFAULT_MODEL_REVISION
 from kvrelay.errors import SetupError, whole_message
@@ -40,14 +41,12 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
     def refuse(message: str) -> NoReturn:
         raise SetupError(f"vLLM's flags: {message}")
 
-    # A prompt goes to the engine anew while its failed pull may still hold blocks under its id.
-    if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION:
-        raise SetupError("unset VLLM_DISABLE_REQUEST_ID_RANDOMIZATION: request ids must be unique")
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     cli_args = vllm_versions.cli_args()
     parser = cli_args.make_arg_parser(FlexibleArgumentParser(prog="kvrelay worker MODEL --"))
     parser.error = refuse
-    args: Namespace = parser.parse_args(list(flags))
+    args: Namespace = parser.parse_args([f for f in flags if not _is_unset_switch(f, parser)])
+    _check_server_flags(args, parser, flags)
     args.model = model
     # vLLM would look for this revision in another repository's configuration or tokenizer too.
     if model == DEFAULT_MODEL and not (args.revision or args.hf_config_path):
@@ -58,6 +57,7 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
     if current_platform.is_cpu():
         _apply_cpu_defaults(args, parser, flags)
     try:
+        vllm_versions.configure_logging(args)
         cli_args.validate_parsed_serve_args(args)
         if args.tool_parser_plugin:
             ToolParserManager.import_tool_parser(args.tool_parser_plugin)
@@ -67,6 +67,29 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
     except (KeyError, TypeError, ValueError) as error:
         refuse(whole_message(error))
     return args
+
+
+def _is_unset_switch(flag: str, parser: Any) -> bool:
+    """A file's `name: false` becomes --no-name, which vLLM has for only some of its switches."""
+    known = parser._option_string_actions
+    flag = flag.replace("_", "-")
+    return flag.startswith("--no-") and flag not in known and f"--{flag[5:]}" in known
+
+
+def _check_server_flags(args: Namespace, parser: Any, flags: Sequence[str]) -> None:
+    """The command has looked for these by their full names, but vLLM also takes short ones."""
+    changed = {
+        name.replace("_", "-"): [str(value)]
+        for name, value in vars(args).items()
+        if value != parser.get_default(name)
+    }
+    server_flags.refuse_unsupported(changed, os.environ)
+    server_flags.refuse_gateways(changed)
+    spelled_out, _ = vllm_flags.take(flags, server_flags.OF_BOTH)
+    for name in changed.keys() & server_flags.OF_BOTH - spelled_out.keys():
+        raise SetupError(f"give vLLM's --{name} by its whole name")
+    if args.model_tag:
+        raise SetupError(f"vLLM's flags: {args.model_tag} belongs to no flag")
 
 
 def _apply_cpu_defaults(args: Namespace, parser: Any, flags: Sequence[str]) -> None:
@@ -93,6 +116,10 @@ def prepare_engine(args: Namespace, role: str, settings: ConnectorSettings) -> N
     """Gives vLLM's arguments kvrelay's connector, a seed, and an address."""
     _give_own_seed(args, settings.worker_id)
     _add_connector(args, role, settings)
+    if args.enable_sleep_mode and current_platform.is_cuda_alike():
+        # Recipes set it for this allocator. No route that reaches a worker can put it to sleep.
+        log.info("--enable-sleep-mode turns on only its allocator: a worker never sleeps")
+        args.enable_sleep_mode, args.enable_cumem_allocator = False, True
     try:
         apply_npu_defaults(args, current_platform.device_type, AsyncEngineArgs)
     except Exception as error:  # It is the first to read the model's configuration.

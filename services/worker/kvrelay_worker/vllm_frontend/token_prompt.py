@@ -68,6 +68,7 @@ class TokenPrompt:
         prompt: Any,
         params: SamplingParams,
         options: dict[str, Any],
+        is_beam_step: bool = False,
     ) -> None:
         """`prompt`, `params` and `options` are the arguments that `generate` was called with."""
         self._engine = engine
@@ -80,7 +81,10 @@ class TokenPrompt:
         self._stops_at_evicted = _EVICTED in (params.stop or ())
         self._stream = TokenStream(engine, request.journal, prompt, params)
         self.resume, self.is_finished = self._stream.resume, self._stream.is_finished
-        self.migration = self._stream.migration
+        self.migration, self.num_past_tokens = self._stream.migration, self._stream.num_past_tokens
+        # When the first prefill worker to answer began to compute it, by the monotonic clock.
+        self.prefill_began_s = 0.0
+        self._is_beam_step = is_beam_step
         self._running: Any = None
         self._first: RequestOutput | None = None
         self._hashes: list[int] = []
@@ -111,6 +115,7 @@ class TokenPrompt:
             wants_prompt_logprobs=needs_whole_prompt(params) or returns_routed_experts(config),
             # Choices share one pull through the prefix cache.
             has_separate_choices=params.n > 1 and not guess.max_blocks,
+            is_beam_step=self._is_beam_step and bool(guess.max_blocks),
         )
 
     async def is_valid(self) -> bool:
@@ -140,6 +145,7 @@ class TokenPrompt:
         }
 
     def first_output(self, response: PrefillResponse) -> RequestOutput | None:
+        self.prefill_began_s = self.prefill_began_s or time.monotonic() - response.compute_s
         if not response.HasField("first_token"):
             return None
         self._token_s = self._timeline.token(self._token_s)

@@ -40,6 +40,7 @@ class TokenStream:
         )
         how = Migration.CONTINUED if self.can_continue else Migration.REPLAYED
         self.migration = how if self._past else None
+        self.num_past_tokens = sum(len(s.token_ids) for s in self._past.steps) if self._past else 0
         # The journal's note on the prompt, from its first output on.
         self._note = self._past.prompt if self._past else None
         # Other engines' tokens, which this one continues from.

@@ -1,0 +1,151 @@
+"""Starts the services of `kvrelay up`, shows their progress, and restarts those that die."""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from kvrelay.cli.supervisor import Child, Supervisor
+from kvrelay.errors import SetupError
+
+_POLL_S = 0.25
+_REMINDER_INTERVAL_S = 15.0
+# The pause before each restart in a row. A service that fails once more is given up.
+_PAUSES_S = (1, 2, 4, 8, 16)
+# A service that has been ready for this long starts again from the first pause.
+_STABLE_S = 60.0
+# Each stage of an engine's start, after the words in vLLM's log that begin it.
+_STAGES = (
+    ("", "importing vLLM"),
+    ("Resolved architecture", "starting the engine"),
+    ("Starting to load model", "loading weights, after a download if they are new"),
+    ("checkpoint shards", "loading weights"),
+    ("Loading weights took", "preparing the model"),
+    ("KV cache size", "warming up"),
+)
+
+
+@dataclass(eq=False)
+class Service:
+    """One process of the fleet, over all its restarts. Times are on the monotonic clock."""
+
+    name: str
+    # "registry", "gateway", or a worker's role.
+    kind: str
+    arguments: Sequence[object]
+    environment: dict[str, str]
+    # Its accelerators, which other workers may have too.
+    devices: frozenset[str] = frozenset()
+    child: Child | None = None
+    not_before_s: float = 0
+    ready_since_s: float | None = None
+    failures: int = 0
+    shown_stage: str = ""
+    shown_at_s: float = 0
+
+    @property
+    def is_loading(self) -> bool:
+        return self.child is not None and self.ready_since_s is None
+
+
+class Keeper:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        services: Sequence[Service],
+        list_workers: Callable[[], list[dict[str, Any]]],
+    ) -> None:
+        """`list_workers` gives the fleet's workers as /fleet does, or raises SetupError."""
+        self.has_failed = False
+        self._supervisor = supervisor
+        self._services = list(services)
+        self._list_workers = list_workers
+        self._began_s = time.monotonic()
+
+    def start(self) -> None:
+        """Returns when all are ready. Raises SetupError if one ends, as a restart would too."""
+        while any(service.ready_since_s is None for service in self._services):
+            for child in self._tend():
+                raise SetupError(child.why_it_ended())
+
+    def serve(self) -> None:
+        """Raises SetupError once the fleet cannot serve, and no restart would change that."""
+        while True:
+            for child in self._tend():
+                self._ended(next(s for s in self._services if s.name == child.name), child)
+
+    def _tend(self) -> list[Child]:
+        """Starts the services that are due, waits a moment, and returns those that have ended."""
+        for service in self._services:
+            if self._is_due(service):
+                service.child = self._supervisor.start(
+                    service.name, service.arguments, service.environment
+                )
+                if service.kind in ("registry", "gateway"):
+                    service.ready_since_s = time.monotonic()
+        time.sleep(_POLL_S)
+        if loading := [service for service in self._services if service.is_loading]:
+            pids = {worker["pid"] for worker in self._workers()}
+            for service in loading:
+                self._show_progress(service, pids)
+        return self._supervisor.take_ended()
+
+    def _is_due(self, service: Service) -> bool:
+        if service.child or time.monotonic() < service.not_before_s:
+            return False
+        # vLLM counts all that a device loses during an engine's start as that engine's memory.
+        return not any(s.is_loading and s.devices & service.devices for s in self._services)
+
+    def _workers(self) -> list[dict[str, Any]]:
+        with contextlib.suppress(SetupError):  # The gateway may not listen yet.
+            return self._list_workers()
+        return []
+
+    def _show_progress(self, service: Service, joined_pids: set[int]) -> None:
+        assert service.child
+        now_s = time.monotonic()
+        # Not by its name, which the fleet may still list for the process that died.
+        if service.child.process.pid in joined_pids:
+            service.ready_since_s, stage, percent = now_s, "ready", ""
+        else:
+            stage, percent = _progress(service.child.log())
+        if stage != service.shown_stage or now_s - service.shown_at_s > _REMINDER_INTERVAL_S:
+            click.echo(f"{now_s - self._began_s:5.0f} s  {service.name}: {stage}{percent}")
+            service.shown_stage, service.shown_at_s = stage, now_s
+
+    def _ended(self, service: Service, child: Child) -> None:
+        now_s = time.monotonic()
+        if service.ready_since_s is not None and now_s - service.ready_since_s >= _STABLE_S:
+            service.failures = 0
+        service.child = service.ready_since_s = None
+        if service.kind in ("prefill", "decode") and child.process.returncode == 0:
+            self._go_on_without(service, f"{service.name} was drained")
+            return
+        self.has_failed, why = True, child.why_it_ended()
+        if service.failures == len(_PAUSES_S):
+            self._go_on_without(service, f"{service.name} keeps failing: {why}")
+            return
+        pause_s = _PAUSES_S[service.failures]
+        service.failures, service.not_before_s = service.failures + 1, now_s + pause_s
+        click.echo(f"Restarting {service.name} in {pause_s} s: {why}")
+
+    def _go_on_without(self, service: Service, why: str) -> None:
+        self._services.remove(service)
+        if service.kind in ("registry", "gateway"):
+            raise SetupError(why)
+        # Workers that `up` did not start may have joined.
+        joined = (w for w in self._workers() if w["state"] == "ready" and w["id"] != service.name)
+        if "decode" not in {*(s.kind for s in self._services), *(w["role"] for w in joined)}:
+            raise SetupError(f"no decode worker is left, since {why}")
+        click.echo(f"Going on without it: {why}")
+
+
+def _progress(log: str) -> tuple[str, str]:
+    """The stage of an engine's start, and how far that is if the log says so."""
+    stage = next(stage for words, stage in reversed(_STAGES) if words in log)
+    percents = re.findall(r"checkpoint shards: +(\d+%)", log) if stage == "loading weights" else []
+    return stage, f", {percents[-1]}" if percents else ""

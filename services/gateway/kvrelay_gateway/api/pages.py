@@ -1,0 +1,85 @@
+"""The routes that the gateway answers from what it knows, without asking a worker."""
+
+import time
+from dataclasses import dataclass
+from http import HTTPStatus
+from importlib import resources
+from typing import Any
+from urllib.parse import parse_qsl
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
+from kvrelay.discovery.reader import RegistryReader
+from kvrelay_gateway.api.admission import Admission
+from kvrelay_gateway.api.own_reply import Reply
+from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.monitoring.monitor import Monitor
+
+# Probes, browsers and Prometheus send no key.
+OPEN_PAGES = ("/", "/health", "/ready", "/ping", "/load", "/metrics", "/targets")
+PAGES = (*OPEN_PAGES, "/fleet", "/trends")
+
+
+def _status_page() -> bytes:
+    """One response, so that the page works behind any path prefix."""
+    folder = resources.files("kvrelay_gateway.api") / "status_page"
+    page, style, script = (
+        (folder / f"status.{kind}").read_bytes() for kind in ("html", "css", "js")
+    )
+    return page.replace(b"/* status.css */", style).replace(b"/* status.js */", script)
+
+
+_STATUS_PAGE = _status_page()
+
+
+@dataclass
+class Pages:
+    monitor: Monitor
+    metrics: CollectorRegistry
+    admission: Admission
+    registry: RegistryReader
+
+    async def get(self, path: str, query: bytes) -> Reply:
+        """Takes one of PAGES. Raises ApiError."""
+        if path == "/":
+            return Reply(_STATUS_PAGE, content_type="text/html; charset=utf-8")
+        if path == "/metrics":
+            return Reply(generate_latest(self.metrics), content_type=CONTENT_TYPE_LATEST)
+        return Reply(msgspec.json.encode(await self._document(path, query)))
+
+    async def _document(self, path: str, query: bytes) -> Any:
+        match path:
+            case "/ready" | "/ping":
+                return self._ready(dict(parse_qsl(query.decode("latin-1"))).get("model"))
+            case "/load":
+                return {"server_load": self.admission.num_requests()}
+            case "/targets":
+                return self._targets()
+            case "/trends":
+                return self.monitor.trends.document()
+            case "/fleet":
+                return await self._fleet()
+        return {"status": "alive"}
+
+    def _ready(self, model: str | None) -> dict[str, Any]:
+        """Without a model, any will do: one model's loss must not take the gateway out of use."""
+        fleet = self.monitor.fleet
+        usable = (view for view in fleet.decoders() if view.answers is not False)
+        if not any(model is None or model in view.models for view in usable):
+            of_model = "" if model is None else f" for `{model}`"
+            raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"No decode worker{of_model} is ready.")
+        return {"status": "ready"} | ({"down": down} if (down := fleet.down_models()) else {})
+
+    def _targets(self) -> list[dict[str, Any]]:
+        """For Prometheus's `http_sd_configs`. Data-parallel workers may share an address."""
+        endpoints = {member.worker.metrics_endpoint for member in self.monitor.fleet.members()}
+        return [{"targets": [endpoint]} for endpoint in sorted(endpoints - {""})]
+
+    async def _fleet(self) -> dict[str, Any]:
+        handoffs, monitor = await self.registry.handoffs(), self.monitor
+        return monitor.fleet_document(handoffs) | {
+            "requests": [entry.document() for entry in monitor.history],
+            "failed_requests": [entry.document() for entry in monitor.failures],
+            "time_unix_ms": round(time.time() * 1000),
+        }

@@ -1,0 +1,1 @@
+"""What the gateway tells operators: its access log, metrics, history and trends."""

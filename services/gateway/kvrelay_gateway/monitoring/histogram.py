@@ -1,0 +1,31 @@
+import bisect
+import itertools
+from collections.abc import Sequence
+
+
+class Histogram:
+    """Unlike prometheus_client's, it takes many equal values, or a worker's counts, at once."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.sum = 0.0
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+
+    @property
+    def count(self) -> int:
+        return sum(self._counts)
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += times
+        self.sum += value * times
+
+    def merge(self, counts: Sequence[int], total: float) -> None:
+        """Takes a count for each bucket, and the sum of their values."""
+        if len(counts) == len(self._counts):
+            self._counts = [own + more for own, more in zip(self._counts, counts, strict=True)]
+            self.sum += total
+
+    def buckets(self) -> list[tuple[str, int]]:
+        """As Prometheus wants them: each upper bound, and how many values are at most that."""
+        names = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        return list(zip(names, itertools.accumulate(self._counts), strict=True))

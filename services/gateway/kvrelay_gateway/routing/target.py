@@ -1,0 +1,46 @@
+"""What a request says about the workers that can serve it."""
+
+from dataclasses import dataclass
+from urllib.parse import parse_qsl
+
+from kvrelay import routes
+from kvrelay.openai_api import RESPONSES, Headers
+from kvrelay_gateway.routing.body import read_model_and_prefix, read_previous_id
+from kvrelay_gateway.routing.prefix import NO_PREFIX, Prefix
+
+
+@dataclass(frozen=True)
+class Request:
+    """An HTTP request as a decode worker's vLLM gets it."""
+
+    method: str
+    path: str
+    headers: Headers
+    body: bytes = b""
+    query: bytes = b""
+
+
+@dataclass(frozen=True)
+class Target:
+    # "" if the request names none, and None if the gateway cannot tell or any model will do.
+    model: str | None
+    prefix: Prefix = NO_PREFIX
+    # Whether it has a prompt for a prefill worker.
+    generates: bool = False
+    # The stored response that it needs, which only one worker has. Empty: none.
+    stored_id: str = ""
+
+
+def read_target(request: Request) -> Target:
+    """Raises ApiError."""
+    route = routes.relayed(request.path)
+    assert route
+    if request.method == "GET" and route == routes.TOKENIZER_INFO:
+        return Target(dict(parse_qsl(request.query.decode("latin-1"))).get("model", ""))
+    if request.method != "POST" or routes.stored_id(request.path):
+        return Target(None, stored_id=routes.stored_id(request.path))
+    if route.is_form:
+        return Target(None, generates=True)
+    model, prefix = read_model_and_prefix(request.body)
+    previous_id = read_previous_id(request.body) if request.path == RESPONSES else ""
+    return Target(model, prefix, route.generates, previous_id)

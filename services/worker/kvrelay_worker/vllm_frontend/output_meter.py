@@ -1,0 +1,54 @@
+"""Feeds vLLM's outputs to a UsageMeter, and gives the last one the times of the whole prompt."""
+
+import dataclasses
+import time
+
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.metrics.stats import RequestStateStats
+
+from kvrelay.v1.worker_pb2 import PromptUsage
+from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.usage_meter import UsageMeter
+from kvrelay_worker.vllm_frontend.token_prompt import TokenPrompt
+
+
+class OutputMeter:
+    """vLLM stamps its outputs by the monotonic clock, which a machine's processes share."""
+
+    def __init__(
+        self, request: RelayedRequest, index: int, prompt: TokenPrompt, params: SamplingParams
+    ) -> None:
+        self._began_s, self._prompt = request.began_s, prompt
+        self._is_streamed = params.output_kind is RequestOutputKind.DELTA
+        usage = PromptUsage(index=index, queued_s=time.monotonic() - self._began_s)
+        usage.max_tokens = min(max(0, params.max_tokens or 0), 1 << 31)
+        self._meter = UsageMeter(usage, params.n, prompt.num_past_tokens, request.report_usage)
+
+    def add(self, output: RequestOutput) -> None:
+        meter, stats = self._meter, output.metrics
+        first_s = now_s = time.monotonic() - self._began_s
+        if not self._is_streamed and stats and stats.first_token_ts:
+            first_s = stats.first_token_ts - self._began_s
+        if not meter.usage.first_token_s:
+            meter.usage.prompt_tokens = len(output.prompt_token_ids or ())
+            meter.usage.cached_tokens = output.num_cached_tokens or 0
+            scheduled_ts = self._prompt.prefill_began_s or (stats.scheduled_ts if stats else 0)
+            meter.usage.scheduled_s = max(meter.usage.queued_s, scheduled_ts - self._began_s)
+        for part in output.outputs:
+            count = len(part.token_ids) - (0 if self._is_streamed else meter.num_tokens(part.index))
+            meter.add(part.index, count, first_s, now_s, part.finish_reason or "")
+        meter.report_if_due(now_s)
+        if output.finished:
+            output.metrics = self._end_to_end(stats or RequestStateStats())
+
+    def _end_to_end(self, stats: RequestStateStats) -> RequestStateStats:
+        """For --enable-per-request-metrics, which would otherwise leave out the prefill."""
+        usage, began_s = self._meter.usage, self._began_s
+        return dataclasses.replace(
+            stats,
+            queued_ts=began_s + usage.queued_s,
+            scheduled_ts=began_s + usage.scheduled_s,
+            first_token_ts=began_s + usage.first_token_s,
+            last_token_ts=began_s + usage.last_token_s,
+        )
