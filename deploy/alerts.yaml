@@ -2,16 +2,45 @@
 groups:
   - name: kvrelay
     rules:
+      - alert: KvrelayModelIsDown
+        expr: min by (model) (kvrelay_model_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.model }} has no decode worker. Run kvrelay doctor."}
+      - alert: KvrelayModelIsDegraded
+        expr: min by (model) (kvrelay_model_healthy) == 0 and min by (model) (kvrelay_model_up) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Something is amiss with {{ $labels.model }}. Run kvrelay status."}
+      - alert: KvrelayRegistryIsLost
+        expr: kvrelay_gateway_registry_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "The gateway at {{ $labels.instance }} hears from no registry."}
+      # A target is kvrelay's by its job's name, or by what it served within the last hour.
+      - alert: KvrelayTargetIsLost
+        expr: >-
+          up{job=~"kvrelay.*"} == 0 or (up == 0 and on (job, instance) (
+          max_over_time(kvrelay_gateway_requests[1h]) or max_over_time(kvrelay_registry_workers[1h])
+          or max_over_time(kvrelay_total_blocks[1h])))
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "Prometheus cannot scrape {{ $labels.instance }}, so its alerts are silent."}
+      - alert: KvrelayNoGatewayIsScraped
+        expr: absent(kvrelay_gateway_requests)
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "Prometheus scrapes no gateway, so most of these alerts are silent."}
       - alert: KvrelayNoDecodeWorker
         expr: kvrelay_gateway_decode_workers == 0
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "A gateway can use no decode worker. Run kvrelay doctor."}
       - alert: KvrelayRequestsFail
-        expr: sum(rate(kvrelay_gateway_responses_total{status=~"5..|429"}[5m])) / sum(rate(kvrelay_gateway_responses_total[5m])) > 0.01
+        expr: sum by (model) (rate(kvrelay_gateway_responses_total{status=~"5..|429"}[5m])) / sum by (model) (rate(kvrelay_gateway_responses_total[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
-        annotations: {summary: "Over 1% of requests fail or are turned away."}
+        annotations: {summary: "Over 1% of the requests for {{ $labels.model }} fail or are turned away."}
       - alert: KvrelayBlocksAreDamaged
         expr: max by (worker) (increase(kvrelay_fallbacks_total{reason="checksum_mismatch"}[15m])) > 0
         labels: {severity: critical}
@@ -39,4 +68,4 @@ groups:
         expr: kvrelay_registry_store_up == 0
         for: 2m
         labels: {severity: warning}
-        annotations: {summary: "A registry cannot use Redis, so no worker can join."}
+        annotations: {summary: "A registry cannot use Redis. Its log says why."}
