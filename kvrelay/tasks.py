@@ -45,7 +45,8 @@ async def until_first(*vital: Coroutine[Any, Any, object]) -> None:
 
 async def is_set_within(event: asyncio.Event, timeout_s: float) -> bool:
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), timeout_s)
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
     return event.is_set()
 
 

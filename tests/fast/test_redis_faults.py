@@ -12,6 +12,7 @@ from kvrelay import rpc
 from kvrelay.errors import SetupError
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay_registry.doctor import check_redis
+from kvrelay_registry.redis_store import RedisStore
 from tests.fast.test_registry import (
     claim,
     handoff,
@@ -205,3 +206,16 @@ async def test_registry_finds_a_cluster_whose_nodes_all_have_new_addresses(tmp_p
                 first.close()
                 await retried(lambda: join(registry, "after"), timeout_s=15)
                 await until_health(registry, True)
+
+
+async def test_call_ends_wherever_it_is_cancelled(redis_server):
+    """Otherwise a registry that is told to stop would, now and then, run on for ever."""
+    store = await RedisStore.connect(redis_server.url)
+    for turns in range(1, 30):
+        task = asyncio.create_task(store.check())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        was_running = task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() == was_running, turns
+    await store.close()

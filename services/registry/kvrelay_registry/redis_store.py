@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import functools
 import hashlib
@@ -42,10 +43,17 @@ def _explain(error: StoreUnavailable) -> str:
 
 @contextlib.contextmanager
 def _store_errors() -> Iterator[None]:
+    task = asyncio.current_task()
+    assert task
+    cancellations = task.cancelling()
     try:
         yield
     except Exception as error:  # In odd states, redis-py raises more than its own errors.
         raise StoreUnavailable(first_line(error).partition(" script: ")[0]) from error
+    finally:
+        # redis-py sends within wait_for, which in Python 3.11 can swallow a cancellation.
+        if task.cancelling() > cancellations:
+            raise asyncio.CancelledError
 
 
 class _RedisFeed:

@@ -164,7 +164,8 @@ class TokenPrompt:
             ended.add_done_callback(lambda _: self._timeline.add_pull(started_s, ended))
             # Not the engine's own error: a read that cannot be cancelled holds that back.
             await until_first(self._submit(record_params(handoff)), _until_failed(ended))
-            outcome = await asyncio.wait_for(ended, _OUTCOME_TIMEOUT_S)
+            async with asyncio.timeout(_OUTCOME_TIMEOUT_S):
+                outcome = await ended
         if outcome.failure and (self._first is None or has_failed(self._first)):
             await self.aclose()
             raise PullFailed(outcome.failure)
