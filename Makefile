@@ -9,12 +9,12 @@ INSTALL := sh scripts/install-package.sh
 run: engine
 	exec $(BIN)/kvrelay up $(ARGS)
 
-test: .venv/.dev engine redis .venv/vllm-0.35
-	$(BIN)/pytest -m "not slow"
+test: test-fast engine .venv/vllm-0.35
+	$(BIN)/pytest tests/engine -m "not slow"
 
 # The tests that need no engine.
 test-fast: .venv/.dev redis
-	$(BIN)/pytest tests/fast --numprocesses 3 -m "not slow"
+	$(BIN)/pytest tests/fast --numprocesses 3 --dist loadfile -m "not slow"
 
 test-full: .venv/.dev engine redis .venv/vllm-0.30 .venv/vllm-0.35 .venv/release-70063ed \
 		.venv/tools .venv/kubernetes .venv/prometheus .venv/lm-eval .venv/base-image \

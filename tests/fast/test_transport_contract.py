@@ -147,14 +147,15 @@ def test_pulls_behind_a_frozen_peer_share_one_timeout(make_pair, request):
 @pytest.fixture(params=["first read", "later read"])
 def stalled(make_pair, rank_processes, request):
     """A pair whose source froze during a pull of STALLED, which has since returned."""
+    name = request.node.callspec.params["make_pair"]
+    if (name, request.param) == ("datadist", "first read"):
+        pytest.skip("datadist's first contact is a handshake, not a read")
     # On one host, UCX would otherwise read without the source.
     before = [process(ranks.set_variable, "UCX_TLS", "tcp") for process in rank_processes]
     pair = make_pair("MLA", num_blocks=len(STALLED) + 1, pull_timeout_s=1)
     for process, value in zip(rank_processes, before, strict=True):
         process(ranks.set_variable, "UCX_TLS", value)
-    name = request.node.callspec.params["make_pair"]
-    # datadist's first contact is a handshake, not a read.
-    if request.param == "later read" or name == "datadist":
+    if request.param == "later read":
         pair.pull(([0], [0]))
     pid = pair.source(os.getpid)
     try:
