@@ -11,6 +11,7 @@ def assert_unnoticed(report):
     assert report.counters["pulls"] > report.answers["right"] / 2
 
 
+@pytest.mark.slow
 def test_no_client_notices_a_lost_process(tmp_path, random_llama, _starting_plain_llama):
     dealt = [
         (faults.wipe, "redis"),

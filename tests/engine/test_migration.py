@@ -47,6 +47,7 @@ def test_completion_goes_on_with_nothing_repeated_or_missing(fleet, plain, salt,
     assert_same(joined(chunks), joined(plain.complete(story(20), **options)))
 
 
+@pytest.mark.slow
 def test_each_prompt_of_a_batch_goes_on_even_one_that_had_ended(fleet, plain, salt):
     prompts = ["One, two, three,", "The capital of France is"]
     options = STREAM | {"cache_salt": salt, "stop": [" four"]}
@@ -71,6 +72,7 @@ def test_stop_string_that_straddles_the_move_is_found(fleet, plain, salt):
     assert_same(joined(chunks), joined(expected))
 
 
+@pytest.mark.slow
 def test_character_that_straddles_the_move_is_whole(fleet, plain, salt):
     prompt, options = "🦀" * 6, STREAM | {"cache_salt": salt, "max_tokens": 9}
     chunks = moved(fleet, lambda: fleet.complete(prompt, **options), 1, pulls=2, continued=1)
@@ -86,6 +88,7 @@ def test_character_that_straddles_the_move_is_whole(fleet, plain, salt):
     ],
     ids=["text", "tool call"],
 )
+@pytest.mark.slow
 def test_chat_goes_on(fleet, plain, salt, options, how):
     options = STREAM | options | {"cache_salt": salt}
     chunks = moved(fleet, lambda: fleet.chat(QUESTION, **options), 3, pulls=2, **{how: 1})
@@ -97,6 +100,7 @@ def test_chat_goes_on(fleet, plain, salt, options, how):
 @pytest.mark.parametrize(
     ("options", "how"), [({}, "continued"), ({"presence_penalty": 0.5}, "replayed")]
 )
+@pytest.mark.slow
 def test_unseeded_sampling_goes_on_from_the_very_tokens_that_were_sent(fleet, salt, options, how):
     options = STREAM | options | {"temperature": 1.5, "ignore_eos": True, "return_token_ids": True}
     chunks = moved(

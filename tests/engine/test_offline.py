@@ -6,12 +6,15 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.answers import text_of
 from tests.support.processes import Process, free_port
 
 EXAMPLE = Path(__file__).parents[2] / "examples/offline_handoff.py"
 
 
+@pytest.mark.slow
 def test_example_pulls_by_content_and_lets_the_rest_expire(tmp_path, plain):
     command = [sys.executable, EXAMPLE, "--dtype", "float32", "--kv-port", free_port()]
     with contextlib.closing(Process(command, tmp_path / "example.log")) as example:

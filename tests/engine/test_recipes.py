@@ -21,8 +21,8 @@ NOT_ACCEPTED = {
         ("DeepSeek-V3.1", "layout.pipeline_parallel_size"),
     ],
     "gpu": [
-        ("DeepSeek-V4-Pro", "--api-server-count"),
         ("Kimi-K3", "layout.tensor_parallel_size"),
+        ("DeepSeek-V4-Pro", "--api-server-count"),
         ("A.X-K2", NO_MODEL),
         ("Motif-3", NO_MODEL),
         ("Solar-Open2", NO_MODEL),

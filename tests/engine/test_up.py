@@ -131,6 +131,7 @@ def test_unknown_model_is_named(tmp_path):
     assert error_of_up(tmp_path / "nothing").startswith(f"cannot load {tmp_path / 'nothing'}: ")
 
 
+@pytest.mark.slow
 def test_model_without_its_tokenizer_shows_the_whole_cause(tmp_path, random_llama):
     from transformers import AutoTokenizer
 
