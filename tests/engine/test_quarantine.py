@@ -51,7 +51,7 @@ def test_request_goes_on_while_the_blocks_of_its_failed_read_stay_out_of_use(
             unserved.touch()
             assert_same(fleet.complete(story(70), cache_salt="stalled"), expected)
             eventually(lambda: quarantined_and_used() == (3, 3))
-            gauge = 'kvrelay_quarantined_blocks{role="decode",worker="decode"} 3.0'
+            gauge = 'kvrelay_quarantined_blocks{model="model",role="decode",worker="decode"} 3.0'
             assert gauge in fleet.http.get("/metrics").text
             unserved.unlink()
             eventually(lambda: quarantined_and_used() == (0, 0))
