@@ -55,6 +55,8 @@ class AttachRequest(_message.Message):
 
     REPORT_FIELD_NUMBER: _builtins.int
     CANCEL_HANDOFF_IDS_FIELD_NUMBER: _builtins.int
+    STOP_HANDOFF_IDS_FIELD_NUMBER: _builtins.int
+    STOPPED_HANDOFF_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def report(self) -> Global___FrontReport:
         """Sent at each change, and at least every 2 seconds. Without it, the connector lets the lease lapse."""
@@ -63,15 +65,25 @@ class AttachRequest(_message.Message):
     def cancel_handoff_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Ends the pins of these handoffs, or keeps them from starting."""
 
+    @_builtins.property
+    def stop_handoff_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Ends the running requests that were given these ids at their next token, and pins their KV."""
+
+    @_builtins.property
+    def stopped_handoff_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of the above that have stopped. One that will not is cancelled instead."""
+
     def __init__(
         self,
         *,
         report: Global___FrontReport | None = ...,
         cancel_handoff_ids: _abc.Iterable[_builtins.str] | None = ...,
+        stop_handoff_ids: _abc.Iterable[_builtins.str] | None = ...,
+        stopped_handoff_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel_handoff_ids", b"cancel_handoff_ids", "report", b"report"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel_handoff_ids", b"cancel_handoff_ids", "report", b"report", "stop_handoff_ids", b"stop_handoff_ids", "stopped_handoff_ids", b"stopped_handoff_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -124,6 +136,7 @@ class AttachResponse(_message.Message):
     OUTCOMES_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     EXIT_ERROR_FIELD_NUMBER: _builtins.int
+    LOANS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """With `member`: how many steps the engine has begun."""
     exit_error: _builtins.str
@@ -136,6 +149,10 @@ class AttachResponse(_message.Message):
     def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[Global___PullOutcome]:
         """One for each handoff that the engine was asked to pull."""
 
+    @_builtins.property
+    def loans(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Handoff]:
+        """One for each loan that the engine was asked for. One that it did not give has only its id."""
+
     def __init__(
         self,
         *,
@@ -143,10 +160,11 @@ class AttachResponse(_message.Message):
         outcomes: _abc.Iterable[Global___PullOutcome] | None = ...,
         steps: _builtins.int = ...,
         exit_error: _builtins.str = ...,
+        loans: _abc.Iterable[_fleet_pb2.Handoff] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit_error", b"exit_error", "member", b"member", "outcomes", b"outcomes", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit_error", b"exit_error", "loans", b"loans", "member", b"member", "outcomes", b"outcomes", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -413,6 +413,26 @@ class Worker(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AnswerFlagsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
@@ -432,6 +452,11 @@ class Worker(_message.Message):
     TIER_TOKENS_FIELD_NUMBER: _builtins.int
     HTTP_FIELD_NUMBER: _builtins.int
     MAY_STORE_RESPONSES_FIELD_NUMBER: _builtins.int
+    LENDS_FIELD_NUMBER: _builtins.int
+    MOVES_REQUESTS_FIELD_NUMBER: _builtins.int
+    WHY_ROLE_IS_FIXED_FIELD_NUMBER: _builtins.int
+    ANSWER_FLAGS_FIELD_NUMBER: _builtins.int
+    MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -456,6 +481,14 @@ class Worker(_message.Message):
     """How many tokens' KV a tier beside its own cache holds. 0: none, or unknown."""
     may_store_responses: _builtins.bool
     """Its vLLM may keep responses of /v1/responses, which no other worker has."""
+    lends: _builtins.bool
+    """It gives and takes loans. See PrefillRequest.loan."""
+    moves_requests: _builtins.bool
+    """It gives and takes running requests with their KV. See Start.stands_by."""
+    why_role_is_fixed: _builtins.str
+    """Why its role cannot change. Empty: it can. Unset: it has no SetRole call."""
+    max_sequences: _builtins.int
+    """The most sequences that its engine runs at once. 0: unknown."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that clients may put in a request's "model"."""
@@ -484,6 +517,12 @@ class Worker(_message.Message):
     def http(self) -> Global___HttpSettings:
         """Unset: unknown, as for an attached worker."""
 
+    @_builtins.property
+    def answer_flags(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """vLLM's flags that shape answers and that only a decode worker applies, such
+        as its tool parser: for each name, a short hash of its value.
+        """
+
     def __init__(
         self,
         *,
@@ -506,12 +545,19 @@ class Worker(_message.Message):
         tier_tokens: _builtins.int = ...,
         http: Global___HttpSettings | None = ...,
         may_store_responses: _builtins.bool = ...,
+        lends: _builtins.bool = ...,
+        moves_requests: _builtins.bool = ...,
+        why_role_is_fixed: _builtins.str | None = ...,
+        answer_flags: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        max_sequences: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "identity", b"identity", "layout", b"layout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_why_role_is_fixed", b"_why_role_is_fixed", "http", b"http", "identity", b"identity", "layout", b"layout", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "max_model_len", b"max_model_len", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "tier_tokens", b"tier_tokens", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_why_role_is_fixed", b"_why_role_is_fixed", "adapters", b"adapters", "answer_flags", b"answer_flags", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "moves_requests", b"moves_requests", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__why_role_is_fixed: _TypeAlias = _typing.Literal["why_role_is_fixed"]  # noqa: Y015
+    _WhichOneofArgType__why_role_is_fixed: _TypeAlias = _typing.Literal["_why_role_is_fixed", b"_why_role_is_fixed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__why_role_is_fixed) -> _WhichOneofReturnType__why_role_is_fixed | None: ...
 
 Global___Worker: _TypeAlias = Worker  # noqa: Y015
 
@@ -655,6 +701,26 @@ class WorkerStatus(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class FailedLoansEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATE_FIELD_NUMBER: _builtins.int
     RUNNING_REQUESTS_FIELD_NUMBER: _builtins.int
     PINNED_BLOCKS_FIELD_NUMBER: _builtins.int
@@ -674,6 +740,9 @@ class WorkerStatus(_message.Message):
     QUARANTINED_BLOCKS_FIELD_NUMBER: _builtins.int
     AVOIDED_PEERS_FIELD_NUMBER: _builtins.int
     WAITING_SEQUENCES_FIELD_NUMBER: _builtins.int
+    BORROWED_BLOCKS_FIELD_NUMBER: _builtins.int
+    FAILED_LOANS_FIELD_NUMBER: _builtins.int
+    WORK_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     running_requests: _builtins.int
     """Requests queued or running now."""
@@ -683,7 +752,7 @@ class WorkerStatus(_message.Message):
     """The engine's pool, and the part of it that no request or pin holds."""
     free_blocks: _builtins.int
     pulls: _builtins.int
-    """Confirmed pulls, and what they moved."""
+    """Confirmed pulls, and what they moved. Loans are counted apart."""
     pulled_blocks: _builtins.int
     pulled_bytes: _builtins.int
     queued_tokens: _builtins.int
@@ -697,6 +766,8 @@ class WorkerStatus(_message.Message):
     """Blocks kept out of use because a failed pull may still write to them."""
     waiting_sequences: _builtins.int
     """Sequences that its engine has been given and does not run now."""
+    borrowed_blocks: _builtins.int
+    """Blocks that it pulled from peers' prefix caches."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Handoffs that were wanted and failed, by reason."""
@@ -711,7 +782,7 @@ class WorkerStatus(_message.Message):
 
     @_builtins.property
     def migrations(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Streams that it took over from a lost decode worker, by how it went on."""
+        """Requests that it took over from another decode worker, by how it went on."""
 
     @_builtins.property
     def transport_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
@@ -723,6 +794,14 @@ class WorkerStatus(_message.Message):
         each with the last reason. Gateways offer them only if there is no other.
         An entry lapses by itself, so that the pair is tried again.
         """
+
+    @_builtins.property
+    def failed_loans(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Loans that it asked for and did not get, by reason."""
+
+    @_builtins.property
+    def work(self) -> Global___EngineWork:
+        """Unset: unknown, as for an attached worker."""
 
     def __init__(
         self,
@@ -746,14 +825,49 @@ class WorkerStatus(_message.Message):
         quarantined_blocks: _builtins.int = ...,
         avoided_peers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         waiting_sequences: _builtins.int = ...,
+        borrowed_blocks: _builtins.int = ...,
+        failed_loans: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        work: Global___EngineWork | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "borrowed_blocks", b"borrowed_blocks", "failed_loans", b"failed_loans", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class EngineWork(_message.Message):
+    """What an engine has done so far. Two readings give its rates."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    BUSY_S_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    SEQUENCE_STEPS_FIELD_NUMBER: _builtins.int
+    steps: _builtins.int
+    """Steps that computed something, the time that they took, and their tokens."""
+    busy_s: _builtins.float
+    tokens: _builtins.int
+    sequence_steps: _builtins.int
+    """The sequences that each of those steps ran, added up."""
+    def __init__(
+        self,
+        *,
+        steps: _builtins.int = ...,
+        busy_s: _builtins.float = ...,
+        tokens: _builtins.int = ...,
+        sequence_steps: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "sequence_steps", b"sequence_steps", "steps", b"steps", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EngineWork: _TypeAlias = EngineWork  # noqa: Y015
 
 @_typing.final
 class Member(_message.Message):
@@ -848,6 +962,7 @@ class Handoff(_message.Message):
     LEASE_MS_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     PINNED_AT_UNIX_MS_FIELD_NUMBER: _builtins.int
+    IS_LOAN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Random, and made by the owner. No id is ever pinned twice."""
     owner_endpoint: _builtins.str
@@ -866,6 +981,8 @@ class Handoff(_message.Message):
     """How long the pin lasts after the last renewal."""
     pinned_at_unix_ms: _builtins.int
     """By the owner's clock."""
+    is_loan: _builtins.bool
+    """It is of blocks in the owner's prefix cache, which were computed for another request."""
     @_builtins.property
     def owner(self) -> Global___Worker:
         """The worker that pinned the blocks."""
@@ -889,10 +1006,11 @@ class Handoff(_message.Message):
         lease_ms: _builtins.int = ...,
         origin: Global___Origin | None = ...,
         pinned_at_unix_ms: _builtins.int = ...,
+        is_loan: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tables", b"block_tables", "digest", b"digest", "id", b"id", "lease_ms", b"lease_ms", "num_tokens", b"num_tokens", "origin", b"origin", "owner", b"owner", "owner_endpoint", b"owner_endpoint", "pinned_at_unix_ms", b"pinned_at_unix_ms", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tables", b"block_tables", "digest", b"digest", "id", b"id", "is_loan", b"is_loan", "lease_ms", b"lease_ms", "num_tokens", b"num_tokens", "origin", b"origin", "owner", b"owner", "owner_endpoint", b"owner_endpoint", "pinned_at_unix_ms", b"pinned_at_unix_ms", "secret", b"secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -914,6 +1032,7 @@ class HandoffSummary(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     PINNED_AT_UNIX_MS_FIELD_NUMBER: _builtins.int
     FIRST_BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    IS_LOAN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     state: Global___HandoffState.ValueType
     owner_id: _builtins.str
@@ -926,6 +1045,8 @@ class HandoffSummary(_message.Message):
     request_id: _builtins.str
     """See Handoff."""
     pinned_at_unix_ms: _builtins.int
+    is_loan: _builtins.bool
+    """See Handoff."""
     @_builtins.property
     def first_block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Up to 32, from the start of its first block table."""
@@ -943,10 +1064,11 @@ class HandoffSummary(_message.Message):
         request_id: _builtins.str = ...,
         pinned_at_unix_ms: _builtins.int = ...,
         first_block_ids: _abc.Iterable[_builtins.int] | None = ...,
+        is_loan: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimant_id", b"claimant_id", "deadline_unix_ms", b"deadline_unix_ms", "first_block_ids", b"first_block_ids", "id", b"id", "num_blocks", b"num_blocks", "num_tokens", b"num_tokens", "owner_id", b"owner_id", "pinned_at_unix_ms", b"pinned_at_unix_ms", "request_id", b"request_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimant_id", b"claimant_id", "deadline_unix_ms", b"deadline_unix_ms", "first_block_ids", b"first_block_ids", "id", b"id", "is_loan", b"is_loan", "num_blocks", b"num_blocks", "num_tokens", b"num_tokens", "owner_id", b"owner_id", "pinned_at_unix_ms", b"pinned_at_unix_ms", "request_id", b"request_id", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

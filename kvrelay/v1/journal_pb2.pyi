@@ -9,6 +9,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from kvrelay.v1 import fleet_pb2 as _fleet_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -26,11 +27,33 @@ class Journal(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class HandoffsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> _fleet_pb2.Handoff: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _fleet_pb2.Handoff | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     HEAD_FIELD_NUMBER: _builtins.int
     PROMPTS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     SENT_FIELD_NUMBER: _builtins.int
     IDS_FIELD_NUMBER: _builtins.int
+    HANDOFFS_FIELD_NUMBER: _builtins.int
     head: _builtins.bytes
     """How each event begins: with the response's id, kind and time."""
     @_builtins.property
@@ -49,6 +72,10 @@ class Journal(_message.Message):
         count as 0 in `sent`. These are their ids and times, as they first appeared.
         """
 
+    @_builtins.property
+    def handoffs(self) -> _containers.MessageMap[_builtins.int, _fleet_pb2.Handoff]:
+        """By prompt: the KV of its tokens so far, pinned by a worker that gave the request up."""
+
     def __init__(
         self,
         *,
@@ -57,10 +84,11 @@ class Journal(_message.Message):
         steps: _abc.Iterable[Global___JournalStep] | None = ...,
         sent: _abc.Iterable[_builtins.int] | None = ...,
         ids: _abc.Iterable[_builtins.bytes] | None = ...,
+        handoffs: _abc.Mapping[_builtins.int, _fleet_pb2.Handoff] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["head", b"head", "ids", b"ids", "prompts", b"prompts", "sent", b"sent", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handoffs", b"handoffs", "head", b"head", "ids", b"ids", "prompts", b"prompts", "sent", b"sent", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

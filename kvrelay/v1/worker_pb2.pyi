@@ -20,6 +20,80 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class SetRoleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.str
+    """The incarnation that the caller means to reach."""
+    role: _fleet_pb2.Role.ValueType
+    """ROLE_PREFILL or ROLE_DECODE."""
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.str = ...,
+        role: _fleet_pb2.Role.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation", "role", b"role"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetRoleRequest: _TypeAlias = SetRoleRequest  # noqa: Y015
+
+@_typing.final
+class SetRoleResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_LEFT_FIELD_NUMBER: _builtins.int
+    requests_left: _builtins.int
+    """Clients' requests that have not moved away, and so end on this worker."""
+    def __init__(
+        self,
+        *,
+        requests_left: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests_left", b"requests_left"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetRoleResponse: _TypeAlias = SetRoleResponse  # noqa: Y015
+
+@_typing.final
+class KeepDecodingRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeepDecodingRequest: _TypeAlias = KeepDecodingRequest  # noqa: Y015
+
+@_typing.final
+class KeepDecodingResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeepDecodingResponse: _TypeAlias = KeepDecodingResponse  # noqa: Y015
+
+@_typing.final
 class DrainRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -185,7 +259,7 @@ Global___Header: _TypeAlias = Header  # noqa: Y015
 
 @_typing.final
 class PrefillPeer(_message.Message):
-    """A prefill worker that the gateway found compatible with this decode worker."""
+    """A worker that takes Prefill calls, and whose KV the caller can use."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -212,6 +286,36 @@ class PrefillPeer(_message.Message):
 Global___PrefillPeer: _TypeAlias = PrefillPeer  # noqa: Y015
 
 @_typing.final
+class Lender(_message.Message):
+    """A worker that may have the start of a prompt in its prefix cache."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    WILL_DECODE_FIELD_NUMBER: _builtins.int
+    share: _builtins.float
+    """A guess at the most that it has, as a share of the prompt, from 0 to 1."""
+    will_decode: _builtins.bool
+    """It will decode this prompt, so its copy is no spare one."""
+    @_builtins.property
+    def peer(self) -> Global___PrefillPeer: ...
+    def __init__(
+        self,
+        *,
+        peer: Global___PrefillPeer | None = ...,
+        share: _builtins.float = ...,
+        will_decode: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["peer", b"peer"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["peer", b"peer", "share", b"share", "will_decode", b"will_decode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lender: _TypeAlias = Lender  # noqa: Y015
+
+@_typing.final
 class Start(_message.Message):
     """One HTTP request."""
 
@@ -229,6 +333,8 @@ class Start(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     LOST_WORKERS_FIELD_NUMBER: _builtins.int
     QUERY_FIELD_NUMBER: _builtins.int
+    LENDERS_FIELD_NUMBER: _builtins.int
+    STANDS_BY_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     path: _builtins.str
     """One of the routes that gateways relay; any other gets a 404."""
@@ -250,6 +356,10 @@ class Start(_message.Message):
     """How many workers the request has lost so far. At the second, it must fail."""
     query: _builtins.bytes
     """What follows the "?" in the URL, still encoded."""
+    stands_by: _builtins.bool
+    """The request still runs on a worker that is leaving. This one borrows the KV
+    so far, whatever that costs, sends `ready`, and sends no body until `go_on`.
+    """
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     @_builtins.property
@@ -258,6 +368,10 @@ class Start(_message.Message):
 
     @_builtins.property
     def origin(self) -> _fleet_pb2.Origin: ...
+    @_builtins.property
+    def lenders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lender]:
+        """Best first."""
+
     def __init__(
         self,
         *,
@@ -273,10 +387,12 @@ class Start(_message.Message):
         origin: _fleet_pb2.Origin | None = ...,
         lost_workers: _builtins.int = ...,
         query: _builtins.bytes = ...,
+        lenders: _abc.Iterable[Global___Lender] | None = ...,
+        stands_by: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "lost_workers", b"lost_workers", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "query", b"query", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "lenders", b"lenders", "lost_workers", b"lost_workers", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "query", b"query", "stands_by", b"stands_by", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -290,6 +406,8 @@ class Command(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     CREDIT_BYTES_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    GO_ON_FIELD_NUMBER: _builtins.int
     exchange_id: _builtins.int
     """Chosen by the gateway, and never reused on one Relay call. A cancel or
     credit for an exchange that has ended is ignored.
@@ -298,6 +416,10 @@ class Command(_message.Message):
     """The client has left: stop generating."""
     credit_bytes: _builtins.int
     """The client has taken this many more bytes, so the worker may send as many."""
+    stop: _builtins.bool
+    """After `leaving`: another worker is ready, so stop generating and send `moved`."""
+    go_on: _builtins.bytes
+    """After `stands_by`: the request is this worker's now. This is the rest of its journal."""
     @_builtins.property
     def start(self) -> Global___Start: ...
     def __init__(
@@ -307,12 +429,14 @@ class Command(_message.Message):
         start: Global___Start | None = ...,
         cancel: _builtins.bool = ...,
         credit_bytes: _builtins.int = ...,
+        stop: _builtins.bool = ...,
+        go_on: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "credit_bytes", b"credit_bytes", "kind", b"kind", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "credit_bytes", b"credit_bytes", "go_on", b"go_on", "kind", b"kind", "start", b"start", "stop", b"stop"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "credit_bytes", b"credit_bytes", "exchange_id", b"exchange_id", "kind", b"kind", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "credit_bytes", b"credit_bytes", "exchange_id", b"exchange_id", "go_on", b"go_on", "kind", b"kind", "start", b"start", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "cancel", "credit_bytes"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "cancel", "credit_bytes", "stop", "go_on"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -360,6 +484,9 @@ class Event(_message.Message):
     EVICTED_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     ERROR_STATUS_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
     exchange_id: _builtins.int
     """0, with `usage`: it is of a background request, which outlasts its exchange."""
     prefilled: _builtins.bool
@@ -376,7 +503,7 @@ class Event(_message.Message):
     journal: _builtins.bytes
     """The next part of the stream's journal, which covers `body`. After a body
     that has none, no other worker can go on with the stream. An event with
-    a journal has no field set but `body` and its id.
+    a journal has only one other field beside its id: `body`, `leaving` or `moved`.
     """
     overloaded: _builtins.bool
     """In place of a response: the worker holds all the requests that it may."""
@@ -396,6 +523,14 @@ class Event(_message.Message):
     """With `broken`: the engine dropped the request to make room, and lives on."""
     error_status: _builtins.int
     """With `body`: the stream has had an error event, with this HTTP status."""
+    leaving: _builtins.bool
+    """The worker is draining or changing its role, and asks that the request be
+    moved. It repeats this twice a second, and generates until it gets `stop`.
+    """
+    ready: _builtins.bool
+    """See Start.stands_by. It may come more than once."""
+    moved: _builtins.bool
+    """It has stopped, and the journal names the handoffs of its KV. No event follows."""
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     @_builtins.property
@@ -423,10 +558,13 @@ class Event(_message.Message):
         evicted: _builtins.bool = ...,
         usage: Global___PromptUsage | None = ...,
         error_status: _builtins.int = ...,
+        leaving: _builtins.bool = ...,
+        ready: _builtins.bool = ...,
+        moved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "error_status", b"error_status", "evicted", b"evicted", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "lost_prefill_workers", b"lost_prefill_workers", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "stages", b"stages", "status", b"status", "try_another", b"try_another", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "error_status", b"error_status", "evicted", b"evicted", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "leaving", b"leaving", "lost_prefill_workers", b"lost_prefill_workers", "moved", b"moved", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "ready", b"ready", "stages", b"stages", "status", b"status", "try_another", b"try_another", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -465,6 +603,9 @@ class PrefillRequest(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     MEDIA_FIELD_NUMBER: _builtins.int
+    LENDERS_FIELD_NUMBER: _builtins.int
+    LOAN_FIELD_NUMBER: _builtins.int
+    CALLER_KEEPS_S_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """The incarnation that the caller means to reach."""
     cache_salt: _builtins.str
@@ -473,6 +614,10 @@ class PrefillRequest(_message.Message):
     """vLLM's request priority: lower runs first."""
     adapter: _builtins.str
     """The LoRA adapter's name. Empty: none. INVALID_ARGUMENT if it is not loaded."""
+    caller_keeps_s: _builtins.float
+    """How many seconds an unused block stays in the caller's prefix cache. From
+    this the owner decides whose copy is spare. Unset: the caller does not lend.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -491,6 +636,17 @@ class PrefillRequest(_message.Message):
     def media(self) -> _containers.RepeatedCompositeFieldContainer[Global___MediaItem]:
         """What the placeholders among `token_ids` stand for."""
 
+    @_builtins.property
+    def lenders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lender]:
+        """Whom it may borrow the start of the prompt from, best first."""
+
+    @_builtins.property
+    def loan(self) -> Global___LoanTerms:
+        """Asks for a loan: a handoff of the longest prefix that the worker has cached.
+        The response has no handoff if that is too short. RESOURCE_EXHAUSTED: its
+        own requests need the room. They can also end the pin early.
+        """
+
     def __init__(
         self,
         *,
@@ -503,14 +659,43 @@ class PrefillRequest(_message.Message):
         sampling: Global___FirstTokenSampling | None = ...,
         origin: _fleet_pb2.Origin | None = ...,
         media: _abc.Iterable[Global___MediaItem] | None = ...,
+        lenders: _abc.Iterable[Global___Lender] | None = ...,
+        loan: Global___LoanTerms | None = ...,
+        caller_keeps_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "origin", b"origin", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s", "caller_keeps_s", b"caller_keeps_s", "http", b"http", "loan", b"loan", "origin", b"origin", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "http", b"http", "incarnation", b"incarnation", "media", b"media", "origin", b"origin", "priority", b"priority", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s", "adapter", b"adapter", "cache_salt", b"cache_salt", "caller_keeps_s", b"caller_keeps_s", "http", b"http", "incarnation", b"incarnation", "lenders", b"lenders", "loan", b"loan", "media", b"media", "origin", b"origin", "priority", b"priority", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__caller_keeps_s: _TypeAlias = _typing.Literal["caller_keeps_s"]  # noqa: Y015
+    _WhichOneofArgType__caller_keeps_s: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__caller_keeps_s) -> _WhichOneofReturnType__caller_keeps_s | None: ...
+
+Global___PrefillRequest: _TypeAlias = PrefillRequest  # noqa: Y015
+
+@_typing.final
+class LoanTerms(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    COPY_IS_SPARE_FIELD_NUMBER: _builtins.int
+    min_tokens: _builtins.int
+    """The shortest prefix that is worth pulling."""
+    copy_is_spare: _builtins.bool
+    """The conversation goes on elsewhere, so the lender may evict its copy first."""
+    def __init__(
+        self,
+        *,
+        min_tokens: _builtins.int = ...,
+        copy_is_spare: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_is_spare", b"copy_is_spare", "min_tokens", b"min_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PrefillRequest: _TypeAlias = PrefillRequest  # noqa: Y015
+Global___LoanTerms: _TypeAlias = LoanTerms  # noqa: Y015
 
 @_typing.final
 class MediaItem(_message.Message):
@@ -651,8 +836,9 @@ class PrefillResponse(_message.Message):
     TRANSFER_PARAMS_JSON_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_FIELD_NUMBER: _builtins.int
     COMPUTE_S_FIELD_NUMBER: _builtins.int
+    COPY_IS_SPARE_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
-    """Prompt tokens that the prefill worker found in its own prefix cache."""
+    """Prompt tokens that the worker found in its own prefix cache, or borrowed."""
     transfer_params_json: _builtins.bytes
     """Between attached workers, in place of the two fields above: the server's
     kv_transfer_params, as JSON. That server's connector holds the pin, so the
@@ -660,6 +846,8 @@ class PrefillResponse(_message.Message):
     """
     compute_s: _builtins.float
     """How long its engine computed the prompt, without any wait before. 0: unknown."""
+    copy_is_spare: _builtins.bool
+    """This worker's copy will last longer, so the caller may evict its own first."""
     @_builtins.property
     def handoff(self) -> _fleet_pb2.Handoff:
         """The caller claims it by id at the registry. It uses this copy only if the
@@ -678,10 +866,11 @@ class PrefillResponse(_message.Message):
         transfer_params_json: _builtins.bytes = ...,
         first_token: Global___FirstToken | None = ...,
         compute_s: _builtins.float = ...,
+        copy_is_spare: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["first_token", b"first_token", "handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "compute_s", b"compute_s", "first_token", b"first_token", "handoff", b"handoff", "transfer_params_json", b"transfer_params_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "compute_s", b"compute_s", "copy_is_spare", b"copy_is_spare", "first_token", b"first_token", "handoff", b"handoff", "transfer_params_json", b"transfer_params_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class WorkerServiceStub:
-    """A worker's front end. Calling the other role's RPC gives FAILED_PRECONDITION.
+    """A worker's front end. Calling the RPC of a role that it has never had gives
+    FAILED_PRECONDITION. It still serves an earlier role, for callers that lag.
     """
 
     def __init__(self, channel):
@@ -50,10 +51,21 @@ class WorkerServiceStub:
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.DrainResponse.FromString,
                 _registered_method=True)
+        self.SetRole = channel.unary_unary(
+                '/kvrelay.v1.WorkerService/SetRole',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.SetRoleRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.SetRoleResponse.FromString,
+                _registered_method=True)
+        self.KeepDecoding = channel.unary_stream(
+                '/kvrelay.v1.WorkerService/KeepDecoding',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.KeepDecodingRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.KeepDecodingResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
-    """A worker's front end. Calling the other role's RPC gives FAILED_PRECONDITION.
+    """A worker's front end. Calling the RPC of a role that it has never had gives
+    FAILED_PRECONDITION. It still serves an earlier role, for callers that lag.
     """
 
     def Relay(self, request_iterator, context):
@@ -70,7 +82,7 @@ class WorkerServiceServicer:
         """On prefill workers. Computes a prompt, pins its blocks, sends one response
         and then stays open. The call holds the pin: when the caller cancels it or
         dies, the computation stops and the blocks are unpinned. A retry makes a
-        new handoff.
+        new handoff. With `loan` it computes nothing, and is for workers of any role.
         INVALID_ARGUMENT: the engine refused the prompt.
         RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
         UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
@@ -82,6 +94,26 @@ class WorkerServiceServicer:
 
     def Drain(self, request, context):
         """Does what a first SIGTERM does, and returns at once. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetRole(self, request, context):
+        """Changes its role at once. A worker that stops decoding answers when its
+        requests have moved away, or after 10 seconds. Safe to retry.
+        FAILED_PRECONDITION: its role is fixed, or it is draining.
+        ABORTED: a KeepDecoding call is open.
+        UNAVAILABLE: it is another incarnation.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def KeepDecoding(self, request, context):
+        """Sends one response and then stays open. While it does, the worker remains a
+        decode worker, so that its caller can safely take another one away.
+        ABORTED: it is no decode worker, or it is draining.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -105,6 +137,16 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.DrainRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.DrainResponse.SerializeToString,
             ),
+            'SetRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRole,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.SetRoleRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.SetRoleResponse.SerializeToString,
+            ),
+            'KeepDecoding': grpc.unary_stream_rpc_method_handler(
+                    servicer.KeepDecoding,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.KeepDecodingRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.KeepDecodingResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'kvrelay.v1.WorkerService', rpc_method_handlers)
@@ -114,7 +156,8 @@ def add_WorkerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WorkerService:
-    """A worker's front end. Calling the other role's RPC gives FAILED_PRECONDITION.
+    """A worker's front end. Calling the RPC of a role that it has never had gives
+    FAILED_PRECONDITION. It still serves an earlier role, for callers that lag.
     """
 
     @staticmethod
@@ -188,6 +231,60 @@ class WorkerService:
             '/kvrelay.v1.WorkerService/Drain',
             kvrelay_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/SetRole',
+            kvrelay_dot_v1_dot_worker__pb2.SetRoleRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.SetRoleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def KeepDecoding(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/KeepDecoding',
+            kvrelay_dot_v1_dot_worker__pb2.KeepDecodingRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.KeepDecodingResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class WorkerServiceStub:
-    """A worker's front end. Calling the other role's RPC gives FAILED_PRECONDITION."""
+    """A worker's front end. Calling the RPC of a role that it has never had gives
+    FAILED_PRECONDITION. It still serves an earlier role, for callers that lag.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -43,7 +45,7 @@ class WorkerServiceStub:
     """On prefill workers. Computes a prompt, pins its blocks, sends one response
     and then stays open. The call holds the pin: when the caller cancels it or
     dies, the computation stops and the blocks are unpinned. A retry makes a
-    new handoff.
+    new handoff. With `loan` it computes nothing, and is for workers of any role.
     INVALID_ARGUMENT: the engine refused the prompt.
     RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
     UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
@@ -51,10 +53,24 @@ class WorkerServiceStub:
     """
     Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]
     """Does what a first SIGTERM does, and returns at once. Safe to retry."""
+    SetRole: _grpc.UnaryUnaryMultiCallable[_worker_pb2.SetRoleRequest, _worker_pb2.SetRoleResponse]
+    """Changes its role at once. A worker that stops decoding answers when its
+    requests have moved away, or after 10 seconds. Safe to retry.
+    FAILED_PRECONDITION: its role is fixed, or it is draining.
+    ABORTED: a KeepDecoding call is open.
+    UNAVAILABLE: it is another incarnation.
+    """
+    KeepDecoding: _grpc.UnaryStreamMultiCallable[_worker_pb2.KeepDecodingRequest, _worker_pb2.KeepDecodingResponse]
+    """Sends one response and then stays open. While it does, the worker remains a
+    decode worker, so that its caller can safely take another one away.
+    ABORTED: it is no decode worker, or it is draining.
+    """
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
-    """A worker's front end. Calling the other role's RPC gives FAILED_PRECONDITION."""
+    """A worker's front end. Calling the RPC of a role that it has never had gives
+    FAILED_PRECONDITION. It still serves an earlier role, for callers that lag.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Relay: _aio.StreamStreamMultiCallable[_worker_pb2.RelayRequest, _worker_pb2.RelayResponse]  # type: ignore[assignment]
@@ -67,7 +83,7 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """On prefill workers. Computes a prompt, pins its blocks, sends one response
     and then stays open. The call holds the pin: when the caller cancels it or
     dies, the computation stops and the blocks are unpinned. A retry makes a
-    new handoff.
+    new handoff. With `loan` it computes nothing, and is for workers of any role.
     INVALID_ARGUMENT: the engine refused the prompt.
     RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
     UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
@@ -75,9 +91,23 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """
     Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]  # type: ignore[assignment]
     """Does what a first SIGTERM does, and returns at once. Safe to retry."""
+    SetRole: _aio.UnaryUnaryMultiCallable[_worker_pb2.SetRoleRequest, _worker_pb2.SetRoleResponse]  # type: ignore[assignment]
+    """Changes its role at once. A worker that stops decoding answers when its
+    requests have moved away, or after 10 seconds. Safe to retry.
+    FAILED_PRECONDITION: its role is fixed, or it is draining.
+    ABORTED: a KeepDecoding call is open.
+    UNAVAILABLE: it is another incarnation.
+    """
+    KeepDecoding: _aio.UnaryStreamMultiCallable[_worker_pb2.KeepDecodingRequest, _worker_pb2.KeepDecodingResponse]  # type: ignore[assignment]
+    """Sends one response and then stays open. While it does, the worker remains a
+    decode worker, so that its caller can safely take another one away.
+    ABORTED: it is no decode worker, or it is draining.
+    """
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
-    """A worker's front end. Calling the other role's RPC gives FAILED_PRECONDITION."""
+    """A worker's front end. Calling the RPC of a role that it has never had gives
+    FAILED_PRECONDITION. It still serves an earlier role, for callers that lag.
+    """
 
     @_abc_1.abstractmethod
     def Relay(
@@ -100,7 +130,7 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         """On prefill workers. Computes a prompt, pins its blocks, sends one response
         and then stays open. The call holds the pin: when the caller cancels it or
         dies, the computation stops and the blocks are unpinned. A retry makes a
-        new handoff.
+        new handoff. With `loan` it computes nothing, and is for workers of any role.
         INVALID_ARGUMENT: the engine refused the prompt.
         RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
         UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
@@ -114,5 +144,29 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.DrainResponse, _abc.Awaitable[_worker_pb2.DrainResponse]]:
         """Does what a first SIGTERM does, and returns at once. Safe to retry."""
+
+    @_abc_1.abstractmethod
+    def SetRole(
+        self,
+        request: _worker_pb2.SetRoleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.SetRoleResponse, _abc.Awaitable[_worker_pb2.SetRoleResponse]]:
+        """Changes its role at once. A worker that stops decoding answers when its
+        requests have moved away, or after 10 seconds. Safe to retry.
+        FAILED_PRECONDITION: its role is fixed, or it is draining.
+        ABORTED: a KeepDecoding call is open.
+        UNAVAILABLE: it is another incarnation.
+        """
+
+    @_abc_1.abstractmethod
+    def KeepDecoding(
+        self,
+        request: _worker_pb2.KeepDecodingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.KeepDecodingResponse], _abc.AsyncIterator[_worker_pb2.KeepDecodingResponse]]:
+        """Sends one response and then stays open. While it does, the worker remains a
+        decode worker, so that its caller can safely take another one away.
+        ABORTED: it is no decode worker, or it is draining.
+        """
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
