@@ -6,6 +6,7 @@ from typing import Any
 
 from kvrelay import roles
 from kvrelay.pairing import mismatch, value_of
+from kvrelay.role_change import role_refusals
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import ListHandoffsResponse
 
@@ -16,8 +17,9 @@ def fleet_document(
     """`listing` is None if the registry is down."""
     listed = listing or ListHandoffsResponse()
     members = sorted(members, key=_by_id)
+    refusals = role_refusals(members)
     return {
-        "workers": [worker_document(member) for member in members],
+        "workers": [worker_document(m) | {"role_refusal": refusals[m.worker.id]} for m in members],
         "unpaired": _unpaired(members),
         "handoffs": [_handoff(handoff) for handoff in listed.handoffs],
         "total_handoffs": max(listed.total, len(listed.handoffs)),
@@ -81,6 +83,7 @@ def worker_document(member: pb.Member) -> dict[str, Any]:
         "max_model_len": worker.max_model_len or None,
         "tier_tokens": worker.tier_tokens,
         "tensor_parallel_size": worker.layout.tensor_parallel_size,
+        "max_sequences": worker.max_sequences or None,
         "running_requests": status.running_requests,
         "waiting_sequences": status.waiting_sequences,
         "queued_tokens": status.queued_tokens,
@@ -93,11 +96,18 @@ def worker_document(member: pb.Member) -> dict[str, Any]:
         "pulls": status.pulls,
         "pulled_blocks": status.pulled_blocks,
         "pulled_bytes": status.pulled_bytes,
+        "borrowed_blocks": status.borrowed_blocks,
+        "failed_loans": dict(sorted(status.failed_loans.items())),
         "fallbacks": dict(sorted(status.fallbacks.items())),
         "local_prefills": dict(sorted(status.local_prefills.items())),
         "migrations": dict(sorted(status.migrations.items())),
+        "work": _work(status.work) if status.HasField("work") else None,
         "last_pull": _pull(status.last_pull) if status.HasField("last_pull") else None,
     }
+
+
+def _work(work: pb.EngineWork) -> dict[str, float]:
+    return {field.name: getattr(work, field.name) for field in work.DESCRIPTOR.fields}
 
 
 def _pull(pull: pb.PullSummary) -> dict[str, Any]:
@@ -116,6 +126,7 @@ def _handoff(handoff: pb.HandoffSummary) -> dict[str, Any]:
         "state": _short_name(pb.HandoffState, handoff.state),
         "owner": handoff.owner_id,
         "claimant": handoff.claimant_id or None,
+        "is_loan": handoff.is_loan,
         "tokens": handoff.num_tokens,
         "blocks": handoff.num_blocks,
         "first_block_ids": list(handoff.first_block_ids),

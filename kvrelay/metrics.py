@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvrelay.addresses import Address, reserve_ports
-from kvrelay.reasons import Fallback, LocalPrefill, Migration
+from kvrelay.reasons import FailedLoan, Fallback, LocalPrefill, Migration
 from kvrelay.roles import decodes, role_name, role_of
 from kvrelay.v1.fleet_pb2 import Member, Worker
 
@@ -28,17 +28,20 @@ _WORKER_FIELDS = (
     (CounterMetricFamily, "pulls", "Confirmed pulls."),
     (CounterMetricFamily, "pulled_blocks", "Blocks that confirmed pulls moved."),
     (CounterMetricFamily, "pulled_bytes", "Bytes that confirmed pulls moved."),
+    (CounterMetricFamily, "borrowed_blocks", "Blocks pulled from peers' prefix caches."),
 )
 _LABELLED_FIELDS = (
     ("fallbacks", "reason", "Handoffs that were wanted and failed."),
     ("local_prefills", "reason", "Handoffs that were skipped by choice."),
-    ("migrations", "reason", "Streams taken over from a lost decode worker."),
+    ("migrations", "reason", "Requests taken over from another decode worker."),
+    ("failed_loans", "reason", "Loans that were asked for, and brought no blocks."),
     ("transport_bytes", "transport", "Bytes that confirmed pulls moved."),
 )
 _REASONS: dict[str, list[str]] = {
     "fallbacks": [*Fallback],
     "local_prefills": [*LocalPrefill],
     "migrations": [*Migration],
+    "failed_loans": [*FailedLoan],
 }
 
 
@@ -67,7 +70,8 @@ class WorkersCollector(Collector):
             )
             for member in members:
                 # Every reason starts at 0, or Prometheus would see no increase at its first count.
-                known = _REASONS.get(field, ()) if decodes(role_of(member)) else ()
+                counts_it = decodes(role_of(member)) or field == "failed_loans"
+                known = _REASONS.get(field, ()) if counts_it else ()
                 for key, count in (
                     dict.fromkeys(known, 0) | dict(getattr(member.status, field))
                 ).items():

@@ -5,6 +5,7 @@ has no tokenizer. A wrong guess costs only time, because the connector pulls wha
 """
 
 import bisect
+import math
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
@@ -21,19 +22,31 @@ class PrefixMemory:
     """The chunks that one engine computed last. Like vLLM, it forgets a prompt's tail first."""
 
     def __init__(self) -> None:
-        self._chunks: OrderedDict[int, None] = OrderedDict()
+        # When each was last used. None for one that is to be forgotten first.
+        self._chunks: OrderedDict[int, float | None] = OrderedDict()
+        # When the chunk that it last had no room for was last used.
+        self.horizon_s = -math.inf
 
     def __len__(self) -> int:
         return len(self._chunks)
+
+    def __contains__(self, chunk: int) -> bool:
+        return chunk in self._chunks
 
     def num_known(self, hashes: Sequence[int]) -> int:
         """How many of a prompt's first chunks it remembers."""
         return bisect.bisect(hashes, False, key=lambda chunk: chunk not in self._chunks)
 
-    def remember(self, hashes: Sequence[int], max_chunks: int) -> None:
+    def remember(self, hashes: Sequence[int], max_chunks: int, now_s: float = 0) -> None:
         chunks = self._chunks
         for chunk in reversed(hashes):
-            chunks[chunk] = None
+            chunks[chunk] = now_s
             chunks.move_to_end(chunk)
         while len(chunks) > max_chunks:
-            chunks.popitem(last=False)
+            if (used_s := chunks.popitem(last=False)[1]) is not None:
+                self.horizon_s = used_s
+
+    def forget_first(self, hashes: Sequence[int]) -> None:
+        for chunk in filter(self._chunks.__contains__, hashes):
+            self._chunks[chunk] = None
+            self._chunks.move_to_end(chunk, last=False)

@@ -1,4 +1,4 @@
-"""The reasons by which /fleet and /metrics count fallbacks, local prefills and migrations."""
+"""The reasons by which /fleet and /metrics count what did not go the usual way."""
 
 from enum import StrEnum, auto
 
@@ -41,9 +41,18 @@ class LocalPrefill(StrEnum):
     OTHER_ROUTE = auto()
 
 
-class Migration(StrEnum):
-    """The outcome when a decode worker takes over a stream from a worker that was lost."""
+class FailedLoan(StrEnum):
+    """Why a lender gave no loan. One whose pull fails is counted under that Fallback's name."""
 
+    NOT_CACHED = auto()
+    LENDER_BUSY = auto()
+    LENDER_UNREACHABLE = auto()
+
+
+class Migration(StrEnum):
+    """The outcome when a decode worker takes over a request from another."""
+
+    MOVED = auto()
     CONTINUED = auto()
     REPLAYED = auto()
     DIVERGED = auto()

@@ -5,7 +5,7 @@ import click
 import grpc
 
 from kvrelay import rpc
-from kvrelay.cli.source import FleetSource, source
+from kvrelay.cli.source import FleetSource, find_worker, source
 from kvrelay.errors import SetupError
 from kvrelay.v1.worker_pb2 import DrainRequest
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
@@ -15,13 +15,9 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 @click.argument("worker_id", metavar="WORKER", envvar="KVRELAY_WORKER_ID")
 @source
 def drain(worker_id: str, **where: Any) -> None:
-    """Have a worker finish its requests and exit, and wait for that."""
+    """Have a worker move or finish its requests and exit, and wait for that."""
     fleet = FleetSource(**where)
-    workers = {worker["id"]: worker for worker in fleet.read()["workers"]}
-    if (worker := workers.get(worker_id)) is None:
-        raise SetupError(
-            f"there is no worker {worker_id}; there are: {', '.join(workers) or 'none'}"
-        )
+    worker = find_worker(fleet.read()["workers"], worker_id)
     if not worker["endpoint"]:
         raise SetupError(f"{worker_id} is a connector on its own; stop its vLLM instead")
     with rpc.blocking_channel(worker["endpoint"], fleet.cluster) as channel:

@@ -7,6 +7,7 @@ from kvrelay.cli.doctor import doctor
 from kvrelay.cli.drain import drain
 from kvrelay.cli.engine import install_engine
 from kvrelay.cli.probe import probe
+from kvrelay.cli.role import role
 from kvrelay.cli.status import status
 from kvrelay.cli.supervisor import ERROR_INDENT, ERROR_PREFIX
 from kvrelay.cli.up import up
@@ -28,7 +29,7 @@ class _Commands(click.Group):
         return self.commands.get(cmd_name)
 
 
-@click.group(cls=_Commands, commands=[up, status, drain, doctor, probe, install_engine])
+@click.group(cls=_Commands, commands=[up, status, drain, role, doctor, probe, install_engine])
 @click.version_option(package_name="kvrelay")
 def cli() -> None:
     """Serve a language model with prefill and decode on separate vLLM workers."""

@@ -200,6 +200,15 @@ def transport(command: F) -> F:
     return option("--transport", metavar="NAME", default="auto", help="How blocks move.")(command)
 
 
+def borrow(command: F) -> F:
+    return option(
+        "--borrow",
+        type=click.Choice(["auto", "always", "never"]),
+        default="auto",
+        help="When to pull a prefix that a peer has cached. auto: if that beats computing it.",
+    )(command)
+
+
 def min_remote_tokens(command: F) -> F:
     return option(
         "--min-remote-tokens",

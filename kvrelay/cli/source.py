@@ -65,6 +65,14 @@ class FleetSource:
         return {"models": model_health(fleet), "lost_workers": []} | fleet
 
 
+def find_worker(workers: Sequence[dict[str, Any]], worker_id: str) -> dict[str, Any]:
+    """Raises SetupError."""
+    by_id = {worker["id"]: worker for worker in workers}
+    if worker_id not in by_id:
+        raise SetupError(f"there is no worker {worker_id}; there are: {', '.join(by_id) or 'none'}")
+    return by_id[worker_id]
+
+
 def read_registry(
     replicas: Sequence[Address], network: Network
 ) -> tuple[Sequence[Member], ListHandoffsResponse]:

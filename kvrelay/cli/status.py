@@ -28,8 +28,10 @@ _WORKER_COLUMNS: Columns = {
     ),
     "PINNED": lambda w: w["pinned_blocks"],
     "PULLED": lambda w: w["pulled_blocks"],
+    "BORROWED": lambda w: w.get("borrowed_blocks", 0),
     "TRANSPORT": lambda w: w["last_pull"]["transport"] if w["last_pull"] else "-",
     "FALLBACKS": lambda w: _reasons(w["fallbacks"]),
+    "FAILED LOANS": lambda w: _reasons(w.get("failed_loans", {})),
     "LOCAL PREFILLS": lambda w: _reasons(w["local_prefills"]),
 }
 _HANDOFF_COLUMNS: Columns = {

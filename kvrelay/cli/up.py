@@ -50,6 +50,7 @@ _COUNT = click.IntRange(min=1)
 @options.min_remote_tokens
 @options.verify
 @options.on_handoff_failure
+@options.borrow
 @options.drain_seconds(1)
 @options.api_key
 @options.tls

@@ -37,6 +37,7 @@ def test_every_name_and_signature_that_the_adapter_uses_is_there(version):
 @pytest.mark.timeout(1200)
 def test_end_to_end_on_the_oldest():
     names = "same_answer", "bad_requests", "faults", "migration", "first_token", "grpc_api"
+    names += ("kv_follows",)
     run = run_with(
         "0.30", "-m", "pytest", "-q", *(f"tests/engine/test_{name}.py" for name in names)
     )

@@ -8,12 +8,13 @@ import pytest
 
 from kvrelay import rpc
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff, Member
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff, Member, Worker
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_worker.frontend.backend import EngineRefusal
-from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NotAdmitted, PullFailed
+from kvrelay_worker.frontend.borrower import Borrower
+from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NotAdmitted
 from kvrelay_worker.frontend.journal import Journal
-from kvrelay_worker.frontend.prefill_client import PrefillClient
+from kvrelay_worker.frontend.prefill_client import PrefillClient, PullFailed
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
@@ -59,6 +60,9 @@ class Prompt:
     def resume(self):
         return self._past
 
+    async def take_over(self):
+        return False
+
     def is_finished(self):
         return self._left == 0
 
@@ -99,7 +103,7 @@ class Course:
     def __init__(self, stack):
         self._stack = stack
         self.status = FrontEndStatus(ROLE_DECODE, 10, 30)
-        self.events = []
+        self.events, self.worker = [], Worker(id="self")
 
     async def start(self, prompt, *scripts, recomputes=True, **fields):
         self.peers, start = list(map(Peer, scripts)), pb.Start(**fields)
@@ -112,7 +116,8 @@ class Course:
         self._stack.push_async_callback(prefills.aclose)
         self.request = RelayedRequest(1, start, self.events.append, Journal(), lambda: False)
         policy = "recompute" if recomputes else "fail"
-        self.dispatcher = Dispatcher(prefills, self.status, 10, policy)
+        borrower = Borrower(prefills, self.status, "auto", lambda: self.worker)
+        self.dispatcher = Dispatcher(prefills, borrower, self.status, 10, policy)
         return self.dispatcher.serve(prompt, self.request)
 
     async def run(self, prompt, *scripts, **options):
@@ -233,19 +238,18 @@ async def test_migrated_stream_begins_with_its_journal(course, length, rest):
     assert course.calls() == [len(rest)]
 
 
-async def test_role_in_the_status_decides_which_calls_a_running_worker_takes(course):
-    await course.run(Prompt(), "ok")
-    course.peers[0].status.role = ROLE_DECODE
+async def test_worker_takes_the_calls_of_every_role_that_it_has_had(course):
+    await course.start(Prompt(), "ok")
     async with rpc.channel(course.start_message.prefill_peers[0].endpoint) as channel:
         worker = WorkerServiceStub(channel)
-        assert (
-            await worker.Prefill(pb.PrefillRequest()).code() == grpc.StatusCode.FAILED_PRECONDITION
-        )
+        assert await worker.Relay().code() == grpc.StatusCode.FAILED_PRECONDITION
+        course.peers[0].status.set_role(ROLE_DECODE)
         relay = worker.Relay()
         assert await relay.read() == pb.RelayResponse()
         relay.cancel()
-        course.peers[0].status.role = ROLE_PREFILL
-        assert await worker.Relay().code() == grpc.StatusCode.FAILED_PRECONDITION
+    outputs = course.dispatcher.serve(Prompt(), course.request)  # From a gateway that lags.
+    assert [output async for output in outputs]
+    assert (course.calls(), course.counts()) == ([1], {})
 
 
 @pytest.mark.parametrize(("recomputes", "calls"), [(True, [3]), (False, [4])])

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from kvrelay.cli.main import cli
-from kvrelay.reasons import Fallback, LocalPrefill, Migration
+from kvrelay.reasons import FailedLoan, Fallback, LocalPrefill, Migration
 from kvrelay_worker.ascend.old_connectors import OLD_KEYS
 from kvrelay_worker.handoff.configure import SETTING_TYPES
 
@@ -21,7 +21,7 @@ def table_rows(page, heading):
 
 def test_every_reason_is_explained():
     explained = {name for name, _ in table_rows("operations.md", "Counters")}
-    assert explained == {*Fallback, *LocalPrefill, *Migration}
+    assert explained == {*Fallback, *FailedLoan, *LocalPrefill, *Migration}
 
 
 def test_every_flag_is_listed_with_its_commands():

@@ -68,8 +68,12 @@ class Handoffs(RuleBasedStateMachine):
         self.owner = Owner(LEASE_S, lambda: self.now, Mock(), len(POOL))
         ranks = (Rank([], RankSettings(), CACHE) for _ in range(NUM_RANKS))
         self.ranks = [self.stack.enter_context(contextlib.closing(rank)) for rank in ranks]
-        # For each block that vLLM holds, the request whose KV is in it.
-        self.held, self.unpinned_by = {}, Counter()
+        # The blocks that vLLM holds for each pin, and the sequence whose KV is in each block.
+        self.pins, self.kv, self.unpinned_by = {}, {}, Counter()
+
+    @property
+    def held(self):
+        return set(itertools.chain(*self.pins.values()))
 
     def start_decode(self):
         self.started, self.orders, self.results, self.reads = [], [], [], {}
@@ -80,21 +84,43 @@ class Handoffs(RuleBasedStateMachine):
     @precondition(lambda self: len(POOL) - len(self.held) >= 2)
     @rule(cancelled=st.sampled_from([False, False, True]))
     def prefill(self, cancelled):
-        name = f"p{next(self.names)}"
-        blocks = (tuple(block for block in POOL if block not in self.held)[:2],)
-        self.owner.expect(Pin(name, name, name.encode(), 8))
+        self.pin(self.compute(), cancelled)
+
+    @precondition(lambda self: len(POOL) - len(self.held) >= 2)
+    @rule()
+    def stop_to_move(self):
+        """No call holds such a pin, so its lease is short."""
+        self.pin(self.compute(), lease_s=1)
+
+    @precondition(lambda self: self.kv)
+    @rule(index=INDEX)
+    def lend(self, index):
+        """The blocks may be free, or shared with other pins. Its lender may end it at any time."""
+        sequence = pick(sorted(set(self.kv.values())), index)
+        if len(blocks := [block for block in POOL if self.kv.get(block) == sequence]) == 2:
+            self.pin(blocks, is_loan=True)
+
+    def compute(self):
+        blocks = [block for block in POOL if block not in self.held][:2]
+        self.kv |= dict.fromkeys(blocks, f"s{next(self.names)}")
+        return blocks
+
+    def pin(self, block_ids, cancelled=False, **fields):
+        name, blocks = f"p{next(self.names)}", (tuple(block_ids),)
+        self.owner.expect(Pin(name, name, self.kv[block_ids[0]].encode(), 8, **fields))
         self.owner.grant(name, blocks)
         self.messages.append(lambda: self.owner.cancel(name))
         if cancelled:
             self.messages[-1]()
         if pin := self.owner.finish(name, blocks):
-            self.held |= dict.fromkeys(blocks[0], name)
+            self.pins[name] = block_ids
             record = Handoff(
                 id=pin.handoff_id,
                 secret=pin.secret,
                 digest=pin.digest,
                 owner=WORKER,
                 block_tables=to_tables(blocks),
+                is_loan=pin.is_loan,
             )
             self.records.append(record)
             self.messages.append(lambda: self.owner.renew(record.id, record.secret))
@@ -107,10 +133,10 @@ class Handoffs(RuleBasedStateMachine):
             rank.start_step(orders)
             self.unpinned_by.update(rank.take_unpinned())
         assert max(self.unpinned_by.values(), default=0) <= NUM_RANKS, "unpinned twice"
-        for name in set(self.held.values()):
+        for name in list(self.pins):
             if self.unpinned_by[name] == NUM_RANKS:
                 self.owner.freed(name)
-                self.held = {block: holder for block, holder in self.held.items() if holder != name}
+                del self.pins[name]
 
     @rule(seconds=st.sampled_from([1, LEASE_S]))
     def wait(self, seconds):
@@ -127,7 +153,9 @@ class Handoffs(RuleBasedStateMachine):
     @rule(index=INDEX, claim_lost=st.sampled_from([False, False, True]))
     def decode(self, index, claim_lost):
         name, record = f"d{next(self.names)}", pick(self.records, -1 - index)
-        self.claimant.expect(name, Pull(PullRequest(record.id), record.digest, 8))
+        self.claimant.expect(
+            name, Pull(PullRequest(record.id, record.digest, record), record.digest, 8)
+        )
         pull = next(pull for pull in self.started if name in pull.request_ids)
         if claim_lost:
             self.claimant.not_claimed(pull, Fallback.CLAIM_FAILED)
@@ -147,7 +175,7 @@ class Handoffs(RuleBasedStateMachine):
         def pull_blocks(handoff, plan, transports):
             for block in plan.source[0]:
                 self.meanwhile(data)
-                reads.append(self.held.get(block) == handoff.digest.decode())
+                reads.append(block in self.held and self.kv[block] == handoff.digest.decode())
             self.meanwhile(data)
             return "wire"
 
@@ -163,10 +191,12 @@ class Handoffs(RuleBasedStateMachine):
         self.claimant.report(result)
 
     @precondition(lambda self: len(POOL) - len(self.held) >= 2)
-    @rule(data=st.data())
-    def whole_handoff(self, data):
+    @rule(data=st.data(), is_loan=st.booleans())
+    def whole_handoff(self, data, is_loan):
         """Steps drawn one at a time would seldom get this far."""
         self.prefill(cancelled=False)
+        if is_loan:
+            self.pin(self.records[-1].block_tables[0].block_ids, is_loan=True)
         self.decode(0, claim_lost=False)
         while self.orders:
             self.pull(data)
@@ -204,14 +234,14 @@ class Handoffs(RuleBasedStateMachine):
 
     @invariant()
     def blocks_add_up(self):
-        assert self.owner.pinned_blocks() == len(self.held)
+        assert self.owner.pinned_blocks() == sum(map(len, self.pins.values()))
 
     def teardown(self):
-        ENDINGS.update(pull.state for pull in self.started)
+        ENDINGS.update((pull.state, pull.asked.is_loan) for pull in self.started)
         self.wait(LEASE_S)
         self.prefill_step()
         self.stack.close()
-        assert (self.held, self.owner.pinned_blocks()) == ({}, 0), "stayed pinned"
+        assert (self.pins, self.owner.pinned_blocks()) == ({}, 0), "stayed pinned"
 
 
 class WithoutConfirmation(Handoffs):
@@ -235,7 +265,7 @@ def run(machine, max_examples):
 def test_no_stale_read_is_accepted_and_every_block_is_unpinned_once(max_examples):
     ENDINGS.clear()
     run(Handoffs, max_examples)
-    assert {State.PULLED, State.FAILED} <= set(ENDINGS)
+    assert set(itertools.product([State.PULLED, State.FAILED], [False, True])) <= set(ENDINGS)
 
 
 def test_machine_finds_a_stale_read_when_the_confirmation_is_removed():

@@ -73,7 +73,9 @@ class Letters:
 
 def retrace(*past, ending=None):
     steps = [journal_step(0, 0, ids, ending if ids is past[-1] else None) for ids in past]
-    return Choice(steps, Letters())
+    choice = Choice(Letters())
+    choice.expect(steps)
+    return choice
 
 
 def seen(choice):

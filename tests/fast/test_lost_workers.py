@@ -93,7 +93,7 @@ async def test_stream_whose_slow_client_loses_its_place_moves_any_number_of_time
         if evict.calls == 5:
             return await relayed.write(DONE, is_last=True)
         # It shuts the window and gives up, before the gateway can credit any of it.
-        await relayed._write_part(bytes(WINDOW_BYTES), JOURNAL)
+        relayed._send_part(bytes(WINDOW_BYTES), JOURNAL)
         return relayed.give_up()
 
     evict.calls = 0

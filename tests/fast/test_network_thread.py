@@ -90,7 +90,7 @@ def test_claim_of_another_prompts_handoff_fails_and_leaves_it_pinned(engines):
 
 def test_claim_uses_the_record_that_came_with_it_if_the_registry_has_none(engines):
     first, second = engines
-    record = first.thread.publisher.record(owner.Pin("p", "never published", DIGEST, 8))
+    record = first.thread.publisher.record(owner.Pin("p", "never published", DIGEST, 8, lease_s=1))
     assert second.claim(PullRequest(record.id, DIGEST, record)).handoff == record
     second.claimant.finish("d")
     assert second.claim(PullRequest(record.id)).failure is Fallback.CLAIM_FAILED

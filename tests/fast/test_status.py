@@ -42,7 +42,7 @@ def with_limits(**limits):
 def test_unequal_length_limits_are_named_with_their_values(said, command):
     text = said(command, with_limits(d1=4096, d2=4096, d3=0, p=512))
     assert "differ in --max-model-len: 512 on p; 4096 on d1, d2" in text
-    assert ("FAIL" in text) == (command is doctor.doctor)
+    assert ("FAIL" in text.split()) == (command is doctor.doctor)
     assert "--max-model-len" not in said(command, with_limits(d1=4096, d2=0, p=4096))
 
 

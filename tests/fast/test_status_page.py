@@ -35,7 +35,13 @@ async def join_prefill(front, name, model="m", **status):
 
 
 async def test_page_shows_the_fleet_its_pins_and_its_requests_and_names_stay_text(front, page):
-    await front.add_worker(f"d{MARKUP}", MARKUP, fallbacks={"pull_failed": 2})
+    await front.add_worker(
+        f"d{MARKUP}",
+        MARKUP,
+        fallbacks={"pull_failed": 2},
+        failed_loans={"lender_busy": 1},
+        borrowed_blocks=9,
+    )
     request_id = (await front.http.post(PATH, json={})).headers["x-kvrelay-request-id"]
     handoff = fleet_pb2.Handoff(
         id="h",
@@ -43,11 +49,14 @@ async def test_page_shows_the_fleet_its_pins_and_its_requests_and_names_stay_tex
         secret=b"s",
         owner={"id": MARKUP},
         origin={"request_id": "pinner"},
+        is_loan=True,
         block_tables=[{"block_ids": [41, 7]}],
     )
     await front.registry.PublishHandoff(registry_pb2.PublishHandoffRequest(handoff=handoff))
     await visit(page, front)
     for text in "pull_failed", request_id, "pinner", "41, 7", f"{MARKUP} is degraded.":
+        await expect(page.locator("body")).to_contain_text(text)
+    for text in "lender_busy", "9 blocks borrowed", "(a loan)":
         await expect(page.locator("body")).to_contain_text(text)
     await expect(page.locator(".plots svg")).to_have_count(5)
     assert (await page.locator("img").count(), await page.title()) == (0, "kvrelay")

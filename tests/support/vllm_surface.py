@@ -48,15 +48,20 @@ ATTRIBUTES = {
     "vllm.v1.request:Request": "request_id prompt_token_ids _all_token_ids num_prompt_tokens"
     " num_computed_tokens num_preemptions max_tokens status cache_salt lora_request mm_features"
     " prompt_embeds sampling_params kv_transfer_params abort_immediately num_output_tokens"
-    " structured_output_request block_hashes update_block_hashes",
+    " structured_output_request block_hashes update_block_hashes all_token_ids num_tokens"
+    " num_output_placeholders",
     "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_position",
     "vllm.renderers.base:BaseRenderer": "mm_processor_cache",
     "vllm.v1.request:RequestStatus": "FINISHED_LENGTH_CAPPED FINISHED_STOPPED FINISHED_ERROR",
     "vllm.v1.kv_cache_interface:KVCacheConfig": "num_blocks kv_cache_groups",
     f"{SPECS}:AttentionSpec": "block_size real_page_size_bytes num_kv_heads",
     f"{SPECS}:MambaSpec": "real_page_size_bytes",
-    "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool",
-    "vllm.v1.core.block_pool:BlockPool": "num_gpu_blocks get_num_free_blocks",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool get_computed_blocks",
+    "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "blocks get_block_ids",
+    "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_id block_hash ref_cnt is_null",
+    "vllm.v1.core.kv_cache_utils:FreeKVCacheBlockQueue": "num_free_blocks popleft prepend_n remove",
+    "vllm.v1.core.block_pool:BlockPool": "num_gpu_blocks get_num_free_blocks blocks touch"
+    " free_blocks free_block_queue",
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens preempted_req_ids",
     "vllm.v1.metrics.stats:RequestStateStats": "queued_ts scheduled_ts first_token_ts"
     " last_token_ts",
@@ -71,10 +76,11 @@ ATTRIBUTES = {
     " eos_token_id stop_token_ids structured_outputs",
     "vllm.lora.request:LoRARequest": "lora_name lora_path",
     "vllm.v1.engine.async_llm:AsyncLLM": "errored vllm_config model_config get_supported_tasks"
-    " renderer notify_kv_transfer_request_rejected input_processor"
+    " renderer notify_kv_transfer_request_rejected input_processor engine_core"
     " get_num_unfinished_requests get_num_queued_tokens",
     "vllm.config:MultiModalConfig": "enable_mm_embeds",
-    "vllm.v1.engine:EngineCoreRequest": "sampling_params",
+    "vllm.v1.engine:EngineCoreRequest": "sampling_params abort_immediately",
+    "vllm.config:SchedulerConfig": "max_num_seqs",
     f"{CONNECTOR}.v1.base:KVConnectorBase_V1": "_kv_cache_manager _kv_cache_config _vllm_config"
     " _kv_transfer_config _get_connector_metadata has_connector_metadata",
 }
@@ -102,7 +108,7 @@ CALLS = {
     f"{ENGINE}.check_admission": (2, ""),
     "vllm.v1.engine.input_processor:InputProcessor.process_inputs": (
         4,
-        "supported_tasks lora_request",
+        "supported_tasks lora_request priority data_parallel_rank",
     ),
     f"{ENGINE}.add_lora": (2, ""),
     "vllm.v1.structured_output:StructuredOutputManager": (1, ""),

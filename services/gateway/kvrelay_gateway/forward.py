@@ -1,13 +1,15 @@
 """One request's whole course through the gateway. The HTTP and gRPC APIs both call `forward`."""
 
 import asyncio
+import contextlib
 import functools
 from typing import Protocol
 
 from kvrelay.openai_api import DONE, Headers
 from kvrelay_gateway.monitoring.history import HistoryEntry
 from kvrelay_gateway.monitoring.monitor import Monitor
-from kvrelay_gateway.relay.exchange import Exchange, WorkerLost
+from kvrelay_gateway.relay.exchange import Exchange, Moved, WorkerLost
+from kvrelay_gateway.relay.mover import Mover
 from kvrelay_gateway.relay.pool import RelayPool
 from kvrelay_gateway.relay.retries import Retries
 from kvrelay_gateway.routing.fleet import Choice
@@ -41,27 +43,29 @@ async def forward(
     entry.named_model = target.model or ""
     entry.model = pool.fleet.first_name(entry.named_model)
     retries = Retries(pool, target)
-    while isinstance(step := await retries.next_step(), Choice):
-        worker = step.decode.worker
-        entry.note_sent(worker.id)
-        exchange = pool.send(request, step, retries.journal, retries.lost_workers, entry.origin)
-        exchange.on_usage = functools.partial(entry.note_usage, monitor.traffic_of(worker))
-        try:
-            await exchange.started()
-            if exchange.is_stream:
-                if not retries.client_is_streaming:
-                    entry.status, retries.client_is_streaming = exchange.status, True
-                    await client.start(exchange.status, exchange.headers)
-                await _pass_stream(exchange, client, entry)
-                return
-            # The client gets it only when it is whole, so a retry can start afresh.
-            retries.note_response(await exchange.read_response())
-        except WorkerLost as lost:
-            entry.error = f"{worker.id}: {lost}"
-            retries.note_loss(lost, exchange)  # The next worker goes on from the journal.
-        finally:
-            entry.stages = exchange.stages
-            exchange.close()
+    with contextlib.closing(Mover(pool, retries, request, target, entry.origin)) as mover:
+        while isinstance(step := await retries.next_step(mover.standing_by()), Choice):
+            worker = step.decode.worker
+            entry.note_sent(worker.id)
+            exchange = mover.send(step)
+            exchange.on_usage = functools.partial(entry.note_usage, monitor.traffic_of(worker))
+            try:
+                await exchange.started()
+                if exchange.is_stream:
+                    if not retries.client_is_streaming:
+                        entry.status, retries.client_is_streaming = exchange.status, True
+                        await client.start(exchange.status, exchange.headers)
+                    await _pass_stream(exchange, client, entry)
+                    return
+                # The client gets it only when it is whole, so a retry can start afresh.
+                retries.note_response(await exchange.read_response())
+            except WorkerLost as lost:
+                if not isinstance(lost, Moved):
+                    entry.error = f"{worker.id}: {lost}"
+                retries.note_loss(lost, exchange)  # The next worker goes on from the journal.
+            finally:
+                entry.stages = exchange.stages
+                exchange.close()
     entry.status, entry.is_whole = step.status, True
     await client.start(step.status, step.headers)
     await client.write(step.body, is_last=True)

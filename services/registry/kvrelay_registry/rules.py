@@ -186,4 +186,5 @@ def summary(record: HandoffRecord) -> fleet_pb2.HandoffSummary:
         request_id=handoff.origin.request_id,
         pinned_at_unix_ms=handoff.pinned_at_unix_ms,
         first_block_ids=tables[0].block_ids[:_LISTED_BLOCKS] if tables else (),
+        is_loan=handoff.is_loan,
     )

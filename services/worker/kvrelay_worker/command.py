@@ -39,7 +39,10 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
 @click.argument("model", envvar="KVRELAY_MODEL", required=False)
 @options.option("--attach", metavar="URL", help="Use this running vLLM server, and load no model.")
 @options.option(
-    "--role", type=click.Choice(["prefill", "decode"]), required=True, help="The worker's job."
+    "--role",
+    type=click.Choice(["prefill", "decode"]),
+    required=True,
+    help="The job that it starts with.",
 )
 @options.registry
 @options.option("--worker-id", help="Its name in the fleet.", show_default="ROLE-RANDOM")
@@ -80,12 +83,13 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
 )
 @options.verify
 @options.on_handoff_failure
+@options.borrow
 @options.max_requests(DEFAULT_MAX_REQUESTS)
 @options.option(
     "--max-pinned-fraction",
     type=click.FloatRange(0, 1, min_open=True),
     default=DEFAULT_MAX_PINNED_FRACTION,
-    help="Prefill: how much of its KV cache may be pinned at once.",
+    help="How much of its KV cache may be pinned at once, for handoffs and loans.",
 )
 @options.option(
     "--max-backlog-seconds",
@@ -165,6 +169,8 @@ def _connector_settings(
 def _run_attached(settings: WorkerSettings, url: str) -> None:
     if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
         raise SetupError(f"--attach must look like http://HOST:PORT, not {url!r}")
+    if settings.borrow == "always":
+        raise SetupError("--borrow always needs a worker with its own engine, and not --attach")
     from kvrelay_worker.attached.attached_worker import serve
 
     run_service(settings.role, serve(settings, url))

@@ -134,3 +134,4 @@ class WorkerSettings:
     on_handoff_failure: str
     connector: ConnectorSettings
     unlogged_paths: str | None = None
+    borrow: str = "auto"

@@ -16,12 +16,8 @@ TRANSFER = "kv_transfer_params"
 TransferParams = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class PinRequest:
-    """Asks the engine to pin the request's blocks once it has computed them."""
-
-    handoff_id: str = field(default_factory=lambda: secrets.token_hex(16))
-    origin: Origin = field(default_factory=Origin)
+def new_handoff_id() -> str:
+    return secrets.token_hex(16)
 
 
 @dataclass(frozen=True)
@@ -33,6 +29,26 @@ class PullRequest:
     digest: bytes = b""
     # A copy of the registry's record, for when the registry is down. Proxies carry none.
     record: Handoff | None = None
+    # Once the request ends, its blocks from this token on are the first to be evicted.
+    spare_from: int | None = None
+
+    @property
+    def is_loan(self) -> bool:
+        return self.record is not None and self.record.is_loan
+
+
+@dataclass(frozen=True)
+class PinRequest:
+    """Asks the engine to pin the request's blocks once it has computed them."""
+
+    handoff_id: str = field(default_factory=new_handoff_id)
+    origin: Origin = field(default_factory=Origin)
+    # Once they are pulled, the blocks from this token on are the first to be evicted.
+    spare_from: int | None = None
+    # Asks for a loan: nothing is computed, and the cached prefix is pinned if it is this long.
+    min_cached_tokens: int = 0
+    # Another worker's loan, to pull before computing the rest.
+    borrows: PullRequest | None = None
 
 
 @dataclass(frozen=True)
@@ -45,12 +61,20 @@ class Replay:
 
 
 def pin_params(pin: PinRequest) -> TransferParams:
-    return {"pin": pin.handoff_id, "origin": [pin.origin.request_id, pin.origin.traceparent]}
+    """With `record_params` beside them, the engine borrows that handoff first."""
+    origin = [pin.origin.request_id, pin.origin.traceparent]
+    return {"pin": [pin.handoff_id, origin, pin.spare_from, pin.min_cached_tokens]}
 
 
-def record_params(handoff: Handoff) -> TransferParams:
+def stop_params(handoff_id: str, origin: Origin) -> TransferParams:
+    """Names the pin that a request gets if its front end stops it, to move it elsewhere."""
+    return {"stop": pin_params(PinRequest(handoff_id, origin))}
+
+
+def record_params(handoff: Handoff, spare_from: int | None = None) -> TransferParams:
     """The owner's engine replies with these, and the claimant's engine is given them."""
-    return {"record": base64.b64encode(handoff.SerializeToString()).decode()}
+    record = base64.b64encode(handoff.SerializeToString()).decode()
+    return {"record": record} | ({} if spare_from is None else {"spare_from": spare_from})
 
 
 def replay_params(replay: Replay) -> TransferParams:
@@ -71,10 +95,16 @@ def read_record(params: TransferParams) -> Handoff:
 
 
 def read_params(params: TransferParams) -> PinRequest | PullRequest | None:
-    if "pin" in params:
-        request_id, traceparent = params["origin"]
-        return PinRequest(params["pin"], Origin(request_id=request_id, traceparent=traceparent))
-    if not has_record(params):
-        return None
-    record = read_record(params)
-    return PullRequest(record.id, record.digest, record)
+    record = read_record(params) if has_record(params) else None
+    pull = record and PullRequest(record.id, record.digest, record, params.get("spare_from"))
+    return _read_pin(params, pull) if "pin" in params else pull
+
+
+def read_stop(params: TransferParams | None) -> PinRequest | None:
+    return _read_pin(params["stop"], None) if params and "stop" in params else None
+
+
+def _read_pin(params: TransferParams, borrows: PullRequest | None) -> PinRequest:
+    handoff_id, (request_id, traceparent), spare_from, min_cached_tokens = params["pin"]
+    origin = Origin(request_id=request_id, traceparent=traceparent)
+    return PinRequest(handoff_id, origin, spare_from, min_cached_tokens, borrows)

@@ -94,6 +94,11 @@ def handoff_tables(groups: list[Group], tables: Blocks, tokens: range) -> Blocks
     )
 
 
+def has_latest_state(groups: list[Group]) -> bool:
+    """Whether some group overwrites its state, and so has none for an earlier token."""
+    return any(group.keeps in (Keeps.RECURRENT_STATE, Keeps.RING) for group in groups)
+
+
 def bytes_per_token(groups: list[Group]) -> float:
     """On one rank, in a tier that keeps every block of every group."""
     return float(

@@ -29,6 +29,10 @@ class Evicted(WorkerLost):
     """The worker lives on, and dropped the response for lack of room, or of a reader."""
 
 
+class Moved(WorkerLost):
+    """The worker is leaving, and has stopped the request for another to go on with it."""
+
+
 class Disconnected(WorkerLost):
     """The connection to the worker ended. Only a new one can show whether the worker lives."""
 
@@ -72,6 +76,9 @@ class Exchange:
         # That of the error event that ended a stream. 0: none did.
         self.error_status = 0
         self.on_usage: Callable[[pb.PromptUsage], None] = lambda _: None
+        # See `mover.py`.
+        self.on_leaving: Callable[[], None] = lambda: None
+        self.on_ready: Callable[[], None] = lambda: None
         self._id, self._send, self._on_close, self._load = exchange_id, send, on_close, load
         self._try_another = False
         self._num_events = 0
@@ -87,6 +94,11 @@ class Exchange:
     def finished(self) -> bool:
         """Whether `read` has returned the whole body."""
         return self._ended and not self._parts
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the worker has sent all that it will."""
+        return self._ended or self._error is not None
 
     @property
     def shows_engine(self) -> bool:
@@ -119,6 +131,12 @@ class Exchange:
             parts.append(await self.read())
         return Response(self.status, self.headers, b"".join(parts), self._try_another)
 
+    def stop(self) -> None:
+        self._send(pb.Command(exchange_id=self._id, stop=True))
+
+    def go_on(self, rest_of_journal: bytes) -> None:
+        self._send(pb.Command(exchange_id=self._id, go_on=rest_of_journal))
+
     def close(self) -> None:
         """Cancels the request if the worker is still on it. Its sender must call this, once."""
         self._on_close(self._id)
@@ -140,6 +158,10 @@ class Exchange:
         elif event.HasField("usage"):  # It too comes alone.
             self._num_events -= 1
             self.on_usage(event.usage)
+            return
+        elif event.leaving or event.ready or event.moved:  # And so does each of these.
+            self._num_events -= 1
+            self._deliver_move(event)
             return
         if event.prefilled:
             self._num_events = 0  # Each prompt of a batch has a first token.
@@ -165,6 +187,14 @@ class Exchange:
     def fail(self, error: WorkerLost) -> None:
         self._error = error
         self._arrived.set()
+
+    def _deliver_move(self, event: pb.Event) -> None:
+        if self.journal is not None:
+            self.journal += event.journal
+        if event.moved:
+            self.fail(Moved("it left the request to another"))
+        else:
+            (self.on_leaving if event.leaving else self.on_ready)()
 
     def _is_stalled(self) -> bool:
         is_shut = self._uncredited_bytes + sum(map(len, self._parts)) >= WINDOW_BYTES

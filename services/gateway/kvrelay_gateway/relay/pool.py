@@ -39,6 +39,7 @@ class RelayPool:
         journal: bytes = b"",
         lost_workers: int = 0,
         origin: Origin | None = None,
+        stands_by: bool = False,
     ) -> Exchange:
         """Queues the request for the chosen decode worker. The caller closes the exchange."""
         start = pb.Start(
@@ -50,12 +51,17 @@ class RelayPool:
             journal=journal,
             lost_workers=lost_workers,
             origin=origin,
+            stands_by=stands_by,
             prefill_saturated=bool(choice.prefills) and choice.prefills[0].saturated,
         )
         for name, value in request.headers:
             start.headers.add(name=name, value=value)
         for w in (view.worker for view in choice.prefills):
             start.prefill_peers.add(id=w.id, incarnation=w.incarnation, endpoint=w.endpoint)
+        for view, share in choice.lenders:
+            w = view.worker
+            peer = pb.PrefillPeer(id=w.id, incarnation=w.incarnation, endpoint=w.endpoint)
+            start.lenders.add(peer=peer, share=share)
         load = RequestLoad(self.fleet, choice)
         return self._stream_to(choice.decode).open(start, request.body, load)
 

@@ -13,6 +13,7 @@ from kvrelay_gateway.relay.exchange import (
     Disconnected,
     Evicted,
     Exchange,
+    Moved,
     Overloaded,
     Response,
     Unreached,
@@ -61,7 +62,7 @@ class Retries:
         """One whose connection ended counts only until it answers again."""
         return self._losses + sum(view.connections == then for view, then in self._disconnections)
 
-    async def next_step(self) -> Choice | Response:
+    async def next_step(self, standing_by: Choice | None = None) -> Choice | Response:
         """The workers to try, or else the response to pass on. Raises ApiError if there is neither.
 
         After a loss, it waits a while for a worker to join.
@@ -73,7 +74,7 @@ class Retries:
                 message = f"The request lost {what}: {self._cause}."
                 return self._end(ApiError(HTTPStatus.BAD_GATEWAY, message))
             try:
-                choice = self._choose()
+                choice = standing_by or self._choose()
             except ApiError as error:
                 if time.monotonic() >= self._wait_until_s:
                     return self._end(self._no_room or error)
@@ -101,7 +102,7 @@ class Retries:
             raise _all_full()
         if isinstance(lost, Overloaded):
             self._no_room = _all_full()
-        elif not isinstance(lost, Unreached):
+        elif not isinstance(lost, Unreached | Moved):
             log.warning("a request lost %s: %s", view.worker.id, lost)
             self._no_room = None
             if not (view.draining or isinstance(lost, Evicted)):
@@ -115,9 +116,9 @@ class Retries:
         self._cause = str(lost)
         # The time that it took to find a hung worker is part of the wait for another.
         self._wait_until_s = time.monotonic() + self._pool.network.peer_timeout_s - lost.silent_s
-        if has_streamed:
-            if exchange.journal is None:
-                raise self._migration_error("its stream cannot move")
+        if has_streamed and exchange.journal is None:
+            raise self._migration_error("its stream cannot move")
+        if exchange.journal:  # An answer that is not streamed has one only if it was moving.
             self._last_to_respond = view.worker
             self.journal += exchange.journal
 

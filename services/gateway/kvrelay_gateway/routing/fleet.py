@@ -2,8 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 
 from kvrelay.metrics import model_of
@@ -15,6 +15,7 @@ from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.routing.departures import Departures
 from kvrelay_gateway.routing.fit import length_limit, shortfall
+from kvrelay_gateway.routing.lenders import Lender, lenders_for
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, NO_PREFIX, Prefix
 from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES, best_first
 from kvrelay_gateway.routing.worker_view import WorkerView
@@ -34,6 +35,7 @@ class Choice:
     prefills: list[WorkerView]
     no_prefill_reason: Fallback | None
     prefix: Prefix = NO_PREFIX
+    lenders: Sequence[Lender] = ()
 
 
 class Fleet:
@@ -149,14 +151,42 @@ class Fleet:
         prefills = self._prefills_for(decode, model, prefix)[:_MAX_PREFILL_PEERS]
         for view in decode, *prefills[:1]:
             view.picked_at = next(self._picks)
-        return Choice(decode, prefills, None if prefills else self._why_no_prefill(decode), prefix)
+        reason = None if prefills else self._why_no_prefill(decode)
+        lenders = lenders_for(prefix, model, decode, (*prefills, decode)[0], self.views())
+        return Choice(decode, prefills, reason, prefix, lenders)
 
-    def remember(self, view: WorkerView, prefix: Prefix) -> None:
-        """Notes that the worker has the prompt's KV now."""
+    def successor(
+        self,
+        leaving: WorkerView,
+        model: str | None,
+        prefix: Prefix,
+        skipped: Collection[WorkerView],
+    ) -> Choice | None:
+        """Picks a decode worker that can take a running request over with its KV, if any can."""
+        old = leaving.worker
+        candidates = [
+            w
+            for w in self.decoders()
+            if w.worker.moves_requests and w.answers is not False
+            if w is not leaving and w not in skipped
+            if model in w.models or model not in self.first_names
+            if _computes_alike(w.worker, old, model) and not mismatch(old, w.worker)
+            if length_limit(w.worker) >= old.max_model_len
+        ]
+        if not candidates:
+            return None
+        choice = self.pair(best_first(self._policy.decode, prefix, candidates)[0], model, prefix)
+        return replace(choice, lenders=[(leaving, 1.0)] if old.lends else [])
+
+    def remember(self, view: WorkerView, prefix: Prefix, answers: bool = False) -> None:
+        """Notes that the worker has the prompt's KV now. If it `answers`, see WorkerView.reach."""
         share = _MAX_REMEMBERED_CHUNKS // max(1, len(self._known))
         # A tier is written as blocks are computed, so it holds the cache's blocks too.
         capacity = max(view.total_tokens, view.worker.tier_tokens) // CHUNK_TOKENS
-        view.prefixes.remember(prefix.hashes, min(share, capacity or share))
+        # Of a prompt's two copies one is evicted first, so a lender's other prompts last longer.
+        capacity *= 2 if view.worker.lends else 1
+        ending = [~chunk for chunk in prefix.hashes[-1:] if answers]
+        view.prefixes.remember([*prefix.hashes, *ending], min(share, capacity or share))
 
     def serving(self, model: str | None) -> Iterable[WorkerView]:
         """The ready decode workers that a request for the model may go to. Raises ApiError."""

@@ -53,6 +53,14 @@ class WorkerView:
     def cached_tokens(self, prefix: Prefix) -> int:
         return self.prefixes.num_known(prefix.hashes) * CHUNK_TOKENS
 
+    def reach(self, prefix: Prefix) -> tuple[int, bool]:
+        """Its cached tokens, and whether it answered a prompt that ended there.
+
+        If so, it also has that answer, which the gateway never saw and the prompt may go on with.
+        """
+        count = self.prefixes.num_known(prefix.hashes)
+        return count * CHUNK_TOKENS, count > 0 and ~prefix.hashes[count - 1] in self.prefixes
+
     def doubt(self) -> tuple[bool, ...]:
         """A sort key that puts unreachable, busy, unlisted and saturated workers last."""
         return self.answers is False, self.busy, self.unlisted_at is not None, self.saturated

@@ -14,8 +14,7 @@ from kvrelay.reasons import Fallback
 from kvrelay.v1.worker_pb2 import Header, PrefillResponse, Start
 from kvrelay_worker.attached import bodies
 from kvrelay_worker.attached.vllm_server import Answer, VllmServer
-from kvrelay_worker.frontend.dispatcher import PullFailed
-from kvrelay_worker.frontend.prefill_client import Prefilled
+from kvrelay_worker.frontend.prefill_client import Prefilled, PullFailed
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.local_prefill import PromptFacts
@@ -59,6 +58,12 @@ class JsonPrompt:
 
     def resume(self) -> tuple[()]:
         return ()
+
+    async def copy_ahead(self, loan: Prefilled) -> None:
+        """An attached worker takes no loans."""
+
+    async def take_over(self) -> bool:
+        return False
 
     def is_finished(self) -> bool:
         return False

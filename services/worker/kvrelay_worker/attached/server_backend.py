@@ -24,6 +24,7 @@ from kvrelay_worker.attached.json_prompt import JsonPrompt, Refused
 from kvrelay_worker.attached.merge import merged
 from kvrelay_worker.attached.vllm_server import Answer, VllmServer
 from kvrelay_worker.frontend.backend import EngineRefusal
+from kvrelay_worker.frontend.borrower import Borrower
 from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NotAdmitted
 from kvrelay_worker.frontend.prefill_client import PrefillClient
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
@@ -54,8 +55,9 @@ class ServerBackend:
         self._worker = Worker()
         role = ROLES_BY_NAME[settings.role]
         self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_seconds)
+        borrower = Borrower(prefills, self.status, "never", lambda: self._worker)
         self._dispatcher = Dispatcher(
-            prefills, self.status, settings.min_remote_tokens, settings.on_handoff_failure
+            prefills, borrower, self.status, settings.min_remote_tokens, settings.on_handoff_failure
         )
         self.silent_s, self.keys = server.silent_s, server.keys
 
@@ -178,5 +180,6 @@ class ServerBackend:
             layout=Layout(page_format=f"attached/vllm-{server.version}"),
             transports=["attached"],
             may_store_responses=True,
+            why_role_is_fixed="it is attached to a server whose own connector has one role",
             hostname=socket.gethostname(),
         )

@@ -31,7 +31,7 @@ class Backend(Protocol):
         """Does a decode worker's job: writes the whole response to a client's request."""
 
     async def prefill(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:
-        """Does a prefill worker's job. Closing `on_end` ends the pin. Raises EngineRefusal."""
+        """Computes or lends a prompt. Closing `on_end` ends the pin. Raises EngineRefusal."""
 
     async def stay_in_fleet(self, worker: Worker) -> None:
         """Adds what it knows to `worker`, and keeps that listed. Raises SetupError if it cannot."""

@@ -44,18 +44,23 @@ class Choice:
     stop string that is split between two engines comes out as it would have from one.
     """
 
-    def __init__(self, past: Iterable[JournalStep], detokenizer: Detokenizer) -> None:
+    def __init__(self, detokenizer: Detokenizer) -> None:
         self.finished = False
-        self._past = deque(past)
+        self._past: deque[JournalStep] = deque()
         self._detokenizer = detokenizer
         self._token_ids: deque[int] = deque()
         self._logprobs: deque[Any] = deque()
         self._ending: Ending | None = None
 
+    def expect(self, past: Iterable[JournalStep]) -> None:
+        """Takes the journal's next steps."""
+        self._past += past
+
     def trust_the_past(self) -> list[int]:
         """Adds the journal's tokens and returns them, so that no engine samples them again."""
         token_ids = [token_id for step in self._past for token_id in step.token_ids]
-        self.add(token_ids, (), _ending_of(self._past[-1]) if self._past else None)
+        if self._past:
+            self.add(token_ids, (), _ending_of(self._past[-1]))
         return token_ids
 
     def add(self, token_ids: Sequence[int], logprobs: Iterable[Any], ending: Ending | None) -> None:

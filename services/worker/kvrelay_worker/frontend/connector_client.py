@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +12,27 @@ from kvrelay.outbox import Outbox
 from kvrelay.tasks import until_first
 from kvrelay.v1 import control_pb2 as pb
 from kvrelay.v1.control_pb2_grpc import ControlServiceStub
-from kvrelay.v1.fleet_pb2 import Member
+from kvrelay.v1.fleet_pb2 import Handoff, Member
+from kvrelay_worker.frontend.loan_rates import LoanRates
+from kvrelay_worker.frontend.prefill_client import Prefilled
 
 _CHECK_INTERVAL_S = 0.25
 _MAX_QUIET_CHECKS = 6
+# The connector sends a pull's outcome before the engine's first output, so there is seldom a wait.
+_OUTCOME_TIMEOUT_S = 30.0
 
 
 class ConnectorClient:
-    def __init__(self, socket_path: Path) -> None:
+    def __init__(self, socket_path: Path, rates: LoanRates) -> None:
+        self._rates = rates
         # The whole worker, as the connector last described it.
         self.member = Member()
         self._socket_path = socket_path
         self._unanswered_checks = 0
         self._num_waiting = self._steps = self._stalled_checks = 0
-        self._outbox: Outbox[pb.FrontReport | str] = Outbox()
-        self._outcomes: dict[str, asyncio.Future[pb.PullOutcome]] = {}
+        self._outbox: Outbox[pb.AttachRequest] = Outbox()
+        # By handoff id: the connector's word on a pull or a loan, once it comes.
+        self._answers: dict[str, asyncio.Future[Any]] = {}
 
     async def run(
         self, report: Callable[[], pb.FrontReport], drain_and_exit: Callable[[str], None]
@@ -57,16 +63,50 @@ class ConnectorClient:
 
     def cancel(self, handoff_id: str) -> None:
         """Ends the pin of a handoff that this worker owns, or keeps it from starting."""
-        self._outbox.put(handoff_id)
+        self._outbox.put(pb.AttachRequest(cancel_handoff_ids=[handoff_id]))
+
+    def stop(self, handoff_id: str) -> None:
+        """Ends a running request at its next token, and pins its KV. `cancel` undoes the pin."""
+        self._outbox.put(pb.AttachRequest(stop_handoff_ids=[handoff_id]))
+
+    def forget_stop(self, handoff_id: str) -> None:
+        """Leaves the pin of a request that has stopped to its claimant, or its lease."""
+        self._outbox.put(pb.AttachRequest(stopped_handoff_ids=[handoff_id]))
+
+    async def pull(
+        self,
+        prefilled: Prefilled,
+        submit: Coroutine[Any, Any, object],
+        on_outcome: Callable[[asyncio.Future[pb.PullOutcome]], None] = lambda _: None,
+    ) -> pb.PullOutcome:
+        """Runs `submit`, which gives the engine the handoff, until it returns or the pull fails."""
+        handoff = prefilled.response.handoff
+        with self._answer(handoff.id) as ended:
+            # An unstreamed request's first output is its last, which is too late to let go.
+            ended.add_done_callback(lambda _: prefilled.release())
+            ended.add_done_callback(on_outcome)
+            # Not the engine's own error: a read that cannot be cancelled holds that back.
+            await until_first(submit, _until_failed(ended))
+            async with asyncio.timeout(_OUTCOME_TIMEOUT_S):
+                outcome: pb.PullOutcome = await ended
+        if not outcome.failure:
+            self._rates.pulled(handoff.num_tokens - outcome.cached_tokens, outcome.pull_ms / 1000)
+        return outcome
+
+    async def loan(self, handoff_id: str, submit: Coroutine[Any, Any, object]) -> Handoff | None:
+        """Runs `submit`, which asks the engine for the loan. None if it gave none."""
+        with self._answer(handoff_id) as answered:
+            await submit
+            handoff: Handoff = await answered
+        return handoff if handoff.num_tokens else None
 
     @contextlib.contextmanager
-    def outcome(self, handoff_id: str) -> Iterator[asyncio.Future[pb.PullOutcome]]:
-        """How this engine's pull of the handoff ends."""
-        self._outcomes[handoff_id] = asyncio.get_running_loop().create_future()
+    def _answer(self, handoff_id: str) -> Iterator[asyncio.Future[Any]]:
+        self._answers[handoff_id] = asyncio.get_running_loop().create_future()
         try:
-            yield self._outcomes[handoff_id]
+            yield self._answers[handoff_id]
         finally:
-            del self._outcomes[handoff_id]
+            del self._answers[handoff_id]
 
     async def _report(self, report: Callable[[], pb.FrontReport]) -> None:
         """Sends a report only once the last is answered, or a frozen engine's would pile up."""
@@ -78,7 +118,7 @@ class ConnectorClient:
             if self._unanswered_checks:
                 self._unanswered_checks += 1
             elif latest != sent or is_due:
-                self._outbox.put(latest)
+                self._outbox.put(pb.AttachRequest(report=latest))
                 sent, quiet_checks, self._unanswered_checks = latest, 0, 1
             await asyncio.sleep(_CHECK_INTERVAL_S)
 
@@ -86,10 +126,7 @@ class ConnectorClient:
         while True:
             request = pb.AttachRequest()
             for item in await self._outbox.take():
-                if isinstance(item, str):
-                    request.cancel_handoff_ids.append(item)
-                else:
-                    request.report.CopyFrom(item)
+                request.MergeFrom(item)  # No two of them have a report.
             await call.write(request)
 
     async def _read(self, call: Any, drain_and_exit: Callable[[str], None]) -> None:
@@ -100,7 +137,13 @@ class ConnectorClient:
                 self.member, self._unanswered_checks = response.member, 0
                 if response.steps != self._steps:
                     self._steps, self._stalled_checks = response.steps, 0
-            for outcome in response.outcomes:
-                waiter = self._outcomes.get(outcome.handoff_id)
+            answers = [(outcome.handoff_id, outcome) for outcome in response.outcomes]
+            for handoff_id, answer in answers + [(loan.id, loan) for loan in response.loans]:
+                waiter = self._answers.get(handoff_id)
                 if waiter and not waiter.done():
-                    waiter.set_result(outcome)
+                    waiter.set_result(answer)
+
+
+async def _until_failed(ended: asyncio.Future[pb.PullOutcome]) -> None:
+    if not (await asyncio.shield(ended)).failure:
+        await asyncio.Future()

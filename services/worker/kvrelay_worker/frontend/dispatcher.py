@@ -2,16 +2,22 @@
 
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Protocol, TypeVar
 
 from kvrelay.limits import MAX_LOST_WORKERS
-from kvrelay.reasons import Fallback, LocalPrefill
+from kvrelay.reasons import Fallback, LocalPrefill, Migration
 from kvrelay.v1.worker_pb2 import Event, PrefillPeer, PrefillResponse
-from kvrelay_worker.frontend.prefill_client import PrefillClient, Prefilled, PrefillError
+from kvrelay_worker.frontend.borrower import Borrower
+from kvrelay_worker.frontend.prefill_client import (
+    PrefillClient,
+    Prefilled,
+    PrefillError,
+    PullFailed,
+)
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.local_prefill import PromptFacts, local_reason
@@ -19,10 +25,6 @@ from kvrelay_worker.local_prefill import PromptFacts, local_reason
 log = logging.getLogger(__name__)
 
 Output = TypeVar("Output", covariant=True)
-
-
-class PullFailed(Exception):
-    """The engine did not get a handoff's KV, and has generated nothing. It is counted already."""
 
 
 class HandoffFailed(Exception):
@@ -53,7 +55,13 @@ class Prompt(Protocol[Output]):
     """
 
     def resume(self) -> Iterable[Output]:
-        """If a lost worker began the stream, the outputs that it made."""
+        """If another worker began the answer, the outputs that it made since the last call."""
+
+    async def copy_ahead(self, loan: Prefilled) -> None:
+        """Pulls a loan into the prefix cache, and generates nothing. Raises PullFailed."""
+
+    async def take_over(self) -> bool:
+        """Like `pull`, for KV that the worker before this one has pinned. False if it got none."""
 
     def is_finished(self) -> bool:
         """Whether the outputs so far are the whole answer."""
@@ -83,10 +91,16 @@ class Prompt(Protocol[Output]):
 
 class Dispatcher:
     def __init__(
-        self, prefills: PrefillClient, status: FrontEndStatus, min_tokens: int, on_failure: str
+        self,
+        prefills: PrefillClient,
+        borrower: Borrower,
+        status: FrontEndStatus,
+        min_tokens: int,
+        on_failure: str,
     ) -> None:
         """Takes the values of --min-remote-tokens and --on-handoff-failure."""
         self._prefills = prefills
+        self._borrower = borrower
         self._status = status
         self._min_remote_tokens = min_tokens
         self._recomputes = on_failure == "recompute"
@@ -113,12 +127,18 @@ class Dispatcher:
         async with aclosing(prompt):
             for output in prompt.resume():
                 yield output
+            if request.standby.is_waiting and not prompt.is_finished():
+                await self._borrow(prompt, request, prompt.copy_ahead, must=True)
+                await request.stand_by()
+                for output in prompt.resume():
+                    yield output
             if prompt.is_finished():
                 return
-            reason = await self._why_no_handoff(prompt, request)
-            peers, failures = [] if reason else self._peers(request), _Failures()
-            while peers:
-                peer, fields = peers.pop(0), prompt.prefill_fields()
+            has_kv = await self._take_over(prompt, request)
+            reason = None if has_kv else await self._why_no_handoff(prompt, request)
+            peers, failures = [] if has_kv or reason else self._peers(request), _Failures()
+            while peers and not has_kv:
+                peer, fields = peers.pop(0), self._prefill_fields(prompt, request)
                 try:
                     async with self._prefills.prefill(peer, fields, request.timeline) as prefilled:
                         request.prefilled(peer.id)
@@ -129,7 +149,7 @@ class Dispatcher:
                             await request.flush()  # The pull would compete with it for the CPU.
                         await prompt.pull(prefilled)
                         self._status.peers.succeeded(peer)
-                        break
+                        has_kv = True
                 except PullFailed as error:
                     failures.last_reason = str(error)
                     self._status.peers.failed(peer, failures.last_reason)
@@ -138,7 +158,7 @@ class Dispatcher:
                         reason, peers = error.reason, []
                     else:
                         self._note_failure(peer, error, request, failures)
-            else:
+            if not has_kv:
                 await self._prefill_locally(prompt, request, reason, failures)
             async with aclosing(prompt.outputs()) as outputs:
                 async for output in outputs:
@@ -147,6 +167,31 @@ class Dispatcher:
     def local_reason(self, prompt: Prompt[Any], request: RelayedRequest) -> LocalPrefill | None:
         minimum = 0 if request.always_hand_off else self._min_remote_tokens
         return local_reason(prompt.facts(), minimum, request.start.prefill_saturated)
+
+    async def _take_over(self, prompt: Prompt[Any], request: RelayedRequest) -> bool:
+        if has_kv := await prompt.take_over():
+            request.prefilled()
+            self._status.count(Migration.MOVED)
+        return has_kv
+
+    async def _borrow(
+        self,
+        prompt: Prompt[Any],
+        request: RelayedRequest,
+        pull: Callable[[Prefilled], Awaitable[None]],
+        must: bool = False,
+    ) -> bool:
+        lenders, origin = request.start.lenders, request.timeline.origin
+        if not lenders or local_reason(facts := prompt.facts()):
+            return False
+        fields = prompt.prefill_fields()
+        return await self._borrower.borrow(lenders, fields, facts.cached_tokens, origin, pull, must)
+
+    def _prefill_fields(self, prompt: Prompt[Any], request: RelayedRequest) -> dict[str, Any]:
+        facts = prompt.facts()
+        share = facts.cached_tokens / max(1, facts.num_tokens)
+        lenders = self._borrower.lenders_with_self(request.start.lenders, share)
+        return prompt.prefill_fields() | {"lenders": lenders}
 
     async def _why_no_handoff(
         self, prompt: Prompt[Any], request: RelayedRequest
@@ -200,7 +245,9 @@ class Dispatcher:
         # Only this engine can say whether a refusal is the client's error, which is no fallback.
         if is_allowed or reason is Fallback.PREFILL_REFUSED:
             started_s = time.time()
-            await prompt.prefill_locally()
+            is_refused = reason is Fallback.PREFILL_REFUSED
+            if is_refused or not await self._borrow(prompt, request, prompt.pull):
+                await prompt.prefill_locally()
             request.timeline.add("local_prefill", started_s, None, reason or "", is_fallback)
         if reason:
             self._status.count(reason)

@@ -12,15 +12,29 @@ class PinBudget:
         self._reserved = 0
         self._head_of_queue = asyncio.Lock()
         self._freed = asyncio.Event()
+        self._loans: list[contextlib.ExitStack] = []
 
     async def reserve(self, num_blocks: int, on_end: contextlib.ExitStack) -> None:
         """Keeps the room until `on_end` is closed. A prompt over the whole budget goes alone."""
         async with self._head_of_queue:
             while self._reserved and self._reserved + num_blocks > self._max_blocks:
+                if self._loans:
+                    self._loans[-1].close()
+                    continue
                 self._freed.clear()
                 await self._freed.wait()
             self._reserved += num_blocks
             on_end.callback(self._free, num_blocks)
+
+    def lend(self, num_blocks: int, loan: contextlib.ExitStack) -> bool:
+        """Takes only room that is free now. It closes `loan` if a prompt then needs that room."""
+        if self._head_of_queue.locked() or self._reserved + num_blocks > self._max_blocks:
+            return False
+        self._reserved += num_blocks
+        self._loans.append(loan)
+        loan.callback(self._free, num_blocks)
+        loan.callback(self._loans.remove, loan)
+        return True
 
     def _free(self, num_blocks: int) -> None:
         self._reserved -= num_blocks

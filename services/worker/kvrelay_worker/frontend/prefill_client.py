@@ -1,4 +1,4 @@
-"""A decode worker's calls to prefill workers."""
+"""A worker's Prefill calls to its peers: for a prompt to be computed, or for a loan."""
 
 import asyncio
 import contextlib
@@ -39,9 +39,13 @@ class PrefillError(Exception):
         self.is_loss = was_taken and reason is Fallback.PREFILL_UNREACHABLE
 
 
+class PullFailed(Exception):
+    """The engine did not get a handoff's KV, and has generated nothing. It is counted already."""
+
+
 @dataclass(frozen=True)
 class Prefilled:
-    """A prefill worker's answer. It keeps the blocks pinned until `release` ends the call."""
+    """A peer's answer. It keeps the blocks pinned until `release` ends the call."""
 
     response: PrefillResponse
     release: Callable[[], object]
@@ -78,21 +82,31 @@ class PrefillClient:
         self, peer: PrefillPeer, fields: dict[str, Any], timeline: Timeline
     ) -> AsyncIterator[Prefilled]:
         """Takes a PrefillRequest's fields. Leaving releases the handoff. Raises PrefillError."""
-        request = _request(peer, fields | {"origin": timeline.origin})
-        started_s = time.time()
+        started_s, fields = time.time(), fields | {"origin": timeline.origin}
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                prefilled = await stack.enter_async_context(
+                    self.call(peer, fields, self._timeout_s)
+                )
+            except PrefillError as error:
+                timeline.add("prefill", started_s, None, error.reason, True, peer.id)
+                raise
+            timeline.add("prefill", started_s, None, peer.id, peer=peer.id)
+            yield prefilled
+
+    @contextlib.asynccontextmanager
+    async def call(
+        self, peer: PrefillPeer, fields: dict[str, Any], timeout_s: float
+    ) -> AsyncIterator[Prefilled]:
+        """Like `prefill`, but it is no stage of a request."""
+        request = _request(peer, fields)
         if peer.incarnation not in self._channels:
             self._channels[peer.incarnation] = _Channel(rpc.channel(peer.endpoint, self._network))
         kept = self._channels[peer.incarnation]
         call = WorkerServiceStub(kept.channel).Prefill(request)
         kept.users += 1
         try:
-            try:
-                response = await self._response(call)
-            except PrefillError as error:
-                timeline.add("prefill", started_s, None, error.reason, True, peer.id)
-                raise
-            timeline.add("prefill", started_s, None, peer.id, peer=peer.id)
-            yield Prefilled(response, call.cancel)
+            yield Prefilled(await self._response(call, timeout_s), call.cancel)
         finally:
             call.cancel()
             kept.users -= 1
@@ -106,13 +120,13 @@ class PrefillClient:
                     await self._channels.pop(incarnation).channel.close()
 
     async def _response(
-        self, call: "grpc.aio.UnaryStreamCall[PrefillRequest, PrefillResponse]"
+        self, call: "grpc.aio.UnaryStreamCall[PrefillRequest, PrefillResponse]", timeout_s: float
     ) -> PrefillResponse:
         try:
-            async with asyncio.timeout(self._timeout_s):
+            async with asyncio.timeout(timeout_s):
                 response = await call.read()
         except TimeoutError:
-            details = f"no answer in {self._timeout_s:g} s"
+            details = f"no answer in {timeout_s:g} s"
             raise PrefillError(Fallback.PREFILL_TIMEOUT, details) from None
         except grpc.aio.AioRpcError as error:
             reason = _FAILURES.get(error.code(), Fallback.PREFILL_FAILED)

@@ -9,8 +9,9 @@ from http import HTTPStatus
 from kvrelay import openai_api
 from kvrelay.reasons import Fallback
 from kvrelay.tasks import is_set_within
-from kvrelay.v1.worker_pb2 import Event, Header, PromptUsage, Start
+from kvrelay.v1.worker_pb2 import Command, Event, Header, PromptUsage, Start
 from kvrelay_worker.frontend.journal import Diverged, Journal
+from kvrelay_worker.frontend.moving import Departure, Standby
 from kvrelay_worker.frontend.timeline import Timeline
 
 # A client that reads nothing for this long loses its place. If it reads again, its stream moves.
@@ -37,6 +38,8 @@ class RelayedRequest:
         self.always_hand_off = (openai_api.HANDOFF_HEADER, b"always") in self.headers
         self.no_peer_reason = _REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER)
         self.journal = journal
+        self.departure = Departure(journal, self.finish)
+        self.standby = Standby(journal, start.stands_by)
         self.timeline = Timeline(start.origin)
         # The response's HTTP status. 0 until it has one.
         self.status = 0
@@ -68,6 +71,19 @@ class RelayedRequest:
         event.lost_prefill_workers = lost_workers
         self._emit(event)
 
+    def can_move(self) -> bool:
+        is_ours = not (self.over.is_set() or self.standby.is_waiting or self.is_background)
+        return is_ours and self.departure.is_possible()
+
+    def ask_to_move(self) -> None:
+        self._emit(Event(exchange_id=self._id, leaving=True, journal=self.journal.take_notes()))
+
+    async def stand_by(self) -> None:
+        """Tells the gateway that this worker can take the request over, and waits until it has."""
+        if self.standby.is_waiting:
+            self._emit(Event(exchange_id=self._id, ready=True))
+            await self.standby.wait()
+
     def report_usage(self, usage: PromptUsage) -> bool:
         """Its gateway soon forgets a background request, so it gets that one's usage only whole."""
         if self.is_background and not all(usage.finish_reasons):
@@ -88,12 +104,19 @@ class RelayedRequest:
         """Of a stream, it takes one whole event at a time, so that no client has half of one."""
         if not self._may_send():
             return
-        if self._is_stream:
+        if self.standby.is_waiting and (is_last or not self._is_stream):
+            self.give_up(is_evicted=True)  # The old worker has the last word.
+        elif self.standby.is_waiting and not self.journal.is_sent(body):
+            self.standby.held_events.append(body)
+        elif self._is_stream:
+            while self.standby.held_events and not self.standby.is_waiting:
+                await self._write_event(self.standby.held_events.popleft())
             await self._write_event(body)
         else:
             size = self.start.window_bytes or len(body) + 1
             for offset in range(0, len(body), size):
-                await self._write_part(body[offset : offset + size], b"")
+                await self._until_window_opens()
+                self._send_part(body[offset : offset + size], b"")
         if is_last:
             self.finish(Event(end=True))
 
@@ -127,6 +150,16 @@ class RelayedRequest:
         lost = "The decode worker was lost mid-answer, and the next could not retrace it"
         self.fail(HTTPStatus.BAD_GATEWAY, f"{lost}: {why}.")
 
+    def obey(self, command: Command) -> None:
+        if command.cancel:
+            self.cancel()
+        elif command.stop:
+            self.departure.stop()
+        elif command.HasField("go_on"):
+            self.standby.go_on(command.go_on)
+        else:
+            self.credit(command.credit_bytes)
+
     def cancel(self) -> None:
         self.timeline.close()
         self.over.set()
@@ -143,22 +176,26 @@ class RelayedRequest:
         return not self.over.is_set()
 
     async def _write_event(self, event: bytes) -> None:
+        if self._window_bytes <= 0:  # First, so that the journal's notes never wait outside it.
+            await self._until_window_opens()
         try:
             event, journal = self.journal.pass_event(event)
         except Diverged as why:
             self.diverged(why)
             return
         if event:
-            await self._write_part(event, journal)
+            self._send_part(event, journal)
         else:
             await asyncio.sleep(0)  # Dropping a long stream's events must not hold up the others.
 
-    async def _write_part(self, part: bytes, journal: bytes) -> None:
-        """Waits while the window is shut, so a slow client holds up only its own request."""
+    async def _until_window_opens(self) -> None:
+        """A slow client holds up only its own request."""
         while self._window_bytes <= 0 and not self.over.is_set():
             self._window_changed.clear()
             if not await is_set_within(self._window_changed, _STALL_S):
                 self.give_up()
+
+    def _send_part(self, part: bytes, journal: bytes) -> None:
         if not self.over.is_set():
             self._window_bytes -= len(part)
             status = self.journal.error_status

@@ -8,21 +8,24 @@ from http import HTTPStatus
 
 import grpc
 
-from kvrelay import logs, openai_api, roles, routes, rpc
+from kvrelay import logs, openai_api, routes, rpc
 from kvrelay.outbox import Outbox
 from kvrelay.tasks import Tasks, until_first
 from kvrelay.tracing import Span
 from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
 from kvrelay_worker.frontend.backend import Backend, EngineRefusal
 from kvrelay_worker.frontend.journal import Journal
 from kvrelay_worker.frontend.prefill_client import TAKEN
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.role_switch import RoleSwitch
 
 log = logging.getLogger(__name__)
 
 _BEAT_INTERVAL_S = 1.0
 _SILENCE_CHECK_S = 0.5
+_LEAVING_INTERVAL_S = 0.5
 # The share of the peer timeout that an engine may be silent for. The rest is for noticing it.
 _PATIENCE = 0.7
 _CODES = {
@@ -41,11 +44,13 @@ class WorkerService(WorkerServiceServicer):
         self._status = backend.status
         self._peer_timeout_s = peer_timeout_s
         self._tasks = Tasks()
+        self._requests: set[RelayedRequest] = set()
+        self._role_switch = RoleSwitch(backend, self._requests)
 
     async def Relay(  # type: ignore[override]
         self, requests: AsyncIterator[pb.RelayRequest], context: rpc.Context
     ) -> None:
-        if not roles.decodes(self._status.role):
+        if not self._status.serves(ROLE_DECODE):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a prefill worker")
         # None stands for a message with no event.
         outbox: Outbox[pb.Event | None] = Outbox(lambda event: len(event.body) if event else 0)
@@ -54,14 +59,15 @@ class WorkerService(WorkerServiceServicer):
         def obey(command: pb.Command) -> None:
             exchange_id, backend = command.exchange_id, self._backend
             if request := running.get(exchange_id):
-                request.cancel() if command.cancel else request.credit(command.credit_bytes)
+                request.obey(command)
             elif command.HasField("start"):
                 journal = Journal(command.start.journal, backend.sees_tokens)
                 request = running[exchange_id] = RelayedRequest(
                     exchange_id, command.start, outbox.put, journal, backend.is_dead
                 )
+                self._requests.add(request)
                 task = self._tasks.spawn(self._answer(request))
-                task.add_done_callback(lambda _: running.pop(exchange_id))
+                task.add_done_callback(lambda _: self._requests.remove(running.pop(exchange_id)))
 
         async def read() -> None:
             async for message in requests:
@@ -79,8 +85,15 @@ class WorkerService(WorkerServiceServicer):
                     outbox.put(None)
                 await asyncio.sleep(_BEAT_INTERVAL_S)
 
+        async def move_away() -> None:
+            while True:
+                await asyncio.sleep(_LEAVING_INTERVAL_S)
+                for request in running.values() if self._status.is_leaving else ():
+                    if request.can_move():
+                        request.ask_to_move()
+
         try:
-            await until_first(read(), write(), beat())
+            await until_first(read(), write(), beat(), move_away())
         finally:
             for request in running.values():
                 request.cancel()
@@ -90,13 +103,14 @@ class WorkerService(WorkerServiceServicer):
     async def Prefill(  # type: ignore[override]
         self, request: pb.PrefillRequest, context: rpc.Context
     ) -> None:
-        if not roles.prefills(self._status.role):
+        is_loan = request.HasField("loan")
+        if not (is_loan or self._status.serves(ROLE_PREFILL)):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a decode worker")
         # The registry can tell others of this worker before the connector has told its front end.
         if self._backend.member().worker.incarnation not in ("", request.incarnation):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has restarted")
         logs.REQUEST_ID.set(request_id := request.origin.request_id)
-        span = Span("prefill worker", request.origin.traceparent)
+        span = Span("lender" if is_loan else "prefill worker", request.origin.traceparent)
         request.origin.traceparent = span.traceparent
         try:
             with contextlib.ExitStack() as on_end:
@@ -109,7 +123,8 @@ class WorkerService(WorkerServiceServicer):
         except EngineRefusal as refusal:
             status, codes = refusal.http_status, grpc.StatusCode
             code = _CODES.get(status, codes.INVALID_ARGUMENT if status < 500 else codes.INTERNAL)
-            log.warning("did not prefill a prompt: %s", code.name)
+            if not is_loan:
+                log.warning("did not prefill a prompt: %s", code.name)
             await context.abort(code, str(refusal))
         finally:
             span.end(failed=True, request_id=request_id)
@@ -117,6 +132,14 @@ class WorkerService(WorkerServiceServicer):
     async def Drain(self, request: pb.DrainRequest, context: rpc.Context) -> pb.DrainResponse:
         self._status.draining = True
         return pb.DrainResponse()
+
+    async def SetRole(self, request: pb.SetRoleRequest, context: rpc.Context) -> pb.SetRoleResponse:
+        return await self._role_switch.set_role(request, context)
+
+    async def KeepDecoding(  # type: ignore[override]
+        self, request: pb.KeepDecodingRequest, context: rpc.Context
+    ) -> None:
+        await self._role_switch.keep_decoding(context)
 
     def _is_silent(self) -> bool:
         return self._backend.silent_s() >= self._peer_timeout_s * _PATIENCE
@@ -129,7 +152,7 @@ class WorkerService(WorkerServiceServicer):
         if route.needs_key_check and start.method == "POST" and not self._has_key(request):
             request.fail(HTTPStatus.UNAUTHORIZED, "The API key is missing or wrong.")
             return
-        if start.method == "POST" and not self._status.has_room(has_begun=bool(start.journal)):
+        if start.method == "POST" and not self._has_room(start):
             request.finish(pb.Event(overloaded=True))
             return
         logs.REQUEST_ID.set(start.origin.request_id)
@@ -144,22 +167,34 @@ class WorkerService(WorkerServiceServicer):
             fields = logs.about(start.origin.request_id, status=request.status, **times)
             log.info("served %s", route.name, extra=fields)
 
+    def _has_room(self, start: pb.Start) -> bool:
+        if start.stands_by:  # It is still being served, so it may as well stay where it is.
+            return self._status.has_room() and not self._status.is_leaving
+        return self._status.has_room(has_begun=bool(start.journal))
+
     def _has_key(self, request: RelayedRequest) -> bool:
         return self._backend.keys.admits(dict(request.headers).get(b"authorization", b""))
 
     async def _prefill(
         self, request: pb.PrefillRequest, on_end: contextlib.ExitStack
     ) -> pb.PrefillResponse:
-        """Admits the prompt, and waits for the engine for as long as that shows signs of life."""
-        status, timeout_s = self._status, self._peer_timeout_s
+        status = self._status
+        if request.HasField("loan"):  # It is no work, and a draining worker's requests need it.
+            return await self._from_engine(request, on_end)
         if not status.has_room():
             why = "it is draining" if status.closed else "it is at --max-requests"
             raise EngineRefusal(429, why)
         num_tokens = len(request.token_ids) or len(request.http.body) // openai_api.BYTES_PER_TOKEN
         with status.running(), status.backlog.holding(num_tokens):
-            task = asyncio.create_task(self._backend.prefill(request, on_end))
-            on_end.callback(task.cancel)
-            while self._backend.silent_s() < timeout_s:
-                if (await asyncio.wait([task], timeout=_SILENCE_CHECK_S))[0]:
-                    return task.result()
-            raise EngineRefusal(502, f"its engine has been silent for {timeout_s:g} s")
+            return await self._from_engine(request, on_end)
+
+    async def _from_engine(
+        self, request: pb.PrefillRequest, on_end: contextlib.ExitStack
+    ) -> pb.PrefillResponse:
+        """Waits for the engine for as long as that shows signs of life."""
+        task = asyncio.create_task(self._backend.prefill(request, on_end))
+        on_end.callback(task.cancel)
+        while self._backend.silent_s() < self._peer_timeout_s:
+            if (await asyncio.wait([task], timeout=_SILENCE_CHECK_S))[0]:
+                return task.result()
+        raise EngineRefusal(502, f"its engine has been silent for {self._peer_timeout_s:g} s")

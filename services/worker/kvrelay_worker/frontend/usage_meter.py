@@ -16,15 +16,12 @@ class UsageMeter:
         self,
         usage: PromptUsage,
         num_choices: int,
-        num_past: int,
         report: Callable[[PromptUsage], bool],
     ) -> None:
-        """`num_past` is how many of the tokens to come were timed by a worker that was lost.
-
-        `report` returns whether it has sent the usage.
-        """
+        """`report` returns whether it has sent the usage."""
         self.usage = usage
-        self._num_past = num_past
+        # How many of the first tokens were made and timed by other decode workers.
+        self.num_past = 0
         self._report = report
         self._tokens = [0] * num_choices
         self._reasons = [""] * num_choices
@@ -42,8 +39,7 @@ class UsageMeter:
         if is_first and not self.usage.first_token_s:
             self.usage.first_token_s = first_s
         span_s = max(0, last_s - (first_s if is_first else self._latest_s[choice]))
-        self._num_past -= count
-        if (num_gaps := count - is_first) > 0 and self._num_past < 0:
+        if (num_gaps := count - is_first) > 0 and sum(self._tokens) + count > self.num_past:
             self._gap_counts[bisect.bisect_left(GAP_BOUNDS_S, span_s / num_gaps)] += num_gaps
             self._gaps_total_s += span_s
         self._tokens[choice] += count

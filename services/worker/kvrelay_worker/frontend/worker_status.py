@@ -4,17 +4,22 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
-from kvrelay.reasons import Fallback, LocalPrefill, Migration
+from kvrelay import roles
+from kvrelay.reasons import FailedLoan, Fallback, LocalPrefill, Migration
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, Role, WorkerStatus
 from kvrelay_worker.frontend.backlog import Backlog
+from kvrelay_worker.frontend.loan_rates import LoanRates
 from kvrelay_worker.frontend.peer_health import PeerHealth
 
-Reason = Fallback | LocalPrefill | Migration
+Reason = Fallback | LocalPrefill | Migration | FailedLoan
 
 
 class FrontEndStatus:
     def __init__(self, role: Role.ValueType, max_requests: int, max_backlog_s: float) -> None:
         self.role = role
+        # It still does an earlier role's work, for callers that have not heard of the change.
+        self._roles_had = {role}
+        self.rates = LoanRates()
         self.backlog = Backlog(max_backlog_s)
         self.max_requests = max_requests
         self.peers = PeerHealth()
@@ -27,6 +32,18 @@ class FrontEndStatus:
         self._pulls = 0
         self._pulled_blocks = 0
         self._reasons: Counter[Reason] = Counter()
+
+    def set_role(self, role: Role.ValueType) -> None:
+        self.role = role
+        self._roles_had.add(role)
+
+    def serves(self, role: Role.ValueType) -> bool:
+        return role in self._roles_had
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether its clients' requests should move to other decode workers."""
+        return self.draining or not roles.decodes(self.role)
 
     def has_room(self, has_begun: bool = False) -> bool:
         """A stream that has begun can no longer be turned away cleanly, so twice as many fit."""
@@ -65,4 +82,5 @@ class FrontEndStatus:
             fallbacks={reason: n for reason, n in counts if isinstance(reason, Fallback)},
             local_prefills={reason: n for reason, n in counts if isinstance(reason, LocalPrefill)},
             migrations={reason: n for reason, n in counts if isinstance(reason, Migration)},
+            failed_loans={reason: n for reason, n in counts if isinstance(reason, FailedLoan)},
         )

@@ -192,7 +192,7 @@ class Claimant:
             if pull.leader_id == request_id:
                 pull.leader_id = None
             if preempted:
-                self._counters.local_prefills[LocalPrefill.PREEMPTED] += 1
+                self._count_local(pull, LocalPrefill.PREEMPTED)
             elif (pull.state, Event.SKIP) in MOVES:
                 pull.cached_tokens = cached_tokens
                 self._skip(pull, LocalPrefill.CACHED_PROMPT)
@@ -237,7 +237,14 @@ class Claimant:
         )
         self._move(pull, Event.START)
 
+    def _count_local(self, pull: Pull, reason: LocalPrefill) -> None:
+        if not pull.asked.is_loan:  # A borrower was going to compute the prompt anyway.
+            self._counters.local_prefills[reason] += 1
+
     def _count_pull(self, pull: Pull) -> None:
+        if pull.asked.is_loan:
+            self._counters.borrowed_blocks += pull.num_blocks
+            return
         summary = PullSummary(
             prefill_worker_id=pull.handoff.owner.id,
             transport="+".join(sorted({result.transport for result in pull.results})),
@@ -253,13 +260,14 @@ class Claimant:
 
     def _skip(self, pull: Pull, reason: LocalPrefill) -> None:
         if (pull.state, Event.SKIP) in MOVES:
-            self._counters.local_prefills[reason] += 1
+            self._count_local(pull, reason)
             self._move(pull, Event.SKIP)
 
     def _fail(self, pull: Pull, failure: Fallback) -> None:
         if pull.state in _LIVE:
             pull.failure = failure
-            self._counters.fallbacks[failure] += 1
+            counters = self._counters
+            (counters.failed_loans if pull.asked.is_loan else counters.fallbacks)[failure] += 1
             self._move(pull, Event.FAIL)
 
     def _move(self, pull: Pull, event: Event) -> None:

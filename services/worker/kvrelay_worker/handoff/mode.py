@@ -1,6 +1,6 @@
 """All that differs between an engine under `kvrelay worker` and one in a stock vLLM."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack
 from typing import Any, Protocol
 
@@ -28,6 +28,15 @@ class Mode(Protocol):
 
     def read_replay(self, params: Any) -> Replay | None:
         """The tokens of a migrated stream, if the request is one."""
+
+    def read_stop(self, params: Any) -> PinRequest | None:
+        """The pin that a request gets if it is stopped to move, or None if it cannot be."""
+
+    def wanted_stops(self) -> Collection[str]:
+        """The handoff ids of the requests to stop now."""
+
+    def loan_answered(self, handoff: Handoff) -> None:
+        """Called on the scheduler's thread. A loan that was not given has only its id."""
 
     def reply(self, handoff: Handoff) -> TransferParams:
         """The `kv_transfer_params` in the output of a request whose blocks were pinned."""

@@ -6,10 +6,14 @@
 4. `renew`: the claimant keeps the pin alive for as long as it needs.
 5. `confirm`, `release`, `cancel` or `expire`: the pin ends, and the ranks stop serving it.
 6. `freed`: no rank is still being read, and vLLM has the blocks back.
+
+A loan takes steps 1 to 3 at once, for blocks that the prefix cache holds. A running request that
+is moving to another worker takes them with its last engine step.
 """
 
 import hmac
 import itertools
+import math
 import secrets
 import threading
 from collections import Counter, defaultdict
@@ -61,6 +65,11 @@ class Pin:
     origin: Origin = field(default_factory=Origin)
     # Set if the request is one of the `n` children that vLLM makes of a client's request.
     parent_id: str | None = None
+    is_loan: bool = False
+    # Once they are pulled, the blocks from this token on are the first to be evicted.
+    spare_from: int | None = None
+    # How long it lasts unless it is renewed. The owner's own lease is the most.
+    lease_s: float = math.inf
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
     state: State = State.COMPUTING
     # Empty until it is pinned.
@@ -97,6 +106,7 @@ class Owner:
         self._orders: list[Order] = []
 
     def expect(self, pin: Pin) -> None:
+        pin.lease_s = min(pin.lease_s, self._lease_s)
         with self._lock:
             self._by_request[pin.request_id] = self._by_handoff[pin.handoff_id] = pin
 
@@ -129,7 +139,7 @@ class Owner:
             for sibling in self._by_request.values() if pin.parent_id else ():
                 if sibling.parent_id == pin.parent_id and sibling.state is State.PINNED:
                     self._move(sibling, Event.RELEASE)
-            pin.blocks, pin.deadline = blocks, self._clock() + self._lease_s
+            pin.blocks, pin.deadline = blocks, self._clock() + pin.lease_s
             self._holders.update(itertools.chain(*blocks))
             self._move(pin, Event.PIN)
             return pin
@@ -137,7 +147,7 @@ class Owner:
     def renew(self, handoff_id: str, secret: bytes) -> bool:
         with self._lock:
             if pin := self._pinned(handoff_id, secret):
-                pin.deadline = self._clock() + self._lease_s
+                pin.deadline = self._clock() + pin.lease_s
             return pin is not None
 
     def confirm(
@@ -159,7 +169,7 @@ class Owner:
                 self._move(pin, Event.RELEASE)
 
     def cancel(self, handoff_id: str) -> None:
-        """This worker's front end no longer wants the handoff, whether it is pinned yet or not."""
+        """This worker no longer wants the handoff, whether it is pinned yet or not."""
         with self._lock:
             if pin := self._by_handoff.get(handoff_id):
                 self._move(pin, Event.RELEASE)
@@ -171,10 +181,11 @@ class Owner:
                 if pin.deadline <= now:
                     self._move(pin, Event.TIMEOUT)
 
-    def freed(self, request_id: str) -> None:
+    def freed(self, request_id: str) -> Pin | None:
         with self._lock:
             if pin := self._by_request.get(request_id):
                 self._forget(pin)
+            return pin
 
     def take_orders(self) -> list[Order]:
         with self._lock:

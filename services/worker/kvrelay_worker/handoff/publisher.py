@@ -109,9 +109,10 @@ class Publisher:
             secret=pin.secret,
             block_tables=to_tables(pin.blocks),
             num_tokens=pin.num_tokens,
-            lease_ms=round(self._settings.pin_lease_seconds * 1000),
+            lease_ms=round(pin.lease_s * 1000),
             origin=pin.origin,
             pinned_at_unix_ms=pin.pinned_at_unix_ms,
+            is_loan=pin.is_loan,
         )
 
     def pinned(self, pin: Pin) -> None:

@@ -43,6 +43,15 @@ class StandaloneMode:
     def read_replay(self, params: Any) -> None:
         """Only a front end migrates streams."""
 
+    def read_stop(self, params: Any) -> None:
+        """Only a front end moves requests."""
+
+    def wanted_stops(self) -> tuple[()]:
+        return ()
+
+    def loan_answered(self, handoff: Handoff) -> None:
+        """Only a front end asks for loans."""
+
     def reply(self, handoff: Handoff) -> TransferParams:
         """Proxies expect the `remote_` fields. The claimant never reads them."""
         owner = Address.parse(handoff.owner_endpoint)

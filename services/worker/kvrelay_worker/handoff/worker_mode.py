@@ -3,7 +3,7 @@
 import asyncio
 import multiprocessing
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -36,7 +36,9 @@ class WorkerMode(ControlServiceServicer):
 
     def __init__(self, settings: ConnectorSettings) -> None:
         self._settings = settings
-        self._outbox: Outbox[Member | pb.PullOutcome | Replaced] = Outbox()
+        self._outbox: Outbox[Member | pb.PullOutcome | Handoff | Replaced] = Outbox()
+        # Replaced whole at each change, since the scheduler's thread reads it.
+        self._stops: frozenset[str] = frozenset()
         self._report = pb.FrontReport()
         self._heard_at = -_MAX_SILENCE_S
         self._steps = 0
@@ -47,6 +49,15 @@ class WorkerMode(ControlServiceServicer):
 
     def read_replay(self, params: Any) -> Replay | None:
         return transfer_params.read_replay(params)
+
+    def read_stop(self, params: Any) -> PinRequest | None:
+        return transfer_params.read_stop(params)
+
+    def wanted_stops(self) -> Collection[str]:
+        return self._stops
+
+    def loan_answered(self, handoff: Handoff) -> None:
+        self._loop.call_soon_threadsafe(self._outbox.put, handoff)
 
     def reply(self, handoff: Handoff) -> TransferParams:
         return transfer_params.record_params(handoff)
@@ -72,6 +83,7 @@ class WorkerMode(ControlServiceServicer):
         self, stack: AsyncExitStack, membership: Membership, owner: Owner, describe: Describe
     ) -> None:
         self._membership, self._owner, self._describe_engine = membership, owner, describe
+        self._loop = asyncio.get_running_loop()
         server = rpc.Server(pb.DESCRIPTOR, add_ControlServiceServicer_to_server, self, PRIVATE)
         await server.start_unix(str(self._settings.control_socket))
         stack.push_async_callback(server.stop)
@@ -102,6 +114,8 @@ class WorkerMode(ControlServiceServicer):
 
     async def _read(self, requests: AsyncIterator[pb.AttachRequest]) -> None:
         async for request in requests:
+            stops = self._stops.union(request.stop_handoff_ids)
+            self._stops = stops.difference(request.cancel_handoff_ids, request.stopped_handoff_ids)
             for handoff_id in request.cancel_handoff_ids:
                 self._owner.cancel(handoff_id)
             if request.HasField("report"):
@@ -114,6 +128,8 @@ class WorkerMode(ControlServiceServicer):
             for item in await self._outbox.take():
                 if isinstance(item, Member):
                     response.member.CopyFrom(item)
+                elif isinstance(item, Handoff):
+                    response.loans.append(item)
                 elif isinstance(item, Replaced):
                     response.exit_error = str(item)
                 else:
@@ -127,7 +143,7 @@ def _merge(engine: Member, front: pb.FrontReport) -> Member:
     member.worker.ClearField("models")
     member.worker.MergeFrom(front.worker)
     member.status.MergeFrom(front.status)
-    for name in "fallbacks", "local_prefills":
+    for name in "fallbacks", "local_prefills", "failed_loans":
         for reason in set(getattr(engine.status, name)) & set(getattr(front.status, name)):
             getattr(member.status, name)[reason] += getattr(engine.status, name)[reason]
     return member

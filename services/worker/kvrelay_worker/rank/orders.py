@@ -38,7 +38,14 @@ class FailOrder:
     request_id: str
 
 
-Order = Grant | Revocation | PullOrder | FailOrder
+@dataclass(frozen=True)
+class LoanOrder:
+    """Report once the loan can be read. vLLM caches a block before the device has written it."""
+
+    handoff_id: str
+
+
+Order = Grant | Revocation | PullOrder | FailOrder | LoanOrder
 
 
 @dataclass(frozen=True)

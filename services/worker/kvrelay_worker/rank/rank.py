@@ -14,7 +14,14 @@ from kvrelay.reasons import Fallback
 from kvrelay.v1.owner_pb2 import ConfirmPullRequest
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.kv.plan import Plan
-from kvrelay_worker.rank.orders import FailOrder, Order, PullOrder, PullResult, Revocation
+from kvrelay_worker.rank.orders import (
+    FailOrder,
+    LoanOrder,
+    Order,
+    PullOrder,
+    PullResult,
+    Revocation,
+)
 from kvrelay_worker.rank.peers import Peer, Peers
 from kvrelay_worker.rank.pull_threads import PullThreads
 from kvrelay_worker.transports import Transports
@@ -52,6 +59,7 @@ class Rank:
         self._quarantine: dict[str, Callable[[], bool]] = {}
         # The reported results that vLLM has yet to act on.
         self._unsettled: list[PullResult] = []
+        self._loan_ids: list[str] = []
 
     def start_step(self, orders: Sequence[Order]) -> None:
         for order in orders:
@@ -65,11 +73,20 @@ class Rank:
                     self._start_pull(order)
                 case FailOrder():
                     self._results.put(PullResult(order.request_id, Fallback.CLAIM_FAILED))
+                case LoanOrder():
+                    self._loan_ids.append(order.handoff_id)
 
     def end_step(self, orders: Sequence[Order]) -> None:
         """The step's output may lead to a pin, so its KV must be in memory before it returns."""
         if any(isinstance(order, Grant) for order in orders):
             self.transports.fence()()
+
+    def take_readable_loans(self) -> list[str]:
+        """The handoff ids of this step's loans, once their KV is in memory."""
+        loan_ids, self._loan_ids = self._loan_ids, []
+        if loan_ids:
+            self.transports.fence()()
+        return loan_ids
 
     def take_unpinned(self) -> set[str]:
         """The requests whose blocks vLLM may free: their grant has ended, and so has every read."""

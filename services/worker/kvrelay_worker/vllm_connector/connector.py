@@ -10,6 +10,7 @@ import logging
 import os
 import secrets
 import socket
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -37,10 +38,11 @@ from kvrelay_worker.handoff.worker_mode import WorkerMode
 from kvrelay_worker.rank.description import RankInfo, combine_ranks
 from kvrelay_worker.rank.orders import Order, PullResult
 from kvrelay_worker.rank.rank import Rank
-from kvrelay_worker.transfer_params import PullRequest
+from kvrelay_worker.transfer_params import PinRequest
 from kvrelay_worker.vllm_connector.replay import Replayer
 from kvrelay_worker.vllm_connector.scheduler import SchedulerHooks
-from kvrelay_worker.vllm_groups import bytes_per_token, cache_groups
+from kvrelay_worker.vllm_connector.work_meter import WorkMeter
+from kvrelay_worker.vllm_groups import bytes_per_token, cache_groups, has_latest_state
 from kvrelay_worker.vllm_model import (
     check_supported,
     loaded_config_digest,
@@ -70,9 +72,10 @@ class _Step(base.KVConnectorMetadata):  # type: ignore[misc]
 @dataclass
 class _Results(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     results: list[PullResult]
+    readable_loans: list[str]
 
     def aggregate(self, other: "_Results") -> "_Results":
-        return _Results(self.results + other.results)
+        return _Results(self.results + other.results, self.readable_loans + other.readable_loans)
 
 
 class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
@@ -107,6 +110,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._results: list[PullResult] = []
         # Requests that the scheduler has and does not run, for the fleet's queue metric.
         self._waiting_ids: set[str] = set()
+        self._work = WorkMeter()
         with self._reporting_errors():
             self._settings.check()
             check_supported(vllm_config, kv_cache_config)
@@ -183,7 +187,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def build_connector_worker_meta(self) -> _Results | None:
         results, self._results = self._results, []
-        return _Results(results) if results else None
+        loans = self._rank.take_readable_loans()
+        return _Results(results, loans) if results or loans else None
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its whole pull has ended."""
@@ -201,6 +206,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self, metadata: dict[tuple[int, int], _Handshake]
     ) -> None:
         """The last hook of start-up: every rank has registered its cache."""
+        config, has_state = self._vllm_config, has_latest_state(self._groups)
         with self._reporting_errors():
             worker = Worker(
                 id=self._settings.worker_id,
@@ -211,6 +217,10 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
                 pid=os.getpid(),
                 hostname=socket.gethostname(),
                 tier_tokens=self._tier_tokens(),
+                max_sequences=config.scheduler_config.max_num_seqs,
+                lends=config.cache_config.enable_prefix_caching and not has_state,
+                # A drafter's rejected tokens would be in the state.
+                moves_requests=not (has_state and config.speculative_config),
             )
             worker.MergeFrom(combine_ranks([metadata[key].info for key in sorted(metadata)]))
             network = NetworkThread(self._settings, self._mode, worker, self._engine_status)
@@ -232,6 +242,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             total_blocks=pool.num_gpu_blocks - 1,  # vLLM keeps one as a placeholder.
             free_blocks=pool.get_num_free_blocks(),
             waiting_sequences=len(self._waiting_ids),
+            work=self._work.totals,
         )
 
     def on_new_request(self, request: Request) -> None:
@@ -240,7 +251,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def may_load_async(self, request: Request) -> bool:
         """vLLM 0.35 then starts the request's pull even while its batch is full."""
-        return isinstance(self._mode.read_request(request.kv_transfer_params, False), PullRequest)
+        asked = self._mode.read_request(request.kv_transfer_params, False)
+        return bool(asked.borrows if isinstance(asked, PinRequest) else asked)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         """All of them, and not only those that a prefix cache would hold."""
@@ -258,13 +270,15 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._hooks.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> _Step:
+        tokens = scheduler_output.num_scheduled_tokens.values()
+        self._work.step_began(sum(tokens), len(tokens), time.monotonic())
         self._waiting_ids.difference_update(scheduler_output.num_scheduled_tokens)
         self._waiting_ids.update(scheduler_output.preempted_req_ids or ())
         return _Step(self._hooks.orders(scheduler_output))
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        meta = connector_output.kv_connector_worker_meta
-        self._hooks.reported(connector_output, meta.results if meta else [])
+        meta = connector_output.kv_connector_worker_meta or _Results([], [])
+        self._hooks.reported(connector_output, meta.results, meta.readable_loans)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]

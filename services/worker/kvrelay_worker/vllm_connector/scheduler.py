@@ -1,5 +1,7 @@
 """Turns what vLLM's scheduler does with a request into the owner's and the claimant's steps."""
 
+import math
+
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
@@ -12,11 +14,13 @@ from kvrelay_worker.handoff.mode import Mode
 from kvrelay_worker.handoff.network_thread import NetworkThread
 from kvrelay_worker.handoff.owner import Pin
 from kvrelay_worker.kv.cache import Blocks
-from kvrelay_worker.kv.identity import adapter_digest, handoff_digest
 from kvrelay_worker.kv.plan import tokens_left_out
 from kvrelay_worker.local_prefill import PromptFacts, local_reason
 from kvrelay_worker.rank.orders import Order, PullResult
 from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
+from kvrelay_worker.vllm_connector.loans import Loans
+from kvrelay_worker.vllm_connector.pins import digest_of, media_of, new_pin, parent_id
+from kvrelay_worker.vllm_connector.prefix_cache import PrefixCache
 from kvrelay_worker.vllm_connector.replay import Replayer
 from kvrelay_worker.vllm_groups import Group, handoff_tables
 from kvrelay_worker.vllm_sampling import needs_whole_prompt
@@ -24,6 +28,8 @@ from kvrelay_worker.vllm_versions import shorten_prompt
 
 # A prefill ends as stopped when its one token happens to be the end of the text.
 _COMPUTED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+# No call holds a stopped request's pin, so this is how long it lasts if the move is given up.
+_MOVE_LEASE_S = 5.0
 
 
 class SchedulerHooks:
@@ -49,15 +55,28 @@ class SchedulerHooks:
         self._left_out = tokens_left_out(worker.layout)
         self._cached_tokens = 0
         self._failed_ids: list[str] = []
+        self._cache = PrefixCache(cache_manager)
+        self._loans = Loans(worker, mode, network.publisher, self._cache, groups)
+        # vLLM has asked about a waiting request, and then found no blocks for it.
+        self._is_short_of_blocks = False
+        # By handoff id, the requests that may be stopped to move. By request id, those that were.
+        self._stoppable: dict[str, tuple[Request, PinRequest]] = {}
+        self._stopping: dict[str, Pin] = {}
+        # By request id: PullRequest.spare_from.
+        self._spare_from: dict[str, int | None] = {}
 
     def arrived(self, request: Request) -> None:
+        self._cache.evict_spare_first()  # An idle engine allocates before it reaches `orders`.
         # Stopping short spoils the token, which only a caller that asks for a pin is sure to drop.
         may_be_prefill = request.max_tokens == 1 and not self._left_out
         asked = self._mode.read_request(request.kv_transfer_params, may_be_prefill)
-        if isinstance(asked, PinRequest):
+        if isinstance(asked, PullRequest):
+            self._expect_pull(request, asked, request.num_prompt_tokens)
+            self._spare_from[request.request_id] = asked.spare_from
+        elif asked and not asked.min_cached_tokens:
             self._expect_pin(request, asked)
-        elif asked:
-            self._expect_pull(request, asked)
+        if stop := self._mode.read_stop(request.kv_transfer_params):
+            self._stoppable[stop.handoff_id] = request, stop
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
         # This is the first hook at which the request's grammar is compiled.
@@ -65,9 +84,12 @@ class SchedulerHooks:
             choice = request.request_id.partition("_")[0] if len(replay.token_ids) > 1 else 0
             self._replayer.begin(request, replay, int(choice))
         self._cached_tokens = cached_tokens  # vLLM allocates for the request that it last matched.
-        return self._claimant.tokens_to_load(request.request_id, cached_tokens)
+        num_tokens = self._claimant.tokens_to_load(request.request_id, cached_tokens)
+        self._is_short_of_blocks = num_tokens is not None  # Unless `allocated` comes next.
+        return num_tokens
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, tokens_to_load: int) -> None:
+        self._is_short_of_blocks = False
         if tokens_to_load:
             tokens = range(self._cached_tokens, self._cached_tokens + tokens_to_load)
             tables = handoff_tables(self._groups, _as_blocks(blocks.get_block_ids()), tokens)
@@ -77,14 +99,24 @@ class SchedulerHooks:
 
     def orders(self, step: SchedulerOutput) -> list[Order]:
         self._mode.step_began()
+        self._cache.step_began()
         self._finish_failed()
+        self._stop_wanted(step)
+        # Each running request may need one more block at the next step.
+        self._loans.make_room(
+            math.inf if self._is_short_of_blocks else len(step.num_scheduled_tokens)
+        )
+        self._is_short_of_blocks = False
         for request_id in filter(self._owner.is_computing, step.num_scheduled_tokens):
             self._owner.grant(request_id, _as_blocks(self._cache_manager.get_block_ids(request_id)))
-        return self._owner.take_orders() + self._claimant.take_orders()
+        return self._owner.take_orders() + self._loans.take_orders() + self._claimant.take_orders()
 
-    def reported(self, output: KVConnectorOutput, results: list[PullResult]) -> None:
-        for request_id in output.finished_sending or ():
-            self._owner.freed(request_id)
+    def reported(
+        self, output: KVConnectorOutput, results: list[PullResult], readable_loans: list[str]
+    ) -> None:
+        for pin in filter(None, map(self._owner.freed, output.finished_sending or ())):
+            self._loans.freed(pin)
+        self._loans.reported(readable_loans)
         for result in results:
             self._claimant.report(result)
         for request_id in output.finished_recving or ():
@@ -98,24 +130,48 @@ class SchedulerHooks:
             self._failed_ids.append(request.request_id)
         else:
             self._claimant.finish(request.request_id)
-        end, tables = request.num_prompt_tokens, None
-        if request.status in _COMPUTED and request.num_computed_tokens >= end:
-            tables = handoff_tables(self._groups, _as_blocks(block_ids), range(end - 1, end))
-        pin = self._owner.finish(request.request_id, tables)
+        if stop := self._mode.read_stop(request.kv_transfer_params):
+            self._stoppable.pop(stop.handoff_id, None)
+        if (spare_from := self._spare_from.pop(request.request_id, None)) is not None:
+            self._loans.note_spare(_as_blocks(block_ids), spare_from)
+        pin = self._loans.lend(request) or self._pin_computed(request, _as_blocks(block_ids))
         return self._mode.reply(self._record(pin)) if pin else None
+
+    def _pin_computed(self, request: Request, block_ids: Blocks) -> Pin | None:
+        end, tables = request.num_prompt_tokens, None
+        if pin := self._stopping.pop(request.request_id, None):
+            end = request.num_tokens - 1  # The latest token has been sampled, and has no KV.
+            pin.num_tokens = min(request.num_tokens, end + self._left_out)
+            pin.digest = digest_of(self._worker, request, pin.num_tokens)
+        if request.status in _COMPUTED and request.num_computed_tokens >= end:
+            tables = handoff_tables(self._groups, block_ids, range(end - 1, end))
+        return self._owner.finish(request.request_id, tables)
+
+    def _stop_wanted(self, step: SchedulerOutput) -> None:
+        """Makes this step the last of each request that is to move. It then ends like a prefill."""
+        for handoff_id in self._mode.wanted_stops():
+            request, asked = self._stoppable.get(handoff_id, (None, None))
+            if request and asked and request.request_id in step.num_scheduled_tokens:
+                del self._stoppable[handoff_id]
+                # The placeholders are the tokens of earlier steps that are still running.
+                last = request.num_output_tokens + request.num_output_placeholders + 1
+                request.max_tokens = min(request.max_tokens, last)
+                pin = self._stopping[request.request_id] = new_pin(self._worker, request, asked, 0)
+                pin.lease_s = _MOVE_LEASE_S
+                self._owner.expect(pin)
 
     def _expect_pin(self, request: Request, asked: PinRequest) -> None:
         if self._local_reason(request):
             return
-        num_tokens, request_id = request.num_prompt_tokens, request.request_id
-        digest, parent_id = self._digest(request, num_tokens), _parent_id(request_id)
-        self._owner.expect(
-            Pin(request_id, asked.handoff_id, digest, num_tokens, asked.origin, parent_id)
-        )
+        num_tokens = request.num_prompt_tokens
+        self._owner.expect(new_pin(self._worker, request, asked, num_tokens))
+        if asked.borrows:
+            self._expect_pull(request, asked.borrows, num_tokens - self._left_out)
         if self._left_out:
             shorten_prompt(request, num_tokens - self._left_out)
 
-    def _expect_pull(self, request: Request, asked: PullRequest) -> None:
+    def _expect_pull(self, request: Request, asked: PullRequest, num_tokens: int) -> None:
+        """`num_tokens` is how much of the prompt this engine needs the KV of."""
         request_id = request.request_id
         # For a request that it has rejected, vLLM sends a stand-in that is already aborted.
         reason = None if request.abort_immediately else self._local_reason(request)
@@ -125,20 +181,14 @@ class SchedulerHooks:
             # A handoff may cover any prefix of the prompt. A proxy's always covers all of it.
             covered = asked.record.num_tokens if asked.record else request.num_prompt_tokens
             # The engine computes the prompt's last token itself, to sample from it.
-            wanted = min(covered - self._left_out, request.num_prompt_tokens - 1)
-            pull = Pull(asked, self._digest(request, covered), wanted, _parent_id(request_id))
+            wanted = min(covered - (0 if asked.is_loan else self._left_out), num_tokens - 1)
+            pull = Pull(
+                asked, digest_of(self._worker, request, covered), wanted, parent_id(request_id)
+            )
             self._claimant.expect(request_id, pull)
         elif asked.handoff_id:  # A pull that is abandoned at once releases its handoff.
             self._claimant.expect(request_id, Pull(asked, asked.digest, 0))
             self._claimant.finish(request_id)
-
-    def _digest(self, request: Request, num_tokens: int) -> bytes:
-        lora = request.lora_request
-        adapter = f"{lora.lora_name}\0{adapter_digest(lora.lora_path)}" if lora else ""
-        token_ids = request.prompt_token_ids[:num_tokens]
-        media = [item for item in _media(request) if item[1] < num_tokens]
-        salt = request.cache_salt or ""
-        return handoff_digest(self._worker.identity, token_ids, salt, adapter, media)
 
     def _local_reason(self, request: Request) -> LocalPrefill | None:
         """Only in a stock vLLM is there ever one: a front end has asked the same before."""
@@ -147,7 +197,7 @@ class SchedulerHooks:
             request.num_prompt_tokens,
             tokens_left=max(1, self._left_out),
             has_embeds=request.prompt_embeds is not None,
-            has_media=any(offset + length > end for _, offset, length in _media(request)),
+            has_media=any(offset + length > end for _, offset, length in media_of(request)),
             wants_prompt_logprobs=needs_whole_prompt(request.sampling_params),
         )
         return local_reason(facts)
@@ -155,18 +205,6 @@ class SchedulerHooks:
     def _finish_failed(self) -> None:
         while self._failed_ids:
             self._claimant.finish(self._failed_ids.pop())
-
-
-def _media(request: Request) -> list[tuple[str, int, int]]:
-    """Each item's hash, and the offset and length of its tokens."""
-    items = request.mm_features or ()
-    return [(item.identifier, item.mm_position.offset, item.mm_position.length) for item in items]
-
-
-def _parent_id(request_id: str) -> str | None:
-    """vLLM names each of `n` children by its index and its parent."""
-    index, _, parent_id = request_id.partition("_")
-    return parent_id if index.isdigit() else None
 
 
 def _as_blocks(block_ids: tuple[list[int], ...]) -> Blocks:

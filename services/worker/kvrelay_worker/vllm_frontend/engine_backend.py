@@ -4,14 +4,12 @@ import asyncio
 import contextlib
 import functools
 import re
-import secrets
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 from typing import Any
 
 import grpc
-from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
@@ -25,7 +23,8 @@ from kvrelay.v1.control_pb2 import FrontReport
 from kvrelay.v1.fleet_pb2 import Member, Worker
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay_worker.frontend import asgi
-from kvrelay_worker.frontend.backend import EngineRefusal
+from kvrelay_worker.frontend.borrower import Borrower
+from kvrelay_worker.frontend.cache_guess import CacheGuess
 from kvrelay_worker.frontend.connector_client import ConnectorClient
 from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed
 from kvrelay_worker.frontend.journal import Diverged
@@ -34,17 +33,17 @@ from kvrelay_worker.frontend.prefill_client import PrefillClient
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.settings import WorkerSettings
-from kvrelay_worker.transfer_params import TRANSFER, PinRequest, has_record, pin_params, read_record
-from kvrelay_worker.vllm_frontend import first_token, media, stored_responses
+from kvrelay_worker.vllm_frontend import stored_responses
 from kvrelay_worker.vllm_frontend.interceptor import GENERATE, Admitted, Interceptor
 from kvrelay_worker.vllm_frontend.output_meter import OutputMeter
+from kvrelay_worker.vllm_frontend.own_engine import OwnEngine
+from kvrelay_worker.vllm_frontend.prefiller import Prefiller
 from kvrelay_worker.vllm_frontend.token_prompt import (
-    CacheGuess,
     EngineStopping,
     Evicted,
+    Stopped,
     TokenPrompt,
 )
-from kvrelay_worker.vllm_sampling import samples_plainly
 
 # How the id ends that vLLM gives to each step of each beam of a prompt.
 _BEAM_SUFFIX = re.compile(r"-[0-9a-f]+-beam-\d+$")
@@ -70,14 +69,20 @@ class EngineBackend:
         self.keys = keys
         role, config = ROLES_BY_NAME[settings.role], self._engine.vllm_config
         self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_seconds)
+        connector = settings.connector.for_engine(index, config.parallel_config.world_size)
+        self._connector = ConnectorClient(connector.control_socket, self.status.rates)
+        cache = config.cache_config
+        num_blocks = cache.num_gpu_blocks // config.parallel_config.data_parallel_size_local
+        guess = CacheGuess(cache.block_size, num_blocks if cache.enable_prefix_caching else 0)
+        self._own = OwnEngine(self._engine, index, self._connector, guess, self.status.rates)
+        borrower = Borrower(prefills, self.status, settings.borrow, lambda: self.member().worker)
         self._dispatcher = Dispatcher(
-            prefills, self.status, settings.min_remote_tokens, settings.on_handoff_failure
+            prefills, borrower, self.status, settings.min_remote_tokens, settings.on_handoff_failure
         )
-        own = settings.connector.for_engine(index, config.parallel_config.world_size)
-        self._connector = ConnectorClient(own.control_socket)
-        self._guess = CacheGuess(config)
         # vLLM keeps one block as a placeholder.
-        self._pin_budget = PinBudget(int((self._guess.num_blocks - 1) * own.max_pinned_fraction))
+        budget = PinBudget(int((num_blocks - 1) * connector.max_pinned_fraction))
+        self._prefiller = Prefiller(self._own, interceptor, borrower, budget)
+        self._must_borrow = settings.borrow == "always"
         self._max_step_s = settings.max_step_seconds
 
     async def answer(self, request: RelayedRequest) -> None:
@@ -110,7 +115,7 @@ class EngineBackend:
         is_beam_step = name != request_id and name in calls
         calls[name] += 1
         call = prompt, sampling_params, options, is_beam_step
-        token_prompt = TokenPrompt(self._engine, self._connector, self._guess, request, *call)
+        token_prompt = TokenPrompt(self._own, request, *call)
         meter = OutputMeter(request, index, token_prompt, sampling_params)
         return self._outputs(token_prompt, request, meter, admitted, on_end)
 
@@ -130,14 +135,17 @@ class EngineBackend:
                         admitted.num_tokens = 0
                         meter.add(output)
                         yield output
-            if prompt.migration:
-                self.status.count(prompt.migration)
+            if prompt.stream.migration and not request.standby.is_waiting:
+                self.status.count(prompt.stream.migration)
             return
         except HandoffFailed as failure:
             request.fail(failure.status, str(failure))
         except Diverged as why:
-            self.status.count(Migration.DIVERGED)
+            if not request.standby.is_waiting:
+                self.status.count(Migration.DIVERGED)
             request.diverged(why)
+        except Stopped:
+            pass  # The request ends here once all of its prompts have.
         except EngineStopping:
             request.give_up()
         except Evicted:
@@ -147,54 +155,8 @@ class EngineBackend:
         await asyncio.Future()  # vLLM now sees a disconnect, and cancels the request.
 
     async def prefill(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:
-        # At most so many blocks will be pinned: fewer if they are shared, or a window drops some.
-        sizes = self.member().worker.layout.group_block_sizes or [self._guess.block_size]
-        num_blocks = sum(-(-len(request.token_ids) // size) if size else 1 for size in sizes)
-        await self._pin_budget.reserve(num_blocks, on_end)
-        pin = PinRequest(origin=request.origin)
-        on_end.callback(self._connector.cancel, pin.handoff_id)
-        output = await self._compute(request, pin)
-        if not has_record(output.kv_transfer_params):
-            raise EngineRefusal(500, "its engine pinned nothing")
-        handoff = read_record(output.kv_transfer_params)
-        can_sample = samples_plainly(self._engine.vllm_config)
-        has_token = can_sample and request.HasField("sampling")
-        has_token = has_token and not handoff.owner.layout.stops_short
-        stats = output.metrics
-        return PrefillResponse(
-            handoff=handoff,
-            compute_s=stats.last_token_ts - stats.scheduled_ts if stats else 0,
-            cached_tokens=output.num_cached_tokens,
-            first_token=first_token.from_output(output) if has_token else None,
-        )
-
-    async def _compute(self, request: PrefillRequest, pin: PinRequest) -> RequestOutput:
-        adapter = self._interceptor.adapters.get(request.adapter)
-        if request.adapter and not adapter:
-            raise EngineRefusal(404, f"the adapter {request.adapter} is not loaded")
-        prompt = {"type": "token", "prompt_token_ids": list(request.token_ids)}
-        if request.cache_salt:
-            prompt["cache_salt"] = request.cache_salt
-        try:
-            prompt |= media.unpack(list(request.media)) if request.media else {}
-            params = first_token.sampling_params(request)
-            params.extra_args = {TRANSFER: pin_params(pin)}
-            with self._interceptor.admit(1, len(request.token_ids)):
-                outputs = self._engine.generate(
-                    prompt,
-                    params,
-                    f"prefill-{secrets.token_hex(8)}",
-                    priority=request.priority,
-                    lora_request=adapter,
-                    data_parallel_rank=self._index,
-                )
-                with self._connector.expecting_steps():
-                    return [output async for output in outputs][-1]
-        except Exception as error:
-            if self.is_dead():
-                raise EngineRefusal(502, "its engine has died") from error
-            refusal = create_error_response(error).error
-            raise EngineRefusal(refusal.code, refusal.message) from error
+        job = self._prefiller.lend if request.HasField("loan") else self._prefiller.compute
+        return await job(request, on_end)
 
     async def stay_in_fleet(self, worker: Worker) -> None:
         async def until_dead() -> None:
@@ -204,6 +166,8 @@ class EngineBackend:
                         f"the engine has hung: it ended no step in {self._max_step_s:g} s. If a"
                         " step can rightly take that long, raise --max-step-seconds"
                     )
+                if self._must_borrow and (own := self.member().worker).id and not own.lends:
+                    raise SetupError("--borrow always needs prefix caching, and no recurrent state")
                 await asyncio.sleep(1)
 
         def report() -> FrontReport:

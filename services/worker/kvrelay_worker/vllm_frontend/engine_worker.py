@@ -1,5 +1,6 @@
 """Wires together a worker that runs its own engine, and runs it until it is told to stop."""
 
+import hashlib
 import signal
 from argparse import Namespace
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
 
 from vllm import envs
+from vllm.platforms import current_platform
 
 from kvrelay.network import Network
 from kvrelay.v1.fleet_pb2 import HttpSettings, Worker
@@ -18,6 +20,16 @@ from kvrelay_worker.vllm_frontend import launch
 from kvrelay_worker.vllm_frontend.engine_backend import EngineBackend
 from kvrelay_worker.vllm_frontend.follower import follow
 from kvrelay_worker.vllm_frontend.interceptor import Interceptor
+
+# A prefill worker never applies these, so it may well have been started without them.
+_ANSWER_FLAGS = (
+    *("chat_template", "chat_template_content_format", "default_chat_template_kwargs"),
+    *("trust_request_chat_template", "response_role", "return_tokens_as_token_ids"),
+    *("enable_auto_tool_choice", "tool_call_parser", "tool_server", "reasoning_parser"),
+    *("exclude_tools_when_tool_choice_none", "enable_prompt_tokens_details", "middleware"),
+    *("enable_force_include_usage", "generation_config", "override_generation_config"),
+    *("logits_processors", "max_logprobs", "logprobs_mode", "enable_prompt_embeds"),
+)
 
 
 async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str]) -> None:
@@ -37,6 +49,7 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
         prefills = PrefillClient(settings.prefill_timeout_seconds, connector.network())
         await enter(aclosing(prefills))
         served = _describe(args, model, interceptor)
+        served.why_role_is_fixed = _why_role_is_fixed(settings.role)
         keys = Network(tuple(filter(None, args.api_key or [envs.VLLM_API_KEY])))
         backends = [
             EngineBackend(settings, interceptor, index, app, prefills, served, keys)
@@ -55,4 +68,19 @@ def _describe(args: Namespace, model: str, interceptor: Interceptor) -> Worker:
             **{f.name: getattr(args, f.name) for f in HttpSettings.DESCRIPTOR.fields}
         ),
         may_store_responses=envs.VLLM_ENABLE_RESPONSES_API_STORE,
+        answer_flags=_answer_flags(args),
     )
+
+
+def _answer_flags(args: Namespace) -> dict[str, str]:
+    values = {name: getattr(args, name) for name in _ANSWER_FLAGS}
+    # Only whether there is a key, since the hash of a weak one would give it away.
+    values["api_key"] = bool(args.api_key or envs.VLLM_API_KEY)
+    hashes = {name: hashlib.sha256(repr(value).encode()) for name, value in values.items() if value}
+    return {name.replace("_", "-"): digest.hexdigest()[:8] for name, digest in hashes.items()}
+
+
+def _why_role_is_fixed(role: str) -> str:
+    if role == "prefill" and current_platform.device_type == "npu":
+        return "vllm-ascend set it up for prefill alone; one that starts as decode can do both"
+    return ""

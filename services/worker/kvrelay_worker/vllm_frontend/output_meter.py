@@ -23,10 +23,11 @@ class OutputMeter:
         self._is_streamed = params.output_kind is RequestOutputKind.DELTA
         usage = PromptUsage(index=index, queued_s=time.monotonic() - self._began_s)
         usage.max_tokens = min(max(0, params.max_tokens or 0), 1 << 31)
-        self._meter = UsageMeter(usage, params.n, prompt.num_past_tokens, request.report_usage)
+        self._meter = UsageMeter(usage, params.n, request.report_usage)
 
     def add(self, output: RequestOutput) -> None:
         meter, stats = self._meter, output.metrics
+        meter.num_past = self._prompt.stream.num_past_tokens
         first_s = now_s = time.monotonic() - self._began_s
         if not self._is_streamed and stats and stats.first_token_ts:
             first_s = stats.first_token_ts - self._began_s

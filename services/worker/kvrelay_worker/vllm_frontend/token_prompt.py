@@ -1,23 +1,16 @@
 """The dispatcher's Prompt on a worker with its own engine: one call of vLLM's `generate`."""
 
-import asyncio
 import copy
+import functools
 import time
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from vllm.config import VllmConfig
-from vllm.engine.protocol import EngineClient
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from kvrelay.prefix_memory import PrefixMemory, chunk_hashes
-from kvrelay.tasks import until_first
-from kvrelay.v1.control_pb2 import PullOutcome
 from kvrelay.v1.worker_pb2 import MediaItem, PrefillResponse
-from kvrelay_worker.frontend.connector_client import ConnectorClient
-from kvrelay_worker.frontend.dispatcher import PullFailed
-from kvrelay_worker.frontend.prefill_client import Prefilled
+from kvrelay_worker.frontend.prefill_client import Prefilled, PullFailed
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.kv.plan import tokens_left_out
 from kvrelay_worker.local_prefill import PromptFacts
@@ -25,16 +18,19 @@ from kvrelay_worker.transfer_params import (
     TRANSFER,
     Replay,
     TransferParams,
+    has_record,
+    new_handoff_id,
+    read_record,
     record_params,
     replay_params,
+    stop_params,
 )
 from kvrelay_worker.vllm_frontend import first_token, media
+from kvrelay_worker.vllm_frontend.own_engine import OwnEngine
 from kvrelay_worker.vllm_frontend.token_stream import TokenStream, has_failed
 from kvrelay_worker.vllm_sampling import needs_whole_prompt
 from kvrelay_worker.vllm_versions import returns_routed_experts
 
-# The connector sends a pull's outcome before the engine's first output, so there is seldom a wait.
-_OUTCOME_TIMEOUT_S = 30.0
 # The stop reason of an eviction. A client may choose the same word as a stop string.
 _EVICTED = "recomputed"
 
@@ -47,23 +43,14 @@ class Evicted(Exception):
     """vllm-ascend's recompute scheduler preempted the prompt, and wants it prefilled anew."""
 
 
-class CacheGuess:
-    """What one engine probably has in its prefix cache."""
-
-    def __init__(self, config: VllmConfig) -> None:
-        cache, self.memory = config.cache_config, PrefixMemory()
-        self.block_size: int = cache.block_size
-        num_engines = config.parallel_config.data_parallel_size_local
-        self.num_blocks: int = cache.num_gpu_blocks // num_engines
-        self.max_blocks = self.num_blocks if cache.enable_prefix_caching else 0
+class Stopped(Exception):
+    """The engine ended the prompt early, for another worker to go on with it."""
 
 
 class TokenPrompt:
     def __init__(
         self,
-        engine: EngineClient,
-        connector: ConnectorClient,
-        guess: CacheGuess,
+        own: OwnEngine,
         request: RelayedRequest,
         prompt: Any,
         params: SamplingParams,
@@ -71,44 +58,51 @@ class TokenPrompt:
         is_beam_step: bool = False,
     ) -> None:
         """`prompt`, `params` and `options` are the arguments that `generate` was called with."""
-        self._engine = engine
-        self._connector = connector
-        self._guess = guess
+        self._own, self._engine = own, own.client
+        self._connector, self._guess = own.connector, own.guess
+        self._departure = request.departure
         self._timeline = request.timeline
         self._options = options
         self._adapter = getattr(options.get("lora_request"), "lora_name", "")
-        self._is_streamed = params.output_kind is RequestOutputKind.DELTA
+        self._repeats_tokens = params.output_kind is RequestOutputKind.CUMULATIVE
         self._stops_at_evicted = _EVICTED in (params.stop or ())
-        self._stream = TokenStream(engine, request.journal, prompt, params)
-        self.resume, self.is_finished = self._stream.resume, self._stream.is_finished
-        self.migration, self.num_past_tokens = self._stream.migration, self._stream.num_past_tokens
+        self.stream = TokenStream(own.client, request.journal, prompt, params)
+        self.resume, self.is_finished = self.stream.resume, self.stream.is_finished
         # When the first prefill worker to answer began to compute it, by the monotonic clock.
         self.prefill_began_s = 0.0
         self._is_beam_step = is_beam_step
         self._running: Any = None
         self._first: RequestOutput | None = None
+        # As of the prompt's length that they were made for, which a first token changes.
+        self._facts = PromptFacts(-1)
         self._hashes: list[int] = []
+        # What the engine was last given, and what it has added to the first choice.
+        self._submitted: Any = prompt
+        self._generated: list[int] = []
+        # The id of its pin, if it is stopped in order to move.
+        self._stop_id, self._is_stopping = new_handoff_id(), False
+        # The prefill worker keeps the prompt's KV, so this engine's copy is evicted first.
+        self._is_spare = False
         # None if prefill cannot be given them.
         self._media: list[MediaItem] | None = None
         # Set after a handoff. vLLM takes pulled tokens for cache hits, and clients pay by those.
         self._cached_tokens: int | None = None
         self._token_s: float | None = None
+        self._departure.began(self)
 
     def facts(self) -> PromptFacts:
-        prompt, params = self._stream.remaining()
+        prompt, params = self.stream.remaining()
         guess, config = self._guess, self._engine.vllm_config
-        token_ids, kind = tuple(prompt.get("prompt_token_ids") or ()), prompt["type"]
+        token_ids, kind = prompt.get("prompt_token_ids") or (), prompt["type"]
+        if self._facts.num_tokens == len(token_ids):
+            return self._facts
         left_out = tokens_left_out(self._connector.member.worker.layout)
         if kind == "multimodal":
             self._media = media.pack(prompt, len(token_ids) - left_out)
-        if kind in ("token", "multimodal"):
-            namespace = prompt.get("cache_salt"), self._adapter, media.identity(prompt)
-            self._hashes = chunk_hashes(token_ids, guess.block_size, namespace)
-        # The engine always computes the last token, so its block is never a hit.
-        usable = self._hashes[: (len(token_ids) - 1) // guess.block_size]
-        return PromptFacts(
+        self._hashes = self._own.hashes(prompt, self._adapter)
+        self._facts = PromptFacts(
             len(token_ids),
-            guess.memory.num_known(usable) * guess.block_size,
+            guess.cached_tokens(self._hashes, len(token_ids)),
             tokens_left=max(1, left_out),
             has_embeds=kind == "embeds",
             has_media=kind not in ("token", "embeds") and self._media is None,
@@ -117,6 +111,7 @@ class TokenPrompt:
             has_separate_choices=params.n > 1 and not guess.max_blocks,
             is_beam_step=self._is_beam_step and bool(guess.max_blocks),
         )
+        return self._facts
 
     async def is_valid(self) -> bool:
         """Runs the checks that the engine runs on every request, and submits nothing."""
@@ -124,7 +119,7 @@ class TokenPrompt:
         try:
             checked = self._engine.input_processor.process_inputs(
                 options["request_id"],
-                *self._stream.remaining(),
+                *self.stream.remaining(),
                 supported_tasks=tasks,
                 lora_request=options.get("lora_request"),
             )
@@ -134,14 +129,17 @@ class TokenPrompt:
         return True
 
     def prefill_fields(self) -> dict[str, Any]:
-        prompt, params = self._stream.remaining()
+        prompt, params = self.stream.remaining()
+        wants_token = self.stream.is_streamed and self.stream.can_continue
+        lends = self._connector.member.worker.lends
         return {
             "token_ids": prompt["prompt_token_ids"],
             "cache_salt": prompt.get("cache_salt"),
             "priority": self._options.get("priority"),
             "adapter": self._adapter,
             "media": self._media,
-            "sampling": first_token.sampling_fields(params) if self._stream.can_continue else None,
+            "sampling": first_token.sampling_fields(params) if wants_token else None,
+            "caller_keeps_s": self._guess.keeps_s() if lends else None,
         }
 
     def first_output(self, response: PrefillResponse) -> RequestOutput | None:
@@ -149,74 +147,140 @@ class TokenPrompt:
         if not response.HasField("first_token"):
             return None
         self._token_s = self._timeline.token(self._token_s)
-        output = self._stream.blank_output()
+        output = self.stream.blank_output()
         output.num_cache_creation_tokens = 0
         self._set_cached_tokens(output, response.cached_tokens)
         token_id = response.first_token.token_id
         ending = first_token.ending(token_id, self._checked_params)
-        return self._stream.add_first_token(token_id, ending, output)
+        return self.stream.add_first_token(token_id, ending, output)
 
     async def pull(self, prefilled: Prefilled) -> None:
-        handoff, started_s = prefilled.response.handoff, time.time()
-        with self._connector.outcome(handoff.id) as ended:
-            # An unstreamed request's first output is its last, which is too late to let go.
-            ended.add_done_callback(lambda _: prefilled.release())
-            ended.add_done_callback(lambda _: self._timeline.add_pull(started_s, ended))
-            # Not the engine's own error: a read that cannot be cancelled holds that back.
-            await until_first(self._submit(record_params(handoff)), _until_failed(ended))
-            async with asyncio.timeout(_OUTCOME_TIMEOUT_S):
-                outcome = await ended
+        self._is_spare = prefilled.response.copy_is_spare
+        spare_from = self._guess.shared_tokens(self._hashes) if self._is_spare else None
+        submit = self._submit(record_params(prefilled.response.handoff, spare_from))
+        time_it = functools.partial(self._timeline.add_pull, time.time())
+        outcome = await self._connector.pull(prefilled, submit, time_it)
         if outcome.failure and (self._first is None or has_failed(self._first)):
-            await self.aclose()
+            await self._abort()
             raise PullFailed(outcome.failure)
         self._cached_tokens = max(outcome.cached_tokens, prefilled.response.cached_tokens)
 
     async def prefill_locally(self) -> None:
+        self._is_spare = False
         await self._submit({})
+        if self._first:
+            self._own.note_computed(self._first)
+
+    async def copy_ahead(self, loan: Prefilled) -> None:
+        """An engine request for the loan's tokens and one more leaves them in the cache."""
+        prompt, _ = self.stream.remaining()
+        token_ids = prompt["prompt_token_ids"][: loan.response.handoff.num_tokens + 1]
+        params = SamplingParams(max_tokens=1, detokenize=False, temperature=0)
+        options = self._options | {"request_id": f"copy-{self._stop_id}"}
+        await self._own.run(prompt | {"prompt_token_ids": token_ids}, params, options, {}, loan)
+
+    async def take_over(self) -> bool:
+        if not (handoff := self.stream.handoff()):
+            return False
+        self._hashes = self._own.hashes(self.stream.remaining()[0], self._adapter)
+        try:
+            await self.pull(Prefilled(PrefillResponse(handoff=handoff), release=lambda: None))
+        except PullFailed:
+            return False
+        self.stream.migration = None  # The dispatcher counts it now, as it may move again.
+        return True
+
+    def can_move(self) -> bool:
+        return self.stream.can_move() and self._connector.member.worker.moves_requests
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._connector.stop(self._stop_id)
 
     async def outputs(self) -> AsyncGenerator[RequestOutput, None]:
-        self._guess.memory.remember(self._hashes, self._guess.max_blocks)
+        """Raises Stopped."""
+        self._guess.remember(self._hashes)
         latest = self._first
         while latest is not None:
-            for output in self._for_client(latest):
+            has_stopped = self._is_stopping and self._has_stopped(latest)
+            for output in self._for_client(latest, has_stopped):
+                if output.finished:  # vLLM may never resume a generator after its last output.
+                    self._end()
                 yield output
+            if has_stopped and not self.is_finished():
+                self._end(has_stopped=True)
+                raise Stopped
             latest = None if self.is_finished() else await self._next_output()
 
     async def aclose(self) -> None:
+        self._end()
+        await self._abort()
+
+    def _end(self, has_stopped: bool = False) -> None:
+        if self._is_stopping:
+            (self._connector.forget_stop if has_stopped else self._connector.cancel)(self._stop_id)
+        if self._generated:  # A conversation's next turn begins with these too.
+            token_ids = [*(self._submitted.get("prompt_token_ids") or ()), *self._generated[:-1]]
+            whole = self._submitted | {"prompt_token_ids": token_ids}
+            self._guess.remember(hashes := self._own.hashes(whole, self._adapter))
+            if self._is_spare:
+                self._guess.give_away(hashes)
+        self._is_stopping, self._generated = False, []
+        self._departure.ended(self, has_stopped)
+
+    def _has_stopped(self, output: RequestOutput) -> bool:
+        """To the engine, a stop is a lower `max_tokens`. This tells it from the real limits."""
+        (choice,), limit = output.outputs, self.stream.remaining()[1].max_tokens
+        count = len(self._generated) + len(choice.token_ids)
+        room = self._engine.model_config.max_model_len - len(self._submitted["prompt_token_ids"])
+        return bool(choice.finish_reason == "length" and count < min(limit or room, room))
+
+    async def _abort(self) -> None:
         if self._running:
             await self._running.aclose()
 
     async def _submit(self, transfer: TransferParams) -> None:
-        prompt, params = self._stream.remaining()
+        prompt, params = self.stream.remaining()
         params = copy.copy(params)
         # Masks need a tokenizer. Without one, the Choice can only notice a replay that differs.
-        if (sent := self._stream.to_replay()) and self._engine.renderer.tokenizer:
+        if (sent := self.stream.to_replay()) and self._engine.renderer.tokenizer:
             own = params.structured_outputs
             has_grammar = own is not None and not own.all_constraints_none()
             transfer |= replay_params(Replay(sent, has_grammar))
             params.structured_outputs = own if has_grammar else StructuredOutputsParams(regex="a")
+        if self.stream.can_continue:
+            transfer |= stop_params(self._stop_id, self._timeline.origin)
         # A client must not choose the peer that this worker dials, so its own are dropped.
         extra = {name: v for name, v in (params.extra_args or {}).items() if name != TRANSFER}
         params.extra_args = extra | {TRANSFER: transfer} if transfer else extra or None
-        self._running, self._first = self._engine.generate(prompt, params, **self._options), None
+        self._running = self._engine.generate(prompt, params, **self._options)
+        self._submitted, self._first = prompt, None
         self._first = await self._next_output()
 
     async def _next_output(self) -> RequestOutput | None:
         with self._connector.expecting_steps():
             return await anext(self._running, None)
 
-    def _for_client(self, output: RequestOutput) -> Iterator[RequestOutput]:
+    def _for_client(self, output: RequestOutput, has_stopped: bool) -> Iterator[RequestOutput]:
         if any(choice.finish_reason == "abort" for choice in output.outputs):
             raise EngineStopping
         for choice in output.outputs:
             # An unstreamed output holds all the tokens so far, even if it ends in an eviction.
             if choice.stop_reason == _EVICTED and not (self._stops_at_evicted and choice.token_ids):
                 raise Evicted
-        if self._is_streamed:
+            if choice.index == 0 and not self._repeats_tokens:
+                self._generated += choice.token_ids
+        if self.stream.is_streamed:
             self._token_s = self._timeline.token(self._token_s)
         if self._cached_tokens is not None:
             self._set_cached_tokens(output, self._cached_tokens)
-        return self._stream.add_output(output)
+        # The record is no client's to see. A request that was just preempted has none.
+        reply = output.kv_transfer_params
+        if has_record(reply):
+            output.kv_transfer_params = None
+        if not has_stopped:
+            return self.stream.add_output(output)
+        return self.stream.add_stop(output, read_record(reply) if has_record(reply) else None)
 
     def _set_cached_tokens(self, output: RequestOutput, cached_tokens: int) -> None:
         output.num_cached_tokens, size = cached_tokens, self._guess.block_size
@@ -224,8 +288,3 @@ class TokenPrompt:
         if self._guess.max_blocks and created is not None:
             in_full_blocks = len(output.prompt_token_ids) // size * size
             output.num_cache_creation_tokens = max(0, in_full_blocks - cached_tokens)
-
-
-async def _until_failed(ended: asyncio.Future[PullOutcome]) -> None:
-    if not (await asyncio.shield(ended)).failure:
-        await asyncio.Future()

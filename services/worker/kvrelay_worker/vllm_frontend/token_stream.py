@@ -1,6 +1,6 @@
 """Joins the tokens that several engines sampled for one prompt into one stream of vLLM's outputs.
 
-A stream's first tokens may come from a prefill worker, or from a decode worker that was lost. If
+A stream's first tokens may come from a prefill worker, or from another decode worker. If
 the sampling parameters allow it, this engine *continues*: it gets those tokens as a part of its
 prompt. If not, it *replays*: it is made to generate them again, by the connector's `replay.py`.
 Every token is noted in the journal, for the worker after this one.
@@ -8,7 +8,7 @@ Every token is noted in the journal, for the worker after this one.
 
 import copy
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,32 +17,39 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from kvrelay.reasons import Migration
-from kvrelay.v1.journal_pb2 import JournalStep
+from kvrelay.v1.fleet_pb2 import Handoff
+from kvrelay.v1.journal_pb2 import JournalPrompt
 from kvrelay_worker.frontend.choice import Choice, Ending, journal_step
-from kvrelay_worker.frontend.journal import Diverged, Journal
+from kvrelay_worker.frontend.journal import Diverged, Journal, Past
 from kvrelay_worker.vllm_sampling import can_continue
 from kvrelay_worker.vllm_versions import new_detokenizer
 
 
 class TokenStream:
-    """An unstreamed prompt has one too, which only passes the engine's output on."""
+    """An unstreamed prompt has one too. It has a single output, even if the request has moved."""
 
     def __init__(
         self, engine: EngineClient, journal: Journal, prompt: Any, params: SamplingParams
     ) -> None:
-        is_streamed = params.output_kind is RequestOutputKind.DELTA
+        self.is_streamed = params.output_kind is RequestOutputKind.DELTA
         self._engine = engine
-        self._journal = journal if is_streamed else Journal()
-        self._index, self._past = self._journal.next_prompt()
         self._prompt, self._params = prompt, params
         self.can_continue = (
-            is_streamed and prompt["type"] == "token" and can_continue(engine.vllm_config, params)
+            (self.is_streamed or params.output_kind is RequestOutputKind.FINAL_ONLY)
+            and prompt["type"] == "token"
+            and can_continue(engine.vllm_config, params)
         )
-        how = Migration.CONTINUED if self.can_continue else Migration.REPLAYED
-        self.migration = how if self._past else None
-        self.num_past_tokens = sum(len(s.token_ids) for s in self._past.steps) if self._past else 0
+        # An unstreamed answer that cannot be continued starts afresh on another worker.
+        self._journal = journal if self.is_streamed or self.can_continue else Journal()
+        self._index = self._journal.next_prompt()
+        # What `resume` has taken from the journal.
+        self._past: Past | None = None
+        self._num_past_steps = self.num_past_tokens = 0
+        self.migration: Migration | None = None
         # The journal's note on the prompt, from its first output on.
-        self._note = self._past.prompt if self._past else None
+        self._note: JournalPrompt | None = None
+        # Of an unstreamed answer that several engines make: all of it so far.
+        self._whole = CompletionOutput(0, "", [], None, None)
         # Other engines' tokens, which this one continues from.
         self._known: list[int] = []
         # Empty for as long as this engine makes every token, and so their text too.
@@ -50,14 +57,23 @@ class TokenStream:
         self._latest = self.blank_output()
 
     def resume(self) -> Iterator[RequestOutput]:
-        """The outputs that the journal lists, unless they must be replayed. Raises Diverged."""
-        if not self._past:
+        """The journal's new outputs, unless they must be replayed. Raises Diverged."""
+        if not (past := self._journal.pasts.get(self._index)):
             return
-        if self._past.prompt.checksum != self._checksum():
-            raise Diverged("it made other tokens of the prompt")
-        self._make_choices(self._past.steps)
+        if past.prompt.checksum != self._checksum():
+            if self.is_streamed:
+                raise Diverged("it made other tokens of the prompt")
+            self._journal, self.can_continue = Journal(), False  # It starts afresh, and stays.
+            return
+        self._past, self._note = past, past.prompt
+        self.migration = Migration.CONTINUED if self.can_continue else Migration.REPLAYED
+        steps, self._num_past_steps = past.steps[self._num_past_steps :], len(past.steps)
+        self.num_past_tokens += sum(len(step.token_ids) for step in steps)
+        self._make_choices()
+        for index, choice in enumerate(self._choices):
+            choice.expect(step for step in steps if step.choice == index)
         if self.can_continue:
-            self._known = self._choices[0].trust_the_past()
+            self._known += self._choices[0].trust_the_past()
             yield from self._new_outputs(0)
             if not self.is_finished() and self.remaining()[1].max_tokens == 0:
                 raise Diverged("its --max-model-len is too low")
@@ -69,9 +85,20 @@ class TokenStream:
         params, count = copy.copy(self._params), len(self._known)
         params.max_tokens = params.max_tokens and max(0, params.max_tokens - count)
         params.min_tokens = max(0, params.min_tokens - count)
-        params.stop, params.detokenize = [], False  # The Choice does both.
+        params.stop, params.detokenize = [], False  # The Choice does both, as the tokens come.
+        params.output_kind = RequestOutputKind.DELTA
         token_ids = [*self._prompt["prompt_token_ids"], *self._known]
         return self._prompt | {"prompt_token_ids": token_ids}, params
+
+    def handoff(self) -> Handoff | None:
+        """The KV of `remaining`'s prompt, if the worker before this one has pinned it."""
+        handoff = self._past.handoff if self._past and self.can_continue else None
+        num_tokens = len(self._prompt.get("prompt_token_ids") or ()) + len(self._known)
+        return handoff if handoff and handoff.num_tokens >= num_tokens - 1 else None
+
+    def can_move(self) -> bool:
+        """A stream waits for its first output, which lets the next worker check the prompt."""
+        return self.can_continue and (self._note is not None or not self.is_streamed)
 
     def to_replay(self) -> list[list[int]] | None:
         """For each choice, the tokens that the engine must generate first."""
@@ -86,8 +113,7 @@ class TokenStream:
         """Takes the token that a prefill worker sampled, and a blank output with the usage."""
         if self.remaining()[1].max_tokens == 1:
             ending = ending or Ending("length")
-        if not self._choices:
-            self._make_choices(())
+        self._make_choices()
         self._note_prompt(blank)
         self._known.append(token_id)
         self._choices[0].add([token_id], (), ending)
@@ -113,6 +139,17 @@ class TokenStream:
             self._choices[part.index].add(part.token_ids, part.logprobs or (), _ending_of(part))
             yield from self._new_outputs(part.index)
 
+    def add_stop(self, output: RequestOutput, handoff: Handoff | None) -> Iterator[RequestOutput]:
+        """Takes the last output of an engine that was stopped, for the request to move."""
+        output.outputs[0].finish_reason, output.finished = None, False
+        if handoff:
+            self._journal.notes.handoffs[self._index].CopyFrom(handoff)
+        is_text_ours = bool(self._choices)
+        for passed in self.add_output(output):
+            # The engine's text has what it was holding back, such as half of a character.
+            if is_text_ours:
+                yield passed
+
     def is_finished(self) -> bool:
         """False while the engine makes the text, since it then ends the stream itself."""
         return bool(self._choices) and all(choice.finished for choice in self._choices)
@@ -121,10 +158,9 @@ class TokenStream:
         text, token_ids = self._prompt.get("prompt"), self._prompt.get("prompt_token_ids")
         return RequestOutput("", text, token_ids, None, [], False)
 
-    def _make_choices(self, steps: Iterable[JournalStep]) -> None:
-        for index in range(self._params.n):
-            detokenizer = new_detokenizer(self._engine, self._prompt, self._params)
-            self._choices.append(Choice((s for s in steps if s.choice == index), detokenizer))
+    def _make_choices(self) -> None:
+        while len(self._choices) < self._params.n:
+            self._choices.append(Choice(new_detokenizer(self._engine, self._prompt, self._params)))
 
     def _new_outputs(self, index: int) -> Iterator[RequestOutput]:
         assert self._note
@@ -132,6 +168,12 @@ class TokenStream:
             if step.is_new:
                 self._note_step(index, step.token_ids, step.ending)
             part = CompletionOutput(index, step.text, step.token_ids, None, step.logprobs)
+            if not self.is_streamed:
+                part = self._whole
+                part.text += step.text
+                part.token_ids += step.token_ids
+                if not step.ending:
+                    continue
             if step.ending:
                 part.finish_reason = step.ending.finish_reason
                 part.stop_reason = step.ending.stop_reason

@@ -91,9 +91,10 @@ function card(w, role) {
   const work = role === "prefill"
     ? `${w.queued_tokens} tokens queued${w.saturated ? ", saturated" : ""}, ${w.pinned_blocks} blocks pinned`
     : `${w.running_requests} running, ${counted(w.pulls, "pull")}${pulled}`;
+  const borrowed = w.borrowed_blocks ? `, ${counted(w.borrowed_blocks, "block")} borrowed` : "";
   const details = state === "lost" ? [h("small", {}, `It went ${w.lost_for_s} s ago, without draining.`)] : [
     h("div", {class: "track", title: `${Math.round(100 * cacheUse(w))}% of its cache is in use`}, bar(role, 0, cacheUse(w))),
-    h("small", {}, work)];
+    h("small", {}, work + borrowed)];
   return h("div", {class: `card ${state}`, "data-key": w.id}, h("b", {}, w.id), ` ${state}`, details);
 }
 
@@ -149,21 +150,21 @@ function requestSections({requests, failed_requests, time_unix_ms: now}) {
 
 function handoffSection({handoffs, total_handoffs: total, time_unix_ms: now}) {
   const blocks = pin => pin.first_block_ids.slice(0, 8).join(", ") + (pin.blocks > 8 ? `, … (${pin.blocks})` : "");
-  const rows = handoffs.slice(0, 20).map(pin => [pin.id, pin.request_id ?? pin.id, pin.owner, pin.claimant ?? "none yet",
+  const rows = handoffs.slice(0, 20).map(pin => [pin.id, pin.request_id ?? pin.id, pin.owner + (pin.is_loan ? " (a loan)" : ""), pin.claimant ?? "none yet",
     blocks(pin), pin.tokens, duration(now - pin.pinned_at_unix_ms), duration(pin.deadline_unix_ms - now)]);
   return [h("h2", {}, total > rows.length ? `Pinned now: ${rows.length} of ${total} handoffs` : "Pinned now"),
     table(["Request", "Owner", "Claimant", "Blocks", "Tokens", "Pinned for", "Expires in"], rows, "Nothing is pinned.")];
 }
 
 function reasonSection({workers}) {
-  const kinds = {fallbacks: "fallback", local_prefills: "local by choice", migrations: "moved stream"};
+  const kinds = {fallbacks: "fallback", failed_loans: "failed loan", local_prefills: "local by choice", migrations: "moved stream"};
   const rows = Object.entries(kinds).flatMap(([field, kind]) => {
     const counts = workers.flatMap(w => Object.entries(w[field]).map(([reason, count]) => ({reason, count, id: w.id})));
     return [...Map.groupBy(counts, item => item.reason)].sort().map(([reason, items]) => [
       kind + reason, h("span", {class: field === "fallbacks" ? "failed" : ""}, kind), reason,
       items.reduce((sum, item) => sum + item.count, 0), items.length > 2 ? `${items.length} workers` : items.map(item => item.id).join(", ")]);
   });
-  return [h("h2", {}, "Fallbacks, local prefills and moved streams"), table(["Kind", "Reason", "Prompts", "On"], rows, "None.")];
+  return [h("h2", {}, "Fallbacks, failed loans, local prefills and moved streams"), table(["Kind", "Reason", "Prompts", "On"], rows, "None.")];
 }
 
 function summarize(tone, text, isStale = false) {

@@ -1,0 +1,42 @@
+"""Reads from one of vLLM's requests what a pin or a pull of its KV must know."""
+
+from vllm.v1.request import Request
+
+from kvrelay.v1.fleet_pb2 import Worker
+from kvrelay_worker.handoff.owner import Pin
+from kvrelay_worker.kv.identity import adapter_digest, handoff_digest
+from kvrelay_worker.transfer_params import PinRequest
+
+
+def new_pin(worker: Worker, request: Request, asked: PinRequest, num_tokens: int) -> Pin:
+    return Pin(
+        request.request_id,
+        asked.handoff_id,
+        digest_of(worker, request, num_tokens),
+        num_tokens,
+        asked.origin,
+        parent_id(request.request_id),
+        is_loan=bool(asked.min_cached_tokens),
+        spare_from=asked.spare_from,
+    )
+
+
+def digest_of(worker: Worker, request: Request, num_tokens: int) -> bytes:
+    """Of its first tokens, which may include generated ones."""
+    lora = request.lora_request
+    adapter = f"{lora.lora_name}\0{adapter_digest(lora.lora_path)}" if lora else ""
+    token_ids = request.all_token_ids[:num_tokens]
+    media = [item for item in media_of(request) if item[1] < num_tokens]
+    return handoff_digest(worker.identity, token_ids, request.cache_salt or "", adapter, media)
+
+
+def media_of(request: Request) -> list[tuple[str, int, int]]:
+    """Each item's hash, and the offset and length of its tokens."""
+    items = request.mm_features or ()
+    return [(item.identifier, item.mm_position.offset, item.mm_position.length) for item in items]
+
+
+def parent_id(request_id: str) -> str | None:
+    """vLLM names each of `n` children by its index and its parent."""
+    index, _, parent = request_id.partition("_")
+    return parent if index.isdigit() else None

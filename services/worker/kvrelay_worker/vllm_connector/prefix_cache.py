@@ -1,0 +1,79 @@
+"""What the connector does to vLLM's prefix cache, on the scheduler's thread.
+
+It holds cached blocks for loans, and has copies that another worker now holds evicted first.
+"""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.request import Request
+
+from kvrelay_worker.kv.cache import Blocks
+
+# With more empty blocks than this share, a cache evicts nothing, so the order does not matter.
+_MAX_EMPTY_SHARE = 0.1
+_MAX_EMPTY_BLOCKS = 4096
+# With steps in flight, vLLM frees a request's blocks this many steps after it ends, at most.
+_MAX_DELAY_STEPS = 3
+
+
+class PrefixCache:
+    def __init__(self, manager: KVCacheManager) -> None:
+        self._manager, self._pool = manager, manager.block_pool
+        self._max_empty = min(_MAX_EMPTY_BLOCKS, int(self._pool.num_gpu_blocks * _MAX_EMPTY_SHARE))
+        # vLLM's block objects, by the handoff id of their loan.
+        self._held: dict[str, list[Any]] = {}
+        # Each with its hash, which changes if the block is reused, and the steps it has waited.
+        self._spare: list[tuple[Any, Any, int]] = []
+
+    def hold(self, handoff_id: str, request: Request, min_tokens: int) -> tuple[Blocks, int]:
+        """Holds the request's cached prefix, and returns it with its tokens. 0 if too short."""
+        found, num_tokens, *_ = self._manager.get_computed_blocks(request)
+        if num_tokens < min_tokens:
+            return (), 0
+        # A sliding window leaves placeholders, which are no one's to hold.
+        blocks = [block for block in itertools.chain(*found.blocks) if not block.is_null]
+        self._pool.touch(blocks)
+        self._held[handoff_id] = blocks
+        return tuple(map(tuple, found.get_block_ids())), num_tokens
+
+    def let_go(self, handoff_id: str) -> None:
+        """Last blocks first, as vLLM frees them. Does nothing for a handoff that is no loan."""
+        self._pool.free_blocks(reversed(self._held.pop(handoff_id, [])))
+
+    def loans_in_the_way(self, blocks_needed: float) -> list[str]:
+        """If fewer blocks than that are free, the loans whose end would free some."""
+        if not self._held or self._pool.get_num_free_blocks() >= blocks_needed:
+            return []
+        held = self._held.items()
+        return [handoff_id for handoff_id, blocks in held if any(b.ref_cnt == 1 for b in blocks)]
+
+    def note_spare(self, block_ids: Iterable[int]) -> None:
+        """Takes a sequence's blocks in order. vLLM may not have freed them yet."""
+        blocks = [self._pool.blocks[block_id] for block_id in block_ids]
+        self._spare += [(b, b.block_hash, 0) for b in reversed(blocks) if b.block_hash]
+
+    def step_began(self) -> None:
+        """A noted block that stays in use belongs to another request too, and so is not spare."""
+        self.evict_spare_first()
+        self._spare = [(b, was, age + 1) for b, was, age in self._spare if age < _MAX_DELAY_STEPS]
+
+    def evict_spare_first(self) -> None:
+        """Puts the noted blocks that nothing uses next in line. They stay cached until reused."""
+        noted = [(block, was, age) for block, was, age in self._spare if block.block_hash == was]
+        self._spare = [(block, was, age) for block, was, age in noted if block.ref_cnt]
+        if not (spare := list({b.block_id: b for b, *_ in noted if not b.ref_cnt}.values())):
+            return
+        queue = self._pool.free_block_queue
+        head: list[Any] = []
+        while queue.num_free_blocks and len(head) <= self._max_empty:
+            if (block := queue.popleft()).block_hash:
+                queue.prepend_n([block])
+                for block in spare:
+                    queue.remove(block)
+                queue.prepend_n(spare)
+                break
+            head.append(block)
+        queue.prepend_n(head)  # Empty blocks stay ahead of them.
