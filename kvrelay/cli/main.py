@@ -3,6 +3,7 @@ from importlib.metadata import entry_points
 
 import click
 
+from kvrelay.cli.balance import balance
 from kvrelay.cli.doctor import doctor
 from kvrelay.cli.drain import drain
 from kvrelay.cli.engine import install_engine
@@ -29,7 +30,9 @@ class _Commands(click.Group):
         return self.commands.get(cmd_name)
 
 
-@click.group(cls=_Commands, commands=[up, status, drain, role, doctor, probe, install_engine])
+@click.group(
+    cls=_Commands, commands=[up, status, drain, role, balance, doctor, probe, install_engine]
+)
 @click.version_option(package_name="kvrelay")
 def cli() -> None:
     """Serve a language model with prefill and decode on separate vLLM workers."""
