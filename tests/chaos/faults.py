@@ -96,6 +96,32 @@ def damage_blocks(fleet, load, name):
         assert meddler.damaged.wait(120), f"nothing was pulled from {name}"
 
 
+def change_role_and_back(fleet, load, name):
+    """A decode worker's requests move away with their KV."""
+    own = name.partition("-")[0]
+    fleet.set_role(name, "decode" if own == "prefill" else "prefill")
+    before = load.counts.total()
+    eventually(lambda: load.counts.total() >= before + 16, 120)
+    fleet.set_role(name, own)
+
+
+def damage_moves(fleet, load, name):
+    """What is pulled from a decode worker is a loan or a move."""
+    meddler = fleet.meddlers[name][-1]
+    with meddler.fault("damage"):
+        change_role_and_back(fleet, load, name)
+        assert meddler.damaged.wait(120), f"nothing was pulled from {name}"
+
+
+def kill_in_mid_move(fleet, load, name):
+    meddler = fleet.meddlers[name][-1]
+    with meddler.fault("hold"), ThreadPoolExecutor() as pool:
+        pool.submit(fleet.set_role, name, "prefill")  # It may lose the worker that it waits for.
+        assert meddler.holding.wait(120), f"nothing was pulled from {name}"
+        kill(fleet, load, name)
+    fleet.start(name)
+
+
 def wipe(fleet, load, name):
     fleet.redis.client.flushall()
 
@@ -136,6 +162,9 @@ DECK = [
     (overload, "clients"),
     *((hang_rank_and_restart, name) for name in ("prefill-2", "decode-2")),
     (freeze_in_mid_pull, "prefill-1"),
+    *((change_role_and_back, name) for name in ("prefill-1", "decode-1", "decode-2")),
+    (damage_moves, "decode-1"),
+    (kill_in_mid_move, "decode-1"),
     # Each pair leaves one decode worker that works.
     (two_at_once, ((freeze, "prefill-1"), (kill_and_restart, "decode-2"))),
     (two_at_once, ((kill_and_restart, "prefill-2"), (partition, "decode-1"))),

@@ -10,7 +10,14 @@ import psutil
 from tests.support.certificates import Authority
 from tests.support.fleet import VLLM_FLAGS, Gateway
 from tests.support.meddler import MEDDLER_HOST, Meddler
-from tests.support.processes import KVRELAY, EngineProcess, Process, eventually, lasting_port
+from tests.support.processes import (
+    KVRELAY,
+    EngineProcess,
+    Process,
+    eventually,
+    lasting_port,
+    run_kvrelay,
+)
 from tests.support.redis_server import RedisServer
 
 PEER_TIMEOUT_S = 4
@@ -40,7 +47,7 @@ class ChaosFleet(contextlib.ExitStack):
         self.gateways = {f"gateway-{n}": self._client(lasting_port()) for n in (1, 2)}
         self.processes, self.meddlers = {}, {}
         self._ports = {name: {"--grpc-port": lasting_port()} for name in WORKERS}
-        for name in WORKERS[:2]:
+        for name in WORKERS:
             self._ports[name] |= {"--owner-port": lasting_port(), "--data-port": lasting_port()}
 
     def start_all(self):
@@ -83,8 +90,10 @@ class ChaosFleet(contextlib.ExitStack):
             arguments += [part for flag in self._ports[name].items() for part in flag]
             arguments += ["--min-remote-tokens", 0, "--pull-timeout-seconds", PEER_TIMEOUT_S]
             arguments += ["--pin-lease-seconds", 2 * PEER_TIMEOUT_S]
-            arguments += ["--transport", "tcp" if name == "prefill-1" else "auto"]
+            # Only `tcp` passes through a meddler.
+            arguments += ["--transport", "tcp" if name.endswith("-1") else "auto"]
             arguments += ["--max-step-seconds", MAX_STEP_S, "--max-requests", MAX_REQUESTS]
+            arguments += ["--borrow", "always"]
             # So short that decode hands its streams over, and does not finish them.
             arguments += ["--drain-seconds", 0.2 if name == "decode-2" else 30]
             # A pool that is soon all in use, so that stale blocks hold other prompts.
@@ -97,6 +106,11 @@ class ChaosFleet(contextlib.ExitStack):
         log_path = self._folder / f"{name}.log"
         start = EngineProcess if name in self._forked else Process
         self.processes[name] = start([*KVRELAY, *arguments], log_path, **self._variables)
+
+    def set_role(self, name, role):
+        where = ["--registry", ",".join(self._registries.values())]
+        done = run_kvrelay("role", name, role, *where, **self._variables)
+        assert done.returncode == 0, done.stderr
 
     def alive(self, *kinds):
         return [

@@ -39,7 +39,9 @@ def run(
             eventually(lambda: load.counts.total() >= goal, 600)
             for worker in fleet.gateways["gateway-1"].workers().values():
                 reasons = worker["fallbacks"] | worker["local_prefills"] | worker["migrations"]
-                seen[worker["incarnation"]] = Counter(reasons, pulls=worker["pulls"])
+                reasons |= {f"loan {why}": n for why, n in worker["failed_loans"].items()}
+                reasons |= {name: worker[name] for name in ("pulls", "borrowed_blocks")}
+                seen[worker["incarnation"]] = Counter(reasons)
             for name, samples in report.memory.items():
                 samples.append(fleet.memory_bytes(name))
 

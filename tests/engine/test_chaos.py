@@ -24,7 +24,7 @@ def test_no_client_notices_a_lost_process(tmp_path, random_llama, _starting_plai
     ]
     report = run(tmp_path, random_llama, _starting_plain_llama, dealt, 100, num_cases=20)
     assert_unnoticed(report)
-    assert report.counters["checksum_mismatch"] == 1
+    assert report.counters["checksum_mismatch"] + report.counters["loan checksum_mismatch"] == 1
 
 
 @pytest.mark.slow
@@ -35,3 +35,16 @@ def test_rolling_restart_of_every_service_fails_no_request(
     kinds = "registry", "gateway", "prefill", "decode"
     dealt = [(faults.drain_and_restart, f"{kind}-{n}") for kind in kinds for n in (1, 2)]
     assert_unnoticed(run(tmp_path, random_llama, _starting_plain_llama, dealt, 100, num_cases=20))
+
+
+@pytest.mark.slow
+def test_no_client_notices_changes_of_role(tmp_path, random_llama, _starting_plain_llama):
+    dealt = [
+        (faults.change_role_and_back, "prefill-1"),
+        (faults.change_role_and_back, "decode-2"),
+        (faults.damage_moves, "decode-1"),
+        (faults.kill_in_mid_move, "decode-1"),
+    ]
+    report = run(tmp_path, random_llama, _starting_plain_llama, dealt, 100, num_cases=20)
+    assert_unnoticed(report)
+    assert report.counters["moved"] and report.counters["borrowed_blocks"]
