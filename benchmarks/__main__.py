@@ -3,41 +3,72 @@ import importlib
 import shutil
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import report, traces
 from benchmarks.measure import ROOT
 
-PARTS = "first_token", "transfers", "front_door", "smoothness", "routing", "registry"
+# These share one table of targets and one plot, so they are published together.
+SPEED = "first_token", "transfers", "front_door", "smoothness", "routing", "registry"
+# These replay traces.
+REPLAYS = "borrowing", "balance"
+PARTS = *SPEED, "moves", *REPLAYS
 
 
-def main():
+def read_options():
     parser = argparse.ArgumentParser(prog="make bench")
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/")
+    parser.add_argument(
+        "--traces",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="PATH",
+        help="a trace in Mooncake's JSON lines or Azure's CSV, or a folder of them",
+    )
     options = parser.parse_args()
-    if set(options.parts) - set(PARTS) or (options.publish and options.parts):
-        parser.error(f"name some of {', '.join(PARTS)}; or, to --publish, none")
-    rows, tables, output = [], {}, ROOT / "benchmarks/results"
+    options.parts = options.parts or PARTS
+    if set(options.parts) - set(PARTS):
+        parser.error(f"name some of {', '.join(PARTS)}")
+    if options.publish and 0 < len(set(options.parts) & set(SPEED)) < len(SPEED):
+        parser.error(f"to --publish, name all or none of {', '.join(SPEED)}")
+    for path in options.traces:
+        if not (path.exists() and any(traces.of_kind([path], s) for s in (".jsonl", ".csv"))):
+            parser.error(f"{path} is no .jsonl or .csv file, nor a folder with one")
+    if options.publish and set(options.parts) & set(REPLAYS) and not options.traces:
+        parser.error(f"to --publish {' or '.join(REPLAYS)}, give --traces")
+    return options
+
+
+def main():
+    options, output = read_options(), ROOT / "benchmarks/results"
     output.mkdir(exist_ok=True)
-    for name in options.parts or PARTS:
+    # By the name of the docs' table that they go in.
+    rows, tables = defaultdict(list), {}
+    for name in options.parts:
         folder = Path(tempfile.mkdtemp(prefix="kvrelay-bench-"))
         print(f"{time.strftime('%X')} {name}. Logs, kept if it fails: {folder}", flush=True)
-        result = importlib.import_module(f"benchmarks.{name}").run(folder)
+        run = importlib.import_module(f"benchmarks.{name}").run
+        result = run(folder, options.traces) if name in REPLAYS else run(folder)
         shutil.rmtree(folder)
         print(
             *map(report.markdown, [report.targets(result.rows), *result.tables.values()]),
             sep="\n\n",
             flush=True,
         )
-        rows, tables = rows + result.rows, tables | result.tables
-    parts = {"machine": report.machine(), "targets": report.markdown(report.targets(rows))}
+        rows["targets" if name in SPEED else f"{name}-targets"] += result.rows
+        tables |= result.tables
+    parts = {"machine": report.machine()} if "targets" in rows else {}
+    parts |= {name: report.markdown(report.targets(some)) for name, some in rows.items() if some}
     parts |= {name: report.markdown(table) for name, table in tables.items()}
     (output / "results.md").write_text("\n\n".join(parts.values()) + "\n")
     report.plot(tables, output / "performance.png")
     print(f"The tables and the plots are in {output}.")
     if options.publish:
         report.publish(ROOT / "docs/performance.md", parts)
+    if options.publish and "targets" in rows:
         shutil.copy(output / "performance.png", ROOT / "docs")
 
 

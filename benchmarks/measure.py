@@ -63,11 +63,11 @@ def pin(process, core):
                 os.sched_setaffinity(thread.id, {sorted(os.sched_getaffinity(0))[core]})
 
 
-def start_router(stack, folder, *arguments):
+def start_router(stack, folder, *arguments, policy="round_robin"):
     router = Server(free_port())
     command = [sys.executable, PEERS / "bin/vllm-router", *arguments, "--log-level", "error"]
     command += ["--host", "127.0.0.1", "--port", router.port, "--prometheus-host", "127.0.0.1"]
-    command += ["--prometheus-port", free_port(), "--policy", "round_robin"]
+    command += ["--prometheus-port", free_port(), "--policy", policy]
     process = Process(command, folder / "router.log", **PEERS_ENVIRONMENT)
     router.process = stack.enter_context(contextlib.closing(process))
     process.wait_until(lambda: router.answers("/health"))
