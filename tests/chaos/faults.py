@@ -99,7 +99,9 @@ def damage_blocks(fleet, load, name):
 def change_role_and_back(fleet, load, name):
     """A decode worker's requests move away with their KV."""
     own = name.partition("-")[0]
-    fleet.set_role(name, "decode" if own == "prefill" else "prefill")
+    with fleet.slowed(name):
+        time.sleep(1)
+        fleet.set_role(name, "decode" if own == "prefill" else "prefill")
     before = load.counts.total()
     eventually(lambda: load.counts.total() >= before + 16, 120)
     fleet.set_role(name, own)
@@ -115,7 +117,8 @@ def damage_moves(fleet, load, name):
 
 def kill_in_mid_move(fleet, load, name):
     meddler = fleet.meddlers[name][-1]
-    with meddler.fault("hold"), ThreadPoolExecutor() as pool:
+    with fleet.slowed(name), meddler.fault("hold"), ThreadPoolExecutor() as pool:
+        time.sleep(1)
         pool.submit(fleet.set_role, name, "prefill")  # It may lose the worker that it waits for.
         assert meddler.holding.wait(120), f"nothing was pulled from {name}"
         kill(fleet, load, name)

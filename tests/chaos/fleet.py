@@ -7,6 +7,7 @@ import ssl
 import httpx
 import psutil
 
+from tests.doubles import slow_steps
 from tests.support.certificates import Authority
 from tests.support.fleet import VLLM_FLAGS, Gateway
 from tests.support.meddler import MEDDLER_HOST, Meddler
@@ -100,12 +101,17 @@ class ChaosFleet(contextlib.ExitStack):
             arguments += ["--", *VLLM_FLAGS, "--kv-cache-memory-bytes", 16 << 20]
             # vLLM's memory follows its largest batch so far, so let that come early.
             arguments += ["--max-num-batched-tokens", 256, "--max-num-seqs", 32]
-            arguments += self._vllm_flags
+            arguments += [*slow_steps.FLAGS, *self._vllm_flags]
             if name.endswith("2"):  # Their ranks have processes of their own, which can hang.
                 arguments += ["--distributed-executor-backend", "mp"]
         log_path = self._folder / f"{name}.log"
         start = EngineProcess if name in self._forked else Process
-        self.processes[name] = start([*KVRELAY, *arguments], log_path, **self._variables)
+        variables = self._variables | {slow_steps.VARIABLE: str(self._folder / f"{name}.slow")}
+        self.processes[name] = start([*KVRELAY, *arguments], log_path, **variables)
+
+    def slowed(self, name):
+        """Without this, a worker's requests would end before they could be moved."""
+        return slow_steps.slowed(self._folder / f"{name}.slow")
 
     def set_role(self, name, role):
         where = ["--registry", ",".join(self._registries.values())]
