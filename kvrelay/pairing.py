@@ -21,6 +21,20 @@ def mismatch(prefill: Worker, decode: Worker) -> str | None:
     return None if shared_transports(prefill, decode) else "transports"
 
 
+def kind_of(worker: Worker) -> bytes:
+    """Equal for workers that serve the same models and pair with the same others."""
+    kind = Worker(
+        models=worker.models,
+        adapters=worker.adapters,
+        identity=worker.identity,
+        layout=worker.layout,
+        transports=worker.transports,
+    )
+    for npu in worker.npu_devices:
+        kind.npu_devices.add(stages_reads=npu.stages_reads)
+    return kind.SerializeToString(deterministic=True)
+
+
 def value_of(worker: Worker, field: str) -> str:
     """The worker's value of a field that `mismatch` names, for a message."""
     value: object = worker

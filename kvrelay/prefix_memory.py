@@ -1,21 +1,14 @@
 """A guess at what an engine's prefix cache holds, for a process that cannot ask the engine.
 
 A prompt is cut into chunks: blocks of tokens on a worker, and runs of bytes on a gateway, which
-has no tokenizer. A wrong guess costs only time, because the connector pulls what is really missing.
+has no tokenizer. Each is known by a hash of it and of all before it.
+A wrong guess costs only time, because the connector pulls what is really missing.
 """
 
 import bisect
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
-
-
-def chunk_hashes(prompt: bytes | tuple[int, ...], size: int, namespace: Hashable) -> list[int]:
-    """For each whole chunk, a hash of it and of all before it. Namespaces share no hashes."""
-    chained, hashes = hash(namespace), []
-    for end in range(size, len(prompt) + 1, size):
-        hashes.append(chained := hash((chained, prompt[end - size : end])))
-    return hashes
+from collections.abc import Sequence
 
 
 class PrefixMemory:

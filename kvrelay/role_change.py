@@ -1,11 +1,11 @@
 """Whether a worker may take the other role, and which workers must go on decoding if it does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from kvrelay import roles
 from kvrelay.errors import SetupError
-from kvrelay.pairing import mismatch
+from kvrelay.pairing import kind_of, mismatch
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Member, Worker
 
 # A worker as /fleet lists it.
@@ -15,7 +15,7 @@ Listed = Mapping[str, Any]
 def role_refusals(members: Sequence[Member]) -> dict[str, str | None]:
     """For each worker's id, why its settings cannot serve the other role. None: they can."""
     # Workers that are alike get the same answer, and so two of each kind are enough.
-    kinds: dict[bytes, list[Member]] = {}
+    kinds: dict[Hashable, list[Member]] = {}
     for member in members:
         kinds.setdefault(_kind(member), []).append(member)
     samples = [member for alike in kinds.values() for member in alike[:2]]
@@ -44,14 +44,11 @@ def keepers_for(worker: Listed, workers: Sequence[Listed]) -> list[Listed]:
     return list(keepers.values())
 
 
-def _kind(member: Member) -> bytes:
+def _kind(member: Member) -> Hashable:
     w = member.worker
-    kind = Worker(models=w.models, identity=w.identity, layout=w.layout, transports=w.transports)
-    kind.role, kind.endpoint = roles.role_of(member), "any" if w.endpoint else ""
-    kind.answer_flags.update(w.answer_flags)
-    if w.HasField("why_role_is_fixed"):
-        kind.why_role_is_fixed = w.why_role_is_fixed
-    return kind.SerializeToString(deterministic=True)
+    why_fixed = w.why_role_is_fixed if w.HasField("why_role_is_fixed") else None
+    flags = frozenset(w.answer_flags.items())
+    return kind_of(w), roles.role_of(member), bool(w.endpoint), flags, why_fixed
 
 
 def _refusal(member: Member, fleet: list[Member]) -> str | None:

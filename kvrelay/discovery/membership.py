@@ -23,6 +23,12 @@ class Replaced(SetupError):
     """A worker that started later has this one's id, so this one must stop."""
 
 
+def _urgent_part(member: Member) -> tuple[object, ...]:
+    """What decides whether a worker gets requests at all. The rest is load and counters."""
+    status = member.status
+    return member.worker.incarnation, status.state, status.role, status.saturated
+
+
 class Membership:
     def __init__(self, replicas: Replicas) -> None:
         self.replicas = replicas
@@ -33,7 +39,8 @@ class Membership:
         self._reported: Member | None = None
         # The incarnation that has joined, and when it first did.
         self._first_join = "", 0.0
-        self._quiet_s = _MAX_QUIET_S
+        # The longest and the shortest time between heartbeats. The registry sets both.
+        self._quiet_s, self._pause_s = _MAX_QUIET_S, 0.0
         self._logged: set[str] = set()
 
     async def keep(self, describe: Callable[[], Member | None]) -> None:
@@ -45,13 +52,17 @@ class Membership:
         try:
             while True:
                 member = describe()
-                is_due = time.monotonic() - sent_at >= self._quiet_s or not self.reachable
-                if member and (member != sent or is_due):
+                if member and self._is_due(member, sent, time.monotonic() - sent_at):
                     sent, sent_at = member, time.monotonic()
                     await self._report(member)
                 await asyncio.sleep(_CHECK_INTERVAL_S)
         finally:
             await self.leave()
+
+    def _is_due(self, member: Member, sent: Member | None, since_s: float) -> bool:
+        if not (sent and self.reachable) or _urgent_part(member) != _urgent_part(sent):
+            return True
+        return since_s >= self._pause_s and (member != sent or since_s >= self._quiet_s)
 
     async def _report(self, member: Member) -> None:
         self._reported = member
@@ -91,11 +102,12 @@ class Membership:
             age_ms=self._age_ms(member),
         )
         try:
-            await self.replicas.stub.Heartbeat(request, timeout=REGISTRY_TIMEOUT_S)
+            response = await self.replicas.stub.Heartbeat(request, timeout=REGISTRY_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.NOT_FOUND:
                 return False
             raise
+        self._pause_s = response.pause_ms / 1000
         return True
 
     async def _join(self, member: Member) -> None:
@@ -103,7 +115,7 @@ class Membership:
             worker=member.worker, status=member.status, age_ms=self._age_ms(member)
         )
         response = await self.replicas.stub.Join(request, timeout=REGISTRY_TIMEOUT_S)
-        self._has_joined = True
+        self._has_joined, self._pause_s = True, 0.0
         if not request.age_ms:
             self._first_join = member.worker.incarnation, time.monotonic()
         self._quiet_s = min(_MAX_QUIET_S, response.lease_ms / 1000 / 4)

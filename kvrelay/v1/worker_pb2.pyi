@@ -335,6 +335,7 @@ class Start(_message.Message):
     QUERY_FIELD_NUMBER: _builtins.int
     LENDERS_FIELD_NUMBER: _builtins.int
     STANDS_BY_FIELD_NUMBER: _builtins.int
+    PREFIX_HASHES_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     path: _builtins.str
     """One of the routes that gateways relay; any other gets a 404."""
@@ -372,6 +373,10 @@ class Start(_message.Message):
     def lenders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lender]:
         """Best first."""
 
+    @_builtins.property
+    def prefix_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The prompt as gateways recognise it. The worker only passes these on, in a CachedPrompt."""
+
     def __init__(
         self,
         *,
@@ -389,14 +394,41 @@ class Start(_message.Message):
         query: _builtins.bytes = ...,
         lenders: _abc.Iterable[Global___Lender] | None = ...,
         stands_by: _builtins.bool = ...,
+        prefix_hashes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "lenders", b"lenders", "lost_workers", b"lost_workers", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "query", b"query", "stands_by", b"stands_by", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "lenders", b"lenders", "lost_workers", b"lost_workers", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "prefix_hashes", b"prefix_hashes", "query", b"query", "stands_by", b"stands_by", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class CachedPrompt(_message.Message):
+    """A prompt that another gateway sent, and whose KV this worker now has."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFIX_HASHES_FIELD_NUMBER: _builtins.int
+    PREFILLED_BY_FIELD_NUMBER: _builtins.int
+    prefilled_by: _builtins.str
+    """The prefill worker that has it too. Empty: none."""
+    @_builtins.property
+    def prefix_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        prefix_hashes: _abc.Iterable[_builtins.int] | None = ...,
+        prefilled_by: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefilled_by", b"prefilled_by", "prefix_hashes", b"prefix_hashes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CachedPrompt: _TypeAlias = CachedPrompt  # noqa: Y015
 
 @_typing.final
 class Command(_message.Message):
@@ -487,6 +519,7 @@ class Event(_message.Message):
     LEAVING_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
     MOVED_FIELD_NUMBER: _builtins.int
+    CACHED_PROMPT_FIELD_NUMBER: _builtins.int
     exchange_id: _builtins.int
     """0, with `usage`: it is of a background request, which outlasts its exchange."""
     prefilled: _builtins.bool
@@ -539,6 +572,10 @@ class Event(_message.Message):
 
     @_builtins.property
     def usage(self) -> Global___PromptUsage: ...
+    @_builtins.property
+    def cached_prompt(self) -> Global___CachedPrompt:
+        """Has no exchange id. Only a call that has sent `prefix_hashes` gets these."""
+
     def __init__(
         self,
         *,
@@ -561,10 +598,11 @@ class Event(_message.Message):
         leaving: _builtins.bool = ...,
         ready: _builtins.bool = ...,
         moved: _builtins.bool = ...,
+        cached_prompt: Global___CachedPrompt | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cached_prompt", b"cached_prompt", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "end", b"end", "error_status", b"error_status", "evicted", b"evicted", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "leaving", b"leaving", "lost_prefill_workers", b"lost_prefill_workers", "moved", b"moved", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "ready", b"ready", "stages", b"stages", "status", b"status", "try_another", b"try_another", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "cached_prompt", b"cached_prompt", "end", b"end", "error_status", b"error_status", "evicted", b"evicted", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "leaving", b"leaving", "lost_prefill_workers", b"lost_prefill_workers", "moved", b"moved", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "ready", b"ready", "stages", b"stages", "status", b"status", "try_another", b"try_another", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

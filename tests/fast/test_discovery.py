@@ -10,8 +10,8 @@ from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.replicas import open_replicas
 from kvrelay.tasks import Tasks
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Member, Worker
-from kvrelay.v1.registry_pb2 import LeaveRequest, ListWorkersRequest
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_DRAINING, Member, Worker
+from kvrelay.v1.registry_pb2 import HeartbeatRequest, JoinRequest, LeaveRequest, ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay_registry.server import open_registry
 from tests.support.front import until
@@ -26,10 +26,10 @@ class Scene:
         self.addresses = [Address(LOOPBACK, lasting_port()) for _ in range(2)]
         self.member = Member(worker=Worker(id="w", incarnation="1", role=ROLE_DECODE))
 
-    async def start_registry(self, index):
+    async def start_registry(self, index, **settings):
         """Returns what stops it."""
         own = await self._stack.enter_async_context(contextlib.AsyncExitStack())
-        await own.enter_async_context(open_registry(self.addresses[index]))
+        await own.enter_async_context(open_registry(self.addresses[index], **settings))
         channel = await own.enter_async_context(rpc.channel(str(self.addresses[index])))
         self.registry = RegistryServiceStub(channel)
         return own.aclose
@@ -86,3 +86,29 @@ async def test_worker_knows_when_no_replica_answers_and_finds_the_one_that_does(
     await scene.start_registry(1)
     await scene.until_listed()
     await until(lambda: scene.membership.reachable)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("state", WORKER_STATE_DRAINING), ("role", ROLE_PREFILL), ("saturated", True)],
+)
+async def test_in_a_large_fleet_only_urgent_news_is_sent_at_once(scene, monkeypatch, field, value):
+    monkeypatch.setattr("kvrelay_registry.watch.WorkerWatch.num_stored", lambda self: 10**6)
+    await scene.start_registry(0, lease_s=600)
+    await scene.join()
+    for pulls in 0, 1:  # A join, and the heartbeat whose answer sets the pause.
+        scene.member.status.pulls = pulls
+        await scene.until_listed()
+    scene.member.status.pulls = 2
+    await asyncio.sleep(1)
+    assert (await scene.listed())[0].status.pulls == 1
+    setattr(scene.member.status, field, value)
+    await scene.until_listed()
+
+
+async def test_pause_never_lets_a_lease_lapse(scene, monkeypatch):
+    monkeypatch.setattr("kvrelay_registry.watch.WorkerWatch.num_stored", lambda self: 10**6)
+    await scene.start_registry(0, lease_s=3)
+    await scene.registry.Join(JoinRequest(worker=scene.member.worker))
+    answer = await scene.registry.Heartbeat(HeartbeatRequest(worker_id="w", incarnation="1"))
+    assert answer.pause_ms == 1000

@@ -205,11 +205,11 @@ def test_gateway_names_the_workers_that_may_have_more_than_those_it_chose():
         return [(view.worker.id, round(share, 2)) for view, share in choice.lenders]
 
     for name, chunks in {"d1": 1, "p1": 2, "p2": 4, "p3": 2, "p-other": 8, "p-old": 8}.items():
-        fleet.remember(view := fleet.workers[name], prefix(chunks))
+        (view := fleet.workers[name]).remember(prefix(chunks).hashes, False, 100)
         view.saturated = name != "p1"
     assert (lenders(), lenders("salt")) == ([("p2", 0.5)], [])
     # It has the answer too, so it may have all of the prompt.
-    fleet.remember(fleet.workers["d2"], prefix(2), answers=True)
+    fleet.remember(prefix(2).hashes, fleet.workers["d2"])
     assert lenders() == [("p2", 0.5), ("d2", 1)]
     fleet.workers["p2"].answers = False
     assert lenders() == [("d2", 1)]

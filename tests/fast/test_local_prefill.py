@@ -2,8 +2,9 @@
 
 import pytest
 
-from kvrelay.prefix_memory import PrefixMemory, chunk_hashes
+from kvrelay.prefix_memory import PrefixMemory
 from kvrelay.reasons import LocalPrefill
+from kvrelay_worker.frontend.cache_guess import CacheGuess
 from kvrelay_worker.local_prefill import PromptFacts, local_reason
 
 
@@ -27,7 +28,7 @@ def test_prompt_is_handed_off_when_enough_is_missing(facts, min_remote_tokens, s
 
 
 def hashes(num_tokens, first=0, salt=""):
-    return chunk_hashes((first, *range(1, num_tokens)), 4, salt)
+    return CacheGuess(4, 0).hashes((first, *range(1, num_tokens)), salt)
 
 
 def test_memory_knows_whole_chunks_of_the_same_prefix_and_namespace():

@@ -22,8 +22,7 @@ def turn(*texts, **fields):
 def fleet_with_a_conversation_on_the_second_pair(policy="cache-aware"):
     fleet = Fleet(policy=policy)
     fleet.apply(WatchWorkersResponse(members=map(member, NAMES)))
-    for name in "d2", "p2":
-        fleet.remember(fleet.workers[name], turn("a", "b"))
+    fleet.remember(turn("a", "b").hashes, fleet.workers["d2"], "p2")
     return fleet
 
 
@@ -76,7 +75,7 @@ def test_memory_is_bounded_by_the_workers_cache_and_over_all_workers(monkeypatch
     small.total_tokens = 640
     for number in range(50):
         for view in small, large:
-            fleet.remember(view, turn(f"{number} "))
+            fleet.remember(turn(f"{number} ").hashes, fleet.workers["d1"], view.worker.id)
     assert (len(small.prefixes), len(large.prefixes)) == (10, 100)
     assert small.cached_tokens(turn("49 ")) == 640
     assert large.cached_tokens(turn("0 ")) == 0
@@ -87,7 +86,7 @@ def test_memory_counts_a_workers_tier():
     view = fleet.workers["p1"]
     view.total_tokens, view.worker.tier_tokens = 640, 6400
     for number in range(50):
-        fleet.remember(view, turn(f"{number} "))
+        fleet.remember(turn(f"{number} ").hashes, fleet.workers["d1"], "p1")
     assert len(view.prefixes) == 100
 
 

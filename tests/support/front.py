@@ -100,7 +100,7 @@ class Front:
     async def start(self, stack, cluster=rpc.OPEN, **settings):
         self._stack, self._cluster, tasks = stack, cluster, Tasks()
         registry = await stack.enter_async_context(open_registry(ANY_PORT, network=cluster))
-        self.registry_address = str(registry.address)
+        self.registry_at, self.registry_address = registry.address, str(registry.address)
         self.gateway_stack = await stack.enter_async_context(contextlib.AsyncExitStack())
         self.gateway = await self.gateway_stack.enter_async_context(
             open_gateway(GatewaySettings([registry.address], cluster=cluster, **settings))

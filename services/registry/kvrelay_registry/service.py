@@ -18,6 +18,8 @@ from kvrelay_registry.watch import WorkerWatch
 
 # A summary takes reading its whole record, and status pages ask every second.
 _MAX_LISTED, _MAX_LISTED_BYTES = 256, 1 << 20
+# From the whole fleet. Each costs most of a millisecond, here and again in every watcher.
+_HEARTBEATS_PER_S = 250
 
 _CODES = {
     rules.Invalid: grpc.StatusCode.INVALID_ARGUMENT,
@@ -56,7 +58,8 @@ class RegistryService(RegistryServiceServicer):
     ) -> pb.HeartbeatResponse:
         async with self._call("Heartbeat", context):
             await self._members.heartbeat(request)
-        return pb.HeartbeatResponse()
+        pause_ms = self._watch.num_stored() * 1000 // _HEARTBEATS_PER_S
+        return pb.HeartbeatResponse(pause_ms=min(pause_ms, self._lease_ms // 3))
 
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
         async with self._call("Leave", context):

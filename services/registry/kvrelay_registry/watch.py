@@ -42,6 +42,10 @@ class WorkerWatch:
         if self._failure is not None:
             raise StoreUnavailable(self._failure)
 
+    def num_stored(self) -> int:
+        """As of the last time that the store was up."""
+        return len(self._members)
+
     def num_workers(self) -> int:
         if self.store_is_up:
             return len(self._members)

@@ -1,5 +1,7 @@
 import asyncio
 import contextlib
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
@@ -10,15 +12,18 @@ from kvrelay.network import Network
 from kvrelay.openai_api import MODELS, Headers
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Origin
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Origin, Worker
 from kvrelay_gateway.relay.exchange import WINDOW_BYTES, Exchange, Response, WorkerLost
-from kvrelay_gateway.relay.stream import OnBackground, RelayStream
+from kvrelay_gateway.relay.stream import RelayStream
 from kvrelay_gateway.routing.fleet import Choice, Fleet
 from kvrelay_gateway.routing.load import RequestLoad
 from kvrelay_gateway.routing.target import Request
 from kvrelay_gateway.routing.worker_view import WorkerView
 
 _TEND_INTERVAL_S = 0.5
+
+# Takes the usage of a request that a worker has finished after its client left.
+OnBackground = Callable[[Worker, pb.PromptUsage], None]
 
 
 class RelayPool:
@@ -52,6 +57,7 @@ class RelayPool:
             lost_workers=lost_workers,
             origin=origin,
             stands_by=stands_by,
+            prefix_hashes=choice.prefix.hashes,
             prefill_saturated=bool(choice.prefills) and choice.prefills[0].saturated,
         )
         for name, value in request.headers:
@@ -107,9 +113,16 @@ class RelayPool:
                 return await exchange.read_response()
         return None
 
+    def _take_news(self, view: WorkerView, event: pb.Event) -> None:
+        if event.HasField("usage"):
+            self._on_background(view.worker, event.usage)
+        elif hashes := list(event.cached_prompt.prefix_hashes):
+            self.fleet.remember(hashes, view, event.cached_prompt.prefilled_by)
+
     def _stream_to(self, view: WorkerView) -> RelayStream:
         stream = self._streams.get(view)
         if stream is None or stream.ended:
-            stream = self._streams[view] = RelayStream(view, self.network, self._on_background)
+            on_news = functools.partial(self._take_news, view)
+            stream = self._streams[view] = RelayStream(view, self.network, on_news)
             self._tasks.spawn(stream.run())
         return stream

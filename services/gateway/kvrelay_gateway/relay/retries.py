@@ -151,7 +151,7 @@ class Retries:
 
     def _another_may_serve(self, status: int) -> bool:
         asked, target = self._tried[-1], self._target
-        left = set(self._pool.fleet.serving(target.model)) - self._ruled_out
+        left = set(self._pool.fleet.serving(target.model).all) - self._ruled_out
         better = {view for view in left if may_answer_better(view, asked, status, target)}
         self._ruled_out |= left - better
         return bool(better.difference(self._tried) if target.stored_id else better)

@@ -12,7 +12,6 @@ from kvrelay.network import Network
 from kvrelay.outbox import Outbox
 from kvrelay.tasks import until_first
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_gateway.relay.exchange import Disconnected, Exchange, Unreached, WorkerLost
 from kvrelay_gateway.routing.load import RequestLoad
@@ -20,16 +19,16 @@ from kvrelay_gateway.routing.worker_view import WorkerView
 
 _CHECKS_PER_TIMEOUT = 10
 
-# Takes the usage of a request that a worker has finished after its client left.
-OnBackground = Callable[[Worker, pb.PromptUsage], None]
-
 
 class RelayStream:
     """One Relay call, which carries all of this gateway's exchanges with one decode worker."""
 
-    def __init__(self, view: WorkerView, network: Network, on_background: OnBackground) -> None:
+    def __init__(
+        self, view: WorkerView, network: Network, on_news: Callable[[pb.Event], None]
+    ) -> None:
+        """`on_news` takes the events that belong to no exchange."""
         self.ended = False
-        self._on_background = on_background
+        self._on_news = on_news
         self._view = view
         self._network = network
         # Set at the first beat. No request is sent before it, so none is blamed for an early end.
@@ -143,8 +142,8 @@ class RelayStream:
             for event in response.events:
                 if exchange := self._exchanges.get(event.exchange_id):
                     exchange.deliver(event)
-                    # A loaded worker's beats may all share a message with events, and not show.
+                    # An earlier release's beat does not show if it shares a message with events.
                     if not self._heard and exchange.shows_engine:
                         self._note_life()
-                elif not event.exchange_id and event.HasField("usage"):
-                    self._on_background(self._view.worker, event.usage)
+                elif not event.exchange_id:
+                    self._on_news(event)

@@ -2,25 +2,27 @@
 
 import itertools
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 
 from kvrelay.metrics import model_of
 from kvrelay.pairing import mismatch, shares_adapter
 from kvrelay.reasons import Fallback
-from kvrelay.roles import role_of
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, HttpSettings, Member, Worker
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.routing.departures import Departures
 from kvrelay_gateway.routing.fit import length_limit, shortfall
 from kvrelay_gateway.routing.lenders import Lender, lenders_for
-from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, NO_PREFIX, Prefix
+from kvrelay_gateway.routing.prefix import NO_PREFIX, Prefix
 from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES, best_first
+from kvrelay_gateway.routing.shortlist import Candidates, Holders
 from kvrelay_gateway.routing.worker_view import WorkerView
 
 _MAX_PREFILL_PEERS = 3
+# Up to this size, every worker is scored for every request.
+_SMALL_FLEET = 16
 # Time for the workers to join again after the registry has lost their records.
 _UNLISTED_GRACE_S = 5.0
 # Over all workers: about 100 MB, and 64 million tokens.
@@ -56,8 +58,9 @@ class Fleet:
         # The first name of each model, by all its names. It outlasts the workers, so that a model
         # that has lost them all gets a 503, which clients retry, and not a 404.
         self.first_names: dict[str, str] = {}
-        # For each decode worker, the prefill workers whose KV it can use.
-        self._partners: dict[WorkerView, list[WorkerView]] = {}
+        # For each kind of request, worked out once until the fleet changes.
+        self._candidates: dict[Hashable, Candidates] = {}
+        self._holders = Holders()
         self._picks = itertools.count(1)
 
     def __contains__(self, view: WorkerView) -> bool:
@@ -72,15 +75,16 @@ class Fleet:
         for member in change.members:
             view = self._known.get(member.worker.id)
             if view and view.worker.incarnation == member.worker.incarnation:
-                if view.role != role_of(member):
-                    self._partners.clear()
+                before = view.role, view.ready
                 view.update(member)
+                if (view.role, view.ready) != before:
+                    self._candidates.clear()
             else:
                 view = self._known[member.worker.id] = WorkerView(member)
                 self.first_names |= dict.fromkeys(view.models, model_of(member.worker))
                 if view.role == ROLE_DECODE and member.worker.HasField("http"):
                     self.http_settings = member.worker.http
-                self._partners.clear()
+                self._candidates.clear()
             self.departures.joined(member.worker.id)
             self.workers[member.worker.id] = view
 
@@ -91,7 +95,7 @@ class Fleet:
             is_recent = self._clock() - (view.unlisted_at or 0) < _UNLISTED_GRACE_S
             if not (view.ready and (is_recent if view.answers is None else view.answers)):
                 del self._known[worker_id]
-                self._partners.clear()
+                self._candidates.clear()
 
     def members(self) -> list[Member]:
         return [view.member for view in self.workers.values()]
@@ -135,24 +139,35 @@ class Fleet:
         `model` is "" if the request names none, and None if it is too malformed to tell.
         In a migration, the new worker must have the same weights as `like`, the lost one.
         """
-        candidates = [w for w in self.serving(model) if w not in tried]
-        if like:
-            candidates = [w for w in candidates if _computes_alike(w.worker, like, model)]
-            # A shorter limit could end the answer early.
-            as_long = [w for w in candidates if length_limit(w.worker) >= like.max_model_len]
-            candidates = [w for w in as_long if w.answers is not False] or candidates
-        if not candidates:
+
+        def is_long_enough(view: WorkerView) -> bool:
+            """A shorter limit could end the answer early."""
+            return not like or length_limit(view.worker) >= like.max_model_len
+
+        def will_do(view: WorkerView) -> bool:
+            return view.answers is not False and is_long_enough(view)
+
+        def rank(views: list[WorkerView]) -> list[WorkerView]:
+            views = [w for w in views if w not in tried]
+            if like:
+                views = [w for w in views if _computes_alike(w.worker, like, model)]
+                views = list(filter(will_do, views)) or views
+            return best_first(self._policy.decode, prefix, views)
+
+        holders = self._holders_of(prefix)
+        if not (ranked := self.serving(model).best_first(holders, rank, will_do)):
             of_model = f" for `{model}`" if model in self.first_names else ""
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"No decode worker{of_model} is ready.")
-        return self.pair(best_first(self._policy.decode, prefix, candidates)[0], model, prefix)
+        return self.pair(ranked[0], model, prefix)
 
     def pair(self, decode: WorkerView, model: str | None, prefix: Prefix) -> Choice:
         """Picks the prefill workers for a request that goes to this decode worker."""
-        prefills = self._prefills_for(decode, model, prefix)[:_MAX_PREFILL_PEERS]
+        holders = self._holders_of(prefix)
+        prefills = self._prefills_for(decode, model, prefix, holders)[:_MAX_PREFILL_PEERS]
         for view in decode, *prefills[:1]:
             view.picked_at = next(self._picks)
         reason = None if prefills else self._why_no_prefill(decode)
-        lenders = lenders_for(prefix, model, decode, (*prefills, decode)[0], self.views())
+        lenders = lenders_for(prefix, model, decode, (*prefills, decode)[0], holders)
         return Choice(decode, prefills, reason, prefix, lenders)
 
     def successor(
@@ -164,67 +179,85 @@ class Fleet:
     ) -> Choice | None:
         """Picks a decode worker that can take a running request over with its KV, if any can."""
         old = leaving.worker
-        candidates = [
-            w
-            for w in self.decoders()
-            if w.worker.moves_requests and w.answers is not False
-            if w is not leaving and w not in skipped
-            if model in w.models or model not in self.first_names
-            if _computes_alike(w.worker, old, model) and not mismatch(old, w.worker)
-            if length_limit(w.worker) >= old.max_model_len
-        ]
-        if not candidates:
+
+        def rank(views: list[WorkerView]) -> list[WorkerView]:
+            able = [
+                w
+                for w in views
+                if w.worker.moves_requests and w.answers is not False
+                if w is not leaving and w not in skipped
+                if _computes_alike(w.worker, old, model) and not mismatch(old, w.worker)
+                if length_limit(w.worker) >= old.max_model_len
+            ]
+            return best_first(self._policy.decode, prefix, able)
+
+        candidates = self.serving(model or None)
+        if not (ranked := candidates.best_first(self._holders_of(prefix), rank, lambda _: True)):
             return None
-        choice = self.pair(best_first(self._policy.decode, prefix, candidates)[0], model, prefix)
+        choice = self.pair(ranked[0], model, prefix)
         return replace(choice, lenders=[(leaving, 1.0)] if old.lends else [])
 
-    def remember(self, view: WorkerView, prefix: Prefix, answers: bool = False) -> None:
-        """Notes that the worker has the prompt's KV now. If it `answers`, see WorkerView.reach."""
-        share = _MAX_REMEMBERED_CHUNKS // max(1, len(self._known))
-        # A tier is written as blocks are computed, so it holds the cache's blocks too.
-        capacity = max(view.total_tokens, view.worker.tier_tokens) // CHUNK_TOKENS
-        # Of a prompt's two copies one is evicted first, so a lender's other prompts last longer.
-        capacity *= 2 if view.worker.lends else 1
-        ending = [~chunk for chunk in prefix.hashes[-1:] if answers]
-        view.prefixes.remember([*prefix.hashes, *ending], min(share, capacity or share))
+    def remember(self, hashes: Sequence[int], decode: WorkerView, prefill_id: str = "") -> None:
+        """Notes that these workers have a prompt's KV now, whichever gateway sent it."""
+        views = [decode, *filter(None, [self._known.get(prefill_id)])]
+        for view in views:
+            view.remember(hashes, view is decode, _MAX_REMEMBERED_CHUNKS // (len(self._known) or 1))
+        self._holders.note(hashes, [view.worker.id for view in views])
 
-    def serving(self, model: str | None) -> Iterable[WorkerView]:
+    def serving(self, model: str | None) -> Candidates:
         """The ready decode workers that a request for the model may go to. Raises ApiError."""
-        decoders = self.decoders()
-        if model in self.first_names:
-            return (w for w in decoders if model in w.models)
-        if model == "" and len({tuple(w.worker.models[:1]) for w in decoders}) > 1:
-            message = "This fleet serves several models, so the request must name one."
-            raise ApiError(HTTPStatus.BAD_REQUEST, message, "model")
-        # Any worker serves the only model, and any gives vLLM's own error for a bad request.
-        return decoders
+        model = model if model in self.first_names or model == "" else None
+        if (key := (ROLE_DECODE, model)) not in self._candidates:
+            decoders = self.decoders()
+            if model == "" and len({tuple(w.worker.models[:1]) for w in decoders}) > 1:
+                message = "This fleet serves several models, so the request must name one."
+                raise ApiError(HTTPStatus.BAD_REQUEST, message, "model")
+            # Any worker serves the only model, and any gives vLLM's own error for a bad request.
+            self._candidates[key] = Candidates(
+                w for w in decoders if not model or model in w.models
+            )
+        return self._candidates[key]
+
+    def _holders_of(self, prefix: Prefix) -> Collection[WorkerView]:
+        """The workers that may have the prompt's start."""
+        if len(self._known) <= _SMALL_FLEET:
+            return self.views()
+        return list(filter(None, map(self._known.get, self._holders.of(prefix.hashes))))
 
     def _prefills_for(
-        self, decode: WorkerView, model: str | None, prefix: Prefix
+        self, decode: WorkerView, model: str | None, prefix: Prefix, holders: Iterable[WorkerView]
     ) -> list[WorkerView]:
         """Best first. Last are those that may be too short, and then those that `decode` avoids."""
-        ready = [
-            w
-            for w in self._partners_of(decode)
-            if w.ready and shares_adapter(w.worker, decode.worker, model)
-        ]
         avoided = decode.member.status.avoided_peers
-        return sorted(
-            best_first(self._policy.prefill, prefix, ready),
-            key=lambda w: (w.worker.id in avoided, shortfall(w, decode, prefix)),
-        )
+
+        def flaws(view: WorkerView) -> tuple[bool, float]:
+            return view.worker.id in avoided, shortfall(view, decode, prefix)
+
+        def rank(views: list[WorkerView]) -> list[WorkerView]:
+            return sorted(best_first(self._policy.prefill, prefix, views), key=flaws)
+
+        return self._partners(decode, model).best_first(holders, rank, lambda w: not any(flaws(w)))
+
+    def _partners(self, decode: WorkerView, model: str | None) -> Candidates:
+        """The ready prefill workers whose KV the decode worker can use."""
+        adapter = model if model in decode.adapters else None
+        if (key := (decode.kind, adapter)) not in self._candidates:
+            self._candidates[key] = Candidates(
+                w
+                for w in self._prefillers()
+                if not mismatch(w.worker, decode.worker)
+                if shares_adapter(w.worker, decode.worker, adapter)
+            )
+        return self._candidates[key]
 
     def _prefillers(self) -> list[WorkerView]:
-        return [w for w in self._known.values() if w.role == ROLE_PREFILL]
-
-    def _partners_of(self, decode: WorkerView) -> list[WorkerView]:
-        if decode not in self._partners:
-            partners = [w for w in self._prefillers() if not mismatch(w.worker, decode.worker)]
-            self._partners[decode] = partners
-        return self._partners[decode]
+        if ROLE_PREFILL not in self._candidates:
+            ready = (w for w in self.views() if w.ready and w.role == ROLE_PREFILL)
+            self._candidates[ROLE_PREFILL] = Candidates(ready)
+        return self._candidates[ROLE_PREFILL].all
 
     def _why_no_prefill(self, decode: WorkerView) -> Fallback:
-        if any(w.ready and w.models & decode.models for w in self._prefillers()):
+        if any(w.models & decode.models for w in self._prefillers()):
             return Fallback.NO_COMPATIBLE_PREFILL_WORKER
         return Fallback.NO_PREFILL_WORKER
 

@@ -15,9 +15,7 @@ class RequestLoad:
 
     def prefilled(self, worker_id: str) -> None:
         """Notes that the decode worker and this prefill worker have the prompt cached now."""
-        choice = self._choice
-        for view in choice.decode, *(p for p in choice.prefills if p.worker.id == worker_id):
-            self._fleet.remember(view, choice.prefix, answers=view is choice.decode)
+        self._fleet.remember(self._choice.prefix.hashes, self._choice.decode, worker_id)
         self._dequeue()
 
     def ended(self) -> None:

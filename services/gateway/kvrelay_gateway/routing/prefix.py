@@ -1,10 +1,10 @@
 """Recognises prompts that start alike from their bytes, since the gateway has no tokenizer."""
 
-from collections.abc import Hashable, Sequence
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvrelay.openai_api import BYTES_PER_TOKEN
-from kvrelay.prefix_memory import chunk_hashes
 
 _CHUNK_BYTES = 256
 CHUNK_TOKENS = _CHUNK_BYTES // BYTES_PER_TOKEN
@@ -21,9 +21,13 @@ class Prefix:
     size_bytes: int = 0
 
     @classmethod
-    def of(cls, parts: Sequence[bytes | memoryview], namespace: Hashable) -> "Prefix":
+    def of(cls, parts: Sequence[bytes | memoryview], namespace: object) -> "Prefix":
+        """Each hash covers a chunk and all before it. Gateways share them, so all must agree."""
         start = b"".join(part[:_MAX_HASHED_BYTES] for part in parts)[:_MAX_HASHED_BYTES]
-        hashes, size_bytes = chunk_hashes(start, _CHUNK_BYTES, namespace), sum(map(len, parts))
+        chained, hashes = zlib.crc32(ascii(namespace).encode()), []
+        for end in range(_CHUNK_BYTES, len(start) + 1, _CHUNK_BYTES):
+            hashes.append(chained := zlib.crc32(start[end - _CHUNK_BYTES : end], chained))
+        size_bytes = sum(map(len, parts))
         return cls(hashes, size_bytes // BYTES_PER_TOKEN + 1, size_bytes)
 
 

@@ -1,3 +1,6 @@
+from collections.abc import Sequence
+
+from kvrelay.pairing import kind_of
 from kvrelay.prefix_memory import PrefixMemory
 from kvrelay.roles import role_of
 from kvrelay.routes import response_id_prefix
@@ -11,6 +14,8 @@ class WorkerView:
     def __init__(self, member: Member) -> None:
         self.worker = member.worker
         self.models = frozenset(member.worker.models)
+        self.adapters = frozenset(member.worker.adapters)
+        self.kind = kind_of(member.worker)
         self.response_id_prefix = response_id_prefix(member.worker.id)
         self.prefixes = PrefixMemory()
         # What this gateway has sent to it, which is known sooner than a heartbeat would tell.
@@ -49,6 +54,15 @@ class WorkerView:
     @property
     def queued_tokens(self) -> int:
         return self.tokens_in_flight + self._tokens_from_others
+
+    def remember(self, hashes: Sequence[int], has_answered: bool, max_chunks: int) -> None:
+        """Notes that it has the prompt's KV now. For `has_answered`, see `reach`."""
+        # A tier is written as blocks are computed, so it holds the cache's blocks too.
+        capacity = max(self.total_tokens, self.worker.tier_tokens) // CHUNK_TOKENS
+        # Of a prompt's two copies one is evicted first, so a lender's other prompts last longer.
+        capacity *= 2 if self.worker.lends else 1
+        ending = [~chunk for chunk in hashes[-1:] if has_answered]
+        self.prefixes.remember([*hashes, *ending], min(max_chunks, capacity or max_chunks))
 
     def cached_tokens(self, prefix: Prefix) -> int:
         return self.prefixes.num_known(prefix.hashes) * CHUNK_TOKENS

@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 
-from kvrelay.prefix_memory import PrefixMemory, chunk_hashes
+from kvrelay.prefix_memory import PrefixMemory
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNSPECIFIED, Role
 
 # Most conversations go on within this time. A cache that keeps blocks so long has room to spare.
@@ -35,7 +35,11 @@ class CacheGuess:
         self._next: OrderedDict[int, int | None] = OrderedDict()
 
     def hashes(self, token_ids: Sequence[int], namespace: Hashable) -> list[int]:
-        return chunk_hashes(tuple(token_ids), self.block_size, namespace)
+        """Each covers a block and all before it. Namespaces share none."""
+        tokens, size, chained, hashes = tuple(token_ids), self.block_size, hash(namespace), []
+        for end in range(size, len(tokens) + 1, size):
+            hashes.append(chained := hash((chained, tokens[end - size : end])))
+        return hashes
 
     def cached_tokens(self, hashes: Sequence[int], num_tokens: int) -> int:
         """The engine always computes the last token, so its block is never a hit."""

@@ -49,6 +49,8 @@ class RelayedRequest:
         self.on_end = contextlib.ExitStack()
         # Those that are being served now.
         self.num_prompts = 0
+        # Takes the prefill worker's id, at the first prompt that no longer waits for one.
+        self.on_prefilled: Callable[[str], None] | None = None
         self._id = exchange_id
         self._emit = emit
         self._engine_is_dead = engine_is_dead
@@ -70,6 +72,9 @@ class RelayedRequest:
         event = Event(exchange_id=self._id, prefilled=True, prefilled_by=worker_id)
         event.lost_prefill_workers = lost_workers
         self._emit(event)
+        if self.on_prefilled and not self.over.is_set():
+            self.on_prefilled(worker_id)
+            self.on_prefilled = None
 
     def can_move(self) -> bool:
         is_ours = not (self.over.is_set() or self.standby.is_waiting or self.is_background)

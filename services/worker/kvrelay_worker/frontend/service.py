@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator
 from http import HTTPStatus
@@ -18,6 +19,7 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
 from kvrelay_worker.frontend.backend import Backend, EngineRefusal
 from kvrelay_worker.frontend.journal import Journal
 from kvrelay_worker.frontend.prefill_client import TAKEN
+from kvrelay_worker.frontend.prompt_news import PromptNews
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.role_switch import RoleSwitch
 
@@ -35,6 +37,10 @@ _CODES = {
 }
 
 
+def _size_bytes(event: pb.Event | None) -> int:
+    return len(event.body) or event.ByteSize() if event else 0
+
+
 class WorkerService(WorkerServiceServicer):
     def __init__(
         self, backend: Backend, peer_timeout_s: float, unlogged_paths: str | None = None
@@ -46,14 +52,15 @@ class WorkerService(WorkerServiceServicer):
         self._tasks = Tasks()
         self._requests: set[RelayedRequest] = set()
         self._role_switch = RoleSwitch(backend, self._requests)
+        self._news = PromptNews()
 
     async def Relay(  # type: ignore[override]
         self, requests: AsyncIterator[pb.RelayRequest], context: rpc.Context
     ) -> None:
         if not self._status.serves(ROLE_DECODE):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a prefill worker")
-        # None stands for a message with no event.
-        outbox: Outbox[pb.Event | None] = Outbox(lambda event: len(event.body) if event else 0)
+        # None stands for a beat, which is a message with no event.
+        outbox: Outbox[pb.Event | None] = Outbox(_size_bytes)
         running: dict[int, RelayedRequest] = {}
 
         def obey(command: pb.Command) -> None:
@@ -65,6 +72,8 @@ class WorkerService(WorkerServiceServicer):
                 request = running[exchange_id] = RelayedRequest(
                     exchange_id, command.start, outbox.put, journal, backend.is_dead
                 )
+                hashes = command.start.prefix_hashes
+                request.on_prefilled = functools.partial(self._news.tell, outbox.put, hashes)
                 self._requests.add(request)
                 task = self._tasks.spawn(self._answer(request))
                 task.add_done_callback(lambda _: self._requests.remove(running.pop(exchange_id)))
@@ -76,7 +85,11 @@ class WorkerService(WorkerServiceServicer):
 
         async def write() -> None:
             while True:
-                await context.write(pb.RelayResponse(events=filter(None, await outbox.take())))
+                batch = await outbox.take()
+                if events := list(filter(None, batch)):
+                    await context.write(pb.RelayResponse(events=events))
+                if len(events) < len(batch):
+                    await context.write(pb.RelayResponse())
 
         async def beat() -> None:
             """Tells the gateway that the engine answers, and ends once it has long not done so."""
@@ -95,6 +108,7 @@ class WorkerService(WorkerServiceServicer):
         try:
             await until_first(read(), write(), beat(), move_away())
         finally:
+            self._news.forget(outbox.put)
             for request in running.values():
                 request.cancel()
         if self._is_silent():  # The gateway then moves this worker's streams.

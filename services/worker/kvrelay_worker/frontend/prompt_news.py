@@ -1,0 +1,27 @@
+"""Tells each gateway of the prompts that the others sent to this worker. No I/O.
+
+Any gateway can then send a conversation's next turn to the workers that have its KV.
+"""
+
+from collections.abc import Callable, Sequence
+
+from kvrelay.v1.worker_pb2 import CachedPrompt, Event
+
+# Sends an event to one gateway.
+Emit = Callable[[Event], None]
+
+
+class PromptNews:
+    def __init__(self) -> None:
+        self._gateways: set[Emit] = set()
+
+    def tell(self, sender: Emit, prefix_hashes: Sequence[int], prefilled_by: str) -> None:
+        """A gateway hears the news from its own first prompt on. An earlier release never does."""
+        if prefix_hashes:
+            self._gateways.add(sender)
+            for emit in self._gateways - {sender}:
+                prompt = CachedPrompt(prefix_hashes=prefix_hashes, prefilled_by=prefilled_by)
+                emit(Event(cached_prompt=prompt))
+
+    def forget(self, gateway: Emit) -> None:
+        self._gateways.discard(gateway)
