@@ -97,6 +97,7 @@ def test_slow_pull_is_visible_and_outlasts_its_lease(fleet, plain, salt):
         "state": "claimed",
         "owner": "prefill-1",
         "claimant": "decode-1",
+        "is_loan": False,
         "tokens": 40,
         "blocks": pinned_blocks,
     }
