@@ -48,7 +48,7 @@ from kvrelay_worker.vllm_model import (
     loaded_config_digest,
     model_identity,
 )
-from kvrelay_worker.vllm_rank.seeded_chunks import mend_cpu_runner
+from kvrelay_worker.vllm_rank.cpu_mends import mend_cpu_engine
 from kvrelay_worker.vllm_rank.tensors import describe_cache, describe_layout
 
 log = logging.getLogger(__name__)
@@ -159,7 +159,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             self._rank = Rank(names, self._settings.for_rank(rank), cache)
         self._on_shutdown.callback(self._rank.close)
         if cache.device_type == "cpu":
-            mend_cpu_runner()
+            mend_cpu_engine()
         registrations = self._rank.transports.registrations
         self._rank_info = RankInfo(describe_layout(cache, config, cache_config), registrations)
         if rank == 0:

@@ -1,0 +1,47 @@
+"""Mends two faults that kill vLLM's CPU engine, and that a worker meets sooner than a server."""
+
+import functools
+import importlib
+import importlib.util
+from typing import Any
+
+import torch
+
+_RUNNER = "vllm.v1.worker.cpu_model_runner"
+
+
+@functools.cache
+def mend_cpu_engine() -> None:
+    _ask_for_amx()
+    _spare_seeded_chunks()
+
+
+def _ask_for_amx() -> None:
+    """Linux kills a process that uses Intel's AMX instructions before it has asked for them.
+
+    vLLM's attention kernel does not ask. A large matrix product does, but a small model whose first
+    step is one token, as a decode worker's is, has made none. Other CPUs ignore this call.
+    """
+    torch.cpu._init_amx()
+
+
+def _spare_seeded_chunks() -> None:
+    """Up to 0.32, a seeded prompt that is prefilled in chunks kills the engine.
+
+    vLLM samples a token after each chunk, drops it, and then winds the request's generator back,
+    which only a GPU's generator can do. Fallbacks bring many prompts at once, and so cause chunks.
+    """
+    if not importlib.util.find_spec(_RUNNER):
+        return  # The newer runner has no generators.
+    runner = importlib.import_module(_RUNNER).CPUModelRunner
+    sample_tokens = runner.sample_tokens
+
+    def sample_without_unfinished_prompts_generators(self: Any, *arguments: Any) -> Any:
+        generators, is_dropped = self.input_batch.generators, self.discard_request_mask.np
+        aside = {row: generators.pop(row) for row in list(generators) if is_dropped[row]}
+        try:
+            return sample_tokens(self, *arguments)
+        finally:
+            generators.update(aside)
+
+    runner.sample_tokens = sample_without_unfinished_prompts_generators
