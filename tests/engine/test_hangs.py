@@ -44,6 +44,7 @@ def test_frozen_engine_is_not_hidden_by_prefills_first_tokens(impatient, salt):
         impatient.complete(story(20), cache_salt=salt * 2)
 
 
+@pytest.mark.slow
 def test_request_that_keeps_the_front_end_busy_is_answered(impatient, salt):
     body = {
         "prompt": story(500),

@@ -99,6 +99,7 @@ def test_stream_moves_with_its_kv_and_nothing_is_computed_twice(fleet, plain_lla
     assert risen["pulled_blocks"] <= 7 + 2  # The prompt's, and those made since the copy.
 
 
+@pytest.mark.slow
 def test_every_kind_of_request_that_can_continue_moves(fleet, plain_llama, salt):
     text = plain_llama.complete(story(40), **LONG)["choices"][0]["text"]
     late_stop = {"stop": [next(w for w in reversed(text.split()) if text.count(w) == 1)]}
@@ -131,6 +132,7 @@ def test_every_kind_of_request_that_can_continue_moves(fleet, plain_llama, salt)
 
 
 @pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+@pytest.mark.slow
 def test_streams_of_named_events_move(fleet, plain_llama, path):
     body = {"model": "model", "stream": True, "temperature": 0}
     if path == "/v1/messages":
@@ -162,6 +164,7 @@ def test_request_that_cannot_continue_ends_where_it_is(fleet, plain_llama, salt)
     assert_same(joined(chunks), joined(plain_llama.complete(story(40), **options)))
 
 
+@pytest.mark.slow
 def test_move_whose_copy_ahead_fails_pulls_it_all_at_the_end(fleet, plain_llama, salt):
     before, failed = fleet.document(), fleet.failed_loans()
     ask = functools.partial(fleet.complete, story(200), **STREAM, cache_salt=salt)
@@ -209,6 +212,7 @@ def test_two_balancers_give_a_busy_prefill_pool_one_more_worker(fleet, tmp_path)
 # The last two tests each take a worker away.
 
 
+@pytest.mark.slow
 def test_next_turn_borrows_even_if_the_first_turns_prefill_worker_is_gone(fleet, plain_llama, salt):
     prompt = turn_one(fleet, salt)
     (decoder,) = fleet.document()["requests"][0]["decode_workers"]
@@ -221,6 +225,7 @@ def test_next_turn_borrows_even_if_the_first_turns_prefill_worker_is_gone(fleet,
     eventually(lambda: fleet.total("borrowed_blocks") - borrowed == 7)
 
 
+@pytest.mark.slow
 def test_drain_ends_while_its_streams_still_run(fleet, plain_llama, salt):
     options = STREAM | {"max_tokens": 400, "cache_salt": salt}
 

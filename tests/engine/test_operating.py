@@ -108,6 +108,7 @@ def test_logs_and_the_timeline_tell_of_a_fallback_under_its_requests_id(fleet, s
     assert {"prefill_ms", "pull_ms", "local_prefill_ms", "first_token_ms"} <= set(json.loads(line))
 
 
+@pytest.mark.slow
 def test_doctor_makes_a_trial_pull_and_says_how_to_mend_one_that_fails(fleet, monkeypatch):
     with fleet.counting(pulls=1):
         well = run_kvrelay("doctor", "--port", fleet.port, "--redis-url", fleet.redis.url)
