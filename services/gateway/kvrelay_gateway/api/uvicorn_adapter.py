@@ -51,6 +51,8 @@ class Connection:
         if self._cycle.transport.is_closing():
             work.close()
             return
+        # uvicorn stops reading after a large part of a body, and would not see the socket close.
+        self._cycle.flow.resume_reading()
         self._tasks.add(task)
         try:
             await work
