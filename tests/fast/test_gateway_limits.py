@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 
 import grpc
@@ -13,6 +14,7 @@ from kvrelay.limits import MAX_BODY_BYTES, MAX_HEADER_BYTES, MAX_HEADERS, MAX_ME
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay.v1.gateway_pb2_grpc import GatewayServiceStub
 from kvrelay_gateway.api import admission
+from kvrelay_gateway.routing.target import Request
 from tests.fast.test_forward import history
 from tests.support.capped_gateway import MIB, capped_gateway
 from tests.support.front import PATH, until
@@ -168,6 +170,46 @@ async def test_requests_whose_clients_have_left_are_not_kept_for_a_silent_worker
             await writer.drain()
             await asyncio.sleep(0.1)
             writer.close()
+
+
+@pytest.mark.parametrize("size_bytes", [1000, 100_000])
+async def test_client_that_leaves_is_noticed_whatever_the_size_of_its_body(front, size_bytes):
+    """uvicorn stops reading the socket if much of a body comes at once."""
+    sink = await front.add_worker("d", app=Sink())
+    sink.is_open.clear()
+    _, writer = await asyncio.open_connection(*front.gateway.http_address)
+    head, body = post(prompt_of(size_bytes)).split(b"\r\n\r\n")
+    writer.write(head + b"\r\n\r\n")
+    await asyncio.sleep(0.1)
+    writer.write(body)
+    await until(lambda: sink.sizes)
+    assert front.in_flight() == 1
+    writer.close()
+    await until(lambda: front.in_flight() == 0)
+
+
+@pytest.fixture
+def count_requests():
+    """With the garbage collector off, since a busy gateway's runs too seldom to bound memory."""
+
+    def count():
+        return sum(type(kept) is Request for kept in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    before = count()
+    yield lambda: count() - before
+    gc.enable()
+
+
+@pytest.mark.parametrize("prompt", ["answered", "hang", "crash"])
+async def test_body_is_freed_when_its_request_ends(front, count_requests, prompt):
+    await front.add_worker("d")
+    async with front.http.stream("POST", PATH, json={"prompt": prompt}) as response:
+        await anext(parts := response.aiter_raw())
+        assert prompt != "hang" or count_requests() == 1
+        await parts.aclose()
+    await until(lambda: count_requests() == 0)
 
 
 @pytest.mark.slow

@@ -141,6 +141,10 @@ class Exchange:
         """Cancels the request if the worker is still on it. Its sender must call this, once."""
         self._on_close(self._id)
         self._load.ended()
+        # These refer back to this exchange, and so would keep the request's body in memory.
+        self.on_leaving = self.on_ready = lambda: None
+        if self._error:
+            self._error.__traceback__ = None
         if not self._ended:
             self._send(pb.Command(exchange_id=self._id, cancel=True))
 
