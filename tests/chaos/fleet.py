@@ -16,7 +16,7 @@ from tests.support.processes import (
     EngineProcess,
     Process,
     eventually,
-    lasting_port,
+    free_port,
     run_kvrelay,
 )
 from tests.support.redis_server import RedisServer
@@ -42,14 +42,14 @@ class ChaosFleet(contextlib.ExitStack):
             "CLUSTER_TLS_KEY": tls.key,
         }
         settings |= {"API_KEY": key, "TLS_CERT": tls.cert, "TLS_KEY": tls.key}
-        self._registries = {f"registry-{n}": f"127.0.0.1:{lasting_port()}" for n in (1, 2)}
+        self._registries = {f"registry-{n}": f"127.0.0.1:{free_port()}" for n in (1, 2)}
         settings |= {"PEER_TIMEOUT_SECONDS": str(PEER_TIMEOUT_S)}
         self._variables = {f"KVRELAY_{name}": value for name, value in settings.items()}
-        self.gateways = {f"gateway-{n}": self._client(lasting_port()) for n in (1, 2)}
+        self.gateways = {f"gateway-{n}": self._client(free_port()) for n in (1, 2)}
         self.processes, self.meddlers = {}, {}
-        self._ports = {name: {"--grpc-port": lasting_port()} for name in WORKERS}
+        self._ports = {name: {"--grpc-port": free_port()} for name in WORKERS}
         for name in WORKERS:
-            self._ports[name] |= {"--owner-port": lasting_port(), "--data-port": lasting_port()}
+            self._ports[name] |= {"--owner-port": free_port(), "--data-port": free_port()}
 
     def start_all(self):
         self.redis = self.enter_context(contextlib.closing(RedisServer(self._folder)))

@@ -18,7 +18,7 @@ from kvrelay.tasks import until_first
 from kvrelay.v1 import gateway_pb2, gateway_pb2_grpc, registry_pb2, registry_pb2_grpc
 from kvrelay_registry.server import open_registry
 from tests.support.front import ANY_PORT, until
-from tests.support.processes import lasting_port
+from tests.support.processes import free_port
 
 
 class NameServer(asyncio.DatagramProtocol):
@@ -43,7 +43,7 @@ class NameServer(asyncio.DatagramProtocol):
 async def dns():
     loop = asyncio.get_running_loop()
     transport, server = await loop.create_datagram_endpoint(NameServer, tuple(ANY_PORT))
-    server.service_port = lasting_port()
+    server.service_port = free_port()
     server.target = f"dns://127.0.0.1:{server.port}/registry.test:{server.service_port}"
     with contextlib.closing(transport):
         yield server

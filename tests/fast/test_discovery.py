@@ -15,7 +15,7 @@ from kvrelay.v1.registry_pb2 import HeartbeatRequest, JoinRequest, LeaveRequest,
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay_registry.server import open_registry
 from tests.support.front import until
-from tests.support.processes import lasting_port
+from tests.support.processes import free_port
 
 
 class Scene:
@@ -23,7 +23,7 @@ class Scene:
 
     def __init__(self, stack):
         self._stack, self.tasks = stack, Tasks()
-        self.addresses = [Address(LOOPBACK, lasting_port()) for _ in range(2)]
+        self.addresses = [Address(LOOPBACK, free_port()) for _ in range(2)]
         self.member = Member(worker=Worker(id="w", incarnation="1", role=ROLE_DECODE))
 
     async def start_registry(self, index, **settings):

@@ -26,7 +26,7 @@ from tests.fast.test_registry import (
 )
 from tests.support.front import until
 from tests.support.grpc_checks import refused
-from tests.support.processes import lasting_port
+from tests.support.processes import free_port
 from tests.support.redis_server import MovingName, RedisCluster, RedisServer
 from tests.support.tools import ROOT
 
@@ -65,7 +65,7 @@ async def test_registry_leaves_a_demoted_primary_whose_connections_stay_open(red
         async with MovingName(redis) as name, replica(name.url) as registry:
             await asyncio.gather(join(registry), publish(registry, findable=True))
             name.server = promoted
-            redis.client.replicaof("127.0.0.1", lasting_port())
+            redis.client.replicaof("127.0.0.1", free_port())
             await retried(lambda: join(registry, "after"))
             await retried(lambda: publish(registry, findable=True))
             await until_health(registry, True)
@@ -87,7 +87,7 @@ async def test_registry_leaves_a_demoted_primary_whose_connections_stay_open(red
 async def test_idle_registry_says_when_redis_takes_no_writes(redis, caplog, fault, cure, cause):
     caplog.set_level("INFO", "kvrelay_registry")
     async with replica(redis.url) as registry:
-        redis.client.execute_command(*fault.format(port=lasting_port()).split())
+        redis.client.execute_command(*fault.format(port=free_port()).split())
         await until_health(registry, False)
         assert cause in await refused(handoffs(registry), Code.UNAVAILABLE)
         await asyncio.sleep(0.5)
@@ -119,7 +119,7 @@ def test_doctor_fails_a_user_without_channels_and_a_replica(redis):
     redis.client.execute_command("ACL", "SETUSER", "u", "on", ">p", "~*", "resetchannels", "+@all")
     with pytest.raises(SetupError, match=r"&kvrelay:\*"):
         check_redis(redis.url.replace("//", "//u:p@"))
-    redis.client.replicaof("127.0.0.1", lasting_port())
+    redis.client.replicaof("127.0.0.1", free_port())
     with pytest.raises(SetupError, match="read only"):
         check_redis(redis.url)
 

@@ -17,7 +17,7 @@ from kvrelay_registry.redis_store import RedisStore
 from kvrelay_registry.server import open_registry
 from tests.support.certificates import Authority
 from tests.support.grpc_checks import assert_healthy_and_reflective, refused
-from tests.support.processes import free_port, lasting_port
+from tests.support.processes import free_port
 from tests.support.redis_server import RedisCluster, RedisSentinels, RedisServer
 
 Code = grpc.StatusCode
@@ -335,7 +335,7 @@ async def test_redis_over_mutual_tls_and_with_a_password(tmp_path):
     ours, theirs, port = (
         Authority(tmp_path / "ours"),
         Authority(tmp_path / "theirs"),
-        lasting_port(),
+        free_port(),
     )
     flags = ["--tls-port", port, "--tls-cert-file", ours.cert, "--tls-key-file", ours.key]
     flags += ["--tls-ca-cert-file", ours.ca, "--requirepass", "p@ss"]

@@ -8,15 +8,15 @@ import ssl
 import httpx
 
 from tests.support.certificates import Authority
-from tests.support.processes import Process, lasting_port
+from tests.support.processes import Process, free_port
 from tests.support.tools import run, tool
 
 
 class ApiServer(contextlib.ExitStack):
     def start(self, folder):
         self._folder, files, token = folder, Authority(folder / "tls"), secrets.token_hex()
-        store, peer = (f"http://127.0.0.1:{lasting_port()}" for _ in range(2))
-        port = lasting_port()
+        store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+        port = free_port()
         (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
         self._start(
             "etcd",

@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 
 from kvrelay.addresses import LOOPBACK, Address
-from tests.support.processes import KVRELAY, Process, lasting_port
+from tests.support.processes import KVRELAY, Process, free_port
 
 MIB = 1 << 20
 
@@ -43,7 +43,7 @@ class CappedGateway:
 @contextlib.asynccontextmanager
 async def capped_gateway(registry_address, folder, **variables):
     """Waits until it has a decode worker."""
-    addresses = [Address(LOOPBACK, lasting_port()) for _ in range(2)]
+    addresses = [Address(LOOPBACK, free_port()) for _ in range(2)]
     command = [*KVRELAY, "gateway", "--registry", registry_address, "--drain-seconds", 0]
     command += ["--port", addresses[0].port, "--grpc-port", addresses[1].port]
     process = Process(command, folder / "gateway.log", **variables)

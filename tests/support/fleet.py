@@ -21,7 +21,6 @@ from tests.support.processes import (
     eventually,
     eventually_passes,
     free_port,
-    lasting_port,
 )
 
 BLOCK_SIZE = 32
@@ -185,7 +184,7 @@ class Fleet(Gateway):
         """`variables` are for every process, and `variables_of` for those that it names."""
         super().__init__(free_port())
         self._variables, self._variables_of = variables, variables_of or {}
-        self.registry_metrics_port = lasting_port()
+        self.registry_metrics_port = free_port()
         self._folder = folder
         self._redis_url = redis_url
         self._stack = contextlib.ExitStack()

@@ -36,11 +36,7 @@ _LOW_PORTS = itertools.count(random.SystemRandom().randrange(15_000, 30_000))
 
 
 def free_port():
-    return reserve_ports(LOOPBACK, 0)[0]
-
-
-def lasting_port():
-    """Below the ports that the system hands out, so that it is still free after a restart."""
+    """Below the ports that the system hands out, so that it stays free until a service binds it."""
     while True:
         with contextlib.suppress(SetupError):
             return reserve_ports(LOOPBACK, next(_LOW_PORTS))[0]

@@ -5,14 +5,14 @@ import contextlib
 
 import redis
 
-from tests.support.processes import Process, eventually, lasting_port
+from tests.support.processes import Process, eventually, free_port
 
 
 class RedisServer:
     """It keeps nothing on disk, so that a restart wipes it."""
 
     def __init__(self, folder, *flags, configuration=""):
-        self.port = lasting_port()
+        self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.client = redis.Redis.from_url(self.url)
         self._folder = folder / f"redis-{self.port}"
@@ -51,7 +51,7 @@ class MovingName(contextlib.AsyncExitStack):
         self.server = server
 
     async def __aenter__(self):
-        listener = await asyncio.start_server(self._forward, "127.0.0.1", lasting_port())
+        listener = await asyncio.start_server(self._forward, "127.0.0.1", free_port())
         self.callback(listener.close)
         self.url = f"redis://127.0.0.1:{listener.sockets[0].getsockname()[1]}/0"
         return self
@@ -89,7 +89,7 @@ class RedisSentinels(_Several):
         sentinel = self.add(folder, "--sentinel", configuration=lines)
         eventually(lambda: sentinel.client.sentinel_master("main")["num-slaves"] == 1, 30)
         # The first Sentinel in the list is one that is down.
-        self.url = f"redis+sentinel://127.0.0.1:{lasting_port()},{_hosts([sentinel])}/main/0"
+        self.url = f"redis+sentinel://127.0.0.1:{free_port()},{_hosts([sentinel])}/main/0"
 
     def kill_master(self):
         self.master.process.kill()
@@ -100,7 +100,7 @@ class RedisCluster(_Several):
 
     def __init__(self, folder, replicas=False):
         super().__init__()
-        buses = [lasting_port() for _ in range(6 if replicas else 3)]
+        buses = [free_port() for _ in range(6 if replicas else 3)]
         flags = "--cluster-enabled", "yes", "--cluster-node-timeout", 1000, "--cluster-port"
         self._folder, self._flags = folder, flags
         self.nodes = nodes = [self.add(folder, *flags, bus) for bus in buses]
@@ -134,7 +134,7 @@ class RedisCluster(_Several):
         return slot, self.nodes[slot * 3 // 16384]
 
     def add_empty_node(self):
-        bus = lasting_port()
+        bus = free_port()
         node = self.add(self._folder, *self._flags, bus)
         for other in self.nodes:
             other.client.execute_command("CLUSTER", "MEET", "127.0.0.1", node.port, bus)
