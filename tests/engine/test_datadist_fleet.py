@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.answers import assert_same, text_of
 from tests.support.fleet import Fleet, PlainServer
-from tests.support.models import save_random_deepseek, story
+from tests.support.models import MLA_FLAGS, save_random_deepseek, story
 from tests.support.processes import run_kvrelay
 from tests.support.ranks import DOUBLES_ENVIRONMENT
 
@@ -20,7 +20,7 @@ def datadist_fleet(folder, model, num_blocks):
     with contextlib.closing(Fleet(folder)) as fleet:
         for name, device, pool in ("prefill", "1", num_blocks), ("decode", "3", 2 * num_blocks):
             flags = ["--worker-extension-cls", "aligned_cache.Extension"]
-            flags += ["--num-gpu-blocks-override", pool]
+            flags += ["--num-gpu-blocks-override", pool, *MLA_FLAGS]
             variables = DOUBLES_ENVIRONMENT | {"ASCEND_RT_VISIBLE_DEVICES": device}
             fleet.add_worker(name, model, ["--transport", "datadist"], flags, **variables)
         fleet.wait_for("prefill", "decode")
@@ -58,7 +58,7 @@ def test_rank_table_is_written_from_the_registry(dense, tmp_path):
 def test_mla_model(tmp_path):
     model = save_random_deepseek(tmp_path / "deepseek")
     with (
-        contextlib.closing(PlainServer(model, tmp_path)) as plain,
+        contextlib.closing(PlainServer(model, tmp_path, MLA_FLAGS)) as plain,
         datadist_fleet(tmp_path, model, 512) as fleet,
     ):
         # MLA on a CPU has blocks of 16.

@@ -35,7 +35,7 @@ def test_unequal_tensor_parallelism(start, tmp_path, random_llama, salt, shape):
         "prefill-1": (other_way, other),
         "decode-2": (other_way, [*other, *TWO_RANKS]),
     }
-    fleet, plain = start(model, workers)
+    fleet, plain = start(model, workers, models.MLA_FLAGS if shape == "MLA" else [])
     for name in "model", "other":
         for num_tokens in 33, 150:
             assert_handed_off(fleet, plain, story(num_tokens), model=name, cache_salt=salt)

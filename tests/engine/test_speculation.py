@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support import drafters
 from tests.support.fleet import Server
 from tests.support.handoffs import assert_handed_off
-from tests.support.models import story
+from tests.support.models import MLA_FLAGS, story
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.slow
@@ -31,9 +31,8 @@ def test_drafts_are_a_plain_engines_even_from_a_prefill_of_other_depth_and_ranks
 ):
     model, config = save(tmp_path)
     prefill = [*drafters.flags(config, 1), "--tensor-parallel-size", 2]
-    fleet, plain = start(
-        model, {"prefill": ([], prefill), "decode": ([], [])}, drafters.flags(config, 2)
-    )
+    workers = {"prefill": ([], prefill), "decode": ([], [])}
+    fleet, plain = start(model, workers, [*drafters.flags(config, 2), *MLA_FLAGS])
     for skip, num_tokens in enumerate([33, 90, 150]):
         assert_handed_off(fleet, plain, story(num_tokens, skip), also_streamed=False, max_tokens=40)
     drafted, accepted = drafts_of(plain)
@@ -47,6 +46,7 @@ def test_drafts_are_a_plain_engines_even_from_a_prefill_of_other_depth_and_ranks
 @FAMILIES
 def test_drafter_on_decode_only(start, tmp_path, save):
     model, config = save(tmp_path)
-    fleet, plain = start(model, {"prefill": ([], []), "decode": ([], drafters.flags(config, 2))})
+    workers = {"prefill": ([], []), "decode": ([], drafters.flags(config, 2))}
+    fleet, plain = start(model, workers, MLA_FLAGS)
     for skip, num_tokens in enumerate([33, 150]):
         assert_handed_off(fleet, plain, story(num_tokens, skip), max_tokens=40)

@@ -67,7 +67,8 @@ def save_deepseek_with_mtp(folder):
 
     model = models.save_random_deepseek(folder / "model", "deepseek_v3")
     fields = {"num_nextn_predict_layers": 1, "first_k_dense_replace": 5}
-    return _edit(model, with_module, **fields), {"method": "mtp"}
+    config = {"method": "mtp", "attention_backend": models.MLA_BACKEND}
+    return _edit(model, with_module, **fields), config
 
 
 def save_qwen_next_with_mtp(folder):

@@ -10,6 +10,9 @@ from kvrelay.default_model import DEFAULT_MODEL, DEFAULT_MODEL_REVISION
 from tests.support.fleet import BLOCK_SIZE
 
 SMOL = DEFAULT_MODEL
+# On a CPU with AMX, vLLM would choose an MLA backend that has no float32. Other models ignore this.
+MLA_BACKEND = "CPU_MLA"
+MLA_FLAGS = ["--attention-backend", MLA_BACKEND]
 
 _GROUPED_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 _WINDOWS_IN_TURN = {"layer_types": ["sliding_attention", "full_attention"] * 2}
