@@ -19,6 +19,8 @@ from tests.support.fleet import MARKER, Gateway, PlainServer
 from tests.support.models import story
 from tests.support.processes import eventually, free_port
 
+pytestmark = pytest.mark.slow
+
 
 class Pair(Gateway):
     """Two stock servers with the kv_role kv_both, and their embedded registry as /fleet."""

@@ -16,6 +16,8 @@ from tests.support.answers import assert_same
 from tests.support.fleet import Fleet, PlainServer
 from tests.support.models import story
 
+pytestmark = pytest.mark.slow
+
 # Only decode takes it for an end of text, and only prefill the next.
 DECODES_END, PREFILLS_END = 888, 999
 FEW = [DECODES_END, PREFILLS_END, 2, 300, 301]
@@ -130,7 +132,7 @@ def test_decodes_generation_config_rules_prefills_token(servers, salt, token_id,
         assert_agree(servers, salt, stream=True, allowed_token_ids=[token_id])
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+@pytest.mark.parametrize("seed", range(4))
 def test_drawn_requests_get_plain_vllms_answer_even_if_they_migrate(servers, salt, seed):
     fleet, draw = servers[0], random.Random(seed)
     before = fleet.document()

@@ -14,6 +14,8 @@ from tokenizers import Tokenizer
 from tests.support.fleet import BFLOAT16, Fleet
 from tests.support.models import SMOL, save_thinking_tokenizer
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["sun", "rain", "fog", "snow"]
 
 
@@ -78,9 +80,7 @@ def ask(fleet, fields, after, has_begun):
     ("model", "waves", "num_streams", "length"),
     [
         pytest.param(None, 1, 20, 90, id="a random model"),
-        pytest.param(
-            SMOL, 2, 100, 300, id="SmolLM2", marks=[pytest.mark.slow, pytest.mark.timeout(2400)]
-        ),
+        pytest.param(SMOL, 2, 100, 300, id="SmolLM2", marks=pytest.mark.timeout(2400)),
     ],
 )
 def test_no_stream_notices(tmp_path, random_llama, model, waves, num_streams, length):

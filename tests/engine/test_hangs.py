@@ -12,6 +12,8 @@ from tests.support.fleet import Fleet
 from tests.support.models import story
 from tests.support.processes import eventually, is_running
 
+pytestmark = pytest.mark.slow
+
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 PEER_TIMEOUT_S, MAX_STEP_S = 3, 8
 
@@ -44,7 +46,6 @@ def test_frozen_engine_is_not_hidden_by_prefills_first_tokens(impatient, salt):
         impatient.complete(story(20), cache_salt=salt * 2)
 
 
-@pytest.mark.slow
 def test_request_that_keeps_the_front_end_busy_is_answered(impatient, salt):
     body = {
         "prompt": story(500),

@@ -16,6 +16,8 @@ from tests.support.models import story
 from tests.support.processes import KVRELAY, Process, environment, eventually, free_port
 from tests.support.tools import ROOT, run
 
+pytestmark = pytest.mark.slow
+
 ORIGIN = "https://app.example"
 FLAGS = [
     *("--enable-tokenizer-info-endpoint", "--enable-per-request-metrics"),
@@ -171,7 +173,6 @@ def test_stored_and_background_responses_work_through_any_gateway(servers, tmp_p
             other.openai.responses.retrieve("resp_unknown")
 
 
-@pytest.mark.slow
 def test_lm_eval_runs_with_its_remote_tokenizer(servers, tmp_path):
     questions = [{"q": f"Which of the {n} rivers is by the town?", "a": n % 2} for n in range(4)]
     (tmp_path / "data.json").write_text(json.dumps(questions))

@@ -4,7 +4,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.processes import environment
+
+pytestmark = pytest.mark.slow
 
 OTHER_PLUGIN = """
 def register():
