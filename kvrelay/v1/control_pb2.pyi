@@ -98,7 +98,6 @@ class PullOutcome(_message.Message):
     HANDOFF_ID_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
-    CLAIM_MS_FIELD_NUMBER: _builtins.int
     PULL_MS_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     handoff_id: _builtins.str
@@ -106,7 +105,6 @@ class PullOutcome(_message.Message):
     """The fallback's reason. Empty: nothing failed."""
     cached_tokens: _builtins.int
     """Prompt tokens that decode found in its own prefix cache."""
-    claim_ms: _builtins.float
     pull_ms: _builtins.float
     """0 and empty if no pull began."""
     transport: _builtins.str
@@ -116,13 +114,12 @@ class PullOutcome(_message.Message):
         handoff_id: _builtins.str = ...,
         failure: _builtins.str = ...,
         cached_tokens: _builtins.int = ...,
-        claim_ms: _builtins.float = ...,
         pull_ms: _builtins.float = ...,
         transport: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "claim_ms", b"claim_ms", "failure", b"failure", "handoff_id", b"handoff_id", "pull_ms", b"pull_ms", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "failure", b"failure", "handoff_id", b"handoff_id", "pull_ms", b"pull_ms", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

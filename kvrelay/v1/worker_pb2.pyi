@@ -888,9 +888,7 @@ class PrefillResponse(_message.Message):
     """This worker's copy will last longer, so the caller may evict its own first."""
     @_builtins.property
     def handoff(self) -> _fleet_pb2.Handoff:
-        """The caller claims it by id at the registry. It uses this copy only if the
-        registry is down or has lost the record.
-        """
+        """The caller pulls by this copy, and meanwhile claims it at the registry."""
 
     @_builtins.property
     def first_token(self) -> Global___FirstToken:

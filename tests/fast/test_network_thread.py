@@ -1,6 +1,7 @@
 """Two engines' network threads and a real registry, with the test in the schedulers' place."""
 
 import contextlib
+import time
 
 import pytest
 
@@ -86,6 +87,17 @@ def test_claim_of_another_prompts_handoff_fails_and_leaves_it_pinned(engines):
     pull = second.claim(PullRequest(pin.handoff_id), digest=b"e" * 32)
     assert (pull.failure, pin.state) == (Fallback.IDENTITY_MISMATCH, owner.State.PINNED)
     eventually(lambda: first.fleet()[0]["b"].fallbacks == {"identity_mismatch": 1})
+
+
+def test_pull_with_a_record_starts_at_once_and_its_claim_shows_once_it_is_published(engines):
+    first, second = engines
+    first.owner.expect(pin := owner.Pin("p", PinRequest().handoff_id, DIGEST, 8))
+    asked = PullRequest(pin.handoff_id, DIGEST, first.thread.publisher.record(pin))
+    second.claimant.expect("d", claimant.Pull(asked, DIGEST, 7))
+    assert second.claimant.tokens_to_load("d", 0) == 7
+    time.sleep(0.3)  # Longer than a claim that is waited for would be tried.
+    first.owner.finish("p", ((1, 2),))
+    eventually(lambda: [handoff.claimant_id for handoff in first.fleet()[1]] == ["b"])
 
 
 def test_claim_uses_the_record_that_came_with_it_if_the_registry_has_none(engines):

@@ -27,7 +27,7 @@ class PullRequest:
     handoff_id: str = ""
     # The owner's digest. With it, even a request that vLLM rejected can release its handoff.
     digest: bytes = b""
-    # A copy of the registry's record, for when the registry is down. Proxies carry none.
+    # The owner's own copy of the record, which saves asking the registry. Proxies carry none.
     record: Handoff | None = None
     # Once the request ends, its blocks from this token on are the first to be evicted.
     spare_from: int | None = None

@@ -67,9 +67,8 @@ class Timeline:
     def add_pull(self, started_s: float, ended: asyncio.Future[PullOutcome]) -> None:
         if not ended.cancelled():
             pull, now_s = ended.result(), time.time()
-            claimed_s, pulling_s = started_s + pull.claim_ms / 1000, now_s - pull.pull_ms / 1000
-            self.add("claim", started_s, claimed_s)
-            self.add("queue", claimed_s, pulling_s)
+            pulling_s = max(started_s, now_s - pull.pull_ms / 1000)
+            self.add("queue", started_s, pulling_s)
             self.add("pull", pulling_s, now_s, pull.failure or pull.transport, bool(pull.failure))
 
     def token(self, previous_s: float | None) -> float:

@@ -2,6 +2,7 @@
 
 1. `expect`: a request has asked for a handoff, and waits in vLLM's queue.
 2. `claimed` or `not_claimed`: the registry has answered. The digest and layout are checked.
+   A request that brought the handoff's record with it does not wait for that answer.
 3. `tokens_to_load`: vLLM learns how many tokens will come from outside its prefix cache.
 4. `load`: vLLM has allocated their blocks. The copies are planned, and the ranks ordered to pull.
 5. `report`: each rank has pulled its part and had the owner confirm it, or has failed.
@@ -79,7 +80,6 @@ class Pull:
     failure: Fallback | None = None
     cached_tokens: int = 0
     num_blocks: int = 0
-    claim_ms: float = 0
     request_ids: set[str] = field(default_factory=set)
     # Requests that vLLM has given blocks once. If it asks again, they recompute.
     admitted_ids: set[str] = field(default_factory=set)
@@ -121,18 +121,14 @@ class Claimant:
             if pull is None or (pull.state not in _LIVE and pull.parent_id != wanted.parent_id):
                 pull = self._live[key] = wanted
                 self._listener.started(pull)
+                if pull.asked.record:
+                    self._accept(pull, pull.asked.record)
             pull.request_ids.add(request_id)
             self._by_request[request_id] = pull
 
     def claimed(self, pull: Pull, handoff: Handoff) -> None:
         with self._lock:
-            if handoff.digest != pull.digest:
-                self._fail(pull, Fallback.IDENTITY_MISMATCH)
-            elif mismatch(handoff.owner, self._worker):
-                self._fail(pull, Fallback.LAYOUT_MISMATCH)
-            else:
-                pull.handoff = handoff
-                self._move(pull, Event.CLAIM)
+            self._accept(pull, handoff)
 
     def not_claimed(self, pull: Pull, reason: Fallback | LocalPrefill) -> None:
         with self._lock:
@@ -220,6 +216,15 @@ class Claimant:
         with self._lock:
             self._counters.quarantined_blocks = sum(self._quarantined.values())
             return WorkerStatus.FromString(self._counters.SerializeToString())
+
+    def _accept(self, pull: Pull, handoff: Handoff) -> None:
+        if handoff.digest != pull.digest:
+            self._fail(pull, Fallback.IDENTITY_MISMATCH)
+        elif mismatch(handoff.owner, self._worker):
+            self._fail(pull, Fallback.LAYOUT_MISMATCH)
+        else:
+            pull.handoff = handoff
+            self._move(pull, Event.CLAIM)
 
     def _start(self, pull: Pull, request_id: str, blocks: Blocks, cached_tokens: int) -> None:
         handoff = pull.handoff

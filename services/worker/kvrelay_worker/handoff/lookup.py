@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 # The owner publishes while its reply is on the way, so a claim can arrive first.
 _CLAIM_DELAYS_S = (0, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128)
+_LATE_CLAIM_DELAY_S = 1.0
 # Shorter, because a prompt that nobody has prefilled waits all of these out.
 _SEARCH_DELAYS_S = (0, 0.01, 0.04)
 _OWNER_TIMEOUT_S = 5.0
@@ -59,26 +60,41 @@ class Lookup:
         self._loop.call_soon_threadsafe(self._mode.pull_ended, pull)
 
     async def _follow(self, pull: Pull, ended: asyncio.Event) -> None:
-        logs.REQUEST_ID.set((pull.asked.record or Handoff()).origin.request_id)
-        started_s = time.monotonic()
-        claim = await self._claim(pull)
-        pull.claim_ms = (time.monotonic() - started_s) * 1000
-        if not isinstance(claim, Handoff):
-            if isinstance(claim, Fallback):
-                log.warning("could not claim a handoff: %s", claim)
-            self.claimant.not_claimed(pull, claim)
+        if pull.asked.record:
+            logs.REQUEST_ID.set(pull.asked.record.origin.request_id)
+            self._claims.spawn(self._show_claim(pull, ended))
+        if not (handoff := pull.asked.record or await self._look_up(pull)):
             return
-        self.claimant.claimed(pull, claim)
-        while not await is_set_within(ended, claim.lease_ms / 1000 / 4):
-            await self._tell_owner(claim, "RenewPin", RenewPinRequest)
+        while not await is_set_within(ended, handoff.lease_ms / 1000 / 4):
+            await self._tell_owner(handoff, "RenewPin", RenewPinRequest)
         if pull.state is not State.PULLED:
-            await self._tell_owner(claim, "ReleasePin", ReleasePinRequest)
+            await self._tell_owner(handoff, "ReleasePin", ReleasePinRequest)
+
+    async def _show_claim(self, pull: Pull, ended: asyncio.Event) -> None:
+        """Tells the registry who pulls. Nothing waits for this: the owner has the last word."""
+        delays_s = itertools.chain(_CLAIM_DELAYS_S[1:], itertools.repeat(_LATE_CLAIM_DELAY_S))
+        while self._membership.reachable:
+            registry = self._membership.replicas.stub
+            answer = await self._ask(registry, pull.asked.handoff_id, pull.digest, [0])
+            if answer is not grpc.StatusCode.NOT_FOUND or await is_set_within(
+                ended, next(delays_s)
+            ):
+                return
+
+    async def _look_up(self, pull: Pull) -> Handoff | None:
+        """Gets the record from the registry, for a request that came through a proxy."""
+        claim = await self._claim(pull)
+        if isinstance(claim, Handoff):
+            self.claimant.claimed(pull, claim)
+            return claim
+        if isinstance(claim, Fallback):
+            log.warning("could not claim a handoff: %s", claim)
+        self.claimant.not_claimed(pull, claim)
+        return None
 
     async def _claim(self, pull: Pull) -> Handoff | Fallback | LocalPrefill:
         if self._membership.reachable:
             return await self._claim_from(self._membership.replicas.stub, pull)
-        if pull.asked.record:
-            return pull.asked.record
         # The kept channel is backing off, and would miss a registry that has only just started.
         async with rpc.channel(str(self._membership.replicas.address), self._network) as channel:
             return await self._claim_from(RegistryServiceStub(channel), pull)
@@ -93,12 +109,8 @@ class Lookup:
         named = await self._ask(registry, asked.handoff_id, pull.digest, _CLAIM_DELAYS_S)
         if isinstance(named, Handoff):
             return named
-        refused = named in (codes.PERMISSION_DENIED, codes.FAILED_PRECONDITION)
-        if asked.record and not refused:
-            # The owner's confirmation makes a pull sound, so it can do without the registry.
-            return asked.record
-        is_wrong_id = refused or named is codes.NOT_FOUND
-        if is_wrong_id and not asked.record and pull.state is State.CLAIMING:
+        is_wrong_id = named in (codes.PERMISSION_DENIED, codes.FAILED_PRECONDITION, codes.NOT_FOUND)
+        if is_wrong_id and pull.state is State.CLAIMING:
             # A proxy sends the first prompt's handoff id with every prompt of a batch.
             found = await self._ask(registry, "", pull.digest, _SEARCH_DELAYS_S)
             if isinstance(found, Handoff):

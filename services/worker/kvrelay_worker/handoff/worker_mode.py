@@ -70,7 +70,6 @@ class WorkerMode(ControlServiceServicer):
             handoff_id=pull.asked.handoff_id,
             failure=pull.failure or "",
             cached_tokens=pull.cached_tokens,
-            claim_ms=pull.claim_ms,
             pull_ms=max((result.duration_ms for result in pull.results), default=0),
             transport=pull.results[0].transport if pull.results else "",
         )
