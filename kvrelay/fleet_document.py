@@ -96,6 +96,7 @@ def worker_document(member: pb.Member) -> dict[str, Any]:
         "pulls": status.pulls,
         "pulled_blocks": status.pulled_blocks,
         "pulled_bytes": status.pulled_bytes,
+        "pulled_ahead_blocks": status.pulled_ahead_blocks,
         "borrowed_blocks": status.borrowed_blocks,
         "failed_loans": dict(sorted(status.failed_loans.items())),
         "fallbacks": dict(sorted(status.fallbacks.items())),

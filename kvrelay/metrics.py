@@ -27,6 +27,7 @@ _WORKER_FIELDS = (
     (GaugeMetricFamily, "free_blocks", "Blocks that no request or pin holds."),
     (CounterMetricFamily, "pulls", "Confirmed pulls."),
     (CounterMetricFamily, "pulled_blocks", "Blocks that confirmed pulls moved."),
+    (CounterMetricFamily, "pulled_ahead_blocks", "Those of them pulled while prefill still ran."),
     (CounterMetricFamily, "pulled_bytes", "Bytes that confirmed pulls moved."),
     (CounterMetricFamily, "borrowed_blocks", "Blocks pulled from peers' prefix caches."),
 )

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import fleet_pb2 as kvrelay_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvrelay/v1/control.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"[\n\x0b\x46rontReport\x12\"\n\x06worker\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\x8b\x01\n\rAttachRequest\x12\'\n\x06report\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.FrontReport\x12\x1a\n\x12\x63\x61ncel_handoff_ids\x18\x02 \x03(\t\x12\x18\n\x10stop_handoff_ids\x18\x03 \x03(\t\x12\x1b\n\x13stopped_handoff_ids\x18\x04 \x03(\t\"m\n\x0bPullOutcome\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x0f\n\x07pull_ms\x18\x05 \x01(\x01\x12\x11\n\ttransport\x18\x06 \x01(\t\"\xa6\x01\n\x0e\x41ttachResponse\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Member\x12)\n\x08outcomes\x18\x02 \x03(\x0b\x32\x17.kvrelay.v1.PullOutcome\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x12\n\nexit_error\x18\x04 \x01(\t\x12\"\n\x05loans\x18\x05 \x03(\x0b\x32\x13.kvrelay.v1.Handoff2U\n\x0e\x43ontrolService\x12\x43\n\x06\x41ttach\x12\x19.kvrelay.v1.AttachRequest\x1a\x1a.kvrelay.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvrelay/v1/control.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"[\n\x0b\x46rontReport\x12\"\n\x06worker\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\x8b\x01\n\rAttachRequest\x12\'\n\x06report\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.FrontReport\x12\x1a\n\x12\x63\x61ncel_handoff_ids\x18\x02 \x03(\t\x12\x18\n\x10stop_handoff_ids\x18\x03 \x03(\t\x12\x1b\n\x13stopped_handoff_ids\x18\x04 \x03(\t\"~\n\x0bPullOutcome\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x0f\n\x07pull_ms\x18\x05 \x01(\x01\x12\x11\n\ttransport\x18\x06 \x01(\t\x12\x0f\n\x07is_void\x18\x07 \x01(\x08\"\xae\x01\n\x0e\x41ttachResponse\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Member\x12)\n\x08outcomes\x18\x02 \x03(\x0b\x32\x17.kvrelay.v1.PullOutcome\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x12\n\nexit_error\x18\x04 \x01(\t\x12*\n\rannouncements\x18\x05 \x03(\x0b\x32\x13.kvrelay.v1.Handoff2U\n\x0e\x43ontrolService\x12\x43\n\x06\x41ttach\x12\x19.kvrelay.v1.AttachRequest\x1a\x1a.kvrelay.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,9 +37,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ATTACHREQUEST']._serialized_start=158
   _globals['_ATTACHREQUEST']._serialized_end=297
   _globals['_PULLOUTCOME']._serialized_start=299
-  _globals['_PULLOUTCOME']._serialized_end=408
-  _globals['_ATTACHRESPONSE']._serialized_start=411
-  _globals['_ATTACHRESPONSE']._serialized_end=577
-  _globals['_CONTROLSERVICE']._serialized_start=579
-  _globals['_CONTROLSERVICE']._serialized_end=664
+  _globals['_PULLOUTCOME']._serialized_end=425
+  _globals['_ATTACHRESPONSE']._serialized_start=428
+  _globals['_ATTACHRESPONSE']._serialized_end=602
+  _globals['_CONTROLSERVICE']._serialized_start=604
+  _globals['_CONTROLSERVICE']._serialized_end=689
 # @@protoc_insertion_point(module_scope)

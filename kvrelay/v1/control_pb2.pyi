@@ -100,6 +100,7 @@ class PullOutcome(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     PULL_MS_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
+    IS_VOID_FIELD_NUMBER: _builtins.int
     handoff_id: _builtins.str
     failure: _builtins.str
     """The fallback's reason. Empty: nothing failed."""
@@ -108,6 +109,10 @@ class PullOutcome(_message.Message):
     pull_ms: _builtins.float
     """0 and empty if no pull began."""
     transport: _builtins.str
+    is_void: _builtins.bool
+    """A pull ahead of the pin came to nothing, as when the owner preempted the
+    prompt. Nothing was counted, and the request's outputs must be dropped.
+    """
     def __init__(
         self,
         *,
@@ -116,10 +121,11 @@ class PullOutcome(_message.Message):
         cached_tokens: _builtins.int = ...,
         pull_ms: _builtins.float = ...,
         transport: _builtins.str = ...,
+        is_void: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "failure", b"failure", "handoff_id", b"handoff_id", "pull_ms", b"pull_ms", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "failure", b"failure", "handoff_id", b"handoff_id", "is_void", b"is_void", "pull_ms", b"pull_ms", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -133,7 +139,7 @@ class AttachResponse(_message.Message):
     OUTCOMES_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     EXIT_ERROR_FIELD_NUMBER: _builtins.int
-    LOANS_FIELD_NUMBER: _builtins.int
+    ANNOUNCEMENTS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """With `member`: how many steps the engine has begun."""
     exit_error: _builtins.str
@@ -147,8 +153,10 @@ class AttachResponse(_message.Message):
         """One for each handoff that the engine was asked to pull."""
 
     @_builtins.property
-    def loans(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Handoff]:
-        """One for each loan that the engine was asked for. One that it did not give has only its id."""
+    def announcements(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Handoff]:
+        """The records that no request's output carries: that of a prompt whose first chunk is being
+        computed, and that of each loan. A loan that the engine did not give has only its id.
+        """
 
     def __init__(
         self,
@@ -157,11 +165,11 @@ class AttachResponse(_message.Message):
         outcomes: _abc.Iterable[Global___PullOutcome] | None = ...,
         steps: _builtins.int = ...,
         exit_error: _builtins.str = ...,
-        loans: _abc.Iterable[_fleet_pb2.Handoff] | None = ...,
+        announcements: _abc.Iterable[_fleet_pb2.Handoff] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit_error", b"exit_error", "loans", b"loans", "member", b"member", "outcomes", b"outcomes", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["announcements", b"announcements", "exit_error", b"exit_error", "member", b"member", "outcomes", b"outcomes", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -743,6 +743,7 @@ class WorkerStatus(_message.Message):
     BORROWED_BLOCKS_FIELD_NUMBER: _builtins.int
     FAILED_LOANS_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
+    PULLED_AHEAD_BLOCKS_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     running_requests: _builtins.int
     """Requests queued or running now."""
@@ -768,6 +769,8 @@ class WorkerStatus(_message.Message):
     """Sequences that its engine has been given and does not run now."""
     borrowed_blocks: _builtins.int
     """Blocks that it pulled from peers' prefix caches."""
+    pulled_ahead_blocks: _builtins.int
+    """Those of `pulled_blocks` that it began to pull before their prefill had ended."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Handoffs that were wanted and failed, by reason."""
@@ -828,10 +831,11 @@ class WorkerStatus(_message.Message):
         borrowed_blocks: _builtins.int = ...,
         failed_loans: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         work: Global___EngineWork | None = ...,
+        pulled_ahead_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "borrowed_blocks", b"borrowed_blocks", "failed_loans", b"failed_loans", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "borrowed_blocks", b"borrowed_blocks", "failed_loans", b"failed_loans", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_ahead_blocks", b"pulled_ahead_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

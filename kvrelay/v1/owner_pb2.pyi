@@ -3,8 +3,11 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+from kvrelay.v1 import fleet_pb2 as _fleet_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -63,6 +66,63 @@ class ConfirmPullResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ConfirmPullResponse: _TypeAlias = ConfirmPullResponse  # noqa: Y015
+
+@_typing.final
+class AwaitProgressRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDOFF_ID_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    KNOWN_BLOCKS_FIELD_NUMBER: _builtins.int
+    handoff_id: _builtins.str
+    secret: _builtins.bytes
+    known_blocks: _builtins.int
+    """How many blocks the last answer had, in all of its tables."""
+    def __init__(
+        self,
+        *,
+        handoff_id: _builtins.str = ...,
+        secret: _builtins.bytes = ...,
+        known_blocks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handoff_id", b"handoff_id", "known_blocks", b"known_blocks", "secret", b"secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AwaitProgressRequest: _TypeAlias = AwaitProgressRequest  # noqa: Y015
+
+@_typing.final
+class AwaitProgressResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCK_TABLES_FIELD_NUMBER: _builtins.int
+    IS_PINNED_FIELD_NUMBER: _builtins.int
+    NEXT_TOKEN_FIELD_NUMBER: _builtins.int
+    is_pinned: _builtins.bool
+    next_token: _builtins.int
+    """With `is_pinned`: the token that the engine sampled after the prompt."""
+    @_builtins.property
+    def block_tables(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.BlockTable]:
+        """For each KV cache group, the blocks that may be read. Until the pin, these
+        are only whole blocks, of groups that keep every token.
+        """
+
+    def __init__(
+        self,
+        *,
+        block_tables: _abc.Iterable[_fleet_pb2.BlockTable] | None = ...,
+        is_pinned: _builtins.bool = ...,
+        next_token: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tables", b"block_tables", "is_pinned", b"is_pinned", "next_token", b"next_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AwaitProgressResponse: _TypeAlias = AwaitProgressResponse  # noqa: Y015
 
 @_typing.final
 class RenewPinRequest(_message.Message):

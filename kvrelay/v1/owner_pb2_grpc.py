@@ -43,6 +43,11 @@ class OwnerServiceStub:
                 request_serializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullResponse.FromString,
                 _registered_method=True)
+        self.AwaitProgress = channel.unary_unary(
+                '/kvrelay.v1.OwnerService/AwaitProgress',
+                request_serializer=kvrelay_dot_v1_dot_owner__pb2.AwaitProgressRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_owner__pb2.AwaitProgressResponse.FromString,
+                _registered_method=True)
         self.RenewPin = channel.unary_unary(
                 '/kvrelay.v1.OwnerService/RenewPin',
                 request_serializer=kvrelay_dot_v1_dot_owner__pb2.RenewPinRequest.SerializeToString,
@@ -78,6 +83,17 @@ class OwnerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AwaitProgress(self, request, context):
+        """Called by each rank of a claimant that pulls ahead of the pin. Answers once
+        more blocks are computed than the caller knows of, or they are pinned, or
+        after half a second. Only an answer with `is_pinned` proves that the blocks
+        of earlier answers were not reused meanwhile.
+        NOT_FOUND also if the engine has preempted the prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RenewPin(self, request, context):
         """Extends the pin by one lease. Safe to retry.
         """
@@ -107,6 +123,11 @@ def add_OwnerServiceServicer_to_server(servicer, server):
                     servicer.ConfirmPull,
                     request_deserializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullResponse.SerializeToString,
+            ),
+            'AwaitProgress': grpc.unary_unary_rpc_method_handler(
+                    servicer.AwaitProgress,
+                    request_deserializer=kvrelay_dot_v1_dot_owner__pb2.AwaitProgressRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_owner__pb2.AwaitProgressResponse.SerializeToString,
             ),
             'RenewPin': grpc.unary_unary_rpc_method_handler(
                     servicer.RenewPin,
@@ -155,6 +176,33 @@ class OwnerService:
             '/kvrelay.v1.OwnerService/ConfirmPull',
             kvrelay_dot_v1_dot_owner__pb2.ConfirmPullRequest.SerializeToString,
             kvrelay_dot_v1_dot_owner__pb2.ConfirmPullResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AwaitProgress(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.OwnerService/AwaitProgress',
+            kvrelay_dot_v1_dot_owner__pb2.AwaitProgressRequest.SerializeToString,
+            kvrelay_dot_v1_dot_owner__pb2.AwaitProgressResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,6 +44,13 @@ class OwnerServiceStub:
     discards the pull. Once all of one claimant's ranks have confirmed, the
     blocks are unpinned, so a retry may get NOT_FOUND.
     """
+    AwaitProgress: _grpc.UnaryUnaryMultiCallable[_owner_pb2.AwaitProgressRequest, _owner_pb2.AwaitProgressResponse]
+    """Called by each rank of a claimant that pulls ahead of the pin. Answers once
+    more blocks are computed than the caller knows of, or they are pinned, or
+    after half a second. Only an answer with `is_pinned` proves that the blocks
+    of earlier answers were not reused meanwhile.
+    NOT_FOUND also if the engine has preempted the prompt.
+    """
     RenewPin: _grpc.UnaryUnaryMultiCallable[_owner_pb2.RenewPinRequest, _owner_pb2.RenewPinResponse]
     """Extends the pin by one lease. Safe to retry."""
     ReleasePin: _grpc.UnaryUnaryMultiCallable[_owner_pb2.ReleasePinRequest, _owner_pb2.ReleasePinResponse]
@@ -68,6 +75,13 @@ class OwnerServiceAsyncStub(OwnerServiceStub):
     because a pin that has ended never starts again. On any error the rank
     discards the pull. Once all of one claimant's ranks have confirmed, the
     blocks are unpinned, so a retry may get NOT_FOUND.
+    """
+    AwaitProgress: _aio.UnaryUnaryMultiCallable[_owner_pb2.AwaitProgressRequest, _owner_pb2.AwaitProgressResponse]  # type: ignore[assignment]
+    """Called by each rank of a claimant that pulls ahead of the pin. Answers once
+    more blocks are computed than the caller knows of, or they are pinned, or
+    after half a second. Only an answer with `is_pinned` proves that the blocks
+    of earlier answers were not reused meanwhile.
+    NOT_FOUND also if the engine has preempted the prompt.
     """
     RenewPin: _aio.UnaryUnaryMultiCallable[_owner_pb2.RenewPinRequest, _owner_pb2.RenewPinResponse]  # type: ignore[assignment]
     """Extends the pin by one lease. Safe to retry."""
@@ -96,6 +110,19 @@ class OwnerServiceServicer(metaclass=_abc_1.ABCMeta):
         because a pin that has ended never starts again. On any error the rank
         discards the pull. Once all of one claimant's ranks have confirmed, the
         blocks are unpinned, so a retry may get NOT_FOUND.
+        """
+
+    @_abc_1.abstractmethod
+    def AwaitProgress(
+        self,
+        request: _owner_pb2.AwaitProgressRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_owner_pb2.AwaitProgressResponse, _abc.Awaitable[_owner_pb2.AwaitProgressResponse]]:
+        """Called by each rank of a claimant that pulls ahead of the pin. Answers once
+        more blocks are computed than the caller knows of, or they are pinned, or
+        after half a second. Only an answer with `is_pinned` proves that the blocks
+        of earlier answers were not reused meanwhile.
+        NOT_FOUND also if the engine has preempted the prompt.
         """
 
     @_abc_1.abstractmethod

@@ -644,6 +644,7 @@ class PrefillRequest(_message.Message):
     LENDERS_FIELD_NUMBER: _builtins.int
     LOAN_FIELD_NUMBER: _builtins.int
     CALLER_KEEPS_S_FIELD_NUMBER: _builtins.int
+    PULLS_AHEAD_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """The incarnation that the caller means to reach."""
     cache_salt: _builtins.str
@@ -655,6 +656,10 @@ class PrefillRequest(_message.Message):
     caller_keeps_s: _builtins.float
     """How many seconds an unused block stays in the caller's prefix cache. From
     this the owner decides whose copy is spare. Unset: the caller does not lend.
+    """
+    pulls_ahead: _builtins.bool
+    """If the prompt takes several engine steps, asks for an early response at the
+    first of them, so that the caller can pull each chunk as it is computed.
     """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -700,10 +705,11 @@ class PrefillRequest(_message.Message):
         lenders: _abc.Iterable[Global___Lender] | None = ...,
         loan: Global___LoanTerms | None = ...,
         caller_keeps_s: _builtins.float | None = ...,
+        pulls_ahead: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s", "caller_keeps_s", b"caller_keeps_s", "http", b"http", "loan", b"loan", "origin", b"origin", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s", "adapter", b"adapter", "cache_salt", b"cache_salt", "caller_keeps_s", b"caller_keeps_s", "http", b"http", "incarnation", b"incarnation", "lenders", b"lenders", "loan", b"loan", "media", b"media", "origin", b"origin", "priority", b"priority", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s", "adapter", b"adapter", "cache_salt", b"cache_salt", "caller_keeps_s", b"caller_keeps_s", "http", b"http", "incarnation", b"incarnation", "lenders", b"lenders", "loan", b"loan", "media", b"media", "origin", b"origin", "priority", b"priority", "pulls_ahead", b"pulls_ahead", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__caller_keeps_s: _TypeAlias = _typing.Literal["caller_keeps_s"]  # noqa: Y015
     _WhichOneofArgType__caller_keeps_s: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s"]  # noqa: Y015
@@ -875,6 +881,8 @@ class PrefillResponse(_message.Message):
     FIRST_TOKEN_FIELD_NUMBER: _builtins.int
     COMPUTE_S_FIELD_NUMBER: _builtins.int
     COPY_IS_SPARE_FIELD_NUMBER: _builtins.int
+    IS_EARLY_FIELD_NUMBER: _builtins.int
+    WILL_SEND_TOKEN_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """Prompt tokens that the worker found in its own prefix cache, or borrowed."""
     transfer_params_json: _builtins.bytes
@@ -886,6 +894,12 @@ class PrefillResponse(_message.Message):
     """How long its engine computed the prompt, without any wait before. 0: unknown."""
     copy_is_spare: _builtins.bool
     """This worker's copy will last longer, so the caller may evict its own first."""
+    is_early: _builtins.bool
+    """Marks an early response, which the usual one follows. It has `copy_is_spare`,
+    and `handoff` without block tables. OwnerService.AwaitProgress gives those.
+    """
+    will_send_token: _builtins.bool
+    """In an early response: the usual one will have `first_token`."""
     @_builtins.property
     def handoff(self) -> _fleet_pb2.Handoff:
         """The caller pulls by this copy, and meanwhile claims it at the registry."""
@@ -903,10 +917,12 @@ class PrefillResponse(_message.Message):
         first_token: Global___FirstToken | None = ...,
         compute_s: _builtins.float = ...,
         copy_is_spare: _builtins.bool = ...,
+        is_early: _builtins.bool = ...,
+        will_send_token: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["first_token", b"first_token", "handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "compute_s", b"compute_s", "copy_is_spare", b"copy_is_spare", "first_token", b"first_token", "handoff", b"handoff", "transfer_params_json", b"transfer_params_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "compute_s", b"compute_s", "copy_is_spare", b"copy_is_spare", "first_token", b"first_token", "handoff", b"handoff", "is_early", b"is_early", "transfer_params_json", b"transfer_params_json", "will_send_token", b"will_send_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

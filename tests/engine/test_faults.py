@@ -1,8 +1,6 @@
 """Handoffs that go wrong, on the shared fleet. Each test leaves it whole."""
 
 import contextlib
-import http.client
-import json
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,17 +12,9 @@ from kvrelay import rpc
 from kvrelay.v1.worker_pb2 import PrefillRequest
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.support.answers import assert_same, joined, text_of
+from tests.support.fleet import abandoned_request
 from tests.support.models import story
 from tests.support.processes import eventually, eventually_passes
-
-
-@contextlib.contextmanager
-def abandoned_request(fleet, body):
-    """Sends a request, and hangs up at the end of the block."""
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", fleet.port)) as connection:
-        headers = {"content-type": "application/json"}
-        connection.request("POST", "/v1/completions", json.dumps(body), headers)
-        yield
 
 
 @contextlib.contextmanager

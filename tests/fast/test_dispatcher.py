@@ -35,7 +35,7 @@ class Peer:
         self.status = FrontEndStatus(ROLE_PREFILL, 10, 30)
         self.member, self.silent_s = Member, lambda: 0
 
-    async def prefill(self, request, on_end):
+    async def prefill(self, request, on_end, early):
         self.calls += 1
         self.pins.add(self.calls)
         on_end.callback(self.pins.remove, self.calls)
@@ -74,6 +74,9 @@ class Prompt:
 
     def prefill_fields(self):
         return {"token_ids": range(self._num_tokens)}
+
+    def pulling_ahead(self):
+        return contextlib.nullcontext()
 
     def first_output(self, response):
         if not response.HasField("first_token"):

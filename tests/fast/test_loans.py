@@ -74,7 +74,7 @@ class Lender(Peer):
         super().__init__(script)
         self.status = FrontEndStatus(ROLE_DECODE, 10, 30)
 
-    async def prefill(self, request, on_end):
+    async def prefill(self, request, on_end, early):
         self.request = request
         await super().prefill(request, on_end)
         handoff = None if self.script == "none" else Handoff(id=self.script)

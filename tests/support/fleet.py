@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import http.client
 import json
 import sys
 from collections import Counter
@@ -58,6 +59,15 @@ class Server:
 
     def chat(self, messages, **options):
         return _dump(self.openai.chat.completions.create(messages=messages, **_arguments(options)))
+
+
+@contextlib.contextmanager
+def abandoned_request(fleet, body):
+    """Sends a request, and hangs up at the end of the block."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", fleet.port)) as connection:
+        headers = {"content-type": "application/json"}
+        connection.request("POST", "/v1/completions", json.dumps(body), headers)
+        yield
 
 
 def _arguments(options):

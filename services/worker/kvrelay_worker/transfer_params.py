@@ -31,6 +31,13 @@ class PullRequest:
     record: Handoff | None = None
     # Once the request ends, its blocks from this token on are the first to be evicted.
     spare_from: int | None = None
+    # The token that the owner samples is added to the prompt, once the pull is whole.
+    takes_token: bool = False
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the owner was still computing when it made the record."""
+        return self.record is not None and not self.record.block_tables
 
     @property
     def is_loan(self) -> bool:
@@ -49,6 +56,8 @@ class PinRequest:
     min_cached_tokens: int = 0
     # Another worker's loan, to pull before computing the rest.
     borrows: PullRequest | None = None
+    # If the prompt takes several steps, its record is announced at the first.
+    is_pulled_ahead: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +72,8 @@ class Replay:
 def pin_params(pin: PinRequest) -> TransferParams:
     """With `record_params` beside them, the engine borrows that handoff first."""
     origin = [pin.origin.request_id, pin.origin.traceparent]
-    return {"pin": [pin.handoff_id, origin, pin.spare_from, pin.min_cached_tokens]}
+    terms = pin.spare_from, pin.min_cached_tokens, pin.is_pulled_ahead
+    return {"pin": [pin.handoff_id, origin, *terms]}
 
 
 def stop_params(handoff_id: str, origin: Origin) -> TransferParams:
@@ -71,10 +81,12 @@ def stop_params(handoff_id: str, origin: Origin) -> TransferParams:
     return {"stop": pin_params(PinRequest(handoff_id, origin))}
 
 
-def record_params(handoff: Handoff, spare_from: int | None = None) -> TransferParams:
+def record_params(
+    handoff: Handoff, spare_from: int | None = None, takes_token: bool = False
+) -> TransferParams:
     """The owner's engine replies with these, and the claimant's engine is given them."""
     record = base64.b64encode(handoff.SerializeToString()).decode()
-    return {"record": record} | ({} if spare_from is None else {"spare_from": spare_from})
+    return {"record": record, "terms": [spare_from, takes_token]}
 
 
 def replay_params(replay: Replay) -> TransferParams:
@@ -96,7 +108,7 @@ def read_record(params: TransferParams) -> Handoff:
 
 def read_params(params: TransferParams) -> PinRequest | PullRequest | None:
     record = read_record(params) if has_record(params) else None
-    pull = record and PullRequest(record.id, record.digest, record, params.get("spare_from"))
+    pull = record and PullRequest(record.id, record.digest, record, *params["terms"])
     return _read_pin(params, pull) if "pin" in params else pull
 
 
@@ -105,6 +117,6 @@ def read_stop(params: TransferParams | None) -> PinRequest | None:
 
 
 def _read_pin(params: TransferParams, borrows: PullRequest | None) -> PinRequest:
-    handoff_id, (request_id, traceparent), spare_from, min_cached_tokens = params["pin"]
+    handoff_id, (request_id, traceparent), spare_from, min_cached_tokens, is_ahead = params["pin"]
     origin = Origin(request_id=request_id, traceparent=traceparent)
-    return PinRequest(handoff_id, origin, spare_from, min_cached_tokens, borrows)
+    return PinRequest(handoff_id, origin, spare_from, min_cached_tokens, borrows, is_ahead)

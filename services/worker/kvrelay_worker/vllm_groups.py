@@ -94,6 +94,14 @@ def handoff_tables(groups: list[Group], tables: Blocks, tokens: range) -> Blocks
     )
 
 
+def settled_blocks(groups: list[Group], tables: Blocks, num_tokens: int) -> Blocks:
+    """The blocks that no token after the first `num_tokens` will change or drop."""
+    return tuple(
+        table[: num_tokens // group.block_size] if group.keeps is Keeps.ALL else ()
+        for group, table in zip(groups, tables, strict=True)
+    )
+
+
 def has_latest_state(groups: list[Group]) -> bool:
     """Whether some group overwrites its state, and so has none for an earlier token."""
     return any(group.keeps in (Keeps.RECURRENT_STATE, Keeps.RING) for group in groups)

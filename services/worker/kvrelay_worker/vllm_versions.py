@@ -57,6 +57,14 @@ def shorten_prompt(request: Request, num_tokens: int) -> None:
     request.update_block_hashes()
 
 
+def extend_prompt(request: Request, token_id: int) -> None:
+    """Call it before the request first runs, as while it waits for its KV. vLLM has no hook."""
+    request.prompt_token_ids.append(token_id)
+    request._all_token_ids.append(token_id)
+    request.num_prompt_tokens += 1
+    request.update_block_hashes()
+
+
 def keep_media_in_front_end(engine: Any) -> None:
     """vLLM's front end forgets an item that it has sent to its engine, but prefill needs it too."""
     renderer = engine.renderer

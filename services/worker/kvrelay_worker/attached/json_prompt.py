@@ -5,7 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from typing import Any
 
 from kvrelay import openai_api
@@ -14,7 +14,7 @@ from kvrelay.reasons import Fallback
 from kvrelay.v1.worker_pb2 import Header, PrefillResponse, Start
 from kvrelay_worker.attached import bodies
 from kvrelay_worker.attached.vllm_server import Answer, VllmServer
-from kvrelay_worker.frontend.prefill_client import Prefilled, PullFailed
+from kvrelay_worker.frontend.prefill_client import OnEarly, Prefilled, PullFailed
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.local_prefill import PromptFacts
@@ -78,6 +78,9 @@ class JsonPrompt:
         headers = [Header(name=name, value=value) for name, value in self._headers]
         body = bodies.encode(self._fields)
         return {"http": Start(method="POST", path=self._path, headers=headers, body=body)}
+
+    def pulling_ahead(self) -> nullcontext[OnEarly]:
+        return nullcontext(lambda _: None)  # It asks for no early response.
 
     def first_output(self, response: PrefillResponse) -> None:
         return None

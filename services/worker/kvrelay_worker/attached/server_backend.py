@@ -23,7 +23,7 @@ from kvrelay_worker.attached import bodies
 from kvrelay_worker.attached.json_prompt import JsonPrompt, Refused
 from kvrelay_worker.attached.merge import merged
 from kvrelay_worker.attached.vllm_server import Answer, VllmServer
-from kvrelay_worker.frontend.backend import EngineRefusal
+from kvrelay_worker.frontend.backend import Early, EngineRefusal
 from kvrelay_worker.frontend.borrower import Borrower
 from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NotAdmitted
 from kvrelay_worker.frontend.prefill_client import PrefillClient
@@ -116,7 +116,9 @@ class ServerBackend:
             await asyncio.Future()  # `answer` now cancels the request's other prompts too.
         return answer
 
-    async def prefill(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:
+    async def prefill(
+        self, request: PrefillRequest, on_end: ExitStack, early: Early
+    ) -> PrefillResponse:
         """The server's own connector holds the pin, so there is nothing to end."""
         http, fields = request.http, bodies.parse(request.http.body)
         if fields is None or http.path not in bodies.HANDOFF_ROUTES:

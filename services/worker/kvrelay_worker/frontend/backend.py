@@ -1,5 +1,6 @@
 """What a front end needs from the engine behind it."""
 
+import asyncio
 from contextlib import ExitStack
 from typing import Protocol
 
@@ -8,6 +9,9 @@ from kvrelay.v1.fleet_pb2 import Member, Worker
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
+
+# Where a backend puts a Prefill call's early response, if it has one.
+Early = asyncio.Future[PrefillResponse]
 
 
 class EngineRefusal(Exception):
@@ -30,7 +34,9 @@ class Backend(Protocol):
     async def answer(self, request: RelayedRequest) -> None:
         """Does a decode worker's job: writes the whole response to a client's request."""
 
-    async def prefill(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:
+    async def prefill(
+        self, request: PrefillRequest, on_end: ExitStack, early: Early
+    ) -> PrefillResponse:
         """Computes or lends a prompt. Closing `on_end` ends the pin. Raises EngineRefusal."""
 
     async def stay_in_fleet(self, worker: Worker) -> None:

@@ -31,7 +31,7 @@ class ConnectorClient:
         self._unanswered_checks = 0
         self._num_waiting = self._steps = self._stalled_checks = 0
         self._outbox: Outbox[pb.AttachRequest] = Outbox()
-        # By handoff id: the connector's word on a pull or a loan, once it comes.
+        # By handoff id: the connector's word on a pull or a handoff, once it comes.
         self._answers: dict[str, asyncio.Future[Any]] = {}
 
     async def run(
@@ -89,7 +89,7 @@ class ConnectorClient:
             await until_first(submit, _until_failed(ended))
             async with asyncio.timeout(_OUTCOME_TIMEOUT_S):
                 outcome: pb.PullOutcome = await ended
-        if not outcome.failure:
+        if not (outcome.failure or prefilled.response.is_early):  # That one waited for prefill.
             self._rates.pulled(handoff.num_tokens - outcome.cached_tokens, outcome.pull_ms / 1000)
         return outcome
 
@@ -99,6 +99,13 @@ class ConnectorClient:
             await submit
             handoff: Handoff = await answered
         return handoff if handoff.num_tokens else None
+
+    @contextlib.contextmanager
+    def on_announcement(self, handoff_id: str, take: Callable[[Handoff], None]) -> Iterator[None]:
+        """`take` gets the record of a prompt to be pulled ahead, if that takes several steps."""
+        with self._answer(handoff_id) as announced:
+            announced.add_done_callback(lambda _: take(announced.result()))
+            yield
 
     @contextlib.contextmanager
     def _answer(self, handoff_id: str) -> Iterator[asyncio.Future[Any]]:
@@ -138,12 +145,13 @@ class ConnectorClient:
                 if response.steps != self._steps:
                     self._steps, self._stalled_checks = response.steps, 0
             answers = [(outcome.handoff_id, outcome) for outcome in response.outcomes]
-            for handoff_id, answer in answers + [(loan.id, loan) for loan in response.loans]:
+            for handoff_id, answer in answers + [(one.id, one) for one in response.announcements]:
                 waiter = self._answers.get(handoff_id)
                 if waiter and not waiter.done():
                     waiter.set_result(answer)
 
 
 async def _until_failed(ended: asyncio.Future[pb.PullOutcome]) -> None:
-    if not (await asyncio.shield(ended)).failure:
+    outcome = await asyncio.shield(ended)
+    if not (outcome.failure or outcome.is_void):
         await asyncio.Future()

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import ExitStack, aclosing
+from contextlib import AbstractAsyncContextManager, ExitStack, aclosing
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Protocol, TypeVar
@@ -13,6 +13,7 @@ from kvrelay.reasons import Fallback, LocalPrefill, Migration
 from kvrelay.v1.worker_pb2 import Event, PrefillPeer, PrefillResponse
 from kvrelay_worker.frontend.borrower import Borrower
 from kvrelay_worker.frontend.prefill_client import (
+    OnEarly,
     PrefillClient,
     Prefilled,
     PrefillError,
@@ -74,11 +75,14 @@ class Prompt(Protocol[Output]):
     def prefill_fields(self) -> dict[str, Any]:
         """The fields of its PrefillRequest."""
 
+    def pulling_ahead(self) -> AbstractAsyncContextManager[OnEarly]:
+        """Wraps one Prefill call. What it yields starts the pull while prefill still runs."""
+
     def first_output(self, response: PrefillResponse) -> Output | None:
         """If prefill sampled a token, its output. The engine will go on from that token."""
 
     async def pull(self, prefilled: Prefilled) -> None:
-        """Raises PullFailed."""
+        """Pulls whatever was not pulled ahead. Raises PullFailed."""
 
     async def prefill_locally(self) -> None: ...
 
@@ -86,7 +90,7 @@ class Prompt(Protocol[Output]):
         """The engine's outputs, from its first."""
 
     async def aclose(self) -> None:
-        """Stops the engine's work on it."""
+        """Stops the engine's work on it. Safe to call twice."""
 
 
 class Dispatcher:
@@ -140,9 +144,12 @@ class Dispatcher:
             while peers and not has_kv:
                 peer, fields = peers.pop(0), self._prefill_fields(prompt, request)
                 try:
-                    async with self._prefills.prefill(peer, fields, request.timeline) as prefilled:
+                    async with (
+                        prompt.pulling_ahead() as ahead,
+                        self._prefills.prefill(peer, fields, request.timeline, ahead) as prefilled,
+                    ):
                         request.prefilled(peer.id)
-                        if first := self._first_output(prompt, prefilled):
+                        if first := await self._first_output(prompt, prefilled):
                             yield first
                             if prompt.is_finished():
                                 return
@@ -223,12 +230,13 @@ class Dispatcher:
             message = f"The request lost {MAX_LOST_WORKERS} workers, the last while it prefilled."
             raise HandoffFailed(HTTPStatus.BAD_GATEWAY, message)
 
-    def _first_output(self, prompt: Prompt[Output], prefilled: Prefilled) -> Output | None:
+    async def _first_output(self, prompt: Prompt[Output], prefilled: Prefilled) -> Output | None:
         first = prompt.first_output(prefilled.response)
         # Done here, because vLLM may never resume a generator after its last output.
         if prompt.is_finished():
             prefilled.release()
             self._status.count(LocalPrefill.ENDED_AT_FIRST_TOKEN)
+            await prompt.aclose()  # It may be pulling ahead.
         return first
 
     async def _prefill_locally(

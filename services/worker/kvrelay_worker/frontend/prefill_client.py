@@ -20,6 +20,9 @@ from kvrelay_worker.frontend.timeline import Timeline
 # A prefill worker's first metadata. It tells a worker that died of a prompt from one dead before.
 TAKEN = ("kvrelay-taken", "1")
 
+# Takes the early response that a request with `pulls_ahead` may get.
+OnEarly = Callable[[PrefillResponse], None]
+
 _IDLE_CHANNEL_S = 60.0
 _FAILURES = {
     grpc.StatusCode.UNAVAILABLE: Fallback.PREFILL_UNREACHABLE,
@@ -79,14 +82,14 @@ class PrefillClient:
 
     @contextlib.asynccontextmanager
     async def prefill(
-        self, peer: PrefillPeer, fields: dict[str, Any], timeline: Timeline
+        self, peer: PrefillPeer, fields: dict[str, Any], timeline: Timeline, on_early: OnEarly
     ) -> AsyncIterator[Prefilled]:
         """Takes a PrefillRequest's fields. Leaving releases the handoff. Raises PrefillError."""
         started_s, fields = time.time(), fields | {"origin": timeline.origin}
         async with contextlib.AsyncExitStack() as stack:
             try:
                 prefilled = await stack.enter_async_context(
-                    self.call(peer, fields, self._timeout_s)
+                    self.call(peer, fields, self._timeout_s, on_early)
                 )
             except PrefillError as error:
                 timeline.add("prefill", started_s, None, error.reason, True, peer.id)
@@ -96,7 +99,11 @@ class PrefillClient:
 
     @contextlib.asynccontextmanager
     async def call(
-        self, peer: PrefillPeer, fields: dict[str, Any], timeout_s: float
+        self,
+        peer: PrefillPeer,
+        fields: dict[str, Any],
+        timeout_s: float,
+        on_early: OnEarly = lambda _: None,
     ) -> AsyncIterator[Prefilled]:
         """Like `prefill`, but it is no stage of a request."""
         request = _request(peer, fields)
@@ -106,7 +113,7 @@ class PrefillClient:
         call = WorkerServiceStub(kept.channel).Prefill(request)
         kept.users += 1
         try:
-            yield Prefilled(await self._response(call, timeout_s), call.cancel)
+            yield Prefilled(await self._response(call, timeout_s, on_early), call.cancel)
         finally:
             call.cancel()
             kept.users -= 1
@@ -120,11 +127,17 @@ class PrefillClient:
                     await self._channels.pop(incarnation).channel.close()
 
     async def _response(
-        self, call: "grpc.aio.UnaryStreamCall[PrefillRequest, PrefillResponse]", timeout_s: float
+        self,
+        call: "grpc.aio.UnaryStreamCall[PrefillRequest, PrefillResponse]",
+        timeout_s: float,
+        on_early: OnEarly,
     ) -> PrefillResponse:
         try:
             async with asyncio.timeout(timeout_s):
                 response = await call.read()
+                if isinstance(response, PrefillResponse) and response.is_early:
+                    on_early(response)
+                    response = await call.read()
         except TimeoutError:
             details = f"no answer in {timeout_s:g} s"
             raise PrefillError(Fallback.PREFILL_TIMEOUT, details) from None

@@ -16,7 +16,7 @@ from kvrelay.tracing import Span
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
-from kvrelay_worker.frontend.backend import Backend, EngineRefusal
+from kvrelay_worker.frontend.backend import Backend, Early, EngineRefusal
 from kvrelay_worker.frontend.journal import Journal
 from kvrelay_worker.frontend.prefill_client import TAKEN
 from kvrelay_worker.frontend.prompt_news import PromptNews
@@ -129,7 +129,7 @@ class WorkerService(WorkerServiceServicer):
         try:
             with contextlib.ExitStack() as on_end:
                 await context.send_initial_metadata([TAKEN])
-                response = await self._prefill(request, on_end)
+                response = await self._prefill(request, context, on_end)
                 await context.write(response)
                 span.end(request_id=request_id, tokens=len(request.token_ids))
                 if response.HasField("handoff"):
@@ -190,25 +190,32 @@ class WorkerService(WorkerServiceServicer):
         return self._backend.keys.admits(dict(request.headers).get(b"authorization", b""))
 
     async def _prefill(
-        self, request: pb.PrefillRequest, on_end: contextlib.ExitStack
+        self, request: pb.PrefillRequest, context: rpc.Context, on_end: contextlib.ExitStack
     ) -> pb.PrefillResponse:
         status = self._status
         if request.HasField("loan"):  # It is no work, and a draining worker's requests need it.
-            return await self._from_engine(request, on_end)
+            return await self._from_engine(request, context, on_end)
         if not status.has_room():
             why = "it is draining" if status.closed else "it is at --max-requests"
             raise EngineRefusal(429, why)
         num_tokens = len(request.token_ids) or len(request.http.body) // openai_api.BYTES_PER_TOKEN
         with status.running(), status.backlog.holding(num_tokens):
-            return await self._from_engine(request, on_end)
+            return await self._from_engine(request, context, on_end)
 
     async def _from_engine(
-        self, request: pb.PrefillRequest, on_end: contextlib.ExitStack
+        self, request: pb.PrefillRequest, context: rpc.Context, on_end: contextlib.ExitStack
     ) -> pb.PrefillResponse:
         """Waits for the engine for as long as that shows signs of life."""
-        task = asyncio.create_task(self._backend.prefill(request, on_end))
+        early = Early()
+        task = asyncio.create_task(self._backend.prefill(request, on_end, early))
         on_end.callback(task.cancel)
+        awaited = {task, early}
         while self._backend.silent_s() < self._peer_timeout_s:
-            if (await asyncio.wait([task], timeout=_SILENCE_CHECK_S))[0]:
+            done, awaited = await asyncio.wait(
+                awaited, timeout=_SILENCE_CHECK_S, return_when=asyncio.FIRST_COMPLETED
+            )
+            if task in done:
                 return task.result()
+            if early in done:
+                await context.write(early.result())
         raise EngineRefusal(502, f"its engine has been silent for {self._peer_timeout_s:g} s")

@@ -9,6 +9,9 @@
    A failed read that cannot be stopped keeps its blocks in quarantine until `settled`.
 6. `run`: vLLM computes the tokens that follow the handoff's.
 7. `finish`: the request has ended. A handoff that was not pulled by now is released.
+
+A pull may begin ahead of the owner's pin. If that pin then never comes, the pull is abandoned and
+counts as nothing: the front end is still waiting for the prefill, and learns there how it ended.
 """
 
 import threading
@@ -21,7 +24,7 @@ from kvrelay.pairing import mismatch, shared_transports
 from kvrelay.reasons import Fallback, LocalPrefill
 from kvrelay.v1.fleet_pb2 import Handoff, PullSummary, Worker, WorkerStatus
 from kvrelay_worker.kv.cache import Blocks
-from kvrelay_worker.kv.plan import PlanError, from_tables, num_ranks, plan_pull
+from kvrelay_worker.kv.plan import PlanError, from_tables, num_ranks, plan_pull, positions
 from kvrelay_worker.rank.orders import FailOrder, Order, PullOrder, PullResult
 from kvrelay_worker.transfer_params import PullRequest
 
@@ -86,6 +89,10 @@ class Pull:
     # The child that pulls. The others wait until its blocks have entered the prefix cache.
     leader_id: str | None = None
     results: list[PullResult] = field(default_factory=list)
+
+    @property
+    def is_void(self) -> bool:
+        return self.asked.is_ahead and self.state is State.ABANDONED
 
 
 class PullListener(Protocol):
@@ -159,21 +166,26 @@ class Claimant:
             if pull.state is State.FAILED:
                 self._orders.append(FailOrder(request_id))
 
-    def report(self, result: PullResult) -> None:
+    def report(self, result: PullResult) -> Pull | None:
+        """Returns the pull if this result makes it whole."""
         with self._lock:
             if result.quarantined_blocks:
                 self._quarantined[result.request_id] = result.quarantined_blocks
             pull = self._by_request.get(result.request_id)
             if pull is None or pull.state is not State.PULLING:
-                return
+                return None
             pull.results.append(result)
             if len(pull.results) < num_ranks(self._worker.layout):
-                return
-            if failure := next((r.failure for r in pull.results if r.failure), None):
+                return None
+            if any(r.is_void for r in pull.results):
+                self._move(pull, Event.ABANDON)
+            elif failure := next((r.failure for r in pull.results if r.failure), None):
                 self._fail(pull, failure)
             else:
                 self._count_pull(pull)
                 self._move(pull, Event.CONFIRM)
+                return pull
+            return None
 
     def settled(self, request_id: str) -> None:
         """No rank writes to the request's blocks any more, and vLLM has been told."""
@@ -187,7 +199,9 @@ class Claimant:
             pull.admitted_ids.add(request_id)
             if pull.leader_id == request_id:
                 pull.leader_id = None
-            if preempted:
+            if pull.asked.is_ahead and pull.state in _LIVE:
+                self._move(pull, Event.ABANDON)  # It may lack the token that the owner will sample.
+            elif preempted:
                 self._count_local(pull, LocalPrefill.PREEMPTED)
             elif (pull.state, Event.SKIP) in MOVES:
                 pull.cached_tokens = cached_tokens
@@ -229,6 +243,8 @@ class Claimant:
     def _start(self, pull: Pull, request_id: str, blocks: Blocks, cached_tokens: int) -> None:
         handoff = pull.handoff
         source, tokens = from_tables(handoff.block_tables), range(cached_tokens, pull.wanted_tokens)
+        if is_ahead := pull.asked.is_ahead:
+            source = positions(handoff.owner.layout, handoff.num_tokens)
         try:
             plans = plan_pull(handoff.owner.layout, source, self._worker.layout, blocks, tokens)
         except PlanError:
@@ -238,7 +254,7 @@ class Claimant:
         pull.num_blocks = plans[0][0].num_blocks
         transports = shared_transports(handoff.owner, self._worker)
         self._orders.append(
-            PullOrder(request_id, handoff, plans, transports, self._worker.incarnation)
+            PullOrder(request_id, handoff, plans, transports, self._worker.incarnation, is_ahead)
         )
         self._move(pull, Event.START)
 
@@ -259,6 +275,7 @@ class Claimant:
         )
         self._counters.pulls += 1
         self._counters.pulled_blocks += summary.blocks
+        self._counters.pulled_ahead_blocks += min(result.ahead_blocks for result in pull.results)
         self._counters.pulled_bytes += summary.size_bytes
         self._counters.transport_bytes[summary.transport] += summary.size_bytes
         self._counters.last_pull.CopyFrom(summary)

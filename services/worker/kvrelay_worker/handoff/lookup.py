@@ -67,7 +67,7 @@ class Lookup:
             return
         while not await is_set_within(ended, handoff.lease_ms / 1000 / 4):
             await self._tell_owner(handoff, "RenewPin", RenewPinRequest)
-        if pull.state is not State.PULLED:
+        if pull.state is not State.PULLED and not pull.is_void:  # A void one is made again.
             await self._tell_owner(handoff, "ReleasePin", ReleasePinRequest)
 
     async def _show_claim(self, pull: Pull, ended: asyncio.Event) -> None:

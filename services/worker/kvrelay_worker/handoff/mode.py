@@ -35,8 +35,8 @@ class Mode(Protocol):
     def wanted_stops(self) -> Collection[str]:
         """The handoff ids of the requests to stop now."""
 
-    def loan_answered(self, handoff: Handoff) -> None:
-        """Called on the scheduler's thread. A loan that was not given has only its id."""
+    def announce(self, handoff: Handoff) -> None:
+        """Takes the record of a loan, or of a prompt to pull ahead, on the scheduler's thread."""
 
     def reply(self, handoff: Handoff) -> TransferParams:
         """The `kv_transfer_params` in the output of a request whose blocks were pinned."""

@@ -1,7 +1,8 @@
 """A handoff's life on its owner's side. No I/O: `publisher.py` makes and answers its calls.
 
 1. `expect`: a request has asked for its blocks to be pinned, and vLLM begins to compute it.
-2. `grant`: the ranks are told which blocks they may serve.
+2. `grant`: the ranks are told which blocks they may serve. If the prompt takes several steps,
+   `advance` notes each chunk that is done, for a claimant that pulls ahead by `progress`.
 3. `finish`: vLLM has computed it. The blocks are pinned, and the handoff is published.
 4. `renew`: the claimant keeps the pin alive for as long as it needs.
 5. `confirm`, `release`, `cancel` or `expire`: the pin ends, and the ranks stop serving it.
@@ -74,14 +75,30 @@ class Pin:
     state: State = State.COMPUTING
     # Empty until it is pinned.
     blocks: Blocks = ()
+    # Before that, the blocks that will not change any more. None if no one may pull ahead.
+    computed: Blocks | None = None
+    # What the engine sampled after the prompt.
+    next_token: int = 0
     deadline: float = 0
     pinned_at_unix_ms: int = 0
     # For each claimant, those of its ranks that have confirmed.
     confirmed_ranks: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
 
 
+@dataclass(frozen=True)
+class Progress:
+    """The blocks that a claimant may read now."""
+
+    blocks: Blocks
+    is_pinned: bool = False
+    next_token: int = 0
+
+
 class PinListener(Protocol):
     """Called under the owner's lock, from any thread, so it must not block."""
+
+    def progressed(self, pin: Pin) -> None:
+        """`Owner.progress` has a new answer for it."""
 
     def pinned(self, pin: Pin) -> None: ...
 
@@ -89,7 +106,7 @@ class PinListener(Protocol):
 
 
 class Owner:
-    """All of one engine's pins. The network thread calls steps 4 and 5, the scheduler the rest."""
+    """All of one engine's pins. The network thread calls `progress`, and steps 4 and 5."""
 
     def __init__(
         self, lease_s: float, clock: Callable[[], float], listener: PinListener, max_blocks: int
@@ -117,15 +134,41 @@ class Owner:
     def grant(self, request_id: str, blocks: Blocks) -> None:
         """Tells the ranks of the blocks with the step that computes them, ahead of the pin.
 
-        The step after the pin may start only after the first read arrives. Nobody can use the
-        grant sooner, because the secret leaves this process only with the pin.
+        The step after the pin may start only after the first read arrives. A claimant reads no
+        block sooner than the pin or `progress` names it.
         """
         with self._lock:
             pin = self._by_request[request_id]
             if pin.state is State.COMPUTING:
                 self._orders.append(Grant(pin.handoff_id, pin.secret, blocks))
 
-    def finish(self, request_id: str, blocks: Blocks | None) -> Pin | None:
+    def advance(self, request_id: str, computed: Blocks) -> None:
+        """Every rank has the KV of these blocks in memory."""
+        with self._lock:
+            pin = self._by_request.get(request_id)
+            if pin and pin.computed is not None:
+                pin.computed = computed
+                self._listener.progressed(pin)
+
+    def preempted(self, request_id: str) -> None:
+        """vLLM has taken the blocks back, so what was pulled ahead is void. A pin may yet come."""
+        with self._lock:
+            pin = self._by_request[request_id]
+            pin.computed = None
+            self._orders.append(Revocation(pin.handoff_id, None))
+            self._listener.progressed(pin)
+
+    def progress(self, handoff_id: str, secret: bytes) -> Progress | None:
+        """None unless the request has held the blocks of every earlier answer ever since."""
+        with self._lock:
+            pin = self._by_handoff.get(handoff_id)
+            if not pin or pin.computed is None or not hmac.compare_digest(pin.secret, secret):
+                return None
+            if pin.state is State.PINNED:
+                return Progress(pin.blocks, is_pinned=True, next_token=pin.next_token)
+            return Progress(pin.computed) if pin.state is State.COMPUTING else None
+
+    def finish(self, request_id: str, blocks: Blocks | None, next_token: int = 0) -> Pin | None:
         """Pins the blocks if they fit under the cap. They are None if the request was aborted."""
         with self._lock:
             pin = self._by_request.get(request_id)
@@ -140,6 +183,7 @@ class Owner:
                 if sibling.parent_id == pin.parent_id and sibling.state is State.PINNED:
                     self._move(sibling, Event.RELEASE)
             pin.blocks, pin.deadline = blocks, self._clock() + pin.lease_s
+            pin.next_token = next_token
             self._holders.update(itertools.chain(*blocks))
             self._move(pin, Event.PIN)
             return pin
@@ -214,6 +258,8 @@ class Owner:
         pin.state = MOVES.get((before, event), before)
         if pin.state is before:
             return
+        if before is State.COMPUTING and pin.computed is not None:
+            self._listener.progressed(pin)
         if pin.state is State.PINNED:
             self._listener.pinned(pin)
         elif before is State.PINNED:

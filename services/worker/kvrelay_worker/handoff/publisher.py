@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _EXPIRY_INTERVAL_S = 0.5
 _MAX_RENEW_INTERVAL_S = 1.0
+_PROGRESS_WAIT_S = 0.5
 _NOT_PINNED = "the handoff's blocks are no longer pinned"
 
 
@@ -33,6 +34,28 @@ class OwnerService(OwnerServiceServicer):
     def __init__(self, owner: Owner, incarnation: str) -> None:
         self._owner = owner
         self._incarnation = incarnation
+        # Set and replaced whenever any prompt progresses. Few are computed at once.
+        self._progressed = asyncio.Event()
+
+    def wake_waiters(self) -> None:
+        self._progressed.set()
+        self._progressed = asyncio.Event()
+
+    async def AwaitProgress(
+        self, request: pb.AwaitProgressRequest, context: rpc.Context
+    ) -> pb.AwaitProgressResponse:
+        deadline = time.monotonic() + _PROGRESS_WAIT_S
+        while progress := self._owner.progress(request.handoff_id, request.secret):
+            is_news = progress.is_pinned or sum(map(len, progress.blocks)) > request.known_blocks
+            if is_news or not await is_set_within(self._progressed, deadline - time.monotonic()):
+                break
+        if not progress:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "its prompt was preempted, or has ended")
+        return pb.AwaitProgressResponse(
+            block_tables=to_tables(progress.blocks),
+            is_pinned=progress.is_pinned,
+            next_token=progress.next_token,
+        )
 
     async def ConfirmPull(
         self, request: pb.ConfirmPullRequest, context: rpc.Context
@@ -63,7 +86,7 @@ class OwnerService(OwnerServiceServicer):
 
 
 class Publisher:
-    """Runs on the network thread. `record`, `pinned` and `unpinned` are safe from any thread."""
+    """Runs on the network thread. `record` and the owner's callbacks are safe from any thread."""
 
     def __init__(
         self,
@@ -82,12 +105,11 @@ class Publisher:
         self._loop = asyncio.get_running_loop()
         self._publishers = Tasks()
         self._unpinned: dict[str, asyncio.Event] = {}
+        self._service = OwnerService(self.owner, worker.incarnation)
 
     async def start(self) -> None:
-        service = OwnerService(self.owner, self._worker.incarnation)
-        self._server = rpc.Server(
-            pb.DESCRIPTOR, add_OwnerServiceServicer_to_server, service, self._settings.network()
-        )
+        add, network = add_OwnerServiceServicer_to_server, self._settings.network()
+        self._server = rpc.Server(pb.DESCRIPTOR, add, self._service, network)
         address = await self._server.start(Address(self._settings.host, self._settings.owner_port))
         self._endpoint = str(Address(self._settings.advertise_host, address.port))
 
@@ -114,6 +136,9 @@ class Publisher:
             pinned_at_unix_ms=pin.pinned_at_unix_ms,
             is_loan=pin.is_loan,
         )
+
+    def progressed(self, pin: Pin) -> None:
+        self._loop.call_soon_threadsafe(self._service.wake_waiters)
 
     def pinned(self, pin: Pin) -> None:
         pin.pinned_at_unix_ms = round(time.time() * 1000)

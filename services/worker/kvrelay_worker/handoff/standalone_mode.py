@@ -49,8 +49,8 @@ class StandaloneMode:
     def wanted_stops(self) -> tuple[()]:
         return ()
 
-    def loan_answered(self, handoff: Handoff) -> None:
-        """Only a front end asks for loans."""
+    def announce(self, handoff: Handoff) -> None:
+        """Only a front end asks for loans, or pulls ahead."""
 
     def reply(self, handoff: Handoff) -> TransferParams:
         """Proxies expect the `remote_` fields. The claimant never reads them."""

@@ -56,7 +56,7 @@ class WorkerMode(ControlServiceServicer):
     def wanted_stops(self) -> Collection[str]:
         return self._stops
 
-    def loan_answered(self, handoff: Handoff) -> None:
+    def announce(self, handoff: Handoff) -> None:
         self._loop.call_soon_threadsafe(self._outbox.put, handoff)
 
     def reply(self, handoff: Handoff) -> TransferParams:
@@ -72,6 +72,7 @@ class WorkerMode(ControlServiceServicer):
             cached_tokens=pull.cached_tokens,
             pull_ms=max((result.duration_ms for result in pull.results), default=0),
             transport=pull.results[0].transport if pull.results else "",
+            is_void=pull.is_void,
         )
         self._outbox.put(outcome)
 
@@ -128,7 +129,7 @@ class WorkerMode(ControlServiceServicer):
                 if isinstance(item, Member):
                     response.member.CopyFrom(item)
                 elif isinstance(item, Handoff):
-                    response.loans.append(item)
+                    response.announcements.append(item)
                 elif isinstance(item, Replaced):
                     response.exit_error = str(item)
                 else:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvrelay.pairing import lacks_drafter, layout_mismatch
 from kvrelay.v1.fleet_pb2 import BlockTable, Layout
@@ -65,8 +65,8 @@ def plan_pull(
         destination_tables = _in_parts(destination_tables, ours // part_tokens)
     groups = zip(source_tables, destination_tables, block_sizes, strict=True)
     pairs = [_block_pairs(a, b, part_tokens or size, tokens) for a, b, size in groups]
-    source = tuple(tuple(block for block, _ in group) for group in pairs)
-    destination = tuple(tuple(block for _, block in group) for group in pairs)
+    blocks = _with_pairs(Plan((), ()), pairs)
+    source, destination = blocks.source, blocks.destination
     skips = lacks_drafter(source_layout, destination_layout)
     return [
         [
@@ -75,6 +75,40 @@ def plan_pull(
         ]
         for r in range(num_ranks(destination_layout))
     ]
+
+
+def positions(layout: Layout, num_tokens: int) -> Blocks:
+    """Stands in for block tables that are still being filled. Each id is a position, from 1."""
+    lengths = (-(-num_tokens // size) if size else 1 for size in layout.group_block_sizes)
+    return tuple(tuple(range(1, length + 1)) for length in lengths)
+
+
+def with_source(plan: Plan, layout: Layout, tables: Blocks) -> Plan:
+    """Takes a plan made from `positions`, and returns the copies that these tables allow so far."""
+    parts = layout.group_block_sizes[0] // plan.part_tokens if plan.part_tokens else 1
+    groups = []
+    for pairs, table in zip(_pairs(plan), tables, strict=True):
+        blocks = dict(enumerate(table, start=1))
+        found = ((blocks.get(n // parts, _NO_BLOCK), n % parts, to) for n, to in pairs)
+        groups.append({(b * parts + part, to) for b, part, to in found if b != _NO_BLOCK})
+    return _with_pairs(plan, groups)
+
+
+def without(plan: Plan, done: Plan) -> Plan:
+    return _with_pairs(plan, [a - b for a, b in zip(_pairs(plan), _pairs(done), strict=True)])
+
+
+def _pairs(plan: Plan) -> list[set[tuple[int, int]]]:
+    groups = zip(plan.source, plan.destination, strict=True)
+    return [set(zip(theirs, ours, strict=True)) for theirs, ours in groups]
+
+
+def _with_pairs(plan: Plan, groups: Iterable[Iterable[tuple[int, int]]]) -> Plan:
+    # vLLM often hands out neighbours in falling order; sorted, they merge into one span.
+    pairs = list(map(sorted, groups))
+    source = tuple(tuple(block for block, _ in group) for group in pairs)
+    destination = tuple(tuple(block for _, block in group) for group in pairs)
+    return replace(plan, source=source, destination=destination)
 
 
 def state_block(table: tuple[int, ...], block_size: int, tokens: range) -> tuple[int, ...]:
@@ -111,8 +145,7 @@ def _block_pairs(
     pairs = [p for p in zip(theirs[first:end], ours[first:end], strict=True) if p[1] != _NO_BLOCK]
     if any(block == _NO_BLOCK for block, _ in pairs):
         raise PlanError("the source has dropped a block that the destination needs")
-    # vLLM often hands out neighbours in falling order; sorted, they merge into one span.
-    return sorted(pairs)
+    return pairs
 
 
 def _shares(

@@ -29,6 +29,8 @@ class PullOrder:
     transports: list[str]
     # This worker's incarnation, by which the owner counts its ranks' confirmations.
     claimant: str
+    # The owner is still computing. So the plans name its blocks by position; see `ahead.py`.
+    is_ahead: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,13 @@ class FailOrder:
 
 
 @dataclass(frozen=True)
-class LoanOrder:
-    """Report once the loan can be read. vLLM caches a block before the device has written it."""
+class ReceiptOrder:
+    """Report this number once the KV of this step, and of all before it, is in memory."""
 
-    handoff_id: str
+    number: int
 
 
-Order = Grant | Revocation | PullOrder | FailOrder | LoanOrder
+Order = Grant | Revocation | PullOrder | FailOrder | ReceiptOrder
 
 
 @dataclass(frozen=True)
@@ -60,3 +62,7 @@ class PullResult:
     # The blocks that a failed read may still write to. If there are any, vLLM must keep the
     # request's blocks until `Rank.take_settled` names it.
     quarantined_blocks: int = 0
+    # The rest is for a pull ahead of the pin. It is void if it failed for want of that pin.
+    is_void: bool = False
+    ahead_blocks: int = 0
+    next_token: int = 0

@@ -3,6 +3,7 @@
 import functools
 import logging
 import queue
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,12 +15,13 @@ from kvrelay.reasons import Fallback
 from kvrelay.v1.owner_pb2 import ConfirmPullRequest
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.kv.plan import Plan
+from kvrelay_worker.rank.ahead import NeverPinned, Rest, pull_until_pinned
 from kvrelay_worker.rank.orders import (
     FailOrder,
-    LoanOrder,
     Order,
     PullOrder,
     PullResult,
+    ReceiptOrder,
     Revocation,
 )
 from kvrelay_worker.rank.peers import Peer, Peers
@@ -59,7 +61,8 @@ class Rank:
         self._quarantine: dict[str, Callable[[], bool]] = {}
         # The reported results that vLLM has yet to act on.
         self._unsettled: list[PullResult] = []
-        self._loan_ids: list[str] = []
+        self._receipts: list[int] = []
+        self._closing = threading.Event()
 
     def start_step(self, orders: Sequence[Order]) -> None:
         for order in orders:
@@ -73,20 +76,20 @@ class Rank:
                     self._start_pull(order)
                 case FailOrder():
                     self._results.put(PullResult(order.request_id, Fallback.CLAIM_FAILED))
-                case LoanOrder():
-                    self._loan_ids.append(order.handoff_id)
+                case ReceiptOrder():
+                    self._receipts.append(order.number)
 
     def end_step(self, orders: Sequence[Order]) -> None:
         """The step's output may lead to a pin, so its KV must be in memory before it returns."""
         if any(isinstance(order, Grant) for order in orders):
             self.transports.fence()()
 
-    def take_readable_loans(self) -> list[str]:
-        """The handoff ids of this step's loans, once their KV is in memory."""
-        loan_ids, self._loan_ids = self._loan_ids, []
-        if loan_ids:
+    def take_receipts(self) -> list[int]:
+        """Those that this step asked for, once its KV is in memory."""
+        receipts, self._receipts = self._receipts, []
+        if receipts:
             self.transports.fence()()
-        return loan_ids
+        return receipts
 
     def take_unpinned(self) -> set[str]:
         """The requests whose blocks vLLM may free: their grant has ended, and so has every read."""
@@ -122,14 +125,17 @@ class Rank:
         return settled
 
     def close(self) -> None:
+        self._closing.set()
         self._threads.close()
         self._peers.close()
         self.transports.close()
 
     def _start_pull(self, order: PullOrder) -> None:
         run = functools.partial(self._run, order, self.transports.fence())
+        # A pull ahead mostly waits for its owner, so it must not take an ordinary one's thread.
+        pool = order.handoff.owner.incarnation + " ahead" * order.is_ahead
         try:
-            self._threads.submit(order.handoff.owner.incarnation, run)
+            self._threads.submit(pool, run)
         except PullError as error:
             self._results.put(self._failed(order, error))
 
@@ -144,6 +150,9 @@ class Rank:
                 result = self._pull(order)
         except PullError as error:
             result = self._failed(order, error)
+        except NeverPinned as why:
+            log.info("gave up pulling ahead from %s: %s", owner_id, why)
+            result = replace(result, is_void=True)
         except grpc.RpcError as error:
             log.warning("%s did not confirm a pull: %s", owner_id, error.details())
             result = PullResult(order.request_id, Fallback.NOT_CONFIRMED)
@@ -164,12 +173,21 @@ class Rank:
         handoff = order.handoff
         plans = order.plans[self._settings.rank]
         with self._peers.use(handoff) as peer:
-            used = [peer.pull_blocks(handoff, plan, order.transports) for plan in plans]
+            rest = Rest(plans)
+            if order.is_ahead:
+                rest = pull_until_pinned(peer, order, self._settings, self._closing)
+            used = [peer.pull_blocks(handoff, plan, order.transports) for plan in rest.plans]
             # vLLM caches the blocks as soon as this rank reports, so the owner's word comes first.
             self._confirm(peer, order)
         plan = plans[0]
         size_bytes = self._cache.size_bytes(plan.destination, plan.all_heads, plan.part_tokens)
-        return PullResult(order.request_id, size_bytes=size_bytes, transport=used[-1])
+        return PullResult(
+            order.request_id,
+            size_bytes=size_bytes,
+            transport=used[-1],
+            ahead_blocks=plan.num_blocks - rest.plans[0].num_blocks,
+            next_token=rest.next_token,
+        )
 
     def _confirm(self, peer: Peer, order: PullOrder) -> None:
         confirmation = ConfirmPullRequest(

@@ -72,10 +72,10 @@ class _Step(base.KVConnectorMetadata):  # type: ignore[misc]
 @dataclass
 class _Results(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     results: list[PullResult]
-    readable_loans: list[str]
+    receipts: list[int]
 
     def aggregate(self, other: "_Results") -> "_Results":
-        return _Results(self.results + other.results, self.readable_loans + other.readable_loans)
+        return _Results(self.results + other.results, self.receipts + other.receipts)
 
 
 class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
@@ -187,8 +187,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def build_connector_worker_meta(self) -> _Results | None:
         results, self._results = self._results, []
-        loans = self._rank.take_readable_loans()
-        return _Results(results, loans) if results or loans else None
+        receipts = self._rank.take_receipts()
+        return _Results(results, receipts) if results or receipts else None
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its whole pull has ended."""
@@ -278,7 +278,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         meta = connector_output.kv_connector_worker_meta or _Results([], [])
-        self._hooks.reported(connector_output, meta.results, meta.readable_loans)
+        self._hooks.reported(connector_output, meta.results, meta.receipts)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]

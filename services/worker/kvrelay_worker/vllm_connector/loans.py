@@ -1,6 +1,6 @@
 """Gives loans, on the scheduler's thread: handoffs of blocks that the prefix cache holds."""
 
-from collections import Counter
+import functools
 
 from vllm.v1.request import Request
 
@@ -9,11 +9,10 @@ from kvrelay_worker.handoff.mode import Mode
 from kvrelay_worker.handoff.owner import Pin, State
 from kvrelay_worker.handoff.publisher import Publisher
 from kvrelay_worker.kv.cache import Blocks
-from kvrelay_worker.kv.plan import num_ranks
-from kvrelay_worker.rank.orders import LoanOrder, Order
 from kvrelay_worker.transfer_params import PinRequest
 from kvrelay_worker.vllm_connector.pins import new_pin
 from kvrelay_worker.vllm_connector.prefix_cache import PrefixCache
+from kvrelay_worker.vllm_connector.receipts import Receipts
 from kvrelay_worker.vllm_groups import Group
 
 
@@ -23,15 +22,13 @@ class Loans:
         worker: Worker,
         mode: Mode,
         publisher: Publisher,
+        receipts: Receipts,
         cache: PrefixCache,
         groups: list[Group],
     ) -> None:
         self._worker, self._mode, self._cache, self._groups = worker, mode, cache, groups
         self._owner, self._record = publisher.owner, publisher.record
-        self._orders: list[Order] = []
-        # By handoff id: the loans that the front end has yet to hear of, and their ranks' reports.
-        self._new: dict[str, Handoff] = {}
-        self._reports: Counter[str] = Counter()
+        self._receipts = receipts
 
     def lend(self, request: Request) -> Pin | None:
         """Takes any request that has ended, and pins if it asks for a loan that can be given.
@@ -50,24 +47,13 @@ class Loans:
             self._owner.grant(request.request_id, blocks)
             pin = self._owner.finish(request.request_id, blocks)
         if pin:
-            self._new[handoff_id] = self._record(pin)
-            self._orders.append(LoanOrder(handoff_id))
+            # vLLM caches a block before the device has written it.
+            announce = functools.partial(self._mode.announce, self._record(pin))
+            self._receipts.after_next_step(announce)
         else:
             self._cache.let_go(handoff_id)
-            self._mode.loan_answered(Handoff(id=handoff_id))
+            self._mode.announce(Handoff(id=handoff_id))
         return pin
-
-    def take_orders(self) -> list[Order]:
-        orders, self._orders = self._orders, []
-        return orders
-
-    def reported(self, readable_ids: list[str]) -> None:
-        """The borrower hears of a loan only once every rank can serve it."""
-        for handoff_id in readable_ids:
-            self._reports[handoff_id] += 1
-            if self._reports[handoff_id] == num_ranks(self._worker.layout):
-                del self._reports[handoff_id]
-                self._mode.loan_answered(self._new.pop(handoff_id))
 
     def freed(self, pin: Pin) -> None:
         """Takes any pin that has ended. If it was pulled, its blocks may now be a spare copy."""

@@ -14,17 +14,19 @@ from kvrelay_worker.handoff.mode import Mode
 from kvrelay_worker.handoff.network_thread import NetworkThread
 from kvrelay_worker.handoff.owner import Pin
 from kvrelay_worker.kv.cache import Blocks
-from kvrelay_worker.kv.plan import tokens_left_out
+from kvrelay_worker.kv.plan import num_ranks, tokens_left_out
 from kvrelay_worker.local_prefill import PromptFacts, local_reason
 from kvrelay_worker.rank.orders import Order, PullResult
 from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
+from kvrelay_worker.vllm_connector.chunks import Chunks
 from kvrelay_worker.vllm_connector.loans import Loans
 from kvrelay_worker.vllm_connector.pins import digest_of, media_of, new_pin, parent_id
 from kvrelay_worker.vllm_connector.prefix_cache import PrefixCache
+from kvrelay_worker.vllm_connector.receipts import Receipts
 from kvrelay_worker.vllm_connector.replay import Replayer
 from kvrelay_worker.vllm_groups import Group, handoff_tables
 from kvrelay_worker.vllm_sampling import needs_whole_prompt
-from kvrelay_worker.vllm_versions import shorten_prompt
+from kvrelay_worker.vllm_versions import extend_prompt, shorten_prompt
 
 # A prefill ends as stopped when its one token happens to be the end of the text.
 _COMPUTED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
@@ -56,14 +58,16 @@ class SchedulerHooks:
         self._cached_tokens = 0
         self._failed_ids: list[str] = []
         self._cache = PrefixCache(cache_manager)
-        self._loans = Loans(worker, mode, network.publisher, self._cache, groups)
+        self._receipts = Receipts(num_ranks(worker.layout))
+        self._loans = Loans(worker, mode, network.publisher, self._receipts, self._cache, groups)
+        self._chunks = Chunks(mode, network.publisher, self._receipts, cache_manager, groups)
         # vLLM has asked about a waiting request, and then found no blocks for it.
         self._is_short_of_blocks = False
         # By handoff id, the requests that may be stopped to move. By request id, those that were.
         self._stoppable: dict[str, tuple[Request, PinRequest]] = {}
         self._stopping: dict[str, Pin] = {}
-        # By request id: PullRequest.spare_from.
-        self._spare_from: dict[str, int | None] = {}
+        # By request id, those that asked for a pull.
+        self._pullers: dict[str, tuple[Request, PullRequest]] = {}
 
     def arrived(self, request: Request) -> None:
         self._cache.evict_spare_first()  # An idle engine allocates before it reaches `orders`.
@@ -71,8 +75,8 @@ class SchedulerHooks:
         may_be_prefill = request.max_tokens == 1 and not self._left_out
         asked = self._mode.read_request(request.kv_transfer_params, may_be_prefill)
         if isinstance(asked, PullRequest):
-            self._expect_pull(request, asked, request.num_prompt_tokens)
-            self._spare_from[request.request_id] = asked.spare_from
+            self._expect_pull(request, asked, request.num_prompt_tokens + asked.takes_token)
+            self._pullers[request.request_id] = request, asked
         elif asked and not asked.min_cached_tokens:
             self._expect_pin(request, asked)
         if stop := self._mode.read_stop(request.kv_transfer_params):
@@ -107,18 +111,21 @@ class SchedulerHooks:
             math.inf if self._is_short_of_blocks else len(step.num_scheduled_tokens)
         )
         self._is_short_of_blocks = False
+        self._chunks.scheduled(step)
         for request_id in filter(self._owner.is_computing, step.num_scheduled_tokens):
             self._owner.grant(request_id, _as_blocks(self._cache_manager.get_block_ids(request_id)))
-        return self._owner.take_orders() + self._loans.take_orders() + self._claimant.take_orders()
+        givers = self._owner, self._receipts, self._claimant
+        return [order for giver in givers for order in giver.take_orders()]
 
     def reported(
-        self, output: KVConnectorOutput, results: list[PullResult], readable_loans: list[str]
+        self, output: KVConnectorOutput, results: list[PullResult], receipts: list[int]
     ) -> None:
         for pin in filter(None, map(self._owner.freed, output.finished_sending or ())):
             self._loans.freed(pin)
-        self._loans.reported(readable_loans)
+        self._receipts.reported(receipts)
         for result in results:
-            self._claimant.report(result)
+            if (pull := self._claimant.report(result)) and pull.asked.takes_token:
+                extend_prompt(self._pullers[result.request_id][0], result.next_token)
         for request_id in output.finished_recving or ():
             self._claimant.settled(request_id)
         self._finish_failed()
@@ -132,8 +139,10 @@ class SchedulerHooks:
             self._claimant.finish(request.request_id)
         if stop := self._mode.read_stop(request.kv_transfer_params):
             self._stoppable.pop(stop.handoff_id, None)
-        if (spare_from := self._spare_from.pop(request.request_id, None)) is not None:
-            self._loans.note_spare(_as_blocks(block_ids), spare_from)
+        _, pulled = self._pullers.pop(request.request_id, (None, None))
+        if pulled and pulled.spare_from is not None:
+            self._loans.note_spare(_as_blocks(block_ids), pulled.spare_from)
+        self._chunks.finished(request.request_id)
         pin = self._loans.lend(request) or self._pin_computed(request, _as_blocks(block_ids))
         return self._mode.reply(self._record(pin)) if pin else None
 
@@ -145,7 +154,7 @@ class SchedulerHooks:
             pin.digest = digest_of(self._worker, request, pin.num_tokens)
         if request.status in _COMPUTED and request.num_computed_tokens >= end:
             tables = handoff_tables(self._groups, block_ids, range(end - 1, end))
-        return self._owner.finish(request.request_id, tables)
+        return self._owner.finish(request.request_id, tables, request.all_token_ids[-1])
 
     def _stop_wanted(self, step: SchedulerOutput) -> None:
         """Makes this step the last of each request that is to move. It then ends like a prefill."""
@@ -164,7 +173,10 @@ class SchedulerHooks:
         if self._local_reason(request):
             return
         num_tokens = request.num_prompt_tokens
-        self._owner.expect(new_pin(self._worker, request, asked, num_tokens))
+        pin = new_pin(self._worker, request, asked, num_tokens)
+        if asked.is_pulled_ahead:
+            self._chunks.expect(request, pin)
+        self._owner.expect(pin)
         if asked.borrows:
             self._expect_pull(request, asked.borrows, num_tokens - self._left_out)
         if self._left_out:

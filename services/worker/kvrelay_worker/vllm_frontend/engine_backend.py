@@ -23,6 +23,7 @@ from kvrelay.v1.control_pb2 import FrontReport
 from kvrelay.v1.fleet_pb2 import Member, Worker
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay_worker.frontend import asgi
+from kvrelay_worker.frontend.backend import Early
 from kvrelay_worker.frontend.borrower import Borrower
 from kvrelay_worker.frontend.cache_guess import CacheGuess
 from kvrelay_worker.frontend.connector_client import ConnectorClient
@@ -154,9 +155,12 @@ class EngineBackend:
             raise asyncio.CancelledError  # vLLM then stores the response as failed.
         await asyncio.Future()  # vLLM now sees a disconnect, and cancels the request.
 
-    async def prefill(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:
-        job = self._prefiller.lend if request.HasField("loan") else self._prefiller.compute
-        return await job(request, on_end)
+    async def prefill(
+        self, request: PrefillRequest, on_end: ExitStack, early: Early
+    ) -> PrefillResponse:
+        if request.HasField("loan"):
+            return await self._prefiller.lend(request, on_end)
+        return await self._prefiller.compute(request, on_end, early)
 
     async def stay_in_fleet(self, worker: Worker) -> None:
         async def until_dead() -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,9 +10,9 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNSPECIFIED, Role
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNSPECIFIED, Handoff, Role
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
-from kvrelay_worker.frontend.backend import EngineRefusal
+from kvrelay_worker.frontend.backend import Early, EngineRefusal
 from kvrelay_worker.frontend.borrower import Borrower
 from kvrelay_worker.frontend.cache_guess import spare_copy
 from kvrelay_worker.frontend.pin_budget import PinBudget
@@ -33,17 +33,25 @@ class Prefiller:
         self._own, self._interceptor, self._borrower = own, interceptor, borrower
         self._budget = budget
 
-    async def compute(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:
+    async def compute(
+        self, request: PrefillRequest, on_end: ExitStack, early: Early
+    ) -> PrefillResponse:
         await self._budget.reserve(self._most_blocks(request), on_end)
         spare = self._whose_copy_is_spare(request)
+
+        def began(handoff: Handoff) -> None:
+            response = PrefillResponse(handoff=handoff, copy_is_spare=spare == ROLE_DECODE)
+            response.is_early, response.will_send_token = True, self._sends_token(request, handoff)
+            if not early.done():  # After a failed loan, the prompt is begun a second time.
+                early.set_result(response)
+
         with self._refusing(), self._interceptor.admit(1, len(request.token_ids)):
-            output = await self._borrow_and_compute(request, spare == ROLE_PREFILL, on_end)
+            output = await self._borrow_and_compute(request, spare == ROLE_PREFILL, on_end, began)
         if not has_record(output.kv_transfer_params):
             raise EngineRefusal(500, "its engine pinned nothing")
         self._own.note_computed(output)
         handoff, stats = read_record(output.kv_transfer_params), output.metrics
-        has_token = samples_plainly(self._own.client.vllm_config) and request.HasField("sampling")
-        has_token = has_token and not handoff.owner.layout.stops_short
+        has_token = self._sends_token(request, handoff)
         return PrefillResponse(
             handoff=handoff,
             compute_s=stats.last_token_ts - stats.scheduled_ts if stats else 0,
@@ -72,6 +80,10 @@ class Prefiller:
             return PrefillResponse()
         return PrefillResponse(handoff=handoff, cached_tokens=handoff.num_tokens)
 
+    def _sends_token(self, request: PrefillRequest, handoff: Handoff) -> bool:
+        can = samples_plainly(self._own.client.vllm_config) and not handoff.owner.layout.stops_short
+        return can and request.HasField("sampling")
+
     def _whose_copy_is_spare(self, request: PrefillRequest) -> Role.ValueType:
         """Neither's if loans do not pay, since each worker can then use only its own."""
         if not request.HasField("caller_keeps_s") or self._borrower.min_tokens() == math.inf:
@@ -79,19 +91,26 @@ class Prefiller:
         return spare_copy(self._own.guess.keeps_s(), request.caller_keeps_s)
 
     async def _borrow_and_compute(
-        self, request: PrefillRequest, is_spare: bool, on_end: ExitStack
+        self,
+        request: PrefillRequest,
+        is_spare: bool,
+        on_end: ExitStack,
+        began: Callable[[Handoff], None],
     ) -> RequestOutput:
         own, prompt, outputs = self._own, _prompt(request), []
         hashes = own.hashes(prompt, request.adapter)
         cached_tokens = own.guess.cached_tokens(hashes, len(request.token_ids))
         own.guess.remember(hashes)
         spare_from = own.guess.give_away(hashes) if is_spare else None
+        # A drafter writes its KV of a chunk only after the ranks have reported that chunk.
+        is_ahead = request.pulls_ahead and not own.client.vllm_config.speculative_config
 
         async def compute(loan: Prefilled | None = None) -> None:
-            pin = PinRequest(origin=request.origin, spare_from=spare_from)
+            pin = PinRequest(origin=request.origin, spare_from=spare_from, is_pulled_ahead=is_ahead)
             on_end.callback(own.connector.cancel, pin.handoff_id)
             params, options = first_token.sampling_params(request), self._options(request, pin)
-            outputs.append(await own.run(prompt, params, options, pin_params(pin), loan))
+            with own.connector.on_announcement(pin.handoff_id, began):
+                outputs.append(await own.run(prompt, params, options, pin_params(pin), loan))
 
         fields = {field.name: getattr(request, field.name) for field in request.DESCRIPTOR.fields}
         if not await self._borrower.borrow(

@@ -1,16 +1,18 @@
 """The dispatcher's Prompt on a worker with its own engine: one call of vLLM's `generate`."""
 
+import contextlib
 import copy
 import functools
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator
 from typing import Any
 
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from kvrelay.v1.worker_pb2 import MediaItem, PrefillResponse
-from kvrelay_worker.frontend.prefill_client import Prefilled, PullFailed
+from kvrelay_worker.frontend.prefill_client import OnEarly, Prefilled, PullFailed
+from kvrelay_worker.frontend.pull_ahead import PullAhead
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.kv.plan import tokens_left_out
 from kvrelay_worker.local_prefill import PromptFacts
@@ -72,6 +74,7 @@ class TokenPrompt:
         self.prefill_began_s = 0.0
         self._is_beam_step = is_beam_step
         self._running: Any = None
+        self._ahead: PullAhead | None = None
         self._first: RequestOutput | None = None
         # As of the prompt's length that they were made for, which a first token changes.
         self._facts = PromptFacts(-1)
@@ -140,7 +143,19 @@ class TokenPrompt:
             "media": self._media,
             "sampling": first_token.sampling_fields(params) if wants_token else None,
             "caller_keeps_s": self._guess.keeps_s() if lends else None,
+            # If prefill's token is the last, there is nothing to pull for.
+            "pulls_ahead": self._most_tokens(prompt, params) > 1,
         }
+
+    @contextlib.asynccontextmanager
+    async def pulling_ahead(self) -> AsyncIterator[OnEarly]:
+        def begin(early: PrefillResponse) -> None:
+            self._ahead = PullAhead(self._connector, early, self._submit_pull(early))
+
+        try:
+            yield begin
+        finally:
+            await self._drop_ahead()
 
     def first_output(self, response: PrefillResponse) -> RequestOutput | None:
         self.prefill_began_s = self.prefill_began_s or time.monotonic() - response.compute_s
@@ -155,11 +170,13 @@ class TokenPrompt:
         return self.stream.add_first_token(token_id, ending, output)
 
     async def pull(self, prefilled: Prefilled) -> None:
-        self._is_spare = prefilled.response.copy_is_spare
-        spare_from = self._guess.shared_tokens(self._hashes) if self._is_spare else None
-        submit = self._submit(record_params(prefilled.response.handoff, spare_from))
         time_it = functools.partial(self._timeline.add_pull, time.time())
-        outcome = await self._connector.pull(prefilled, submit, time_it)
+        if self._ahead and (outcome := await self._ahead.finish(prefilled, time_it)):
+            self._ahead, self._submitted = None, self.stream.remaining()[0]
+        else:
+            await self._drop_ahead()
+            submit = self._submit_pull(prefilled.response)
+            outcome = await self._connector.pull(prefilled, submit, time_it)
         if outcome.failure and (self._first is None or has_failed(self._first)):
             await self._abort()
             raise PullFailed(outcome.failure)
@@ -167,7 +184,7 @@ class TokenPrompt:
 
     async def prefill_locally(self) -> None:
         self._is_spare = False
-        await self._submit({})
+        await self._submit(*self.stream.remaining(), {})
         if self._first:
             self._own.note_computed(self._first)
 
@@ -214,6 +231,7 @@ class TokenPrompt:
 
     async def aclose(self) -> None:
         self._end()
+        await self._drop_ahead()
         await self._abort()
 
     def _end(self, has_stopped: bool = False) -> None:
@@ -230,17 +248,32 @@ class TokenPrompt:
 
     def _has_stopped(self, output: RequestOutput) -> bool:
         """To the engine, a stop is a lower `max_tokens`. This tells it from the real limits."""
-        (choice,), limit = output.outputs, self.stream.remaining()[1].max_tokens
+        (choice,), limit = output.outputs, self._most_tokens(*self.stream.remaining())
         count = len(self._generated) + len(choice.token_ids)
-        room = self._engine.model_config.max_model_len - len(self._submitted["prompt_token_ids"])
-        return bool(choice.finish_reason == "length" and count < min(limit or room, room))
+        return bool(choice.finish_reason == "length" and count < limit)
+
+    def _most_tokens(self, prompt: Any, params: SamplingParams) -> int:
+        room = self._engine.model_config.max_model_len - len(prompt["prompt_token_ids"])
+        return int(min(params.max_tokens or room, room))
+
+    async def _drop_ahead(self) -> None:
+        if ahead := self._ahead:
+            self._ahead = None
+            await ahead.cancel()
+            await self._abort()
 
     async def _abort(self) -> None:
         if self._running:
             await self._running.aclose()
 
-    async def _submit(self, transfer: TransferParams) -> None:
-        prompt, params = self.stream.remaining()
+    def _submit_pull(self, response: PrefillResponse) -> Coroutine[Any, Any, None]:
+        self._is_spare, takes_token = response.copy_is_spare, response.will_send_token
+        spare_from = self._guess.shared_tokens(self._hashes) if self._is_spare else None
+        transfer = record_params(response.handoff, spare_from, takes_token)
+        # Read now, since prefill's token may join the stream before the coroutine starts.
+        return self._submit(*self.stream.remaining(takes_token), transfer)
+
+    async def _submit(self, prompt: Any, params: SamplingParams, transfer: TransferParams) -> None:
         params = copy.copy(params)
         # Masks need a tokenizer. Without one, the Choice can only notice a replay that differs.
         if (sent := self.stream.to_replay()) and self._engine.renderer.tokenizer:

@@ -78,11 +78,14 @@ class TokenStream:
             if not self.is_finished() and self.remaining()[1].max_tokens == 0:
                 raise Diverged("its --max-model-len is too low")
 
-    def remaining(self) -> tuple[Any, SamplingParams]:
-        """The prompt and the parameters with which an engine makes the rest of the stream."""
-        if not self._known:
+    def remaining(self, takes_token: bool = False) -> tuple[Any, SamplingParams]:
+        """The prompt and the parameters with which an engine makes the rest of the stream.
+
+        With `takes_token`, the connector will add prefill's token to that prompt.
+        """
+        if not (count := len(self._known) + takes_token):
             return self._prompt, self._params
-        params, count = copy.copy(self._params), len(self._known)
+        params = copy.copy(self._params)
         params.max_tokens = params.max_tokens and max(0, params.max_tokens - count)
         params.min_tokens = max(0, params.min_tokens - count)
         params.stop, params.detokenize = [], False  # The Choice does both, as the tokens come.

@@ -1,0 +1,32 @@
+"""Lets the scheduler wait until a step's KV can be read, which vLLM does not tell it."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+
+from kvrelay_worker.rank.orders import Order, ReceiptOrder
+
+
+class Receipts:
+    def __init__(self, num_ranks: int) -> None:
+        self._num_ranks = num_ranks
+        self._numbers = itertools.count()
+        self._orders: list[Order] = []
+        self._actions: dict[int, Callable[[], None]] = {}
+        self._reports: Counter[int] = Counter()
+
+    def after_next_step(self, action: Callable[[], None]) -> None:
+        """Runs `action` once every rank has ended the step that carries the next orders."""
+        self._actions[number := next(self._numbers)] = action
+        self._orders.append(ReceiptOrder(number))
+
+    def take_orders(self) -> list[Order]:
+        orders, self._orders = self._orders, []
+        return orders
+
+    def reported(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._reports[number] += 1
+            if self._reports[number] == self._num_ranks:
+                del self._reports[number]
+                self._actions.pop(number)()
