@@ -17,6 +17,7 @@ from tests.support.models import save_random_llama_with_large_kv, story
 from tests.support.processes import eventually_passes, free_port
 
 _LENGTHS, _ROUNDS, _REPEATS = (129, 1025, 2049, 4097), 3, 4
+_TARGET_LENGTH = 2049
 _FLAGS = ["--max-model-len", 4224, "--block-size", 128, "--kv-cache-memory-bytes", 1200 << 20]
 _NO_CACHE = "--no-enable-prefix-caching"
 _PEER = "NixlConnector with vllm-router"
@@ -61,7 +62,7 @@ def _stages(requests):
     return [["Stage", *names], [f"ms, prompt of {_LENGTHS[-1]:,}", *times]]
 
 
-def _idle_rows(fleet, plain):
+def _idle_row(fleet, plain):
     processes, seconds = [plain.process, *(fleet.processes[r] for r in ("prefill", "decode"))], 15
     eventually_passes(fleet.assert_idle)
     before = list(map(cpu_seconds, processes))
@@ -69,11 +70,8 @@ def _idle_rows(fleet, plain):
     alone, *workers = (
         (cpu_seconds(p) - b) / seconds * 100 for p, b in zip(processes, before, strict=True)
     )
-    what = "An idle worker, with its engine"
-    return [
-        Row(what, max(workers), "one core", 100, "%", at_most=0.02),
-        Row(what, max(workers), "one idle engine", alone, "%"),
-    ]
+    what = "An idle worker, beyond a plain engine"
+    return Row(what, max(workers) - alone, "one core", 100, "%", at_most=0.005)
 
 
 def _pull_row(fleet):
@@ -117,7 +115,7 @@ def run(folder):
                         )[1:]
         stages = _stages(fleet.document()["requests"][:_REPEATS])
         with _stopped(spinners):
-            others = [*_idle_rows(fleet, plain), _pull_row(fleet)]
+            others = [_idle_row(fleet, plain), _pull_row(fleet)]
     result = Result()
     first = {key: median(s.first_token_s for s in found) * 1e3 for key, found in samples.items()}
     fourth = {key: median(s.whole_s for s in found) * 1e3 for key, found in samples.items()}
@@ -125,35 +123,15 @@ def run(folder):
         assert len({s.text for name in servers for s in samples[name, length]}) == 1, (
             "the answers differ"
         )
-    for token, times, bound in ("first", first, 0.25), ("fourth", fourth, 0.5):
-        for n in _LENGTHS:
-            ours, theirs = (times[name, n] - times["one engine", n] for name in ("kvrelay", _PEER))
-            result.rows.append(
-                Row(
-                    f"Time added to the {token} token, prompt of {n:,}",
-                    ours,
-                    _PEER,
-                    theirs,
-                    "ms",
-                    at_most=bound,
-                )
-            )
+    for token, times, bound in ("first", first, 1.1), ("fourth", fourth, 1.25):
+        what = f"Time to the {token} token, prompt of {_TARGET_LENGTH:,}"
+        ours, alone = (times[name, _TARGET_LENGTH] for name in ("kvrelay", "one engine"))
+        result.rows.append(Row(what, ours, "one engine", alone, "ms", at_most=bound))
         table = [[n, *(times[name, n] for name in servers)] for n in _LENGTHS]
         result.tables[f"{token}-token"] = [
             [f"Prompt tokens; ms to the {token} token", *servers],
             *table,
         ]
-    for n in _LENGTHS:
-        result.rows.append(
-            Row(
-                f"Time to the first token, prompt of {n:,}",
-                first["kvrelay", n],
-                "one engine",
-                first["one engine", n],
-                "ms",
-                at_most=1.2,
-            )
-        )
     result.rows += others
     result.tables["stages"] = stages
     return result

@@ -65,14 +65,36 @@ async def _bytes_for_each_open_stream(door):
     return grown / _OPEN_STREAMS
 
 
+def _start_fleet(stack, folder, num_workers):
+    (folder := folder / f"{num_workers}-workers").mkdir()
+    fleet, engine = stack.enter_context(contextlib.closing(Fleet(folder))), Server(free_port())
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.stand_in",
+        fleet.registry,
+        engine.port,
+        num_workers,
+    ]
+    process = stack.enter_context(contextlib.closing(Process(command, folder / "stand-in.log")))
+    process.wait_until(lambda: engine.answers("/health") and fleet.answers("/ready"))
+    process.wait_until(lambda: len(fleet.workers()) == num_workers)
+    fleet.process = fleet.processes["gateway"]
+    return fleet, engine
+
+
+def _request_us_among(folder, num_workers):
+    """It includes what the workers' heartbeats and idle streams cost the gateway meanwhile."""
+    with contextlib.ExitStack() as stack:
+        fleet, _ = _start_fleet(stack, folder, num_workers)
+        costs = [uvloop.run(_cost_s(fleet, _REQUESTS, 32, 1)) for _ in range(1 + _ROUNDS)]
+    return median(costs[1:]) / _REQUESTS * 1e6  # The first round opens the streams.
+
+
 def run(folder):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with contextlib.ExitStack() as stack:
-        fleet, engine = stack.enter_context(contextlib.closing(Fleet(folder))), Server(free_port())
-        command = [sys.executable, "-m", "benchmarks.stand_in", fleet.registry, engine.port]
-        process = stack.enter_context(contextlib.closing(Process(command, folder / "stand-in.log")))
-        process.wait_until(lambda: engine.answers("/health") and fleet.answers("/ready"))
-        fleet.process = fleet.processes["gateway"]
+        fleet, engine = _start_fleet(stack, folder, 2)
         # The router tells its workers apart by their URLs.
         roles = "--prefill", engine.url, "--decode", f"http://localhost:{engine.port}"
         doors = {
@@ -94,6 +116,7 @@ def run(folder):
     request, chunk = (
         {name: median(costs) * 1e6 for name, costs in c.items()} for c in (requests, chunks)
     )
+    few, many = (_request_us_among(folder, count) for count in (10, 1000))
     better = min(list(doors)[1:], key=chunk.get)
     rows = [
         Row(
@@ -102,7 +125,7 @@ def run(folder):
             "vllm-router",
             chunk[better],
             "µs",
-            at_most=0.7,
+            at_most=0.6,
         ),
         Row(
             "Gateway CPU for each request",
@@ -111,6 +134,14 @@ def run(folder):
             request["vllm-router"],
             "µs",
             at_most=1,
+        ),
+        Row(
+            "Gateway CPU for each request, 1,000 workers",
+            many,
+            "10 workers",
+            few,
+            "µs",
+            at_most=1.5,
         ),
         Row(
             "Gateway memory for each of 10,000 streams",

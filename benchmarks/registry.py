@@ -1,4 +1,4 @@
-"""The registry's CPU for one handoff, among simulated workers. As a program, an empty server."""
+"""The registry's CPU for handoffs and heartbeats. As a program, an empty gRPC server."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,10 @@ import grpc
 import uvloop
 
 from benchmarks.measure import Result, Row, cpu_seconds
-from benchmarks.stand_in import member
+from benchmarks.stand_in import member, stay_busy
 from kvrelay import rpc
+from kvrelay.addresses import Address
+from kvrelay.discovery.replicas import open_replicas
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import BlockTable, Handoff
@@ -19,7 +21,7 @@ from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from tests.support.processes import KVRELAY, Process, free_port
 from tests.support.redis_server import RedisServer
 
-_ROUNDS, _CALLS, _CONCURRENCY, _HEARTBEATS = 5, 600, 16, 3
+_ROUNDS, _CALLS, _CONCURRENCY, _GATEWAYS, _WINDOW_S = 5, 600, 16, 2, 10
 
 
 async def _serve_nothing(address):
@@ -65,53 +67,31 @@ async def _hand_off(registry):
     assert claimed.handoff == record
 
 
-async def _live(registry, name, delay_s):
-    own = member(name)
-    await asyncio.sleep(delay_s)
-    await registry.Join(pb.JoinRequest(worker=own.worker, status=own.status))
-    for _ in range(_HEARTBEATS - 1):
-        await asyncio.sleep(1)
-        own.status.pulls += 1
-        await registry.Heartbeat(
-            pb.HeartbeatRequest(worker_id=name, incarnation="1", status=own.status)
-        )
-
-
 async def _watch(registry):
     async for _ in registry.WatchWorkers(pb.WatchWorkersRequest()):
         pass
 
 
-async def _measure(folder, redis_url, num_workers):
-    addresses, tasks = [f"127.0.0.1:{free_port()}" for _ in range(2)], Tasks()
-    commands = [
-        [sys.executable, "-m", "benchmarks.registry", addresses[0]],
-        [
-            *KVRELAY,
-            "registry",
-            "--lease-seconds",
-            120,
-            "--listen",
-            addresses[1],
-            *(["--redis-url", redis_url] if redis_url else []),
-        ],
-    ]
-    async with contextlib.AsyncExitStack() as stack:
-        empty, served = (
-            stack.enter_context(contextlib.closing(Process(c, folder / "registry.log")))
-            for c in commands
-        )
-        channels = [await stack.enter_async_context(rpc.channel(a)) for a in addresses]
-        await asyncio.wait_for(asyncio.gather(*(c.channel_ready() for c in channels)), 60)
-        nothing, registry = channels[0].unary_unary("/Empty/Call"), RegistryServiceStub(channels[1])
-        stack.push_async_callback(tasks.cancel)
-        tasks.spawn(_watch(registry))
-        # Heartbeats are timed apart. They cost the same with any number of handoffs.
-        before = cpu_seconds(served)
-        await asyncio.gather(
-            *(_live(registry, f"decode-{n}", n / num_workers) for n in range(num_workers))
-        )
-        background = (cpu_seconds(served) - before) / _HEARTBEATS
+@contextlib.asynccontextmanager
+async def _server(folder, command):
+    """Takes a command that lacks only its address. Yields its process, address and a channel."""
+    address = f"127.0.0.1:{free_port()}"
+    with contextlib.closing(Process([*command, address], folder / "server.log")) as process:
+        async with rpc.channel(address) as channel:
+            await asyncio.wait_for(channel.channel_ready(), 60)
+            yield process, address, channel
+
+
+async def _handoff_us(folder, flags, num_workers):
+    """For an empty call and for a handoff, with no heartbeats beside them."""
+    command = [*KVRELAY, "registry", *flags, "--lease-seconds", 120, "--listen"]
+    async with (
+        _server(folder, [sys.executable, "-m", "benchmarks.registry"]) as (empty, _, to_empty),
+        _server(folder, command) as (served, _, channel),
+    ):
+        nothing, registry = to_empty.unary_unary("/Empty/Call"), RegistryServiceStub(channel)
+        for number in range(num_workers):
+            await registry.Join(pb.JoinRequest(worker=member(f"decode-{number}").worker))
         samples = [
             (
                 await _cost_s(empty, lambda: nothing(b"")),
@@ -119,25 +99,53 @@ async def _measure(folder, redis_url, num_workers):
             )
             for _ in range(_ROUNDS)
         ]
+    return [median(costs) * 1e6 for costs in zip(*samples, strict=True)]
+
+
+async def _heartbeats_percent(folder, flags, num_workers):
+    async with (
+        _server(folder, [*KVRELAY, "registry", *flags, "--listen"]) as (served, address, channel),
+        open_replicas([Address.parse(address)], rpc.OPEN) as replicas,
+        contextlib.AsyncExitStack() as stack,
+    ):
+        registry, tasks = RegistryServiceStub(channel), Tasks()
+        stack.push_async_callback(tasks.cancel)
+        for _ in range(_GATEWAYS):
+            tasks.spawn(_watch(registry))
+        for number in range(num_workers):
+            tasks.spawn(stay_busy(replicas, member(f"decode-{number}")))
+        await asyncio.sleep(_WINDOW_S)
+        before = cpu_seconds(served)
+        await asyncio.sleep(_WINDOW_S)
+        used_s = cpu_seconds(served) - before
         assert len((await registry.ListWorkers(pb.ListWorkersRequest())).members) == num_workers
-    empty_s, handoff_s = map(median, zip(*samples, strict=True))
-    return empty_s * 1e6, handoff_s * 1e6, background * 100
+    return used_s / _WINDOW_S * 100
+
+
+def _measure(folder, store, num_workers):
+    with contextlib.ExitStack() as stack:
+        flags = []
+        if store == "Redis":
+            flags = [
+                "--redis-url",
+                stack.enter_context(contextlib.closing(RedisServer(folder))).url,
+            ]
+        percent = uvloop.run(_heartbeats_percent(folder, flags, num_workers))
+        return *uvloop.run(_handoff_us(folder, flags, num_workers)), percent
 
 
 def run(folder):
-    rows, table = (
-        [],
-        [["Store and workers", "An empty call, µs", "A handoff, µs", "Heartbeats, % of a core"]],
-    )
-    with contextlib.closing(RedisServer(folder)) as redis:
-        for store, url in ("embedded", None), ("Redis", redis.url):
-            few, many = (uvloop.run(_measure(folder, url, count)) for count in (10, 1000))
-            what = f"Registry CPU for each handoff, {store}"
-            rows.append(Row(what, few[1], "an empty `grpc.aio` call", few[0], "µs", at_most=5))
-            rows.append(
-                Row(f"{what}, 1,000 workers", many[1], "10 workers", few[1], "µs", at_most=1.5)
-            )
-            table += [[f"{store}, 10", *few], [f"{store}, 1,000", *many]]
+    heading = ["Store and workers", "An empty call, µs", "A handoff, µs", "Heartbeats, % of a core"]
+    rows, table = [], [heading]
+    for store in "embedded", "Redis":
+        few, many = (_measure(folder, store, count) for count in (10, 1000))
+        what, busy = f"Registry CPU for each handoff, {store}", f"1,000 busy workers, {store}"
+        rows += [
+            Row(what, few[1], "an empty `grpc.aio` call", few[0], "µs", at_most=5),
+            Row(f"{what}, 1,000 workers", many[1], "10 workers", few[1], "µs", at_most=1.5),
+            Row(f"Registry CPU for {busy}", many[2], "one core", 100, "%", at_most=0.3),
+        ]
+        table += [[f"{store}, 10", *few], [f"{store}, 1,000", *many]]
     return Result(rows, {"registry": table})
 
 

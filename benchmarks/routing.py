@@ -17,6 +17,7 @@ from kvrelay_gateway.server import GatewaySettings, open_gateway
 from kvrelay_registry.server import open_registry
 
 _CONVERSATIONS, _AT_ONCE, _BLOCK_TOKENS, _TOKEN_S = 96, 16, 16, 20e-6
+_FOUR = "cache-aware, 4 gateways"
 
 
 class _Engines:
@@ -49,31 +50,33 @@ def _text(draw, least, most):
     return " ".join(f"w{draw.randrange(999)}" for _ in range(draw.randint(least, most)))
 
 
-async def _converse(session, url, numbers):
+async def _converse(session, urls, numbers):
     for number in numbers:
         draw = random.Random(number)
         messages = [{"role": "system", "content": _text(random.Random(-1 - number % 3), 300, 800)}]
         for _ in range(draw.randint(4, 12)):
             messages.append({"role": "user", "content": _text(draw, 20, 300)})
-            async with session.post(url, json={"messages": messages}) as response:
+            async with session.post(random.choice(urls), json={"messages": messages}) as response:
                 assert response.status == 200
             messages.append({"role": "assistant", "content": _text(draw, 50, 300)})
             await asyncio.sleep(draw.uniform(0, 0.05))
 
 
-async def _computed(policy, shares_one_cache=False):
+async def _computed(policy, num_gateways=1, shares_one_cache=False):
     engines = _Engines(shares_one_cache)
     async with contextlib.AsyncExitStack() as stack:
         enter = stack.enter_async_context
         registry = await enter(open_registry(Address(LOOPBACK, 0)))
         members = [await enter(decode_worker(f"decode-{n}", engines)) for n in range(2)]
         members += [member(f"prefill-{n}") for n in range(4)]
-        gateway = await enter(open_gateway(GatewaySettings([registry.address], routing=policy)))
+        settings = GatewaySettings([registry.address], routing=policy)
+        gateways = [await enter(open_gateway(settings)) for _ in range(num_gateways)]
         await asyncio.sleep(0.5)  # For the registry's empty snapshot.
-        gateway.fleet.apply(WatchWorkersResponse(members=members))
+        for gateway in gateways:
+            gateway.fleet.apply(WatchWorkersResponse(members=members))
         session, numbers = await enter(aiohttp.ClientSession()), iter(range(_CONVERSATIONS))
-        url = f"http://{gateway.http_address}/v1/chat/completions"
-        await asyncio.gather(*(_converse(session, url, numbers) for _ in range(_AT_ONCE)))
+        urls = [f"http://{gateway.http_address}/v1/chat/completions" for gateway in gateways]
+        await asyncio.gather(*(_converse(session, urls, numbers) for _ in range(_AT_ONCE)))
     total = sum(engines.computed.values())
     return total / 1000, max(engines.computed.values()) / total * 100
 
@@ -82,11 +85,13 @@ def run(folder):
     found = {
         name: uvloop.run(_computed(name)) for name in ("cache-aware", "least-loaded", "round-robin")
     }
+    found[_FOUR] = uvloop.run(_computed("cache-aware", num_gateways=4))
     found["one shared cache"] = uvloop.run(_computed("round-robin", shares_one_cache=True))
-    what, ours = "Prefill tokens computed, 4 workers", found["cache-aware"][0]
+    what, one, four = "Prefill tokens computed", found["cache-aware"][0], found[_FOUR][0]
+    shared = found["one shared cache"][0]
     rows = [
-        Row(what, ours, name, found[name][0], "thousand", at_most=bound)
-        for name, bound in (("round-robin", 0.5), ("one shared cache", 1.1))
+        Row(f"{what}, 4 workers", one, "one shared cache", shared, "thousand", at_most=1.1),
+        Row(f"{what}, 4 gateways", four, "1 gateway", one, "thousand", at_most=1.05),
     ]
     heading = ["Routing", "Tokens computed, thousands", "The busiest worker's share, %"]
     return Result(

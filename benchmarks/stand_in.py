@@ -1,10 +1,11 @@
 """A stand-in engine that only paces out chunks. It is a kvrelay decode worker and an HTTP server.
 
-Its arguments are the registry's address and its HTTP port.
+Its arguments are the registry's address, its HTTP port, and how many workers it poses as.
 """
 
 import asyncio
 import contextlib
+import random
 import sys
 
 import msgspec
@@ -54,7 +55,7 @@ class Engine:
             return
         if relayed := scope.get("relayed"):
             relayed.journal.next_prompt()
-            relayed.prefilled("prefill")
+            relayed.prefilled(relayed.start.prefill_peers[0].id)
         for number in range(request.max_tokens or 1):
             if number:
                 await self._step.wait()
@@ -80,7 +81,19 @@ async def decode_worker(name, app):
         yield member(name, endpoint)
 
 
-async def main(registry, port):
+async def stay_busy(replicas, one):
+    """Keeps a worker listed by a real Membership. Like a busy one, it always has news."""
+
+    def describe():
+        one.status.pulls += 1
+        one.status.work.steps += 10
+        return pb.Member(worker=one.worker, status=one.status)
+
+    await asyncio.sleep(random.uniform(0, 3))  # Real workers are not in step.
+    await Membership(replicas).keep(describe)
+
+
+async def main(registry, port, num_workers):
     engine = Engine()
     config = uvicorn.Config(
         engine,
@@ -95,7 +108,10 @@ async def main(registry, port):
         decode_worker("decode", engine) as decode,
         open_replicas([Address.parse(registry)], rpc.OPEN) as replicas,
     ):
-        stays = (Membership(replicas).keep(lambda m=m: m) for m in (decode, member("prefill")))
+        names = (
+            f"{role}-{n}" for role in ("prefill", "decode") for n in range(int(num_workers) // 2)
+        )
+        stays = (stay_busy(replicas, member(name, decode.worker.endpoint)) for name in names)
         await until_first(engine.run(), uvicorn.Server(config).serve(), *stays)
 
 

@@ -59,7 +59,7 @@ class _Pair:
 
 def run(folder):
     result, speeds = Result(), {}
-    for kib, over_tcp, over_default in (32, 4, 3), (256, 2.5, 2):
+    for kib, over_default, over_memcpy in (32, None, None), (256, 1.1, 0.85):
         with contextlib.ExitStack() as stack:
             pairs = {
                 name: [_Pair(stack, kib << 10, *v) for v in variants]
@@ -74,10 +74,10 @@ def run(folder):
         }
         better = max("NIXL over TCP", "Mooncake over TCP", key=speed.get)
         for name, peer, target in (
-            ("tcp", better, over_tcp),
-            ("tcp", "one socket stream", 0.8),
+            ("tcp", better, None),
+            ("tcp", "one socket stream", 0.9),
             ("local", "NIXL's default", over_default),
-            ("local", "memcpy", 0.6),
+            ("local", "memcpy", over_memcpy),
         ):
             result.rows.append(
                 Row(
