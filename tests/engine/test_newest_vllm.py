@@ -26,13 +26,15 @@ def test_handoff_with_asynchronous_scheduling(tmp_path, random_llama, plain_llam
     on_a_cpu = {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     on_a_cpu |= {"VLLM_LOGGING_LEVEL": "DEBUG"}
     with contextlib.closing(Fleet(tmp_path)) as fleet:
+        chunks = ["--max-num-batched-tokens", 64, "--max-num-seqs", 4]
         for role in "prefill", "decode":
-            fleet.add_worker(role, random_llama, PYTHONPATH=path, **on_a_cpu)
+            fleet.add_worker(role, random_llama, vllm_flags=chunks, PYTHONPATH=path, **on_a_cpu)
         fleet.wait_for("prefill", "decode")
         for num_tokens, blocks in (33, 1), (150, 4):
             assert_handed_off(
                 fleet, plain_llama, story(num_tokens), blocks, cache_salt=salt, max_tokens=6
             )
+        assert fleet.workers()["decode"]["pulled_ahead_blocks"]
         for process in map(fleet.processes.get, ["prefill", "decode"]):
             assert "(v0.35.0)" in process.log()
             assert "Batch queue is enabled" in process.log()  # Only when it is asynchronous.

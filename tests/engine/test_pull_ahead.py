@@ -12,6 +12,7 @@ from tests.support.fleet import Fleet, abandoned_request
 from tests.support.handoffs import assert_answer_depends_on_pulled_tokens, assert_handed_off
 from tests.support.models import story
 from tests.support.processes import eventually
+from tests.support.ranks import DOUBLES_ENVIRONMENT
 
 pytestmark = pytest.mark.slow
 
@@ -137,14 +138,28 @@ def test_prefill_worker_that_dies_midway_counts_once(start, random_llama, salt):
         (None, [], ["--tensor-parallel-size", 2], []),
         (None, [], [], ["--tensor-parallel-size", 2]),
         (None, [], ["--block-size", 96], ["--block-size", 64]),
+        (None, [], ["--pipeline-parallel-size", 2], ["--pipeline-parallel-size", 2]),
         (None, ["--no-enable-prefix-caching"], [], []),
         (models.save_random_gemma, [], [], []),
         (models.save_random_hybrid, ["--no-enable-prefix-caching"], [], []),
     ],
-    ids=["2 to 1 ranks", "1 to 2 ranks", "block sizes", "no prefix cache", "windows", "Mamba"],
+    ids=["2 to 1 ranks", "1 to 2", "block sizes", "stages", "no prefix cache", "windows", "Mamba"],
 )
 def test_other_shapes(start, tmp_path, random_llama, salt, save, both, prefill, decode):
     workers = {"prefill": ([], [*SLOW_CHUNKS, *prefill]), "decode": ([], decode)}
     fleet, plain = start(save(tmp_path / "model") if save else random_llama, workers, both)
     assert_handed_off(fleet, plain, story(400), cache_salt=salt)
     assert pulled_ahead(fleet) > 0
+
+
+@pytest.mark.parametrize("transport", ["nixl", "datadist"])
+def test_other_transports(tmp_path, random_llama, plain_llama, salt, transport):
+    with contextlib.closing(Fleet(tmp_path)) as fleet:
+        for name, device, flags in ("prefill", "1", SLOW_CHUNKS), ("decode", "3", []):
+            double = DOUBLES_ENVIRONMENT | {"ASCEND_RT_VISIBLE_DEVICES": device}
+            variables = double if transport == "datadist" else {}
+            fleet.add_worker(name, random_llama, ["--transport", transport], flags, **variables)
+        fleet.wait_for("prefill", "decode")
+        assert_handed_off(fleet, plain_llama, story(400), cache_salt=salt)
+        assert pulled_ahead(fleet) > 0
+        assert fleet.workers()["decode"]["last_pull"]["transport"] == transport

@@ -177,3 +177,34 @@ def test_another_prompt_with_the_same_handle_does_not_share_the_pull():
     table.arrive("other", digest=b"another prompt")
     assert table.claimant.tokens_to_load("other", 0) is None
     assert table.listener.started.call_count == 2
+
+
+def pulling_ahead(num_ranks=1):
+    table = Table(num_ranks=num_ranks)
+    record = Handoff(id="h", owner=table.owner, digest=b"digest", num_tokens=11)
+    table.pull.asked = PullRequest("h", b"digest", record)
+    table.claimant.claimed(table.pull, record)
+    return table
+
+
+def test_pull_ahead_is_planned_by_position_and_counts_what_every_rank_had_early():
+    table = pulling_ahead(num_ranks=2)
+    (order,) = table.load(cached=4)
+    assert order.is_ahead
+    assert (order.plans[0][0].source, order.plans[0][0].destination) == (((2, 3),), ((2, 3),))
+    assert table.claimant.report(PullResult("r", ahead_blocks=2)) is None
+    assert table.claimant.report(PullResult("r", ahead_blocks=1)) is table.pull
+    table.assert_ended(State.PULLED)
+    assert table.claimant.counters().pulled_ahead_blocks == 1
+
+
+@pytest.mark.parametrize("cause", ["never pinned", "all cached"])
+def test_void_pull_ahead_counts_as_nothing(cause):
+    table = pulling_ahead()
+    if cause == "never pinned":
+        table.load()
+        table.claimant.report(PullResult("r", Fallback.PULL_FAILED, is_void=True))
+    else:
+        table.claimant.run("r", 10, preempted=False)
+    table.assert_ended(State.ABANDONED)
+    assert table.pull.is_void

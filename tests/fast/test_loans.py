@@ -76,7 +76,7 @@ class Lender(Peer):
 
     async def prefill(self, request, on_end, early):
         self.request = request
-        await super().prefill(request, on_end)
+        await super().prefill(request, on_end, early)
         handoff = None if self.script == "none" else Handoff(id=self.script)
         return pb.PrefillResponse(handoff=handoff)
 

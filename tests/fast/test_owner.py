@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvrelay_worker.handoff.owner import Owner, Pin, State
+from kvrelay_worker.handoff.owner import Owner, Pin, Progress, State
 from kvrelay_worker.rank.orders import Revocation
 
 BLOCKS = ((4, 5, 6),)
@@ -139,3 +139,35 @@ def test_pins_stop_at_the_cap_which_counts_a_shared_block_once():
     for request_id in "r", "shares two":
         table.owner.freed(request_id)
     assert pin("alone and over the cap", *range(1, 9))
+
+
+def pulled_ahead():
+    table = Table()
+    table.held = Pin("long", "h2", b"digest", 10, computed=((),))
+    table.owner.expect(table.held)
+    table.owner.advance("long", ((4,),))
+    table.progress = lambda: table.owner.progress("h2", table.held.secret)
+    return table
+
+
+def test_progress_names_the_computed_blocks_and_then_the_pin_with_its_token():
+    table = pulled_ahead()
+    assert table.progress() == Progress(((4,),))
+    assert table.owner.progress("h2", b"guess") is None
+    assert not table.confirm()
+    table.owner.finish("long", BLOCKS, next_token=7)
+    assert table.progress() == Progress(BLOCKS, is_pinned=True, next_token=7)
+    assert table.listener.progressed.call_count == 2
+    assert table.confirm()
+    assert table.progress() is None
+
+
+def test_after_a_preemption_the_pin_vouches_for_nothing_that_was_pulled_ahead():
+    table = pulled_ahead()
+    table.owner.preempted("long")
+    assert table.owner.take_orders() == [Revocation("h2", None)]
+    table.owner.advance("long", ((4, 5),))  # A receipt for a step before the preemption.
+    assert table.progress() is None
+    assert table.owner.finish("long", BLOCKS)
+    assert table.progress() is None
+    assert table.confirm()
