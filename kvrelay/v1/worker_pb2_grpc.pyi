@@ -46,6 +46,7 @@ class WorkerServiceStub:
     and then stays open. The call holds the pin: when the caller cancels it or
     dies, the computation stops and the blocks are unpinned. A retry makes a
     new handoff. With `loan` it computes nothing, and is for workers of any role.
+    With `pulls_ahead`, an early response may come before that one.
     INVALID_ARGUMENT: the engine refused the prompt.
     RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
     UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
@@ -84,6 +85,7 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     and then stays open. The call holds the pin: when the caller cancels it or
     dies, the computation stops and the blocks are unpinned. A retry makes a
     new handoff. With `loan` it computes nothing, and is for workers of any role.
+    With `pulls_ahead`, an early response may come before that one.
     INVALID_ARGUMENT: the engine refused the prompt.
     RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
     UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
@@ -131,6 +133,7 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         and then stays open. The call holds the pin: when the caller cancels it or
         dies, the computation stops and the blocks are unpinned. A retry makes a
         new handoff. With `loan` it computes nothing, and is for workers of any role.
+        With `pulls_ahead`, an early response may come before that one.
         INVALID_ARGUMENT: the engine refused the prompt.
         RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
         UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.

@@ -72,6 +72,27 @@ def test_more_bytes_than_the_socket_buffers_hold(make_pair):
     make_pair(**LARGE_PAGES).assert_pulls([1, 2, 5, 7], [4, 3, 9, 0])
 
 
+def test_large_pull_takes_four_connections_and_keeps_them(make_pair):
+    pair = make_pair(num_blocks=16, **LARGE_PAGES)
+    blocks = list(range(1, 16))
+    with ThreadPoolExecutor() as pool, pair.meddler.partition():
+        pulled = pool.submit(pair.assert_pulls, blocks, list(range(18, 3, -1)))
+        eventually(lambda: pair.meddler.connections == 4)
+    pulled.result()
+    pair.assert_pulls(blocks, blocks)
+    assert pair.meddler.connections == 4
+
+
+def test_large_pull_fails_if_any_one_of_its_reads_does(make_pair):
+    pair = make_pair(num_blocks=16, **LARGE_PAGES)
+    for place in 0, 7, 14:
+        blocks = list(range(1, 16))
+        blocks[place] = 0
+        with pytest.raises(PullError, match="refused"):
+            pair.pull(blocks, range(15))
+        assert not [t for t in threading.enumerate() if t.name.startswith("kvrelay-stream")]
+
+
 def test_pulls_share_one_kept_connection(make_pair):
     pair = make_pair()
     for blocks in [1], [], [2, 3]:

@@ -98,6 +98,18 @@ def without(plan: Plan, done: Plan) -> Plan:
     return _with_pairs(plan, [a - b for a, b in zip(_pairs(plan), _pairs(done), strict=True)])
 
 
+def split(plan: Plan, count: int) -> list[Plan]:
+    """Cuts each group's copies into that many runs of about equal length."""
+
+    def run(tables: Blocks, n: int) -> Blocks:
+        return tuple(t[len(t) * n // count : len(t) * (n + 1) // count] for t in tables)
+
+    return [
+        replace(plan, source=run(plan.source, n), destination=run(plan.destination, n))
+        for n in range(count)
+    ]
+
+
 def _pairs(plan: Plan) -> list[set[tuple[int, int]]]:
     groups = zip(plan.source, plan.destination, strict=True)
     return [set(zip(theirs, ours, strict=True)) for theirs, ours in groups]

@@ -146,7 +146,7 @@ class ReadLink:
         self._cache = cache
         self._timeout_s = settings.pull_timeout_s
         self._wants_metadata = False
-        # Idle connections, at most one for each pulling thread. Append and pop need no lock.
+        # Idle connections, at most one for each thread that reads. Append and pop need no lock.
         self._kept: list[socket.socket] = []
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
@@ -164,11 +164,7 @@ class ReadLink:
         meanwhile: Callable[[], None] = lambda: None,
     ) -> Iterator[tuple[socket.socket, pb.ReadResponse]]:
         """Asks for a read, and yields once it is allowed. Keeps the connection if nothing fails."""
-        self._cache.check(plan.destination, plan.part_tokens)
-        expected = self._cache.size_bytes(
-            plan.destination, plan.destination_heads, plan.part_tokens
-        )
-        heads = plan.source_heads or range(0)
+        expected, heads = self._size_bytes(plan), plan.source_heads or range(0)
         request = pb.ReadRequest(
             handoff_id=handoff_id,
             secret=secret,
@@ -201,6 +197,10 @@ class ReadLink:
     def close(self) -> None:
         while self._kept:
             self._kept.pop().close()
+
+    def _size_bytes(self, plan: Plan) -> int:
+        self._cache.check(plan.destination, plan.part_tokens)
+        return self._cache.size_bytes(plan.destination, plan.destination_heads, plan.part_tokens)
 
     def _destination(self, plan: Plan) -> Spans:
         return self._cache.spans(plan.destination, plan.destination_heads, plan.part_tokens)

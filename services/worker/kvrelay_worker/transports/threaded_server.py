@@ -12,7 +12,7 @@ from kvrelay_worker.transports.frames import FrameError
 log = logging.getLogger(__name__)
 
 # Each connection costs a thread. A connection over this limit is closed, and its pull fails.
-_MAX_CONNECTIONS = 1024
+_MAX_CONNECTIONS = 4096
 
 
 class ThreadedServer:
