@@ -104,14 +104,12 @@ async def main(registry, port, num_workers):
         interface="asgi3",
         timeout_keep_alive=600,
     )
-    async with (
-        decode_worker("decode", engine) as decode,
-        open_replicas([Address.parse(registry)], rpc.OPEN) as replicas,
-    ):
-        names = (
-            f"{role}-{n}" for role in ("prefill", "decode") for n in range(int(num_workers) // 2)
-        )
-        stays = (stay_busy(replicas, member(name, decode.worker.endpoint)) for name in names)
+    async with contextlib.AsyncExitStack() as stack:
+        enter, numbers = stack.enter_async_context, range(int(num_workers) // 2)
+        replicas = await enter(open_replicas([Address.parse(registry)], rpc.OPEN))
+        members = [await enter(decode_worker(f"decode-{n}", engine)) for n in numbers]
+        members += [member(f"prefill-{n}") for n in numbers]
+        stays = (stay_busy(replicas, one) for one in members)
         await until_first(engine.run(), uvicorn.Server(config).serve(), *stays)
 
 

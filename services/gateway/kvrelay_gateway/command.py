@@ -1,3 +1,4 @@
+import gc
 import logging
 import resource
 from typing import Any
@@ -79,6 +80,9 @@ def gateway(
     # Each stream holds a socket, and the usual soft limit is 1,024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    # By default the collector runs every few requests, and walks a large fleet's prefix memory.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
     async def serve() -> None:
         if not (public.tokens or public.mutual or is_loopback(host)):

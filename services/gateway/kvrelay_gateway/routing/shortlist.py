@@ -27,8 +27,10 @@ class Holders:
         """Landmarks are dense at both ends, for shared system prompts and for next turns."""
         distances = [(1 << power) - 1 for power in range(len(hashes).bit_length())]
         for chunk in {hashes[index] for n in distances for index in (n, -1 - n)}:
-            latest_first = dict.fromkeys((*worker_ids, *self._ids.pop(chunk, ())))
-            self._ids[chunk] = tuple(latest_first)[:_MAX_HOLDERS]
+            ids = tuple(worker_ids)
+            if earlier := self._ids.pop(chunk, None):
+                ids = tuple(dict.fromkeys(ids + earlier))[:_MAX_HOLDERS]
+            self._ids[chunk] = ids
         while len(self._ids) > _MAX_LANDMARKS:
             self._ids.popitem(last=False)
 
