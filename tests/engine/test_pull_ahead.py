@@ -19,6 +19,8 @@ pytestmark = pytest.mark.slow
 # A chunk is a block and a half.
 CHUNKS = ["--max-num-batched-tokens", 48, "--max-num-seqs", 4]
 SLOW_CHUNKS = [*CHUNKS, "--scheduler-cls", "tests.doubles.preempting.Scheduler"]
+TWO_STAGES = ["--pipeline-parallel-size", 2, "--no-enforce-eager"]
+TWO_STAGES += ["--compilation-config", '{"mode": 2, "backend": "eager"}']
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +140,7 @@ def test_prefill_worker_that_dies_midway_counts_once(start, random_llama, salt):
         (None, [], ["--tensor-parallel-size", 2], []),
         (None, [], [], ["--tensor-parallel-size", 2]),
         (None, [], ["--block-size", 96], ["--block-size", 64]),
-        (None, [], ["--pipeline-parallel-size", 2], ["--pipeline-parallel-size", 2]),
+        (None, [], TWO_STAGES, TWO_STAGES),
         (None, ["--no-enable-prefix-caching"], [], []),
         (models.save_random_gemma, [], [], []),
         (models.save_random_hybrid, ["--no-enable-prefix-caching"], [], []),
