@@ -114,7 +114,7 @@ def assert_agree(servers, salt, stream, **fields):
     body |= {"return_token_ids": True, **fields}
     body |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
     (status, answer), (expected_status, expected) = (answer_of(s, body) for s in servers)
-    if "InternalServerError" in str(expected):  # As for some streams with both `echo` and `n`.
+    if "InternalServerError" in str(expected):
         return
     assert status == expected_status, body
     for compared in answer, expected:  # The first of several choices to run fills the cache.
@@ -142,7 +142,8 @@ def test_drawn_requests_get_plain_vllms_answer_even_if_they_migrate(servers, sal
             fields |= draw.choice(VALUES[name])
         if "seed" not in fields and fields.get("temperature"):
             fields["top_k"] = 1  # So that there is one right answer.
-        stream = draw.random() < 0.75
+        # With both, vLLM's own stream fails or not by when each choice's first output comes.
+        stream = draw.random() < 0.75 and not {"echo", "n"} <= fields.keys()
         fleet.relay.cut_after(draw.randint(1, 4) if stream and number % 3 == 0 else None)
         assert_agree(servers, f"{salt}{number}", stream, **fields)
     fleet.relay.cut_after(None)

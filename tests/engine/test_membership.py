@@ -37,7 +37,8 @@ def traffic(fleet, plain, salt, pause_s):
         finally:
             stop.set()
     assert sent.result() > 1
-    assert set(fleet.risen_since(before)) == {"pulls", "pulled_blocks"}
+    # A worker that drains may move the request that it is running.
+    assert set(fleet.risen_since(before)) - {"moved"} == {"pulls", "pulled_blocks"}
 
 
 def test_workers_join_share_the_load_and_leave(fleet, plain, salt):
