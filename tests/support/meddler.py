@@ -20,6 +20,8 @@ class Meddler:
         self.holding = threading.Event()
         # Set once all of a damage has been sent on.
         self.damaged = threading.Event()
+        # Called with the connection and a size before the server's bytes go on. It may wait.
+        self.pace = lambda connection, size_bytes: None
         self._port = port
         self._fault = None
         self._resume = threading.Event()
@@ -93,6 +95,7 @@ class Meddler:
         sink.sendall(data)
 
     def _meddle(self, sink, data):
+        self.pace(sink, len(data))
         if self._events_left is not None:
             self._events_left -= data.count(b"}\n\n")
             if self._events_left < 0:
