@@ -200,9 +200,10 @@ def test_pull_ahead_is_planned_by_position_and_counts_what_every_rank_had_early(
 
 @pytest.mark.parametrize("cause", ["never pinned", "all cached"])
 def test_void_pull_ahead_counts_as_nothing(cause):
-    table = pulling_ahead()
+    table = pulling_ahead(num_ranks=2)
     if cause == "never pinned":
         table.load()
+        table.claimant.report(PullResult("r"))  # The other rank alone makes it void.
         table.claimant.report(PullResult("r", Fallback.PULL_FAILED, is_void=True))
     else:
         table.claimant.run("r", 10, preempted=False)
