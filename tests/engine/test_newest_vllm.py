@@ -5,6 +5,7 @@ It has no CPU kernels, so it borrows the installed build's, and Triton interpret
 
 import contextlib
 import os
+import shutil
 from pathlib import Path
 
 import vllm
@@ -18,11 +19,17 @@ from tests.support.tools import ROOT
 NEWEST = ROOT / ".venv/vllm-0.35"
 
 
-def test_handoff_with_asynchronous_scheduling(tmp_path, random_llama, plain_llama, salt):
+def newest_with_cpu_kernels(folder):
+    """A copy, since in NEWEST itself the kernels crash other tests on a CPU without AVX-512."""
+    shutil.copytree(NEWEST, folder, copy_function=os.symlink)
     for kernels in Path(vllm.__file__).parent.glob("_C*.so"):
-        with contextlib.suppress(FileExistsError):
-            (NEWEST / "vllm" / kernels.name).symlink_to(kernels)
-    path = os.pathsep.join(map(str, [NEWEST, async_cpu.install(tmp_path / "plugin")]))
+        (folder / "vllm" / kernels.name).symlink_to(kernels)
+    return folder
+
+
+def test_handoff_with_asynchronous_scheduling(tmp_path, random_llama, plain_llama, salt):
+    newest = newest_with_cpu_kernels(tmp_path / "newest")
+    path = os.pathsep.join(map(str, [newest, async_cpu.install(tmp_path / "plugin")]))
     on_a_cpu = {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     on_a_cpu |= {"VLLM_LOGGING_LEVEL": "DEBUG"}
     with contextlib.closing(Fleet(tmp_path)) as fleet:
