@@ -30,6 +30,7 @@ def up(folder, *arguments):
         yield process, gateway
 
 
+@pytest.mark.slow
 def test_up_serves_survives_its_prefill_worker_and_leaves_nothing_behind(tmp_path, plain, salt):
     with up(tmp_path, "--", *VLLM_FLAGS) as (process, gateway):
         process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
