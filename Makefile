@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL := sh scripts/install-package.sh
 
-.PHONY: run test test-fast test-full test-npu chaos fuzz bench lint format stubs engine redis image-tools
+.PHONY: run test test-fast test-full test-npu chaos fuzz bench lint format stubs engine redis rdma image-tools
 
 # Serves the default model on port 8000. ARGS go to `kvrelay up`.
 run: engine
@@ -16,7 +16,7 @@ test: test-fast engine .venv/vllm-0.35
 test-fast: .venv/.dev redis
 	$(BIN)/pytest tests/fast --numprocesses 3 --dist loadfile -m "not slow"
 
-test-full: .venv/.dev engine redis .venv/vllm-0.30 .venv/vllm-0.35 .venv/release-70063ed \
+test-full: .venv/.dev engine redis rdma .venv/vllm-0.30 .venv/vllm-0.35 .venv/release-70063ed \
 		.venv/tools .venv/kubernetes .venv/prometheus .venv/lm-eval .venv/base-image \
 		.venv/image-wheels
 	@command -v chromium >/dev/null || $(INSTALL) chromium chromium chromium chromium
@@ -35,9 +35,8 @@ fuzz: .venv/.dev
 	$(BIN)/python -m tests.fuzz -max_total_time=$(SECONDS)
 
 # ARGS may name some of its parts. With --publish it rewrites the figures in docs/.
-bench: .venv/.dev engine redis .venv/peers
+bench: .venv/.dev engine redis rdma .venv/peers
 	$(PIP) --requirement benchmarks/requirements.txt
-	@/sbin/ldconfig -p | grep -q libibverbs.so || $(INSTALL) libibverbs1 libibverbs libibverbs1 rdma-core
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Without micromamba, the tests look for these on PATH, and are skipped if they are not there.
@@ -107,6 +106,10 @@ engine: .venv/.installed
 
 redis:
 	@command -v redis-server >/dev/null || $(INSTALL) redis-server /usr/bin/redis-server redis redis
+
+# Mooncake needs these libraries, and one test runs NIXL beside them.
+rdma:
+	@/sbin/ldconfig -p | grep -q libefa.so || $(INSTALL) ibverbs-providers libibverbs libefa1 rdma-core
 
 # The oldest and the newest vLLM, beside the installed one and on its dependencies. The newest has
 # no CPU build, so its test lends it the installed one's kernels.

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -17,6 +19,7 @@ from kvrelay_worker.transports.base import RankSettings, TransportFailed
 from kvrelay_worker.transports.grants import Grant, Grants
 from kvrelay_worker.transports.nixl_agent import Agent
 from tests.support.caches import ArrayCache
+from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -71,6 +74,12 @@ def test_ucx_is_told_to_release_its_registrations(start, monkeypatch):
     array = ArrayCache(8)
     start("nixl", array.cache)
     assert os.environ["UCX_RCACHE_MAX_UNRELEASED"] == "1024"
+
+
+def test_process_exits_cleanly_on_a_host_with_its_own_rdma_libraries(monkeypatch):
+    monkeypatch.delenv("UCX_MODULES", raising=False)
+    program = "from tests.fast.test_nixl import *; Agent(ArrayCache(8).cache, 'UCX').close()"
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
 
 
 def test_thread_selects_the_device_before_it_adds_a_remote_agent(start, monkeypatch):

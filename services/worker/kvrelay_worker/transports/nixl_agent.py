@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,12 +46,20 @@ class _StalledRead:
     ended: threading.Event = field(default_factory=threading.Event)
 
 
+def _configure_ucx() -> None:
+    """UCX reads these variables as it is loaded."""
+    os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")  # Against a leak.
+    # Its module for AWS's adapters loads the host's libnl beside the one in NIXL's wheel, and the
+    # process then crashes as it exits. So that module is loaded only where their driver is.
+    if not Path("/sys/module/efa").exists():
+        os.environ.setdefault("UCX_MODULES", "^efa")
+
+
 class Agent:
     """NIXL's agent with the cache registered, behind a lock as it takes one call at a time."""
 
     def __init__(self, cache: Cache, backend: str) -> None:
-        # Against a leak in UCX, which reads this as it is loaded.
-        os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")
+        _configure_ucx()
         try:
             api = importlib.import_module("nixl")
         except ImportError as error:
