@@ -44,7 +44,9 @@ class Server:
     def __init__(self, port):
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        # With more connections than it may keep, httpx can close one that a thread has just taken.
+        limits = httpx.Limits(max_connections=100, max_keepalive_connections=100)
+        self.http = httpx.Client(base_url=self.url, timeout=120, limits=limits, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def answers(self, path):
