@@ -4,12 +4,11 @@ import contextlib
 import secrets
 import ssl
 
-import httpx
 import psutil
 
 from tests.doubles import slow_steps
 from tests.support.certificates import Authority
-from tests.support.fleet import VLLM_FLAGS, Gateway
+from tests.support.fleet import VLLM_FLAGS, Gateway, http_client
 from tests.support.meddler import MEDDLER_HOST, Meddler
 from tests.support.processes import (
     KVRELAY,
@@ -154,12 +153,10 @@ class ChaosFleet(contextlib.ExitStack):
 
     def _client(self, port):
         gateway = Gateway(port)
-        gateway.http = httpx.Client(
+        gateway.http = http_client(
             base_url=f"https://127.0.0.1:{port}",
             headers={"authorization": f"Bearer {self.secrets[1]}"},
             verify=ssl.create_default_context(cafile=self._tls.ca),
-            timeout=120,
-            trust_env=False,
         )
         return gateway
 

@@ -38,15 +38,19 @@ MARKER = {"prompt": [100, 101], "max_tokens": 1, "prompt_logprobs": 0}
 _MARKER_COUNTER = "prompt_logprobs"
 
 
+def http_client(**options):
+    # With more connections than it may keep, httpx can close one that a thread has just taken.
+    limits = httpx.Limits(max_connections=100, max_keepalive_connections=100)
+    return httpx.Client(timeout=120, limits=limits, trust_env=False, **options)
+
+
 class Server:
     """Anything that speaks vLLM's HTTP API."""
 
     def __init__(self, port):
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
-        # With more connections than it may keep, httpx can close one that a thread has just taken.
-        limits = httpx.Limits(max_connections=100, max_keepalive_connections=100)
-        self.http = httpx.Client(base_url=self.url, timeout=120, limits=limits, trust_env=False)
+        self.http = http_client(base_url=self.url)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def answers(self, path):
