@@ -199,6 +199,24 @@ async def test_local_prefill_by_choice_is_allowed_under_any_policy(course, promp
     assert (course.calls(), course.counts()) == ([0], {reason: 1})
 
 
+@pytest.mark.parametrize("is_abandoned", [False, True])
+async def test_saturated_peers_are_relieved_of_one_prompt_at_a_time(course, is_abandoned):
+    async def serve(prompt):
+        return [output async for output in course.dispatcher.serve(prompt, course.request)]
+
+    slow, computed = Prompt(), asyncio.Event()
+    slow.prefill_locally = computed.wait
+    first = asyncio.ensure_future(anext(await course.start(slow, "ok", prefill_saturated=True)))
+    await asyncio.sleep(0)
+    assert await serve(Prompt()) == ["pulled"]
+    assert await serve(Prompt(9)) == ["local"]
+    assert await serve(Prompt()) == ["pulled"]
+    first.cancel() if is_abandoned else computed.set()
+    await asyncio.wait([first])
+    assert await serve(Prompt()) == ["local"]
+    assert course.counts() == {"short_prompt": 1, "prefill_saturated": 1 if is_abandoned else 2}
+
+
 async def test_header_hands_off_even_a_short_prompt_to_a_saturated_peer(course):
     headers = [pb.Header(name=b"x-kvrelay-handoff", value=b"always")]
     assert await course.run(Prompt(2), "ok", headers=headers, prefill_saturated=True) == ["pulled"]

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, ExitStack, aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Protocol, TypeVar
@@ -108,6 +108,8 @@ class Dispatcher:
         self._status = status
         self._min_remote_tokens = min_tokens
         self._recomputes = on_failure == "recompute"
+        # Prompts that this engine is computing because the prefill workers are saturated.
+        self._num_spilled = 0
 
     def admit(self, request: RelayedRequest, on_end: ExitStack) -> None:
         """Counts a prompt against --max-requests until `on_end` is closed. Raises NotAdmitted."""
@@ -171,9 +173,11 @@ class Dispatcher:
                 async for output in outputs:
                     yield output
 
-    def local_reason(self, prompt: Prompt[Any], request: RelayedRequest) -> LocalPrefill | None:
+    def local_reason(
+        self, prompt: Prompt[Any], request: RelayedRequest, may_spill: bool = False
+    ) -> LocalPrefill | None:
         minimum = 0 if request.always_hand_off else self._min_remote_tokens
-        return local_reason(prompt.facts(), minimum, request.start.prefill_saturated)
+        return local_reason(prompt.facts(), minimum, may_spill)
 
     async def _take_over(self, prompt: Prompt[Any], request: RelayedRequest) -> bool:
         if has_kv := await prompt.take_over():
@@ -203,7 +207,9 @@ class Dispatcher:
     async def _why_no_handoff(
         self, prompt: Prompt[Any], request: RelayedRequest
     ) -> Fallback | LocalPrefill | None:
-        if reason := self.local_reason(prompt, request):
+        # One at a time, or a burst would make a longer queue here than the one that it avoids.
+        may_spill = request.start.prefill_saturated and not self._num_spilled
+        if reason := self.local_reason(prompt, request, may_spill):
             return reason
         if not await prompt.is_valid():
             return Fallback.PREFILL_REFUSED  # It is not counted, as the engine will refuse it.
@@ -254,8 +260,9 @@ class Dispatcher:
         if is_allowed or reason is Fallback.PREFILL_REFUSED:
             started_s = time.time()
             is_refused = reason is Fallback.PREFILL_REFUSED
-            if is_refused or not await self._borrow(prompt, request, prompt.pull):
-                await prompt.prefill_locally()
+            with self._counting_spill(reason):
+                if is_refused or not await self._borrow(prompt, request, prompt.pull):
+                    await prompt.prefill_locally()
             request.timeline.add("local_prefill", started_s, None, reason or "", is_fallback)
         if reason:
             self._status.count(reason)
@@ -263,3 +270,12 @@ class Dispatcher:
             why = reason or failures.last_reason
             message = f"The prompt's handoff failed ({why}), and recomputing is turned off."
             raise HandoffFailed(HTTPStatus.SERVICE_UNAVAILABLE, message)
+
+    @contextmanager
+    def _counting_spill(self, reason: Fallback | LocalPrefill | None) -> Iterator[None]:
+        is_spilled = reason is LocalPrefill.PREFILL_SATURATED
+        self._num_spilled += is_spilled
+        try:
+            yield
+        finally:
+            self._num_spilled -= is_spilled
