@@ -6,14 +6,14 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks import report, traces
+from benchmarks import plots, report, traces
 from benchmarks.measure import ROOT
 
 # These share one table of targets and one plot, so they are published together.
-SPEED = "first_token", "transfers", "front_door", "smoothness", "routing", "registry"
+SPEED = "long_prompt", "first_token", "transfers", "front_door", "routing", "registry"
 # These replay traces.
-REPLAYS = "borrowing", "balance"
-PARTS = *SPEED, "moves", *REPLAYS
+REPLAYS = "goodput", "borrowing", "balance"
+PARTS = *SPEED, "threshold", "moves", *REPLAYS
 
 
 def read_options():
@@ -38,7 +38,7 @@ def read_options():
         if not (path.exists() and any(traces.of_kind([path], s) for s in (".jsonl", ".csv"))):
             parser.error(f"{path} is no .jsonl or .csv file, nor a folder with one")
     if options.publish and set(options.parts) & set(REPLAYS) and not options.traces:
-        parser.error(f"to --publish {' or '.join(REPLAYS)}, give --traces")
+        parser.error(f"to --publish any of {', '.join(REPLAYS)}, give --traces")
     return options
 
 
@@ -60,16 +60,16 @@ def main():
         )
         rows["targets" if name in SPEED else f"{name}-targets"] += result.rows
         tables |= result.tables
-    parts = {"machine": report.machine()} if "targets" in rows else {}
+    parts = {name.replace("targets", "machine"): report.machine() for name in rows}
     parts |= {name: report.markdown(report.targets(some)) for name, some in rows.items() if some}
     parts |= {name: report.markdown(table) for name, table in tables.items()}
-    (output / "results.md").write_text("\n\n".join(parts.values()) + "\n")
-    report.plot(tables, output / "performance.png")
+    (output / "results.md").write_text("\n\n".join(dict.fromkeys(parts.values())) + "\n")
+    pictures = plots.draw(tables, output)
     print(f"The tables and the plots are in {output}.")
     if options.publish:
         report.publish(ROOT / "docs/performance.md", parts)
-    if options.publish and "targets" in rows:
-        shutil.copy(output / "performance.png", ROOT / "docs")
+        for picture in pictures:
+            shutil.copy(picture, ROOT / "docs")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from benchmarks.stand_in import CHUNK
 from tests.support.fleet import Fleet, Server
 from tests.support.processes import Process, free_port
 
-_ROUNDS, _STREAMS, _CHUNKS, _REQUESTS, _OPEN_STREAMS = 3, 256, 80, 3000, 10_000
+_ROUNDS, _STREAMS, _CHUNKS, _REQUESTS, _OPEN_STREAMS = 5, 256, 60, 3000, 10_000
 
 
 def _body(number, max_tokens):
@@ -88,7 +88,7 @@ def _request_us_among(folder, num_workers):
     with contextlib.ExitStack() as stack:
         fleet, _ = _start_fleet(stack, folder, num_workers)
         costs = [uvloop.run(_cost_s(fleet, _REQUESTS, 32, 1)) for _ in range(1 + _ROUNDS)]
-    return median(costs[1:]) / _REQUESTS * 1e6  # The first round opens the streams.
+    return [cost / _REQUESTS * 1e6 for cost in costs[1:]]  # The first round opens the streams.
 
 
 def run(folder):
@@ -114,10 +114,11 @@ def run(folder):
                 chunks[name].append((long - short) / _STREAMS / _CHUNKS)
         stream_bytes = uvloop.run(_bytes_for_each_open_stream(fleet))
     request, chunk = (
-        {name: median(costs) * 1e6 for name, costs in c.items()} for c in (requests, chunks)
+        {name: [cost * 1e6 for cost in costs] for name, costs in c.items()}
+        for c in (requests, chunks)
     )
     few, many = (_request_us_among(folder, count) for count in (10, 1000))
-    better = min(list(doors)[1:], key=chunk.get)
+    better = min(list(doors)[1:], key=lambda name: median(chunk[name]))
     rows = [
         Row(
             "Gateway CPU for each chunk, 256 streams",
@@ -154,6 +155,6 @@ def run(folder):
     ]
     table = [
         ["CPU, µs", "For each chunk", "For each request"],
-        *([n, chunk[n], request[n]] for n in doors),
+        *([n, median(chunk[n]), median(request[n])] for n in doors),
     ]
     return Result(rows, {"front-door": table})

@@ -11,6 +11,8 @@ import uvloop
 from vllm.benchmarks.datasets import SampleRequest
 from vllm.benchmarks.serve import TaskType, benchmark
 
+from tests.support.models import story
+
 
 @dataclass
 class Sample:
@@ -28,7 +30,17 @@ class Sample:
         return list(itertools.accumulate([self.sent_at + self.first_token_s, *self.gaps_s]))
 
 
+def cold_prompt(length, number):
+    """It shares no block with that of another number."""
+    return [1000 + number, *itertools.islice(itertools.cycle(story(500)), length - 1)]
+
+
 async def send(server, prompts, max_tokens, at_once=1, headers=None):
+    return await replay(server, [(0, prompt, max_tokens) for prompt in prompts], at_once, headers)
+
+
+async def replay(server, requests, at_once=None, headers=None):
+    """Each request is its time in seconds from now, its prompt, and the length of its answer."""
     result = await benchmark(
         task_type=TaskType.GENERATION,
         endpoint_type="openai",
@@ -37,7 +49,8 @@ async def send(server, prompts, max_tokens, at_once=1, headers=None):
         model_id="model",
         model_name="model",
         tokenizer=None,
-        input_requests=[SampleRequest(prompt, len(prompt), max_tokens) for prompt in prompts],
+        input_requests=[SampleRequest(p, len(p), n, timestamp=at_s) for at_s, p, n in requests],
+        self_timed=True,
         logprobs=None,
         request_rate=float("inf"),
         burstiness=1,

@@ -6,7 +6,9 @@ import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 
+import numpy as np
 import psutil
 
 from tests.support.fleet import Server
@@ -21,22 +23,27 @@ PEERS_ENVIRONMENT = {
 
 @dataclass
 class Row:
+    """Each side is one figure, or a list with one for each round."""
+
     what: str
-    ours: float
+    ours: float | list[float]
     against: str
-    theirs: float
+    theirs: float | list[float]
     unit: str
     # Bounds on ours / theirs. A row with neither only informs.
     at_most: float | None = None
     at_least: float | None = None
+    # The bound is on each round's ratio, and not on their median.
+    in_every_round: bool = False
 
     @property
-    def ratio(self):
-        return self.ours / self.theirs
+    def ratios(self):
+        return np.atleast_1d(np.divide(self.ours, self.theirs)).tolist()
 
     @property
     def is_met(self):
-        return self.ratio <= self.at_most if self.at_most else self.ratio >= (self.at_least or 0)
+        judged = self.ratios if self.in_every_round else [median(self.ratios)]
+        return max(judged) <= self.at_most if self.at_most else min(judged) >= (self.at_least or 0)
 
 
 @dataclass

@@ -7,14 +7,18 @@ import time
 
 import numpy as np
 
+from benchmarks.link import Link
+from kvrelay.addresses import Address
 from kvrelay_worker.kv.cache import Cache, CacheTensor
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import RankSettings
 from kvrelay_worker.transports.grants import Grant, Grants
+from tests.support.meddler import MEDDLER_HOST, Meddler
 
 POOL_BYTES, PULL_BYTES = 512 << 20, 256 << 20
 _LAYERS = 32
+_STREAM_BYTES_PER_S = 50e6
 
 
 class Mover:
@@ -179,6 +183,23 @@ class Stream(Mover):
     def pull(self, theirs, ours):
         self._connection.sendall(b"1")
         assert self._connection.recv_into(self.pool, PULL_BYTES, socket.MSG_WAITALL) == PULL_BYTES
+
+
+class KvrelayOnLimitedLink(Kvrelay):
+    def serve(self):
+        endpoint = super().serve()
+        endpoint.address = str(_limit_each_stream(Address.parse(endpoint.address).port))
+        return endpoint
+
+
+class StreamOnLimitedLink(Stream):
+    def serve(self):
+        return _limit_each_stream(super().serve()[1])
+
+
+def _limit_each_stream(port):
+    Meddler(port).pace = Link(_STREAM_BYTES_PER_S, limits_each_stream=True)
+    return Address(MEDDLER_HOST, port)
 
 
 class Memcpy(Mover):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import secrets
 import sys
 from statistics import median
@@ -21,7 +22,7 @@ from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from tests.support.processes import KVRELAY, Process, free_port
 from tests.support.redis_server import RedisServer
 
-_ROUNDS, _CALLS, _CONCURRENCY, _GATEWAYS, _WINDOW_S = 5, 600, 16, 2, 10
+_ROUNDS, _CALLS, _CONCURRENCY, _GATEWAYS, _WINDOW_S = 5, 600, 16, 2, 4
 
 
 async def _serve_nothing(address):
@@ -99,7 +100,7 @@ async def _handoff_us(folder, flags, num_workers):
             )
             for _ in range(_ROUNDS)
         ]
-    return [median(costs) * 1e6 for costs in zip(*samples, strict=True)]
+    return [[cost * 1e6 for cost in costs] for costs in zip(*samples, strict=True)]
 
 
 async def _heartbeats_percent(folder, flags, num_workers):
@@ -114,12 +115,13 @@ async def _heartbeats_percent(folder, flags, num_workers):
             tasks.spawn(_watch(registry))
         for number in range(num_workers):
             tasks.spawn(stay_busy(replicas, member(f"decode-{number}")))
-        await asyncio.sleep(_WINDOW_S)
-        before = cpu_seconds(served)
-        await asyncio.sleep(_WINDOW_S)
-        used_s = cpu_seconds(served) - before
+        await asyncio.sleep(2 * _WINDOW_S)
+        readings = []
+        for _ in range(1 + _ROUNDS):
+            await asyncio.sleep(_WINDOW_S if readings else 0)
+            readings.append(cpu_seconds(served))
         assert len((await registry.ListWorkers(pb.ListWorkersRequest())).members) == num_workers
-    return used_s / _WINDOW_S * 100
+    return [(after - before) / _WINDOW_S * 100 for before, after in itertools.pairwise(readings)]
 
 
 def _measure(folder, store, num_workers):
@@ -145,7 +147,7 @@ def run(folder):
             Row(f"{what}, 1,000 workers", many[1], "10 workers", few[1], "µs", at_most=1.5),
             Row(f"Registry CPU for {busy}", many[2], "one core", 100, "%", at_most=0.3),
         ]
-        table += [[f"{store}, 10", *few], [f"{store}, 1,000", *many]]
+        table += [[f"{store}, 10", *map(median, few)], [f"{store}, 1,000", *map(median, many)]]
     return Result(rows, {"registry": table})
 
 

@@ -5,6 +5,7 @@ import contextlib
 import json
 import random
 from collections import defaultdict
+from statistics import median
 
 import aiohttp
 import uvloop
@@ -17,7 +18,15 @@ from kvrelay_gateway.server import GatewaySettings, open_gateway
 from kvrelay_registry.server import open_registry
 
 _CONVERSATIONS, _AT_ONCE, _BLOCK_TOKENS, _TOKEN_S = 96, 16, 16, 20e-6
+_ROUNDS = 3
 _FOUR = "cache-aware, 4 gateways"
+_SET_UPS = {
+    "cache-aware": ("cache-aware",),
+    _FOUR: ("cache-aware", 4),
+    "least-loaded": ("least-loaded",),
+    "round-robin": ("round-robin",),
+    "one shared cache": ("round-robin", 1, True),
+}
 
 
 class _Engines:
@@ -82,18 +91,16 @@ async def _computed(policy, num_gateways=1, shares_one_cache=False):
 
 
 def run(folder):
-    found = {
-        name: uvloop.run(_computed(name)) for name in ("cache-aware", "least-loaded", "round-robin")
-    }
-    found[_FOUR] = uvloop.run(_computed("cache-aware", num_gateways=4))
-    found["one shared cache"] = uvloop.run(_computed("round-robin", shares_one_cache=True))
-    what, one, four = "Prefill tokens computed", found["cache-aware"][0], found[_FOUR][0]
-    shared = found["one shared cache"][0]
+    thousands, shares = {}, {}
+    for name, arguments in _SET_UPS.items():
+        rounds = (uvloop.run(_computed(*arguments)) for _ in range(_ROUNDS))
+        thousands[name], shares[name] = zip(*rounds, strict=True)
+    what, one, four = "Prefill tokens computed", thousands["cache-aware"], thousands[_FOUR]
+    shared = thousands["one shared cache"]
     rows = [
         Row(f"{what}, 4 workers", one, "one shared cache", shared, "thousand", at_most=1.1),
         Row(f"{what}, 4 gateways", four, "1 gateway", one, "thousand", at_most=1.05),
     ]
-    heading = ["Routing", "Tokens computed, thousands", "The busiest worker's share, %"]
-    return Result(
-        rows, {"routing": [heading, *([name, *figures] for name, figures in found.items())]}
-    )
+    table = [["Routing", "Tokens computed, thousands", "The busiest worker's share, %"]]
+    table += [[name, median(thousands[name]), median(shares[name])] for name in _SET_UPS]
+    return Result(rows, {"routing": table})

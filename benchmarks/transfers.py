@@ -5,13 +5,15 @@ import multiprocessing
 import os
 import signal
 import site
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
 from benchmarks import movers
 from benchmarks.measure import PEERS, Result, Row
 
-_ROUNDS = 7
+# Each round has new processes, and so new memory.
+_ROUNDS, _PULLS = 3, 5
 # A peer's figure is that of its best variant.
 _MOVERS = {
     "kvrelay tcp": [(movers.Kvrelay, "tcp")],
@@ -21,6 +23,10 @@ _MOVERS = {
     "kvrelay local": [(movers.Kvrelay, "local")],
     "NIXL's default": [(movers.Nixl, False, thread) for thread in (False, True)],
     "memcpy": [(movers.Memcpy,)],
+}
+_ON_LIMITED_LINK = {
+    "kvrelay tcp": [(movers.KvrelayOnLimitedLink, "tcp")],
+    "one socket stream": [(movers.StreamOnLimitedLink,)],
 }
 
 
@@ -57,52 +63,49 @@ class _Pair:
             os.kill(pid, number)
 
 
-def run(folder):
-    result, speeds = Result(), {}
-    for kib, over_default, over_memcpy in (32, None, None), (256, 1.1, 0.85):
+def _speeds(kinds, kib, num_pulls=_PULLS):
+    """By name, each round's speed in GB/s. Also each round's times of `local`'s pull and check."""
+    speeds, times_ms = defaultdict(list), []
+    for _ in range(_ROUNDS):
         with contextlib.ExitStack() as stack:
             pairs = {
                 name: [_Pair(stack, kib << 10, *v) for v in variants]
-                for name, variants in _MOVERS.items()
+                for name, variants in kinds.items()
             }
-            for seed in range(1 + _ROUNDS):
+            for seed in range(1 + num_pulls):
                 for variants in pairs.values():
                     for pair in variants:
                         pair.take_turn(seed)
-        speeds[kib] = speed = {
-            name: max(p.speed() for p in variants) for name, variants in pairs.items()
-        }
-        better = max("NIXL over TCP", "Mooncake over TCP", key=speed.get)
-        for name, peer, target in (
-            ("tcp", better, None),
-            ("tcp", "one socket stream", 0.9),
-            ("local", "NIXL's default", over_default),
-            ("local", "memcpy", over_memcpy),
-        ):
-            result.rows.append(
-                Row(
-                    f"`{name}`, {kib} KiB pieces",
-                    speed[f"kvrelay {name}"],
-                    peer,
-                    speed[peer],
-                    "GB/s",
-                    at_least=target,
-                )
-            )
-        pull_s, check_s = map(median, zip(*pairs["kvrelay local"][0].times[1:], strict=True))
-        result.rows.append(
-            Row(
-                f"The default check, {kib} KiB pieces",
-                check_s * 1e3,
-                "the `local` pull",
-                pull_s * 1e3,
-                "ms",
-                at_most=0.05,
-            )
-        )
-    heading = ["GB/s", *(f"{kib} KiB pieces" for kib in speeds)]
-    result.tables["transfers"] = [
-        heading,
-        *([name, *(s[name] for s in speeds.values())] for name in _MOVERS),
-    ]
-    return result
+        for name, variants in pairs.items():
+            speeds[name].append(max(pair.speed() for pair in variants))
+        for pair in pairs.get("kvrelay local", ()):
+            times_ms.append([median(part) * 1e3 for part in zip(*pair.times[1:], strict=True)])
+    return speeds, times_ms
+
+
+def _rows(kib, speeds, times_ms):
+    better = max("NIXL over TCP", "Mooncake over TCP", key=lambda name: median(speeds[name]))
+    is_large = kib == 256
+    for name, peer, least in (
+        ("tcp", better, None),
+        ("tcp", "one socket stream", 0.9),
+        ("local", "NIXL's default", 1.1 if is_large else None),
+        ("local", "memcpy", 0.85 if is_large else None),
+    ):
+        what, ours = f"`{name}`, {kib} KiB pieces", speeds[f"kvrelay {name}"]
+        yield Row(what, ours, peer, speeds[peer], "GB/s", at_least=least, in_every_round=True)
+    pull_ms, check_ms = zip(*times_ms, strict=True)
+    yield Row(
+        f"The default check, {kib} KiB pieces", check_ms, "the `local` pull", pull_ms, "ms", 0.05
+    )
+
+
+def run(folder):
+    found = {kib: _speeds(_MOVERS, kib) for kib in (32, 256)}
+    rows = [row for kib, figures in found.items() for row in _rows(kib, *figures)]
+    ours, theirs = _speeds(_ON_LIMITED_LINK, 256, num_pulls=1)[0].values()
+    what = "`tcp`, on a link that limits each stream"
+    rows.append(Row(what, ours, "one socket stream", theirs, "GB/s", at_least=2))
+    table = [["GB/s", *(f"{kib} KiB pieces" for kib in found)]]
+    table += [[name, *(median(speeds[name]) for speeds, _ in found.values())] for name in _MOVERS]
+    return Result(rows, {"transfers": table})
