@@ -116,9 +116,9 @@ async def _heartbeats_percent(folder, flags, num_workers):
         for number in range(num_workers):
             tasks.spawn(stay_busy(replicas, member(f"decode-{number}")))
         await asyncio.sleep(2 * _WINDOW_S)
-        readings = []
-        for _ in range(1 + _ROUNDS):
-            await asyncio.sleep(_WINDOW_S if readings else 0)
+        readings = [cpu_seconds(served)]
+        for _ in range(_ROUNDS):
+            await asyncio.sleep(_WINDOW_S)
             readings.append(cpu_seconds(served))
         assert len((await registry.ListWorkers(pb.ListWorkersRequest())).members) == num_workers
     return [(after - before) / _WINDOW_S * 100 for before, after in itertools.pairwise(readings)]

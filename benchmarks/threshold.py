@@ -3,9 +3,9 @@
 import contextlib
 from statistics import median
 
+from benchmarks import stacks
 from benchmarks.load import beside, cold_prompt, gaps_between, quietly, send
-from benchmarks.measure import Result, pin
-from tests.support.fleet import Fleet
+from benchmarks.measure import Result
 from tests.support.models import SMOL
 
 _LENGTHS, _REPEATS = (4, 8, 16, 32, 64, 128), 3
@@ -21,12 +21,9 @@ def _gap_ms(fleet, length, first_number, headers=None):
 def run(folder):
     table = [["Prompt tokens", "Handed off, ms", "Prefilled locally, ms"]]
     always = {"X-KVRelay-Handoff": "always"}
-    with contextlib.closing(Fleet(folder)) as fleet:
-        for role in "prefill", "decode":
-            fleet.add_worker(role, SMOL, ["--min-remote-tokens", max(_LENGTHS) + 1])
-        fleet.wait_for("prefill", "decode")
-        for core, role in enumerate(("prefill", "decode")):
-            pin(fleet.processes[role], core)
+    own_flags = ["--min-remote-tokens", max(_LENGTHS) + 1]
+    with contextlib.ExitStack() as stack:
+        fleet = stacks.one_core_each(stacks.start_kvrelay(stack, folder, SMOL, (), (), own_flags))
         handed_off = _REPEATS * len(_LENGTHS)
         with fleet.counting(pulls=1 + handed_off, short_prompt=handed_off + 2 * len(_LENGTHS)):
             quietly(send(fleet, [cold_prompt(200, 1)], 4))
