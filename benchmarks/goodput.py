@@ -122,12 +122,13 @@ def _compare(folder, trace, chunk_size, rounds):
         risen = fleet.risen_since(before)
         assert risen["pulls"] and not risen.keys() & set(Fallback), risen
         stacks.assert_nixl_moved_kv(servers[stacks.NIXL])
-    starts = (
-        [s.text[:4] for one in found for load in _LOADS for s in one[name, trace, load]]
+    answers = (
+        [s.text for one in found for load in _LOADS for s in one[name, trace, load]]
         for name in servers
     )
+    agreeing = mean(len(set(texts)) == 1 for texts in zip(*answers, strict=True))
     # A near tie can go either way in another batch.
-    assert mean(len(set(texts)) == 1 for texts in zip(*starts, strict=True)) > 0.98
+    assert agreeing > 0.97, f"The stacks gave the same answer to only {agreeing:.1%} of requests."
     return list(servers), found
 
 
