@@ -217,22 +217,29 @@ def _save_random(folder, model_type, embedding_scale=1, **fields):
 
 
 def save_thinking_tokenizer(model, folder):
-    """The model's tokenizer, with two of its special tokens renamed as those of reasoning.
+    """The model's tokenizer, with two of its special tokens made into those of reasoning.
 
-    An answer begins with reasoning only if the template is given `think`.
+    An answer begins with reasoning only if the template is given `think`. The two are no longer
+    special: vLLM leaves a special token out of the text, so half a character that the reasoning
+    ended in would come out after it, at the start of the answer.
     """
-    from transformers import AutoTokenizer
+    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     revision = DEFAULT_MODEL_REVISION if model == SMOL else None
-    tokenizer = AutoTokenizer.from_pretrained(model, revision=revision)
-    tokenizer.chat_template = (
-        "{% for m in messages %}{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-        "assistant\n<think>{% if not think %}</think>{% endif %}"
-    )
-    tokenizer.save_pretrained(folder)
-    for file in folder.glob("*.json"):
-        text = file.read_text().replace("<|endoftext|>", "<think>")
-        file.write_text(text.replace("<|im_start|>", "</think>"))
+    original = AutoTokenizer.from_pretrained(model, revision=revision)
+    text = original.backend_tokenizer.to_str().replace("<|endoftext|>", "<think>")
+    definition = json.loads(text.replace("<|im_start|>", "</think>"))
+    for token in definition["added_tokens"]:
+        token["special"] &= token["content"] not in ("<think>", "</think>")
+    PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(definition)),
+        eos_token=original.eos_token,
+        chat_template=(
+            "{% for m in messages %}{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+            "assistant\n<think>{% if not think %}</think>{% endif %}"
+        ),
+    ).save_pretrained(folder)
     return folder
 
 
