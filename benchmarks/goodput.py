@@ -117,7 +117,7 @@ def _compare(folder, trace, chunk_size, rounds):
             stacks.NIXL: _ready(peer),
             _plain_name(chunk_size): _start_plain(stack, folder, chunk_size),
         }
-        before = fleet.document()
+        before = fleet.baseline()
         found = [_serve(servers, {p: r[p] for p in r if p[0] == trace}) for r in rounds]
         risen = fleet.risen_since(before)
         assert risen["pulls"] and not risen.keys() & set(Fallback), risen

@@ -135,7 +135,7 @@ def test_decodes_generation_config_rules_prefills_token(servers, salt, token_id,
 @pytest.mark.parametrize("seed", range(4))
 def test_drawn_requests_get_plain_vllms_answer_even_if_they_migrate(servers, salt, seed):
     fleet, draw = servers[0], random.Random(seed)
-    before = fleet.document()
+    before = fleet.baseline()
     for number, first in enumerate([*VALUES] * 3):
         fields = {"prompt": story(draw.randint(2, 100), draw.randrange(50))}
         for name in *draw.sample(sorted(VALUES), draw.randint(0, 3)), first:

@@ -99,7 +99,7 @@ def test_no_stream_notices(tmp_path, random_llama, model, waves, num_streams, le
             "decode", model, vllm_flags=flags, OMP_NUM_THREADS="2"
         )
         fleet.wait_for("prefill", "decode")
-        before = fleet.document()
+        before = fleet.baseline()
         for _ in range(waves):
             names = list(itertools.islice(itertools.cycle(by_kind), num_streams))
             begun = [threading.Event() for _ in names]

@@ -117,9 +117,10 @@ def test_client_that_leaves_during_prefill_leaves_nothing_pinned(fleet, salt):
 def test_client_that_leaves_during_decode_stops_the_engine(fleet, salt, stream):
     # Left alone, these choices would take minutes.
     body = {"prompt": story(20), "max_tokens": 480, "n": 32, "ignore_eos": True, "stream": stream}
-    before = fleet.counters()["pulls"]
-    with fleet.counting(pulls=1), abandoned_request(fleet, body | {"cache_salt": salt}):
-        eventually(lambda: fleet.counters()["pulls"] > before, 60)
+    with fleet.counting(pulls=1):
+        before = fleet.counters()["pulls"]
+        with abandoned_request(fleet, body | {"cache_salt": salt}):
+            eventually(lambda: fleet.counters()["pulls"] > before, 60)
 
 
 def test_pin_that_nobody_renews_expires_on_an_idle_engine(fleet, salt):

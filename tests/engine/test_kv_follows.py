@@ -32,15 +32,16 @@ def turn_one(fleet, salt):
 
 
 def test_next_turn_borrows_the_last_answer_and_computes_only_what_is_new(fleet, plain_llama, salt):
-    prompt = turn_one(fleet, salt)
     computed, borrowed = fleet.computed_tokens(), fleet.total("borrowed_blocks")
+    prompt = turn_one(fleet, salt)
     with fleet.counting(pulls=1):
         answer = fleet.complete(prompt, cache_salt=salt, logprobs=1)
     assert_same(answer["choices"], plain_llama.complete(prompt, logprobs=1)["choices"])
     assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 7 * BLOCK_SIZE
-    assert fleet.total("borrowed_blocks") - borrowed == 7 - 3
+    eventually(lambda: fleet.total("borrowed_blocks") - borrowed == 7 - 3)
     # Decode computes the prompt's last token again, and all of the answer but its last.
-    assert fleet.computed_tokens() - computed == len(prompt) - 7 * BLOCK_SIZE + 8
+    first_turn, second_turn = 100 + 150, len(prompt) - 7 * BLOCK_SIZE + 8
+    assert fleet.computed_tokens() - computed == first_turn + second_turn
     assert not fleet.failed_loans()
 
 
@@ -64,7 +65,7 @@ def test_failed_loan_is_counted_and_the_prompt_is_computed(fleet, plain_llama, s
         with fleet.counting(pulls=1), fleet.meddler.fault(fault):
             answer = fleet.complete(prompt, cache_salt=salt, logprobs=1)
     assert_same(answer["choices"], plain_llama.complete(prompt, logprobs=1)["choices"])
-    assert fleet.failed_loans() - before == {reason: 1}
+    eventually(lambda: fleet.failed_loans() - before == {reason: 1})
 
 
 def test_decode_worker_that_prefills_for_itself_borrows_too(fleet, plain_llama, salt):
@@ -85,7 +86,7 @@ def test_worker_keeps_its_cache_when_its_role_changes(fleet, salt):
 def test_stream_moves_with_its_kv_and_nothing_is_computed_twice(fleet, plain_llama, salt):
     ask = functools.partial(fleet.complete, story(200), **STREAM, cache_salt=salt)
     computed, borrowed = fleet.computed_tokens(), fleet.total("borrowed_blocks")
-    before = fleet.document()
+    before = fleet.baseline()
     # By then it has a block that no prefill worker has, so there is one to copy ahead.
     (chunks,) = fleet.moved(ask, after_steps=BLOCK_SIZE)
     risen = fleet.risen_since(before, {"moved": 1})
@@ -122,7 +123,7 @@ def test_every_kind_of_request_that_can_continue_moves(fleet, plain_llama, salt)
             for n, (api, prompt, options) in enumerate(kinds)
         ]
 
-    before = fleet.document()
+    before = fleet.baseline()
     answers = fleet.moved(*asks(fleet))
     risen = fleet.risen_since(before, {"moved": len(kinds) + 2})
     assert risen.keys() <= {"moved", "pulls", "pulled_blocks", "cached_prompt"}
@@ -151,7 +152,7 @@ def test_streams_of_named_events_move(fleet, plain_llama, path):
             "type"
         ]
 
-    before = fleet.document()
+    before = fleet.baseline()
     assert fleet.moved(lambda: deltas(fleet)) == [deltas(plain_llama)]
     assert fleet.risen_since(before, {"moved": 1})["moved"] == 1
 
@@ -166,7 +167,7 @@ def test_request_that_cannot_continue_ends_where_it_is(fleet, plain_llama, salt)
 
 @pytest.mark.slow
 def test_move_whose_copy_ahead_fails_pulls_it_all_at_the_end(fleet, plain_llama, salt):
-    before, failed = fleet.document(), fleet.failed_loans()
+    before, failed = fleet.baseline(), fleet.failed_loans()
     ask = functools.partial(fleet.complete, story(200), **STREAM, cache_salt=salt)
     (chunks,) = fleet.moved(ask, fault="damage", after_steps=BLOCK_SIZE)
     assert_same(joined(chunks), joined(plain_llama.complete(story(200), **STREAM, cache_salt=salt)))
@@ -234,7 +235,7 @@ def test_drain_ends_while_its_streams_still_run(fleet, plain_llama, salt):
         assert fleet.workers()["decode-2"]["running_requests"] == 2
 
     asks = [functools.partial(fleet.complete, story(60, n), **options) for n in range(2)]
-    before = fleet.document()
+    before = fleet.baseline()
     for n, chunks in enumerate(fleet.moved(*asks, how=drain)):
         assert_same(joined(chunks), joined(plain_llama.complete(story(60, n), **options)))
     assert fleet.risen_since(before, {"moved": 2})["moved"] == 2

@@ -43,7 +43,7 @@ def assert_moves(fleet, plain, salt, loans_may_fail=frozenset()):
         ask = functools.partial(server.complete, story(200))
         return [functools.partial(ask, **kind, cache_salt=f"{salt}{n}") for n, kind in kinds]
 
-    before = fleet.document()
+    before = fleet.baseline()
     (chunks, whole), expected = fleet.moved(*asks(fleet)), [ask() for ask in asks(plain)]
     assert_same([joined(chunks), whole], [joined(expected[0]), expected[1]])
     assert fleet.risen_since(before, {"moved": 2}).keys() <= MOVE_COUNTERS
@@ -87,7 +87,7 @@ def test_without_prefix_caching_a_move_is_one_pull_and_a_failed_one_is_computed_
 ):
     fleet, plain = start(random_llama, NO_CACHE, lends=False)
     assert_moves(fleet, plain, salt)
-    before = fleet.document()
+    before = fleet.baseline()
     (chunks,) = fleet.moved(lambda: fleet.complete(story(200), **STREAM), fault="damage")
     assert_same(joined(chunks), joined(plain.complete(story(200), **STREAM)))
     assert "moved" not in fleet.risen_since(before, {"continued": 1, "checksum_mismatch": 1})

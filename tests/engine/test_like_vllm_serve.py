@@ -90,7 +90,7 @@ def counts_of(server):
 
 def test_same_traffic_gives_the_same_counts(servers, salt):
     fleet, plain = servers
-    at_start = fleet.document()
+    at_start = fleet.baseline()
     options = {"cache_salt": salt, "max_tokens": 12, "ignore_eos": True}
     stop = plain.complete(story(90, 9), **options | {"cache_salt": "x"})["choices"][0]["text"][9:12]
     risen = []
@@ -108,7 +108,6 @@ def test_same_traffic_gives_the_same_counts(servers, salt):
     assert ours == {key: theirs[key] for key in ours}
     assert ours["vllm:request_success_total", None, "stop"] == 1
     assert ours["vllm:prefix_cache_hits_total", None, None] == 64
-    # This also waits for the heartbeats, whose counts the next test would take for its own.
     assert fleet.risen_since(at_start)["ended_at_first_token"] == 1
 
 

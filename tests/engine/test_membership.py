@@ -21,7 +21,7 @@ MAX_REQUESTS = 1000
 def traffic(fleet, plain, salt, pause_s):
     """Sends requests throughout the block. Each must be handed off, and get the plain answer."""
     expected = text_of(plain.complete(story(10), max_tokens=4))
-    before, stop = fleet.document(), threading.Event()
+    before, stop = fleet.baseline(), threading.Event()
 
     def send():
         for count in range(1, MAX_REQUESTS):

@@ -109,7 +109,7 @@ def test_burst_of_long_prompts_wastes_no_prefill(tmp_path, random_llama, salt):
             body = {"prompt": story(400), "max_tokens": 30, "cache_salt": f"{salt}{number}"}
             return fleet.http.post("/v1/completions", json=body).status_code
 
-        before = fleet.document()
+        before = fleet.baseline()
         with ThreadPoolExecutor(200) as pool:
             statuses = Counter(pool.map(ask, range(200)))
         risen = fleet.risen_since(before)

@@ -90,7 +90,7 @@ def test_next_turn_finds_prefills_token_in_the_prefix_cache(chunked, plain_llama
 def test_answer_that_ends_at_prefills_token_leaves_nothing_running(chunked, plain_llama, salt):
     first = plain_llama.complete(story(200), return_token_ids=True)["choices"][0]["token_ids"][0]
     options = {"stream": True, "max_tokens": 300, "stop_token_ids": [first], "cache_salt": salt}
-    before = chunked.document()
+    before = chunked.baseline()
     answer = joined(chunked.complete(story(200), **options))
     assert_same(answer, joined(plain_llama.complete(story(200), **options)))
     risen = chunked.risen_since(before, {"ended_at_first_token": 1})

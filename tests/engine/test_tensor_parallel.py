@@ -49,7 +49,7 @@ def test_random_models_answer_depends_on_its_first_block(servers):
 def test_requests_that_overflow_decodes_pool_all_finish(servers, salt):
     fleet, plain = servers
     options = {"cache_salt": salt, "max_tokens": 100, "ignore_eos": True}
-    prompts, before = [story(200, skip) for skip in range(4)], fleet.document()
+    prompts, before = [story(200, skip) for skip in range(4)], fleet.baseline()
     with ThreadPoolExecutor() as pool:
         answers = list(pool.map(lambda prompt: fleet.complete(prompt, **options), prompts))
     for prompt, answer in zip(prompts, answers, strict=True):

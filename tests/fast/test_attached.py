@@ -134,6 +134,12 @@ def test_counting_fails_on_a_fallback_that_no_heartbeat_has_brought_yet(fleet, e
         chat(fleet)
 
 
+def test_counting_leaves_out_earlier_counts_that_no_heartbeat_has_brought_yet(fleet):
+    chat(fleet)
+    with fleet.counting(pulls=1):
+        chat(fleet)
+
+
 def test_clients_error_is_passed_on_and_is_no_fallback(fleet):
     fleet.prefill.statuses, fleet.decode.statuses = [400], [400]
     with fleet.counting(pulls=1):

@@ -129,35 +129,40 @@ class Gateway(Server):
 
         The names are `pulls`, `pulled_blocks`, and the reasons and ways that /fleet counts.
         """
-        before = self.document()
+        before = self.baseline()
         yield
         risen = self.risen_since(before, at_least=expected)
         if expected.get("pulls") and "pulled_blocks" not in expected:
             assert risen.pop("pulled_blocks", 0) >= expected["pulls"]
         assert risen == expected
 
-    def risen_since(self, before, at_least=()):
-        """How far counters have risen since a `document`, once the fleet is idle.
+    def baseline(self):
+        """A `document` that holds the decode workers' counts of every request answered so far."""
+        before = self.document()
+        markers = self._mark_decoders()
+        return eventually(lambda: _having_risen(before, self.document(), markers), 20)
 
-        Counts come with heartbeats. So each decode worker is sent a marker, a request with a
-        counter of its own, and the heartbeat that shows it holds all that came before.
+    def risen_since(self, before, at_least=()):
+        """How far counters have risen since a `baseline`, once the fleet is idle."""
+        markers = self._mark_decoders()
+
+        def settled():
+            document = _having_risen(before, self.document(), markers + Counter(at_least))
+            _assert_idle(document)
+            return document
+
+        return dict(_risen(before, eventually(settled, 20)) - markers)
+
+    def _mark_decoders(self):
+        """Sends each decode worker a marker, and returns what those add to the counters.
+
+        Counts come with heartbeats, and so after the answer. A marker is a request with a counter
+        of its own, and the heartbeat that shows it holds all that came before.
         """
         decoders = eventually(lambda: [w for w in self.workers().values() if _decodes(w)])
         for worker in decoders:
             eventually_passes(functools.partial(self.send_marker, worker), 20)
-        markers, earlier = Counter({_MARKER_COUNTER: len(decoders)}), _counters(before)
-
-        def settled():
-            document = self.document()
-            risen = Counter()
-            for incarnation, counters in _counters(document).items():
-                risen += counters - earlier.get(incarnation, Counter())
-            missing = markers + Counter(at_least) - risen
-            assert not missing, f"what rose, with {dict(markers)} for markers: {dict(risen)}"
-            _assert_idle(document)
-            return risen
-
-        return dict(eventually(settled, 20) - markers)
+        return Counter({_MARKER_COUNTER: len(decoders)})
 
     def send_marker(self, worker):
         start = Start(
@@ -184,6 +189,20 @@ def _counters(document):
             counters.update(worker[kind])
         found[worker["incarnation"]] = counters
     return found
+
+
+def _risen(before, after):
+    earlier, risen = _counters(before), Counter()
+    for incarnation, counters in _counters(after).items():
+        risen += counters - earlier.get(incarnation, Counter())
+    return risen
+
+
+def _having_risen(before, after, at_least):
+    """Returns `after`, if its counters are that far above those of `before`."""
+    risen = _risen(before, after)
+    assert not at_least - risen, f"{dict(risen)} rose, not {dict(at_least)} (markers included)"
+    return after
 
 
 def _assert_idle(document):

@@ -76,7 +76,7 @@ class MovingFleet(Fleet):
 
     def computed_tokens(self):
         """By all engines, once the fleet is idle. Its own markers are left out."""
-        self.risen_since(self.document())
+        self.risen_since(self.baseline())
         markers = sum(
             w["local_prefills"].get("prompt_logprobs", 0) for w in self.workers().values()
         )
