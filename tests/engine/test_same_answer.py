@@ -8,6 +8,7 @@ import pytest
 from tests.support.answers import assert_same, joined, text_of
 from tests.support.fleet import BLOCK_SIZE
 from tests.support.models import blocks_for, story
+from tests.support.processes import eventually
 
 QUESTION = [{"role": "user", "content": "What is the weather like in Paris?"}]
 SCHEMA = {
@@ -208,7 +209,7 @@ def test_chunks_arrive_while_the_engine_still_generates(fleet, salt):
         lines = filter(None, response.iter_lines())
         for _ in range(16):
             assert json.loads(next(lines)[6:])["choices"][0]["finish_reason"] is None
-        assert fleet.workers()["decode-1"]["running_requests"] == 1
+        eventually(lambda: fleet.workers()["decode-1"]["running_requests"] == 1)
 
 
 @pytest.mark.parametrize("options", [{}, STREAM], ids=["whole", "streamed"])
