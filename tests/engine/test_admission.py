@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.support.answers import assert_same, joined
+from tests.support.answers import assert_same, joined, stream_lines
 from tests.support.fleet import Fleet
 from tests.support.models import story
 from tests.support.processes import eventually
@@ -56,7 +56,7 @@ def test_prompts_that_wait_for_prefill_count_against_decodes_limits(
             assert [r.status_code for r in (*admitted, refused)] == [200] * len(prompts) + [503]
             assert json.loads(refused.read())["error"]["code"] == 503
         for prompt, response in zip(prompts, admitted, strict=True):
-            chunks = [json.loads(line[6:]) for line in response.iter_lines() if "{" in line]
+            chunks = [json.loads(line[6:]) for line in stream_lines(response) if "{" in line]
             expected = joined(plain_llama.complete(prompt, **STREAM))
             assert_same(joined(chunks)["choices"], expected["choices"])
 

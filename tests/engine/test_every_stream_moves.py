@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 from tokenizers import Tokenizer
 
+from tests.support.answers import stream_lines
 from tests.support.fleet import BFLOAT16, Fleet
 from tests.support.models import SMOL, save_thinking_tokenizer
 
@@ -54,8 +55,10 @@ def ask(fleet, fields, after, has_begun):
     body |= {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
     choices, ids = {}, set()
     with fleet.http.stream("POST", "/v1/chat/completions", json=body | fields, timeout=900) as got:
-        lines = [has_begun.set() or s if n >= after else s for n, s in enumerate(got.iter_lines())]
-    has_begun.set()
+        coming = stream_lines(got)
+        lines = list(itertools.islice(coming, after + 1))
+        has_begun.set()
+        lines += coming
     *events, done = filter(None, lines)
     assert done == "data: [DONE]", done
     for chunk in (json.loads(event[6:]) for event in events):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.answers import assert_same, joined, text_of
+from tests.support.answers import assert_same, joined, stream_lines, text_of
 from tests.support.fleet import BLOCK_SIZE
 from tests.support.models import story
 from tests.support.moving import MovingFleet
@@ -144,7 +144,7 @@ def test_streams_of_named_events_move(fleet, plain_llama, path):
     def deltas(server):
         events = [
             json.loads(e[6:])
-            for e in server.http.post(path, json=body).text.splitlines()
+            for e in stream_lines(server.http.post(path, json=body))
             if e.startswith("data: {")
         ]
         parts = [event["delta"] for event in events if event["type"].endswith("delta")]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
-from tests.support.answers import assert_same, joined, text_of
+from tests.support.answers import assert_same, joined, stream_lines, text_of
 from tests.support.fleet import BLOCK_SIZE
 from tests.support.models import blocks_for, story
 from tests.support.processes import eventually
@@ -206,10 +206,19 @@ def test_chunks_arrive_while_the_engine_still_generates(fleet, salt):
         fleet.counting(pulls=1),
         fleet.http.stream("POST", "/v1/completions", json=body | STREAM) as response,
     ):
-        lines = filter(None, response.iter_lines())
+        lines = filter(None, stream_lines(response))
         for _ in range(16):
             assert json.loads(next(lines)[6:])["choices"][0]["finish_reason"] is None
         eventually(lambda: fleet.workers()["decode-1"]["running_requests"] == 1)
+
+
+def test_unicodes_line_breaks_do_not_break_an_event(fleet, salt):
+    text = "a\x85b\u2028c\u2029d"
+    body = {"messages": QUESTION, "structured_outputs": {"regex": text}, "cache_salt": salt}
+    with fleet.counting(pulls=1):
+        response = fleet.http.post("/v1/chat/completions", json=body | STREAM)
+    *events, _done = filter(None, stream_lines(response))
+    assert text_of(joined([json.loads(event[6:]) for event in events])) == text
 
 
 @pytest.mark.parametrize("options", [{}, STREAM], ids=["whole", "streamed"])

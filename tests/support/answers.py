@@ -1,4 +1,4 @@
-"""Comparing two servers' answers."""
+"""Reading answers, and comparing two servers'."""
 
 import pytest
 
@@ -20,6 +20,15 @@ def comparable(value, approximate=False):
 
 def assert_same(answer, expected):
     assert comparable(answer) == comparable(expected, approximate=True)
+
+
+def stream_lines(response):
+    """httpx's `iter_lines` also splits at U+2028 and its like, which a model may well write."""
+    rest = ""
+    for text in response.iter_text():
+        *lines, rest = (rest + text).split("\n")
+        yield from lines
+    assert not rest, f"the stream ended within a line: {rest!r}"
 
 
 def joined(chunks):
