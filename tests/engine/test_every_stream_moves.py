@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 WORDS = ["sun", "rain", "fog", "snow"]
 
 
-def kinds(length, blank_ids):
+def kinds(length, blank_ids, end_of_thought_id):
     """Each gives at least `length` tokens."""
     count = length // 2
     items = {"type": "array", "items": {"enum": WORDS}, "minItems": count, "maxItems": count}
@@ -33,6 +33,8 @@ def kinds(length, blank_ids):
     # A tool's grammar allows any amount of white space, which a weak model never leaves.
     calling = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
     thinking = {"chat_template_kwargs": {"think": True}, "thinking_token_budget": count}
+    # Only the budget ends the reasoning. A random model could end it at its first token.
+    thinking |= {"logit_bias": {end_of_thought_id: -100}}
     return schema, {
         "greedy": free | {"temperature": 0},
         "sampled": free,
@@ -91,7 +93,7 @@ def test_no_stream_notices(tmp_path, random_llama, model, waves, num_streams, le
     folder = save_thinking_tokenizer(model, tmp_path / "tokenizer")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     blank_ids = [i for i in range(tokenizer.get_vocab_size()) if tokenizer.decode([i]).isspace()]
-    schema, by_kind = kinds(length, blank_ids)
+    schema, by_kind = kinds(length, blank_ids, tokenizer.token_to_id("</think>"))
     flags = ["--tokenizer", folder]
     flags += [*BFLOAT16, "--max-model-len", 6 * length, "--max-num-seqs", 128]
     flags += ["--kv-cache-memory-bytes", 2 << 30, "--reasoning-parser", "deepseek_r1"]
