@@ -60,7 +60,9 @@ def test_many_bad_requests_eject_no_worker(fleet, plain, salt):
 def test_value_that_the_protocol_cannot_carry_gets_vllms_answer(fleet, plain, field):
     value = {"priority": 2**70, "cache_salt": "\ud800"}[field]
     content = json.dumps({"prompt": story(8), "temperature": 0, "max_tokens": 2, field: value})
+    before = fleet.baseline()
     assert post(fleet, content)[0] == post(plain, content)[0]
+    fleet.risen_since(before)  # Asserts that nothing stays pinned or running.
     assert fleet.answers("/ready")
 
 
