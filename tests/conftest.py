@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import pytest
 
@@ -10,6 +11,20 @@ from tests.support.redis_server import RedisServer  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--npu", action="store_true", help="run the transport contract on real NPUs")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_garbage_collections():
+    """Keeps what earlier files imported or left out of this file's garbage collections.
+
+    Services run in this process, and a pass over all of that can outlast their timeouts.
+    """
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Otherwise native libraries report frozen objects as leaks at exit.
 
 
 @pytest.fixture(scope="session")
