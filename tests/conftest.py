@@ -15,9 +15,9 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="module", autouse=True)
 def _short_garbage_collections():
-    """Keeps what earlier files imported or left out of this file's garbage collections.
+    """Makes this file's garbage collections skip the objects that were there before it.
 
-    Services run in this process, and a pass over all of that can outlast their timeouts.
+    Services run in this process, and a pass over all of those can outlast their timeouts.
     """
     gc.collect()
     gc.freeze()
