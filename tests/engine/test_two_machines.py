@@ -12,8 +12,8 @@ from kvrelay.network import cluster_network
 from tests.support.fleet import VLLM_FLAGS, Fleet, PlainServer
 from tests.support.handoffs import assert_handed_off
 from tests.support.models import story
+from tests.support.nested import run_nested
 from tests.support.processes import KVRELAY, Process, environment, free_port
-from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -50,9 +50,7 @@ def test_each_rank_moves_its_blocks_at_its_own_address(request, tmp_path, random
     with two_namespaces() as (leaders, followers):
         command = ["ip", "netns", "exec", leaders, sys.executable, "-m", "pytest", "-q"]
         variables = environment(TEST_FOLLOWERS_NAMESPACE=followers, HF_HUB_OFFLINE="1")
-        run = subprocess.run(
-            [*command, request.node.nodeid], cwd=ROOT, env=variables, capture_output=True, text=True
-        )
+        run = run_nested([*command, request.node.nodeid], variables)
     assert (run.returncode, "1 passed" in run.stdout) == (0, True), run.stdout[-20_000:]
 
 

@@ -1,11 +1,11 @@
 """The installed vLLM, and the oldest and the newest, which `make test-full` puts in `.venv`."""
 
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.nested import run_nested
 from tests.support.processes import environment
 
 ROOT = Path(__file__).parents[2]
@@ -14,8 +14,7 @@ ROOT = Path(__file__).parents[2]
 def run_with(version, *arguments):
     assert (ROOT / f".venv/vllm-{version}/vllm").is_dir(), "the installed vLLM would stand in"
     variables = environment(PYTHONPATH=f"{ROOT}/.venv/vllm-{version}")
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    return run_nested([sys.executable, *arguments], variables)
 
 
 def test_every_name_and_signature_that_the_adapter_uses_is_in_the_installed_vllm():

@@ -1,8 +1,20 @@
-"""The helpers that other tests lean on can fail."""
+"""The helpers that other tests lean on can fail, and leave nothing running."""
 
+import sys
+
+import psutil
 import pytest
 
-from tests.support.processes import eventually, eventually_passes
+from tests.support.nested import run_nested
+from tests.support.processes import environment, eventually, eventually_passes, is_running
+
+# Starts a service as a fleet does, writes down its pid, and waits.
+STARTS_A_SERVICE = """
+import pathlib, subprocess, sys
+service = subprocess.Popen(["sleep", "60"], start_new_session=True)
+pathlib.Path(sys.argv[1]).write_text(str(service.pid))
+service.wait()
+"""
 
 
 def in_turn(*results):
@@ -37,3 +49,24 @@ def test_eventually_passes_retries_assertions_until_its_deadline():
 def test_eventually_passes_refuses_a_condition(result):
     with pytest.raises(TypeError, match="wait for it with `eventually`"):
         eventually_passes(lambda: result)
+
+
+def test_a_nested_run_gives_its_status_and_output():
+    run = run_nested(["sh", "-c", "echo out; echo error >&2; exit 3"], environment())
+    assert (run.returncode, run.stdout, run.stderr) == (3, "out\n", "error\n")
+
+
+# The second is what a test's timeout raises.
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, pytest.fail.Exception])
+def test_an_interrupted_nested_run_leaves_no_service(tmp_path, monkeypatch, interruption):
+    pid_file, services = tmp_path / "pid", []
+    pid_file.touch()
+
+    def interrupt(*_, **__):
+        services.append(psutil.Process(int(eventually(pid_file.read_text))))
+        raise interruption
+
+    monkeypatch.setattr("subprocess.Popen.communicate", interrupt)
+    with pytest.raises(interruption):
+        run_nested([sys.executable, "-c", STARTS_A_SERVICE, pid_file], environment())
+    assert [is_running(service) for service in services] == [False]
