@@ -2,15 +2,15 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 from vllm.config import KVTransferConfig
 
 from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
 from kvrelay_worker.handoff.configure import ROLES_BY_KV_ROLE, read_settings
+from tests.support.tools import ROOT
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = ROOT / "docs"
 
 
 def configs(page):

@@ -4,14 +4,14 @@ import ast
 import contextlib
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.answers import text_of
 from tests.support.processes import Process, free_port
+from tests.support.tools import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "examples/offline_handoff.py"
+EXAMPLE = ROOT / "examples/offline_handoff.py"
 
 
 @pytest.mark.slow

@@ -3,7 +3,6 @@
 import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -14,6 +13,7 @@ from tests.support.answers import assert_same
 from tests.support.fleet import Fleet, PlainServer
 from tests.support.models import story
 from tests.support.processes import eventually, free_port
+from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -28,8 +28,7 @@ def unserved(tmp_path):
 
 @pytest.fixture
 def variables(unserved):
-    root = Path(__file__).parents[2]
-    return {"UCX_TLS": "tcp", "UNSERVED_READS": str(unserved), "PYTHONPATH": str(root)}
+    return {"UCX_TLS": "tcp", "UNSERVED_READS": str(unserved), "PYTHONPATH": str(ROOT)}
 
 
 def test_request_goes_on_while_the_blocks_of_its_failed_read_stay_out_of_use(

@@ -1,14 +1,12 @@
 """The installed vLLM, and the oldest and the newest, which `make test-full` puts in `.venv`."""
 
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.nested import run_nested
 from tests.support.processes import environment
-
-ROOT = Path(__file__).parents[2]
+from tests.support.tools import ROOT
 
 
 def run_with(version, *arguments):

@@ -1,7 +1,6 @@
 """The reference tables list what the code has, no more and no less."""
 
 import re
-from pathlib import Path
 
 import click
 
@@ -9,8 +8,7 @@ from kvrelay.cli.main import cli
 from kvrelay.reasons import FailedLoan, Fallback, LocalPrefill, Migration
 from kvrelay_worker.ascend.old_connectors import OLD_KEYS
 from kvrelay_worker.handoff.configure import SETTING_TYPES
-
-ROOT = Path(__file__).parents[2]
+from tests.support.tools import ROOT
 
 
 def table_rows(page, heading):
