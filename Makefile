@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL := sh scripts/install-package.sh
+# The only proto that users' programs may depend on.
+PUBLIC_PROTO := protos/kvrelay/v1/gateway.proto
 
 .PHONY: run test test-fast test-full test-npu chaos fuzz bench lint format stubs engine redis rdma image-tools
 
@@ -16,9 +18,8 @@ test: test-fast engine .venv/vllm-0.35
 test-fast: .venv/.dev redis
 	$(BIN)/pytest tests/fast --numprocesses 3 --dist loadfile -m "not slow"
 
-test-full: .venv/.dev engine redis rdma .venv/vllm-0.30 .venv/vllm-0.35 .venv/release-70063ed \
-		.venv/tools .venv/kubernetes .venv/prometheus .venv/lm-eval .venv/base-image \
-		.venv/image-wheels
+test-full: .venv/.dev engine redis rdma .venv/vllm-0.30 .venv/vllm-0.35 .venv/tools \
+		.venv/kubernetes .venv/prometheus .venv/lm-eval .venv/base-image .venv/image-wheels
 	@command -v chromium >/dev/null || $(INSTALL) chromium chromium chromium chromium
 	@command -v ip >/dev/null || $(INSTALL) iproute2 iproute iproute2 iproute2
 	$(PIP) --no-deps --requirement requirements-nixl.txt
@@ -90,15 +91,15 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python scripts/stubs.py --check
 	$(BIN)/buf lint protos
-	$(BIN)/buf breaking protos --against protos/released.binpb
+	$(BIN)/buf breaking $(PUBLIC_PROTO) --against protos/released.binpb
 
 format: .venv/.dev
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
 stubs: .venv/.dev
-	$(BIN)/buf breaking protos --against protos/released.binpb
-	$(BIN)/buf build protos --exclude-source-info --output protos/released.binpb
+	$(BIN)/buf breaking $(PUBLIC_PROTO) --against protos/released.binpb
+	$(BIN)/buf build $(PUBLIC_PROTO) --exclude-source-info --output protos/released.binpb
 	$(BIN)/python scripts/stubs.py
 
 engine: .venv/.installed
@@ -118,12 +119,6 @@ rdma:
 
 .venv/vllm-0.35: | .venv/.installed
 	$(PIP) --no-deps --no-compile --target $@ vllm==0.35.0
-
-# An earlier kvrelay, by its commit, for fleets that mix it with this one.
-.venv/release-%: | .venv/.installed
-	git archive --output $@.tar --prefix kvrelay/ $*
-	$(PIP) --no-deps --target $@ $@.tar
-	rm $@.tar
 
 .venv/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvrelay needs Python 3.11 or later; name one with PYTHON=")'

@@ -122,7 +122,7 @@ class _Worker:
             _Cache(num_blocks),
             CacheGuess(replay.block_size, num_blocks, lambda: replay.now_s),
         )
-        status = FrontEndStatus(worker.role, 0, 0)
+        status = FrontEndStatus(self.member.status.role, 0, 0)
         self.rates = status.rates = _Rates(lambda: replay.now_s)
         self.borrower = Borrower(self, status, policy, lambda: worker)
 

@@ -15,6 +15,7 @@ from benchmarks.stand_in import member, stay_busy
 from kvrelay import rpc
 from kvrelay.addresses import Address
 from kvrelay.discovery.replicas import open_replicas
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import BlockTable, Handoff
@@ -69,7 +70,7 @@ async def _hand_off(registry):
 
 
 async def _watch(registry):
-    async for _ in registry.WatchWorkers(pb.WatchWorkersRequest()):
+    async for _ in registry.WatchWorkers(pb.WatchWorkersRequest(protocol_version=PROTOCOL_VERSION)):
         pass
 
 
@@ -92,7 +93,8 @@ async def _handoff_us(folder, flags, num_workers):
     ):
         nothing, registry = to_empty.unary_unary("/Empty/Call"), RegistryServiceStub(channel)
         for number in range(num_workers):
-            await registry.Join(pb.JoinRequest(worker=member(f"decode-{number}").worker))
+            one = member(f"decode-{number}")
+            await registry.Join(pb.JoinRequest(worker=one.worker, status=one.status))
         samples = [
             (
                 await _cost_s(empty, lambda: nothing(b"")),

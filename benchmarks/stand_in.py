@@ -16,6 +16,7 @@ from kvrelay import rpc
 from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.replicas import open_replicas
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.tasks import until_first
 from kvrelay.v1 import fleet_pb2 as pb
 from tests.support.app_backend import serving_app
@@ -70,9 +71,14 @@ class Engine:
 def member(name, endpoint=f"{LOOPBACK}:1"):
     role = pb.ROLE_PREFILL if name.startswith("prefill") else pb.ROLE_DECODE
     worker = pb.Worker(
-        id=name, incarnation="1", role=role, endpoint=endpoint, models=["model"], transports=["tcp"]
+        id=name,
+        incarnation="1",
+        protocol_version=PROTOCOL_VERSION,
+        endpoint=endpoint,
+        models=["model"],
+        transports=["tcp"],
     )
-    return pb.Member(worker=worker, status=pb.WorkerStatus(state=pb.WORKER_STATE_READY))
+    return pb.Member(worker=worker, status=pb.WorkerStatus(state=pb.WORKER_STATE_READY, role=role))
 
 
 @contextlib.asynccontextmanager

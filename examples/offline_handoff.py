@@ -81,7 +81,7 @@ def show_expiry(kv_port: int) -> None:
 
         def pinned_blocks() -> int:
             members = registry.ListWorkers(ListWorkersRequest()).members
-            return sum(m.status.pinned_blocks for m in members if m.worker.role == ROLE_PREFILL)
+            return sum(m.status.pinned_blocks for m in members if m.status.role == ROLE_PREFILL)
 
         deadline = time.monotonic() + 6 * PIN_LEASE_S
         while (

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kvrelay import roles
-from kvrelay.pairing import mismatch, value_of
+from kvrelay.pairing import kind_of, mismatch, value_of
 from kvrelay.role_change import role_refusals
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import ListHandoffsResponse
@@ -29,8 +29,8 @@ def fleet_document(
 
 def _unpaired(members: list[pb.Member]) -> list[dict[str, Any]]:
     """Workers that serve one model name and cannot pair, in groups so that the list stays short."""
-    prefill_groups = _alike(m.worker for m in members if roles.prefills(roles.role_of(m)))
-    decode_groups = _alike(m.worker for m in members if roles.decodes(roles.role_of(m)))
+    prefill_groups = _alike(m.worker for m in members if roles.prefills(m.status.role))
+    decode_groups = _alike(m.worker for m in members if roles.decodes(m.status.role))
     return [
         {
             "prefill": [w.id for w in prefills],
@@ -49,10 +49,7 @@ def _unpaired(members: list[pb.Member]) -> list[dict[str, Any]]:
 def _alike(workers: Iterable[pb.Worker]) -> list[list[pb.Worker]]:
     groups = defaultdict(list)
     for w in workers:
-        kind = pb.Worker(
-            models=w.models, identity=w.identity, layout=w.layout, transports=w.transports
-        )
-        groups[kind.SerializeToString()].append(w)
+        groups[kind_of(w)].append(w)
     return list(groups.values())
 
 
@@ -69,9 +66,10 @@ def worker_document(member: pb.Member) -> dict[str, Any]:
     worker, status = member.worker, member.status
     return {
         "id": worker.id,
-        "role": roles.role_name(roles.role_of(member)),
+        "role": roles.role_name(member.status.role),
         "state": _short_name(pb.WorkerState, status.state),
         "incarnation": worker.incarnation,
+        "protocol_version": worker.protocol_version,
         "models": list(worker.models),
         "hostname": worker.hostname,
         "pid": worker.pid,

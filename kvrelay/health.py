@@ -1,11 +1,10 @@
-"""What is amiss in a fleet, model by model, in sentences. No I/O.
-
-It reads the /fleet document, of which an older gateway's lacks some fields.
-"""
+"""What is amiss in a fleet, model by model, in sentences, read from /fleet's document. No I/O."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+from kvrelay.protocol import PROTOCOL_VERSION, why_foreign
 
 Document = dict[str, Any]
 
@@ -24,7 +23,7 @@ def model_health(fleet: Document, expected: Iterable[str] = ()) -> list[Document
 
 
 def _model(name: str, workers: list[Document], unpaired: list[Document]) -> Document:
-    ready = [w for w in workers if w["state"] == "ready" and w.get("answers") is not False]
+    ready = [w for w in workers if _is_ready(w)]
     prefills, decodes = (
         [w for w in ready if w["role"] in (role, "both")] for role in ("prefill", "decode")
     )
@@ -49,14 +48,21 @@ def _model(name: str, workers: list[Document], unpaired: list[Document]) -> Docu
     }
 
 
+def _is_ready(worker: Document) -> bool:
+    answers = worker.get("answers") is not False  # Only a gateway knows that.
+    return answers and (worker["state"], worker["protocol_version"]) == ("ready", PROTOCOL_VERSION)
+
+
 def _worker_problems(workers: list[Document]) -> Iterator[str]:
     if silent := [w["id"] for w in workers if w.get("answers") is False]:
         yield f"The gateway gets no answer from {_names(silent)}."
     avoiders: dict[tuple[str, str], list[str]] = defaultdict(list)
     for worker in workers:
-        for peer_and_reason in worker.get("avoided_peers", {}).items():
+        if why := why_foreign(worker["id"], worker["protocol_version"]):
+            yield f"{why}."
+        for peer_and_reason in worker["avoided_peers"].items():
             avoiders[peer_and_reason].append(worker["id"])
-        if count := worker.get("quarantined_blocks"):
+        if count := worker["quarantined_blocks"]:
             name = worker["id"]
             yield f"{name} keeps {count} blocks in quarantine, as a failed pull may write to them."
     for (peer, reason), ids in avoiders.items():
@@ -64,21 +70,17 @@ def _worker_problems(workers: list[Document]) -> Iterator[str]:
 
 
 def _why_apart(pair: Document) -> str:
-    values = ""
-    if "prefill_value" in pair:
-        values = (
-            f", which is {pair['prefill_value']} on prefill and {pair['decode_value']} on decode"
-        )
     return (
         f"{_names(pair['prefill'])} cannot pair with {_names(pair['decode'])}: they differ in"
-        f" {pair['field']}{values}. Give both the same model, vLLM and flags."
+        f" {pair['field']}, which is {pair['prefill_value']} on prefill and"
+        f" {pair['decode_value']} on decode. Give both the same model, vLLM and flags."
     )
 
 
 def _unequal_limits(workers: list[Document]) -> Iterator[str]:
     ids: dict[int, list[str]] = defaultdict(list)
     for worker in workers:
-        if limit := worker.get("max_model_len"):
+        if limit := worker["max_model_len"]:
             ids[limit].append(worker["id"])
     if len(ids) > 1:
         values = "; ".join(f"{limit} on {_names(ids[limit])}" for limit in sorted(ids))

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from kvrelay.addresses import Address, reserve_ports
 from kvrelay.reasons import FailedLoan, Fallback, LocalPrefill, Migration
-from kvrelay.roles import decodes, role_name, role_of
+from kvrelay.roles import decodes, role_name
 from kvrelay.v1.fleet_pb2 import Member, Worker
 
 # The upper bounds of vLLM's inter_token_latency_seconds. Workers count by them, for gateways.
@@ -62,7 +62,7 @@ class WorkersCollector(Collector):
         for family, field, text in _WORKER_FIELDS:
             metric = family(f"kvrelay_{field}", text, labels=["worker", "role", "model"])
             for member in members:
-                labels = [member.worker.id, role_name(role_of(member)), model_of(member.worker)]
+                labels = [member.worker.id, role_name(member.status.role), model_of(member.worker)]
                 metric.add_metric(labels, getattr(member.status, field))
             yield metric
         for field, label, text in _LABELLED_FIELDS:
@@ -71,7 +71,7 @@ class WorkersCollector(Collector):
             )
             for member in members:
                 # Every reason starts at 0, or Prometheus would see no increase at its first count.
-                counts_it = decodes(role_of(member)) or field == "failed_loans"
+                counts_it = decodes(member.status.role) or field == "failed_loans"
                 known = _REASONS.get(field, ()) if counts_it else ()
                 for key, count in (
                     dict.fromkeys(known, 0) | dict(getattr(member.status, field))

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from kvrelay import roles
 from kvrelay.errors import SetupError
 from kvrelay.pairing import kind_of, mismatch
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Member, Worker
@@ -46,28 +45,25 @@ def keepers_for(worker: Listed, workers: Sequence[Listed]) -> list[Listed]:
 
 def _kind(member: Member) -> Hashable:
     w = member.worker
-    why_fixed = w.why_role_is_fixed if w.HasField("why_role_is_fixed") else None
     flags = frozenset(w.answer_flags.items())
-    return kind_of(w), roles.role_of(member), bool(w.endpoint), flags, why_fixed
+    return kind_of(w), member.status.role, bool(w.endpoint), flags, w.why_role_is_fixed
 
 
 def _refusal(member: Member, fleet: list[Member]) -> str | None:
     worker = member.worker
     if not worker.endpoint:
         return "it is a connector on its own, whose role is its vLLM's kv_role"
-    if not worker.HasField("why_role_is_fixed"):
-        return "it is of a release that cannot change roles"
     if worker.why_role_is_fixed:
         return worker.why_role_is_fixed
     others = [m for m in fleet if m is not member and set(m.worker.models) & set(worker.models)]
-    decoders = [m.worker for m in others if roles.role_of(m) == ROLE_DECODE]
-    if roles.role_of(member) == ROLE_DECODE:
+    decoders = [m.worker for m in others if m.status.role == ROLE_DECODE]
+    if member.status.role == ROLE_DECODE:
         fields = [mismatch(worker, other) for other in decoders]
     else:
         flags = [_differing_flag(worker, other) for other in decoders]
         if flags and all(flags):
             return f"its --{flags[0]} differs from the decode workers', and so would its answers"
-        fields = [mismatch(m.worker, worker) for m in others if roles.role_of(m) == ROLE_PREFILL]
+        fields = [mismatch(m.worker, worker) for m in others if m.status.role == ROLE_PREFILL]
     return f"it would pair with no worker: {fields[0]} differs" if fields and all(fields) else None
 
 

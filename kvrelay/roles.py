@@ -1,14 +1,9 @@
 """A worker's role: the kind of work that gateways send to it."""
 
-from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Member, Role
+from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Role
 
 _NAMES = {ROLE_PREFILL: "prefill", ROLE_DECODE: "decode", ROLE_BOTH: "both"}
 ROLES_BY_NAME = {name: role for role, name in _NAMES.items()}
-
-
-def role_of(member: Member) -> Role.ValueType:
-    """Workers of the first release state only the role that they started with."""
-    return member.status.role or member.worker.role
 
 
 def role_name(role: Role.ValueType) -> str:

@@ -35,7 +35,7 @@ def balance(apply: bool, window_seconds: float, max_gap_ms: float | None, **wher
     fleet, max_gap_s = FleetSource(**where), max_gap_ms and max_gap_ms / 1000
     balancers: dict[str, Balancer] = defaultdict(lambda: Balancer(window_seconds, max_gap_s))
     if not (models := _read(fleet, balancers)):
-        raise SetupError("no worker tells its rates; attached ones and older releases do not")
+        raise SetupError("no worker tells its rates; attached ones do not")
     click.echo(f"Measuring for {window_seconds:g} s.")
     if apply:
         with contextlib.suppress(KeyboardInterrupt):
@@ -92,7 +92,7 @@ def _read(fleet: FleetSource, balancers: dict[str, Balancer]) -> list[str]:
     if not document["registry_reachable"]:
         raise SetupError("the registry is down, so the workers' figures are out of date")
     for worker in document["workers"]:
-        if worker["state"] == "ready" and worker["endpoint"] and worker.get("work"):
+        if worker["state"] == "ready" and worker["endpoint"] and worker["work"]:
             by_model[worker["models"][0]].append(worker)
     for model, workers in by_model.items():
         balancers[model].add(Reading(time.monotonic(), workers))

@@ -63,7 +63,7 @@ def _try_change(fleet: FleetSource, worker_id: str, new_role: str) -> int:
     if worker["role"] == new_role:
         return 0
     try:
-        if why := worker.get("role_refusal", "the gateway is of an earlier release"):
+        if why := worker["role_refusal"]:
             raise SetupError(why)
         keepers = keepers_for(worker, workers) if new_role == "prefill" else []
     except SetupError as error:
@@ -81,11 +81,7 @@ def _decoding(fleet: FleetSource, keeper: Listed) -> Iterator[None]:
     """Keeps a worker decoding, or two commands at once could each take away one of the last two."""
     with rpc.blocking_channel(keeper["endpoint"], fleet.cluster) as channel:
         call = WorkerServiceStub(channel).KeepDecoding(KeepDecodingRequest(), timeout=_TIMEOUT_S)
-        try:
-            next(call)
-        except grpc.RpcError as error:
-            if error.code() is not grpc.StatusCode.UNIMPLEMENTED:  # Then its role cannot change.
-                raise
+        next(call)
         yield
 
 

@@ -61,7 +61,7 @@ class FleetSource:
             fleet = fleet_document(*read_registry(self._registry, self.cluster))
         else:
             fleet = self._gateway.fleet()
-        # Only a gateway remembers lost workers, and one of the first release does not.
+        # Only a gateway remembers lost workers.
         return {"models": model_health(fleet), "lost_workers": []} | fleet
 
 

@@ -28,10 +28,10 @@ _WORKER_COLUMNS: Columns = {
     ),
     "PINNED": lambda w: w["pinned_blocks"],
     "PULLED": lambda w: w["pulled_blocks"],
-    "BORROWED": lambda w: w.get("borrowed_blocks", 0),
+    "BORROWED": lambda w: w["borrowed_blocks"],
     "TRANSPORT": lambda w: w["last_pull"]["transport"] if w["last_pull"] else "-",
     "FALLBACKS": lambda w: _reasons(w["fallbacks"]),
-    "FAILED LOANS": lambda w: _reasons(w.get("failed_loans", {})),
+    "FAILED LOANS": lambda w: _reasons(w["failed_loans"]),
     "LOCAL PREFILLS": lambda w: _reasons(w["local_prefills"]),
 }
 _HANDOFF_COLUMNS: Columns = {
@@ -78,7 +78,7 @@ def _text(fleet: dict[str, Any]) -> str:
     parts.append(_table(_WORKER_COLUMNS, workers) or "No workers.")
     if fleet["registry_reachable"]:
         parts.append(_table(_HANDOFF_COLUMNS, fleet["handoffs"]) or "No live handoffs.")
-        if (total := fleet.get("total_handoffs", 0)) > len(fleet["handoffs"]):
+        if (total := fleet["total_handoffs"]) > len(fleet["handoffs"]):
             parts.append(f"These are {len(fleet['handoffs'])} of {total} live handoffs.")
     else:
         parts.append(

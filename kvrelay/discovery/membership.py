@@ -10,6 +10,7 @@ import grpc
 
 from kvrelay.discovery.replicas import REGISTRY_TIMEOUT_S, Replicas
 from kvrelay.errors import SetupError
+from kvrelay.protocol import why_foreign
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import Member
 
@@ -19,8 +20,8 @@ _CHECK_INTERVAL_S = 0.3
 _MAX_QUIET_S = 2.0
 
 
-class Replaced(SetupError):
-    """A worker that started later has this one's id, so this one must stop."""
+class Unwelcome(SetupError):
+    """This worker must stop: a later one has its id, or the registry is of another release."""
 
 
 def _urgent_part(member: Member) -> tuple[object, ...]:
@@ -44,7 +45,7 @@ class Membership:
         self._logged: set[str] = set()
 
     async def keep(self, describe: Callable[[], Member | None]) -> None:
-        """Runs until it is cancelled, or raises Replaced.
+        """Runs until it is cancelled, or raises Unwelcome.
 
         While `describe` returns None, the lease is not renewed.
         """
@@ -72,7 +73,7 @@ class Membership:
         except grpc.aio.AioRpcError as error:
             cause = error.details() or error.code().name
             if error.code() is grpc.StatusCode.ALREADY_EXISTS:
-                raise Replaced(f"{cause}; give each worker its own --worker-id") from None
+                raise Unwelcome(f"{cause}; give each worker its own --worker-id") from None
             self._warn(cause)
             self.reachable = False
             self.replicas.try_next()
@@ -115,6 +116,10 @@ class Membership:
             worker=member.worker, status=member.status, age_ms=self._age_ms(member)
         )
         response = await self.replicas.stub.Join(request, timeout=REGISTRY_TIMEOUT_S)
+        if why := why_foreign(
+            f"the registry at {self.replicas.address}", response.protocol_version
+        ):
+            raise Unwelcome(why)
         self._has_joined, self._pause_s = True, 0.0
         if not request.age_ms:
             self._first_join = member.worker.incarnation, time.monotonic()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import grpc
 
 from kvrelay.discovery.replicas import Replicas
+from kvrelay.protocol import PROTOCOL_VERSION, why_foreign
 from kvrelay.v1 import registry_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -37,10 +38,14 @@ class RegistryReader:
             await asyncio.sleep(0.2)
 
     async def _follow(self, apply: Callable[[pb.WatchWorkersResponse], None]) -> None:
-        call = self._replicas.stub.WatchWorkers(pb.WatchWorkersRequest(accepts_partial=True))
+        request = pb.WatchWorkersRequest(protocol_version=PROTOCOL_VERSION)
+        call = self._replicas.stub.WatchWorkers(request)
         try:
             async with asyncio.timeout(_MAX_SILENCE_S) as silence:
                 async for change in call:
+                    if why := why_foreign("it", change.protocol_version):
+                        self._warn(why)
+                        return
                     silence.reschedule(asyncio.get_running_loop().time() + _MAX_SILENCE_S)
                     if change.snapshot and self._logged:
                         log.info("watching the registry at %s", self._replicas.address)

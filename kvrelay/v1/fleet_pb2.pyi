@@ -136,7 +136,6 @@ class Layout(_message.Message):
     KV_DTYPE_FIELD_NUMBER: _builtins.int
     PAGE_FORMAT_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
-    ROWS_FIELD_NUMBER: _builtins.int
     NUM_KV_HEADS_FIELD_NUMBER: _builtins.int
     HEAD_POSITION_FIELD_NUMBER: _builtins.int
     PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
@@ -160,10 +159,6 @@ class Layout(_message.Message):
     pages: _builtins.str
     """Hex SHA-256 over each cache tensor's name, group, shape and memory order,
     less its count of heads if `num_kv_heads` is set.
-    """
-    rows: _builtins.str
-    """Hex SHA-256 over how pages share rows of memory. Empty unless the transport
-    moves whole rows, as `datadist` does.
     """
     num_kv_heads: _builtins.int
     """The model's KV heads, over all ranks. A tensor that every rank holds whole,
@@ -209,7 +204,6 @@ class Layout(_message.Message):
         kv_dtype: _builtins.str = ...,
         page_format: _builtins.str = ...,
         pages: _builtins.str = ...,
-        rows: _builtins.str = ...,
         num_kv_heads: _builtins.int = ...,
         head_position: _builtins.int = ...,
         pipeline_parallel_size: _builtins.int = ...,
@@ -223,7 +217,7 @@ class Layout(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "context_parallelism", b"context_parallelism", "group_block_sizes", b"group_block_sizes", "head_position", b"head_position", "kv_dtype", b"kv_dtype", "more_left_out", b"more_left_out", "num_kv_heads", b"num_kv_heads", "page_format", b"page_format", "pages", b"pages", "pages_without_drafter", b"pages_without_drafter", "pipeline_parallel_size", b"pipeline_parallel_size", "rows", b"rows", "speculative_method", b"speculative_method", "splits_by_token", b"splits_by_token", "stops_short", b"stops_short", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "context_parallelism", b"context_parallelism", "group_block_sizes", b"group_block_sizes", "head_position", b"head_position", "kv_dtype", b"kv_dtype", "more_left_out", b"more_left_out", "num_kv_heads", b"num_kv_heads", "page_format", b"page_format", "pages", b"pages", "pages_without_drafter", b"pages_without_drafter", "pipeline_parallel_size", b"pipeline_parallel_size", "speculative_method", b"speculative_method", "splits_by_token", b"splits_by_token", "stops_short", b"stops_short", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -285,7 +279,9 @@ class DatadistEndpoint(_message.Message):
     presence_port: _builtins.int
     """The port, on the same host, that takes the frames in datadist.proto."""
     rows: _builtins.str
-    """llm_datadist checks neither of these, so the reader does. See Layout.rows."""
+    """A hex SHA-256 over how pages share rows of memory, and the size of the pool.
+    llm_datadist checks neither, so the reader does.
+    """
     num_blocks: _builtins.int
     def __init__(
         self,
@@ -314,7 +310,6 @@ class NpuDevice(_message.Message):
     DEVICE_IP_FIELD_NUMBER: _builtins.int
     SUPER_POD_ID_FIELD_NUMBER: _builtins.int
     SUPER_DEVICE_ID_FIELD_NUMBER: _builtins.int
-    STAGES_READS_FIELD_NUMBER: _builtins.int
     server_id: _builtins.str
     """The host's address."""
     device_id: _builtins.int
@@ -323,10 +318,6 @@ class NpuDevice(_message.Message):
     super_pod_id: _builtins.str
     """Both empty before A3."""
     super_device_id: _builtins.str
-    stages_reads: _builtins.bool
-    """Its rank has the staged reads of datadist.proto. If all ranks of two workers
-    have them, Layout.rows may differ between the two.
-    """
     def __init__(
         self,
         *,
@@ -335,11 +326,10 @@ class NpuDevice(_message.Message):
         device_ip: _builtins.str = ...,
         super_pod_id: _builtins.str = ...,
         super_device_id: _builtins.str = ...,
-        stages_reads: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_id", b"device_id", "device_ip", b"device_ip", "server_id", b"server_id", "stages_reads", b"stages_reads", "super_device_id", b"super_device_id", "super_pod_id", b"super_pod_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_id", b"device_id", "device_ip", b"device_ip", "server_id", b"server_id", "super_device_id", b"super_device_id", "super_pod_id", b"super_pod_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -435,7 +425,6 @@ class Worker(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
-    ROLE_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     IDENTITY_FIELD_NUMBER: _builtins.int
@@ -457,12 +446,11 @@ class Worker(_message.Message):
     WHY_ROLE_IS_FIXED_FIELD_NUMBER: _builtins.int
     ANSWER_FLAGS_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
+    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet. A restarted worker may reuse it."""
     incarnation: _builtins.str
     """New at every start, so that nothing from an earlier run is trusted."""
-    role: Global___Role.ValueType
-    """The role that it started with. WorkerStatus.role overrides it."""
     endpoint: _builtins.str
     """host:port of its WorkerService. Empty: it has none, and gateways pass it over."""
     pid: _builtins.int
@@ -486,9 +474,11 @@ class Worker(_message.Message):
     moves_requests: _builtins.bool
     """It gives and takes running requests with their KV. See Start.stands_by."""
     why_role_is_fixed: _builtins.str
-    """Why its role cannot change. Empty: it can. Unset: it has no SetRole call."""
+    """Why its role cannot change. Empty: it can."""
     max_sequences: _builtins.int
     """The most sequences that its engine runs at once. 0: unknown."""
+    protocol_version: _builtins.int
+    """Of the protocol between services. No service works with one of another version."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that clients may put in a request's "model"."""
@@ -528,7 +518,6 @@ class Worker(_message.Message):
         *,
         id: _builtins.str = ...,
         incarnation: _builtins.str = ...,
-        role: Global___Role.ValueType = ...,
         endpoint: _builtins.str = ...,
         models: _abc.Iterable[_builtins.str] | None = ...,
         identity: Global___ModelIdentity | None = ...,
@@ -547,17 +536,16 @@ class Worker(_message.Message):
         may_store_responses: _builtins.bool = ...,
         lends: _builtins.bool = ...,
         moves_requests: _builtins.bool = ...,
-        why_role_is_fixed: _builtins.str | None = ...,
+        why_role_is_fixed: _builtins.str = ...,
         answer_flags: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         max_sequences: _builtins.int = ...,
+        protocol_version: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_why_role_is_fixed", b"_why_role_is_fixed", "http", b"http", "identity", b"identity", "layout", b"layout", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "identity", b"identity", "layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_why_role_is_fixed", b"_why_role_is_fixed", "adapters", b"adapters", "answer_flags", b"answer_flags", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "moves_requests", b"moves_requests", "npu_devices", b"npu_devices", "pid", b"pid", "role", b"role", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "answer_flags", b"answer_flags", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "moves_requests", b"moves_requests", "npu_devices", b"npu_devices", "pid", b"pid", "protocol_version", b"protocol_version", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__why_role_is_fixed: _TypeAlias = _typing.Literal["why_role_is_fixed"]  # noqa: Y015
-    _WhichOneofArgType__why_role_is_fixed: _TypeAlias = _typing.Literal["_why_role_is_fixed", b"_why_role_is_fixed"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__why_role_is_fixed) -> _WhichOneofReturnType__why_role_is_fixed | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Worker: _TypeAlias = Worker  # noqa: Y015
 
@@ -762,7 +750,6 @@ class WorkerStatus(_message.Message):
     """
     saturated: _builtins.bool
     role: Global___Role.ValueType
-    """Its role now. Unspecified: Worker.role holds."""
     quarantined_blocks: _builtins.int
     """Blocks kept out of use because a failed pull may still write to them."""
     waiting_sequences: _builtins.int

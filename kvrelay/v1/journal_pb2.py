@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import fleet_pb2 as kvrelay_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvrelay/v1/journal.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"\x81\x02\n\x07Journal\x12\x0c\n\x04head\x18\x01 \x01(\x0c\x12*\n\x07prompts\x18\x02 \x03(\x0b\x32\x19.kvrelay.v1.JournalPrompt\x12&\n\x05steps\x18\x03 \x03(\x0b\x32\x17.kvrelay.v1.JournalStep\x12\x0c\n\x04sent\x18\x04 \x03(\r\x12\x0b\n\x03ids\x18\x05 \x03(\x0c\x12\x33\n\x08handoffs\x18\x06 \x03(\x0b\x32!.kvrelay.v1.Journal.HandoffsEntry\x1a\x44\n\rHandoffsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.kvrelay.v1.Handoff:\x02\x38\x01\"\xb8\x01\n\rJournalPrompt\x12\r\n\x05index\x18\x01 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x07\x12\x11\n\x04seed\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\rcached_tokens\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\"\n\x15\x63\x61\x63he_creation_tokens\x18\x05 \x01(\rH\x02\x88\x01\x01\x42\x07\n\x05_seedB\x10\n\x0e_cached_tokensB\x18\n\x16_cache_creation_tokens\"\x8d\x01\n\x0bJournalStep\x12\x0e\n\x06prompt\x18\x01 \x01(\r\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\x17\n\rstop_token_id\x18\x05 \x01(\rH\x00\x12\x13\n\tstop_text\x18\x06 \x01(\tH\x00\x42\x06\n\x04stopb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvrelay/v1/journal.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"\x81\x02\n\x07Journal\x12\x0c\n\x04head\x18\x01 \x01(\x0c\x12*\n\x07prompts\x18\x02 \x03(\x0b\x32\x19.kvrelay.v1.JournalPrompt\x12&\n\x05steps\x18\x03 \x03(\x0b\x32\x17.kvrelay.v1.JournalStep\x12\x0c\n\x04sent\x18\x04 \x03(\r\x12\x0b\n\x03ids\x18\x05 \x03(\x0c\x12\x33\n\x08handoffs\x18\x06 \x03(\x0b\x32!.kvrelay.v1.Journal.HandoffsEntry\x1a\x44\n\rHandoffsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.kvrelay.v1.Handoff:\x02\x38\x01\"\xa2\x01\n\rJournalPrompt\x12\r\n\x05index\x18\x01 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x07\x12\x1a\n\rcached_tokens\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\"\n\x15\x63\x61\x63he_creation_tokens\x18\x05 \x01(\rH\x01\x88\x01\x01\x42\x10\n\x0e_cached_tokensB\x18\n\x16_cache_creation_tokensJ\x04\x08\x03\x10\x04\"\x8d\x01\n\x0bJournalStep\x12\x0e\n\x06prompt\x18\x01 \x01(\r\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\x17\n\rstop_token_id\x18\x05 \x01(\rH\x00\x12\x13\n\tstop_text\x18\x06 \x01(\tH\x00\x42\x06\n\x04stopb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,7 +39,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOURNAL_HANDOFFSENTRY']._serialized_start=254
   _globals['_JOURNAL_HANDOFFSENTRY']._serialized_end=322
   _globals['_JOURNALPROMPT']._serialized_start=325
-  _globals['_JOURNALPROMPT']._serialized_end=509
-  _globals['_JOURNALSTEP']._serialized_start=512
-  _globals['_JOURNALSTEP']._serialized_end=653
+  _globals['_JOURNALPROMPT']._serialized_end=487
+  _globals['_JOURNALSTEP']._serialized_start=490
+  _globals['_JOURNALSTEP']._serialized_end=631
 # @@protoc_insertion_point(module_scope)

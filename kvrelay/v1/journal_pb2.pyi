@@ -102,15 +102,12 @@ class JournalPrompt(_message.Message):
 
     INDEX_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
-    SEED_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_CREATION_TOKENS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Its place among the request's prompts."""
     checksum: _builtins.int
     """CRC-32 of its tokens, as little-endian 32-bit numbers."""
-    seed: _builtins.int
-    """Set only by the first release: a seed that the worker added to the request."""
     cached_tokens: _builtins.int
     """What the first worker reported as usage."""
     cache_creation_tokens: _builtins.int
@@ -119,26 +116,21 @@ class JournalPrompt(_message.Message):
         *,
         index: _builtins.int = ...,
         checksum: _builtins.int = ...,
-        seed: _builtins.int | None = ...,
         cached_tokens: _builtins.int | None = ...,
         cache_creation_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_creation_tokens", b"_cache_creation_tokens", "_cached_tokens", b"_cached_tokens", "_seed", b"_seed", "cache_creation_tokens", b"cache_creation_tokens", "cached_tokens", b"cached_tokens", "seed", b"seed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_creation_tokens", b"_cache_creation_tokens", "_cached_tokens", b"_cached_tokens", "cache_creation_tokens", b"cache_creation_tokens", "cached_tokens", b"cached_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_creation_tokens", b"_cache_creation_tokens", "_cached_tokens", b"_cached_tokens", "_seed", b"_seed", "cache_creation_tokens", b"cache_creation_tokens", "cached_tokens", b"cached_tokens", "checksum", b"checksum", "index", b"index", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_creation_tokens", b"_cache_creation_tokens", "_cached_tokens", b"_cached_tokens", "cache_creation_tokens", b"cache_creation_tokens", "cached_tokens", b"cached_tokens", "checksum", b"checksum", "index", b"index"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache_creation_tokens: _TypeAlias = _typing.Literal["cache_creation_tokens"]  # noqa: Y015
     _WhichOneofArgType__cache_creation_tokens: _TypeAlias = _typing.Literal["_cache_creation_tokens", b"_cache_creation_tokens"]  # noqa: Y015
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015
-    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
-    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cache_creation_tokens) -> _WhichOneofReturnType__cache_creation_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cached_tokens) -> _WhichOneofReturnType__cached_tokens | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___JournalPrompt: _TypeAlias = JournalPrompt  # noqa: Y015
 

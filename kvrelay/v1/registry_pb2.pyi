@@ -28,28 +28,28 @@ class JoinRequest(_message.Message):
     AGE_MS_FIELD_NUMBER: _builtins.int
     age_ms: _builtins.int
     """How long ago this incarnation first joined. Of two with one id, the younger
-    wins. 0: this is its first join. Unset: unknown, and it replaces any other.
+    wins. 0: this is its first join.
     """
     @_builtins.property
     def worker(self) -> _fleet_pb2.Worker:
-        """Needs an id, an incarnation and a role."""
+        """Needs an id and an incarnation."""
 
     @_builtins.property
-    def status(self) -> _fleet_pb2.WorkerStatus: ...
+    def status(self) -> _fleet_pb2.WorkerStatus:
+        """Needs a role."""
+
     def __init__(
         self,
         *,
         worker: _fleet_pb2.Worker | None = ...,
         status: _fleet_pb2.WorkerStatus | None = ...,
-        age_ms: _builtins.int | None = ...,
+        age_ms: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_age_ms", b"_age_ms", "age_ms", b"age_ms", "status", b"status", "worker", b"worker"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_age_ms", b"_age_ms", "age_ms", b"age_ms", "status", b"status", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_ms", b"age_ms", "status", b"status", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__age_ms: _TypeAlias = _typing.Literal["age_ms"]  # noqa: Y015
-    _WhichOneofArgType__age_ms: _TypeAlias = _typing.Literal["_age_ms", b"_age_ms"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__age_ms) -> _WhichOneofReturnType__age_ms | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
 
@@ -58,16 +58,20 @@ class JoinResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_MS_FIELD_NUMBER: _builtins.int
+    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     lease_ms: _builtins.int
     """The worker is dropped this long after its last heartbeat."""
+    protocol_version: _builtins.int
+    """The registry's. See Worker.protocol_version."""
     def __init__(
         self,
         *,
         lease_ms: _builtins.int = ...,
+        protocol_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_ms", b"lease_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_ms", b"lease_ms", "protocol_version", b"protocol_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -93,15 +97,13 @@ class HeartbeatRequest(_message.Message):
         worker_id: _builtins.str = ...,
         incarnation: _builtins.str = ...,
         status: _fleet_pb2.WorkerStatus | None = ...,
-        age_ms: _builtins.int | None = ...,
+        age_ms: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_age_ms", b"_age_ms", "age_ms", b"age_ms", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_age_ms", b"_age_ms", "age_ms", b"age_ms", "incarnation", b"incarnation", "status", b"status", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_ms", b"age_ms", "incarnation", b"incarnation", "status", b"status", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__age_ms: _TypeAlias = _typing.Literal["age_ms"]  # noqa: Y015
-    _WhichOneofArgType__age_ms: _TypeAlias = _typing.Literal["_age_ms", b"_age_ms"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__age_ms) -> _WhichOneofReturnType__age_ms | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HeartbeatRequest: _TypeAlias = HeartbeatRequest  # noqa: Y015
 
@@ -205,17 +207,17 @@ Global___ListWorkersResponse: _TypeAlias = ListWorkersResponse  # noqa: Y015
 class WatchWorkersRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    ACCEPTS_PARTIAL_FIELD_NUMBER: _builtins.int
-    accepts_partial: _builtins.bool
-    """If the store is down, send one `partial` message before the error."""
+    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    protocol_version: _builtins.int
+    """The caller's. See Worker.protocol_version."""
     def __init__(
         self,
         *,
-        accepts_partial: _builtins.bool = ...,
+        protocol_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_partial", b"accepts_partial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["protocol_version", b"protocol_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -230,12 +232,16 @@ class WatchWorkersResponse(_message.Message):
     REMOVED_IDS_FIELD_NUMBER: _builtins.int
     PARTIAL_FIELD_NUMBER: _builtins.int
     UNHEARD_FIELD_NUMBER: _builtins.int
+    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     snapshot: _builtins.bool
     """True on the first message: `members` is then the whole fleet."""
     partial: _builtins.bool
-    """The store is down. `members` and `removed_ids` are then of the workers that
-    report to this replica, and say nothing of the others. Never a snapshot.
+    """The store is down, and the call fails next. `members` and `removed_ids` are
+    then of the workers that report to this replica, and say nothing of the
+    others. Never a snapshot.
     """
+    protocol_version: _builtins.int
+    """The registry's."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Member]:
         """Workers that joined or changed."""
@@ -258,10 +264,11 @@ class WatchWorkersResponse(_message.Message):
         removed_ids: _abc.Iterable[_builtins.str] | None = ...,
         partial: _builtins.bool = ...,
         unheard: _abc.Iterable[_fleet_pb2.Member] | None = ...,
+        protocol_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "partial", b"partial", "removed_ids", b"removed_ids", "snapshot", b"snapshot", "unheard", b"unheard"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "partial", b"partial", "protocol_version", b"protocol_version", "removed_ids", b"removed_ids", "snapshot", b"snapshot", "unheard", b"unheard"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -495,7 +502,7 @@ class MemberRecord(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     FIRST_JOINED_UNIX_MS_FIELD_NUMBER: _builtins.int
     first_joined_unix_ms: _builtins.int
-    """When this incarnation first joined, by a registry's clock. 0: unknown."""
+    """When this incarnation first joined, by a registry's clock."""
     @_builtins.property
     def worker(self) -> _fleet_pb2.Worker: ...
     @_builtins.property

@@ -36,6 +36,8 @@ class RegistryServiceStub:
     Every call may fail with UNAVAILABLE (the store is down) or INVALID_ARGUMENT
     (the message names the field). Every call is safe to retry. A replica still
     notes a Join, Heartbeat or Leave that fails for its store, and tells watchers.
+    Join, Heartbeat and WatchWorkers give FAILED_PRECONDITION to a service of
+    another protocol version.
     """
 
     def __init__(self, channel):
@@ -107,6 +109,8 @@ class RegistryServiceServicer:
     Every call may fail with UNAVAILABLE (the store is down) or INVALID_ARGUMENT
     (the message names the field). Every call is safe to retry. A replica still
     notes a Join, Heartbeat or Leave that fails for its store, and tells watchers.
+    Join, Heartbeat and WatchWorkers give FAILED_PRECONDITION to a service of
+    another protocol version.
     """
 
     def Join(self, request, context):
@@ -122,7 +126,6 @@ class RegistryServiceServicer:
         NOT_FOUND: the lease ran out, the store was wiped, or an earlier
         incarnation holds the id; join again.
         ALREADY_EXISTS: a later incarnation holds the id; stop.
-        FAILED_PRECONDITION: another holds it, and the age of either is unknown.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -264,6 +267,8 @@ class RegistryService:
     Every call may fail with UNAVAILABLE (the store is down) or INVALID_ARGUMENT
     (the message names the field). Every call is safe to retry. A replica still
     notes a Join, Heartbeat or Leave that fails for its store, and tells watchers.
+    Join, Heartbeat and WatchWorkers give FAILED_PRECONDITION to a service of
+    another protocol version.
     """
 
     @staticmethod

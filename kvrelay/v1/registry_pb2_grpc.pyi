@@ -37,6 +37,8 @@ class RegistryServiceStub:
     Every call may fail with UNAVAILABLE (the store is down) or INVALID_ARGUMENT
     (the message names the field). Every call is safe to retry. A replica still
     notes a Join, Heartbeat or Leave that fails for its store, and tells watchers.
+    Join, Heartbeat and WatchWorkers give FAILED_PRECONDITION to a service of
+    another protocol version.
     """
 
     @_typing.overload
@@ -52,7 +54,6 @@ class RegistryServiceStub:
     NOT_FOUND: the lease ran out, the store was wiped, or an earlier
     incarnation holds the id; join again.
     ALREADY_EXISTS: a later incarnation holds the id; stop.
-    FAILED_PRECONDITION: another holds it, and the age of either is unknown.
     """
     Leave: _grpc.UnaryUnaryMultiCallable[_registry_pb2.LeaveRequest, _registry_pb2.LeaveResponse]
     """Removes a worker. Succeeds, changing nothing, if that incarnation is gone."""
@@ -96,6 +97,8 @@ class RegistryServiceAsyncStub(RegistryServiceStub):
     Every call may fail with UNAVAILABLE (the store is down) or INVALID_ARGUMENT
     (the message names the field). Every call is safe to retry. A replica still
     notes a Join, Heartbeat or Leave that fails for its store, and tells watchers.
+    Join, Heartbeat and WatchWorkers give FAILED_PRECONDITION to a service of
+    another protocol version.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -108,7 +111,6 @@ class RegistryServiceAsyncStub(RegistryServiceStub):
     NOT_FOUND: the lease ran out, the store was wiped, or an earlier
     incarnation holds the id; join again.
     ALREADY_EXISTS: a later incarnation holds the id; stop.
-    FAILED_PRECONDITION: another holds it, and the age of either is unknown.
     """
     Leave: _aio.UnaryUnaryMultiCallable[_registry_pb2.LeaveRequest, _registry_pb2.LeaveResponse]  # type: ignore[assignment]
     """Removes a worker. Succeeds, changing nothing, if that incarnation is gone."""
@@ -151,6 +153,8 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
     Every call may fail with UNAVAILABLE (the store is down) or INVALID_ARGUMENT
     (the message names the field). Every call is safe to retry. A replica still
     notes a Join, Heartbeat or Leave that fails for its store, and tells watchers.
+    Join, Heartbeat and WatchWorkers give FAILED_PRECONDITION to a service of
+    another protocol version.
     """
 
     @_abc_1.abstractmethod
@@ -173,7 +177,6 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
         NOT_FOUND: the lease ran out, the store was wiped, or an earlier
         incarnation holds the id; join again.
         ALREADY_EXISTS: a later incarnation holds the id; stop.
-        FAILED_PRECONDITION: another holds it, and the age of either is unknown.
         """
 
     @_abc_1.abstractmethod

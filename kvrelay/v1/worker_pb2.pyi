@@ -136,7 +136,7 @@ class Stage(_message.Message):
     FAILED_FIELD_NUMBER: _builtins.int
     PEER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """"render", "prefill", "claim", "queue", "pull", "local_prefill" or "decode"."""
+    """"render", "prefill", "queue", "pull", "local_prefill" or "decode"."""
     start_ms: _builtins.float
     """Since the request reached the worker."""
     duration_ms: _builtins.float
@@ -808,15 +808,12 @@ class FirstTokenSampling(_message.Message):
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     IGNORE_EOS_FIELD_NUMBER: _builtins.int
-    MIN_TOKENS_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     top_p: _builtins.float
     top_k: _builtins.int
     min_p: _builtins.float
     repetition_penalty: _builtins.float
     ignore_eos: _builtins.bool
-    min_tokens: _builtins.int
-    """0 or 1."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
@@ -835,41 +832,14 @@ class FirstTokenSampling(_message.Message):
         allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         ignore_eos: _builtins.bool = ...,
-        min_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_token_ids", b"allowed_token_ids", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "repetition_penalty", b"repetition_penalty", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_token_ids", b"allowed_token_ids", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "min_p", b"min_p", "repetition_penalty", b"repetition_penalty", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FirstTokenSampling: _TypeAlias = FirstTokenSampling  # noqa: Y015
-
-@_typing.final
-class FirstToken(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TOKEN_ID_FIELD_NUMBER: _builtins.int
-    STOPS_FIELD_NUMBER: _builtins.int
-    IS_STOP_TOKEN_FIELD_NUMBER: _builtins.int
-    token_id: _builtins.int
-    stops: _builtins.bool
-    """It is the end of the text, or one of the stop tokens."""
-    is_stop_token: _builtins.bool
-    def __init__(
-        self,
-        *,
-        token_id: _builtins.int = ...,
-        stops: _builtins.bool = ...,
-        is_stop_token: _builtins.bool = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_stop_token", b"is_stop_token", "stops", b"stops", "token_id", b"token_id"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___FirstToken: _TypeAlias = FirstToken  # noqa: Y015
 
 @_typing.final
 class PrefillResponse(_message.Message):
@@ -890,6 +860,8 @@ class PrefillResponse(_message.Message):
     kv_transfer_params, as JSON. That server's connector holds the pin, so the
     call ends at once.
     """
+    first_token: _builtins.int
+    """Unset unless it was asked for, and for a layout that stops short."""
     compute_s: _builtins.float
     """How long its engine computed the prompt, without any wait before. 0: unknown."""
     copy_is_spare: _builtins.bool
@@ -904,26 +876,24 @@ class PrefillResponse(_message.Message):
     def handoff(self) -> _fleet_pb2.Handoff:
         """The caller pulls by this copy, and meanwhile claims it at the registry."""
 
-    @_builtins.property
-    def first_token(self) -> Global___FirstToken:
-        """Unset unless it was asked for, and for a layout that stops short."""
-
     def __init__(
         self,
         *,
         handoff: _fleet_pb2.Handoff | None = ...,
         cached_tokens: _builtins.int = ...,
         transfer_params_json: _builtins.bytes = ...,
-        first_token: Global___FirstToken | None = ...,
+        first_token: _builtins.int | None = ...,
         compute_s: _builtins.float = ...,
         copy_is_spare: _builtins.bool = ...,
         is_early: _builtins.bool = ...,
         will_send_token: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["first_token", b"first_token", "handoff", b"handoff"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_token", b"first_token", "handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "compute_s", b"compute_s", "copy_is_spare", b"copy_is_spare", "first_token", b"first_token", "handoff", b"handoff", "is_early", b"is_early", "transfer_params_json", b"transfer_params_json", "will_send_token", b"will_send_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "cached_tokens", b"cached_tokens", "compute_s", b"compute_s", "copy_is_spare", b"copy_is_spare", "first_token", b"first_token", "handoff", b"handoff", "is_early", b"is_early", "transfer_params_json", b"transfer_params_json", "will_send_token", b"will_send_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__first_token: _TypeAlias = _typing.Literal["first_token"]  # noqa: Y015
+    _WhichOneofArgType__first_token: _TypeAlias = _typing.Literal["_first_token", b"_first_token"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__first_token) -> _WhichOneofReturnType__first_token | None: ...
 
 Global___PrefillResponse: _TypeAlias = PrefillResponse  # noqa: Y015

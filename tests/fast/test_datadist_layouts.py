@@ -97,7 +97,10 @@ def test_cache_over_the_librarys_limit_is_moved_all_the_same(rank_processes):
     source, destination = rank_processes
     destination(ranks.start_ascend, ("MLA", 1, 0, 6, 1), False)
     registration = source(ranks.start_ascend, ("MLA", 1, 0, 6, 2), False, 1, {}, 3)
-    assert (registration.rows, source(ranks.run_code, "len(lib.instance.caches)")) == ("", 1)
+    assert (
+        registration.endpoint.datadist.rows,
+        source(ranks.run_code, "len(lib.instance.caches)"),
+    ) == ("", 1)
     destination(ranks.pull_and_check, registration.endpoint, Plan(THEIRS[:1], OURS[:1]))
 
 

@@ -9,6 +9,7 @@ from kvrelay import rpc
 from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.replicas import open_replicas
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.tasks import Tasks
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_DRAINING, Member, Worker
 from kvrelay.v1.registry_pb2 import HeartbeatRequest, JoinRequest, LeaveRequest, ListWorkersRequest
@@ -24,7 +25,10 @@ class Scene:
     def __init__(self, stack):
         self._stack, self.tasks = stack, Tasks()
         self.addresses = [Address(LOOPBACK, free_port()) for _ in range(2)]
-        self.member = Member(worker=Worker(id="w", incarnation="1", role=ROLE_DECODE))
+        self.member = Member(
+            worker=Worker(id="w", incarnation="1", protocol_version=PROTOCOL_VERSION),
+            status={"role": ROLE_DECODE},
+        )
 
     async def start_registry(self, index, **settings):
         """Returns what stops it."""
@@ -109,6 +113,6 @@ async def test_in_a_large_fleet_only_urgent_news_is_sent_at_once(scene, monkeypa
 async def test_pause_never_lets_a_lease_lapse(scene, monkeypatch):
     monkeypatch.setattr("kvrelay_registry.watch.WorkerWatch.num_stored", lambda self: 10**6)
     await scene.start_registry(0, lease_s=3)
-    await scene.registry.Join(JoinRequest(worker=scene.member.worker))
+    await scene.registry.Join(JoinRequest(worker=scene.member.worker, status=scene.member.status))
     answer = await scene.registry.Heartbeat(HeartbeatRequest(worker_id="w", incarnation="1"))
     assert answer.pause_ms == 1000

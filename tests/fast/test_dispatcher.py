@@ -45,7 +45,7 @@ class Peer:
             await asyncio.Future()
         if isinstance(self.script, int):
             raise EngineRefusal(self.script, "as scripted")
-        token = pb.FirstToken(token_id=7) if self.script == "token" else None
+        token = 7 if self.script == "token" else None
         return pb.PrefillResponse(handoff=Handoff(id="h"), first_token=token)
 
 

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from kvrelay.pairing import mismatch
-from kvrelay.v1.fleet_pb2 import Layout, ModelIdentity, NpuDevice, Worker
+from kvrelay.v1.fleet_pb2 import Layout, ModelIdentity, Worker
 from kvrelay_worker.kv import file_digest
 from kvrelay_worker.kv.identity import adapter_digest, config_digest, handoff_digest, weights_digest
 
@@ -54,10 +54,11 @@ def test_weights_digest_follows_content_and_not_place(tmp_path):
         ({"id": "another", "models": ["another name"], "transports": ["other", "tcp"]}, None),
         ({"identity": ModelIdentity(weights="tuned")}, "identity.weights"),
         ({"identity": ModelIdentity(dtype="bfloat16")}, "identity.dtype"),
-        ({"layout": Layout(block_size=32)}, "layout.block_size"),
+        ({"layout": Layout(block_size=32, group_block_sizes=[32])}, "layout.block_size"),
         ({"layout": Layout(tensor_parallel_size=2)}, "layout.tensor_parallel_size"),
         ({"layout": Layout(pages="x", pipeline_parallel_size=2)}, "layout.pipeline_parallel_size"),
         ({"transports": ["other"]}, "transports"),
+        ({"protocol_version": 9}, "protocol_version"),
     ],
 )
 def test_mismatch_names_the_field(fields, expected):
@@ -77,29 +78,6 @@ def test_tensor_parallelism_may_differ_where_pages_split_by_head(fields, expecte
     prefill = Layout(tensor_parallel_size=2, num_kv_heads=4, **fields)
     decode = Layout(tensor_parallel_size=1, num_kv_heads=4, head_position=1)
     assert mismatch(*(Worker(layout=x, transports=["tcp"]) for x in (prefill, decode))) == expected
-
-
-@pytest.mark.parametrize(
-    ("stages_reads", "rows", "size", "expected"),
-    [
-        ((True, True), "other", 2, None),
-        ((True, True), "", 1, None),
-        # A worker of the first release, which moves only equal rows.
-        ((True, False), "equal", 1, None),
-        ((True, False), "other", 1, "layout.rows"),
-        ((False, True), "other", 2, "layout.tensor_parallel_size"),
-    ],
-)
-def test_rows_may_differ_between_npus_that_stage_reads(stages_reads, rows, size, expected):
-    prefill, decode = (
-        Worker(
-            layout=Layout(tensor_parallel_size=size, num_kv_heads=4, rows=rows),
-            transports=["datadist"],
-            npu_devices=[NpuDevice(stages_reads=stages)],
-        )
-        for size, rows, stages in zip((size, 1), (rows, "equal"), stages_reads, strict=True)
-    )
-    assert mismatch(prefill, decode) == expected
 
 
 def test_adapter_digest_follows_its_files(tmp_path):

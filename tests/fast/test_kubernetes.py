@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.api_server import ApiServer
 from tests.support.processes import eventually
-from tests.support.tools import ROOT, run
+from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -46,8 +46,8 @@ class Release:
     def helm(self, *words):
         return self._server.helm(*words, f"--namespace={self._space}")
 
-    def apply(self, *flags, chart=CHART):
-        return self.helm("upgrade", "--install", "r", chart, "--set=secrets.clusterToken=x", *flags)
+    def apply(self, *flags):
+        return self.helm("upgrade", "--install", "r", CHART, "--set=secrets.clusterToken=x", *flags)
 
     def spec(self, name, nodes=1):
         return self._server.call("GET", self._path(name, nodes))["spec"]
@@ -70,14 +70,6 @@ class Release:
 @pytest.fixture
 def release(server):
     return Release(server)
-
-
-@pytest.fixture(scope="module")
-def released_chart(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    run("git", "archive", f"--output={folder}/chart.tar", "70063ed", "deploy/helm", cwd=ROOT)
-    run("tar", "-xf", "chart.tar", cwd=folder)
-    return folder / "deploy/helm/kvrelay"
 
 
 def test_every_default_pod_is_admitted_as_restricted(release):
@@ -142,18 +134,3 @@ def test_autoscaling_keeps_the_replicas_that_run(server, release, server_side, n
         flags += ("--force-conflicts",)
     release.apply(*flags, "--set=pools.decode.replicas=2")
     assert release.spec("decode", nodes)["replicas"] == 2
-
-
-@pytest.mark.parametrize("values", ["values", "values-gpu", "values-ascend"])
-@pytest.mark.parametrize("reuse", [False, True])
-def test_released_chart_upgrades_with_its_own_values(release, released_chart, values, reuse):
-    flags = [f"--values={released_chart}/{values}.yaml", "--set=pools.decode.replicas=3"]
-    release.apply(*flags, chart=released_chart)
-    before = release.spec("decode")["template"]["spec"]
-    notes = release.apply(*["--reuse-values"] if reuse else flags, AUTOSCALING)
-    after = release.spec("decode")
-    (old,), (new,) = before["containers"], after["template"]["spec"]["containers"]
-    assert after["replicas"] == 3 and "readinessProbe" in new
-    assert after["template"]["spec"]["securityContext"] == before["securityContext"]
-    assert {key for key in old if old[key] != new[key]} == {"volumeMounts"}
-    assert ("IPC_LOCK has no effect" in notes) == (values == "values-gpu")

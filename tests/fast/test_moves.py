@@ -133,7 +133,7 @@ async def test_worker_that_stands_by_goes_on_if_the_old_one_dies(front):
         (MOVES | {"identity": {"weights": "other"}}, True),
         (MOVES, False),
     ],
-    ids=["earlier release", "other weights", "request cannot continue"],
+    ids=["model that cannot move", "other weights", "request cannot continue"],
 )
 async def test_request_that_nobody_can_take_ends_where_it_is(front, described, is_movable):
     old, new = await add(front, "d1", limit=2), await add(front, "d2", described)

@@ -8,6 +8,7 @@ import pytest
 from kvrelay import rpc
 from kvrelay.addresses import Address
 from kvrelay.cli.source import read_registry
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import HANDOFF_STATE_CLAIMED, ROLE_BOTH, Layout, Worker, WorkerStatus
 from kvrelay_worker.handoff import claimant, owner
@@ -25,9 +26,17 @@ class Engine:
     def __init__(self, name, port):
         extra = {"worker_id": name, "pin_lease_seconds": 1}
         settings, _ = read_settings("KVRelayConnector", ROLE_BOTH, port, extra, {})
-        worker = Worker(id=name, incarnation="1", role=ROLE_BOTH, layout=LAYOUT, transports=["tcp"])
+        worker = Worker(
+            id=name,
+            incarnation="1",
+            protocol_version=PROTOCOL_VERSION,
+            layout=LAYOUT,
+            transports=["tcp"],
+        )
         mode = StandaloneMode(settings, ROLE_BOTH)
-        self.thread = NetworkThread(settings, mode, worker, lambda: WorkerStatus(total_blocks=9))
+        self.thread = NetworkThread(
+            settings, mode, worker, lambda: WorkerStatus(role=ROLE_BOTH, total_blocks=9)
+        )
         self.owner, self.claimant = self.thread.publisher.owner, self.thread.lookup.claimant
         self._registry = Address.parse(settings.registry)
 

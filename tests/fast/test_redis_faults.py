@@ -10,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvrelay import rpc
 from kvrelay.errors import SetupError
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay_registry.doctor import check_redis
 from kvrelay_registry.redis_store import RedisStore
@@ -181,7 +182,7 @@ async def test_registry_follows_its_slot_to_a_node_that_has_none(tmp_path):
             documented_user(node)
         async with replica(cluster.url.replace("//", "//kvrelay:PASSWORD@")) as registry:
             await join(registry)
-            watch = registry.WatchWorkers(pb.WatchWorkersRequest())
+            watch = registry.WatchWorkers(pb.WatchWorkersRequest(protocol_version=PROTOCOL_VERSION))
             await watch.read()
             with cluster.moving(WORKER_KEYS, empty):
                 await join(registry, "during")

@@ -10,6 +10,7 @@ from kvrelay import rpc
 from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.errors import SetupError
 from kvrelay.limits import MAX_BLOCKS
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.v1 import fleet_pb2 as fleet
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
@@ -70,14 +71,20 @@ async def registry(store_url):
 
 
 def join(registry, worker_id="p", incarnation="1"):
-    worker = fleet.Worker(id=worker_id, incarnation=incarnation, role=fleet.ROLE_PREFILL)
-    return registry.Join(pb.JoinRequest(worker=worker))
+    worker = fleet.Worker(id=worker_id, incarnation=incarnation, protocol_version=PROTOCOL_VERSION)
+    return registry.Join(pb.JoinRequest(worker=worker, status={"role": fleet.ROLE_PREFILL}))
 
 
-def heartbeat(registry, worker_id="p", incarnation="1", **status):
+def heartbeat(registry, worker_id="p", incarnation="1", age_ms=0, **status):
     status = fleet.WorkerStatus(**status)
-    request = pb.HeartbeatRequest(worker_id=worker_id, incarnation=incarnation, status=status)
+    request = pb.HeartbeatRequest(
+        worker_id=worker_id, incarnation=incarnation, status=status, age_ms=age_ms
+    )
     return registry.Heartbeat(request)
+
+
+def news(**fields):
+    return pb.WatchWorkersResponse(protocol_version=PROTOCOL_VERSION, **fields)
 
 
 def leave(registry, worker_id="p", incarnation="1"):
@@ -140,7 +147,7 @@ async def test_workers_join_and_leave(registry):
 async def test_restarted_worker_replaces_its_earlier_incarnation(registry):
     await join(registry, incarnation="1")
     await join(registry, incarnation="2")
-    await refused(heartbeat(registry, incarnation="1"), Code.FAILED_PRECONDITION)
+    await refused(heartbeat(registry, incarnation="1", age_ms=60_000), Code.ALREADY_EXISTS)
     await leave(registry, incarnation="1")
     assert await workers(registry) == [("p", "2")]
 
@@ -159,21 +166,23 @@ async def test_records_last_only_while_they_are_renewed(store_url):
 
 
 async def test_watch_sends_a_snapshot_and_then_each_change(registry):
-    watch = registry.WatchWorkers(pb.WatchWorkersRequest())
-    assert await watch.read() == pb.WatchWorkersResponse(snapshot=True)
+    watch = registry.WatchWorkers(pb.WatchWorkersRequest(protocol_version=PROTOCOL_VERSION))
+    assert await watch.read() == news(snapshot=True)
     await join(registry)
     assert [member.worker.id for member in (await next_change(watch)).members] == ["p"]
     await heartbeat(registry, pinned_blocks=4)
     assert (await next_change(watch)).members[0].status.pinned_blocks == 4
-    late = await registry.WatchWorkers(pb.WatchWorkersRequest()).read()
+    late = await registry.WatchWorkers(
+        pb.WatchWorkersRequest(protocol_version=PROTOCOL_VERSION)
+    ).read()
     assert (late.snapshot, late.members[0].status.pinned_blocks) == (True, 4)
     await leave(registry)
-    assert await next_change(watch) == pb.WatchWorkersResponse(removed_ids=["p"])
+    assert await next_change(watch) == news(removed_ids=["p"])
 
 
 async def test_watch_reports_a_lease_that_ran_out(store_url):
     async with replica(store_url, SHORT_LEASE_S) as registry:
-        watch = registry.WatchWorkers(pb.WatchWorkersRequest())
+        watch = registry.WatchWorkers(pb.WatchWorkersRequest(protocol_version=PROTOCOL_VERSION))
         await watch.read()
         await join(registry)
         assert (await next_change(watch)).members
@@ -242,7 +251,14 @@ async def test_incomplete_request_is_refused_by_field(registry):
         (join(registry, worker_id=""), "id"),
         (join(registry, worker_id="x" * 1000), "id"),
         (join(registry, incarnation=""), "incarnation"),
-        (registry.Join(pb.JoinRequest(worker=fleet.Worker(id="a", incarnation="1"))), "role"),
+        (
+            registry.Join(
+                pb.JoinRequest(
+                    worker=fleet.Worker(id="a", incarnation="1", protocol_version=PROTOCOL_VERSION)
+                )
+            ),
+            "role",
+        ),
         (publish(registry, secret=b""), "secret"),
         (claim(registry, claimant=""), "claimant_id"),
     ]:
@@ -257,7 +273,7 @@ async def test_server_has_health_checking_and_reflection(registry):
 async def test_replicas_on_one_redis_are_one_registry(redis_server):
     redis_server.client.flushall()
     async with replica(redis_server.url) as one, replica(redis_server.url) as other:
-        watch = other.WatchWorkers(pb.WatchWorkersRequest())
+        watch = other.WatchWorkers(pb.WatchWorkersRequest(protocol_version=PROTOCOL_VERSION))
         await watch.read()
         await asyncio.gather(join(one), publish(one))
         assert (await next_change(watch)).members[0].worker.id == "p"
@@ -274,7 +290,7 @@ async def test_registry_is_unavailable_while_redis_is_down_and_then_recovers(tmp
     with contextlib.closing(RedisServer(tmp_path)) as redis:
         async with replica(redis.url) as registry:
             await join(registry)
-            watch = registry.WatchWorkers(pb.WatchWorkersRequest())
+            watch = registry.WatchWorkers(pb.WatchWorkersRequest(protocol_version=PROTOCOL_VERSION))
             await watch.read()
             redis.process.kill()
             await refused(heartbeat(registry), Code.UNAVAILABLE)
@@ -310,7 +326,9 @@ async def test_registry_follows_a_failover_with_no_restart(tmp_path, kind):
                 while True:
                     try:
                         await join(registry, "after")
-                        watch = registry.WatchWorkers(pb.WatchWorkersRequest())
+                        watch = registry.WatchWorkers(
+                            pb.WatchWorkersRequest(protocol_version=PROTOCOL_VERSION)
+                        )
                         await watch.read()
                         await join(registry, "later")
                         while "later" not in [

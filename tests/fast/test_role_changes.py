@@ -23,14 +23,14 @@ from tests.support.app_backend import serving
 
 def able(name, model="m", limit=512, flags=(("tool-call-parser", "a"),), **options):
     one = member(name, model, **options)
-    one.worker.why_role_is_fixed, one.worker.max_model_len = "", limit
+    one.worker.max_model_len = limit
     one.worker.answer_flags.update(flags)
     return one
 
 
 class Backend:
     def __init__(self, one):
-        self._member, self.status = one, FrontEndStatus(one.worker.role, 10, 30)
+        self._member, self.status = one, FrontEndStatus(one.status.role, 10, 30)
 
     def member(self):
         self._member.status.role = self.status.role
@@ -117,10 +117,9 @@ def test_worker_whose_settings_cannot_serve_the_other_role_says_why():
     fixed, stock = able("p-fixed"), able("p-stock")
     fixed.worker.why_role_is_fixed, stock.worker.endpoint = "it is attached", ""
     parser = able("p-parser", flags={"tool-call-parser": "b"})
-    assert role_refusals([able("d"), able("p"), member("p-old"), fixed, stock, parser]) == {
+    assert role_refusals([able("d"), able("p"), fixed, stock, parser]) == {
         "d": None,
         "p": None,
-        "p-old": "it is of a release that cannot change roles",
         "p-fixed": "it is attached",
         "p-stock": "it is a connector on its own, whose role is its vLLM's kv_role",
         "p-parser": "its --tool-call-parser differs from the decode workers',"

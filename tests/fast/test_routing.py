@@ -4,6 +4,7 @@ import pytest
 
 from kvrelay.fleet_document import fleet_document
 from kvrelay.limits import MAX_JSON_DEPTH
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.reasons import Fallback
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
@@ -16,16 +17,15 @@ def member(name, model="m", running=0, weights="w", state=pb.WORKER_STATE_READY,
     worker = pb.Worker(
         id=name,
         incarnation=incarnation,
-        role=pb.ROLE_PREFILL if name.startswith("p") else pb.ROLE_DECODE,
+        protocol_version=PROTOCOL_VERSION,
         endpoint="host:1",
         models=[model],
         identity=pb.ModelIdentity(weights=weights),
         transports=["tcp"],
     )
-    return pb.Member(
-        worker=worker,
-        status=pb.WorkerStatus(state=state, running_requests=running, queued_tokens=100 * running),
-    )
+    status = pb.WorkerStatus(state=state, running_requests=running, queued_tokens=100 * running)
+    status.role = pb.ROLE_PREFILL if name.startswith("p") else pb.ROLE_DECODE
+    return pb.Member(worker=worker, status=status)
 
 
 def fleet_of(*members):
@@ -153,9 +153,8 @@ def test_stream_moves_only_to_a_worker_with_the_same_weights():
     assert fleet.choose("m", like=member("gone").worker).decode.worker.id == "d2"
 
 
-def test_worker_is_routed_by_the_role_in_its_status_or_else_the_one_it_started_with():
+def test_worker_is_routed_by_the_role_in_its_status():
     fleet = fleet_of(member("d1"), changing := member("d2", running=9))
-    assert (changing.status.role, chosen(fleet)) == (pb.ROLE_UNSPECIFIED, ["d1"])
     for role, decoders, expected in (pb.ROLE_PREFILL, 1, ["d1", "d2"]), (pb.ROLE_DECODE, 2, ["d1"]):
         changing.status.role = role
         fleet.apply(WatchWorkersResponse(members=[changing]))
@@ -165,7 +164,7 @@ def test_worker_is_routed_by_the_role_in_its_status_or_else_the_one_it_started_w
 @pytest.mark.parametrize("role", [pb.ROLE_PREFILL, pb.ROLE_DECODE, pb.ROLE_BOTH])
 def test_worker_without_an_endpoint_is_passed_over(role):
     stock = member("stock")
-    stock.worker.role, stock.worker.endpoint = role, ""
+    stock.status.role, stock.worker.endpoint = role, ""
     assert chosen(fleet_of(stock, member("d", running=9))) == ["d"]
 
 

@@ -12,9 +12,10 @@ from kvrelay.addresses import Address
 from kvrelay.discovery import membership
 from kvrelay.discovery.replicas import open_replicas
 from kvrelay.errors import SetupError
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Member, Worker
-from tests.fast.test_registry import heartbeat, join, replica, workers
+from tests.fast.test_registry import replica, workers
 from tests.support.grpc_checks import refused
 
 
@@ -24,16 +25,20 @@ class Twin:
 
     def describe(self):
         worker = Worker(
-            id="w", incarnation=self.incarnation, role=ROLE_DECODE, hostname="there", pid=42
+            id="w",
+            incarnation=self.incarnation,
+            protocol_version=PROTOCOL_VERSION,
+            hostname="there",
+            pid=42,
         )
         # A status that always changes is sent at every check.
-        status = {"pulls": time.monotonic_ns()}
+        status = {"role": ROLE_DECODE, "pulls": time.monotonic_ns()}
         return None if self.is_paused else Member(worker=worker, status=status)
 
     async def assert_replaced(self):
         with pytest.raises(SetupError, match=r"newer worker \(pid 42 on there\).* w\b") as raised:
             await asyncio.wait_for(self.keeping, 3)
-        assert raised.type is membership.Replaced
+        assert raised.type is membership.Unwelcome
 
 
 class Scene:
@@ -90,23 +95,9 @@ async def test_later_worker_wins_whichever_is_first_back_after_a_wipe(
 
 async def test_joining_again_does_not_evict_a_later_worker(scene):
     await scene.start("later")
-    worker = Worker(id="w", incarnation="earlier", role=ROLE_DECODE)
-    again = scene.registry.Join(pb.JoinRequest(worker=worker, age_ms=60_000))
+    worker = Worker(id="w", incarnation="earlier", protocol_version=PROTOCOL_VERSION)
+    again = scene.registry.Join(
+        pb.JoinRequest(worker=worker, status={"role": ROLE_DECODE}, age_ms=60_000)
+    )
     await refused(again, grpc.StatusCode.ALREADY_EXISTS)
     assert await workers(scene.registry) == [("w", "later")]
-
-
-async def test_worker_of_unknown_age_neither_stops_nor_is_evicted_by_another(scene, caplog):
-    twin = await scene.start("ours")
-    await join(scene.registry, "w", "old release")
-    await asyncio.sleep(1)
-    assert not twin.keeping.done()
-    assert "another worker has joined as w" in caplog.text
-    await heartbeat(scene.registry, "w", "old release")
-
-
-async def test_worker_that_gives_no_age_gets_the_status_that_it_knows(scene):
-    await join(scene.registry, "w", "old release")
-    await scene.start("ours")
-    call = heartbeat(scene.registry, "w", "old release")
-    await refused(call, grpc.StatusCode.FAILED_PRECONDITION)

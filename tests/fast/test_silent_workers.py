@@ -2,19 +2,14 @@
 
 import asyncio
 import contextlib
-import itertools
 import re
 import sys
-import time
 
 import pytest
 
 from kvrelay.network import Network
-from kvrelay.tasks import until_first
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
 from tests.fast.test_lost_workers import STREAM, add, events_of
-from tests.support.app_backend import serving
 from tests.support.front import PATH, until
 from tests.support.processes import Process
 
@@ -35,70 +30,6 @@ async def own_process(tmp_path):
     with contextlib.closing(Process(command, tmp_path / "log")) as process:
         found = process.wait_until(lambda: re.search(r"serving at (\S+)\n", process.log()), 60)
         yield process, found[1]
-
-
-class Released(WorkerServiceServicer):
-    """Like the first release, it never ends a call. It beats only at the start of the first."""
-
-    def __init__(self, answer):
-        self._answer, self._has_beaten = answer, False
-
-    async def Relay(self, requests, context):
-        responses = asyncio.Queue()
-        if not self._has_beaten:
-            self._has_beaten = True
-            responses.put_nowait([])
-
-        async def answer(exchange_id):
-            async for fields in self._answer():
-                responses.put_nowait([pb.Event(exchange_id=exchange_id, **fields)])
-
-        async def read():
-            async with asyncio.TaskGroup() as group:
-                async for message in requests:
-                    for command in message.commands:
-                        if command.HasField("start"):
-                            group.create_task(answer(command.exchange_id))
-
-        async def write():
-            while True:
-                await context.write(pb.RelayResponse(events=await responses.get()))
-
-        await until_first(read(), write())
-
-
-async def test_first_tokens_do_not_hide_the_hung_engine_of_a_released_worker(front):
-    async def first_token():
-        yield {"status": 200, "headers": SSE}
-        yield TOKEN
-
-    async with serving(Released(first_token)) as (_, endpoint):
-        await front.join("d", endpoint)
-        asked = []
-        while not (asked and asked[0].done()):
-            assert len(asked) < 12, "the first request outlasted twice the peer timeout"
-            asked.append(asyncio.ensure_future(front.http.post(PATH, json=STREAM)))
-            await asyncio.sleep(PEER_TIMEOUT_S / 6)
-        assert (await front.http.get("/ready")).status_code == 503
-        assert all('"error"' in response.text for response in await asyncio.gather(*asked))
-        assert (await front.http.get("/ready")).status_code == 503
-
-
-@pytest.mark.parametrize("length", [1, 1000], ids=["short answers", "a long stream"])
-async def test_released_worker_whose_beats_all_ride_with_events_is_alive(front, length):
-    until_s = time.monotonic() + 1.5 * PEER_TIMEOUT_S
-
-    async def generate():
-        yield {"status": 200, "headers": SSE}
-        for _ in itertools.takewhile(lambda _: time.monotonic() < until_s, range(length)):
-            yield TOKEN
-            await asyncio.sleep(0.02)
-        yield {"end": True, "stages": [pb.Stage(name="pull")]}
-
-    async with serving(Released(generate)) as (_, endpoint):
-        await front.join("d", endpoint)
-        while time.monotonic() < until_s:
-            assert "error" not in (await front.http.post(PATH, json=STREAM)).text
 
 
 async def test_wait_for_another_worker_counts_from_the_hung_ones_last_beat(start_front):

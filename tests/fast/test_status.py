@@ -56,15 +56,6 @@ def test_status_names_avoided_pairs_and_quarantined_blocks_only_if_there_are_any
     assert "d keeps 20 blocks in quarantine" in text
 
 
-@pytest.mark.parametrize("command", [status, doctor.doctor], ids=["status", "doctor"])
-def test_document_of_the_first_release_is_read(said, command):
-    document = with_limits(d=0, p=0)
-    del document["total_handoffs"]
-    for worker in document["workers"]:
-        del worker["max_model_len"], worker["avoided_peers"], worker["quarantined_blocks"]
-    assert said(command, document).endswith(("No live handoffs.\n", "p -> d: pulled\n"))
-
-
 @pytest.mark.parametrize("count", [3, 300])
 async def test_listing_that_leaves_handoffs_out_says_so(front, count):
     await front.add_worker("d")

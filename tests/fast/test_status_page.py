@@ -4,6 +4,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from kvrelay.network import Network
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from tests.fast.test_forward import Replying
 from tests.support.front import PATH
@@ -29,8 +30,13 @@ async def visit(page, front):
 
 
 async def join_prefill(front, name, model="m", **status):
-    worker = {"id": name, "incarnation": "1", "role": fleet_pb2.ROLE_PREFILL, "models": [model]}
-    status["state"] = fleet_pb2.WORKER_STATE_READY
+    worker = {
+        "id": name,
+        "incarnation": "1",
+        "protocol_version": PROTOCOL_VERSION,
+        "models": [model],
+    }
+    status |= {"state": fleet_pb2.WORKER_STATE_READY, "role": fleet_pb2.ROLE_PREFILL}
     await front.registry.Join(registry_pb2.JoinRequest(worker=worker | TCP, status=status))
 
 

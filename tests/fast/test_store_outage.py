@@ -11,11 +11,12 @@ from kvrelay.addresses import Address
 from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.reader import RegistryReader
 from kvrelay.discovery.replicas import open_replicas
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import registry_pb2 as pb
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Member, Worker
+from kvrelay.v1.fleet_pb2 import Member, Worker
 from kvrelay_gateway.routing.fleet import Fleet
-from tests.fast.test_registry import join, replica
+from tests.fast.test_registry import replica
 from tests.support.front import until
 from tests.support.grpc_checks import refused
 from tests.support.redis_server import MovingName, RedisServer
@@ -50,11 +51,12 @@ class Scene:
 
 class Running:
     def __init__(self, name):
-        self._worker = Worker(id=name, incarnation="1", role=ROLE_DECODE)
+        self._worker = Worker(id=name, incarnation="1", protocol_version=PROTOCOL_VERSION)
         self.pulls, self.is_dead = 0, False
 
     def describe(self):
-        return None if self.is_dead else Member(worker=self._worker, status={"pulls": self.pulls})
+        status = {"role": "ROLE_DECODE", "pulls": self.pulls}
+        return None if self.is_dead else Member(worker=self._worker, status=status)
 
 
 def pulls(fleet):
@@ -116,16 +118,3 @@ async def test_fleet_moves_off_the_one_replica_that_has_lost_redis(scene):
     await asyncio.sleep(LEASE_S + 1)
     worker.pulls = 1
     await until(lambda: pulls(fleet) == {"w": 1})
-
-
-async def test_watcher_that_did_not_ask_is_sent_no_partial_news(scene):
-    registry = await scene.registry()
-    await join(registry)
-    watch = registry.WatchWorkers(pb.WatchWorkersRequest())
-    await watch.read()
-    scene.redis.process.kill()
-    with pytest.raises(grpc.RpcError):
-        while True:
-            await watch.read()
-    again = registry.WatchWorkers(pb.WatchWorkersRequest())
-    await refused(again.read(), grpc.StatusCode.UNAVAILABLE)

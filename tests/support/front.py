@@ -9,6 +9,7 @@ import msgspec
 
 from kvrelay import Client, rpc
 from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
@@ -130,11 +131,12 @@ class Front:
         worker = fleet_pb2.Worker(
             id=name,
             incarnation="1",
-            role=fleet_pb2.ROLE_DECODE,
+            protocol_version=PROTOCOL_VERSION,
             endpoint=endpoint,
             models=[model],
             **described or {},
         )
+        status = {"role": fleet_pb2.ROLE_DECODE} | status
         status = fleet_pb2.WorkerStatus(state=fleet_pb2.WORKER_STATE_READY, **status)
         await self.registry.Join(registry_pb2.JoinRequest(worker=worker, status=status))
         await until(lambda: name in self.gateway.fleet.workers)

@@ -301,7 +301,7 @@ def run_code(code):
     import llm_datadist
     import torch_npu
 
-    return eval(code, {"lib": llm_datadist, "torch_npu": torch_npu})
+    return eval(code, {"lib": llm_datadist, "torch_npu": torch_npu, "here": here})
 
 
 class RankProcess:

@@ -53,6 +53,6 @@ class Members:
             hear(await self._records.apply(worker_id, rule, request))
         except StoreUnavailable:
             # Only the store can settle who holds an id.
-            with contextlib.suppress(rules.Taken, rules.Superseded):
+            with contextlib.suppress(rules.Superseded):
                 hear(rule(self._watch.last_known(worker_id), request))
             raise

@@ -7,6 +7,7 @@ import hmac
 from typing import Any
 
 from kvrelay.limits import MAX_BLOCKS
+from kvrelay.protocol import why_foreign
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from kvrelay.v1.fleet_pb2 import Member
 from kvrelay.v1.registry_pb2 import HandoffIndex, HandoffRecord, MemberRecord
@@ -29,11 +30,15 @@ class NotFound(Refusal):
 
 
 class Taken(Refusal):
-    """Another incarnation holds the worker id, or another worker the claim."""
+    """Another worker holds the claim."""
+
+
+class Foreign(Refusal):
+    """The caller speaks another version of the protocol."""
 
 
 class Superseded(Refusal):
-    """An incarnation that is known to be later holds the worker id."""
+    """An incarnation that is later holds the worker id."""
 
 
 class Duplicate(Refusal):
@@ -52,11 +57,18 @@ def _require(**fields: object) -> None:
             raise Invalid(f"{name} is longer than {_MAX_ID_LENGTH}")
 
 
+def check_protocol(caller: str, version: int) -> None:
+    if why := why_foreign(caller, version):
+        raise Foreign(why)
+
+
 def join(
     holder: MemberRecord | None, request: registry_pb2.JoinRequest, now_ms: int
 ) -> MemberRecord:
     worker = request.worker
-    _require(id=worker.id, incarnation=worker.incarnation, role=worker.role)
+    _require(id=worker.id, incarnation=worker.incarnation)
+    check_protocol(worker.id, worker.protocol_version)
+    _require(role=request.status.role)
     joined_ms = _first_joined_ms(request, now_ms)
     if holder and request.age_ms and holder.worker.incarnation != worker.incarnation:
         _refuse_if_earlier(joined_ms, holder)
@@ -69,23 +81,21 @@ def heartbeat(
     _require(worker_id=request.worker_id, incarnation=request.incarnation)
     if holder is None:
         raise NotFound(f"worker {request.worker_id} has no lease")
-    joined_ms = _first_joined_ms(request, now_ms)
     if holder.worker.incarnation != request.incarnation:
-        if not (joined_ms and holder.first_joined_unix_ms):
-            raise Taken(f"another worker has joined as {request.worker_id}")
-        _refuse_if_earlier(joined_ms, holder)
+        _refuse_if_earlier(_first_joined_ms(request, now_ms), holder)
         # The earlier one was only quicker to join again after the record was lost.
         raise NotFound(f"an earlier worker holds the lease of {request.worker_id}")
+    check_protocol(request.worker_id, holder.worker.protocol_version)
     # The time is kept, so that a heartbeat with no news leaves the record as it was.
-    joined_ms = holder.first_joined_unix_ms or joined_ms
+    joined_ms = holder.first_joined_unix_ms
     return MemberRecord(worker=holder.worker, status=request.status, first_joined_unix_ms=joined_ms)
 
 
 def _first_joined_ms(
     request: registry_pb2.JoinRequest | registry_pb2.HeartbeatRequest, now_ms: int
 ) -> int:
-    """Workers give an age and not a time, so that their clocks need not agree. 0: unknown."""
-    return max(1, now_ms - request.age_ms) if request.HasField("age_ms") else 0
+    """Workers give an age and not a time, so that their clocks need not agree."""
+    return max(0, now_ms - request.age_ms)
 
 
 def _refuse_if_earlier(joined_ms: int, holder: MemberRecord) -> None:

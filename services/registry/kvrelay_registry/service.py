@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 import grpc
 
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.rpc import Context
 from kvrelay.tracing import Span
 from kvrelay.v1 import registry_pb2 as pb
@@ -25,6 +26,7 @@ _CODES = {
     rules.Invalid: grpc.StatusCode.INVALID_ARGUMENT,
     rules.NotFound: grpc.StatusCode.NOT_FOUND,
     rules.Taken: grpc.StatusCode.FAILED_PRECONDITION,
+    rules.Foreign: grpc.StatusCode.FAILED_PRECONDITION,
     rules.Superseded: grpc.StatusCode.ALREADY_EXISTS,
     rules.Duplicate: grpc.StatusCode.ALREADY_EXISTS,
     rules.Denied: grpc.StatusCode.PERMISSION_DENIED,
@@ -51,7 +53,7 @@ class RegistryService(RegistryServiceServicer):
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
         async with self._call("Join", context):
             await self._members.join(request)
-        return pb.JoinResponse(lease_ms=self._lease_ms)
+        return pb.JoinResponse(lease_ms=self._lease_ms, protocol_version=PROTOCOL_VERSION)
 
     async def Heartbeat(
         self, request: pb.HeartbeatRequest, context: Context
@@ -77,9 +79,11 @@ class RegistryService(RegistryServiceServicer):
     ) -> AsyncIterator[pb.WatchWorkersResponse]:
         async with (
             self._call("WatchWorkers", context),
-            contextlib.aclosing(self._watch.responses(request.accepts_partial)) as responses,
+            contextlib.aclosing(self._watch.responses()) as responses,
         ):
+            rules.check_protocol("the gateway", request.protocol_version)
             async for response in responses:
+                response.protocol_version = PROTOCOL_VERSION
                 yield response
 
     async def PublishHandoff(

@@ -74,7 +74,7 @@ class WorkerWatch:
         for watcher in self._watchers:
             watcher.wake()
 
-    async def responses(self, accepts_partial: bool) -> AsyncGenerator[WatchWorkersResponse, None]:
+    async def responses(self) -> AsyncGenerator[WatchWorkersResponse, None]:
         watcher = KeyFeed()
         self._watchers.add(watcher)
         try:
@@ -87,8 +87,7 @@ class WorkerWatch:
                 )
                 keys, snapshot = await watcher.changed_keys(_QUIET_INTERVAL_S), False
             # The call ends even so, since another replica may have a store.
-            if accepts_partial:
-                yield self._partial()
+            yield self._partial()
             self.require_store()
         finally:
             self._watchers.remove(watcher)

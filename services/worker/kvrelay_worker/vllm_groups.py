@@ -31,6 +31,7 @@ _KEEPS = {
     "Mamba": Keeps.RECURRENT_STATE,
     "CircularBuffer": Keeps.RING,
 }
+_LATEST_STATE = (Keeps.RECURRENT_STATE, Keeps.RING)
 
 
 @dataclass(frozen=True)
@@ -72,16 +73,9 @@ def keeps_of(kind: type) -> Keeps | None:
     return next((_KEEPS[name] for name in names if name in _KEEPS), None)
 
 
-def handoff_block_sizes(config: VllmConfig, groups: list[Group]) -> list[int]:
+def handoff_block_sizes(groups: list[Group]) -> list[int]:
     """Layout.group_block_sizes."""
-    sizes = []
-    for group in groups:
-        # vLLM gives a plain state one block of the whole length. The first release lists that.
-        is_plain = group.block_size >= config.model_config.max_model_len
-        is_plain = is_plain and not config.speculative_config
-        has_state = group.keeps is Keeps.RECURRENT_STATE and not is_plain
-        sizes.append(ONE_BLOCK if has_state or group.keeps is Keeps.RING else group.block_size)
-    return sizes
+    return [ONE_BLOCK if group.keeps in _LATEST_STATE else group.block_size for group in groups]
 
 
 def handoff_tables(groups: list[Group], tables: Blocks, tokens: range) -> Blocks:
@@ -104,7 +98,7 @@ def settled_blocks(groups: list[Group], tables: Blocks, num_tokens: int) -> Bloc
 
 def has_latest_state(groups: list[Group]) -> bool:
     """Whether some group overwrites its state, and so has none for an earlier token."""
-    return any(group.keeps in (Keeps.RECURRENT_STATE, Keeps.RING) for group in groups)
+    return any(group.keeps in _LATEST_STATE for group in groups)
 
 
 def bytes_per_token(groups: list[Group]) -> float:

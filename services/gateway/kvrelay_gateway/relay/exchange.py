@@ -9,9 +9,6 @@ from kvrelay_gateway.routing.load import RequestLoad
 
 # The most that the gateway buffers for one response. The worker then waits for credit.
 WINDOW_BYTES = 64 << 10
-# A front end can send this many events of a stream with only the token that prefill sampled.
-_EVENTS_OF_ONE_TOKEN = 16
-_ENGINE_STAGES = ("pull", "local_prefill")
 # A worker waits longer than this for credit before it gives up on a client.
 _LONG_STALL_S = 60.0
 
@@ -81,7 +78,6 @@ class Exchange:
         self.on_ready: Callable[[], None] = lambda: None
         self._id, self._send, self._on_close, self._load = exchange_id, send, on_close, load
         self._try_another = False
-        self._num_events = 0
         self._parts: list[bytes] = []
         self._write_at_once: Callable[[bytes], bool] | None = None
         self._ended = False
@@ -99,13 +95,6 @@ class Exchange:
     def is_over(self) -> bool:
         """Whether the worker has sent all that it will."""
         return self._ended or self._error is not None
-
-    @property
-    def shows_engine(self) -> bool:
-        """Whether its last event proves that the worker's engine runs, not just its front end."""
-        if self.is_stream and self._num_events > _EVENTS_OF_ONE_TOKEN:
-            return True
-        return any(stage.name in _ENGINE_STAGES and not stage.failed for stage in self.stages)
 
     async def started(self) -> None:
         """Waits for the status and headers. Raises WorkerLost."""
@@ -150,7 +139,6 @@ class Exchange:
 
     def deliver(self, event: pb.Event) -> None:
         """Takes the worker's next event. The relay stream calls this from its own task."""
-        self._num_events += 1
         if (body := event.body) and (journal := event.journal) and self.journal is not None:
             # Such an event, one of a stream's chunks, has nothing else in it.
             self.journal += journal
@@ -160,15 +148,12 @@ class Exchange:
         elif body and not body.startswith(b":"):  # An SSE comment only keeps the connection open.
             self.journal = None
         elif event.HasField("usage"):  # It too comes alone.
-            self._num_events -= 1
             self.on_usage(event.usage)
             return
         elif event.leaving or event.ready or event.moved:  # And so does each of these.
-            self._num_events -= 1
             self._deliver_move(event)
             return
         if event.prefilled:
-            self._num_events = 0  # Each prompt of a batch has a first token.
             self._load.prefilled(event.prefilled_by)
             self.lost_prefill_workers = max(self.lost_prefill_workers, event.lost_prefill_workers)
         if event.status:

@@ -142,8 +142,5 @@ class RelayStream:
             for event in response.events:
                 if exchange := self._exchanges.get(event.exchange_id):
                     exchange.deliver(event)
-                    # An earlier release's beat does not show if it shares a message with events.
-                    if not self._heard and exchange.shows_engine:
-                        self._note_life()
                 elif not event.exchange_id:
                     self._on_news(event)

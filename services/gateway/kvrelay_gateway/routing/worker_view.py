@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from kvrelay.pairing import kind_of
 from kvrelay.prefix_memory import PrefixMemory
-from kvrelay.roles import role_of
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.routes import response_id_prefix
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, Member
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
@@ -16,6 +16,7 @@ class WorkerView:
         self.models = frozenset(member.worker.models)
         self.adapters = frozenset(member.worker.adapters)
         self.kind = kind_of(member.worker)
+        self.is_foreign = member.worker.protocol_version != PROTOCOL_VERSION
         self.response_id_prefix = response_id_prefix(member.worker.id)
         self.prefixes = PrefixMemory()
         # What this gateway has sent to it, which is known sooner than a heartbeat would tell.
@@ -33,10 +34,11 @@ class WorkerView:
         self.update(member)
 
     def update(self, member: Member) -> None:
-        self.member, self.role, self.unlisted_at = member, role_of(member), None
+        self.member, self.role, self.unlisted_at = member, member.status.role, None
         status, block_size = member.status, self.worker.layout.block_size
         # A stock vLLM server has no endpoint, so a gateway cannot send it anything.
-        self.ready = status.state == WORKER_STATE_READY and bool(self.worker.endpoint)
+        self.takes_calls = bool(self.worker.endpoint) and not self.is_foreign
+        self.ready = status.state == WORKER_STATE_READY and self.takes_calls
         self.draining = status.state == WORKER_STATE_DRAINING
         self.saturated = status.saturated
         # Both are 0 for an attached worker, which cannot tell.

@@ -24,7 +24,7 @@ def ranktable(registry: list[Address], output: Path | None, **cluster: Any) -> N
     """Write a rank table of the fleet's Ascend NPUs."""
     members, _ = read_registry(registry, cluster_network(**cluster))
     prefill, decode = (
-        [device for m in members if has_role(roles.role_of(m)) for device in m.worker.npu_devices]
+        [device for m in members if has_role(m.status.role) for device in m.worker.npu_devices]
         for has_role in (roles.prefills, lambda role: not roles.prefills(role))
     )
     if not prefill and not decode:

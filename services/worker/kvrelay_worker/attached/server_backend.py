@@ -13,8 +13,9 @@ import aiohttp
 
 from kvrelay import routes
 from kvrelay.addresses import is_loopback
-from kvrelay.discovery.membership import Membership, Replaced
+from kvrelay.discovery.membership import Membership, Unwelcome
 from kvrelay.errors import first_line
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.roles import ROLES_BY_NAME
 from kvrelay.tasks import until_first
 from kvrelay.v1.fleet_pb2 import Layout, Member, ModelIdentity, Worker
@@ -149,7 +150,7 @@ class ServerBackend:
             self._worker.MergeFrom(worker)
             try:
                 await until_first(self._membership.keep(self.member), self._until_unhealthy())
-            except Replaced as error:
+            except Unwelcome as error:
                 self.status.drain_and_exit(str(error))
                 await asyncio.Future()  # Returning would stop the worker before it has drained.
             log.warning("%s is not healthy, so this worker has left the fleet", self._server.url)
@@ -171,7 +172,7 @@ class ServerBackend:
         return Worker(
             id=self._settings.worker_id,
             incarnation=secrets.token_hex(8),
-            role=self.status.role,
+            protocol_version=PROTOCOL_VERSION,
             models=server.models,
             max_model_len=server.max_model_len,
             # This is all that the server shows of itself; its own connector must check the rest.

@@ -16,7 +16,7 @@ class PromptNews:
         self._gateways: set[Emit] = set()
 
     def tell(self, sender: Emit, prefix_hashes: Sequence[int], prefilled_by: str) -> None:
-        """A gateway hears the news from its own first prompt on. An earlier release never does."""
+        """A gateway hears the news from its own first prompt on."""
         if prefix_hashes:
             self._gateways.add(sender)
             for emit in self._gateways - {sender}:

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from kvrelay import rpc
-from kvrelay.discovery.membership import Membership, Replaced
+from kvrelay.discovery.membership import Membership, Unwelcome
 from kvrelay.errors import SetupError
 from kvrelay.network import PRIVATE
 from kvrelay.outbox import Outbox
@@ -36,7 +36,7 @@ class WorkerMode(ControlServiceServicer):
 
     def __init__(self, settings: ConnectorSettings) -> None:
         self._settings = settings
-        self._outbox: Outbox[Member | pb.PullOutcome | Handoff | Replaced] = Outbox()
+        self._outbox: Outbox[Member | pb.PullOutcome | Handoff | Unwelcome] = Outbox()
         # Replaced whole at each change, since the scheduler's thread reads it.
         self._stops: frozenset[str] = frozenset()
         self._report = pb.FrontReport()
@@ -103,7 +103,7 @@ class WorkerMode(ControlServiceServicer):
     async def _stay_listed(self) -> None:
         try:
             await self._membership.keep(self._describe)
-        except Replaced as error:
+        except Unwelcome as error:
             self._outbox.put(error)
             await asyncio.Future()  # The front end needs this call while it drains.
 
@@ -130,7 +130,7 @@ class WorkerMode(ControlServiceServicer):
                     response.member.CopyFrom(item)
                 elif isinstance(item, Handoff):
                     response.announcements.append(item)
-                elif isinstance(item, Replaced):
+                elif isinstance(item, Unwelcome):
                     response.exit_error = str(item)
                 else:
                     response.outcomes.append(item)

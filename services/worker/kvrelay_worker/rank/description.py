@@ -30,8 +30,6 @@ def combine_ranks(ranks: Sequence[RankInfo]) -> Worker:
     if any(not stage.layout.num_kv_heads for stage in stages):
         layout.num_kv_heads = 0
     layout.splits_by_token = all(stage.layout.splits_by_token for stage in stages)
-    if rows := [r.rows for stage in stages for r in stage.registrations.values() if r.rows]:
-        layout.rows = _digest(rows)
     names = [name for name in ranks[0].registrations if all(name in r.registrations for r in ranks)]
     registrations = [rank.registrations[name] for name in names for rank in ranks]
     return Worker(

@@ -83,8 +83,6 @@ class Registration:
     # Where readers reach the rank. None if it serves no blocks.
     endpoint: DataEndpoint | None = None
     device: NpuDevice | None = None
-    # A digest of how pages share rows of memory. See Layout.rows in fleet.proto.
-    rows: str = ""
 
 
 class Link(Protocol):

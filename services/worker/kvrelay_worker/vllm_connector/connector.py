@@ -27,6 +27,7 @@ from vllm.v1.request import Request
 
 from kvrelay import logs
 from kvrelay.errors import SetupError
+from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_READY, Worker, WorkerStatus
 from kvrelay_worker import transports, vllm_versions
 from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
@@ -211,7 +212,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             worker = Worker(
                 id=self._settings.worker_id,
                 incarnation=secrets.token_hex(8),
-                role=self._fleet_role,
+                protocol_version=PROTOCOL_VERSION,
                 models=[self._vllm_config.model_config.served_model_name],
                 identity=model_identity(self._vllm_config, metadata[0, 0].config_digest),
                 pid=os.getpid(),

@@ -5,7 +5,7 @@ from typing import Any
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
-from kvrelay.v1.worker_pb2 import FirstToken, FirstTokenSampling, PrefillRequest
+from kvrelay.v1.worker_pb2 import FirstTokenSampling, PrefillRequest
 from kvrelay_worker.frontend.choice import Ending
 
 _FIELDS = [field.name for field in FirstTokenSampling.DESCRIPTOR.fields]
@@ -34,10 +34,6 @@ def sampling_params(request: PrefillRequest) -> SamplingParams:
     return SamplingParams(max_tokens=1, detokenize=False, **fields)
 
 
-def from_output(output: RequestOutput) -> FirstToken | None:
+def from_output(output: RequestOutput) -> int | None:
     (choice,) = output.outputs
-    if not choice.token_ids:
-        return None
-    # Only decode workers of the first release go by these two.
-    stops, is_stop_token = choice.finish_reason == "stop", choice.stop_reason is not None
-    return FirstToken(token_id=choice.token_ids[0], stops=stops, is_stop_token=is_stop_token)
+    return next(iter(choice.token_ids), None)

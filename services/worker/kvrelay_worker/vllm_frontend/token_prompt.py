@@ -165,7 +165,7 @@ class TokenPrompt:
         output = self.stream.blank_output()
         output.num_cache_creation_tokens = 0
         self._set_cached_tokens(output, response.cached_tokens)
-        token_id = response.first_token.token_id
+        token_id = response.first_token
         ending = first_token.ending(token_id, self._checked_params)
         return self.stream.add_first_token(token_id, ending, output)
 

@@ -128,7 +128,7 @@ def describe_layout(cache: Cache, config: VllmConfig, cache_config: KVCacheConfi
     """The layout of this rank's cache. Pipeline stages may differ, and are combined later."""
     model, kv_dtype = config.model_config, config.cache_config.cache_dtype
     parallel, groups = config.parallel_config, cache_groups(config, cache_config)
-    block_sizes, left_out = handoff_block_sizes(config, groups), tokens_left_out(config, groups)
+    block_sizes, left_out = handoff_block_sizes(groups), tokens_left_out(config, groups)
     context_ranks = parallel.decode_context_parallel_size
     dealing = f"{context_ranks}x{parallel.cp_kv_cache_interleave_size}" * (context_ranks > 1)
     splits_by_head = all(t.is_replicated or t.head_axis is not None for t in cache.tensors)

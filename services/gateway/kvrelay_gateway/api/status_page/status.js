@@ -2,7 +2,7 @@ const REFRESH_MS = 1000;
 // A larger pool is drawn as tiles, and only its troubled workers as cards.
 const MOST_CARDS = 8;
 const FEWEST_SAMPLES = 30;
-const STAGES = ["render", "prefill", "claim", "queue", "pull", "local_prefill", "decode"];
+const STAGES = ["render", "prefill", "queue", "pull", "local_prefill", "decode"];
 const SVG_TAGS = ["svg", "path"];
 const byId = id => document.getElementById(id);
 const duration = ms => ms < 1000 ? `${Math.max(0, ms).toFixed(0)} ms` : `${(ms / 1000).toFixed(1)} s`;
@@ -76,7 +76,7 @@ function plots(name, trends) {
   const t = trends.models[name], failures = t.failures_per_s.map(value => value || null);
   return h("div", {class: "plots", "data-key": "plots"},
     plot("Requests a second", String, trends, {faint: t.requests_per_s, down: failures}),
-    plot("First token", duration, trends, {claim: t.first_token_ms}),
+    plot("First token", duration, trends, {first_token: t.first_token_ms}),
     plot("Between tokens", duration, trends, {pull: t.token_gap_ms}),
     plot("Requests at prefill", String, trends, {prefill: t.prefill_requests}),
     plot("Requests at decode", String, trends, {decode: t.decode_requests}));

@@ -39,7 +39,6 @@ class DatadistTransport:
             raise SetupError(f"the datadist transport cannot move KV in {cache.device_type} memory")
         self._library = library = Library(cache, host_ip)
         device, table = describe_device(settings.hints, settings.rank, library.ordinal, host_ip)
-        device.stages_reads = True
         self._cache, self._regions = cache, _regions_of(cache)
         self._slots = slots = Slots(cache, grants is not None)
         listen = None
@@ -52,7 +51,7 @@ class DatadistTransport:
             answer = functools.partial(parcels.serve, slots, settings.pull_timeout_s)
             self._reads.offer("datadist", answer, cache, grants)
         endpoint = self._serve(listen, host_ip) if listen else None
-        return Registration(endpoint, device, self._regions.digest)
+        return Registration(endpoint, device)
 
     def fence(self) -> Callable[[], None]:
         return self._library.fence()
