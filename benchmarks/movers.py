@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks.link import Link
 from kvrelay.addresses import Address
+from kvrelay.network import cluster_network
 from kvrelay_worker.kv.cache import Cache, CacheTensor
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import Transports
@@ -18,6 +19,7 @@ from tests.support.meddler import MEDDLER_HOST, Meddler
 
 POOL_BYTES, PULL_BYTES = 512 << 20, 256 << 20
 _LAYERS = 32
+_TOKEN = "for-the-benchmark-alone"
 _STREAM_BYTES_PER_S = 50e6
 
 
@@ -54,7 +56,7 @@ class Mover:
 
 
 class Kvrelay(Mover):
-    """With the default check, as a worker runs it."""
+    """As a worker with a cluster token runs it: with TLS, and the default check."""
 
     def __init__(self, piece_bytes, is_source, name):
         super().__init__(piece_bytes, is_source)
@@ -68,7 +70,8 @@ class Kvrelay(Mover):
         grants = Grants()
         grants.grant(Grant("h", b"secret", (tuple(range(self.num_blocks)),)))
         self._name, cache = name, Cache(tuple(tensors), self.num_blocks)
-        self._transports = Transports([name], RankSettings(), cache, grants if is_source else None)
+        settings = RankSettings(network=cluster_network(_TOKEN))
+        self._transports = Transports([name], settings, cache, grants if is_source else None)
 
     def serve(self):
         return self._transports.registrations[self._name].endpoint

@@ -84,11 +84,11 @@ def _speeds(kinds, kib, num_pulls=_PULLS):
 
 
 def _rows(kib, speeds, times_ms):
-    better = max("NIXL over TCP", "Mooncake over TCP", key=lambda name: median(speeds[name]))
     is_large = kib == 256
     for name, peer, least in (
-        ("tcp", better, None),
-        ("tcp", "one socket stream", 0.9),
+        ("tcp", "Mooncake over TCP", 1.5),
+        ("tcp", "NIXL over TCP", None),
+        ("tcp", "one socket stream", None),
         ("local", "NIXL's default", 1.1 if is_large else None),
         ("local", "memcpy", 0.85 if is_large else None),
     ):

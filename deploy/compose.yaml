@@ -1,9 +1,12 @@
-# KVRELAY_CLUSTER_TOKEN=$(openssl rand -hex 16) docker compose -f deploy/compose.yaml up --build
+# export KVRELAY_CLUSTER_TOKEN=$(openssl rand -hex 16) KVRELAY_API_KEY=$(openssl rand -hex 16)
+# docker compose -f deploy/compose.yaml up --build
 name: kvrelay
 
 x-environment: &environment
   KVRELAY_CLUSTER_TOKEN: ${KVRELAY_CLUSTER_TOKEN:?set it to a secret, such as from openssl rand -hex 16}
   KVRELAY_REGISTRY: registry:8100
+
+x-clients: ${KVRELAY_API_KEY:-${KVRELAY_INSECURE:?set KVRELAY_API_KEY, or KVRELAY_INSECURE=1 to let anyone in}}
 
 x-service: &service
   restart: unless-stopped
@@ -30,11 +33,12 @@ services:
   redis:
     image: redis:7-alpine
     restart: unless-stopped
-    command: [redis-server, --save, "", --requirepass, "${KVRELAY_CLUSTER_TOKEN}"]
-    environment:
-      REDISCLI_AUTH: ${KVRELAY_CLUSTER_TOKEN}
+    # It has no port, and so needs no password. Only the registry shares its socket's volume.
+    command: [redis-server, --save, "", --port, "0", --unixsocket, /data/redis.sock, --unixsocketperm, "666"]
+    network_mode: none
+    volumes: [redis:/data]
     healthcheck:
-      test: [CMD, redis-cli, ping]
+      test: [CMD, redis-cli, -s, /data/redis.sock, ping]
       interval: 2s
 
   registry:
@@ -42,7 +46,8 @@ services:
     build: {context: .., dockerfile: services/registry/Dockerfile}
     environment:
       <<: *environment
-      KVRELAY_REDIS_URL: redis://:${KVRELAY_CLUSTER_TOKEN}@redis:6379/0
+      KVRELAY_REDIS_URL: unix:///data/redis.sock
+    volumes: [redis:/data]
     depends_on:
       redis: {condition: service_healthy}
 
@@ -52,6 +57,7 @@ services:
     environment:
       <<: *environment
       KVRELAY_API_KEY:
+      KVRELAY_INSECURE:
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
 
   prefill:
@@ -64,3 +70,4 @@ services:
 
 volumes:
   cache:
+  redis:

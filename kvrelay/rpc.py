@@ -1,7 +1,7 @@
 """Makes all of kvrelay's gRPC servers and channels, with their tokens, TLS and keepalives."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterable
-from pathlib import Path
 from typing import Any, cast
 
 import grpc
@@ -18,6 +18,13 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Options = list[tuple[str, Any]]
 
 OPEN = Network()
+
+# The last three are what a caller without TLS gets from a server with it.
+_FAILED_HANDSHAKE = re.compile("handshake|SSL|socket closed|reset by peer|end of", re.IGNORECASE)
+# For calls that have arrived and wait for Python. By default gRPC cancels some beyond 1,000, and
+# any after 30 s, before the service could give its own answer.
+_MAX_PENDING_CALLS = 1 << 20
+_MAX_PENDING_S = 600
 
 
 def _common_options(network: Network, ping_interval_s: float | None = None) -> Options:
@@ -39,6 +46,9 @@ def _server_options(network: Network) -> Options:
         *_common_options(network),
         # Otherwise two servers share a busy port, and each gets half of the calls.
         ("grpc.so_reuseport", 0),
+        ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
+        ("grpc.server_max_unrequested_time_in_server", _MAX_PENDING_S),
         ("grpc.keepalive_permit_without_calls", 1),
         # A server that was frozen gets its clients' pings all at once, and must not hang up.
         ("grpc.http2.max_ping_strikes", 0),
@@ -46,7 +56,7 @@ def _server_options(network: Network) -> Options:
 
 
 def _channel_options(network: Network, ping_interval_s: float | None) -> Options:
-    name = network.server_name
+    name = network.tls and network.tls.server_name
     return [
         *_common_options(network, ping_interval_s),
         *([("grpc.ssl_target_name_override", name)] if name else []),
@@ -76,13 +86,13 @@ def blocking_channel(
 
 def _open(api: Any, target: str, network: Network, ping_interval_s: float | None = None) -> Any:
     options = _channel_options(network, ping_interval_s)
-    if network.ca:
-        files = map(_read, (network.ca, network.key, network.cert))
-        opened = api.secure_channel(target, grpc.ssl_channel_credentials(*files), options)
+    if tls := network.tls:
+        credentials = grpc.ssl_channel_credentials(tls.ca, tls.key or None, tls.cert or None)
+        opened = api.secure_channel(target, credentials, options)
     else:
         opened = api.insecure_channel(target, options)
     # The token is added by wrapping: call credentials need TLS, and interceptors add a task a call.
-    if network.tokens:
+    if network.needs_bearer:
         metadata = (("authorization", f"Bearer {network.tokens[0]}"),)
         for kind in "unary_unary", "unary_stream", "stream_stream":
             setattr(opened, kind, _with_metadata(getattr(opened, kind), metadata))
@@ -105,8 +115,14 @@ class _Method:
         return self._method.future(*args, metadata=self._metadata, **kwargs)
 
 
-def _read(path: str) -> bytes | None:
-    return Path(path).read_bytes() if path else None
+def cause_of(error: Any) -> str:
+    """Why a call to a service of the fleet failed. Of a failed handshake, gRPC says only how."""
+    details = str(error.details() or error.code().name)
+    if details.startswith("failed to connect") and _FAILED_HANDSHAKE.search(details):
+        return (
+            f"the connection was not accepted, as when the cluster tokens or TLS differ: {details}"
+        )
+    return details
 
 
 class _Guard(grpc.aio.ServerInterceptor):
@@ -142,7 +158,7 @@ class Server:
         secret_name: str = "cluster token",
         more_options: Iterable[tuple[str, Any]] = (),
     ) -> None:
-        guards = [_Guard(network, secret_name)] if network.tokens else []
+        guards = [_Guard(network, secret_name)] if network.needs_bearer else []
         options = [*_server_options(network), *more_options]
         self._server = grpc.aio.server(options=options, interceptors=guards)
         self._network = network
@@ -157,16 +173,14 @@ class Server:
     async def start(self, address: Address) -> Address:
         """Returns the address served, with port 0 replaced. Raises SetupError if it is busy."""
         reserve_ports(*address)  # gRPC's own error does not say why a bind failed.
-        network = self._network
-        if network.cert:
-            pair = Path(network.key).read_bytes(), Path(network.cert).read_bytes()
-            ca = _read(network.ca) if network.mutual else None
-            credentials = grpc.ssl_server_credentials([pair], ca, network.mutual)
-            port = self._server.add_secure_port(str(address), credentials)
-        elif network.ca:
-            raise SetupError("to serve TLS, give --cluster-tls-cert and --cluster-tls-key too")
-        else:
+        if not (tls := self._network.tls):
             port = self._server.add_insecure_port(str(address))
+        elif tls.cert:
+            ca = tls.ca if tls.mutual else None
+            credentials = grpc.ssl_server_credentials([(tls.key, tls.cert)], ca, tls.mutual)
+            port = self._server.add_secure_port(str(address), credentials)
+        else:
+            raise SetupError("to serve TLS, give --cluster-tls-cert and --cluster-tls-key too")
         await self._start()
         return Address(address.host, port)
 

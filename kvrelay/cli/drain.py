@@ -24,7 +24,7 @@ def drain(worker_id: str, **where: Any) -> None:
         try:
             WorkerServiceStub(channel).Drain(DrainRequest(), timeout=fleet.cluster.peer_timeout_s)
         except grpc.RpcError as error:
-            raise SetupError(f"cannot reach {worker_id}: {error.details()}") from None
+            raise SetupError(f"cannot reach {worker_id}: {rpc.cause_of(error)}") from None
     click.echo(f"{worker_id} is draining. Running requests: {worker['running_requests']}.")
     while any(w["incarnation"] == worker["incarnation"] for w in fleet.read()["workers"]):
         time.sleep(0.5)

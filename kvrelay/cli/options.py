@@ -40,6 +40,13 @@ ADDRESS = _AddressType()
 ADDRESSES = _AddressesType()
 
 
+class _Secret(click.Option):
+    """Click takes an empty variable for an unset one, which would leave a door open in silence."""
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        return os.environ.get(str(self.envvar))
+
+
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
     variable = "KVRELAY_" + flag.removeprefix("--").replace("-", "_").upper()
     settings.setdefault("show_default", True)
@@ -71,8 +78,8 @@ def cluster(command: F) -> F:
     """The arguments of `cluster_network`."""
     return stack(
         command,
-        option("--cluster-token", metavar="SECRET", help="The secret that the services share."),
-        _file("--cluster-tls-ca", "Speak TLS within the fleet, and trust this authority."),
+        option("--cluster-token", cls=_Secret, metavar="SECRET", help="The fleet's one secret."),
+        _file("--cluster-tls-ca", "Trust this authority, in place of the token's."),
         _file("--cluster-tls-cert", "This service's certificate within the fleet."),
         _file("--cluster-tls-key", "That certificate's key."),
         option("--cluster-tls-name", metavar="NAME", help="The name in every peer's certificate."),
@@ -86,11 +93,10 @@ def cluster(command: F) -> F:
     )
 
 
-def cluster_from_variables() -> Network:
+def cluster_from_variables(cluster_token: str) -> Network:
     """For a command that does not have those flags."""
-    reader = click.command()(cluster(lambda **flags: cluster_network(**flags)))
-    network: Network = reader.main([], standalone_mode=False)
-    return network
+    flags = click.command()(cluster(lambda **flags: flags)).main([], standalone_mode=False)
+    return cluster_network(**flags | {"cluster_token": cluster_token})
 
 
 def _export(ctx: click.Context, param: click.Parameter, value: str | None) -> None:
@@ -121,13 +127,13 @@ def metrics_port(command: F) -> F:
 
 
 def insecure(command: F) -> F:
-    text = "Listen beyond loopback even without a cluster token."
+    text = "Listen beyond loopback with no cluster token, or as a gateway with no API key."
     return option("--insecure", is_flag=True, help=text)(command)
 
 
 def api_key(command: F) -> F:
     text = "The gateway's API key, or several with commas."
-    return option("--api-key", metavar="KEY", help=text)(command)
+    return option("--api-key", cls=_Secret, metavar="KEY", help=text)(command)
 
 
 def tls(command: F) -> F:
@@ -159,8 +165,13 @@ def is_given(name: str) -> bool:
 
 
 def verify(command: F) -> F:
-    kind, text = click.Choice(["sample", "full", "off"]), "Which pulled bytes decode checks."
-    return option("--verify", type=kind, default="sample", help=text)(command)
+    return option(
+        "--verify",
+        type=click.Choice(["auto", "full", "sample", "off"]),
+        default="auto",
+        help="Which pulled bytes are checked. auto: all that cross a socket or a device's link."
+        " Of two workers, the stricter counts.",
+    )(command)
 
 
 def on_handoff_failure(command: F) -> F:

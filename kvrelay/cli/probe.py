@@ -9,7 +9,7 @@ from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.cli import options
 from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
-from kvrelay.network import Network, cluster_network
+from kvrelay.network import Network, cluster_network, token_for
 
 
 @click.command()
@@ -34,13 +34,16 @@ def probe(
         )
         is_healthy = status == 200
     else:
-        target = f"{LOOPBACK}:{listen.port if service == 'registry' else grpc_port}"
-        with rpc.blocking_channel(target, cluster_network(**cluster)) as channel:
+        target = Address(LOOPBACK, listen.port if service == "registry" else grpc_port)
+        cluster["cluster_token"] = token_for(target, cluster["cluster_token"])
+        with rpc.blocking_channel(str(target), cluster_network(**cluster)) as channel:
             try:
                 health: Any = health_pb2_grpc.HealthStub(channel)
                 answer = health.Check(health_pb2.HealthCheckRequest(), timeout=5)
             except grpc.RpcError as error:
-                raise SetupError(f"no {service} answers at {target}: {error.details()}") from None
+                raise SetupError(
+                    f"no {service} answers at {target}: {rpc.cause_of(error)}"
+                ) from None
         is_healthy = answer.status == health_pb2.HealthCheckResponse.SERVING
     if not is_healthy:
         raise SetupError(f"the {service} is not serving")

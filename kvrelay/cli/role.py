@@ -44,7 +44,7 @@ def change_role(fleet: FleetSource, worker_id: str, new_role: str) -> int:
         except grpc.RpcError as error:
             # Another change is under way. Once the fleet shows that, this one may be refused.
             if error.code() is not grpc.StatusCode.ABORTED or time.monotonic() > deadline:
-                raise _refused(worker_id, new_role, error.details()) from None
+                raise _refused(worker_id, new_role, rpc.cause_of(error)) from None
             time.sleep(random.uniform(1, 3) * _CHECK_INTERVAL_S)
     deadline = time.monotonic() + _SHOW_TIMEOUT_S
     while find_worker(fleet.read()["workers"], worker_id)["role"] != new_role:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 import grpc
 
@@ -12,7 +13,7 @@ from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
 from kvrelay.fleet_document import fleet_document
 from kvrelay.health import model_health
-from kvrelay.network import Network, cluster_network, read_tokens
+from kvrelay.network import Network, cluster_network, read_tokens, token_for
 from kvrelay.v1.fleet_pb2 import Member
 from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListHandoffsResponse, ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
@@ -45,15 +46,17 @@ class FleetSource:
         registry: list[Address] | None,
         api_key: str | None,
         tls_ca: str | None,
+        cluster_token: str | None,
         **cluster: Any,
     ) -> None:
-        self.cluster = cluster_network(**cluster)
         self._registry = None if gateway else registry
         url = gateway or f"{LOOPBACK}:{port}"
         url = url if "://" in url else f"{'https' if tls_ca else 'http'}://{url}"
         self._gateway = GatewayClient(
             url, Network(read_tokens("--api-key", api_key), ca=tls_ca or "")
         )
+        asked = self._registry[0] if self._registry else _address_of(url)
+        self.cluster = cluster_network(token_for(asked, cluster_token), **cluster)
 
     def read(self) -> dict[str, Any]:
         """The document that /fleet serves. Raises SetupError."""
@@ -63,6 +66,14 @@ class FleetSource:
             fleet = self._gateway.fleet()
         # Only a gateway remembers lost workers.
         return {"models": model_health(fleet), "lost_workers": []} | fleet
+
+
+def _address_of(url: str) -> Address:
+    try:
+        parts = urlsplit(url)
+        return Address(parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80))
+    except ValueError as error:
+        raise SetupError(f"--gateway {url} is no URL: {error}") from None
 
 
 def find_worker(workers: Sequence[dict[str, Any]], worker_id: str) -> dict[str, Any]:
@@ -83,5 +94,5 @@ def read_registry(
                 members = registry.ListWorkers(ListWorkersRequest(), timeout=5).members
                 return members, registry.ListHandoffs(ListHandoffsRequest(), timeout=5)
             except grpc.RpcError as error:
-                cause = error.details()
+                cause = rpc.cause_of(error)
     raise SetupError(f"cannot read the registry at {address}: {cause}")

@@ -18,7 +18,8 @@ _TOKENS = 128
 _TIMEOUT_S = 120.0
 _REMEDIES: dict[str, str] = {
     Fallback.PREFILL_UNREACHABLE: (
-        "decode cannot reach {endpoint}; check prefill's --advertise-host, and any firewall"
+        "decode cannot reach {endpoint}; check prefill's --advertise-host, its cluster token,"
+        " and any firewall"
     ),
     Fallback.PREFILL_FAILED: "give both the same cluster token, and see prefill's log",
     Fallback.PREFILL_REFUSED: "give both the same --max-model-len",
@@ -84,7 +85,7 @@ def relay_once(endpoint: str, start: pb.Start, network: Network) -> list[pb.Even
                     return events
             cause = "it is stopping"
         except grpc.RpcError as error:
-            cause = str(error.details())
+            cause = rpc.cause_of(error)
         finally:
             requests.put(None)
     raise SetupError(

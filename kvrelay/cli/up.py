@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from kvrelay.addresses import LOOPBACK, Address, is_loopback, is_wildcard, reserve_ports
+from kvrelay.addresses import LOOPBACK, Address, is_wildcard, reserve_ports
 from kvrelay.cli import machine, options
 from kvrelay.cli.engine import require_engine
 from kvrelay.cli.keeper import Keeper, Service
@@ -23,7 +23,8 @@ from kvrelay.cli.up_flags import KEY_VARIABLE, GatewayFlags, sort_flags
 from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
 from kvrelay.fleet_document import worker_document
-from kvrelay.network import Network, public_network
+from kvrelay.network import TOKEN_VARIABLE, Network, public_network
+from kvrelay.up_token import sharing_token
 from kvrelay.vllm_flags import with_config
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -77,35 +78,39 @@ def up(
     """Run a whole fleet on this machine, until Ctrl-C."""
     model, door, vllm_flags = sort_flags(model, vllm_flags, flags)
     public = public_network(door.api_key, door.tls_cert, door.tls_key, door.tls_client_ca)
-    # All else is on loopback, so here it is the API key that guards the fleet, and no token.
-    if not (public.tokens or public.mutual or insecure or is_loopback(door.host)):
-        raise SetupError(
-            f"listening on {door.host} needs --api-key, or --insecure to let anyone in"
-        )
+    public.check_public_host(door.host, insecure)
     port, grpc_port = reserve_ports(door.host, door.port, grpc_port)
     registry = Address(LOOPBACK, *reserve_ports(LOOPBACK, registry_port))
+    # Loopback alone would not keep the machine's other users out.
+    token = os.environ.get(TOKEN_VARIABLE, secrets.token_hex(32))
+    cluster = options.cluster_from_variables(token)
     require_engine()
     host = LOOPBACK if is_wildcard(door.host) else door.host
     url = f"{'https' if public.cert else 'http'}://{Address(host, port)}"
     client = GatewayClient(url, Network(public.tokens, ca=public.cert), check_hostname=False)
-    common = {"registry": registry, "drain_seconds": door.drain_seconds}
-    common["unlogged_paths"] = door.unlogged_paths
+    common = {"registry": registry, "cluster_token": token}
+    of_registry = _environment(listen=registry, redis_url=redis_url, cluster_token=token)
+    of_workers = {"drain_seconds": door.drain_seconds, "unlogged_paths": door.unlogged_paths}
     starting = f"Starting {model} on {flags['prefill']} prefill and {flags['decode']} decode."
     services = [
-        Service(REGISTRY, REGISTRY, [REGISTRY], _environment(listen=registry, redis_url=redis_url)),
-        _gateway(dataclasses.replace(door, port=port), grpc_port, registry),
-        *_workers(model, vllm_flags, flags | common | {"host": LOOPBACK}),
+        Service(REGISTRY, REGISTRY, [REGISTRY], of_registry),
+        _gateway(dataclasses.replace(door, port=port), grpc_port, common),
+        *_workers(model, vllm_flags, flags | common | of_workers | {"host": LOOPBACK}),
     ]
 
     def list_workers() -> list[dict[str, Any]]:
         if not public.mutual:
             return list(client.fleet()["workers"])
-        members, _ = read_registry([registry], options.cluster_from_variables())
+        members, _ = read_registry([registry], cluster)
         return [worker_document(member) for member in members]
 
     folder = _log_folder(log_dir)
     keeper = Keeper(supervisor := Supervisor(folder), services, list_workers)
-    with _until_stopped(supervisor, door.drain_seconds):
+    with (
+        sharing_token(token, port),
+        sharing_token(token, registry.port),
+        _until_stopped(supervisor, door.drain_seconds),
+    ):
         click.echo(f"{starting} Logs: {folder}")
         keeper.start()
         if public.mutual:
@@ -131,8 +136,8 @@ def _environment(**flags: object) -> dict[str, str]:
     return inherited | {f"KVRELAY_{n.upper()}": str(v) for n, v in flags.items() if v is not None}
 
 
-def _gateway(door: GatewayFlags, grpc_port: int, registry: Address) -> Service:
-    flags = dataclasses.asdict(door) | {"grpc_port": grpc_port, "registry": registry}
+def _gateway(door: GatewayFlags, grpc_port: int, common: Mapping[str, object]) -> Service:
+    flags = {**dataclasses.asdict(door), "grpc_port": grpc_port, **common}
     return Service("gateway", "gateway", ["gateway", "--insecure"], _environment(**flags))
 
 

@@ -38,7 +38,7 @@ def sort_flags(
     model, flags = vllm_flags.take_model(model, flags)
     server_flags.refuse_unsupported(vllm_flags.take(flags, server_flags.REFUSED)[0], os.environ)
     given, flags = vllm_flags.take(flags, _NAMES)
-    if key := os.environ.get(KEY_VARIABLE):
+    if (key := os.environ.get(KEY_VARIABLE)) is not None:
         given.setdefault("api-key", [key])
     for name, (theirs, value) in _as_own(given).items():
         if not options.is_given(name):

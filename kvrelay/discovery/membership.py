@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import grpc
 
+from kvrelay import rpc
 from kvrelay.discovery.replicas import REGISTRY_TIMEOUT_S, Replicas
 from kvrelay.errors import SetupError
 from kvrelay.protocol import why_foreign
@@ -71,7 +72,7 @@ class Membership:
             if not (self._has_joined and await self._heartbeat(member)):
                 await self._join(member)
         except grpc.aio.AioRpcError as error:
-            cause = error.details() or error.code().name
+            cause = rpc.cause_of(error)
             if error.code() is grpc.StatusCode.ALREADY_EXISTS:
                 raise Unwelcome(f"{cause}; give each worker its own --worker-id") from None
             self._warn(cause)

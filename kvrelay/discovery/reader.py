@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import grpc
 
+from kvrelay import rpc
 from kvrelay.discovery.replicas import Replicas
 from kvrelay.protocol import PROTOCOL_VERSION, why_foreign
 from kvrelay.v1 import registry_pb2 as pb
@@ -31,7 +32,7 @@ class RegistryReader:
             try:
                 await self._follow(apply)
             except grpc.aio.AioRpcError as error:
-                self._warn(error.details() or error.code().name)
+                self._warn(rpc.cause_of(error))
             except TimeoutError:
                 self._warn("it has fallen silent")
             self._replicas.try_next()

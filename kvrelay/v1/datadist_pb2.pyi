@@ -33,8 +33,8 @@ class Hello(_message.Message):
     cluster_id: _builtins.int
     """The sender's own."""
     proof: _builtins.bytes
-    """From the reader: HMAC-SHA256, under the cluster token, of both cluster
-    ids in decimal, its own first, with a space between.
+    """From the reader: HMAC-SHA256, under the cluster token's password, of both
+    cluster ids in decimal, its own first, with a space between.
     """
     npu: _builtins.str
     """From the source: its NPU, as server id, slash, device id. Empty: unknown.

@@ -66,6 +66,26 @@ WORKER_STATE_DRAINING: WorkerState.ValueType  # 2
 """Finishes what it has, takes nothing new, and then leaves."""
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
+class _Coverage:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CoverageEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Coverage.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    COVERAGE_UNSPECIFIED: _Coverage.ValueType  # 0
+    """Nothing."""
+    COVERAGE_SAMPLE: _Coverage.ValueType  # 1
+    COVERAGE_FULL: _Coverage.ValueType  # 2
+
+class Coverage(_Coverage, metaclass=_CoverageEnumTypeWrapper):
+    """How much of a pull the two ends compare by a checksum. A higher one is stricter."""
+
+COVERAGE_UNSPECIFIED: Coverage.ValueType  # 0
+"""Nothing."""
+COVERAGE_SAMPLE: Coverage.ValueType  # 1
+COVERAGE_FULL: Coverage.ValueType  # 2
+Global___Coverage: _TypeAlias = Coverage  # noqa: Y015
+
 class _HandoffState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -235,6 +255,7 @@ class DataEndpoint(_message.Message):
     DATADIST_FIELD_NUMBER: _builtins.int
     PID_SPACE_FIELD_NUMBER: _builtins.int
     CHECK_ADDRESS_FIELD_NUMBER: _builtins.int
+    COVERAGE_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     transport: _builtins.str
     """The transport's name, such as "tcp"."""
@@ -244,6 +265,8 @@ class DataEndpoint(_message.Message):
     """Set for the `local` transport. Equal for two processes that see each other's pids."""
     check_address: _builtins.str
     """host:port that answers the checks in tcp.proto."""
+    coverage: Global___Coverage.ValueType
+    """The least that a reader must check of what it pulls from here."""
     @_builtins.property
     def datadist(self) -> Global___DatadistEndpoint:
         """Set for the `datadist` transport."""
@@ -257,10 +280,11 @@ class DataEndpoint(_message.Message):
         datadist: Global___DatadistEndpoint | None = ...,
         pid_space: _builtins.str = ...,
         check_address: _builtins.str = ...,
+        coverage: Global___Coverage.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["datadist", b"datadist"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "check_address", b"check_address", "datadist", b"datadist", "pid_space", b"pid_space", "rank", b"rank", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "check_address", b"check_address", "coverage", b"coverage", "datadist", b"datadist", "pid_space", b"pid_space", "rank", b"rank", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

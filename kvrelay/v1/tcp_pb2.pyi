@@ -4,14 +4,17 @@ isort:skip_file
 The frames of the `tcp`, `local` and `nixl` transports, which share one TCP
 port for each rank. No gRPC service is involved.
 
+In a fleet with a cluster token or an authority, the connection speaks TLS 1.3.
 A frame is the four bytes "KVR1", a 32-bit big-endian length, and one message.
 The claimant's rank sends a ReadRequest, and the owner's a ReadResponse. What
 is read is, for each cache tensor in layout order, each requested block of its
 group in request order, in memory order.
 
-Over `tcp`, those `size_bytes` bytes follow. Otherwise `num_spans` pairs of
-little-endian 64-bit numbers follow, each an address and a size. The claimant's
-rank reads that memory itself, and then sends one byte.
+Over `tcp`, those `size_bytes` bytes follow, outside of TLS, as one AES-256-GCM
+message and its 16-byte tag. The key is the response's, the nonce is 0, and the
+associated data is the request. Otherwise `num_spans` pairs of little-endian
+64-bit numbers follow, each an address and a size. The claimant's rank reads
+that memory itself, and then sends one byte.
 
 A request with `check` moves no blocks: its response holds their checksum, and
 nothing follows. The owner's ranks answer those, on any transport.
@@ -88,7 +91,7 @@ class ReadRequest(_message.Message):
     those parts through the pool. 0: whole blocks. See Layout.splits_by_token.
     """
     proof: _builtins.bytes
-    """HMAC-SHA256 of `secret` under the cluster token. Empty if there is no token."""
+    """HMAC-SHA256 of `secret` under the cluster token's password. Empty if there is no token."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.BlockTable]:
         """For each KV cache group, the handoff's blocks to read. None may repeat."""
@@ -156,6 +159,7 @@ class ReadResponse(_message.Message):
     NIXL_METADATA_FIELD_NUMBER: _builtins.int
     DEVICE_INDEX_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     status: Global___ReadStatus.ValueType
     size_bytes: _builtins.int
     """0 unless the status is OK."""
@@ -166,7 +170,12 @@ class ReadResponse(_message.Message):
     """For `nixl`: the agent's metadata, and the device that the memory is on."""
     device_index: _builtins.int
     checksum: _builtins.int
-    """For a check: the CRC-32 of the bytes that it covers, in the read's order."""
+    """For a check: the XXH3-64 of the bytes that it covers, in the read's order.
+    In a full check of device memory, a sum that the device computes stands for
+    each page.
+    """
+    key: _builtins.bytes
+    """For `tcp`: random, and for this read alone."""
     def __init__(
         self,
         *,
@@ -177,10 +186,11 @@ class ReadResponse(_message.Message):
         nixl_metadata: _builtins.bytes = ...,
         device_index: _builtins.int = ...,
         checksum: _builtins.int = ...,
+        key: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "device_index", b"device_index", "nixl_metadata", b"nixl_metadata", "num_spans", b"num_spans", "pid", b"pid", "size_bytes", b"size_bytes", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "device_index", b"device_index", "key", b"key", "nixl_metadata", b"nixl_metadata", "num_spans", b"num_spans", "pid", b"pid", "size_bytes", b"size_bytes", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

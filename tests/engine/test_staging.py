@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import itertools
+import random
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -17,6 +19,7 @@ from kvrelay_worker.kv.checksum import checksum
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import TRANSPORTS
 from kvrelay_worker.transports.base import PullError, RankSettings
+from kvrelay_worker.transports.connection import Connection
 from kvrelay_worker.transports.grants import Grant, Grants
 from kvrelay_worker.vllm_rank.ascend_pages import as_stored
 from kvrelay_worker.vllm_rank.staging import StagedDevice
@@ -72,7 +75,8 @@ def assert_moves_two_of_four_heads(name, order, dtype, theirs, ours):
     with linked(name, source_cache, cache) as pull:
         pull(Plan(((1, 2, 3, 7, 11),), ((9, 1, 2, 0, 5),), source_heads=range(2, 4)))
     assert torch.equal(kv.cpu(), expected)
-    for check in Check(phase=12_345), Check(full=True):
+    # A device sums its own pages, so a full check compares only with another device's.
+    for check in [Check(phase=12_345)] + [Check(full=True)] * (theirs[1] == ours[1]):
         right = checksum(source_cache, ((1, 2, 3),), range(2, 4), 0, check)
         assert checksum(cache, ((9, 1, 2),), None, 0, check) == right
         assert checksum(cache, ((9, 1, 0),), None, 0, check) != right
@@ -87,6 +91,33 @@ def test_staged_and_direct_sides_agree_on_every_byte(order, device):
         [torch.float32, torch.bfloat16, torch.float8_e4m3fn], sides
     ):
         assert_moves_two_of_four_heads("tcp", order, dtype, *pair)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("order", ORDERS)
+def test_full_check_on_the_device_sees_any_bit_and_brings_no_page_to_the_host(order, device):
+    kv, cache = make_cache(order, 2, device, torch.bfloat16, True)
+    blocks, draw = ((1, 7, 2, 11, 4),), random.Random(0)
+    assert len(cache.device.page_sums(blocks, None)) == 3 * 5 * 8
+    cache.device.send = None
+
+    def check():
+        cache.device.fence()()
+        return checksum(cache, blocks, None, 0, Check(full=True))
+
+    right = check()
+    with torch.inference_mode():
+        for bit in range(96):
+            place = draw.randrange(3), draw.choice(blocks[0]), *map(draw.randrange, (2, 16, 64))
+            kv[place] ^= 1 << bit % 8
+            assert check() != right
+            kv[place] ^= 1 << bit % 8
+        assert check() == right
+        kv[0, 1, 0, 0, 3::4] ^= 0x80  # In a sum of 32 bits, these would cancel out.
+        assert check() != right
+        kv[0, 1, 0, 0, 3::4] ^= 0x80
+        kv[0, 1, 0, [0, 1]] = kv[0, 1, 0, [1, 0]]
+        assert check() != right
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -115,11 +146,16 @@ def test_silent_peers_that_hold_every_lane_delay_no_other_transfer(device, direc
     )
     every = (tuple(range(12)),)
     stalled = source_cache.device.send if direction == "send" else cache.device.receive
-    with ThreadPoolExecutor(9) as pool, contextlib.ExitStack() as sockets:
+    over = threading.Event()
+
+    def silent_peer(part):
+        over.wait()
+        raise ConnectionError
+
+    with ThreadPoolExecutor(9) as pool, contextlib.ExitStack() as stack:
+        stack.callback(over.set)
         for _ in range(8):
-            ours, _silent = map(sockets.enter_context, socket.socketpair())
-            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-            pool.submit(stalled, ours, every, None)
+            pool.submit(stalled, silent_peer, every, None)
         time.sleep(0.5)
 
         def pull_and_check():
@@ -147,7 +183,7 @@ def test_failed_pull_returns_only_once_the_device_has_done_its_writes(monkeypatc
         theirs.sendall(bytes(60_000))
         theirs.shutdown(socket.SHUT_WR)
         with pytest.raises(ConnectionError):
-            cache.device.receive(ours, (tuple(range(12)),), None)
+            cache.device.receive(Connection(ours).receive_raw, (tuple(range(12)),), None)
     assert max(done) == len(queued) > 0
 
 

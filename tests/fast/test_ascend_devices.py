@@ -138,7 +138,7 @@ def test_without_tools_the_error_asks_for_addresses_and_those_serve(machine):
 def test_each_data_parallel_engine_takes_the_next_devices_in_the_lists(machine):
     ips = tuple(f"192.0.2.{n}" for n in range(4, 8))
     settings = ConnectorSettings(
-        registry="", worker_id="w", device_ids=(4, 5, 6, 7), device_ips=ips
+        registry="host:1", worker_id="w", device_ids=(4, 5, 6, 7), device_ips=ips
     )
     found = [
         find_device(settings.for_engine(engine, 2).for_rank(rank).hints, rank, rank, HOST)

@@ -1,15 +1,19 @@
 """The check of a pull's bytes, between any two caches that pair."""
 
 import contextlib
+import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from kvrelay.v1.fleet_pb2 import COVERAGE_FULL
 from kvrelay.v1.tcp_pb2 import Check
 from kvrelay_worker.kv.checksum import checksum
 from kvrelay_worker.kv.plan import Plan
-from kvrelay_worker.transports import Transports
+from kvrelay_worker.transports import TRANSPORTS, Transports
 from kvrelay_worker.transports.base import ChecksumMismatch, RankSettings
+from kvrelay_worker.transports.checker import wanted_coverage
 from kvrelay_worker.transports.grants import Grant, Grants
 from tests.support.caches import ORDERS, ArrayCache
 
@@ -62,18 +66,46 @@ def test_sample_sees_any_64_kib_that_are_wrong_and_full_sees_one_bit():
     assert [a == b for a, b in zip(checksums(), right, strict=True)] == [True, True, False]
 
 
-@pytest.mark.parametrize("mode", ["sample", "full", "off"])
-def test_reader_compares_with_its_source(mode):
-    source, destination, grants = ArrayCache(3, seed=1), ArrayCache(3, seed=2), Grants()
+def is_noticed(damage, transport, of_source, of_reader):
+    source, destination = (ArrayCache(3, seed=n, content=4096) for n in (1, 2))
+    grants = Grants()
     grants.grant(Grant("h", b"secret", ((1, 2),)))
+    theirs, ours = RankSettings(verify=of_source), RankSettings(verify=of_reader)
     with (
-        contextlib.closing(Transports(["tcp"], RankSettings(), source.cache, grants)) as server,
-        contextlib.closing(
-            Transports(["tcp"], RankSettings(verify=mode), destination.cache, None)
-        ) as client,
-        contextlib.closing(client.checker(server.registrations["tcp"].endpoint)) as checker,
+        contextlib.closing(Transports([transport], theirs, source.cache, grants)) as server,
+        contextlib.closing(Transports([transport], ours, destination.cache, None)) as client,
+        contextlib.closing(client.checker(server.registrations[transport].endpoint)) as checker,
+        mock.patch("secrets.randbits", return_value=0),
     ):
         destination.kv[:, [2, 0]] = source.kv[:, [1, 2]]
         checker.verify("h", b"secret", Plan(((1, 2),), ((2, 0),)))
-        with contextlib.nullcontext() if mode == "off" else pytest.raises(ChecksumMismatch):
-            checker.verify("h", b"secret", Plan(((1, 2),), ((0, 2),)))
+        destination.kv[(1, 0) if damage == "page" else (1, 0, 1, 2, 77)] ^= 1
+        try:
+            checker.verify("h", b"secret", Plan(((1, 2),), ((2, 0),)))
+        except ChecksumMismatch:
+            return True
+        return False
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "noticed"),
+    [
+        ("off", "off", []),
+        ("off", "sample", ["page"]),
+        ("off", "auto", ["page"]),
+        ("off", "full", ["page", "bit"]),
+        ("auto", "full", ["page", "bit"]),
+    ],
+)
+def test_stricter_of_the_two_ranks_decides_what_is_checked(one, other, noticed):
+    for sides in (one, other), (other, one):
+        assert [d for d in ("page", "bit") if is_noticed(d, "local", *sides)] == noticed
+
+
+@pytest.mark.parametrize("transport", sorted({*TRANSPORTS, "nixl:LIBFABRIC"} - {"local"}))
+@pytest.mark.parametrize("device", [None, mock.Mock()], ids=["host memory", "device memory"])
+def test_by_default_every_byte_that_can_leave_the_machine_is_checked(transport, device):
+    cache = dataclasses.replace(ArrayCache(1).cache, device=device)
+    has_own_tag = transport == "tcp" and not device
+    coverage = wanted_coverage(RankSettings().verify, transport, cache)
+    assert (coverage == COVERAGE_FULL) != has_own_tag

@@ -315,8 +315,8 @@ def test_missing_library_says_where_it_comes_from(monkeypatch):
 
 
 def test_npu_chooses_datadist_by_itself():
-    assert transports.choose("auto", cache_of(SEPARATE, "npu")) == ["datadist", "tcp"]
-    assert transports.choose("auto", cache_of(SEPARATE, "cpu")) == ["local", "tcp"]
+    assert transports.choose("auto", cache_of(SEPARATE, "npu"), Network()) == ["datadist", "tcp"]
+    assert transports.choose("auto", cache_of(SEPARATE, "cpu"), Network()) == ["local", "tcp"]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from kvrelay_gateway.api import admission
 from kvrelay_gateway.routing.target import Request
 from tests.fast.test_forward import history
 from tests.support.capped_gateway import MIB, capped_gateway
+from tests.support.fleet import Fleet
 from tests.support.front import PATH, until
 from tests.support.grpc_checks import refused
 from tests.support.tools import ROOT
@@ -289,3 +290,20 @@ async def test_small_body_that_only_vllm_can_read_finds_its_model(front):
     for model in b"a", b"b", b"c":
         await front.http.post(PATH, content=b'{"model": "%s", "top_p": NaN}' % model)
     assert await history(front) == [(404, ["d0", "d2"]), (200, ["d0", "d2"]), (200, ["d0"])]
+
+
+async def test_every_grpc_call_of_a_burst_gets_the_gateways_own_answer(tmp_path):
+    with contextlib.closing(Fleet(tmp_path)) as fleet:
+        await asyncio.to_thread(fleet.wait_for)
+        async with rpc.channel(fleet.grpc_address) as channel:
+            generate = GatewayServiceStub(channel).Generate
+            await channel.channel_ready()
+            # They all arrive before Python takes the first.
+            with fleet.processes["gateway"].frozen():
+                calls = [
+                    generate(pb.GenerateRequest(model="m", prompts=["a"])) for _ in range(6000)
+                ]
+                await asyncio.sleep(1)
+            errors = await asyncio.gather(*calls, return_exceptions=True)
+    assert {error.code() for error in errors} == {Code.UNAVAILABLE}
+    assert {error.details() for error in errors} == {"No decode worker is ready."}

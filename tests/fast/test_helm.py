@@ -12,7 +12,7 @@ from tests.support.tools import ROOT, run, tool
 pytestmark = pytest.mark.slow
 
 CHART = ROOT / "deploy/helm/kvrelay"
-TOKEN = "--set", "secrets.clusterToken=hunter2"
+TOKEN = "--set", "secrets.clusterToken=hunter2-hunter2-hunter2,secrets.apiKey=hunter2"
 OWN_CACHE = (
     "pools.decode.volumes[0].name=own,pools.decode.volumeMounts[0].name=own,"
     "pools.decode.volumeMounts[0].mountPath=/home/kvrelay/.cache"
@@ -87,6 +87,36 @@ def test_chart_wants_a_token_or_a_secret():
     assert not any(kind == "Secret" or name == "r-redis" for kind, name in objects)
 
 
+def test_gateways_need_a_key_unless_they_are_called_insecure():
+    def variables(*flags):
+        (container,) = pod(render(*flags), "gateway")["containers"]
+        found = {variable["name"]: variable for variable in container["env"]}
+        is_optional = found["KVRELAY_API_KEY"]["valueFrom"]["secretKeyRef"]["optional"]
+        return is_optional, "KVRELAY_INSECURE" in found
+
+    existing = "--set", "secrets.existing=mine,redis.enabled=false"
+    assert variables(*TOKEN) == variables(*existing) == (False, False)
+    assert variables(*TOKEN, "--set", "secrets.apiKey=,gateway.insecure=true") == (True, True)
+
+
+def test_eviction_never_takes_the_only_decode_worker_by_default():
+    def replicas(*flags):
+        objects = render(*TOKEN, *flags)
+        return [objects["Deployment", f"r-{n}"]["spec"]["replicas"] for n in ("prefill", "decode")]
+
+    assert (replicas(), replicas("--set", "worker.replicas=0")) == ([1, 2], [0, 0])
+    scaled = render(*TOKEN, "--set", "worker.autoscaling.enabled=true")
+    assert scaled["HorizontalPodAutoscaler", "r-decode"]["spec"]["minReplicas"] == 2
+
+
+def test_redis_gets_its_password_on_no_command_line(tmp_path):
+    (container,) = pod(render(*TOKEN), "redis")["containers"]
+    (tmp_path / "redis-server").write_text('#!/bin/sh\necho "$@"; cat\n')
+    (tmp_path / "redis-server").chmod(0o755)
+    given = run(*container["args"], env={"PATH": f"{tmp_path}:/bin", "REDIS_PASSWORD": "hunter2"})
+    assert given.splitlines() == ["-", 'save ""', "requirepass hunter2"]
+
+
 def test_rollout_waits_for_as_long_as_a_worker_may_take_to_start():
     objects = render(*TOKEN, "--set", "pools.decode.startupSeconds=7201")
     for name, allowed_s in ("prefill", 1800), ("decode", 7201):
@@ -125,6 +155,8 @@ def test_only_a_pool_that_locks_memory_runs_as_root():
     ("values", "reason"),
     [
         ("workers.replicas=2", "workers"),
+        ("secrets.clusterToken=hunter2", "too short"),
+        ("secrets.apiKey=", "set secrets.apiKey, or gateway.insecure"),
         ("worker.annotations.a=b", "annotations"),
         ("pools.decode.autoscaling.max=3", "max"),
         ("gateway.lockMemory=true", "lockMemory"),

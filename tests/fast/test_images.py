@@ -56,6 +56,17 @@ def test_compose_gives_each_worker_its_own_gpu():
         assert service["command"] == plain[name]["command"]
 
 
+def test_compose_wants_a_key_and_shows_no_secret_to_redis():
+    services = services_of("compose.yaml")
+    assert "hunter2" not in str(
+        [services["redis"], services["registry"]["environment"]["KVRELAY_REDIS_URL"]]
+    )
+    with pytest.raises(AssertionError, match="set KVRELAY_API_KEY, or KVRELAY_INSECURE=1"):
+        services_of("compose.yaml", KVRELAY_API_KEY="")
+    gateway = services_of("compose.yaml", KVRELAY_API_KEY="", KVRELAY_INSECURE="1")["gateway"]
+    assert gateway["environment"]["KVRELAY_INSECURE"] == "1"
+
+
 def wheel(folder, name, version, *lines):
     path = folder / f"{name}-{version}-py3-none-any.whl"
     metadata = "Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", *lines

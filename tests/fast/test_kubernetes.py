@@ -5,6 +5,7 @@ import secrets
 
 import pytest
 
+from tests.fast.test_helm import TOKEN
 from tests.support.api_server import ApiServer
 from tests.support.processes import eventually
 from tests.support.tools import ROOT
@@ -47,7 +48,7 @@ class Release:
         return self._server.helm(*words, f"--namespace={self._space}")
 
     def apply(self, *flags):
-        return self.helm("upgrade", "--install", "r", CHART, "--set=secrets.clusterToken=x", *flags)
+        return self.helm("upgrade", "--install", "r", CHART, *TOKEN, *flags)
 
     def spec(self, name, nodes=1):
         return self._server.call("GET", self._path(name, nodes))["spec"]

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from kvrelay.errors import SetupError
+from kvrelay.network import Network
 from kvrelay_worker import transports
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports.base import RankSettings, TransportFailed
@@ -31,7 +32,7 @@ def start():
         def start(setting, cache):
             grants = Grants()
             grants.grant(Grant("h", b"secret", (tuple(range(8)),)))
-            names = transports.choose(setting, cache)
+            names = transports.choose(setting, cache, Network())
             started = transports.Transports(names, RankSettings(), cache, grants)
             stack.callback(started.close)
             return started

@@ -12,7 +12,7 @@ from kvrelay.v1.tcp_pb2 import Check
 from kvrelay_worker.kv.cache import Cache, WithoutDrafter, paired
 from kvrelay_worker.kv.checksum import checksum
 from kvrelay_worker.kv.plan import Plan, PlanError, plan_pull
-from kvrelay_worker.transports.vectored import read_process
+from kvrelay_worker.transports.process_memory import read_process
 from tests.support.caches import ORDERS, ArrayCache, tensor_of
 
 BLOCK_SIZE = 4

@@ -37,7 +37,7 @@ async def sides():
     owner = rpc.Server(owner_pb2.DESCRIPTOR, add_OwnerServiceServicer_to_server, service)
     address = await owner.start(Address(LOOPBACK, 0))
     network = Network(peer_timeout_s=TIMEOUT_S)
-    settings = RankSettings(pull_timeout_s=TIMEOUT_S, network=network)
+    settings = RankSettings(pull_timeout_s=TIMEOUT_S, network=network, verify="full")
     with (
         # The kernel accepts its connections, and nobody answers them.
         socket.create_server((LOOPBACK, 0), backlog=64) as silent,

@@ -14,8 +14,8 @@ from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay_worker.kv.plan import Plan, to_tables
 from kvrelay_worker.rank.orders import Revocation
 from kvrelay_worker.rank.rank import Rank
-from kvrelay_worker.transports.base import PullError, RankSettings
-from kvrelay_worker.transports.frames import receive_frame, send_frame
+from kvrelay_worker.transports.base import ChecksumMismatch, PullError, RankSettings
+from kvrelay_worker.transports.connection import Connection
 from kvrelay_worker.transports.grants import Grant, Grants
 from kvrelay_worker.transports.tcp import TcpTransport
 from tests.support.caches import ORDERS, ArrayCache
@@ -136,25 +136,49 @@ def test_blocks_are_freed_only_once_a_stalled_read_has_been_cut_off():
         with socket.create_connection(
             Address.parse(rank.transports.registrations["tcp"].endpoint.address)
         ) as reader:
-            send_frame(
-                reader,
+            Connection(reader).send_frame(
                 pb.ReadRequest(
                     handoff_id="h", secret=SECRET, blocks=to_tables(blocks), transport="tcp"
                 ),
             )
-            assert receive_frame(reader, pb.ReadResponse).status == pb.READ_STATUS_OK
+            assert Connection(reader).receive_frame(pb.ReadResponse).status == pb.READ_STATUS_OK
             rank.start_step([Revocation("h", "request")])
             assert rank.take_unpinned() == set()
             assert eventually(rank.take_unpinned) == {"request"}
             assert rank.take_unpinned() == set()
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("cut", "closed|reset"), ("hold", "sent nothing")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("cut", "closed|reset"), ("hold", "sent nothing"), ("damage", "changed")]
+)
 def test_broken_pull_fails_and_the_next_one_works(make_pair, fault, cause):
     pair = make_pair(stall_timeout_s=0.5, **LARGE_PAGES)
     with pair.meddler.fault(fault), pytest.raises(PullError, match=cause):
         pair.pull([1, 2], [1, 2])
     pair.assert_pulls([1, 2], [1, 2])
+
+
+@pytest.mark.parametrize("shape", [{"tokens": 64}, LARGE_PAGES], ids=["gathered", "in place"])
+def test_any_flipped_bit_is_found_with_default_settings(make_pair, shape):
+    pair = make_pair(**shape)
+    for _ in range(24):
+        with pair.meddler.fault("damage"), pytest.raises(ChecksumMismatch):
+            pair.pull([1, 2], [1, 2])
+    pair.assert_pulls([1, 2], [1, 2])
+
+
+def test_request_that_changes_on_its_way_gets_no_other_block_through(make_pair, monkeypatch):
+    pair, receive = make_pair(), Connection.receive_frame
+
+    def receive_changed(connection, kind):
+        frame = receive(connection, kind)
+        if kind is pb.ReadRequest:
+            frame.blocks[0].block_ids[0] ^= 2
+        return frame
+
+    monkeypatch.setattr(Connection, "receive_frame", receive_changed)
+    with pytest.raises(ChecksumMismatch):
+        pair.pull([1], [1])
 
 
 def test_link_survives_a_restart_of_its_peer(make_pair):

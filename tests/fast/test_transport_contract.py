@@ -51,11 +51,20 @@ def test_pull_writes_the_planned_blocks_and_no_other(make_pair, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_pulled_blocks_pass_the_check_and_others_fail_it(make_pair, layout):
-    pair = make_pair(layout)
+    pair = make_pair(layout, verify="sample")
     pair.pull(([1, 2], [5, 3]))
     pair.destination(ranks.verify, pair.endpoint, pair.seed, (1, 2), (5, 3))
     with pytest.raises(ChecksumMismatch):
         pair.destination(ranks.verify, pair.endpoint, pair.seed, (1, 2), (5, 4))
+
+
+def test_full_check_finds_one_bit(make_pair):
+    pair = make_pair(verify="full")
+    pair.pull(([1, 2], [5, 3]))
+    pair.destination(ranks.verify, pair.endpoint, pair.seed, (1, 2), (5, 3))
+    pair.destination(ranks.flip_bit, 3)
+    with pytest.raises(ChecksumMismatch):
+        pair.destination(ranks.verify, pair.endpoint, pair.seed, (1, 2), (5, 3))
 
 
 def test_pull_of_no_blocks_succeeds(make_pair):

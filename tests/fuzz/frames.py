@@ -4,14 +4,16 @@ import contextlib
 import io
 import socket
 import struct
+from unittest import mock
 
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay_worker.kv.plan import to_tables
 from kvrelay_worker.transports import reads
 from kvrelay_worker.transports.base import RankSettings
-from kvrelay_worker.transports.frames import receive_frame
+from kvrelay_worker.transports.connection import Connection
 from kvrelay_worker.transports.grants import Grant, Grants
 from kvrelay_worker.transports.local import LocalTransport
+from kvrelay_worker.transports.sealing import Sealer
 from kvrelay_worker.transports.tcp import TcpTransport
 from tests.support.caches import ArrayCache
 
@@ -61,17 +63,21 @@ class Target:
         with ours:
             ours.sendall(stream)
             ours.shutdown(socket.SHUT_WR)
-            with theirs, contextlib.suppress(OSError):
+            with theirs, contextlib.suppress(OSError), mock.patch.object(Sealer, "send", _check):
                 self._server._serve(theirs)
             answer = b""
             with contextlib.suppress(ConnectionResetError):
                 while part := ours.recv(1 << 20):
                     answer += part
-        assert struct.pack("<i", _FORBIDDEN) * 2 not in answer
         assert SECRET in stream or answer in (
             b"",
             frame(pb.ReadResponse(status=pb.READ_STATUS_REFUSED)),
         )
+
+
+def _check(sealer, part):
+    """In the place of encrypting it, after which it could not be told."""
+    assert struct.pack("<i", _FORBIDDEN) * 2 not in part.tobytes()
 
 
 class _Stream(io.BytesIO):
@@ -82,9 +88,9 @@ class _Stream(io.BytesIO):
 
 def _to_reader(stream):
     """Stops short of the copy, which would be aimed at whatever process the bytes name."""
-    connection = _Stream(stream)
+    connection = Connection(_Stream(stream))
     with contextlib.suppress(OSError):
-        response = receive_frame(connection, pb.ReadResponse)
+        response = connection.receive_frame(pb.ReadResponse)
         if response.size_bytes < 1 << 40:  # A reader has compared it with its own plan.
             spans = reads.receive_addresses(connection, response)
             assert sum(size for _, size in spans.tolist()) == response.size_bytes

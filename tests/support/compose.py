@@ -6,14 +6,16 @@ import os
 import re
 import secrets
 import shlex
+import shutil
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 from tests.support.processes import Process, eventually
 from tests.support.tools import ROOT, run, tool
 
-SECRETS = {"KVRELAY_CLUSTER_TOKEN": "hunter2", "KVRELAY_API_KEY": "key"}
+SECRETS = {"KVRELAY_CLUSTER_TOKEN": "hunter2-hunter2-hunter2", "KVRELAY_API_KEY": "key"}
 
 
 def services_of(*files, **variables):
@@ -91,9 +93,14 @@ class ComposeFleet(Network):
     """With `images`, kvrelay's services run in those, and can read the folders in `shared`."""
 
     def __init__(self, folder, images=None, shared=(), **variables):
-        self._services = services_of("compose.yaml", **variables)
+        # A folder stands in for the volume that Redis and the registry share.
+        volume = Path(tempfile.mkdtemp(prefix="kvrelay-redis-"))
+        volume.chmod(0o755)
+        rendered = json.dumps(services_of("compose.yaml", **variables))
+        self._services = json.loads(rendered.replace("/data/", f"{volume}/"))
         super().__init__(folder, [*self._services, "client"])
-        self._images, self._shared = images, shared
+        self._images, self._shared = images, [*shared, volume]
+        self.callback(shutil.rmtree, volume)
 
     def start(self, *names):
         """Starts Redis and these, and waits for their health checks."""
@@ -116,7 +123,7 @@ class ComposeFleet(Network):
 
     def _start(self, name):
         service = self._services[name]
-        given = {k: v for k, v in service["environment"].items() if v is not None}
+        given = {k: v for k, v in service.get("environment", {}).items() if v is not None}
         arguments = service.get("command") or ()
         if self._images and "build" in service:
             image = Path(service["build"]["dockerfile"]).parent.name

@@ -1,6 +1,7 @@
 """A TCP proxy that can damage, cut or hold what a server sends, or part it from its clients."""
 
 import contextlib
+import random
 import socket
 import threading
 
@@ -9,23 +10,24 @@ from kvrelay.addresses import LOOPBACK
 # A worker that listens on LOOPBACK and advertises this host is reached only through meddlers.
 MEDDLER_HOST = "127.0.0.2"
 # Leaves a read's response frame whole, so that only block bytes are touched.
-_FRAME_BYTES = 64
-# As much as the default check is sure to find.
-_DAMAGE_BYTES = 64 << 10
+_FRAME_BYTES = 128
 
 
 class Meddler:
     def __init__(self, port):
         self.connections = 0
         self.holding = threading.Event()
-        # Set once all of a damage has been sent on.
+        self._draw = random.Random(0)
+        # Set once a damaged bit has been sent on.
         self.damaged = threading.Event()
         # Called with the connection and a size before the server's bytes go on. It may wait.
         self.pace = lambda connection, size_bytes: None
+        # If it is a list, it gets all the bytes of both directions.
+        self.recording = None
         self._port = port
         self._fault = None
         self._resume = threading.Event()
-        self._events_left = self._damaging = None
+        self._events_left = None
         self._clients = set()
         self._flowing = threading.Event()
         self._flowing.set()
@@ -34,7 +36,7 @@ class Meddler:
 
     @contextlib.contextmanager
     def fault(self, kind):
-        """Applies "damage", "cut" or "hold" to the next response that is more than a frame."""
+        """Applies "damage", of one bit, "cut" or "hold" to the next response with blocks."""
         self._resume.clear()
         self.holding.clear()
         self.damaged.clear()
@@ -92,6 +94,8 @@ class Meddler:
 
     def _pass(self, sink, data):
         self._flowing.wait(120)
+        if self.recording is not None:
+            self.recording.append(data)
         sink.sendall(data)
 
     def _meddle(self, sink, data):
@@ -101,9 +105,6 @@ class Meddler:
             if self._events_left < 0:
                 self._events_left = None
                 raise ConnectionAbortedError
-        if self._damaging is sink:
-            self._damage(sink, data)
-            return
         if self._fault is None or len(data) < 4096:
             self._pass(sink, data)
             return
@@ -116,18 +117,10 @@ class Meddler:
             self.holding.set()
             self._resume.wait(60)
         if fault == "damage":
-            self._damage_left = _DAMAGE_BYTES
-            self._damage(sink, rest)
-        else:
-            sink.sendall(rest)
-
-    def _damage(self, sink, data):
-        count = min(len(data), self._damage_left)
-        self._damage_left -= count
-        self._damaging = sink if self._damage_left else None
-        # The same byte throughout makes a plain number (48.6) at any alignment.
-        sink.sendall(b"\x42" * count + data[count:])
-        if not self._damage_left:
+            rest = bytearray(rest)
+            rest[self._draw.randrange(len(rest))] ^= 1 << self._draw.randrange(8)
+        sink.sendall(rest)
+        if fault == "damage":
             self.damaged.set()
 
 

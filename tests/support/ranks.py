@@ -71,6 +71,9 @@ class HostBuffer:
     def clear(self, blocks):
         self._array[blocks] = 0
 
+    def flip_bit(self, block):
+        self._array[block, 77] ^= 4
+
 
 class TorchBuffer:
     """On an NPU under `--npu`. Otherwise torch's CPU device stands in for one."""
@@ -95,6 +98,10 @@ class TorchBuffer:
 
     def clear(self, blocks):
         self._tensor[blocks] = 0
+        self._wait()
+
+    def flip_bit(self, block):
+        self._tensor[block, 77] ^= 4
         self._wait()
 
 
@@ -241,6 +248,10 @@ def may_reuse_blocks():
 def clear(blocks):
     for buffer in here.buffers:
         buffer.clear(blocks)
+
+
+def flip_bit(block):
+    here.buffers[-1].flip_bit(block)
 
 
 def count_written(blocks):

@@ -8,16 +8,18 @@ image:
   pullSecrets: []
 
 secrets:
-  # A Secret of yours, in place of the four values below. Its keys are KVRELAY_CLUSTER_TOKEN and
-  # KVRELAY_REDIS_URL, and if you want them KVRELAY_API_KEY and HF_TOKEN. It needs redis.enabled off.
+  # A Secret of yours, in place of the four values below. Its keys are KVRELAY_CLUSTER_TOKEN,
+  # KVRELAY_API_KEY, KVRELAY_REDIS_URL and, if you want it, HF_TOKEN. It needs redis.enabled off.
   existing: ""
-  # Required. Letters and digits.
+  # Required. At least 16 characters, such as from `openssl rand -hex 16`.
   clusterToken: ""
+  # Required, unless gateway.insecure is on.
   apiKey: ""
   hfToken: ""
   # Required if redis.enabled is off.
   redisUrl: ""
-  # A Secret with tls.crt, tls.key and ca.crt for the name below. It turns on mutual TLS in the fleet.
+  # A Secret with tls.crt, tls.key and ca.crt for the name below. The fleet then uses that authority
+  # for its mutual TLS, in place of the one that it derives from the token.
   clusterTls: ""
   clusterTlsName: kvrelay
 
@@ -37,6 +39,8 @@ gateway:
   replicas: 2
   drainSeconds: 120
   serviceType: ClusterIP
+  # Lets it serve without an API key, as behind a proxy that checks clients.
+  insecure: false
   # The memory request is this for the requests that it holds, and 512 MiB for all else.
   env: {KVRELAY_REQUEST_MEMORY_MIB: "2048"}
   resources:
@@ -46,7 +50,8 @@ gateway:
 worker:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   vllmFlags: []
-  replicas: 1
+  # Unset, a decode pool has 2, so that its streams outlive an eviction, and a prefill pool 1.
+  # replicas: 2
   # Above 1, each replica is this many pods, and the pool is a LeaderWorkerSet. They hold one engine.
   nodes: 1
   # Above 0, each of those pods holds this many data-parallel engines instead.
@@ -62,7 +67,8 @@ worker:
   # It needs an adapter that serves Prometheus metrics to Kubernetes.
   autoscaling:
     enabled: false
-    minReplicas: 1
+    # Unset, it is 2 or 1 likewise.
+    # minReplicas: 2
     maxReplicas: 8
 
   # The registry and the gateway take all that follows too.

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from kvrelay.addresses import Address, is_loopback
+from kvrelay.addresses import Address
 from kvrelay.cli import options
-from kvrelay.network import cluster_network, public_network
+from kvrelay.network import cluster_network, public_network, token_for
 from kvrelay.tasks import run_service, stop_signal, until_first
 from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, DEFAULT_MEMORY_MIB
 from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES
@@ -58,12 +58,13 @@ def gateway(
     tls_client_ca: str | None,
     insecure: bool,
     unlogged_paths: str | None,
+    cluster_token: str | None,
     **cluster_flags: Any,
 ) -> None:
     """Run the HTTP and gRPC front door."""
-    cluster = cluster_network(**cluster_flags)
-    cluster.check_host(host, insecure)
+    cluster = cluster_network(token_for(registry[0], cluster_token), **cluster_flags)
     public = public_network(api_key, tls_cert, tls_key, tls_client_ca)
+    public.check_public_host(host, insecure)
     settings = GatewaySettings(
         registry,
         host,
@@ -85,8 +86,6 @@ def gateway(
     gc.set_threshold(50_000)
 
     async def serve() -> None:
-        if not (public.tokens or public.mutual or is_loopback(host)):
-            log.warning("there is no --api-key, so anyone who reaches %s may use the fleet", host)
         async with open_gateway(settings) as running:
             log.info(
                 "serving HTTP at %s and gRPC at %s", running.http_address, running.grpc_address

@@ -17,7 +17,7 @@ from kvrelay.addresses import (
 from kvrelay.cli import options
 from kvrelay.cli.engine import require_engine
 from kvrelay.errors import SetupError
-from kvrelay.network import TOKEN_VARIABLE, read_tokens
+from kvrelay.network import TOKEN_VARIABLE
 from kvrelay.tasks import run_service
 from kvrelay.vllm_flags import take, take_model
 from kvrelay_worker import transports
@@ -127,8 +127,8 @@ def worker(
     **flags: Any,
 ) -> None:
     """Run one vLLM engine as a prefill or decode worker, or attach one that is running."""
-    if read_tokens("--cluster-token", cluster_token):
-        os.environ[TOKEN_VARIABLE] = str(cluster_token)  # vLLM logs the engine's settings.
+    if cluster_token is not None:
+        os.environ[TOKEN_VARIABLE] = cluster_token  # vLLM logs the engine's settings.
     # All that can fail fast does so before vLLM is imported, which takes seconds.
     if not attach:
         model, vllm_flags = take_model(model, vllm_flags)

@@ -7,9 +7,15 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from kvrelay.addresses import LOOPBACK, is_wildcard
+from kvrelay.addresses import LOOPBACK, is_wildcard, parse_addresses
 from kvrelay.errors import SetupError
-from kvrelay.network import DEFAULT_PEER_TIMEOUT_S, TOKEN_VARIABLE, Network, cluster_network
+from kvrelay.network import (
+    DEFAULT_PEER_TIMEOUT_S,
+    TOKEN_VARIABLE,
+    Network,
+    cluster_network,
+    token_for,
+)
 from kvrelay_worker.ascend.devices import DeviceHints
 from kvrelay_worker.transports import AUTO
 from kvrelay_worker.transports.base import DEFAULT_PULL_TIMEOUT_S, RankSettings
@@ -42,7 +48,7 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     transport: str = AUTO
     pin_lease_seconds: Seconds = DEFAULT_PIN_LEASE_S
     pull_timeout_seconds: Seconds = DEFAULT_PULL_TIMEOUT_S
-    verify: Literal["sample", "full", "off"] = "sample"
+    verify: Literal["auto", "full", "sample", "off"] = "auto"
     max_pinned_fraction: Annotated[float, msgspec.Meta(gt=0, le=1)] = DEFAULT_MAX_PINNED_FRACTION
     tier_gib: Annotated[float, msgspec.Meta(ge=0, le=1 << 30)] = 0
     peer_timeout_seconds: Annotated[float, msgspec.Meta(ge=3, le=3600)] = DEFAULT_PEER_TIMEOUT_S
@@ -67,7 +73,7 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     def network(self) -> Network:
         return cluster_network(
-            os.environ.get(TOKEN_VARIABLE) or None,
+            token_for(parse_addresses(self.registry)[0], os.environ.get(TOKEN_VARIABLE)),
             self.cluster_tls_cert,
             self.cluster_tls_key,
             self.cluster_tls_ca,
@@ -104,6 +110,7 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
             serves_blocks=self.owns_handoffs,
             pull_timeout_s=self.pull_timeout_seconds,
             verify=self.verify,
+            is_named=self.transport != AUTO,
             network=self.network(),
             hints=DeviceHints(self.device_ids, self.device_ips, self.rank_table, self.hccn_tool),
         )

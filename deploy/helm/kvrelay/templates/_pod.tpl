@@ -42,6 +42,9 @@ spec:
         {{- if $config.drainSeconds }}
         {{- $_ := set $env "KVRELAY_DRAIN_SECONDS" $config.drainSeconds }}
         {{- end }}
+        {{- if $config.insecure }}
+        {{- $_ := set $env "KVRELAY_INSECURE" "1" }}
+        {{- end }}
         {{- if $values.secrets.clusterTls }}
         {{- $_ := merge $env (dict "KVRELAY_CLUSTER_MTLS" "1" "KVRELAY_CLUSTER_TLS_NAME" $values.secrets.clusterTlsName "KVRELAY_CLUSTER_TLS_CA" "/tls/ca.crt" "KVRELAY_CLUSTER_TLS_CERT" "/tls/tls.crt" "KVRELAY_CLUSTER_TLS_KEY" "/tls/tls.key") }}
         {{- end }}
@@ -52,7 +55,7 @@ spec:
         {{- range prepend .secrets "KVRELAY_CLUSTER_TOKEN" }}
         - name: {{ . }}
           valueFrom:
-            secretKeyRef: {name: {{ $secret }}, key: {{ . }}, optional: {{ has . (list "KVRELAY_API_KEY" "HF_TOKEN") }}}
+            secretKeyRef: {name: {{ $secret }}, key: {{ . }}, optional: {{ or (eq . "HF_TOKEN") (and (eq . "KVRELAY_API_KEY") (not (empty $config.insecure))) }}}
         {{- end }}
         {{- if eq .service "worker" }}
         - {name: KVRELAY_WORKER_ID, valueFrom: {fieldRef: {fieldPath: metadata.name}}}

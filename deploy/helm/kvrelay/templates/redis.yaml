@@ -21,7 +21,15 @@ spec:
       containers:
         - name: redis
           image: {{ .Values.redis.image }}
-          args: [--save, "", --requirepass, $(REDIS_PASSWORD)]
+          # Every user of the node could read a password among the arguments.
+          args:
+            - sh
+            - -c
+            - |
+              exec redis-server - <<END
+              save ""
+              requirepass $REDIS_PASSWORD
+              END
           env:
             - name: REDIS_PASSWORD
               valueFrom:

@@ -4,6 +4,14 @@
 {{- end }}
 {{- if not .existing }}
 {{- $token := required "set secrets.clusterToken, or secrets.existing" .clusterToken | toString }}
+{{- range splitList "," $token }}
+{{- if lt (len (trim .)) 16 }}
+{{- fail "secrets.clusterToken is too short: it needs 16 characters or more" }}
+{{- end }}
+{{- end }}
+{{- if not (or .apiKey $.Values.gateway.insecure) }}
+{{- fail "set secrets.apiKey, or gateway.insecure=true to let anyone in who reaches the gateways" }}
+{{- end }}
 apiVersion: v1
 kind: Secret
 metadata:

@@ -24,6 +24,10 @@ livenessProbe:
 
 {{- range $name, $own := .Values.pools }}
 {{- $pool := mergeOverwrite (deepCopy $.Values.worker) $own }}
+{{- $least := eq (toString $pool.role) "decode" | ternary 2 1 }}
+{{- if not (hasKey $pool "replicas") }}
+{{- $_ := set $pool "replicas" $least }}
+{{- end }}
 {{- /* A volume has one source, so two are never merged. */}}
 {{- if hasKey $own "modelCache" }}
 {{- $_ := set $pool "modelCache" $own.modelCache }}
@@ -47,7 +51,7 @@ kind: HorizontalPodAutoscaler
 metadata: {{- include "kvrelay.metadata" $context | nindent 2 }}
 spec:
   scaleTargetRef: {apiVersion: {{ $context.apiVersion }}, kind: {{ $context.kind }}, name: {{ $.Release.Name }}-{{ $name }}}
-  minReplicas: {{ .minReplicas }}
+  minReplicas: {{ .minReplicas | default (min $least .maxReplicas) }}
   maxReplicas: {{ .maxReplicas }}
   metrics:
     - type: Pods

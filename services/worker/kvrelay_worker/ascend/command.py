@@ -10,7 +10,7 @@ from kvrelay.addresses import Address
 from kvrelay.cli import options
 from kvrelay.cli.source import read_registry
 from kvrelay.errors import SetupError
-from kvrelay.network import cluster_network
+from kvrelay.network import cluster_network, token_for
 from kvrelay_worker.ascend.rank_table import format_rank_table
 
 
@@ -22,6 +22,7 @@ from kvrelay_worker.ascend.rank_table import format_rank_table
 @options.cluster
 def ranktable(registry: list[Address], output: Path | None, **cluster: Any) -> None:
     """Write a rank table of the fleet's Ascend NPUs."""
+    cluster["cluster_token"] = token_for(registry[0], cluster["cluster_token"])
     members, _ = read_registry(registry, cluster_network(**cluster))
     prefill, decode = (
         [device for m in members if has_role(m.status.role) for device in m.worker.npu_devices]

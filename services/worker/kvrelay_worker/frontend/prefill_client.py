@@ -144,7 +144,7 @@ class PrefillClient:
         except grpc.aio.AioRpcError as error:
             reason = _FAILURES.get(error.code(), Fallback.PREFILL_FAILED)
             was_taken = TAKEN in tuple(error.initial_metadata() or ())
-            raise PrefillError(reason, error.details(), was_taken) from None
+            raise PrefillError(reason, rpc.cause_of(error), was_taken) from None
         if not isinstance(response, PrefillResponse):
             raise PrefillError(Fallback.PREFILL_FAILED, "the call ended without a handoff")
         return response

@@ -1,11 +1,10 @@
 """Where one rank's KV lies in memory, worked out from addresses and strides."""
 
 import hashlib
-import socket
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,10 @@ from numpy.typing import NDArray
 Blocks = tuple[tuple[int, ...], ...]
 # Ranges of memory as rows of (address, size in bytes), laid out like C's `struct iovec` array.
 Spans = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
+# Takes the next part of a read's bytes; and fills a buffer with the next part.
+Sink = Callable[[Bytes], object]
+Source = Callable[[Bytes], object]
 # (tensor number, page bytes, item bytes) -> the byte offsets in a page that a checksum samples.
 SampleOffsets = Callable[[int, int, int], NDArray[np.int64]]
 # A checksum samples successive tensors at this many different offsets, as some may be unused.
@@ -127,12 +130,6 @@ def _pieces(
     return offsets, size_bytes
 
 
-class Sink(Protocol):
-    """A socket, or anything else that takes bytes."""
-
-    def sendall(self, data: Any, flags: int = 0, /) -> None: ...
-
-
 class Device(Protocol):
     """A cache in accelerator memory, which the host reaches only through staging buffers."""
 
@@ -142,10 +139,10 @@ class Device(Protocol):
     def fence(self) -> Callable[[], None]:
         """See `Transport.fence`."""
 
-    def send(self, connection: Sink, blocks: Blocks, heads: Heads) -> None:
-        """Sends the blocks' bytes, in the order of `Cache.spans`. Raises OSError."""
+    def send(self, sink: Sink, blocks: Blocks, heads: Heads) -> None:
+        """Gives `sink` the blocks' bytes, in the order of `Cache.spans`."""
 
-    def receive(self, connection: socket.socket, blocks: Blocks, heads: Heads) -> None:
+    def receive(self, source: Source, blocks: Blocks, heads: Heads) -> None:
         """Fills the blocks with what a peer's `send` sent. No write outlasts the call."""
 
     def allocate(self, size_bytes: int) -> int:
@@ -173,6 +170,9 @@ class Device(Protocol):
 
     def sample(self, blocks: Blocks, heads: Heads, offsets: SampleOffsets) -> bytes:
         """The items at these offsets in each page of the blocks, in the order of `send`."""
+
+    def page_sums(self, blocks: Blocks, heads: Heads) -> bytes:
+        """A hash of each page of the blocks, computed on the device, in the order of `send`."""
 
 
 @dataclass(frozen=True)

@@ -5,45 +5,35 @@ It takes the bytes in the order of the read, not of memory, so any two workers t
 
 import functools
 import math
-import zlib
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from kvrelay.v1.tcp_pb2 import Check
-from kvrelay_worker.kv.cache import TURNS, Blocks, Cache, Heads
+from kvrelay_worker.kv import host_memory
+from kvrelay_worker.kv.cache import TURNS, Blocks, Cache, Heads, Sink
 
 _WORD_BYTES = 8
 _STRETCH_WORDS = 4096
-_BATCH_BYTES = 1 << 20
-
-
-class _Crc:
-    value = 0
-
-    def sendall(self, data: Any, flags: int = 0, /) -> None:
-        self.value = zlib.crc32(data, self.value)
 
 
 def checksum(cache: Cache, blocks: Blocks, heads: Heads, part_tokens: int, check: Check) -> int:
-    crc = _Crc()
+    hashed: Any = xxhash.xxh3_64()
     if cache.device and check.full:
-        cache.device.send(crc, blocks, heads)
+        hashed.update(cache.device.page_sums(blocks, heads))
     elif cache.device:
-        crc.sendall(cache.device.sample(blocks, heads, functools.partial(_sampled, check.phase)))
+        hashed.update(cache.device.sample(blocks, heads, functools.partial(_sampled, check.phase)))
     elif check.full:
-        for tensor, pages in cache.pages(blocks, heads, part_tokens):
-            offsets, size_bytes = tensor.pieces(heads)
-            _add(crc, np.add.outer(pages, offsets).ravel(), size_bytes)
+        host_memory.send(cache, hashed.update, blocks, heads, part_tokens)
     else:
-        _add_sample(crc, cache, blocks, heads, part_tokens, check.phase)
-    return crc.value
+        _add_sample(hashed.update, cache, blocks, heads, part_tokens, check.phase)
+    return int(hashed.intdigest())
 
 
 def _add_sample(
-    crc: _Crc, cache: Cache, blocks: Blocks, heads: Heads, part_tokens: int, phase: int
+    sink: Sink, cache: Cache, blocks: Blocks, heads: Heads, part_tokens: int, phase: int
 ) -> None:
     tensors = [
         (pages, *tensor.pieces(heads)) for tensor, pages in cache.pages(blocks, heads, part_tokens)
@@ -58,7 +48,7 @@ def _add_sample(
             sampled = _sampled(phase, number, len(offsets) * size_bytes, item_bytes)
             in_page[key] = offsets[sampled // size_bytes] + sampled % size_bytes
         addresses.append((pages[:, None] + in_page[key]).ravel())
-    _add(crc, np.concatenate(addresses), item_bytes)
+    host_memory.gather(sink, np.concatenate(addresses), item_bytes)
 
 
 def _sampled(phase: int, tensor: int, page_bytes: int, item_bytes: int) -> NDArray[np.int64]:
@@ -69,19 +59,3 @@ def _sampled(phase: int, tensor: int, page_bytes: int, item_bytes: int) -> NDArr
         word = start + (phase + tensor % TURNS * (length // TURNS + 1)) % length
         offsets += range(word * _WORD_BYTES, (word + 1) * _WORD_BYTES, item_bytes)
     return np.array(offsets or range(0, page_bytes, item_bytes), np.int64)
-
-
-def _add(crc: _Crc, addresses: NDArray[np.int64], size_bytes: int) -> None:
-    if not len(addresses):
-        return
-    # An array with an item at every address, so that NumPy gathers them with no Python loop.
-    first = int(addresses.min())
-    places, stride, kind = addresses - first, 1, f"|V{size_bytes}"
-    if size_bytes == _WORD_BYTES and not np.bitwise_or.reduce(addresses) % _WORD_BYTES:
-        places, stride, kind = places >> 3, _WORD_BYTES, "<u8"  # Lets the CPU overlap loads.
-    shape = (int(places.max()) + 1,)
-    described = {"data": (first, True), "shape": shape, "strides": (stride,), "typestr": kind}
-    memory = np.asarray(SimpleNamespace(__array_interface__=described | {"version": 3}))
-    count = max(1, _BATCH_BYTES // size_bytes)
-    for start in range(0, len(places), count):
-        crc.sendall(memory[places[start : start + count]].view(np.uint8))

@@ -50,13 +50,15 @@ class Peer:
             for e in handoff.owner.data_endpoints
             if e.transport in transports.by_name
         }
-        self._checkers = {e.rank: transports.checker(e) for e in handoff.owner.data_endpoints}
+        self._checkers = {
+            (e.transport, e.rank): transports.checker(e) for e in handoff.owner.data_endpoints
+        }
         self._pauses: dict[Link, _Pause] = {}
 
     def pull_blocks(self, handoff: Handoff, plan: Plan, transports: Sequence[str]) -> str:
         """Uses the first transport that works, checks the bytes, and returns its name."""
         name = self._pull(handoff, plan, transports)
-        self._checkers[plan.source_rank].verify(handoff.id, handoff.secret, plan)
+        self._checkers[name, plan.source_rank].verify(handoff.id, handoff.secret, plan)
         return name
 
     def close(self) -> None:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kvrelay.errors import SetupError
+from kvrelay.network import Network
 from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.base import RankSettings, Registration, Transport
-from kvrelay_worker.transports.checker import Checker
+from kvrelay_worker.transports.checker import Checker, wanted_coverage
 from kvrelay_worker.transports.datadist import DatadistTransport
 from kvrelay_worker.transports.grants import Grants
 from kvrelay_worker.transports.local import LocalTransport
@@ -41,13 +42,15 @@ def check_name(setting: str) -> None:
         )
 
 
-def choose(setting: str, cache: Cache) -> list[str]:
+def choose(setting: str, cache: Cache, network: Network) -> list[str]:
     """The transports to offer, best first. `tcp` follows those that may fail for a peer."""
     check_name(setting)
     if setting == "local" or (setting == AUTO and cache.device_type == "cpu"):
         return ["local", "tcp"]
     if setting != AUTO:
         return setting.split(",")
+    if network.ca:  # The operator has asked for TLS, and a device's own links do not encrypt.
+        return ["tcp"]
     if cache.device_type == "npu":
         return ["datadist", "tcp"]
     has_nixl = cache.device_type == "cuda" and importlib.util.find_spec("nixl")
@@ -79,13 +82,14 @@ class Transports:
                     log.warning("not using the %s transport: %s", name, error)
                 else:
                     self.by_name[name] = transport
-            for registration in self.registrations.values():
+            for name, registration in self.registrations.items():
                 if registration.endpoint and grants:
                     registration.endpoint.check_address = reads.listen(cache, grants)
+                    registration.endpoint.coverage = wanted_coverage(settings.verify, name, cache)
             self.close = stack.pop_all().close
 
     def checker(self, peer: DataEndpoint) -> Checker:
-        return Checker(DataEndpoint(address=peer.check_address), self._cache, self._settings)
+        return Checker(peer, self._cache, self._settings)
 
     def fence(self) -> Callable[[], None]:
         """See `Transport.fence`. Any transport will do, as all use the rank's one device."""

@@ -71,9 +71,11 @@ class RankSettings:
     port: int = 0
     serves_blocks: bool = True
     pull_timeout_s: float = DEFAULT_PULL_TIMEOUT_S
-    verify: str = "sample"
+    verify: str = "auto"
     network: Network = field(default_factory=Network)
     hints: DeviceHints = field(default_factory=DeviceHints)
+    # Whether the operator named the transports, and so chose any that does not encrypt.
+    is_named: bool = True
     # What follows the colon in a transport's name, as in nixl:LIBFABRIC.
     backend: str = ""
 

@@ -2,25 +2,52 @@
 
 import secrets
 
+from kvrelay.v1.fleet_pb2 import (
+    COVERAGE_FULL,
+    COVERAGE_SAMPLE,
+    COVERAGE_UNSPECIFIED,
+    Coverage,
+    DataEndpoint,
+)
 from kvrelay.v1.tcp_pb2 import Check
+from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.kv.checksum import checksum
 from kvrelay_worker.kv.plan import Plan
-from kvrelay_worker.transports.base import ChecksumMismatch
+from kvrelay_worker.transports.base import ChecksumMismatch, RankSettings
 from kvrelay_worker.transports.reads import ReadLink
+
+_BY_SETTING = {"full": COVERAGE_FULL, "sample": COVERAGE_SAMPLE, "off": COVERAGE_UNSPECIFIED}
+
+
+def wanted_coverage(verify: str, transport: str, cache: Cache) -> Coverage.ValueType:
+    """How much of a pull over that transport this rank wants compared, given --verify."""
+    if verify != "auto":
+        return _BY_SETTING[verify]
+    if transport == "local":  # The kernel copies within this machine's memory.
+        return COVERAGE_SAMPLE
+    if transport == "tcp" and not cache.device:  # Its own tag has covered every byte.
+        return COVERAGE_UNSPECIFIED
+    return COVERAGE_FULL
 
 
 class Checker(ReadLink):
+    """Checks the pulls from one endpoint, as strictly as either of the two ranks wants."""
+
+    def __init__(self, peer: DataEndpoint, cache: Cache, settings: RankSettings) -> None:
+        super().__init__(DataEndpoint(address=peer.check_address), cache, settings)
+        self._coverage = max(peer.coverage, wanted_coverage(settings.verify, peer.transport, cache))
+
     def verify(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
         """Compares the pulled blocks' checksum with the source's. Raises PullError."""
-        if self._settings.verify == "off" or not plan.num_blocks:
+        if not (self._coverage and plan.num_blocks):
             return
-        check = Check(full=self._settings.verify == "full", phase=secrets.randbits(32))
+        check = Check(full=self._coverage == COVERAGE_FULL, phase=secrets.randbits(32))
         place, ours = (plan.destination, plan.destination_heads, plan.part_tokens), []
 
         def check_ours() -> None:
             ours.append(checksum(self._cache, *place, check))
 
-        with self._read(handoff_id, secret, plan, check, meanwhile=check_ours) as (_, response):
-            theirs = response.checksum
+        with self._read(handoff_id, secret, plan, check, meanwhile=check_ours) as read:
+            theirs = read.response.checksum
         if theirs != ours[-1]:
             raise ChecksumMismatch(f"the blocks differ from those at {self._peer}")

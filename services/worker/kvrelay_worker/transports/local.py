@@ -2,19 +2,16 @@
 
 import errno
 import os
-import socket
 from pathlib import Path
 
 from kvrelay.errors import SetupError
-from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import reads
 from kvrelay_worker.transports.base import Registration, Unusable
-from kvrelay_worker.transports.frames import receive_bytes
 from kvrelay_worker.transports.grants import Grants
-from kvrelay_worker.transports.vectored import read_process, use_huge_pages
+from kvrelay_worker.transports.process_memory import read_process, use_huge_pages
 
 _FORBIDDEN = (
     "the system does not let this process read that one's memory; it takes the same user, and"
@@ -52,11 +49,12 @@ class LocalTransport(reads.ReadTransport):
     def _answer(self, read: reads.Read) -> None:
         read.response.pid = os.getpid()
         reads.send_addresses(read, self._cache)
-        receive_bytes(read.connection, 1)
+        read.connection.receive(1)
 
 
 class _Link(reads.ReadLink):
-    def _take(self, connection: socket.socket, response: pb.ReadResponse, plan: Plan) -> None:
+    def _take(self, read: reads.Allowed, plan: Plan) -> None:
+        connection, response = read.connection, read.response
         source = reads.receive_addresses(connection, response)
         try:
             read_process(response.pid, source, self._destination(plan))

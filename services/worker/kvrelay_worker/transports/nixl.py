@@ -7,20 +7,18 @@ agent while one of its reads is in flight, and slowly once a read has been left 
 import contextlib
 import os
 import select
-import socket
 import threading
 import time
 from collections.abc import Iterator
 
 from kvrelay.addresses import is_loopback
 from kvrelay.errors import SetupError
-from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.kv.cache import Cache, paired
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import reads
 from kvrelay_worker.transports.base import PullError, RankSettings, Registration
-from kvrelay_worker.transports.frames import receive_bytes
+from kvrelay_worker.transports.connection import Connection
 from kvrelay_worker.transports.grants import Grants
 from kvrelay_worker.transports.line import Line
 from kvrelay_worker.transports.nixl_agent import MEMORY_TYPES, POLL_S, Agent
@@ -39,6 +37,9 @@ class NixlTransport(reads.ReadTransport):
             raise SetupError(f"the nixl transport cannot move KV in {cache.device_type} memory")
         if is_loopback(self._settings.host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        if self._settings.network.tls and not self._settings.is_named:
+            # UCX would fall back on plain TCP, and serve the cache to whoever reaches that port.
+            os.environ.setdefault("UCX_TLS", "^tcp")
         if backend := self._settings.backend:
             self.name = f"nixl:{backend}"  # So that only workers with one backend share it.
         self._agent = Agent(cache, backend or "UCX")
@@ -67,15 +68,15 @@ class NixlTransport(reads.ReadTransport):
             self._agent.keep_progressing()
             raise
 
-    def _take_part(self, agent: Agent, connection: socket.socket) -> None:
+    def _take_part(self, agent: Agent, connection: Connection) -> None:
         done, deadline = select.poll(), time.monotonic() + self._settings.pull_timeout_s
-        done.register(connection, select.POLLIN)
+        done.register(connection.socket, select.POLLIN)
         while not done.poll(0):
             if time.monotonic() > deadline:
                 raise TimeoutError
             agent.progress()
             time.sleep(POLL_S)
-        receive_bytes(connection, 1)
+        connection.receive(1)
 
 
 class _Link(reads.ReadLink):
@@ -102,7 +103,8 @@ class _Link(reads.ReadLink):
         super().close()
         self._drop_remote()
 
-    def _take(self, connection: socket.socket, response: pb.ReadResponse, plan: Plan) -> None:
+    def _take(self, read: reads.Allowed, plan: Plan) -> None:
+        connection, response = read.connection, read.response
         agent, ours = self._agent, self._destination(plan)
         theirs, ours = paired(reads.receive_addresses(connection, response), ours, _MAX_PIECE_BYTES)
         local = agent.descriptors(ours, self._cache.device_index)

@@ -1,6 +1,7 @@
 """The read protocol that the transports share: the reader asks, the source checks its grants."""
 
 import contextlib
+import functools
 import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,10 +16,9 @@ from kvrelay_worker.kv.cache import Blocks, Cache, Heads, Spans
 from kvrelay_worker.kv.checksum import checksum
 from kvrelay_worker.kv.plan import Plan, from_tables, to_tables
 from kvrelay_worker.transports.base import PeerSilent, PullError, RankSettings, Registration
-from kvrelay_worker.transports.frames import FrameError, receive_bytes, receive_frame, send_frame
+from kvrelay_worker.transports.connection import Connection, FrameError
 from kvrelay_worker.transports.grants import Grants, Refused
 from kvrelay_worker.transports.threaded_server import ThreadedServer, interrupt
-from kvrelay_worker.transports.vectored import set_timeouts
 
 # The source closes a connection that is idle for this long. The reader then opens another.
 _IDLE_TIMEOUT_S = 300.0
@@ -31,7 +31,7 @@ _MAX_ADDRESS = 1 << 62
 class Read:
     """A read request that the source has allowed, with a partly filled, unsent response."""
 
-    connection: socket.socket
+    connection: Connection
     request: pb.ReadRequest
     response: pb.ReadResponse
     blocks: Blocks
@@ -39,6 +39,15 @@ class Read:
 
     def spans(self, cache: Cache) -> Spans:
         return cache.spans(self.blocks, self.heads, self.request.part_tokens)
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """The same at the reader, once it has the response."""
+
+    connection: Connection
+    request: pb.ReadRequest
+    response: pb.ReadResponse
 
 
 # A transport's function that serves one read at the source, and returns once the read is over.
@@ -72,18 +81,18 @@ class ReadServer:
             self._server.close()
             self._server = None
 
-    def _serve(self, connection: socket.socket) -> None:
+    def _serve(self, accepted: socket.socket) -> None:
         stall_s = self._settings.pull_timeout_s
-        set_timeouts(connection, send_s=stall_s, receive_s=stall_s)
+        connection = Connection.accept(accepted, self._settings.network.tls, stall_s)
         try:
             while True:
-                self._answer(connection, receive_frame(connection, pb.ReadRequest))
+                self._answer(connection, connection.receive_frame(pb.ReadRequest))
                 # Only a peer that has shown a secret may keep its connection.
-                set_timeouts(connection, send_s=stall_s, receive_s=_IDLE_TIMEOUT_S)
+                connection.set_timeouts(send_s=stall_s, receive_s=_IDLE_TIMEOUT_S)
         except Refused:
-            send_frame(connection, pb.ReadResponse(status=pb.READ_STATUS_REFUSED))
+            connection.send_frame(pb.ReadResponse(status=pb.READ_STATUS_REFUSED))
 
-    def _answer(self, connection: socket.socket, request: pb.ReadRequest) -> None:
+    def _answer(self, connection: Connection, request: pb.ReadRequest) -> None:
         if not self._settings.network.accepts(request.proof, request.secret):
             raise Refused
         if sum(len(table.block_ids) or 1 for table in request.blocks) > MAX_BLOCKS:
@@ -96,9 +105,8 @@ class ReadServer:
             size_bytes = self._cache.size_bytes(blocks, heads, part_tokens)
         except (LookupError, ValueError):
             raise Refused from None
-        with self._grants.reading(
-            request.handoff_id, request.secret, blocks, parts, lambda: interrupt(connection)
-        ):
+        cut_off = functools.partial(interrupt, connection.socket)
+        with self._grants.reading(request.handoff_id, request.secret, blocks, parts, cut_off):
             response = pb.ReadResponse(status=pb.READ_STATUS_OK, size_bytes=size_bytes)
             answer(Read(connection, request, response, blocks, heads))
 
@@ -107,7 +115,7 @@ class ReadServer:
         read.response.checksum = checksum(
             self._cache, read.blocks, read.heads, request.part_tokens, request.check
         )
-        send_frame(read.connection, read.response)
+        read.connection.send_frame(read.response)
 
 
 class ReadTransport:
@@ -147,12 +155,12 @@ class ReadLink:
         self._timeout_s = settings.pull_timeout_s
         self._wants_metadata = False
         # Idle connections, at most one for each thread that reads. Append and pop need no lock.
-        self._kept: list[socket.socket] = []
+        self._kept: list[Connection] = []
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
         if plan.num_blocks:
-            with self._read(handoff_id, secret, plan) as (connection, response):
-                self._take(connection, response, plan)
+            with self._read(handoff_id, secret, plan) as read:
+                self._take(read, plan)
 
     @contextlib.contextmanager
     def _read(
@@ -162,7 +170,7 @@ class ReadLink:
         plan: Plan,
         check: pb.Check | None = None,
         meanwhile: Callable[[], None] = lambda: None,
-    ) -> Iterator[tuple[socket.socket, pb.ReadResponse]]:
+    ) -> Iterator[Allowed]:
         """Asks for a read, and yields once it is allowed. Keeps the connection if nothing fails."""
         expected, heads = self._size_bytes(plan), plan.source_heads or range(0)
         request = pb.ReadRequest(
@@ -180,13 +188,13 @@ class ReadLink:
         try:
             connection, response = self._ask(request, meanwhile)
             with contextlib.ExitStack() as unless_done:
-                unless_done.enter_context(connection)
+                unless_done.callback(connection.close)
                 if response.status != pb.READ_STATUS_OK:
                     cause = "the handoff is not live, or the cluster tokens differ"
                     raise PullError(f"{self._peer} refused the read: {cause}")
                 if response.size_bytes != expected:
                     raise PullError(f"{self._peer} has {response.size_bytes} bytes, not {expected}")
-                yield connection, response
+                yield Allowed(connection, request, response)
                 unless_done.pop_all()
         except (BlockingIOError, TimeoutError):
             raise PeerSilent(f"{self._peer} sent nothing for {self._timeout_s:g} s") from None
@@ -205,28 +213,26 @@ class ReadLink:
     def _destination(self, plan: Plan) -> Spans:
         return self._cache.spans(plan.destination, plan.destination_heads, plan.part_tokens)
 
-    def _take(self, connection: socket.socket, response: pb.ReadResponse, plan: Plan) -> None:
+    def _take(self, read: Allowed, plan: Plan) -> None:
         raise NotImplementedError
 
     def _ask(
         self, request: pb.ReadRequest, meanwhile: Callable[[], None]
-    ) -> tuple[socket.socket, pb.ReadResponse]:
+    ) -> tuple[Connection, pb.ReadResponse]:
         # Try an idle connection first. There may be none, or the source may have closed it.
         with contextlib.suppress(IndexError, ConnectionError):
             return _ask_on(self._kept.pop(), request, meanwhile)
-        connection = socket.create_connection(self._peer, self._timeout_s)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        set_timeouts(connection, send_s=self._timeout_s, receive_s=self._timeout_s)
+        connection = Connection.dial(self._peer, self._settings.network.tls, self._timeout_s)
         return _ask_on(connection, request, meanwhile)
 
 
 def _ask_on(
-    connection: socket.socket, request: pb.ReadRequest, meanwhile: Callable[[], None]
-) -> tuple[socket.socket, pb.ReadResponse]:
+    connection: Connection, request: pb.ReadRequest, meanwhile: Callable[[], None]
+) -> tuple[Connection, pb.ReadResponse]:
     try:
-        send_frame(connection, request)
+        connection.send_frame(request)
         meanwhile()
-        return connection, receive_frame(connection, pb.ReadResponse)
+        return connection, connection.receive_frame(pb.ReadResponse)
     except OSError:
         connection.close()
         raise
@@ -235,14 +241,14 @@ def _ask_on(
 def send_addresses(read: Read, cache: Cache) -> None:
     spans = read.spans(cache)
     read.response.num_spans = len(spans)
-    send_frame(read.connection, read.response)
-    read.connection.sendall(spans.astype("<i8").tobytes(), socket.MSG_NOSIGNAL)
+    read.connection.send_frame(read.response)
+    read.connection.send(spans.astype("<i8").tobytes())
 
 
-def receive_addresses(connection: socket.socket, response: pb.ReadResponse) -> Spans:
+def receive_addresses(connection: Connection, response: pb.ReadResponse) -> Spans:
     if not 0 < response.num_spans <= response.size_bytes:
         raise FrameError("the count of spans is impossible")
-    data = receive_bytes(connection, response.num_spans * _SPAN_BYTES)
+    data = connection.receive(response.num_spans * _SPAN_BYTES)
     spans = np.frombuffer(data, "<i8").reshape(-1, 2).astype(np.int64)
     sizes = spans[:, 1]
     if sizes.min() <= 0 or sizes.max() > response.size_bytes or sizes.sum() != response.size_bytes:
@@ -252,5 +258,5 @@ def receive_addresses(connection: socket.socket, response: pb.ReadResponse) -> S
     return spans
 
 
-def say_done(connection: socket.socket) -> None:
-    connection.sendall(b"\1", socket.MSG_NOSIGNAL)
+def say_done(connection: Connection) -> None:
+    connection.send(b"\1")

@@ -1,15 +1,13 @@
-"""The `tcp` transport. In host memory, the socket reads and writes the caches directly."""
+"""The `tcp` transport: the source sends the blocks' bytes, encrypted and with a tag over them."""
 
 import functools
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
-from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
+from kvrelay_worker.kv import host_memory
 from kvrelay_worker.kv.plan import Plan, split
-from kvrelay_worker.transports.frames import send_frame
-from kvrelay_worker.transports.reads import Read, ReadLink, ReadTransport
-from kvrelay_worker.transports.vectored import receive_spans, send_spans
+from kvrelay_worker.transports.reads import Allowed, Read, ReadLink, ReadTransport
+from kvrelay_worker.transports.sealing import MAX_MESSAGE_BYTES, Opener, Sealer
 
 # One stream is bound by one core, by its window, and in a cloud by a limit on each flow.
 _MAX_STREAMS = 4
@@ -23,18 +21,23 @@ class TcpTransport(ReadTransport):
         return _Link(peer, self._cache, self._settings)
 
     def _answer(self, read: Read) -> None:
-        send_frame(read.connection, read.response)
+        sealer = Sealer(read.connection, read.request)
+        read.response.key = sealer.key
+        read.connection.send_frame(read.response)
         if self._cache.device:
-            self._cache.device.send(read.connection, read.blocks, read.heads)
+            self._cache.device.send(sealer.send, read.blocks, read.heads)
         else:
-            send_spans(read.connection, read.spans(self._cache))
+            part_tokens = read.request.part_tokens
+            host_memory.send(self._cache, sealer.send, read.blocks, read.heads, part_tokens)
+        sealer.finish()
 
 
 class _Link(ReadLink):
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
         """A large pull is several reads at once, each on a connection of its own."""
-        worthwhile = self._size_bytes(plan) // _MIN_STREAM_BYTES
-        first, *others = split(plan, max(1, min(_MAX_STREAMS, worthwhile)))
+        size_bytes = self._size_bytes(plan)
+        worthwhile = min(_MAX_STREAMS, size_bytes // _MIN_STREAM_BYTES)
+        first, *others = split(plan, max(worthwhile, size_bytes // MAX_MESSAGE_BYTES + 1))
         read = functools.partial(super().pull_blocks, handoff_id, secret)
         # Leaving this block waits for every read, so none writes after a failure.
         with ThreadPoolExecutor(_MAX_STREAMS, "kvrelay-stream") as helpers:
@@ -42,8 +45,11 @@ class _Link(ReadLink):
             read(first)
         list(results)
 
-    def _take(self, connection: socket.socket, response: pb.ReadResponse, plan: Plan) -> None:
+    def _take(self, read: Allowed, plan: Plan) -> None:
+        opener = Opener(read.connection, read.request, read.response.key)
+        blocks, heads = plan.destination, plan.destination_heads
         if self._cache.device:
-            self._cache.device.receive(connection, plan.destination, plan.destination_heads)
+            self._cache.device.receive(opener.receive, blocks, heads)
         else:
-            receive_spans(connection, self._destination(plan))
+            host_memory.receive(self._cache, opener.receive, blocks, heads, plan.part_tokens)
+        opener.finish()

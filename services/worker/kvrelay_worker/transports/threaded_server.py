@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 
 from kvrelay.addresses import Address, listen
-from kvrelay_worker.transports.frames import FrameError
+from kvrelay_worker.transports.connection import FrameError
 
 log = logging.getLogger(__name__)
 

@@ -156,8 +156,9 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         rank = stage_start + get_tensor_model_parallel_rank()
         with self._reporting_errors():
             cache = describe_cache(kv_caches, config, cache_config)
-            names = transports.choose(self._settings.transport, cache)
-            self._rank = Rank(names, self._settings.for_rank(rank), cache)
+            settings = self._settings.for_rank(rank)
+            names = transports.choose(self._settings.transport, cache, settings.network)
+            self._rank = Rank(names, settings, cache)
         self._on_shutdown.callback(self._rank.close)
         if cache.device_type == "cpu":
             mend_cpu_engine()

@@ -7,9 +7,9 @@ A transport that reads device memory itself gets the same bytes in a buffer on t
 """
 
 import contextlib
+import hashlib
 import math
 import queue
-import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvrelay_worker.kv.cache import TURNS, Blocks, CacheTensor, Heads, SampleOffsets, Sink
+from kvrelay_worker.kv.cache import TURNS, Blocks, CacheTensor, Heads, SampleOffsets, Sink, Source
 
 # A lane is one transfer's stream and two buffers. All lanes take 64 MiB, unless a page is larger
 # than a buffer.
@@ -30,6 +30,7 @@ _PATIENCE_S = 0.25
 _SPARE_BUFFER_BYTES = 1 << 20
 # KV is copied as integers, since some torch operations refuse some 8-bit floats.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WORD_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class _Copy:
 
     rows: torch.Tensor
     row_ids: torch.Tensor
+    num_pages: int
     start: int
     end: int
 
@@ -53,6 +55,18 @@ class _Copy:
     def scatter(self, buffer: torch.Tensor) -> None:
         staged = self._staged(buffer).to(self.rows.device, non_blocking=True)
         self.rows.index_copy_(0, self.row_ids, staged)
+
+    def page_sums(self, weights: torch.Tensor) -> torch.Tensor:
+        """For each page, the sum of its 32-bit words times `weights`, modulo 2**64.
+
+        The weights are odd, so any change within one word changes the sum. They are random, so
+        other damage keeps it with a chance of at most 2**-32.
+        """
+        pages = self.rows.index_select(0, self.row_ids).view(self.num_pages, -1).view(torch.uint8)
+        if missing_bytes := -pages.shape[1] % _WORD_BYTES:
+            pages = torch.nn.functional.pad(pages, (0, missing_bytes))
+        words = pages.view(torch.int32)
+        return (words * weights[: words.shape[1]]).sum(1)
 
     def _staged(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer[self.start : self.end].view(self.rows.dtype).view(-1, self.rows.shape[1])
@@ -73,6 +87,7 @@ class StagedDevice:
         page_bytes = max(t.item_bytes * math.prod(axis.size for axis in t.axes) for t in tensors)
         self._buffer_bytes = max(buffer_bytes, page_bytes)
         self._spare_buffer_bytes = max(min(buffer_bytes, _SPARE_BUFFER_BYTES), page_bytes)
+        self._weights = _page_weights(page_bytes // _WORD_BYTES + 1, self._place)
         self._last_taken_at = 0.0
         # A lane is made when it is first needed.
         self._lanes: queue.LifoQueue[_Lane | None] = queue.LifoQueue()
@@ -88,14 +103,14 @@ class StagedDevice:
         wait: Callable[[], None] = event.synchronize
         return wait
 
-    def send(self, connection: Sink, blocks: Blocks, heads: Heads) -> None:
+    def send(self, sink: Sink, blocks: Blocks, heads: Heads) -> None:
         with self._lane() as lane:
             gathered: list[tuple[Callable[[], None], torch.Tensor]] = []
 
             def send_oldest() -> None:
                 wait, data = gathered.pop(0)
                 wait()
-                connection.sendall(data.numpy(), socket.MSG_NOSIGNAL)
+                sink(data.numpy())
 
             for number, batch in enumerate(self._batches(blocks, heads, len(lane.buffers[0]))):
                 buffer = lane.buffers[number % 2]
@@ -107,13 +122,13 @@ class StagedDevice:
             if gathered:
                 send_oldest()
 
-    def receive(self, connection: socket.socket, blocks: Blocks, heads: Heads) -> None:
+    def receive(self, source: Source, blocks: Blocks, heads: Heads) -> None:
         with self._lane() as lane:
             scattered = [self.fence()] * 2
             for number, batch in enumerate(self._batches(blocks, heads, len(lane.buffers[0]))):
                 buffer = lane.buffers[number % 2]
                 scattered[number % 2]()
-                _receive_into(connection, memoryview(buffer[: batch[-1].end].numpy()))
+                source(buffer[: batch[-1].end].numpy())
                 for copy in batch:
                     copy.scatter(buffer)
                 scattered[number % 2] = self.fence()
@@ -167,6 +182,12 @@ class StagedDevice:
                     in_page, in_row = places[key]
                     samples.append(rows[ids[:, in_page], in_row].flatten().view(torch.uint8))
             return bytes(torch.cat(samples).cpu().numpy())
+
+    def page_sums(self, blocks: Blocks, heads: Heads) -> bytes:
+        with self._lane():
+            batches = self._batches(blocks, heads, self._buffer_bytes)
+            sums = [copy.page_sums(self._weights) for batch in batches for copy in batch]
+            return bytes(torch.cat(sums).cpu().numpy())
 
     @contextlib.contextmanager
     def _lane(self) -> Iterator[_Lane]:
@@ -241,15 +262,14 @@ class StagedDevice:
                     yield batch
                     batch = []
                     continue
-                batch.append(_Copy(rows, left[:count].flatten(), used, used + count * page_bytes))
+                row_ids = left[:count].flatten()
+                batch.append(_Copy(rows, row_ids, count, used, used + count * page_bytes))
                 left = left[count:]
         if batch:
             yield batch
 
 
-def _receive_into(connection: socket.socket, view: memoryview) -> None:
-    while view:
-        count = connection.recv_into(view, flags=socket.MSG_WAITALL)
-        if not count:
-            raise ConnectionError("the peer closed the connection")
-        view = view[count:]
+def _page_weights(count: int, place: torch.device) -> torch.Tensor:
+    """Odd numbers that look random, and are the same on every rank."""
+    stream = hashlib.shake_128(b"kvrelay page weights").digest(8 * count)
+    return torch.tensor(np.frombuffer(stream, "<i8") | 1, device=place)

@@ -1,18 +1,15 @@
 """Both ends of a staged read, whose bytes move a slot at a time. See datadist.proto."""
 
-import socket
 from collections.abc import Callable
 
-from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.datadist_pb2 import Parcel
 from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import reads
 from kvrelay_worker.transports.base import RankSettings, StillWriting, TransportFailed
+from kvrelay_worker.transports.connection import Connection, FrameError
 from kvrelay_worker.transports.datadist.slots import ROW_BYTES, Slots
-from kvrelay_worker.transports.frames import FrameError, receive_bytes, receive_frame, send_frame
-from kvrelay_worker.transports.vectored import set_timeouts
 
 # Copies these rows of the source's staging buffer to those of the reader's. Raises PullError.
 PullRows = Callable[[range, range], None]
@@ -20,16 +17,16 @@ PullRows = Callable[[range, range], None]
 
 def serve(slots: Slots, timeout_s: float, read: reads.Read) -> None:
     connection = read.connection
-    set_timeouts(connection, send_s=timeout_s, receive_s=timeout_s)
+    connection.set_timeouts(send_s=timeout_s, receive_s=timeout_s)
     with slots.serving.take(timeout_s, TimeoutError()) as slot:
 
         def ship(size_bytes: int) -> None:
-            send_frame(connection, Parcel(first_row=slot.first_row, size_bytes=size_bytes))
-            receive_bytes(connection, 1)
+            connection.send_frame(Parcel(first_row=slot.first_row, size_bytes=size_bytes))
+            connection.receive(1)
 
-        send_frame(connection, read.response)
+        connection.send_frame(read.response)
         slots.pack(slot, read.blocks, read.heads, read.request.part_tokens, ship)
-    send_frame(connection, Parcel())
+    connection.send_frame(Parcel())
 
 
 class ParcelReader(reads.ReadLink):
@@ -41,7 +38,8 @@ class ParcelReader(reads.ReadLink):
         self._slots = slots
         self._pull_rows = pull
 
-    def _take(self, connection: socket.socket, response: pb.ReadResponse, plan: Plan) -> None:
+    def _take(self, read: reads.Allowed, plan: Plan) -> None:
+        connection = read.connection
         no_slot = TransportFailed("no slot of the staging buffer became free")
         with self._slots.pulling.take(self._timeout_s, no_slot) as slot:
 
@@ -61,9 +59,9 @@ class ParcelReader(reads.ReadLink):
         _expect(connection, 0)
 
 
-def _expect(connection: socket.socket, size_bytes: int) -> int:
+def _expect(connection: Connection, size_bytes: int) -> int:
     """Returns the first row of the next parcel."""
-    parcel = receive_frame(connection, Parcel)
+    parcel = connection.receive_frame(Parcel)
     if parcel.size_bytes != size_bytes:
         raise FrameError(f"a parcel has {parcel.size_bytes} bytes, not {size_bytes}")
     return parcel.first_row

@@ -8,7 +8,7 @@ from kvrelay.addresses import Address
 from kvrelay.network import Network
 from kvrelay.v1.datadist_pb2 import Hello
 from kvrelay_worker.transports.base import TransportFailed, TransportSilent, Unusable
-from kvrelay_worker.transports.frames import FrameError, receive_frame, send_frame
+from kvrelay_worker.transports.connection import Connection, FrameError
 
 _TIMEOUT_S = 5.0
 # Finds, within a minute, a host that has vanished without closing its connections.
@@ -16,25 +16,25 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEP
 
 
 def serve(
-    connection: socket.socket,
+    accepted: socket.socket,
     cluster_id: int,
     npu: str,
     unlink: Callable[[int], object],
     network: Network,
 ) -> None:
     """The source's end: greets a reader, waits until the reader leaves, and unlinks it."""
-    connection.settimeout(_TIMEOUT_S)
-    reader = receive_frame(connection, Hello)
+    connection = Connection.accept(accepted, network.tls, _TIMEOUT_S)
+    reader = connection.receive_frame(Hello)
     if not network.accepts(reader.proof, b"%d %d" % (reader.cluster_id, cluster_id)):
-        send_frame(connection, Hello())
+        connection.send_frame(Hello())
         raise FrameError("the peer showed no proof of the cluster token")
-    send_frame(connection, Hello(cluster_id=cluster_id, npu=npu))
-    connection.settimeout(None)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.send_frame(Hello(cluster_id=cluster_id, npu=npu))
+    connection.set_timeouts(send_s=0, receive_s=0)
+    accepted.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():
-        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+        accepted.setsockopt(socket.IPPROTO_TCP, option, value)
     try:
-        connection.recv(1)
+        accepted.recv(1)
     finally:
         unlink(reader.cluster_id)
 
@@ -45,10 +45,11 @@ def announce(
     """The reader's end: connects, and raises PullError unless `peer_cluster_id` answers."""
     try:
         with contextlib.ExitStack() as unless_done:
-            connection = unless_done.enter_context(socket.create_connection(address, _TIMEOUT_S))
+            connection = Connection.dial(address, network.tls, _TIMEOUT_S)
+            unless_done.callback(connection.close)
             proof = network.proof(b"%d %d" % (cluster_id, peer_cluster_id))
-            send_frame(connection, Hello(cluster_id=cluster_id, proof=proof))
-            source = receive_frame(connection, Hello)
+            connection.send_frame(Hello(cluster_id=cluster_id, proof=proof))
+            source = connection.receive_frame(Hello)
             if source.cluster_id != peer_cluster_id:
                 cause = f"another worker is at {address} now, or the cluster tokens differ"
                 raise TransportFailed(cause)
@@ -56,9 +57,13 @@ def announce(
                 raise Unusable("it is on the same NPU, which llm_datadist cannot link to itself")
             unless_done.pop_all()
     except OSError as error:
-        kind = TransportSilent if isinstance(error, TimeoutError) else TransportFailed
+        kind = (
+            TransportSilent
+            if isinstance(error, TimeoutError | BlockingIOError)
+            else TransportFailed
+        )
         raise kind(f"{address}: {error}") from None
-    return connection
+    return connection.socket
 
 
 def withdraw(connection: socket.socket) -> None:
