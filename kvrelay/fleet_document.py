@@ -90,6 +90,8 @@ def worker_document(member: pb.Member) -> dict[str, Any]:
         "free_blocks": status.free_blocks,
         "pinned_blocks": status.pinned_blocks,
         "quarantined_blocks": status.quarantined_blocks,
+        "is_starved": status.is_starved,
+        "starvations": status.starvations,
         "avoided_peers": dict(sorted(status.avoided_peers.items())),
         "pulls": status.pulls,
         "pulled_blocks": status.pulled_blocks,

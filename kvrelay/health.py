@@ -62,6 +62,8 @@ def _worker_problems(workers: list[Document]) -> Iterator[str]:
             yield f"{why}."
         for peer_and_reason in worker["avoided_peers"].items():
             avoiders[peer_and_reason].append(worker["id"])
+        if worker["is_starved"]:
+            yield f"{worker['id']} runs no request, as they all wait for blocks that handoffs hold."
         if count := worker["quarantined_blocks"]:
             name = worker["id"]
             yield f"{name} keeps {count} blocks in quarantine, as a failed pull may write to them."

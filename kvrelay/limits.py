@@ -26,6 +26,6 @@ UNREAD_DEADLINE_S = 300
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 IDLE_DEADLINE_S = 650
 
-# How many workers, of either role, one request may lose. One that kills its workers must not kill
-# them all, and its output is no proof of innocence, as its hundredth token may be what kills.
+# How many workers, of either role, one request may lose at one point of its answer. One that kills
+# its workers must not kill them all.
 MAX_LOST_WORKERS = 2

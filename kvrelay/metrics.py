@@ -25,6 +25,7 @@ _WORKER_FIELDS = (
     (GaugeMetricFamily, "quarantined_blocks", "Blocks that a failed pull may still write to."),
     (GaugeMetricFamily, "total_blocks", "Blocks in a worker's cache."),
     (GaugeMetricFamily, "free_blocks", "Blocks that no request or pin holds."),
+    (CounterMetricFamily, "starvations", "Times that a stuck engine took blocks from handoffs."),
     (CounterMetricFamily, "pulls", "Confirmed pulls."),
     (CounterMetricFamily, "pulled_blocks", "Blocks that confirmed pulls moved."),
     (CounterMetricFamily, "pulled_ahead_blocks", "Those of them pulled while prefill still ran."),

@@ -1,7 +1,7 @@
 """Whether a prefill worker's KV can serve a decode worker."""
 
 import re
-from collections.abc import Iterator, MutableSequence
+from collections.abc import Iterator, Mapping, MutableSequence
 
 from google.protobuf.message import Message
 
@@ -39,7 +39,7 @@ def value_of(worker: Worker, field: str) -> str:
     """The worker's value of a field that `mismatch` names, for a message."""
     value: object = worker
     for name in field.split("."):
-        value = getattr(value, name, "")
+        value = value.get(name, "") if isinstance(value, Mapping) else getattr(value, name, "")
     text = ",".join(map(str, value)) if isinstance(value, MutableSequence) else str(value)
     return re.sub("(?<=^[0-9a-f]{12})[0-9a-f]{52}$", "…", text) or "none"
 
@@ -81,5 +81,10 @@ def shares_adapter(prefill: Worker, decode: Worker, model: str | None) -> bool:
 
 def _differences(ours: Message, theirs: Message) -> Iterator[str]:
     if ours != theirs:
-        names = [field.name for field in ours.DESCRIPTOR.fields]
-        yield from (name for name in names if getattr(ours, name) != getattr(theirs, name))
+        for name in (field.name for field in ours.DESCRIPTOR.fields):
+            one, other = getattr(ours, name), getattr(theirs, name)
+            if isinstance(one, Mapping):
+                keys = sorted({*one, *other})
+                yield from (f"{name}.{key}" for key in keys if one.get(key) != other.get(key))
+            elif one != other:
+                yield name

@@ -17,6 +17,7 @@ class Fallback(StrEnum):
     CLAIM_FAILED = auto()
     IDENTITY_MISMATCH = auto()
     LAYOUT_MISMATCH = auto()
+    PIN_EXPIRED = auto()
     PULL_FAILED = auto()
     CHECKSUM_MISMATCH = auto()
     NOT_CONFIRMED = auto()

@@ -4,7 +4,7 @@ import contextlib
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import click
@@ -13,6 +13,7 @@ from kvrelay.cli.supervisor import Child, Supervisor
 from kvrelay.errors import SetupError
 
 _POLL_S = 0.25
+_ROLES_INTERVAL_S = 2.0
 _REMINDER_INTERVAL_S = 15.0
 # The pause before each restart in a row. A service that fails once more is given up.
 _PAUSES_S = (1, 2, 4, 8, 16)
@@ -34,7 +35,7 @@ class Service:
     """One process of the fleet, over all its restarts. Times are on the monotonic clock."""
 
     name: str
-    # "registry", "gateway", or a worker's role.
+    # "registry", "gateway", or the role that a worker starts with.
     kind: str
     arguments: Sequence[object]
     environment: dict[str, str]
@@ -46,6 +47,12 @@ class Service:
     failures: int = 0
     shown_stage: str = ""
     shown_at_s: float = 0
+    # By id, the role that each of a worker's engines last had. Data parallelism makes several.
+    roles: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_worker(self) -> bool:
+        return self.kind in ("prefill", "decode")
 
     @property
     def is_loading(self) -> bool:
@@ -58,8 +65,11 @@ class Keeper:
         supervisor: Supervisor,
         services: Sequence[Service],
         list_workers: Callable[[], list[dict[str, Any]]],
+        change_role: Callable[[str, str], object],
     ) -> None:
-        """`list_workers` gives the fleet's workers as /fleet does, or raises SetupError."""
+        """`list_workers` gives the workers as /fleet does. Both functions may raise SetupError."""
+        self._change_role = change_role
+        self._roles_read_s = 0.0
         self.has_failed = False
         self._supervisor = supervisor
         self._services = list(services)
@@ -75,24 +85,49 @@ class Keeper:
     def serve(self) -> None:
         """Raises SetupError once the fleet cannot serve, and no restart would change that."""
         while True:
-            for child in self._tend():
+            ended = self._tend()
+            if ended or time.monotonic() - self._roles_read_s >= _ROLES_INTERVAL_S:
+                self._note_roles()
+            for child in ended:
                 self._ended(next(s for s in self._services if s.name == child.name), child)
 
     def _tend(self) -> list[Child]:
         """Starts the services that are due, waits a moment, and returns those that have ended."""
         for service in self._services:
             if self._is_due(service):
+                role = ["--role", service.kind] if service.is_worker else []
                 service.child = self._supervisor.start(
-                    service.name, service.arguments, service.environment
+                    service.name, [*service.arguments, *role], service.environment
                 )
-                if service.kind in ("registry", "gateway"):
+                if not service.is_worker:
                     service.ready_since_s = time.monotonic()
         time.sleep(_POLL_S)
+        self._supervisor.rotate_logs()
         if loading := [service for service in self._services if service.is_loading]:
-            pids = {worker["pid"] for worker in self._workers()}
+            workers = self._workers()
             for service in loading:
-                self._show_progress(service, pids)
+                self._show_progress(service, len(_engines_of(service, workers)))
+                if not service.is_loading:
+                    self._restore_roles(service)
         return self._supervisor.take_ended()
+
+    def _note_roles(self) -> None:
+        """A worker whose role was changed starts again in that role, or the fleet might lack it."""
+        self._roles_read_s, workers = time.monotonic(), self._workers()
+        for service in self._services:
+            if service.is_worker and not service.is_loading:
+                service.roles |= {w["id"]: w["role"] for w in _engines_of(service, workers)}
+                if service.roles:
+                    service.kind = "decode" if "decode" in service.roles.values() else "prefill"
+
+    def _restore_roles(self, service: Service) -> None:
+        """All of a process's engines start in one role."""
+        for worker_id, role in service.roles.items():
+            if role != service.kind:
+                try:
+                    self._change_role(worker_id, role)
+                except SetupError as error:
+                    click.echo(f"{worker_id} is not back in its role: {error}")
 
     def _is_due(self, service: Service) -> bool:
         if service.child or time.monotonic() < service.not_before_s:
@@ -105,11 +140,10 @@ class Keeper:
             return self._list_workers()
         return []
 
-    def _show_progress(self, service: Service, joined_pids: set[int]) -> None:
+    def _show_progress(self, service: Service, num_joined: int) -> None:
         assert service.child
         now_s = time.monotonic()
-        # Not by its name, which the fleet may still list for the process that died.
-        if service.child.process.pid in joined_pids:
+        if num_joined >= max(1, len(service.roles)):
             service.ready_since_s, stage, percent = now_s, "ready", ""
         else:
             stage, percent = _progress(service.child.log())
@@ -122,7 +156,7 @@ class Keeper:
         if service.ready_since_s is not None and now_s - service.ready_since_s >= _STABLE_S:
             service.failures = 0
         service.child = service.ready_since_s = None
-        if service.kind in ("prefill", "decode") and child.process.returncode == 0:
+        if service.is_worker and child.process.returncode == 0:
             self._go_on_without(service, f"{service.name} was drained")
             return
         self.has_failed, why = True, child.why_it_ended()
@@ -135,13 +169,18 @@ class Keeper:
 
     def _go_on_without(self, service: Service, why: str) -> None:
         self._services.remove(service)
-        if service.kind in ("registry", "gateway"):
+        if not service.is_worker:
             raise SetupError(why)
         # Workers that `up` did not start may have joined.
         joined = (w for w in self._workers() if w["state"] == "ready" and w["id"] != service.name)
         if "decode" not in {*(s.kind for s in self._services), *(w["role"] for w in joined)}:
             raise SetupError(f"no decode worker is left, since {why}")
         click.echo(f"Going on without it: {why}")
+
+
+def _engines_of(service: Service, workers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Not by its name, which the fleet may still list for a process that died."""
+    return [w for w in workers if service.child and w["pid"] == service.child.process.pid]
 
 
 def _progress(log: str) -> tuple[str, str]:

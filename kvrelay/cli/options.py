@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from kvrelay.addresses import LOOPBACK, Address, parse_addresses
-from kvrelay.network import DEFAULT_PEER_TIMEOUT_S, Network, cluster_network
+from kvrelay.network import DEFAULT_PEER_TIMEOUT_S
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -93,10 +93,9 @@ def cluster(command: F) -> F:
     )
 
 
-def cluster_from_variables(cluster_token: str) -> Network:
-    """For a command that does not have those flags."""
-    flags = click.command()(cluster(lambda **flags: flags)).main([], standalone_mode=False)
-    return cluster_network(**flags | {"cluster_token": cluster_token})
+def cluster_from_variables() -> dict[str, Any]:
+    """Those arguments, for a command that does not have the flags."""
+    return dict(click.command()(cluster(lambda **flags: flags)).main([], standalone_mode=False))
 
 
 def _export(ctx: click.Context, param: click.Parameter, value: str | None) -> None:

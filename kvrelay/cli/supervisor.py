@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -28,6 +29,7 @@ _FRAMES = re.compile(r"Traceback \(most.*\n(?: .*\n)+|\n(?:The above exc|During 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_TIMEOUT_S = 10.0
+_MAX_LOG_BYTES = 64 << 20
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -43,6 +45,14 @@ class Child:
         with self.log_path.open("rb") as file:
             file.seek(self.log_offset)
             return file.read().decode(errors="replace")
+
+    def rotate_log(self) -> None:
+        """Moves a full log to NAME.log.1, by a copy, since its writers keep the file open."""
+        with contextlib.suppress(OSError):  # Someone has removed it, or the disk is full.
+            if self.log_path.stat().st_size >= _MAX_LOG_BYTES:
+                shutil.copyfile(self.log_path, f"{self.log_path}.1")
+                os.truncate(self.log_path, 0)
+                self.log_offset = 0
 
     def why_it_ended(self) -> str:
         log = self.log()
@@ -94,6 +104,10 @@ class Supervisor:
             )
         self.children.append(Child(name, process, log_path, log_offset))
         return self.children[-1]
+
+    def rotate_logs(self) -> None:
+        for child in self.children:
+            child.rotate_log()
 
     def take_ended(self) -> list[Child]:
         ended = [child for child in self.children if child.process.poll() is not None]

@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import functools
 import os
 import secrets
 import shlex
@@ -16,13 +17,13 @@ from kvrelay.addresses import LOOPBACK, Address, is_wildcard, reserve_ports
 from kvrelay.cli import machine, options
 from kvrelay.cli.engine import require_engine
 from kvrelay.cli.keeper import Keeper, Service
+from kvrelay.cli.role import change_role
 from kvrelay.cli.sample import show_sample
-from kvrelay.cli.source import read_registry
+from kvrelay.cli.source import FleetSource
 from kvrelay.cli.supervisor import REGISTRY, Supervisor
 from kvrelay.cli.up_flags import KEY_VARIABLE, GatewayFlags, sort_flags
 from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
-from kvrelay.fleet_document import worker_document
 from kvrelay.network import TOKEN_VARIABLE, Network, public_network
 from kvrelay.up_token import sharing_token
 from kvrelay.vllm_flags import with_config
@@ -83,7 +84,8 @@ def up(
     registry = Address(LOOPBACK, *reserve_ports(LOOPBACK, registry_port))
     # Loopback alone would not keep the machine's other users out.
     token = os.environ.get(TOKEN_VARIABLE, secrets.token_hex(32))
-    cluster = options.cluster_from_variables(token)
+    cluster_flags = options.cluster_from_variables() | {"cluster_token": token}
+    fleet = FleetSource(None, port, [registry], None, None, **cluster_flags)
     require_engine()
     host = LOOPBACK if is_wildcard(door.host) else door.host
     url = f"{'https' if public.cert else 'http'}://{Address(host, port)}"
@@ -99,13 +101,12 @@ def up(
     ]
 
     def list_workers() -> list[dict[str, Any]]:
-        if not public.mutual:
-            return list(client.fleet()["workers"])
-        members, _ = read_registry([registry], cluster)
-        return [worker_document(member) for member in members]
+        # Unless it wants a client's certificate, the gateway is asked: it must know them to serve.
+        return list((fleet.read() if public.mutual else client.fleet())["workers"])
 
     folder = _log_folder(log_dir)
-    keeper = Keeper(supervisor := Supervisor(folder), services, list_workers)
+    supervisor = Supervisor(folder)
+    keeper = Keeper(supervisor, services, list_workers, functools.partial(change_role, fleet))
     with (
         sharing_token(token, port),
         sharing_token(token, registry.port),
@@ -150,7 +151,7 @@ def _workers(model: str, vllm_flags: list[str], flags: Mapping[str, Any]) -> Ite
     for role, share in zip(roles, machine.share(machine.this_machine(), ranks), strict=True):
         name = f"{role}-{secrets.token_hex(3)}"
         variables = _environment(**own, vllm_flags=shlex.join(share.vllm_flags + of_role[role]))
-        arguments = ["worker", model, "--role", role, "--worker-id", name]
+        arguments = ["worker", model, "--worker-id", name]
         yield Service(name, role, arguments, share.applied_to(variables), share.devices)
 
 

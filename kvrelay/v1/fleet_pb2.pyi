@@ -120,7 +120,9 @@ class ModelIdentity(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     weights: _builtins.str
-    """Hex SHA-256 over the contents of the weight files."""
+    """Hex SHA-256 over the weights that were loaded: over their files' contents,
+    or over the tensors if they came from no file on that machine.
+    """
     config: _builtins.str
     """Hex SHA-256 over the model's configuration, overrides included."""
     dtype: _builtins.str
@@ -151,6 +153,26 @@ class Layout(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MeaningEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
     KV_DTYPE_FIELD_NUMBER: _builtins.int
@@ -166,6 +188,7 @@ class Layout(_message.Message):
     MORE_LEFT_OUT_FIELD_NUMBER: _builtins.int
     CONTEXT_PARALLELISM_FIELD_NUMBER: _builtins.int
     PAGES_WITHOUT_DRAFTER_FIELD_NUMBER: _builtins.int
+    MEANING_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """The first of `group_block_sizes` that is not 0."""
     tensor_parallel_size: _builtins.int
@@ -216,6 +239,12 @@ class Layout(_message.Message):
         of that group, with the state after its last token.
         """
 
+    @_builtins.property
+    def meaning(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """All else that decides what the bytes mean, by vLLM's names for it: the fields
+        of the layers' cache specs, such as a state's types, and the settings behind them.
+        """
+
     def __init__(
         self,
         *,
@@ -234,10 +263,11 @@ class Layout(_message.Message):
         more_left_out: _builtins.int = ...,
         context_parallelism: _builtins.str = ...,
         pages_without_drafter: _builtins.str = ...,
+        meaning: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "context_parallelism", b"context_parallelism", "group_block_sizes", b"group_block_sizes", "head_position", b"head_position", "kv_dtype", b"kv_dtype", "more_left_out", b"more_left_out", "num_kv_heads", b"num_kv_heads", "page_format", b"page_format", "pages", b"pages", "pages_without_drafter", b"pages_without_drafter", "pipeline_parallel_size", b"pipeline_parallel_size", "speculative_method", b"speculative_method", "splits_by_token", b"splits_by_token", "stops_short", b"stops_short", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "context_parallelism", b"context_parallelism", "group_block_sizes", b"group_block_sizes", "head_position", b"head_position", "kv_dtype", b"kv_dtype", "meaning", b"meaning", "more_left_out", b"more_left_out", "num_kv_heads", b"num_kv_heads", "page_format", b"page_format", "pages", b"pages", "pages_without_drafter", b"pages_without_drafter", "pipeline_parallel_size", b"pipeline_parallel_size", "speculative_method", b"speculative_method", "splits_by_token", b"splits_by_token", "stops_short", b"stops_short", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -471,6 +501,7 @@ class Worker(_message.Message):
     ANSWER_FLAGS_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    FAILURE_DOMAIN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -503,6 +534,10 @@ class Worker(_message.Message):
     """The most sequences that its engine runs at once. 0: unknown."""
     protocol_version: _builtins.int
     """Of the protocol between services. No service works with one of another version."""
+    failure_domain: _builtins.str
+    """Equal for workers that die together: the data-parallel engines of one process or group.
+    Empty: it dies alone.
+    """
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that clients may put in a request's "model"."""
@@ -564,10 +599,11 @@ class Worker(_message.Message):
         answer_flags: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         max_sequences: _builtins.int = ...,
         protocol_version: _builtins.int = ...,
+        failure_domain: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "identity", b"identity", "layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "answer_flags", b"answer_flags", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "moves_requests", b"moves_requests", "npu_devices", b"npu_devices", "pid", b"pid", "protocol_version", b"protocol_version", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "answer_flags", b"answer_flags", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "failure_domain", b"failure_domain", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "moves_requests", b"moves_requests", "npu_devices", b"npu_devices", "pid", b"pid", "protocol_version", b"protocol_version", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -756,6 +792,9 @@ class WorkerStatus(_message.Message):
     FAILED_LOANS_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
     PULLED_AHEAD_BLOCKS_FIELD_NUMBER: _builtins.int
+    IS_STARVED_FIELD_NUMBER: _builtins.int
+    STARVATIONS_FIELD_NUMBER: _builtins.int
+    HAS_DECODED_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     running_requests: _builtins.int
     """Requests queued or running now."""
@@ -782,6 +821,12 @@ class WorkerStatus(_message.Message):
     """Blocks that it pulled from peers' prefix caches."""
     pulled_ahead_blocks: _builtins.int
     """Those of `pulled_blocks` that it began to pull before their prefill had ended."""
+    is_starved: _builtins.bool
+    """For some seconds now, its requests have all waited for blocks, and none has run."""
+    starvations: _builtins.int
+    """How often that lasted a pin's lease, so that it took blocks back from handoffs."""
+    has_decoded: _builtins.bool
+    """It is or has been a decode worker, and so may hold what a client's next request names."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Handoffs that were wanted and failed, by reason."""
@@ -843,10 +888,13 @@ class WorkerStatus(_message.Message):
         failed_loans: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         work: Global___EngineWork | None = ...,
         pulled_ahead_blocks: _builtins.int = ...,
+        is_starved: _builtins.bool = ...,
+        starvations: _builtins.int = ...,
+        has_decoded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "borrowed_blocks", b"borrowed_blocks", "failed_loans", b"failed_loans", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_ahead_blocks", b"pulled_ahead_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "borrowed_blocks", b"borrowed_blocks", "failed_loans", b"failed_loans", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "has_decoded", b"has_decoded", "is_starved", b"is_starved", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_ahead_blocks", b"pulled_ahead_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "starvations", b"starvations", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -95,7 +95,8 @@ class OwnerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RenewPin(self, request, context):
-        """Extends the pin by one lease. Safe to retry.
+        """Extends the pin by one lease, up to 5 minutes or 10 leases in all, whichever
+        is longer. Also succeeds while the prompt is computed. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -52,7 +52,9 @@ class OwnerServiceStub:
     NOT_FOUND also if the engine has preempted the prompt.
     """
     RenewPin: _grpc.UnaryUnaryMultiCallable[_owner_pb2.RenewPinRequest, _owner_pb2.RenewPinResponse]
-    """Extends the pin by one lease. Safe to retry."""
+    """Extends the pin by one lease, up to 5 minutes or 10 leases in all, whichever
+    is longer. Also succeeds while the prompt is computed. Safe to retry.
+    """
     ReleasePin: _grpc.UnaryUnaryMultiCallable[_owner_pb2.ReleasePinRequest, _owner_pb2.ReleasePinResponse]
     """Ends the pin without a pull. Succeeds if it has ended already."""
     Ping: _grpc.UnaryUnaryMultiCallable[_owner_pb2.PingRequest, _owner_pb2.PingResponse]
@@ -84,7 +86,9 @@ class OwnerServiceAsyncStub(OwnerServiceStub):
     NOT_FOUND also if the engine has preempted the prompt.
     """
     RenewPin: _aio.UnaryUnaryMultiCallable[_owner_pb2.RenewPinRequest, _owner_pb2.RenewPinResponse]  # type: ignore[assignment]
-    """Extends the pin by one lease. Safe to retry."""
+    """Extends the pin by one lease, up to 5 minutes or 10 leases in all, whichever
+    is longer. Also succeeds while the prompt is computed. Safe to retry.
+    """
     ReleasePin: _aio.UnaryUnaryMultiCallable[_owner_pb2.ReleasePinRequest, _owner_pb2.ReleasePinResponse]  # type: ignore[assignment]
     """Ends the pin without a pull. Succeeds if it has ended already."""
     Ping: _aio.UnaryUnaryMultiCallable[_owner_pb2.PingRequest, _owner_pb2.PingResponse]  # type: ignore[assignment]
@@ -131,7 +135,9 @@ class OwnerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _owner_pb2.RenewPinRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_owner_pb2.RenewPinResponse, _abc.Awaitable[_owner_pb2.RenewPinResponse]]:
-        """Extends the pin by one lease. Safe to retry."""
+        """Extends the pin by one lease, up to 5 minutes or 10 leases in all, whichever
+        is longer. Also succeeds while the prompt is computed. Safe to retry.
+        """
 
     @_abc_1.abstractmethod
     def ReleasePin(

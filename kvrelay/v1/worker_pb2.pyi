@@ -266,20 +266,24 @@ class PrefillPeer(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
+    FAILURE_DOMAIN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     incarnation: _builtins.str
     endpoint: _builtins.str
     """host:port of its WorkerService."""
+    failure_domain: _builtins.str
+    """See Worker."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         incarnation: _builtins.str = ...,
         endpoint: _builtins.str = ...,
+        failure_domain: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "id", b"id", "incarnation", b"incarnation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "failure_domain", b"failure_domain", "id", b"id", "incarnation", b"incarnation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -360,6 +364,7 @@ class Start(_message.Message):
     stands_by: _builtins.bool
     """The request still runs on a worker that is leaving. This one borrows the KV
     so far, whatever that costs, sends `ready`, and sends no body until `go_on`.
+    If it has no room for that KV, it sends `overloaded` instead.
     """
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...

@@ -25,7 +25,7 @@ options = parser.parse_args()
 folder = Path(tempfile.mkdtemp(prefix="kvrelay-chaos-"))
 print(f"Logs, kept if it fails: {folder}")
 model = SMOL if options.real else save_random_llama(folder / "model")
-half = [*BFLOAT16, "--kv-cache-memory-bytes", 128 << 20] if options.real else []
+half = BFLOAT16 if options.real else []
 with EngineProcess.forking(), contextlib.closing(PlainServer(model, folder, half)) as plain:
     dealt = faults.deal(random.Random(options.seed), options.faults)
     report = run(folder, model, plain, dealt, options.requests, options.seed, 100, half, SURVIVORS)
@@ -34,6 +34,7 @@ for problem in report.problems[:10]:
     print(*problem, sep="\n  ")
 print("Answers:", {"wrong": 0, "failed": 0} | report.answers)
 print("Workers' counters:", dict(sorted(report.counters.items())))
+print(f"Samples in which some pool was full: {report.full_share:.0%}")
 print("Blocks left pinned or in use:", report.pinned_blocks)
 print("Secrets or prompts in logs and pages:", len(report.leaked_words))
 grew = False
@@ -42,6 +43,6 @@ for name, samples in report.memory.items():
     print(f"{name}, MiB after each fault:", *(sample >> 20 for sample in samples))
     print(f"{name}: {warm >> 20} MiB a third of the way in, {samples[-1] >> 20} MiB at the end")
     grew |= samples[-1] > warm * (1 + MAX_GROWTH)
-if report.problems or report.pinned_blocks or report.leaked_words or grew:
+if report.problems or report.pinned_blocks or report.leaked_words or grew or not report.full_share:
     sys.exit("FAILED")
 shutil.rmtree(folder)

@@ -9,6 +9,7 @@ from tests.support.processes import eventually
 
 # Long enough for every deadline and lease to run out.
 _OUTAGE_S = PEER_TIMEOUT_S + 2
+NUM_FLIPS = 8
 
 
 def kill(fleet, load, name):
@@ -90,10 +91,25 @@ def partition(fleet, load, name):
         time.sleep(_OUTAGE_S)
 
 
-def damage_blocks(fleet, load, name):
+def flip_bits(fleet, load, name):
+    """One bit in each of several pulls."""
     meddler = fleet.meddlers[name][-1]
-    with meddler.fault("damage"):
-        assert meddler.damaged.wait(120), f"nothing was pulled from {name}"
+    for _ in range(NUM_FLIPS):
+        with meddler.fault("damage"):
+            assert meddler.damaged.wait(120), f"nothing was pulled from {name}"
+
+
+def swap_roles(fleet, load, names):
+    """Each then holds pins for the other, and needs the other's room."""
+    prefill, decode = names.split(" and ")
+    with fleet.slowed(prefill), fleet.slowed(decode):
+        time.sleep(1)
+        fleet.set_role(prefill, "decode")
+        fleet.set_role(decode, "prefill")
+    before = load.counts.total()
+    eventually(lambda: load.counts.total() >= before + 16, 120)
+    fleet.set_role(decode, "decode")
+    fleet.set_role(prefill, "prefill")
 
 
 def change_role_and_back(fleet, load, name):
@@ -155,7 +171,8 @@ DECK = [
     ),
     *((freeze, name) for name in ("prefill-2", "decode-2", "registry-1", "redis")),
     (cut_links, "decode-2"),
-    (damage_blocks, "prefill-1"),
+    (flip_bits, "prefill-1"),
+    (swap_roles, "prefill-1 and decode-1"),
     (kill_and_restart, "registry-2"),
     (drain_and_restart, "registry-2"),
     (drain_and_restart, "gateway-2"),

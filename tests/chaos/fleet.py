@@ -23,6 +23,8 @@ from tests.support.redis_server import RedisServer
 PEER_TIMEOUT_S = 4
 MAX_STEP_S = 20
 MAX_REQUESTS = 32
+# Two or three requests fill a pool, and its stale blocks soon hold other prompts.
+POOL_BLOCKS = 20
 WORKERS = ("prefill-1", "prefill-2", "decode-1", "decode-2")
 
 
@@ -33,14 +35,13 @@ class ChaosFleet(contextlib.ExitStack):
         self._forked = set(WORKERS) - set(measured)
         self._folder, self._model, self._vllm_flags = folder, model, vllm_flags
         self.secrets = token, key = secrets.token_hex(16), secrets.token_hex(16)
-        self._tls = tls = Authority(folder / "tls", "fleet", "127.0.0.1")
-        settings = {"CLUSTER_TOKEN": token, "CLUSTER_TLS_NAME": "fleet", "CLUSTER_MTLS": "1"}
-        settings |= {
-            "CLUSTER_TLS_CA": tls.ca,
-            "CLUSTER_TLS_CERT": tls.cert,
-            "CLUSTER_TLS_KEY": tls.key,
+        self._tls = tls = Authority(folder / "tls", "127.0.0.1")
+        settings = {
+            "CLUSTER_TOKEN": token,
+            "API_KEY": key,
+            "TLS_CERT": tls.cert,
+            "TLS_KEY": tls.key,
         }
-        settings |= {"API_KEY": key, "TLS_CERT": tls.cert, "TLS_KEY": tls.key}
         self._registries = {f"registry-{n}": f"127.0.0.1:{free_port()}" for n in (1, 2)}
         settings |= {"PEER_TIMEOUT_SECONDS": str(PEER_TIMEOUT_S)}
         self._variables = {f"KVRELAY_{name}": value for name, value in settings.items()}
@@ -96,8 +97,7 @@ class ChaosFleet(contextlib.ExitStack):
             arguments += ["--borrow", "always"]
             # So short that decode hands its streams over, and does not finish them.
             arguments += ["--drain-seconds", 0.2 if name == "decode-2" else 30]
-            # A pool that is soon all in use, so that stale blocks hold other prompts.
-            arguments += ["--", *VLLM_FLAGS, "--kv-cache-memory-bytes", 16 << 20]
+            arguments += ["--", *VLLM_FLAGS, "--num-gpu-blocks-override", POOL_BLOCKS + 1]
             # vLLM's memory follows its largest batch so far, so let that come early.
             arguments += ["--max-num-batched-tokens", 256, "--max-num-seqs", 32]
             arguments += [*slow_steps.FLAGS, *self._vllm_flags]

@@ -9,6 +9,7 @@ from collections import Counter
 import httpx
 
 from tests.support.answers import joined
+from tests.support.fleet import BLOCK_SIZE
 from tests.support.models import story
 
 # It is in every chat's prompt and every request's cache salt, and must be in no log.
@@ -34,7 +35,9 @@ def make_cases(plain, draw, count):
         body |= {"return_token_ids": True}
         if draw.random() < 0.7:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        prompts = [story(draw.randint(2, 300), draw.randrange(50)) for _ in range(2)]
+        # Prompts of whole blocks can fill a pool exactly.
+        lengths = [draw.randint(2, 300), draw.randint(2, 300), BLOCK_SIZE * draw.randint(1, 10)]
+        prompts = [story(draw.choice(lengths), draw.randrange(50)) for _ in range(2)]
         path, prompt = draw.choice(
             [
                 *[("/v1/completions", {"prompt": prompts[0]})] * 3,

@@ -19,6 +19,8 @@ class Report:
     # The workers' counters, over all their incarnations.
     counters: Counter = field(default_factory=Counter)
     pinned_blocks: int = 0
+    # Of the looks at the fleet under load, the share in which some pool had no free block.
+    full_share: float = 0
     leaked_words: list = field(default_factory=list)
     # Each survivor's memory in bytes, after every fault.
     memory: dict = field(default_factory=lambda: {name: [] for name in SURVIVORS})
@@ -33,14 +35,23 @@ def run(
         cases = make_cases(plain.wait_until_ready(), random.Random(seed), num_cases)
         load = Load(fleet.gateways, cases, seed)
         report, seen = Report(load.counts, load.problems), {}
+        were_full = []
 
         def observe(more_requests):
             goal = load.counts.total() + more_requests
-            eventually(lambda: load.counts.total() >= goal, 600)
+
+            def is_reached():
+                workers = fleet.gateways["gateway-1"].workers().values()
+                were_full.append(any(not worker["free_blocks"] for worker in workers))
+                return load.counts.total() >= goal
+
+            eventually(is_reached, 600, interval_s=0.2)
             for worker in fleet.gateways["gateway-1"].workers().values():
                 reasons = worker["fallbacks"] | worker["local_prefills"] | worker["migrations"]
                 reasons |= {f"loan {why}": n for why, n in worker["failed_loans"].items()}
-                reasons |= {name: worker[name] for name in ("pulls", "borrowed_blocks")}
+                reasons |= {
+                    name: worker[name] for name in ("pulls", "borrowed_blocks", "starvations")
+                }
                 seen[worker["incarnation"]] = Counter(reasons)
             for name, samples in report.memory.items():
                 samples.append(fleet.memory_bytes(name))
@@ -68,6 +79,7 @@ def run(
         )
         observe(0)
         report.counters = sum(seen.values(), Counter())
+        report.full_share = sum(were_full) / len(were_full)
         shown = fleet.all_that_it_shows()
         report.leaked_words = [word for word in (CANARY, *fleet.secrets) if word in shown]
         return report

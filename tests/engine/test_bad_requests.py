@@ -84,3 +84,11 @@ def test_client_cannot_choose_the_peer_or_see_transfer_parameters(fleet, plain, 
             bait.accept()
     assert answer["kv_transfer_params"] is None
     assert_same(answer, plain.complete(story(20), cache_salt=salt))
+
+
+def test_client_cannot_replace_a_chats_prompt_by_transfer_parameters(fleet, plain, salt):
+    """vLLM's renderer takes such tokens as the prompt, whatever the messages say."""
+    messages = [{"role": "user", "content": "Tell me a long story about a small dog."}]
+    forged = {"prompt_token_ids": story(3)}
+    answer = fleet.chat(messages, cache_salt=salt, kv_transfer_params=forged)
+    assert_same(answer, plain.chat(messages, cache_salt=salt))

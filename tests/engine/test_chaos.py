@@ -16,7 +16,7 @@ def test_no_client_notices_a_lost_process(tmp_path, random_llama, _starting_plai
     dealt = [
         (faults.wipe, "redis"),
         (faults.kill, "registry-2"),
-        (faults.damage_blocks, "prefill-1"),
+        (faults.flip_bits, "prefill-1"),
         (faults.cancel, "clients"),
         (faults.freeze_engine, "decode-1"),
         (faults.kill, "prefill-2"),
@@ -24,7 +24,8 @@ def test_no_client_notices_a_lost_process(tmp_path, random_llama, _starting_plai
     ]
     report = run(tmp_path, random_llama, _starting_plain_llama, dealt, 100, num_cases=20)
     assert_unnoticed(report)
-    assert report.counters["checksum_mismatch"] + report.counters["loan checksum_mismatch"] == 1
+    found = report.counters["checksum_mismatch"] + report.counters["loan checksum_mismatch"]
+    assert found == faults.NUM_FLIPS
 
 
 @pytest.mark.slow

@@ -2,9 +2,12 @@
 
 import contextlib
 import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.doubles import slow_steps
 from tests.support import models
 from tests.support.answers import assert_same, joined, text_of
 from tests.support.fleet import Fleet, PlainServer
@@ -81,3 +84,58 @@ def test_request_that_ascends_scheduler_wants_recomputed_is_answered_whole(start
     with fleet.counting(pulls=3, continued=1):
         chunks = fleet.complete(story(70), **options)
     assert_same(joined(chunks), joined(plain.complete(story(70), **options)))
+
+
+def test_decode_worker_that_must_not_prefill_never_does(start, random_llama, salt):
+    decode_only = ["--additional-config", '{"recompute_scheduler_enable": true}']
+    workers = {"prefill": ([], []), "decode": (["--min-remote-tokens", 32], decode_only)}
+    fleet, plain = start(random_llama, workers, meddled=True)
+
+    def ask(prompt, **options):
+        body = {"prompt": prompt, "max_tokens": 4, "temperature": 0, "cache_salt": salt}
+        return fleet.http.post("/v1/completions", json=body | options)
+
+    for prompt in story(5), story(70), story(75):  # Short, long, and nearly all cached.
+        assert text_of(ask(prompt).json()) == text_of(plain.complete(prompt, max_tokens=4))
+    with fleet.meddler.fault("cut"):
+        refusals = [ask(story(70, 1)), ask(story(70, 2), prompt_logprobs=1)]
+    assert [refusal.status_code for refusal in refusals] == [503, 400]
+    assert all("recompute_scheduler_enable is on" in refusal.text for refusal in refusals)
+    decode = eventually(lambda: (w := fleet.workers()["decode"])["fallbacks"] and w)
+    assert (decode["pulls"], decode["work"]["tokens"]) == (3, decode["work"]["sequence_steps"])
+    assert "must not compute a prompt" in decode["role_refusal"]
+
+
+def test_c8_layers_keep_8_bits_and_compute_prompts_in_either_role(start, random_llama):
+    c8 = ["--worker-extension-cls", "tests.doubles.ascend_c8.Loaded"]
+    workers = {"prefill": ([], c8), "decode": (["--min-remote-tokens", 32], c8)}
+    fleet, plain = start(random_llama, workers)
+    assert_handed_off(fleet, plain, story(70))
+    with fleet.counting(short_prompt=1):
+        assert text_of(fleet.complete(story(20, 1))) == text_of(plain.complete(story(20, 1)))
+    for name in workers:
+        assert set(re.findall("C8 asks for a cache of (.*)", fleet.processes[name].log())) == {
+            "torch.int8"
+        }
+
+
+def test_losing_a_process_of_two_engines_loses_no_stream(tmp_path, random_llama, plain_llama):
+    options = {"stream": True, "max_tokens": 60, "ignore_eos": True}
+    with contextlib.closing(
+        Fleet(tmp_path, **{slow_steps.VARIABLE: str(tmp_path / "slow")})
+    ) as fleet:
+        fleet.add_worker("prefill", random_llama)
+        fleet.add_worker("decode-b", random_llama, vllm_flags=slow_steps.FLAGS)
+        both = [*slow_steps.FLAGS, "--data-parallel-size", 2]
+        fleet.add_worker("decode-a", random_llama, vllm_flags=both)
+        fleet.wait_for("prefill", "decode-a", "decode-b")
+        eventually(lambda: len(fleet.workers()) == 4)
+        with ThreadPoolExecutor(24) as pool:
+            with slow_steps.slowed(tmp_path / "slow"):
+                answers = [pool.submit(fleet.complete, story(40, n), **options) for n in range(24)]
+                eventually(lambda: fleet.counters()["pulls"] == 24, 60)
+                fleet.processes["decode-a"].kill()
+            answers = [joined(answer.result())["choices"] for answer in answers]
+        eventually(lambda: fleet.workers()["decode-b"]["migrations"].get("continued", 0) > 8)
+    expected = (plain_llama.complete(story(40, n), **options) for n in range(24))
+    assert answers == [joined(chunks)["choices"] for chunks in expected]

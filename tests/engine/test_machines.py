@@ -9,13 +9,14 @@ from kvrelay.errors import SetupError
 from kvrelay_worker.settings import ConnectorSettings
 from kvrelay_worker.vllm_frontend import launch
 
+TOKEN = "the-token-of-this-fleet"
 TWO_NODES = "-tp 2 --nnodes 2 --master-addr leader"
 
 
 @pytest.fixture
 def prepared(monkeypatch):
     def prepare(flags, worker_id="w"):
-        monkeypatch.setattr(os, "environ", {"KVRELAY_CLUSTER_TOKEN": "the-token"})
+        monkeypatch.setattr(os, "environ", {"KVRELAY_CLUSTER_TOKEN": TOKEN})
         args = launch.parse_flags("model", shlex.split(flags))
         settings = ConnectorSettings(registry="r:1", worker_id=worker_id, advertise_host="own")
         launch.prepare_engine(args, "decode", settings)
@@ -45,7 +46,7 @@ def test_only_an_engines_further_machines_lack_a_front_end(
     args = prepared(flags)
     assert (args.headless, args.data_parallel_hybrid_lb) == (is_follower, is_hybrid)
     assert os.environ["VLLM_HOST_IP"] == host
-    assert "the-token" not in repr(args)
+    assert TOKEN not in repr(args)
 
 
 def test_machines_of_one_engine_draw_alike_and_unlike_any_other(prepared):

@@ -6,10 +6,13 @@ import io
 import random
 
 import msgspec
+import openai
 import pytest
 from PIL import Image
 from vllm.v1 import serial_utils
 
+from kvrelay.cli.role import change_role
+from kvrelay.cli.source import FleetSource
 from kvrelay.v1.worker_pb2 import MediaItem
 from kvrelay_worker.vllm_frontend import media
 from tests.support.answers import assert_same, joined, text_of
@@ -29,6 +32,7 @@ def servers(tmp_path_factory):
         contextlib.closing(PlainServer(model, folder, FLAGS)) as plain,
         contextlib.closing(Fleet(folder)) as fleet,
     ):
+        fleet.model = model
         fleet.add_worker("prefill", model, vllm_flags=FLAGS)
         fleet.relay = fleet.add_meddled_decode_worker("decode", model, vllm_flags=FLAGS)
         fleet.wait_for("prefill", "decode")
@@ -84,6 +88,23 @@ def test_stream_about_an_image_migrates(servers):
     with fleet.counting(pulls=2, replayed=1):
         chunks = fleet.chat(about(3), ignore_eos=True, **options)
     assert_same(joined(chunks), joined(plain.chat(about(3), ignore_eos=True, **options)))
+
+
+def test_image_that_a_request_only_names_is_found_on_the_worker_that_has_it(servers, salt):
+    fleet, _ = servers
+    named = about(4)
+    named[0]["content"][0]["uuid"] = salt
+    expected = text_of(fleet.chat(named))
+    fleet.add_worker("decode-2", fleet.model, vllm_flags=FLAGS)
+    fleet.wait_for("decode-2")
+    named[0]["content"][0]["image_url"] = None
+    source = FleetSource(fleet.url, 0, None, None, None, None)
+    change_role(source, "decode", "prefill")
+    assert text_of(fleet.chat(named)) == expected
+    change_role(source, "decode", "decode")
+    named[0]["content"][0]["uuid"] = "unknown"
+    with pytest.raises(openai.BadRequestError, match="Cache miss"):
+        fleet.chat(named)
 
 
 def test_decode_worker_takes_no_image_embeddings_that_nobody_allowed(servers):

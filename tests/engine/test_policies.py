@@ -32,11 +32,13 @@ def strict(tmp_path_factory, random_llama, _starting_plain_llama):
         yield fleet
 
 
-def test_without_verification_a_damaged_block_changes_the_answer(strict, plain_llama, salt):
-    """Shows that the other tests' comparisons can fail."""
-    with strict.counting(pulls=1), strict.meddler.fault("damage"):
-        answer = strict.complete(story(60), cache_salt=salt, max_tokens=16)
-    assert text_of(answer) != text_of(plain_llama.complete(story(60), max_tokens=16))
+def test_tcp_finds_a_damaged_bit_even_with_verify_off(strict, salt):
+    with (
+        strict.counting(checksum_mismatch=1),
+        strict.meddler.fault("damage"),
+        pytest.raises(openai.APIError, match="checksum_mismatch"),
+    ):
+        strict.complete(story(60), cache_salt=salt)
 
 
 @pytest.mark.parametrize("stream", [False, True])

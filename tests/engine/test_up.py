@@ -14,7 +14,12 @@ import httpx
 import pytest
 import yaml
 
-from kvrelay import Client
+from kvrelay import Client, rpc
+from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.cli.source import read_registry
+from kvrelay.errors import SetupError
+from kvrelay.network import cluster_network
+from kvrelay.up_token import find_token
 from tests.support.answers import assert_same, text_of
 from tests.support.certificates import Authority
 from tests.support.fleet import VLLM_FLAGS, Gateway
@@ -35,6 +40,7 @@ def test_up_serves_survives_its_prefill_worker_and_leaves_nothing_behind(tmp_pat
     with up(tmp_path, "--", *VLLM_FLAGS) as (process, gateway):
         process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
         output, descendants = process.log(), process.descendants()
+        gateway.network = cluster_network(find_token(Address(LOOPBACK, gateway.port)))
         workers = {worker["role"]: worker for worker in gateway.workers().values()}
         prefill, decode = workers["prefill"], workers["decode"]
 
@@ -47,6 +53,10 @@ def test_up_serves_survives_its_prefill_worker_and_leaves_nothing_behind(tmp_pat
         assert prefill["id"] in run_kvrelay("status", "--port", gateway.port).stdout
         listening = [c for p in descendants for c in p.net_connections() if c.status == "LISTEN"]
         assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
+        registry = Address.parse(re.search(r"the registry at (\S+)\.", output)[1])
+        assert len(read_registry([registry], gateway.network)[0]) == 2
+        with pytest.raises(SetupError):  # As another user, who has no token, would be.
+            read_registry([registry], rpc.OPEN)
 
         grpc_address = re.search(r"gRPC at (\S+)", output)[1]
         with gateway.counting(short_prompt=1), Client(grpc_address) as client:
@@ -105,6 +115,18 @@ def test_up_follows_a_vllm_config_restarts_a_worker_and_keeps_its_log(tmp_path, 
         assert process.popen.wait(60) == 0
     crash_log = re.search(r"was killed by signal 9 \(log: (\S+)\)", process.log())[1]
     assert Path(crash_log).read_text().count("joined the fleet") == 2
+
+
+@pytest.mark.slow
+def test_up_restarts_a_worker_in_its_last_role(tmp_path, random_llama):
+    with up(tmp_path, random_llama, "--", *VLLM_FLAGS) as (process, gateway):
+        process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
+        (name,) = (name for name in gateway.workers() if name.startswith("prefill"))
+        assert run_kvrelay("role", name, "decode", "--port", gateway.port).returncode == 0
+        eventually(lambda: gateway.workers()[name]["role"] == "decode")
+        os.kill(pid := gateway.workers()[name]["pid"], signal.SIGKILL)
+        process.wait_until(lambda: gateway.workers().get(name, {}).get("pid", pid) != pid)
+        assert gateway.workers()[name]["role"] == "decode"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])

@@ -1,12 +1,12 @@
 """What a worker sets on vLLM's arguments on an NPU."""
 
-import json
 from argparse import Namespace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
+from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.ascend.defaults import apply_npu_defaults
 
 KEEP = "mlapo_keep_prefill_weights"
@@ -39,22 +39,35 @@ def test_decode_keeps_the_weights_for_a_local_prefill(tmp_path, kv_role, is_mla,
     assert applied(tmp_path, kv_role, is_mla, **given) == (kv_role, given | added)
 
 
-def test_variable_can_turn_mlapo_off_too(tmp_path, monkeypatch):
+def test_variable_that_vllm_ascend_no_longer_reads_changes_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ASCEND_ENABLE_MLAPO", "0")
-    assert applied(tmp_path, "kv_consumer", is_mla=True)[1] == {}
+    assert applied(tmp_path, "kv_consumer", is_mla=True)[1] == {KEEP: True}
+
+
+def test_prefill_of_a_c8_checkpoint_stays_a_producer(tmp_path):
+    (tmp_path / "quant_model_description.json").write_text('{"kv_cache_type": "C8"}')
+    assert applied(tmp_path, "kv_producer") == ("kv_producer", {})
+
+
+RECOMPUTE = "recompute_scheduler_enable"
 
 
 @pytest.mark.parametrize(
-    ("description", "kv_role"),
+    ("kv_role", "given", "why"),
     [
-        (json.dumps({"kv_cache_type": "C8"}), "kv_consumer"),
-        (json.dumps({"model_quant_type": "W8A8"}), "kv_producer"),
-        ("[", "kv_producer"),
+        ("kv_consumer", {RECOMPUTE: True}, RECOMPUTE),
+        ("kv_consumer", {"scheduler_config": {RECOMPUTE: "true"}}, RECOMPUTE),
+        ("kv_consumer", {KEEP: False}, KEEP),
+        ("kv_consumer", {}, ""),
+        ("kv_producer", {RECOMPUTE: True}, ""),
+        ("kv_consumer", {RECOMPUTE: True, "scheduler_config": {RECOMPUTE: False}}, ""),
+        ("kv_consumer", {RECOMPUTE: True, "decoder_append_prefill_enable": True}, ""),
+        ("kv_consumer", {KEEP: False, "enable_mlapo": False}, ""),
     ],
 )
-def test_prefill_of_a_c8_checkpoint_keeps_the_cache_that_decode_has(tmp_path, description, kv_role):
-    (tmp_path / "quant_model_description.json").write_text(description)
-    assert applied(tmp_path, "kv_producer") == (kv_role, {})
+def test_settings_under_which_decode_must_not_prefill(kv_role, given, why):
+    config = Mock(additional_config=given, kv_transfer_config=Mock(kv_role=kv_role))
+    assert why_no_prefill(config).partition(" ")[0] == why
 
 
 def test_other_hardware_is_left_alone():

@@ -7,8 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from kvrelay.errors import SetupError
 from kvrelay.reasons import LocalPrefill
-from kvrelay_worker.attached import bodies
+from kvrelay_worker.attached import bodies, weights
 from kvrelay_worker.local_prefill import local_reason
 from tests.support.fleet import MARKER, Fleet
 from tests.support.processes import eventually, run_kvrelay
@@ -21,7 +22,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self._reply(
             200,
-            {"data": [{"id": "model", "root": "/m", "max_model_len": 512}], "version": "0.32.0"},
+            {
+                "data": [{"id": "model", "root": self.server.root, "max_model_len": 512}],
+                "version": "0.32.0",
+            },
         )
 
     def do_POST(self):
@@ -59,10 +63,12 @@ class Handler(BaseHTTPRequestHandler):
 def _fleet(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         fleet = stack.enter_context(contextlib.closing(Fleet(tmp_path_factory.mktemp("attached"))))
+        (model := tmp_path_factory.mktemp("model")).joinpath("a.safetensors").write_bytes(b"1")
         for name in "prefill", "decode":
             server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
             threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
             stack.callback(server.shutdown)
+            server.root = str(model)
             setattr(fleet, name, server)
             fleet.attach(name, f"http://127.0.0.1:{server.server_port}/v1")
         fleet.wait_for("prefill", "decode")
@@ -173,7 +179,8 @@ def test_host_that_the_server_names_is_kept():
     ("arguments", "cause"),
     [
         ([], "either a model"),
-        (["model", "--attach", "http://h"], "either a model"),
+        (["model", "--attach", "http://h"], "must be the folder of the server's weights"),
+        (["--attach", "http://h", "--", "--enforce-eager"], "either a model"),
         (["--attach", "h:1"], "must look like"),
     ],
 )
@@ -190,3 +197,18 @@ def test_worker_whose_id_is_taken_drains_and_exits_saying_why(fleet):
     assert "kvrelay: error: a newer worker" in first.log()
     eventually(lambda: fleet.workers()["decode"]["pid"] == second.popen.pid)
     assert chat(fleet).status_code == 200
+
+
+def test_attached_servers_weights_are_known_by_their_files_and_never_by_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(SetupError, match="no weight files of org/m here"):
+        weights.digest_of("org/m")
+    one, two = (tmp_path / "models--org--m/snapshots" / name for name in "12")
+    one.mkdir(parents=True)
+    (one / "a.safetensors").write_bytes(b"1")
+    assert weights.digest_of("org/m") == weights.digest_of(str(one))
+    two.mkdir()
+    (two / "a.safetensors").write_bytes(b"2")
+    assert weights.digest_of(str(one)) != weights.digest_of(str(two))
+    with pytest.raises(SetupError, match="several revisions"):
+        weights.digest_of("org/m")

@@ -193,7 +193,8 @@ def test_blocks_are_never_given_back_if_the_failed_pulls_link_cannot_be_removed(
     pair = Pair("datadist", *rank_processes, ONE_BUFFER, pull_timeout_s=0.5)
     pair.pull(([1], [1]))
     pair.inject("force unlink", "LLM_UNLINK_FAILED")
-    assert fail_while_frozen(pair) == (False, 2)
+    assert not fail_while_frozen(pair)[0]
+    eventually(lambda: pair.destination(ranks.count_written, [2, 3]) == 2)
     assert not pair.destination(ranks.may_reuse_blocks)
     with pytest.raises(PullError, match="gave up"):
         pair.pull(([1], [1]))

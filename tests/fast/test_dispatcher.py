@@ -2,23 +2,25 @@
 
 import asyncio
 import contextlib
+from unittest.mock import AsyncMock
 
 import grpc
 import pytest
 
 from kvrelay import rpc
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff, Member, Worker
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff, Member, Worker, WorkerStatus
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_worker.frontend.backend import EngineRefusal
 from kvrelay_worker.frontend.borrower import Borrower
-from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NotAdmitted
+from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NoRoom, NotAdmitted
 from kvrelay_worker.frontend.journal import Journal
+from kvrelay_worker.frontend.moving import FreeRoom
 from kvrelay_worker.frontend.prefill_client import PrefillClient, PullFailed
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
-from kvrelay_worker.local_prefill import PromptFacts
+from kvrelay_worker.local_prefill import Policy, PromptFacts
 from tests.support.app_backend import serving
 from tests.support.front import until
 
@@ -108,19 +110,25 @@ class Course:
         self.status = FrontEndStatus(ROLE_DECODE, 10, 30)
         self.events, self.worker = [], Worker(id="self")
 
-    async def start(self, prompt, *scripts, recomputes=True, **fields):
+    async def start(
+        self, prompt, *scripts, recomputes=True, domains=(), why_no_prefill="", **fields
+    ):
         self.peers, start = list(map(Peer, scripts)), pb.Start(**fields)
         for name, peer in enumerate(self.peers):
             service = serving(WorkerService(peer, 10))
             peer.server, endpoint = await self._stack.enter_async_context(service)
             start.prefill_peers.add(id=f"p{name}", incarnation=str(name), endpoint=endpoint)
+        for peer, domain in zip(start.prefill_peers, domains, strict=False):
+            peer.failure_domain = domain
         self.start_message = start
         prefills = PrefillClient(0.5 if "hang" in scripts else 20, rpc.OPEN)
         self._stack.push_async_callback(prefills.aclose)
         self.request = RelayedRequest(1, start, self.events.append, Journal(), lambda: False)
         policy = "recompute" if recomputes else "fail"
         borrower = Borrower(prefills, self.status, "auto", lambda: self.worker)
-        self.dispatcher = Dispatcher(prefills, borrower, self.status, 10, policy)
+        self.dispatcher = Dispatcher(
+            prefills, borrower, self.status, Policy.of(10, policy, why_no_prefill), "own"
+        )
         return self.dispatcher.serve(prompt, self.request)
 
     async def run(self, prompt, *scripts, **options):
@@ -321,3 +329,35 @@ async def test_peers_that_were_dead_already_are_not_blamed_on_the_prompt(course)
 async def test_lost_peer_is_reported_unless_another_survives_the_prompt(course, scripts, reported):
     await course.run(Prompt(), *scripts)
     assert [event.lost_prefill_workers for event in course.events] == [reported]
+
+
+@pytest.mark.parametrize("domains", [["a", "a"], ["own", "a"]])
+async def test_engines_of_one_process_are_one_loss(course, domains):
+    assert await course.run(Prompt(), "die", "die", "ok", domains=domains) == ["pulled"]
+
+
+async def test_worker_with_no_room_never_says_that_it_is_ready(course):
+    prompt = Prompt()
+    prompt.copy_ahead, prompt.claim_room = None, AsyncMock(return_value=False)
+    with pytest.raises(NoRoom):
+        await asyncio.wait_for(course.run(prompt, stands_by=True), 5)
+    assert course.events == []
+
+
+async def test_prompts_that_stand_by_share_the_free_blocks():
+    room = FreeRoom(AsyncMock(return_value=WorkerStatus(total_blocks=60, free_blocks=50)))
+    assert [await room.claim(name, 20) for name in "abc"] == [True, True, False]
+    room.release("a")
+    assert await room.claim("c", 20)
+
+
+async def test_engine_that_must_not_prefill_hands_every_prompt_off_or_refuses_it(course):
+    options = {"why_no_prefill": "some_flag is on", "prefill_saturated": True}
+    assert await course.run(Prompt(2), "ok", **options) == ["pulled"]
+    assert await course.run(Prompt(1), "ok", **options) == ["local"]  # That is a step of decode.
+    failing, whole = Prompt(failing_pulls=1), Prompt()
+    whole.facts = lambda: PromptFacts(100, wants_prompt_logprobs=True)
+    for prompt, status in (failing, 503), (whole, 400):
+        with pytest.raises(HandoffFailed, match="some_flag is on") as failed:
+            await course.run(prompt, "ok", **options)
+        assert (failed.value.status, prompt.source) == (status, None)

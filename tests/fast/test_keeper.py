@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvrelay.cli import keeper, machine
+from kvrelay.cli import keeper, machine, supervisor
 from kvrelay.cli.keeper import Keeper, Service
 from kvrelay.errors import SetupError
 
@@ -17,6 +17,9 @@ class TimeIsUp(Exception):
 
 class Machine:
     """The supervisor, the fleet and the clock. A worker joins as soon as it is looked for."""
+
+    # How the ids of a worker's engines end.
+    engines = ("",)
 
     def __init__(self, monkeypatch, lifetimes_s=None, status=-9):
         """`lifetimes_s` has, for some services, how long each of their processes lasts."""
@@ -37,6 +40,8 @@ class Machine:
         child.name = name
         child.ends_s = self.now_s + next(self._lifetimes_s.get(name, iter(())), 9999)
         self.started.append((name, self.now_s))
+        role = arguments[-1] if "--role" in arguments else name
+        child.roles = {name + suffix: role for suffix in self.engines}
         self._running.append(child)
         return child
 
@@ -49,13 +54,21 @@ class Machine:
         self.waves.append(len(self.started) - self._num_joined)
         self._num_joined = len(self.started)
         return [
-            {"id": c.name, "pid": c.process.pid, "role": c.name.split("-")[0], "state": "ready"}
-            for c in self._running
+            {"id": name, "pid": child.process.pid, "role": role, "state": "ready"}
+            for child in self._running
+            for name, role in child.roles.items()
         ]
+
+    def change_role(self, name, role):
+        (child,) = (child for child in self._running if name in child.roles)
+        child.roles[name] = role
+
+    def rotate_logs(self):
+        pass
 
     def run(self, *names):
         services = [Service(name, name.split("-")[0], [], {}) for name in names]
-        self.keeper = Keeper(self, services, self.workers)
+        self.keeper = Keeper(self, services, self.workers, self.change_role)
         self.keeper.start()
         self.keeper.serve()
 
@@ -76,7 +89,7 @@ class Machine:
 def test_engines_on_one_device_start_one_after_another(monkeypatch, hardware, expected):
     here, shares = Machine(monkeypatch), machine.share(machine.Machine(*hardware), [1] * 4)
     workers = [Service(f"w{n}", "decode", [], {}, s.devices) for n, s in enumerate(shares)]
-    Keeper(here, workers, here.workers).start()
+    Keeper(here, workers, here.workers, here.change_role).start()
     assert here.waves == expected
 
 
@@ -116,3 +129,35 @@ def test_progress_is_shown_and_a_failed_start_is_not_retried(monkeypatch, capsys
     with pytest.raises(SetupError, match="it crashed"):
         here.run("decode-1")
     assert capsys.readouterr().out.count("decode-1: loading weights, 40%") == 2
+
+
+@pytest.mark.parametrize(
+    ("engines", "changes"),
+    [
+        ([""], {"prefill-1": "decode", "decode-1": "prefill"}),
+        (["", "-dp1"], {"prefill-1-dp1": "decode", "decode-1": "prefill"}),
+    ],
+)
+def test_worker_starts_again_in_its_last_role(monkeypatch, engines, changes):
+    computer = Machine(monkeypatch, {"prefill-1": [100], "decode-1": [200]})
+    computer.engines = engines
+    services = [Service(name, name[:-2], [], {}) for name in ("prefill-1", "decode-1")]
+    running = Keeper(computer, services, computer.workers, computer.change_role)
+    running.start()
+    for change in changes.items():
+        computer.change_role(*change)
+    before = {worker["id"]: worker["role"] for worker in computer.workers()}
+    with pytest.raises(TimeIsUp):
+        running.serve()
+    assert len(computer.started) == 4
+    assert {worker["id"]: worker["role"] for worker in computer.workers()} == before
+
+
+def test_full_log_is_rotated_under_its_writer(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "_MAX_LOG_BYTES", 10)
+    child = supervisor.Child("w", Mock(), tmp_path / "w.log", log_offset=3)
+    with child.log_path.open("ab", buffering=0) as log:
+        for part in b"12345", b"67890", b"new":
+            log.write(part)
+            child.rotate_log()
+    assert ((tmp_path / "w.log.1").read_text(), child.log()) == ("1234567890", "new")

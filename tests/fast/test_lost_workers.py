@@ -15,7 +15,10 @@ from kvrelay.v1.registry_pb2 import HeartbeatRequest
 from kvrelay_gateway.api.admission import COST_OF_REQUEST, Admission
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.relay.exchange import WINDOW_BYTES
+from kvrelay_gateway.relay.losses import Attempt, Losses
+from kvrelay_gateway.routing.worker_view import WorkerView
 from kvrelay_worker.frontend import relayed_request, service
+from tests.fast.test_routing import chosen, fleet_of, member
 from tests.support.app_backend import serving_app
 from tests.support.front import PATH, Counting, until
 from tests.support.grpc_checks import refused
@@ -70,10 +73,82 @@ async def stream_through_five_workers(front, **status):
         return await events_of(response, stop_each), apps
 
 
-async def test_stream_that_kills_its_workers_gets_two_however_far_it_gets(front):
+async def test_stream_that_kills_each_worker_after_a_token_gets_only_two(front):
     events, apps = await stream_through_five_workers(front, state=WORKER_STATE_READY)
     assert [app.requests for app in apps] == [1, 1, 0, 0, 0]
     assert "lost 2 workers" in events[-2]["error"]["message"]
+
+
+async def test_engines_of_one_process_are_one_loss_and_are_tried_last(front):
+    described = {"failure_domain": "one process"}
+    first = await add(front, "d1", pause_at=2, described=described)
+    siblings = [
+        await add(front, f"d1-dp{n}", 2, described=described, running_requests=n) for n in (1, 2)
+    ]
+    async with front.http.stream("POST", PATH, json=STREAM) as response:
+
+        async def lose_the_process():
+            await first.server.stop()
+            await until(lambda: siblings[0].requests)  # There is no other yet.
+            await add(front, "d2", running_requests=9)
+            await siblings[0].server.stop()
+
+        assert_whole(await events_of(response, lose_the_process))
+    assert siblings[1].requests == 0
+
+
+def test_gateway_offers_a_prefill_worker_of_another_process_before_a_sibling():
+    prefills = [member(f"p{n}", running=n) for n in range(5)]
+    for prefill in prefills[:4]:
+        prefill.worker.failure_domain = "one process"
+    assert chosen(fleet_of(member("d"), *prefills)) == ["d", "p0", "p4", "p1"]
+
+
+class Dripping(Counting):
+    """Takes its time over each event."""
+
+    async def __call__(self, scope, receive, send):
+        async def drip(message):
+            await asyncio.sleep(0.6 * (b'"text"' in message.get("body", b"")))
+            await send(message)
+
+        await super().__call__(scope, receive, drip)
+
+
+async def test_stream_outlives_two_losses_that_are_far_apart(start_front):
+    front = await start_front(cluster=IMPATIENT)
+    first = await add(front, "d1", pause_at=1)
+    second = await front.add_worker("d2", app=Dripping("d2", 5), running_requests=5)
+    await add(front, "d3", running_requests=20)
+
+    async def lose_two():
+        await asyncio.sleep(2)  # So that the second's time alone does not clear the request.
+        await first.server.stop()
+        await asyncio.sleep(3.5)
+        await second.server.stop()
+
+    async with front.http.stream("POST", PATH, json=STREAM) as response:
+        assert_whole(await events_of(response, lose_two))
+    assert second.requests == 1
+
+
+@pytest.mark.parametrize(
+    ("attempts", "fails"),
+    [
+        ([Attempt(600), Attempt(605)], True),  # Not streamed, it kills at the same point.
+        ([Attempt(5), Attempt(600)], False),
+        ([Attempt(600, 590), Attempt(120, 0.1)], True),  # It hangs the next after a token.
+        ([Attempt(600, 590), Attempt(30, 29)], False),
+        ([Attempt(3, lost_prefill_workers=1, prefilled_s=2)], True),
+        ([Attempt(600, 590, lost_prefill_workers=1, prefilled_s=2)], False),
+        ([Attempt(600, 590)] * 4, True),
+    ],
+)
+def test_request_is_cleared_of_a_loss_only_once_it_is_well_past_that_point(attempts, fails):
+    losses = Losses(margin_s=10)
+    for attempt in attempts:
+        losses.note(WorkerView(member("d")), attempt, was_cut=False)
+    assert bool(losses.too_many()) == fails
 
 
 async def test_stream_moves_from_any_number_of_workers_that_drain(front):

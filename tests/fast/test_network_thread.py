@@ -90,6 +90,14 @@ def test_claimant_renews_the_pin_and_without_it_the_pin_expires(engines):
     assert (pin.state, list(first.fleet()[0])) == (owner.State.EXPIRED, ["a"])
 
 
+def test_claimant_that_still_waits_for_blocks_learns_that_the_pin_has_ended(engines):
+    first, second = engines
+    pull = second.claim(PullRequest(first.pin().handoff_id))
+    assert first.owner.cancel_newest()
+    eventually(lambda: pull.failure is Fallback.PIN_EXPIRED)
+    assert second.claimant.tokens_to_load("d", 0) == 0
+
+
 def test_claim_of_another_prompts_handoff_fails_and_leaves_it_pinned(engines):
     first, second = engines
     pin = first.pin()

@@ -171,3 +171,11 @@ def test_after_a_preemption_the_pin_vouches_for_nothing_that_was_pulled_ahead():
     assert table.owner.finish("long", BLOCKS)
     assert table.progress() is None
     assert table.confirm()
+
+
+def test_no_renewal_keeps_a_pin_for_ever():
+    table = Table().pin()
+    while table.renew():
+        table.wait(LEASE_S / 4)
+        assert table.now <= 300
+    assert (table.now, table.held.state) == (300, State.EXPIRED)

@@ -6,6 +6,7 @@ import pytest
 
 from kvrelay import routes
 from kvrelay.network import Network
+from kvrelay_worker.transfer_params import without_transfer_params
 from tests.fast.test_forward import Replying
 from tests.support.front import PATH
 
@@ -118,3 +119,35 @@ async def test_root_path_may_be_there_or_not(front):
     for prefix in "", "/llm":
         assert (await front.http.post(prefix + PATH)).text == f"d POST {PATH}?"
         assert (await front.http.get(f"{prefix}/ready")).status_code == 200
+
+
+async def test_stored_response_is_found_on_a_worker_that_now_prefills(front):
+    own = routes.response_id_prefix("d2") + "ab"
+    await add_stores(front, Store("d1"))
+    changed = {"role": "ROLE_PREFILL", "has_decoded": True}
+    await front.add_worker("d2", app=Store("d2", [own, "mine"]), described=STORES, **changed)
+    never = await front.add_worker("p", app=Store("p"), described=STORES, role="ROLE_PREFILL")
+    for stored in own, "mine":
+        assert (await front.http.get(f"/v1/responses/{stored}")).text.startswith("d2")
+        assert (await front.http.post("/v1/responses", json={PREVIOUS: stored})).text[:2] == "d2"
+    assert (await front.http.get("/v1/responses/lost")).status_code == 404
+    assert never.requests == 0
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{"a": 1, "kv_transfer_params": {"prompt_token_ids": [1]}}',
+        b'{"a": 1, "kv_transfer_par\\u0061ms": {"prompt_token_ids": [1]}}',
+        b'{"kv_transfer_params": null, "a": 1, "kv_transfer_params": {"x": NaN}}',
+        '{"a": 1, "kv_transfer_params": {}}'.encode("utf-16"),
+        '{"a": 1, "kv_transfer_params": {}}'.encode("utf-8-sig"),
+    ],
+)
+def test_clients_transfer_parameters_are_taken_out_however_they_are_written(body):
+    assert json.loads(without_transfer_params(body)) == {"a": 1}
+
+
+@pytest.mark.parametrize("body", [b"", b"[", b"[1]", b'{"p":  "kv_transfer_params"}', b"[" * 9999])
+def test_any_other_body_is_left_as_it_came(body):
+    assert without_transfer_params(body) is body

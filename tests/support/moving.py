@@ -39,7 +39,7 @@ class MovingFleet(Fleet):
         return self
 
     def set_role(self, name, role):
-        source = FleetSource(self.url, 0, None, None, None)
+        source = FleetSource(self.url, 0, None, None, None, None)
         return change_role(source, name, role)
 
     def slowed(self):

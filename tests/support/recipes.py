@@ -110,7 +110,7 @@ def _start(recipe, role, folder):
     with set_current_vllm_config(config):
         cache = tensors.describe_cache(caches, config, cache_config)
         rank = RankInfo(tensors.describe_layout(cache, config, cache_config), {})
-    worker = Worker(identity=model_identity(config, loaded_config_digest(config)))
+    worker = Worker(identity=model_identity(config, loaded_config_digest(config), ["none"]))
     worker.MergeFrom(combine_ranks([rank] * config.parallel_config.world_size))
     worker.transports.append("tcp")
     return worker.SerializeToString()

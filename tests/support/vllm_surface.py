@@ -14,7 +14,7 @@ import kvrelay_worker
 from kvrelay_worker import vllm_groups, vllm_versions
 from kvrelay_worker.engine.connector import KVRelayConnector
 from kvrelay_worker.vllm_connector import replay
-from tests.support import server_surface
+from tests.support import cache_fields, server_surface
 
 CONNECTOR = "vllm.distributed.kv_transfer.kv_connector"
 SPECS = "vllm.v1.kv_cache_interface"
@@ -22,20 +22,22 @@ MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
 DETOKENIZER = "vllm.v1.engine.detokenizer:IncrementalDetokenizer"
 ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
 EXECUTOR = "vllm.v1.executor.multiproc_executor:MultiprocExecutor"
+LOADERS = "vllm.model_executor.model_loader"
 ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 # Imports are checked by importing. These are what the adapter then reads from vLLM's objects.
 ATTRIBUTES = {
     "vllm.config:VllmConfig": "model_config cache_config parallel_config load_config"
     " speculative_config additional_config kv_transfer_config",
     "vllm.config:ModelConfig": "model hf_config max_model_len dtype quantization seed revision"
-    " logits_processors runner_type enable_sleep_mode"
+    " is_moe is_deepseek_mla logits_processors runner_type enable_sleep_mode"
     " served_model_name use_mla get_total_num_kv_heads get_total_num_hidden_layers",
-    "vllm.config:CacheConfig": "block_size cache_dtype enable_prefix_caching num_gpu_blocks",
+    "vllm.config:CacheConfig": "block_size cache_dtype enable_prefix_caching num_gpu_blocks"
+    " use_replayssm",
     "vllm.config:ParallelConfig": "tensor_parallel_size pipeline_parallel_size world_size nnodes"
     " data_parallel_size data_parallel_size_local data_parallel_rank_local"
-    " cp_kv_cache_interleave_size"
+    " cp_kv_cache_interleave_size data_parallel_master_ip data_parallel_rpc_port"
     " decode_context_parallel_size prefill_context_parallel_size",
-    "vllm.config:LoadConfig": "load_format download_dir",
+    "vllm.config:LoadConfig": "load_format",
     "vllm.config:SpeculativeConfig": "method use_multi_module_mtp num_speculative_tokens"
     " draft_model_config draft_parallel_config",
     "vllm.config:KVTransferConfig": "kv_connector kv_role kv_port kv_connector_extra_config"
@@ -56,7 +58,7 @@ ATTRIBUTES = {
     "vllm.v1.kv_cache_interface:KVCacheConfig": "num_blocks kv_cache_groups",
     f"{SPECS}:AttentionSpec": "block_size real_page_size_bytes num_kv_heads",
     f"{SPECS}:MambaSpec": "real_page_size_bytes",
-    "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool get_computed_blocks",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool get_computed_blocks free",
     "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "blocks get_block_ids",
     "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_id block_hash ref_cnt is_null",
     "vllm.v1.core.kv_cache_utils:FreeKVCacheBlockQueue": "num_free_blocks popleft prepend_n remove",
@@ -80,6 +82,8 @@ ATTRIBUTES = {
     " get_num_unfinished_requests get_num_queued_tokens",
     "vllm.config:MultiModalConfig": "enable_mm_embeds",
     "vllm.v1.engine:EngineCoreRequest": "sampling_params abort_immediately",
+    f"{LOADERS}.base_loader:BaseModelLoader": "load_model load_weights",
+    f"{LOADERS}.default_loader:DefaultModelLoader": "_prepare_weights",
     "vllm.config:SchedulerConfig": "max_num_seqs",
     f"{CONNECTOR}.v1.base:KVConnectorBase_V1": "_kv_cache_manager _kv_cache_config _vllm_config"
     " _kv_transfer_config _get_connector_metadata has_connector_metadata",
@@ -92,12 +96,14 @@ NEW_HOOKS = {
 }
 if hasattr(importlib.import_module(SPECS), "KVCacheGroup"):
     ATTRIBUTES[f"{SPECS}:KVCacheGroup"] = "manager_cls block_size kv_cache_specs"
+    ATTRIBUTES["vllm.v1.request:Request"] += " prefix_cache_hit_limit"
     KINDS = [f"{MANAGERS}:{name}Manager" for name in ("FullAttention", *OTHER_KINDS)]
 else:
     ATTRIBUTES["vllm.v1.worker.cpu_model_runner:CPUModelRunner"] = (
         "sample_tokens input_batch discard_request_mask"
     )
     ATTRIBUTES[f"{SPECS}:KVCacheGroupSpec"] = "layer_names kv_cache_spec"
+    ATTRIBUTES["vllm.v1.request:Request"] += " skip_reading_prefix_cache"
     KINDS = [f"{SPECS}:{name}Spec" for name in ("MLAAttention", *OTHER_KINDS)]
 # Each call's count of positional arguments, `self` included, and its keywords.
 CALLS = {
@@ -114,6 +120,7 @@ CALLS = {
     "vllm.v1.structured_output:StructuredOutputManager": (1, ""),
     "vllm.v1.structured_output:StructuredOutputManager.accept_tokens": (3, ""),
     "vllm.v1.structured_output.request:StructuredOutputRequest": (1, "reasoning_ended"),
+    f"{LOADERS}.base_loader:BaseModelLoader.load_model": (1, "vllm_config model_config"),
     "vllm.outputs:RequestOutput": (6, ""),
     "vllm.outputs:CompletionOutput": (5, ""),
     f"{DETOKENIZER}.from_new_request": (2, ""),
@@ -173,6 +180,7 @@ def problems():
     yield from (f"a replay has no {name}" for name in replay._OnlyThese.__abstractmethods__)
     yield from hook_problems()
     yield from server_surface.problems()
+    yield from cache_fields.problems()
 
 
 def hook_problems():

@@ -1,6 +1,7 @@
 import os
 import tempfile
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -138,12 +139,12 @@ def worker(
         settings = WorkerSettings(**own, connector=connector)
         ports = settings.grpc_port, settings.metrics_port, connector.owner_port, connector.data_port
         reserve_ports(connector.host, *ports)
-        if attach and not (model or vllm_flags):
-            _run_attached(settings, attach)
+        if attach and not vllm_flags:
+            _run_attached(settings, attach, model)
         elif model and not attach:
             _run_engine(settings, model, vllm_flags)
         else:
-            raise SetupError("give either a model, with any vLLM flags, or --attach URL")
+            raise SetupError("give either a model with any vLLM flags, or --attach URL with none")
 
 
 def _connector_settings(
@@ -166,14 +167,16 @@ def _connector_settings(
     return settings
 
 
-def _run_attached(settings: WorkerSettings, url: str) -> None:
+def _run_attached(settings: WorkerSettings, url: str, model: str | None) -> None:
     if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
         raise SetupError(f"--attach must look like http://HOST:PORT, not {url!r}")
+    if model and not Path(model).is_dir():
+        raise SetupError(f"with --attach, {model!r} must be the folder of the server's weights")
     if settings.borrow == "always":
         raise SetupError("--borrow always needs a worker with its own engine, and not --attach")
     from kvrelay_worker.attached.attached_worker import serve
 
-    run_service(settings.role, serve(settings, url))
+    run_service(settings.role, serve(settings, url, model))
 
 
 def _run_engine(settings: WorkerSettings, model: str, vllm_flags: list[str]) -> None:

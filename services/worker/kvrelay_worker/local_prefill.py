@@ -30,6 +30,24 @@ class PromptFacts:
     is_other_route: bool = False
 
 
+@dataclass(frozen=True)
+class Policy:
+    """When a decode worker may compute a prompt itself."""
+
+    min_remote_tokens: int
+    # Whether it may after every handoff has failed.
+    recomputes: bool
+    # If set, its engine must never compute more than a prompt's last token, for this reason.
+    why_no_prefill: str = ""
+
+    @classmethod
+    def of(cls, min_remote_tokens: int, on_failure: str, why_no_prefill: str = "") -> "Policy":
+        """Takes the values of --min-remote-tokens and --on-handoff-failure."""
+        if why_no_prefill:
+            return cls(0, False, why_no_prefill)
+        return cls(min_remote_tokens, on_failure == "recompute")
+
+
 def local_reason(
     prompt: PromptFacts, min_remote_tokens: int = 0, prefill_saturated: bool = False
 ) -> LocalPrefill | None:

@@ -5,15 +5,42 @@ proxies use is in `handoff/standalone_mode.py`.
 """
 
 import base64
+import contextlib
+import json
 import secrets
 from dataclasses import dataclass, field
 from typing import Any
+
+import msgspec
 
 from kvrelay.v1.fleet_pb2 import Handoff, Origin
 
 TRANSFER = "kv_transfer_params"
 
 TransferParams = dict[str, Any]
+
+
+class _ClientsBody(msgspec.Struct):
+    kv_transfer_params: msgspec.Raw = msgspec.Raw()
+
+
+_read_clients_body = msgspec.json.Decoder(_ClientsBody).decode
+
+
+def without_transfer_params(body: bytes) -> bytes:
+    """A client's request, less any parameters of its own.
+
+    vLLM's renderer would take token ids from them in place of the chat, past any proxy's checks.
+    """
+    with contextlib.suppress(ValueError, RecursionError):
+        if not _read_clients_body(body).kv_transfer_params:
+            return body
+    # As vLLM reads it, which takes more than strict JSON.
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(fields := json.loads(body), dict) and TRANSFER in fields:
+            del fields[TRANSFER]
+            return json.dumps(fields).encode()
+    return body
 
 
 def new_handoff_id() -> str:

@@ -1,19 +1,15 @@
 """Reads vLLM's configuration: which model this is, and whether its KV can be handed off."""
 
-import logging
 import re
-from pathlib import Path
 
-from huggingface_hub import constants, try_to_load_from_cache
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import ModelIdentity
-from kvrelay_worker.kv.identity import config_digest, weights_digest
+from kvrelay_worker.ascend.decode_only import why_no_prefill
+from kvrelay_worker.kv.identity import config_digest
 from kvrelay_worker.vllm_groups import Group, Keeps, cache_groups
-
-log = logging.getLogger(__name__)
 
 # Speculation whose drafter keeps no KV, so that only decode needs the setting.
 _WITHOUT_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator")
@@ -41,6 +37,10 @@ def check_supported(config: VllmConfig, cache_config: KVCacheConfig) -> None:
         raise SetupError("--calculate-kv-scales is not supported: each worker's would differ")
     if isinstance(config.additional_config, dict) and config.additional_config.get("enable_kv_nz"):
         raise SetupError("enable_kv_nz is not supported: decode's blocks would need converting")
+    if (
+        why := why_no_prefill(config)
+    ) and config.kv_transfer_config.kv_load_failure_policy != "fail":
+        raise SetupError(f"kv_load_failure_policy must be fail, since {why}")
     for group in cache_groups(config, cache_config):
         if group.keeps is None:
             raise SetupError(f"a KV cache of kind {group.kind} is not supported")
@@ -75,6 +75,15 @@ def tokens_left_out(config: VllmConfig, groups: list[Group]) -> int:
     return int(any(group.keeps is not Keeps.ALL for group in groups))
 
 
+def has_unsettled_state(config: VllmConfig) -> bool:
+    """Whether a running request's recurrent state is other than that after its latest token.
+
+    A drafter's rejected tokens would be in it. Under ReplaySSM it lags, by a count that only the
+    request's own engine knows.
+    """
+    return bool(config.speculative_config or config.cache_config.use_replayssm)
+
+
 def total_kv_heads(config: VllmConfig) -> int:
     """Layout.num_kv_heads, as far as the configuration tells it."""
     models, speculation = [config.model_config], config.speculative_config
@@ -98,37 +107,12 @@ def loaded_config_digest(config: VllmConfig) -> str:
     return config_digest(settings)
 
 
-def model_identity(config: VllmConfig, loaded_config: str) -> ModelIdentity:
+def model_identity(config: VllmConfig, loaded_config: str, weights: list[str]) -> ModelIdentity:
+    """`weights` has the digest of what each rank loaded."""
     model = config.model_config
     return ModelIdentity(
-        weights=_weights(config),
+        weights=weights[0] if len(set(weights)) == 1 else config_digest({"ranks": weights}),
         config=loaded_config,
         dtype=str(model.dtype).removeprefix("torch."),
         quantization=model.quantization or "",
     )
-
-
-def _weights(config: VllmConfig) -> str:
-    model = config.model_config
-    if config.load_config.load_format == "dummy":
-        return config_digest({"random weights": model.seed})
-    source = getattr(model, "model_weights", "") or model.model
-    path = Path(source) if Path(source).exists() else _hub_snapshot(config, source)
-    if path and (digest := weights_digest(path)):
-        return digest
-    log.warning("found no weight files for %s, so only its name and revision identify it", source)
-    return config_digest({"name": source, "revision": model.revision})
-
-
-def _hub_snapshot(config: VllmConfig, repository: str) -> Path | None:
-    # vLLM pins the revision to a commit at start-up, and keeps the commit in `resolved`.
-    revision = getattr(config.model_config.revision, "resolved", config.model_config.revision)
-    # --download-dir moves the weights, but leaves config.json in the default cache.
-    try:
-        found = try_to_load_from_cache(repository, "config.json", revision=revision)
-    except ValueError:
-        return None  # Not a repository's name, but a URL.
-    if not isinstance(found, str):
-        return None
-    snapshot = Path(found).parent.relative_to(constants.HF_HUB_CACHE)
-    return Path(config.load_config.download_dir or constants.HF_HUB_CACHE) / snapshot

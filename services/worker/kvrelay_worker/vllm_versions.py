@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 from argparse import Namespace
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -57,12 +58,36 @@ def shorten_prompt(request: Request, num_tokens: int) -> None:
     request.update_block_hashes()
 
 
-def extend_prompt(request: Request, token_id: int) -> None:
-    """Call it before the request first runs, as while it waits for its KV. vLLM has no hook."""
-    request.prompt_token_ids.append(token_id)
-    request._all_token_ids.append(token_id)
+def extend_prompt(request: Request) -> Callable[[int], None]:
+    """Adds a token that is not known yet, and returns the function that fills it in.
+
+    Call it before vLLM first schedules the request, so that it sets a block aside for that token
+    too. Call the function before the request first runs. vLLM has no hook for this.
+    """
+    place, num_hashes = request.num_prompt_tokens, len(request.block_hashes)
+
+    def fill_in(token_id: int) -> None:
+        request.prompt_token_ids[place:] = request._all_token_ids[place:] = [token_id]
+        del request.block_hashes[num_hashes:]
+        request.update_block_hashes()
+
     request.num_prompt_tokens += 1
-    request.update_block_hashes()
+    fill_in(request.prompt_token_ids[-1])
+    return fill_in
+
+
+def allow_loads(request: Request) -> None:
+    """For one that wants its prompt's logprobs, vLLM would pass over a connector's load."""
+    if hasattr(request, "prefix_cache_hit_limit"):
+        request.prefix_cache_hit_limit = None
+    else:
+        request.skip_reading_prefix_cache = False
+
+
+def take_back_blocks(manager: Any, request: Request) -> None:
+    """Preempts a request whose pull has ended and that has yet to run, which vLLM never does."""
+    manager.free(request)
+    request.num_computed_tokens = 0
 
 
 def keep_media_in_front_end(engine: Any) -> None:

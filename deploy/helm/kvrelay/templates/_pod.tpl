@@ -83,7 +83,8 @@ imagePullSecrets: {{ toJson . }}
 {{/* The security contexts of the `pod` and of its `container`. */}}
 {{- define "kvrelay.security" -}}
 {{- $config := .config }}
-{{- $pod := dict "runAsNonRoot" true "fsGroup" 10001 "supplementalGroups" ($config.supplementalGroups | default list) "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- /* By default each new pod would touch every file of a shared cache, which another may be loading. */}}
+{{- $pod := dict "runAsNonRoot" true "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch" "supplementalGroups" ($config.supplementalGroups | default list) "seccompProfile" (dict "type" "RuntimeDefault") }}
 {{- $container := dict "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")) }}
 {{- $added := $config.capabilities | default list }}
 {{- $ownPod := $config.podSecurityContext | default dict }}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kvrelay.openai_api import Headers, is_event_stream
 from kvrelay.v1 import worker_pb2 as pb
+from kvrelay_gateway.relay.losses import Attempt
 from kvrelay_gateway.routing.load import RequestLoad
 
 # The most that the gateway buffers for one response. The worker then waits for credit.
@@ -69,7 +70,6 @@ class Exchange:
         # What this worker adds to the journal. None once some of the body came without one.
         self.journal: bytearray | None = bytearray()
         self.stages: Sequence[pb.Stage] = ()
-        self.lost_prefill_workers = 0
         # That of the error event that ended a stream. 0: none did.
         self.error_status = 0
         self.on_usage: Callable[[pb.PromptUsage], None] = lambda _: None
@@ -85,6 +85,10 @@ class Exchange:
         self._arrived = asyncio.Event()
         self._uncredited_bytes = 0
         self._last_part_s = 0.0
+        self._lost_prefill_workers = 0
+        # When it was sent, when its prefill ended, and when its first and latest chunk came.
+        self._began_s = self._prefilled_s = time.monotonic()
+        self._first_chunk_s = self._last_chunk_s = 0.0
 
     @property
     def finished(self) -> bool:
@@ -95,6 +99,15 @@ class Exchange:
     def is_over(self) -> bool:
         """Whether the worker has sent all that it will."""
         return self._ended or self._error is not None
+
+    def attempt(self) -> Attempt:
+        """How far the request came here. Call it when the worker is lost."""
+        return Attempt(
+            ran_s=time.monotonic() - self._began_s,
+            streamed_s=self._last_chunk_s - self._first_chunk_s,
+            lost_prefill_workers=self._lost_prefill_workers,
+            prefilled_s=self._prefilled_s - self._began_s,
+        )
 
     async def started(self) -> None:
         """Waits for the status and headers. Raises WorkerLost."""
@@ -142,6 +155,8 @@ class Exchange:
         if (body := event.body) and (journal := event.journal) and self.journal is not None:
             # Such an event, one of a stream's chunks, has nothing else in it.
             self.journal += journal
+            self._last_chunk_s = time.monotonic()
+            self._first_chunk_s = self._first_chunk_s or self._last_chunk_s
             if self._write_at_once and not self._parts and self._write_at_once(body):
                 self._credit(len(body))
                 return
@@ -155,7 +170,9 @@ class Exchange:
             return
         if event.prefilled:
             self._load.prefilled(event.prefilled_by)
-            self.lost_prefill_workers = max(self.lost_prefill_workers, event.lost_prefill_workers)
+            if event.lost_prefill_workers > self._lost_prefill_workers:
+                self._lost_prefill_workers = event.lost_prefill_workers
+                self._prefilled_s = time.monotonic()
         if event.status:
             self.status, self._try_another = event.status, event.try_another
             self.headers = [(header.name, header.value) for header in event.headers]

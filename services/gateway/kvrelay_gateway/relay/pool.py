@@ -63,7 +63,8 @@ class RelayPool:
         for name, value in request.headers:
             start.headers.add(name=name, value=value)
         for w in (view.worker for view in choice.prefills):
-            start.prefill_peers.add(id=w.id, incarnation=w.incarnation, endpoint=w.endpoint)
+            peer = start.prefill_peers.add(id=w.id, incarnation=w.incarnation, endpoint=w.endpoint)
+            peer.failure_domain = w.failure_domain
         for view, share in choice.lenders:
             w = view.worker
             peer = pb.PrefillPeer(id=w.id, incarnation=w.incarnation, endpoint=w.endpoint)

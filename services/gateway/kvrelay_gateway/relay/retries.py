@@ -1,12 +1,12 @@
 """When a request goes to another decode worker, and when it fails instead."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from dataclasses import replace
 from http import HTTPStatus
 
-from kvrelay.limits import MAX_LOST_WORKERS
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.relay.exchange import (
@@ -19,8 +19,9 @@ from kvrelay_gateway.relay.exchange import (
     Unreached,
     WorkerLost,
 )
+from kvrelay_gateway.relay.losses import Losses
 from kvrelay_gateway.relay.pool import RelayPool
-from kvrelay_gateway.routing.fit import may_answer_better
+from kvrelay_gateway.routing.fit import lacks_named_state, may_answer_better
 from kvrelay_gateway.routing.fleet import Choice
 from kvrelay_gateway.routing.target import Target
 from kvrelay_gateway.routing.worker_view import WorkerView
@@ -28,8 +29,6 @@ from kvrelay_gateway.routing.worker_view import WorkerView
 log = logging.getLogger(__name__)
 
 _PAUSE_S = 0.2
-# Even to workers that live on, since the request may be what breaks a connection that others share.
-_MAX_DISCONNECTIONS = 4
 # An answer that is not streamed starts over each time, and so might never end.
 _MAX_EVICTIONS = 8
 
@@ -46,21 +45,21 @@ class Retries:
         self._tried: list[WorkerView] = []
         # Those that would only repeat another's refusal.
         self._ruled_out: set[WorkerView] = set()
+        # Once one worker lacks what the request names: the untried ones that may hold it.
+        self._may_hold_it: list[WorkerView] = []
         self._last_to_respond: Worker | None = None
+        self._not_found: Response | None = None
         # The last refusal for lack of room.
         self._no_room: Response | ApiError | None = None
         self._answer: Response | ApiError | None = None
-        self._losses = 0
-        # Each worker whose connection ended under the request, with its count of them until then.
-        self._disconnections: list[tuple[WorkerView, int]] = []
+        self._losses = Losses(pool.network.peer_timeout_s)
         self._evictions = 0
         self._cause = ""
         self._wait_until_s = 0.0
 
     @property
     def lost_workers(self) -> int:
-        """One whose connection ended counts only until it answers again."""
-        return self._losses + sum(view.connections == then for view, then in self._disconnections)
+        return self._losses.count
 
     async def next_step(self, standing_by: Choice | None = None) -> Choice | Response:
         """The workers to try, or else the response to pass on. Raises ApiError if there is neither.
@@ -70,9 +69,12 @@ class Retries:
         if self._answer:
             return self._end(self._answer)
         while not self._pool.closed:
-            if what := self._too_much_lost():
+            if what := self._losses.too_many():
                 message = f"The request lost {what}: {self._cause}."
                 return self._end(ApiError(HTTPStatus.BAD_GATEWAY, message))
+            if self._not_found and not self._may_hold_it:
+                # A worker that was too full to look may be the one that has it.
+                return self._end(self._why_missing() or self._no_room or self._not_found)
             try:
                 choice = standing_by or self._choose()
             except ApiError as error:
@@ -89,6 +91,10 @@ class Retries:
     def note_response(self, response: Response) -> None:
         if response.try_another:
             self._no_room = response
+        elif lacks_named_state(response.status, response.body, self._target):
+            holders = self._pool.fleet.past_decoders(self._target)
+            self._may_hold_it = [view for view in holders if view not in self._tried]
+            self._not_found = response
         elif response.status == HTTPStatus.OK or not self._another_may_serve(response.status):
             is_missing = response.status == HTTPStatus.NOT_FOUND
             self._answer = (is_missing and self._why_missing()) or response
@@ -96,6 +102,8 @@ class Retries:
     def note_loss(self, lost: WorkerLost, exchange: Exchange) -> None:
         """Takes over the failed exchange's journal. Raises ApiError if a stream cannot migrate."""
         view = self._tried[-1]
+        if exchange.status == HTTPStatus.OK:
+            self._not_found = None
         has_streamed = exchange.is_stream and self.client_is_streaming
         self._evictions += isinstance(lost, Evicted) and not has_streamed
         if self._evictions >= _MAX_EVICTIONS:
@@ -106,11 +114,7 @@ class Retries:
             log.warning("a request lost %s: %s", view.worker.id, lost)
             self._no_room = None
             if not (view.draining or isinstance(lost, Evicted)):
-                self._losses += exchange.lost_prefill_workers
-                if isinstance(lost, Disconnected):
-                    self._disconnections.append((view, view.connections))
-                else:
-                    self._losses += 1
+                self._losses.note(view, exchange.attempt(), isinstance(lost, Disconnected))
         if isinstance(lost, Unreached) and not has_streamed:
             return
         self._cause = str(lost)
@@ -128,10 +132,15 @@ class Retries:
         maker = fleet.maker_of(target.stored_id) if target.stored_id else None
         if maker and maker not in skipped:
             return fleet.pair(maker, target.model, target.prefix)
+        if self._may_hold_it:
+            return fleet.pair(self._may_hold_it.pop(0), target.model, target.prefix)
         like = self._last_to_respond if self.journal else None
+        if self._tried and (siblings := set(filter(self._losses.is_sibling, fleet.decoders()))):
+            with contextlib.suppress(ApiError):  # They are the last resort.
+                return fleet.choose(target.model, target.prefix, skipped | siblings, like)
         return fleet.choose(target.model, target.prefix, skipped, like)
 
-    def _why_missing(self) -> Response | ApiError | None:
+    def _why_missing(self) -> ApiError | None:
         """A better answer than one worker's 404, if there is one."""
         fleet, model = self._pool.fleet, self._target.model
         if model and model not in fleet.first_names:
@@ -140,21 +149,14 @@ class Retries:
                 served = ", ".join(f"`{name}`" for name in sorted(names))
                 message = f"The model `{model}` does not exist. This fleet serves {served}."
                 return ApiError(HTTPStatus.NOT_FOUND, message, "model")
-        # The worker that was too full to look may be the one that has the response.
-        return self._no_room if self._target.stored_id else None
-
-    def _too_much_lost(self) -> str | None:
-        if self.lost_workers >= MAX_LOST_WORKERS:
-            return f"{MAX_LOST_WORKERS} workers"
-        is_too_many = len(self._disconnections) >= _MAX_DISCONNECTIONS
-        return f"{_MAX_DISCONNECTIONS} connections" if is_too_many else None
+        return None
 
     def _another_may_serve(self, status: int) -> bool:
         asked, target = self._tried[-1], self._target
         left = set(self._pool.fleet.serving(target.model).all) - self._ruled_out
         better = {view for view in left if may_answer_better(view, asked, status, target)}
         self._ruled_out |= left - better
-        return bool(better.difference(self._tried) if target.stored_id else better)
+        return bool(better)
 
     def _end(self, outcome: Response | ApiError) -> Response:
         if isinstance(outcome, ApiError):

@@ -10,11 +10,24 @@ from kvrelay_gateway.routing.worker_view import WorkerView
 
 # Room for what a chat template adds to a prompt.
 _TEMPLATE_TOKENS = 256
+# How vLLM begins its message for media that it was given only by name, and does not have.
+_MEDIA_NOT_CACHED = b"Cache miss for "
 
 
 def length_limit(worker: Worker) -> float:
     """An unknown limit may be any, so it counts as the longest."""
     return worker.max_model_len or math.inf
+
+
+def lacks_named_state(status: int, body: bytes, target: Target) -> bool:
+    """Whether a worker's refusal says that it lacks something that an earlier request left.
+
+    That is a stored response, whose id does not tell where it is if its client chose it. Or it is
+    an image or the like that the client gives only by its `uuid`.
+    """
+    if status == HTTPStatus.NOT_FOUND:
+        return bool(target.stored_id)
+    return status == HTTPStatus.BAD_REQUEST and _MEDIA_NOT_CACHED in body
 
 
 def may_answer_better(other: WorkerView, asked: WorkerView, status: int, target: Target) -> bool:
@@ -24,8 +37,6 @@ def may_answer_better(other: WorkerView, asked: WorkerView, status: int, target:
         return theirs != ours and (theirs > ours or not theirs)
     if status != HTTPStatus.NOT_FOUND:
         return False
-    if target.stored_id:  # Its id does not tell where it is if its client chose it, or it moved.
-        return other is not asked and other.worker.may_store_responses
     # Only vLLM could read the body, so `asked` was a guess at its model.
     return target.model is None and not other.models <= asked.models
 

@@ -18,6 +18,7 @@ from kvrelay_gateway.routing.lenders import Lender, lenders_for
 from kvrelay_gateway.routing.prefix import NO_PREFIX, Prefix
 from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES, best_first
 from kvrelay_gateway.routing.shortlist import Candidates, Holders
+from kvrelay_gateway.routing.target import Target
 from kvrelay_gateway.routing.worker_view import WorkerView
 
 _MAX_PREFILL_PEERS = 3
@@ -123,9 +124,19 @@ class Fleet:
         return sorted(models.union(self.departures.missed_models()) - served)
 
     def maker_of(self, response_id: str) -> WorkerView | None:
-        """The worker that stored a response, even if it is draining, as far as the id tells."""
-        decoders = (w for w in self.views() if w.role == ROLE_DECODE and w.worker.endpoint)
-        return next((w for w in decoders if response_id.startswith(w.response_id_prefix)), None)
+        """The worker that stored a response, as far as the id tells."""
+        makers = (w for w in self.views() if response_id.startswith(w.response_id_prefix))
+        return next((w for w in makers if w.has_decoded), None)
+
+    def past_decoders(self, target: Target) -> list[WorkerView]:
+        """The workers that may hold what the request names, whatever their role or state is now."""
+        return [
+            view
+            for view in self.views()
+            if view.has_decoded and view.answers is not False
+            if target.model in view.models or target.model not in self.first_names
+            if view.worker.may_store_responses or not target.stored_id
+        ]
 
     def choose(
         self,
@@ -163,7 +174,9 @@ class Fleet:
     def pair(self, decode: WorkerView, model: str | None, prefix: Prefix) -> Choice:
         """Picks the prefill workers for a request that goes to this decode worker."""
         holders = self._holders_of(prefix)
-        prefills = self._prefills_for(decode, model, prefix, holders)[:_MAX_PREFILL_PEERS]
+        ranked = self._prefills_for(decode, model, prefix, holders)
+        # A worker that is asked for what it holds may be a prefill worker by now.
+        prefills = _siblings_last(w for w in ranked if w is not decode)[:_MAX_PREFILL_PEERS]
         for view in decode, *prefills[:1]:
             view.picked_at = next(self._picks)
         reason = None if prefills else self._why_no_prefill(decode)
@@ -257,9 +270,16 @@ class Fleet:
         return self._candidates[ROLE_PREFILL].all
 
     def _why_no_prefill(self, decode: WorkerView) -> Fallback:
-        if any(w.models & decode.models for w in self._prefillers()):
+        if any(w.models & decode.models for w in self._prefillers() if w is not decode):
             return Fallback.NO_COMPATIBLE_PREFILL_WORKER
         return Fallback.NO_PREFILL_WORKER
+
+
+def _siblings_last(views: Iterable[WorkerView]) -> list[WorkerView]:
+    """Puts the best of each failure domain first, so that a lost process leaves one to try."""
+    firsts: dict[object, WorkerView] = {}
+    siblings = [w for w in views if firsts.setdefault(w.worker.failure_domain or w, w) is not w]
+    return [*firsts.values(), *siblings]
 
 
 def _computes_alike(worker: Worker, other: Worker, model: str | None) -> bool:

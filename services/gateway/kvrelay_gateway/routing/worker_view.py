@@ -4,7 +4,7 @@ from kvrelay.pairing import kind_of
 from kvrelay.prefix_memory import PrefixMemory
 from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.routes import response_id_prefix
-from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, Member
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, WORKER_STATE_DRAINING, WORKER_STATE_READY, Member
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
 
 
@@ -39,6 +39,7 @@ class WorkerView:
         # A stock vLLM server has no endpoint, so a gateway cannot send it anything.
         self.takes_calls = bool(self.worker.endpoint) and not self.is_foreign
         self.ready = status.state == WORKER_STATE_READY and self.takes_calls
+        self.has_decoded = self.takes_calls and (status.has_decoded or self.role == ROLE_DECODE)
         self.draining = status.state == WORKER_STATE_DRAINING
         self.saturated = status.saturated
         # Both are 0 for an attached worker, which cannot tell.

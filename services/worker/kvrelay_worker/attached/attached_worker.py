@@ -12,12 +12,12 @@ from kvrelay_worker.frontend.prefill_client import PrefillClient
 from kvrelay_worker.settings import WorkerSettings
 
 
-async def serve(settings: WorkerSettings, url: str) -> None:
+async def serve(settings: WorkerSettings, url: str, folder: str | None) -> None:
     network = settings.connector.network()
     async with (
         aclosing(VllmServer(url)) as server,
         aclosing(PrefillClient(settings.prefill_timeout_seconds, network)) as prefills,
         open_replicas(parse_addresses(settings.connector.registry), network) as replicas,
     ):
-        backend = ServerBackend(settings, server, prefills, Membership(replicas))
+        backend = ServerBackend(settings, server, prefills, Membership(replicas), folder)
         await run_front_end(settings, [backend])

@@ -62,6 +62,9 @@ class JsonPrompt:
     async def copy_ahead(self, loan: Prefilled) -> None:
         """An attached worker takes no loans."""
 
+    async def claim_room(self) -> bool:
+        return False
+
     async def take_over(self) -> bool:
         return False
 

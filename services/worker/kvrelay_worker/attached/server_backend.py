@@ -20,7 +20,7 @@ from kvrelay.roles import ROLES_BY_NAME
 from kvrelay.tasks import until_first
 from kvrelay.v1.fleet_pb2 import Layout, Member, ModelIdentity, Worker
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
-from kvrelay_worker.attached import bodies
+from kvrelay_worker.attached import bodies, weights
 from kvrelay_worker.attached.json_prompt import JsonPrompt, Refused
 from kvrelay_worker.attached.merge import merged
 from kvrelay_worker.attached.vllm_server import Answer, VllmServer
@@ -31,6 +31,7 @@ from kvrelay_worker.frontend.prefill_client import PrefillClient
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.kv.identity import config_digest
+from kvrelay_worker.local_prefill import Policy
 from kvrelay_worker.settings import WorkerSettings
 from kvrelay_worker.transfer_params import TRANSFER
 
@@ -49,7 +50,10 @@ class ServerBackend:
         server: VllmServer,
         prefills: PrefillClient,
         membership: Membership,
+        folder: str | None = None,
     ) -> None:
+        """`folder` has the server's weights, if they are not where the server says."""
+        self._folder = folder
         self._settings = settings.connector
         self._server = server
         self._membership = membership
@@ -57,9 +61,8 @@ class ServerBackend:
         role = ROLES_BY_NAME[settings.role]
         self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_seconds)
         borrower = Borrower(prefills, self.status, "never", lambda: self._worker)
-        self._dispatcher = Dispatcher(
-            prefills, borrower, self.status, settings.min_remote_tokens, settings.on_handoff_failure
-        )
+        policy = Policy.of(settings.min_remote_tokens, settings.on_handoff_failure)
+        self._dispatcher = Dispatcher(prefills, borrower, self.status, policy)
         self.silent_s, self.keys = server.silent_s, server.keys
 
     async def answer(self, request: RelayedRequest) -> None:
@@ -177,7 +180,7 @@ class ServerBackend:
             max_model_len=server.max_model_len,
             # This is all that the server shows of itself; its own connector must check the rest.
             identity=ModelIdentity(
-                weights=config_digest({"attached": server.root}),
+                weights=await asyncio.to_thread(weights.digest_of, self._folder or server.root),
                 config=config_digest({"names": sorted(server.models)}),
             ),
             layout=Layout(page_format=f"attached/vllm-{server.version}"),

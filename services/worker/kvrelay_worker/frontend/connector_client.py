@@ -12,7 +12,7 @@ from kvrelay.outbox import Outbox
 from kvrelay.tasks import until_first
 from kvrelay.v1 import control_pb2 as pb
 from kvrelay.v1.control_pb2_grpc import ControlServiceStub
-from kvrelay.v1.fleet_pb2 import Handoff, Member
+from kvrelay.v1.fleet_pb2 import Handoff, Member, WorkerStatus
 from kvrelay_worker.frontend.loan_rates import LoanRates
 from kvrelay_worker.frontend.prefill_client import Prefilled
 
@@ -27,6 +27,8 @@ class ConnectorClient:
         self._rates = rates
         # The whole worker, as the connector last described it.
         self.member = Member()
+        # Set while someone waits for that to be described again.
+        self._next_member: asyncio.Event | None = None
         self._socket_path = socket_path
         self._unanswered_checks = 0
         self._num_waiting = self._steps = self._stalled_checks = 0
@@ -43,6 +45,12 @@ class ConnectorClient:
             await until_first(
                 self._report(report), self._write(call), self._read(call, drain_and_exit)
             )
+
+    async def fresh_status(self) -> WorkerStatus:
+        """Waits for the connector's next word, which comes within a check."""
+        self._next_member = self._next_member or asyncio.Event()
+        await self._next_member.wait()
+        return self.member.status
 
     def silent_s(self) -> float:
         """Counted in checks and not by the clock, so that a pause of this process is left out."""
@@ -124,7 +132,7 @@ class ConnectorClient:
             is_due = self.member.status.pinned_blocks or quiet_checks >= _MAX_QUIET_CHECKS
             if self._unanswered_checks:
                 self._unanswered_checks += 1
-            elif latest != sent or is_due:
+            elif latest != sent or is_due or self._next_member:
                 self._outbox.put(pb.AttachRequest(report=latest))
                 sent, quiet_checks, self._unanswered_checks = latest, 0, 1
             await asyncio.sleep(_CHECK_INTERVAL_S)
@@ -142,6 +150,9 @@ class ConnectorClient:
                 drain_and_exit(response.exit_error)
             if response.HasField("member"):
                 self.member, self._unanswered_checks = response.member, 0
+                if self._next_member:
+                    self._next_member.set()
+                    self._next_member = None
                 if response.steps != self._steps:
                     self._steps, self._stalled_checks = response.steps, 0
             answers = [(outcome.handoff_id, outcome) for outcome in response.outcomes]

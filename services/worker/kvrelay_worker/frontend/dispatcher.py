@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, Protocol, TypeVar
 
@@ -21,7 +21,7 @@ from kvrelay_worker.frontend.prefill_client import (
 )
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
-from kvrelay_worker.local_prefill import PromptFacts, local_reason
+from kvrelay_worker.local_prefill import Policy, PromptFacts, local_reason
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,12 @@ class _Failures:
     """What went wrong with the peers that one prompt has tried. Each has been counted."""
 
     last_reason: str = ""
-    lost_workers: int = 0
+    # The failure domain of each prefill worker that was lost with the prompt.
+    lost: set[str] = field(default_factory=set)
+
+
+class NoRoom(Exception):
+    """This engine has no free blocks for a request that would move to it."""
 
 
 class NotAdmitted(ValueError):
@@ -60,6 +65,9 @@ class Prompt(Protocol[Output]):
 
     async def copy_ahead(self, loan: Prefilled) -> None:
         """Pulls a loan into the prefix cache, and generates nothing. Raises PullFailed."""
+
+    async def claim_room(self) -> bool:
+        """Whether the engine has free blocks for it, beside those that others have claimed."""
 
     async def take_over(self) -> bool:
         """Like `pull`, for KV that the worker before this one has pinned. False if it got none."""
@@ -99,15 +107,15 @@ class Dispatcher:
         prefills: PrefillClient,
         borrower: Borrower,
         status: FrontEndStatus,
-        min_tokens: int,
-        on_failure: str,
+        policy: Policy,
+        failure_domain: str = "",
     ) -> None:
-        """Takes the values of --min-remote-tokens and --on-handoff-failure."""
+        """`failure_domain` is this worker's own."""
+        self._failure_domain = failure_domain
         self._prefills = prefills
         self._borrower = borrower
         self._status = status
-        self._min_remote_tokens = min_tokens
-        self._recomputes = on_failure == "recompute"
+        self._policy = policy
         # Prompts that this engine is computing because the prefill workers are saturated.
         self._num_spilled = 0
 
@@ -134,8 +142,7 @@ class Dispatcher:
             for output in prompt.resume():
                 yield output
             if request.standby.is_waiting and not prompt.is_finished():
-                await self._borrow(prompt, request, prompt.copy_ahead, must=True)
-                await request.stand_by()
+                await self._stand_by(prompt, request)
                 for output in prompt.resume():
                     yield output
             if prompt.is_finished():
@@ -161,7 +168,8 @@ class Dispatcher:
                         has_kv = True
                 except PullFailed as error:
                     failures.last_reason = str(error)
-                    self._status.peers.failed(peer, failures.last_reason)
+                    if failures.last_reason != Fallback.PIN_EXPIRED:  # This engine had no room.
+                        self._status.peers.failed(peer, failures.last_reason)
                 except PrefillError as error:
                     if error.reason is Fallback.PREFILL_REFUSED:  # It may be the client's error.
                         reason, peers = error.reason, []
@@ -176,8 +184,18 @@ class Dispatcher:
     def local_reason(
         self, prompt: Prompt[Any], request: RelayedRequest, may_spill: bool = False
     ) -> LocalPrefill | None:
-        minimum = 0 if request.always_hand_off else self._min_remote_tokens
+        minimum = 0 if request.always_hand_off else self._policy.min_remote_tokens
         return local_reason(prompt.facts(), minimum, may_spill)
+
+    async def _stand_by(self, prompt: Prompt[Any], request: RelayedRequest) -> None:
+        """Returns once the old worker has stopped the request, or raises NoRoom.
+
+        A stopped request holds pinned blocks on that worker until it has some here.
+        """
+        has_copy = await self._borrow(prompt, request, prompt.copy_ahead, must=True)
+        if not (has_copy or await prompt.claim_room()):
+            raise NoRoom
+        await request.stand_by()
 
     async def _take_over(self, prompt: Prompt[Any], request: RelayedRequest) -> bool:
         if has_kv := await prompt.take_over():
@@ -221,7 +239,7 @@ class Dispatcher:
         """Best first. One that keeps failing is tried only if the request would otherwise fail."""
         avoids = self._status.peers.avoids
         peers = sorted(request.start.prefill_peers, key=avoids)
-        return [peer for peer in peers if not (self._recomputes and avoids(peer))]
+        return [peer for peer in peers if not (self._policy.recomputes and avoids(peer))]
 
     def _note_failure(
         self, peer: PrefillPeer, error: PrefillError, request: RelayedRequest, failures: _Failures
@@ -231,8 +249,10 @@ class Dispatcher:
         self._status.count(error.reason)
         self._status.peers.failed(peer, error.reason)
         failures.last_reason = error.reason
-        failures.lost_workers += error.is_loss
-        if request.start.lost_workers + failures.lost_workers >= MAX_LOST_WORKERS:
+        domain = peer.failure_domain or peer.id
+        if error.is_loss and domain != self._failure_domain:  # That loss is this worker's own.
+            failures.lost.add(domain)
+        if request.start.lost_workers + len(failures.lost) >= MAX_LOST_WORKERS:
             message = f"The request lost {MAX_LOST_WORKERS} workers, the last while it prefilled."
             raise HandoffFailed(HTTPStatus.BAD_GATEWAY, message)
 
@@ -253,9 +273,13 @@ class Dispatcher:
         failures: _Failures,
     ) -> None:
         """There is no `reason` if every peer was tried."""
-        request.prefilled(lost_workers=failures.lost_workers)
+        request.prefilled(lost_workers=len(failures.lost))
         is_fallback = not isinstance(reason, LocalPrefill)
-        is_allowed = self._recomputes or not is_fallback
+        forbidden = self._policy.why_no_prefill
+        if forbidden and not is_fallback and prompt.facts().num_tokens > prompt.facts().tokens_left:
+            message = f"The prompt cannot be handed off ({reason}), and {_never(forbidden)}."
+            raise HandoffFailed(HTTPStatus.BAD_REQUEST, message)
+        is_allowed = self._policy.recomputes or not is_fallback
         # Only this engine can say whether a refusal is the client's error, which is no fallback.
         if is_allowed or reason is Fallback.PREFILL_REFUSED:
             started_s = time.time()
@@ -268,7 +292,8 @@ class Dispatcher:
             self._status.count(reason)
         if not is_allowed:
             why = reason or failures.last_reason
-            message = f"The prompt's handoff failed ({why}), and recomputing is turned off."
+            rule = _never(forbidden) if forbidden else "recomputing is turned off"
+            message = f"The prompt's handoff failed ({why}), and {rule}."
             raise HandoffFailed(HTTPStatus.SERVICE_UNAVAILABLE, message)
 
     @contextmanager
@@ -279,3 +304,7 @@ class Dispatcher:
             yield
         finally:
             self._num_spilled -= is_spilled
+
+
+def _never(why_no_prefill: str) -> str:
+    return f"its decode worker must not compute a prompt, since {why_no_prefill}"

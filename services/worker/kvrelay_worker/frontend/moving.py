@@ -2,15 +2,17 @@
 
 1. The old worker says that it is `leaving`, and goes on generating.
 2. The new one gets the request and stands by: it renders it, copies the KV so far, and is `ready`.
+   If it has no room for that KV, it declines.
 3. The old one is told to `stop`. It pins each prompt's KV, and says `moved`.
 4. The new one is told to `go_on`. It pulls the last blocks, and generates.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
+from kvrelay.v1.fleet_pb2 import WorkerStatus
 from kvrelay.v1.worker_pb2 import Event
 from kvrelay_worker.frontend.journal import Journal
 
@@ -67,3 +69,24 @@ class Standby:
         self._journal.extend(rest_of_journal)
         self.is_waiting = False
         self._over.set()
+
+
+class FreeRoom:
+    """Shares an engine's free blocks among the prompts that stand by with no copy of their KV."""
+
+    def __init__(self, fresh_status: Callable[[], Awaitable[WorkerStatus]]) -> None:
+        self._fresh_status = fresh_status
+        self._claimed_blocks: dict[Movable, int] = {}
+
+    async def claim(self, prompt: Movable, num_blocks: int) -> bool:
+        status = await self._fresh_status()
+        # The count is a bound, and any sequence that the engine takes fits its empty pool.
+        num_blocks = min(num_blocks, status.total_blocks)
+        if num_blocks > status.free_blocks - sum(self._claimed_blocks.values()):
+            return False
+        self._claimed_blocks[prompt] = num_blocks
+        return True
+
+    def release(self, prompt: Movable) -> None:
+        """Call it once the engine's own count has the prompt's blocks. Safe to call twice."""
+        self._claimed_blocks.pop(prompt, None)

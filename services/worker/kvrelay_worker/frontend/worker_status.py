@@ -6,7 +6,13 @@ from collections.abc import Iterator
 
 from kvrelay import roles
 from kvrelay.reasons import FailedLoan, Fallback, LocalPrefill, Migration
-from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, Role, WorkerStatus
+from kvrelay.v1.fleet_pb2 import (
+    ROLE_DECODE,
+    WORKER_STATE_DRAINING,
+    WORKER_STATE_READY,
+    Role,
+    WorkerStatus,
+)
 from kvrelay_worker.frontend.backlog import Backlog
 from kvrelay_worker.frontend.loan_rates import LoanRates
 from kvrelay_worker.frontend.peer_health import PeerHealth
@@ -72,6 +78,7 @@ class FrontEndStatus:
         counts = self._reasons.items()
         return WorkerStatus(
             role=self.role,
+            has_decoded=self.serves(ROLE_DECODE),
             state=WORKER_STATE_DRAINING if self.draining else WORKER_STATE_READY,
             running_requests=self.running_requests,
             queued_tokens=self.backlog.tokens,

@@ -104,7 +104,7 @@ class PullListener(Protocol):
 
 
 class Claimant:
-    """All of one engine's pulls. The network thread calls step 2, and the scheduler the rest."""
+    """All of one engine's pulls. The network thread calls step 2 and `pin_lost`."""
 
     def __init__(self, worker: Worker, listener: PullListener, fails_unclaimed: bool) -> None:
         """With `fails_unclaimed`, a request whose claim fails ends as a failed load."""
@@ -143,6 +143,18 @@ class Claimant:
                 self._fail(pull, reason)
             else:
                 self._skip(pull, reason)
+
+    def pin_lost(self, pull: Pull) -> None:
+        """The owner has ended the pin. A pull that has begun finds that out by itself."""
+        with self._lock:
+            if pull.state is State.CLAIMED and pull.asked.is_ahead:
+                self._move(pull, Event.ABANDON)
+            elif pull.state is State.CLAIMED:
+                self._fail(pull, Fallback.PIN_EXPIRED)
+
+    def is_pulling(self) -> bool:
+        with self._lock:
+            return any(pull.state is State.PULLING for pull in self._live.values())
 
     def tokens_to_load(self, request_id: str, cached_tokens: int) -> int | None:
         """None means that vLLM must ask again later. It may ask often, so nothing changes here."""

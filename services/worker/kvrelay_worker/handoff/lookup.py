@@ -1,7 +1,6 @@
 """The claimant's network calls: it claims a handoff, and renews its pin until the pull ends."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 from collections.abc import Sequence
@@ -66,7 +65,9 @@ class Lookup:
         if not (handoff := pull.asked.record or await self._look_up(pull)):
             return
         while not await is_set_within(ended, handoff.lease_ms / 1000 / 4):
-            await self._tell_owner(handoff, "RenewPin", RenewPinRequest)
+            answer = await self._tell_owner(handoff, "RenewPin", RenewPinRequest)
+            if answer is grpc.StatusCode.NOT_FOUND:
+                self.claimant.pin_lost(pull)
         if pull.state is not State.PULLED and not pull.is_void:  # A void one is made again.
             await self._tell_owner(handoff, "ReleasePin", ReleasePinRequest)
 
@@ -137,9 +138,14 @@ class Lookup:
                 return handoff
         return grpc.StatusCode.NOT_FOUND
 
-    async def _tell_owner(self, handoff: Handoff, method: str, request_type: Any) -> None:
+    async def _tell_owner(
+        self, handoff: Handoff, method: str, request_type: Any
+    ) -> grpc.StatusCode:
         """These calls are rare, so no channel is kept. If one is lost, the lease ends the pin."""
         request = request_type(handoff_id=handoff.id, secret=handoff.secret)
         async with rpc.channel(handoff.owner_endpoint, self._network) as channel:
-            with contextlib.suppress(grpc.aio.AioRpcError):
+            try:
                 await getattr(OwnerServiceStub(channel), method)(request, timeout=_OWNER_TIMEOUT_S)
+            except grpc.aio.AioRpcError as error:
+                return error.code()
+        return grpc.StatusCode.OK

@@ -4,7 +4,7 @@
 2. `grant`: the ranks are told which blocks they may serve. If the prompt takes several steps,
    `advance` notes each chunk that is done, for a claimant that pulls ahead by `progress`.
 3. `finish`: vLLM has computed it. The blocks are pinned, and the handoff is published.
-4. `renew`: the claimant keeps the pin alive for as long as it needs.
+4. `renew`: the claimant keeps the pin alive while it waits and pulls, up to a limit.
 5. `confirm`, `release`, `cancel` or `expire`: the pin ends, and the ranks stop serving it.
 6. `freed`: no rank is still being read, and vLLM has the blocks back.
 
@@ -27,6 +27,10 @@ from kvrelay.v1.fleet_pb2 import Origin
 from kvrelay_worker.kv.cache import Blocks
 from kvrelay_worker.rank.orders import Order, Revocation
 from kvrelay_worker.transports.grants import Grant
+
+# No renewal keeps a pin beyond the longer of these. Its claimant may wait for the very blocks.
+_MAX_PIN_S = 300.0
+_MAX_PIN_LEASES = 10
 
 
 class State(Enum):
@@ -80,6 +84,7 @@ class Pin:
     # What the engine sampled after the prompt.
     next_token: int = 0
     deadline: float = 0
+    last_deadline: float = 0
     pinned_at_unix_ms: int = 0
     # For each claimant, those of its ranks that have confirmed.
     confirmed_ranks: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
@@ -183,16 +188,20 @@ class Owner:
                 if sibling.parent_id == pin.parent_id and sibling.state is State.PINNED:
                     self._move(sibling, Event.RELEASE)
             pin.blocks, pin.deadline = blocks, self._clock() + pin.lease_s
+            pin.last_deadline = self._clock() + max(_MAX_PIN_S, _MAX_PIN_LEASES * self._lease_s)
             pin.next_token = next_token
             self._holders.update(itertools.chain(*blocks))
             self._move(pin, Event.PIN)
             return pin
 
     def renew(self, handoff_id: str, secret: bytes) -> bool:
+        """Returns whether the handoff is pinned, or may yet be."""
         with self._lock:
             if pin := self._pinned(handoff_id, secret):
-                pin.deadline = self._clock() + pin.lease_s
-            return pin is not None
+                pin.deadline = min(self._clock() + pin.lease_s, pin.last_deadline)
+                return True
+            pin = self._by_handoff.get(handoff_id)
+            return pin is not None and pin.state is State.COMPUTING
 
     def confirm(
         self, handoff_id: str, secret: bytes, claimant: str, rank: int, num_ranks: int
@@ -217,6 +226,21 @@ class Owner:
         with self._lock:
             if pin := self._by_handoff.get(handoff_id):
                 self._move(pin, Event.RELEASE)
+
+    def cancel_newest(self) -> Pin | None:
+        """Ends the pin whose claimant has waited least, for the sake of its blocks."""
+        with self._lock:
+            pins = (pin for pin in self._by_request.values() if pin.state is State.PINNED)
+            if pin := max(pins, key=lambda pin: pin.last_deadline, default=None):
+                self._move(pin, Event.RELEASE)
+            return pin
+
+    def is_unpinning(self) -> bool:
+        """Whether a pin has ended whose blocks vLLM does not have back yet."""
+        with self._lock:
+            return any(
+                pin.blocks and pin.state is not State.PINNED for pin in self._by_request.values()
+            )
 
     def expire(self) -> None:
         with self._lock:

@@ -1,8 +1,8 @@
 """Digests of the model, adapter and prompt, so that KV is never used with different ones."""
 
-import functools
 import hashlib
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import ModelIdentity
-from kvrelay_worker.kv.file_digest import file_digest, remembered_digest
+from kvrelay_worker.kv.file_digest import Stamp, file_digest, remembered_digest, stamp_of
 
-# Kinds of weight file. As in vLLM, only the first kind that a model has is used.
-_WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 # These say where a configuration came from, and change nothing that is computed.
 _PROVENANCE_KEYS = {"_name_or_path", "_commit_hash", "transformers_version"}
+# By folder: its files' stamps and their digest.
+_adapters: dict[str, tuple[list[Stamp], str]] = {}
 
 
 def handoff_digest(
@@ -53,22 +54,32 @@ def _canonical(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def weights_digest(model_path: Path) -> str | None:
-    """A digest of the weight files' contents, whatever their path. None if there are no files."""
-    candidates = ([model_path],) if model_path.is_file() else map(model_path.glob, _WEIGHT_PATTERNS)
-    files = next(filter(None, map(sorted, candidates)), None)
-    if not files:
-        return None
-    with ThreadPoolExecutor() as pool:
-        return hashlib.sha256("".join(pool.map(remembered_digest, files)).encode()).hexdigest()
+def weights_digest(stamps: Mapping[Path, Stamp]) -> str:
+    """A digest of a checkpoint's files, whatever their paths, given their stamps before the load.
+
+    Raises SetupError if one has changed since, as the engine may then have either's weights.
+    """
+    try:
+        with ThreadPoolExecutor() as pool:
+            digests = list(pool.map(remembered_digest, sorted(stamps)))
+        changed = next((path for path, stamp in stamps.items() if stamp_of(path) != stamp), None)
+    except FileNotFoundError as error:
+        changed = error.filename
+    if changed:
+        raise SetupError(f"{changed} changed while it was being loaded; start the worker again")
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
-def adapter_digest(path: str) -> str:
-    """A digest of a LoRA adapter's files, or `path` itself if it holds no such files here."""
-    files = sorted(file for file in Path(path).glob("adapter_*") if file.is_file())
-    return _files_digest(tuple((f, f.stat().st_mtime_ns) for f in files)) if files else path
+def adapter_digest(folder: str) -> str:
+    """A digest of a LoRA adapter's files, as they were when this process first asked.
 
-
-@functools.lru_cache(maxsize=1024)
-def _files_digest(files: tuple[tuple[Path, int], ...]) -> str:
-    return hashlib.sha256("".join(file_digest(path) for path, _ in files).encode()).hexdigest()
+    An engine may go on with the weights that it loaded then. So if the files have changed since,
+    or if there are none, the digest is one that no other worker has.
+    """
+    files = sorted(file for file in Path(folder).glob("adapter_*") if file.is_file())
+    stamps = list(map(stamp_of, files))
+    if folder not in _adapters:
+        digest = hashlib.sha256("".join(map(file_digest, files)).encode()).hexdigest()
+        _adapters[folder] = stamps, digest
+    first_stamps, digest = _adapters[folder]
+    return digest if files and stamps == first_stamps else secrets.token_hex(32)

@@ -25,6 +25,9 @@ def combine_ranks(ranks: Sequence[RankInfo]) -> Worker:
         raise SetupError("the ranks' KV caches are laid out differently")
     stages = ranks[::size]
     layout.pages = _digest(stage.layout.pages + stage.layout.page_format for stage in stages)
+    for name in {name for stage in stages for name in stage.layout.meaning}:
+        values = [stage.layout.meaning.get(name, "none") for stage in stages]
+        layout.meaning[name] = values[0] if len(set(values)) == 1 else "; ".join(values)
     if layout.speculative_method:
         layout.pages_without_drafter = _digest(s.layout.pages_without_drafter for s in stages)
     if any(not stage.layout.num_kv_heads for stage in stages):

@@ -30,11 +30,13 @@ from kvrelay.errors import SetupError
 from kvrelay.protocol import PROTOCOL_VERSION
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_READY, Worker, WorkerStatus
 from kvrelay_worker import transports, vllm_versions
+from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
 from kvrelay_worker.handoff.configure import ROLES_BY_KV_ROLE, read_settings
 from kvrelay_worker.handoff.mode import Mode
 from kvrelay_worker.handoff.network_thread import NetworkThread
 from kvrelay_worker.handoff.standalone_mode import StandaloneMode
+from kvrelay_worker.handoff.starvation import Starvation
 from kvrelay_worker.handoff.worker_mode import WorkerMode
 from kvrelay_worker.rank.description import RankInfo, combine_ranks
 from kvrelay_worker.rank.orders import Order, PullResult
@@ -46,10 +48,12 @@ from kvrelay_worker.vllm_connector.work_meter import WorkMeter
 from kvrelay_worker.vllm_groups import bytes_per_token, cache_groups, has_latest_state
 from kvrelay_worker.vllm_model import (
     check_supported,
+    has_unsettled_state,
     loaded_config_digest,
     model_identity,
 )
 from kvrelay_worker.vllm_rank.cpu_mends import mend_cpu_engine
+from kvrelay_worker.vllm_rank.loading import loaded_weights
 from kvrelay_worker.vllm_rank.tensors import describe_cache, describe_layout
 
 log = logging.getLogger(__name__)
@@ -59,6 +63,7 @@ log = logging.getLogger(__name__)
 class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
     info: RankInfo
     config_digest: str
+    weights_digest: str
 
 
 @dataclass
@@ -112,6 +117,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         # Requests that the scheduler has and does not run, for the fleet's queue metric.
         self._waiting_ids: set[str] = set()
         self._work = WorkMeter()
+        self._starvation = Starvation(settings.pin_lease_seconds, time.monotonic)
         with self._reporting_errors():
             self._settings.check()
             check_supported(vllm_config, kv_cache_config)
@@ -155,6 +161,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         stage_start = get_pp_group().rank_in_group * config.parallel_config.tensor_parallel_size
         rank = stage_start + get_tensor_model_parallel_rank()
         with self._reporting_errors():
+            self._weights_digest = loaded_weights(config)
             cache = describe_cache(kv_caches, config, cache_config)
             settings = self._settings.for_rank(rank)
             names = transports.choose(self._settings.transport, cache, settings.network)
@@ -170,7 +177,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             log.info("blocks move over the %s transport%s", " or ".join(registrations), why)
 
     def get_handshake_metadata(self) -> _Handshake:
-        return _Handshake(self._rank_info, loaded_config_digest(self._vllm_config))
+        config_digest = loaded_config_digest(self._vllm_config)
+        return _Handshake(self._rank_info, config_digest, self._weights_digest)
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
         self._rank.start_step(self._get_connector_metadata().orders)
@@ -209,27 +217,36 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     ) -> None:
         """The last hook of start-up: every rank has registered its cache."""
         config, has_state = self._vllm_config, has_latest_state(self._groups)
+        weights = [metadata[rank].weights_digest for rank in sorted(metadata)]
         with self._reporting_errors():
             worker = Worker(
                 id=self._settings.worker_id,
                 incarnation=secrets.token_hex(8),
                 protocol_version=PROTOCOL_VERSION,
                 models=[self._vllm_config.model_config.served_model_name],
-                identity=model_identity(self._vllm_config, metadata[0, 0].config_digest),
+                identity=model_identity(config, metadata[0, 0].config_digest, weights),
                 pid=os.getpid(),
                 hostname=socket.gethostname(),
                 tier_tokens=self._tier_tokens(),
                 max_sequences=config.scheduler_config.max_num_seqs,
                 lends=config.cache_config.enable_prefix_caching and not has_state,
-                # A drafter's rejected tokens would be in the state.
-                moves_requests=not (has_state and config.speculative_config),
+                moves_requests=not (has_state and has_unsettled_state(config)),
             )
             worker.MergeFrom(combine_ranks([metadata[key].info for key in sorted(metadata)]))
             network = NetworkThread(self._settings, self._mode, worker, self._engine_status)
         self._on_shutdown.callback(network.stop)
         atexit.register(network.stop)  # An offline engine may end without being shut down.
         manager, replayer = self._kv_cache_manager, Replayer(self._vllm_config)
-        self._hooks = SchedulerHooks(worker, self._mode, network, manager, self._groups, replayer)
+        self._hooks = SchedulerHooks(
+            worker,
+            self._mode,
+            network,
+            manager,
+            self._groups,
+            replayer,
+            self._starvation,
+            not why_no_prefill(config),
+        )
 
     def _tier_tokens(self) -> int:
         size_bytes = self._settings.tier_gib * (1 << 30)
@@ -245,6 +262,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             free_blocks=pool.get_num_free_blocks(),
             waiting_sequences=len(self._waiting_ids),
             work=self._work.totals,
+            is_starved=self._starvation.is_noticed,
+            starvations=self._starvation.count,
         )
 
     def on_new_request(self, request: Request) -> None:

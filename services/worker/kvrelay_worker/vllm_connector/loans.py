@@ -65,8 +65,3 @@ class Loans:
         """Another worker has this sequence too, and lends it if it is wanted again."""
         for group, table in zip(self._groups, blocks, strict=True):
             self._cache.note_spare(table[-(-from_token // group.block_size) :])
-
-    def make_room(self, blocks_needed: float) -> None:
-        """The engine's own requests come first, so it ends the loans that are in their way."""
-        for handoff_id in self._cache.loans_in_the_way(blocks_needed):
-            self._owner.cancel(handoff_id)

@@ -1,11 +1,17 @@
 """Reads from one of vLLM's requests what a pin or a pull of its KV must know."""
 
+import functools
+
+from vllm.lora.utils import get_adapter_absolute_path
 from vllm.v1.request import Request
 
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_worker.handoff.owner import Pin
 from kvrelay_worker.kv.identity import adapter_digest, handoff_digest
 from kvrelay_worker.transfer_params import PinRequest
+
+# It may ask a hub, and so is asked once.
+_folder_of = functools.cache(get_adapter_absolute_path)
 
 
 def new_pin(worker: Worker, request: Request, asked: PinRequest, num_tokens: int) -> Pin:
@@ -24,7 +30,7 @@ def new_pin(worker: Worker, request: Request, asked: PinRequest, num_tokens: int
 def digest_of(worker: Worker, request: Request, num_tokens: int) -> bytes:
     """Of its first tokens, which may include generated ones."""
     lora = request.lora_request
-    adapter = f"{lora.lora_name}\0{adapter_digest(lora.lora_path)}" if lora else ""
+    adapter = f"{lora.lora_name}\0{adapter_digest(_folder_of(lora.lora_path))}" if lora else ""
     token_ids = request.all_token_ids[:num_tokens]
     media = [item for item in media_of(request) if item[1] < num_tokens]
     return handoff_digest(worker.identity, token_ids, request.cache_salt or "", adapter, media)

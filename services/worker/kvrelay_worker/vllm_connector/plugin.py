@@ -1,7 +1,7 @@
 """A vLLM plugin that lets `kv_connector` name kvrelay's connector.
 
 Every vLLM process in this environment runs it. So it only adds names, through vLLM's public call,
-and vLLM imports the connector only when one of them is used.
+and watches the model loaders of engines that use one. Only those import the connector.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from pathlib import Path
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
+from kvrelay_worker.vllm_rank.loading import watch_loaders
 
 _CONNECTOR = ("kvrelay_worker.engine.connector", "KVRelayConnector")
 
@@ -20,6 +21,7 @@ def register() -> None:
     for name in {"KVRelayConnector", *ASCEND_NAMES} - _ascend_names_in_other_plugins():
         with contextlib.suppress(ValueError):  # It is registered already.
             KVConnectorFactory.register_connector(name, *_CONNECTOR)
+    watch_loaders()
 
 
 def _ascend_names_in_other_plugins() -> set[str]:

@@ -4,6 +4,7 @@ It holds cached blocks for loans, and has copies that another worker now holds e
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -47,8 +48,13 @@ class PrefixCache:
         """If fewer blocks than that are free, the loans whose end would free some."""
         if not self._held or self._pool.get_num_free_blocks() >= blocks_needed:
             return []
-        held = self._held.items()
-        return [handoff_id for handoff_id, blocks in held if any(b.ref_cnt == 1 for b in blocks)]
+        # Loans of one prefix share blocks, which are freed only if all of those loans end.
+        loans_of = Counter(block.block_id for blocks in self._held.values() for block in blocks)
+        return [
+            handoff_id
+            for handoff_id, blocks in self._held.items()
+            if any(block.ref_cnt == loans_of[block.block_id] for block in blocks)
+        ]
 
     def note_spare(self, block_ids: Iterable[int]) -> None:
         """Takes a sequence's blocks in order. vLLM may not have freed them yet."""

@@ -1,6 +1,7 @@
 """Turns what vLLM's scheduler does with a request into the owner's and the claimant's steps."""
 
 import math
+from collections.abc import Callable
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -13,6 +14,7 @@ from kvrelay_worker.handoff.claimant import Pull
 from kvrelay_worker.handoff.mode import Mode
 from kvrelay_worker.handoff.network_thread import NetworkThread
 from kvrelay_worker.handoff.owner import Pin
+from kvrelay_worker.handoff.starvation import Starvation
 from kvrelay_worker.kv.cache import Blocks
 from kvrelay_worker.kv.plan import num_ranks, tokens_left_out
 from kvrelay_worker.local_prefill import PromptFacts, local_reason
@@ -21,9 +23,11 @@ from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferPara
 from kvrelay_worker.vllm_connector.chunks import Chunks
 from kvrelay_worker.vllm_connector.loans import Loans
 from kvrelay_worker.vllm_connector.pins import digest_of, media_of, new_pin, parent_id
+from kvrelay_worker.vllm_connector.prefill_guard import PrefillGuard
 from kvrelay_worker.vllm_connector.prefix_cache import PrefixCache
 from kvrelay_worker.vllm_connector.receipts import Receipts
 from kvrelay_worker.vllm_connector.replay import Replayer
+from kvrelay_worker.vllm_connector.room import Room
 from kvrelay_worker.vllm_groups import Group, handoff_tables
 from kvrelay_worker.vllm_sampling import needs_whole_prompt
 from kvrelay_worker.vllm_versions import extend_prompt, shorten_prompt
@@ -45,6 +49,8 @@ class SchedulerHooks:
         cache_manager: KVCacheManager,
         groups: list[Group],
         replayer: Replayer,
+        starvation: Starvation,
+        may_prefill: bool,
     ) -> None:
         self._worker = worker
         self._mode = mode
@@ -61,13 +67,16 @@ class SchedulerHooks:
         self._receipts = Receipts(num_ranks(worker.layout))
         self._loans = Loans(worker, mode, network.publisher, self._receipts, self._cache, groups)
         self._chunks = Chunks(mode, network.publisher, self._receipts, cache_manager, groups)
-        # vLLM has asked about a waiting request, and then found no blocks for it.
-        self._is_short_of_blocks = False
+        self._starvation = starvation
+        self._guard = PrefillGuard(math.inf if may_prefill else max(1, self._left_out))
+        self._room = Room(self._owner, self._claimant, cache_manager, self._cache, starvation)
         # By handoff id, the requests that may be stopped to move. By request id, those that were.
         self._stoppable: dict[str, tuple[Request, PinRequest]] = {}
         self._stopping: dict[str, Pin] = {}
         # By request id, those that asked for a pull.
-        self._pullers: dict[str, tuple[Request, PullRequest]] = {}
+        self._pullers: dict[str, PullRequest] = {}
+        # For those of them whose prompt ends with the owner's token: what fills that in.
+        self._fill_in_token: dict[str, Callable[[int], None]] = {}
 
     def arrived(self, request: Request) -> None:
         self._cache.evict_spare_first()  # An idle engine allocates before it reaches `orders`.
@@ -76,7 +85,9 @@ class SchedulerHooks:
         asked = self._mode.read_request(request.kv_transfer_params, may_be_prefill)
         if isinstance(asked, PullRequest):
             self._expect_pull(request, asked, request.num_prompt_tokens + asked.takes_token)
-            self._pullers[request.request_id] = request, asked
+            self._pullers[request.request_id] = asked
+            if asked.takes_token:
+                self._fill_in_token[request.request_id] = extend_prompt(request)
         elif asked and not asked.min_cached_tokens:
             self._expect_pin(request, asked)
         if stop := self._mode.read_stop(request.kv_transfer_params):
@@ -89,11 +100,15 @@ class SchedulerHooks:
             self._replayer.begin(request, replay, int(choice))
         self._cached_tokens = cached_tokens  # vLLM allocates for the request that it last matched.
         num_tokens = self._claimant.tokens_to_load(request.request_id, cached_tokens)
-        self._is_short_of_blocks = num_tokens is not None  # Unless `allocated` comes next.
+        if num_tokens is not None:
+            num_tokens = self._guard.tokens_to_load(request, cached_tokens, num_tokens)
+        self._room.asked(wants_blocks=num_tokens is not None)
         return num_tokens
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, tokens_to_load: int) -> None:
-        self._is_short_of_blocks = False
+        self._room.allocated(request, is_for_pull=bool(tokens_to_load))
+        if self._guard.fails(request, tokens_to_load):
+            return
         if tokens_to_load:
             tokens = range(self._cached_tokens, self._cached_tokens + tokens_to_load)
             tables = handoff_tables(self._groups, _as_blocks(blocks.get_block_ids()), tokens)
@@ -102,19 +117,16 @@ class SchedulerHooks:
             self._claimant.run(request.request_id, self._cached_tokens, request.num_preemptions > 0)
 
     def orders(self, step: SchedulerOutput) -> list[Order]:
-        self._mode.step_began()
         self._cache.step_began()
         self._finish_failed()
         self._stop_wanted(step)
-        # Each running request may need one more block at the next step.
-        self._loans.make_room(
-            math.inf if self._is_short_of_blocks else len(step.num_scheduled_tokens)
-        )
-        self._is_short_of_blocks = False
+        self._room.make(step)
+        if not self._starvation.is_overdue:  # If nothing can be taken back, the engine has hung.
+            self._mode.step_began()
         self._chunks.scheduled(step)
         for request_id in filter(self._owner.is_computing, step.num_scheduled_tokens):
             self._owner.grant(request_id, _as_blocks(self._cache_manager.get_block_ids(request_id)))
-        givers = self._owner, self._receipts, self._claimant
+        givers = self._owner, self._receipts, self._claimant, self._guard
         return [order for giver in givers for order in giver.take_orders()]
 
     def reported(
@@ -125,9 +137,10 @@ class SchedulerHooks:
         self._receipts.reported(receipts)
         for result in results:
             if (pull := self._claimant.report(result)) and pull.asked.takes_token:
-                extend_prompt(self._pullers[result.request_id][0], result.next_token)
+                self._fill_in_token[result.request_id](result.next_token)
         for request_id in output.finished_recving or ():
             self._claimant.settled(request_id)
+            self._room.pull_settled(request_id)
         self._finish_failed()
 
     def finished(self, request: Request, block_ids: tuple[list[int], ...]) -> TransferParams | None:
@@ -139,7 +152,9 @@ class SchedulerHooks:
             self._claimant.finish(request.request_id)
         if stop := self._mode.read_stop(request.kv_transfer_params):
             self._stoppable.pop(stop.handoff_id, None)
-        _, pulled = self._pullers.pop(request.request_id, (None, None))
+        self._room.forget(request.request_id)
+        self._fill_in_token.pop(request.request_id, None)
+        pulled = self._pullers.pop(request.request_id, None)
         if pulled and pulled.spare_from is not None:
             self._loans.note_spare(_as_blocks(block_ids), pulled.spare_from)
         self._chunks.finished(request.request_id)

@@ -21,19 +21,23 @@ from kvrelay.roles import ROLES_BY_NAME
 from kvrelay.tasks import until_first
 from kvrelay.v1.control_pb2 import FrontReport
 from kvrelay.v1.fleet_pb2 import Member, Worker
-from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
+from kvrelay.v1.worker_pb2 import Event, PrefillRequest, PrefillResponse
+from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.frontend import asgi
 from kvrelay_worker.frontend.backend import Early
 from kvrelay_worker.frontend.borrower import Borrower
 from kvrelay_worker.frontend.cache_guess import CacheGuess
 from kvrelay_worker.frontend.connector_client import ConnectorClient
-from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed
+from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NoRoom
 from kvrelay_worker.frontend.journal import Diverged
+from kvrelay_worker.frontend.moving import FreeRoom
 from kvrelay_worker.frontend.pin_budget import PinBudget
 from kvrelay_worker.frontend.prefill_client import PrefillClient
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
+from kvrelay_worker.local_prefill import Policy
 from kvrelay_worker.settings import WorkerSettings
+from kvrelay_worker.transfer_params import without_transfer_params
 from kvrelay_worker.vllm_frontend import stored_responses
 from kvrelay_worker.vllm_frontend.interceptor import GENERATE, Admitted, Interceptor
 from kvrelay_worker.vllm_frontend.output_meter import OutputMeter
@@ -75,10 +79,13 @@ class EngineBackend:
         cache = config.cache_config
         num_blocks = cache.num_gpu_blocks // config.parallel_config.data_parallel_size_local
         guess = CacheGuess(cache.block_size, num_blocks if cache.enable_prefix_caching else 0)
-        self._own = OwnEngine(self._engine, index, self._connector, guess, self.status.rates)
+        room = FreeRoom(self._connector.fresh_status)
+        self._own = OwnEngine(self._engine, index, self._connector, guess, self.status.rates, room)
         borrower = Borrower(prefills, self.status, settings.borrow, lambda: self.member().worker)
+        forbidden = why_no_prefill(config)
+        policy = Policy.of(settings.min_remote_tokens, settings.on_handoff_failure, forbidden)
         self._dispatcher = Dispatcher(
-            prefills, borrower, self.status, settings.min_remote_tokens, settings.on_handoff_failure
+            prefills, borrower, self.status, policy, served.failure_domain
         )
         # vLLM keeps one block as a placeholder.
         budget = PinBudget(int((num_blocks - 1) * connector.max_pinned_fraction))
@@ -88,6 +95,7 @@ class EngineBackend:
 
     async def answer(self, request: RelayedRequest) -> None:
         GENERATE.set(functools.partial(self._generate, request, Counter()))
+        request.start.body = without_transfer_params(request.start.body)
         if request.start.path == RESPONSES and self._served.may_store_responses:
             await stored_responses.create(self._app, request, self.member().worker.id)
         else:
@@ -141,6 +149,8 @@ class EngineBackend:
             return
         except HandoffFailed as failure:
             request.fail(failure.status, str(failure))
+        except NoRoom:
+            request.finish(Event(overloaded=True))
         except Diverged as why:
             if not request.standby.is_waiting:
                 self.status.count(Migration.DIVERGED)
@@ -166,10 +176,7 @@ class EngineBackend:
         async def until_dead() -> None:
             while not self.is_dead():
                 if max(self._connector.stalled_s(), self.silent_s()) >= self._max_step_s:
-                    raise SetupError(
-                        f"the engine has hung: it ended no step in {self._max_step_s:g} s. If a"
-                        " step can rightly take that long, raise --max-step-seconds"
-                    )
+                    raise SetupError(self._why_hung())
                 if self._must_borrow and (own := self.member().worker).id and not own.lends:
                     raise SetupError("--borrow always needs prefix caching, and no recurrent state")
                 await asyncio.sleep(1)
@@ -181,6 +188,14 @@ class EngineBackend:
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await until_first(self._connector.run(report, self.status.drain_and_exit), until_dead())
         raise SetupError("the engine has died")
+
+    def _why_hung(self) -> str:
+        if self.member().status.is_starved:
+            return "the engine has hung: its requests wait for KV blocks that it cannot take back"
+        return (
+            f"the engine has hung: it ended no step in {self._max_step_s:g} s. If a step can"
+            " rightly take that long, raise --max-step-seconds"
+        )
 
     def member(self) -> Member:
         return self._connector.member

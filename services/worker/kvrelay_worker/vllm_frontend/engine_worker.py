@@ -1,6 +1,8 @@
 """Wires together a worker that runs its own engine, and runs it until it is told to stop."""
 
 import hashlib
+import logging
+import secrets
 import signal
 from argparse import Namespace
 from collections.abc import Sequence
@@ -8,10 +10,14 @@ from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
 
 from vllm import envs
+from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
+from kvrelay.cli.options import DEFAULT_MIN_REMOTE_TOKENS
+from kvrelay.errors import SetupError
 from kvrelay.network import Network
 from kvrelay.v1.fleet_pb2 import HttpSettings, Worker
+from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.frontend.lifecycle import run_front_end
 from kvrelay_worker.frontend.prefill_client import PrefillClient
 from kvrelay_worker.kv.identity import adapter_digest
@@ -20,6 +26,8 @@ from kvrelay_worker.vllm_frontend import launch
 from kvrelay_worker.vllm_frontend.engine_backend import EngineBackend
 from kvrelay_worker.vllm_frontend.follower import follow
 from kvrelay_worker.vllm_frontend.interceptor import Interceptor
+
+log = logging.getLogger(__name__)
 
 # A prefill worker never applies these, so it may well have been started without them.
 _ANSWER_FLAGS = (
@@ -49,7 +57,8 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
         prefills = PrefillClient(settings.prefill_timeout_seconds, connector.network())
         await enter(aclosing(prefills))
         served = _describe(args, model, interceptor)
-        served.why_role_is_fixed = _why_role_is_fixed(settings.role)
+        served.why_role_is_fixed = _why_role_is_fixed(settings.role, engine.vllm_config)
+        _check_no_prefill(settings, engine.vllm_config)
         keys = Network(tuple(filter(None, args.api_key or [envs.VLLM_API_KEY])))
         backends = [
             EngineBackend(settings, interceptor, index, app, prefills, served, keys)
@@ -69,7 +78,19 @@ def _describe(args: Namespace, model: str, interceptor: Interceptor) -> Worker:
         ),
         may_store_responses=envs.VLLM_ENABLE_RESPONSES_API_STORE,
         answer_flags=_answer_flags(args),
+        failure_domain=_failure_domain(interceptor.engine.vllm_config),
     )
+
+
+def _failure_domain(config: VllmConfig) -> str:
+    """The engines of one process die together, and so do all that share a model's experts."""
+    parallel = config.parallel_config
+    if (
+        config.model_config.is_moe
+        and parallel.data_parallel_size > parallel.data_parallel_size_local
+    ):
+        return f"{parallel.data_parallel_master_ip}:{parallel.data_parallel_rpc_port}"
+    return secrets.token_hex(8)
 
 
 def _answer_flags(args: Namespace) -> dict[str, str]:
@@ -80,7 +101,16 @@ def _answer_flags(args: Namespace) -> dict[str, str]:
     return {name.replace("_", "-"): digest.hexdigest()[:8] for name, digest in hashes.items()}
 
 
-def _why_role_is_fixed(role: str) -> str:
+def _check_no_prefill(settings: WorkerSettings, config: VllmConfig) -> None:
+    if why := why_no_prefill(config):
+        if settings.min_remote_tokens not in (0, DEFAULT_MIN_REMOTE_TOKENS):
+            raise SetupError(f"--min-remote-tokens can take no effect, since {why}")
+        log.info("this worker hands every prompt off, and recomputes none, since %s", why)
+
+
+def _why_role_is_fixed(role: str, config: VllmConfig) -> str:
+    if why := why_no_prefill(config):
+        return f"it must not compute a prompt, since {why}"
     if role == "prefill" and current_platform.device_type == "npu":
         return "vllm-ascend set it up for prefill alone; one that starts as decode can do both"
     return ""

@@ -115,6 +115,8 @@ def _apply_cpu_defaults(args: Namespace, parser: Any, flags: Sequence[str]) -> N
 def prepare_engine(args: Namespace, role: str, settings: ConnectorSettings) -> None:
     """Gives vLLM's arguments kvrelay's connector, a seed, and an address."""
     _give_own_seed(args, settings.worker_id)
+    if "VLLM_PLUGINS" in os.environ:  # The ranks need it, whichever others are allowed.
+        os.environ["VLLM_PLUGINS"] += ",kvrelay"
     _add_connector(args, role, settings)
     if args.enable_sleep_mode and current_platform.is_cuda_alike():
         # Recipes set it for this allocator. No route that reaches a worker can put it to sleep.

@@ -11,6 +11,7 @@ from vllm.sampling_params import SamplingParams
 from kvrelay_worker.frontend.cache_guess import CacheGuess
 from kvrelay_worker.frontend.connector_client import ConnectorClient
 from kvrelay_worker.frontend.loan_rates import LoanRates
+from kvrelay_worker.frontend.moving import FreeRoom
 from kvrelay_worker.frontend.prefill_client import Prefilled, PullFailed
 from kvrelay_worker.transfer_params import TRANSFER, TransferParams, record_params
 from kvrelay_worker.vllm_frontend import media
@@ -24,6 +25,7 @@ class OwnEngine:
     connector: ConnectorClient
     guess: CacheGuess
     rates: LoanRates
+    free_room: FreeRoom
 
     def hashes(self, prompt: Any, adapter: str) -> list[int]:
         """The prompt as `guess` takes it."""
@@ -31,6 +33,11 @@ class OwnEngine:
             return []
         namespace = prompt.get("cache_salt"), adapter, media.identity(prompt)
         return self.guess.hashes(prompt["prompt_token_ids"], namespace)
+
+    def most_blocks(self, num_tokens: int) -> int:
+        """A sequence of that length takes fewer if it shares some, or a window drops some."""
+        sizes = self.connector.member.worker.layout.group_block_sizes or [self.guess.block_size]
+        return sum(-(-num_tokens // size) if size else 1 for size in sizes)
 
     def note_computed(self, first: RequestOutput) -> None:
         """Takes the first output of a prompt that the engine has prefilled."""

@@ -36,7 +36,7 @@ class Prefiller:
     async def compute(
         self, request: PrefillRequest, on_end: ExitStack, early: Early
     ) -> PrefillResponse:
-        await self._budget.reserve(self._most_blocks(request), on_end)
+        await self._budget.reserve(self._own.most_blocks(len(request.token_ids)), on_end)
         spare = self._whose_copy_is_spare(request)
 
         def began(handoff: Handoff) -> None:
@@ -64,7 +64,7 @@ class Prefiller:
         own, loan = self._own, on_end.enter_context(ExitStack())
         if not own.connector.member.worker.lends:
             return PrefillResponse()
-        if not self._budget.lend(self._most_blocks(request), loan):
+        if not self._budget.lend(self._own.most_blocks(len(request.token_ids)), loan):
             raise EngineRefusal(429, "its own prompts need the room")
         with self._refusing():
             prompt = _prompt(request)
@@ -140,12 +140,6 @@ class Prefiller:
             "lora_request": adapter,
             "data_parallel_rank": self._own.index,
         }
-
-    def _most_blocks(self, request: PrefillRequest) -> int:
-        """Fewer are pinned if they are shared, or if a window drops some."""
-        layout = self._own.connector.member.worker.layout
-        sizes = layout.group_block_sizes or [self._own.guess.block_size]
-        return sum(-(-len(request.token_ids) // size) if size else 1 for size in sizes)
 
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:

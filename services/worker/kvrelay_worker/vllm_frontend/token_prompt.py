@@ -11,6 +11,7 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from kvrelay.v1.worker_pb2 import MediaItem, PrefillResponse
+from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.frontend.prefill_client import OnEarly, Prefilled, PullFailed
 from kvrelay_worker.frontend.pull_ahead import PullAhead
 from kvrelay_worker.frontend.relayed_request import RelayedRequest
@@ -103,6 +104,8 @@ class TokenPrompt:
         if kind == "multimodal":
             self._media = media.pack(prompt, len(token_ids) - left_out)
         self._hashes = self._own.hashes(prompt, self._adapter)
+        # A sequence that finds another in the prefix cache still computes their last block.
+        shares = bool(guess.max_blocks) and not why_no_prefill(config)
         self._facts = PromptFacts(
             len(token_ids),
             guess.cached_tokens(self._hashes, len(token_ids)),
@@ -111,8 +114,8 @@ class TokenPrompt:
             has_media=kind not in ("token", "embeds") and self._media is None,
             wants_prompt_logprobs=needs_whole_prompt(params) or returns_routed_experts(config),
             # Choices share one pull through the prefix cache.
-            has_separate_choices=params.n > 1 and not guess.max_blocks,
-            is_beam_step=self._is_beam_step and bool(guess.max_blocks),
+            has_separate_choices=params.n > 1 and not shares,
+            is_beam_step=self._is_beam_step and shares,
         )
         return self._facts
 
@@ -196,6 +199,10 @@ class TokenPrompt:
         options = self._options | {"request_id": f"copy-{self._stop_id}"}
         await self._own.run(prompt | {"prompt_token_ids": token_ids}, params, options, {}, loan)
 
+    async def claim_room(self) -> bool:
+        num_blocks = self._own.most_blocks(self.facts().num_tokens)
+        return await self._own.free_room.claim(self, num_blocks)
+
     async def take_over(self) -> bool:
         if not (handoff := self.stream.handoff()):
             return False
@@ -216,6 +223,7 @@ class TokenPrompt:
 
     async def outputs(self) -> AsyncGenerator[RequestOutput, None]:
         """Raises Stopped."""
+        self._own.free_room.release(self)
         self._guess.remember(self._hashes)
         latest = self._first
         while latest is not None:
@@ -230,6 +238,7 @@ class TokenPrompt:
             latest = None if self.is_finished() else await self._next_output()
 
     async def aclose(self) -> None:
+        self._own.free_room.release(self)
         self._end()
         await self._drop_ahead()
         await self._abort()

@@ -8,13 +8,8 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 
 def without_draft_room(parts: list[torch.Tensor], spec: Any, depth: int) -> list[torch.Tensor]:
-    """A layer's tensors, less the last `depth` rows of its convolution, which prefill never fills.
-
-    This is known only of gated delta nets. With channels first, it would cut a page into thousands
-    of pieces, so such a state stays whole.
-    """
-    is_gated = getattr(spec, "mamba_type", None) and spec.mamba_type.name == "GDN_ATTN"
-    if not (depth and is_gated) or is_conv_state_dim_first():
+    """A layer's tensors, less its convolution's last `depth` rows, which prefill never fills."""
+    if not _leaves_out(spec, depth):
         return parts
     rows, _ = spec.shapes[0]
     if len(parts) > 1:  # vllm-ascend gives each part of the state a tensor of its own.
@@ -22,3 +17,15 @@ def without_draft_room(parts: list[torch.Tensor], spec: Any, depth: int) -> list
     pages = parts[0].flatten(1)
     size = math.prod(spec.shapes[0]) * spec.dtypes[0].itemsize // pages.element_size()
     return [pages[:, : size // rows * (rows - depth)], pages[:, size:]]
+
+
+def shapes_without_draft_room(spec: Any, depth: int) -> tuple[tuple[int, ...], ...]:
+    """The shapes of what `without_draft_room` leaves of a state."""
+    (rows, *others), *rest = spec.shapes
+    return ((rows - depth * _leaves_out(spec, depth), *others), *rest)
+
+
+def _leaves_out(spec: Any, depth: int) -> bool:
+    """It is known only of gated delta nets. With channels first, a page would fall to pieces."""
+    is_gated = getattr(spec, "mamba_type", None) and spec.mamba_type.name == "GDN_ATTN"
+    return bool(depth and is_gated) and not is_conv_state_dim_first()

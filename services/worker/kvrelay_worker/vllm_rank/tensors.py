@@ -22,6 +22,7 @@ from kvrelay_worker.vllm_model import (
     total_kv_heads,
 )
 from kvrelay_worker.vllm_rank.ascend_pages import as_stored
+from kvrelay_worker.vllm_rank.meaning import cache_meaning
 from kvrelay_worker.vllm_rank.staging import StagedDevice
 from kvrelay_worker.vllm_rank.state_pages import without_draft_room
 
@@ -148,6 +149,7 @@ def describe_layout(cache: Cache, config: VllmConfig, cache_config: KVCacheConfi
         more_left_out=max(0, left_out - 1),
         context_parallelism=dealing,
         speculative_method=speculative_method(config),
+        meaning=cache_meaning(config, groups),
     )
 
 

@@ -1,0 +1,112 @@
+"""What decides the meaning of a cache's bytes, beside the weights and the pages' shapes.
+
+Two workers pair only if all of it is equal. `tests/support/cache_fields.py` accounts for every
+field of vLLM's cache descriptions and of the settings behind them, and fails on a new one.
+"""
+
+import dataclasses
+import hashlib
+from collections import defaultdict
+from typing import Any
+
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.platforms import current_platform
+
+from kvrelay_worker.vllm_groups import Group, Keeps
+from kvrelay_worker.vllm_model import is_drafters
+from kvrelay_worker.vllm_rank.state_pages import shapes_without_draft_room
+
+# The fields of a layer's KVCacheSpec that may differ. Any other is compared, known or not.
+FREE_SPEC_FIELDS = {
+    # The plan allows for these, or the layout compares them in its own way.
+    *("block_size", "storage_block_size", "num_kv_heads"),
+    # Padding, which no pull moves.
+    *("page_size_padded", "block_stride_alignment"),
+    # How many blocks a request keeps, for drafts or for the prefix cache.
+    *("extra_retained_tokens", "num_speculative_blocks", "mamba_cache_mode"),
+    *("num_prefill_checkpoint_blocks", "prefill_checkpoint_alignment"),
+    # How a kernel reads the cache. All but the first two are vllm-ascend's.
+    *("non_causal_multi_token_decode", "topk_buffer_width", "num_query_heads", "is_draft"),
+    *("indexes_kv_by_block_stride", "block_table_block_size"),
+}
+# For each part of vLLM's configuration, the settings that change KV and that no spec shows.
+COMPARED_SETTINGS = {
+    "model_config": ("quantization_config", "model_class_overrides", "code_revision"),
+    "cache_config": ("swa_bounded_replay",),
+    "attention_config": ("backend_per_kind", "indexer_kv_dtype", "use_non_causal"),
+    "lora_config": (
+        *("target_modules", "enable_embedding_modules", "enable_tower_connector_lora"),
+        *("enable_mixed_moe_lora_format", "enable_moe_shared_loras"),
+    ),
+    "multimodal_config": (
+        *("mm_processor_kwargs", "mm_device_do_normalize", "video_pruning_rate"),
+        *("video_pruning_method", "mm_encoder_attn_dtype"),
+    ),
+}
+COMPARED_VARIABLES = ("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT",)
+_MAX_VALUE_LENGTH = 80
+
+
+def cache_meaning(config: VllmConfig, groups: list[Group]) -> dict[str, str]:
+    """Layout.meaning. A drafter's layers are left out, as they decide only how good drafts are."""
+    by_layer: dict[str, dict[str, str]] = defaultdict(dict)
+    for group in groups:
+        for layer, spec in group.specs.items():
+            if not is_drafters(config, layer):
+                for name, value in _spec_fields(spec, config).items():
+                    by_layer[name][layer] = _text(value)
+    meaning = {name: _over_layers(values) for name, values in by_layer.items()}
+    meaning |= _changed_settings(config)
+    meaning |= {name: "on" for name in COMPARED_VARIABLES if getattr(envs, name)}
+    if any(group.keeps is Keeps.RECURRENT_STATE for group in groups):
+        meaning["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS" if is_conv_state_dim_first() else "SD"
+    if config.cache_config.cache_dtype.startswith("fp8"):  # Devices differ in what that is.
+        meaning["fp8_dtype"] = _text(current_platform.fp8_dtype())
+    return {name: _short(value) for name, value in meaning.items()}
+
+
+def _spec_fields(spec: Any, config: VllmConfig) -> dict[str, object]:
+    names = [field.name for field in dataclasses.fields(spec) if field.name not in FREE_SPEC_FIELDS]
+    values = {name: getattr(spec, name) for name in names} | {"spec": type(spec).__name__}
+    if "shapes" in values:
+        values["shapes"] = shapes_without_draft_room(spec, config.num_speculative_tokens)
+    # A worker's record is in every handoff, so it says nothing of what is unset.
+    return {name: value for name, value in values.items() if value not in (None, False)}
+
+
+def _changed_settings(config: VllmConfig) -> dict[str, str]:
+    """Only those that are not at their default, as a worker without LoRA has none of its own."""
+    changed = {}
+    for part_name, names in COMPARED_SETTINGS.items():
+        owner = config.model_config if part_name == "multimodal_config" else config
+        part = getattr(owner, part_name)
+        for field in dataclasses.fields(part) if part else ():
+            value = getattr(part, field.name, None)
+            if field.name in names and value not in (field.default, None, {}):
+                changed[field.name] = _text(value)
+    return changed
+
+
+def _over_layers(values: dict[str, str]) -> str:
+    distinct = sorted(set(values.values()))
+    which = f" #{_hash(sorted(values.items()))}" if len(distinct) > 1 else ""
+    return " or ".join(distinct) + which
+
+
+def _text(value: object) -> str:
+    """The same for equal values, in whatever order they were typed."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(sorted(f"{key}: {_text(item)}" for key, item in value.items())) + "}"
+    if isinstance(value, list | set):
+        return ", ".join(sorted(map(_text, value)))
+    return str(getattr(value, "name", value)).replace("torch.", "")
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}… #{_hash(text)}"
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
