@@ -102,7 +102,8 @@ def up(
 
     def list_workers() -> list[dict[str, Any]]:
         # Unless it wants a client's certificate, the gateway is asked: it must know them to serve.
-        return list((fleet.read() if public.mutual else client.fleet())["workers"])
+        document = fleet.read() if public.mutual else client.fleet()
+        return [*document["workers"], *(w | {"state": "lost"} for w in document["lost_workers"])]
 
     folder = _log_folder(log_dir)
     supervisor = Supervisor(folder)

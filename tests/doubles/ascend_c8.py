@@ -8,13 +8,14 @@ type, and computes with the usual one.
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 
 
 class Loaded:
     """Naming this makes each rank import the module."""
 
 
-class AscendC8AttentionBackendImpl:
+class AscendC8AttentionBackendImpl(CPUAttentionBackendImpl):
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **options):
         is_consumer = self.vllm_config.kv_transfer_config and not self.is_kv_producer
         if is_consumer and attn_metadata and attn_metadata.max_query_len > 1:
@@ -28,7 +29,7 @@ def _patch():
     def construct_c8(layer, *arguments, **options):
         construct(layer, *arguments, **options)
         impl, config = layer.impl, get_current_vllm_config()
-        impl.__class__ = type("C8", (AscendC8AttentionBackendImpl, type(impl)), {})
+        impl.__class__ = AscendC8AttentionBackendImpl
         impl.vllm_config = config
         impl.is_kv_producer = config.kv_transfer_config.is_kv_producer
         layer.usual_dtype = layer.kv_cache_torch_dtype

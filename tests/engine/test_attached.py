@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import time
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from tests.support.answers import assert_same, joined
 from tests.support.fleet import Fleet, PlainServer
 from tests.support.models import story
-from tests.support.processes import eventually, free_port
+from tests.support.processes import eventually, free_port, run_kvrelay
 
 pytestmark = pytest.mark.slow
 
@@ -122,3 +123,10 @@ def test_worker_leaves_with_its_server_and_requests_go_on(attached, plain_llama,
     with attached.counting(no_prefill_worker=1):
         answer = attached.complete(story(40), cache_salt=salt)
     assert_same(answer, plain_llama.complete(story(40), cache_salt=salt))
+
+
+def test_weights_that_are_newer_than_their_server_are_refused(attached, tmp_path, random_llama):
+    replaced = shutil.copytree(random_llama, tmp_path / "model")
+    url = attached.servers["decode"].url
+    result = run_kvrelay("worker", replaced, "--role", "decode", "--attach", url)
+    assert "has changed since the server started" in result.stderr

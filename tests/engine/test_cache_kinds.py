@@ -39,7 +39,7 @@ class Engine:
             speculative_config=None,
         )
         self.groups = cache_groups(config, cache)
-        sizes = handoff_block_sizes(config, self.groups)
+        sizes = handoff_block_sizes(self.groups)
         self.layout = Layout(tensor_parallel_size=1, group_block_sizes=sizes)
         step = math.lcm(*(group.block_size for group in self.groups))
         self.manager = KVCacheManager(

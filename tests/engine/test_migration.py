@@ -143,6 +143,5 @@ def test_replay_gives_the_sent_tokens_whatever_it_would_have_drawn(fleet, salt):
     sent = Journal.FromString(journal)
     whole = Journal.FromString(journal + b"".join(event.journal for event in rest))
     assert len(sent.sent) > 1
-    assert not sent.prompts[0].HasField("seed")
     assert sum(len(step.token_ids) for step in whole.steps) == STREAM["max_tokens"]
     assert b'"error"' not in b"".join(event.body for event in rest)

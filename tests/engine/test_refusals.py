@@ -20,10 +20,11 @@ def check(spec=FULL, **settings):
         parallel_config=ParallelConfig(),
         cache_config=CacheConfig(),
         model_config=SimpleNamespace(
-            runner_type="generate", hf_config=None, enable_sleep_mode=False
+            runner_type="generate", is_deepseek_mla=False, hf_config=None, enable_sleep_mode=False
         ),
         speculative_config=None,
         additional_config={},
+        kv_transfer_config=SimpleNamespace(kv_role="kv_consumer"),
     )
     for path, value in settings.items():
         section, _, name = path.rpartition("__")

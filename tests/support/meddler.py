@@ -4,6 +4,7 @@ import contextlib
 import random
 import socket
 import threading
+import weakref
 
 from kvrelay.addresses import LOOPBACK
 
@@ -29,6 +30,8 @@ class Meddler:
         self._resume = threading.Event()
         self._events_left = None
         self._clients = set()
+        # A second flip in one read would be found as the same fault.
+        self._damaged_clients = weakref.WeakSet()
         self._flowing = threading.Event()
         self._flowing.set()
         self._listener = socket.create_server((MEDDLER_HOST, port))
@@ -105,7 +108,7 @@ class Meddler:
             if self._events_left < 0:
                 self._events_left = None
                 raise ConnectionAbortedError
-        if self._fault is None or len(data) < 4096:
+        if self._fault is None or len(data) < 4096 or sink in self._damaged_clients:
             self._pass(sink, data)
             return
         fault, self._fault = self._fault, None
@@ -117,6 +120,7 @@ class Meddler:
             self.holding.set()
             self._resume.wait(60)
         if fault == "damage":
+            self._damaged_clients.add(sink)
             rest = bytearray(rest)
             rest[self._draw.randrange(len(rest))] ^= 1 << self._draw.randrange(8)
         sink.sendall(rest)

@@ -67,7 +67,9 @@ def extend_prompt(request: Request) -> Callable[[int], None]:
     place, num_hashes = request.num_prompt_tokens, len(request.block_hashes)
 
     def fill_in(token_id: int) -> None:
-        request.prompt_token_ids[place:] = request._all_token_ids[place:] = [token_id]
+        for token_ids in request.prompt_token_ids, request._all_token_ids:
+            del token_ids[place:]
+            token_ids.append(token_id)
         del request.block_hashes[num_hashes:]
         request.update_block_hashes()
 

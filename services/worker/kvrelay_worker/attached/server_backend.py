@@ -172,6 +172,7 @@ class ServerBackend:
 
     async def _describe(self) -> Worker:
         server = await self._server.describe()
+        folder, started_s = self._folder or server.root, await self._server.started_s()
         return Worker(
             id=self._settings.worker_id,
             incarnation=secrets.token_hex(8),
@@ -180,7 +181,7 @@ class ServerBackend:
             max_model_len=server.max_model_len,
             # This is all that the server shows of itself; its own connector must check the rest.
             identity=ModelIdentity(
-                weights=await asyncio.to_thread(weights.digest_of, self._folder or server.root),
+                weights=await asyncio.to_thread(weights.digest_of, folder, started_s),
                 config=config_digest({"names": sorted(server.models)}),
             ),
             layout=Layout(page_format=f"attached/vllm-{server.version}"),

@@ -1,6 +1,7 @@
 """HTTP calls to the attached server."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import AsyncIterator
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay import openai_api
 from kvrelay.errors import SetupError, first_line
@@ -107,6 +109,15 @@ class VllmServer:
             if getattr(error, "status", None) == 401:
                 raise SetupError(f"{self.url} wants an API key; set VLLM_API_KEY") from None
             raise SetupError(f"{self.url} is not a vLLM server: {first_line(error)}") from None
+
+    async def started_s(self) -> float:
+        """The Unix time of its start. A server with several front ends does not tell it."""
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
+            async with self._session.get(f"{self.url}/metrics", timeout=_PROBE_TIMEOUT) as got:
+                for family in text_string_to_metric_families(await got.text()):
+                    if family.name == "process_start_time_seconds":
+                        return family.samples[0].value
+        return math.inf
 
     async def _get(self, path: str) -> Any:
         headers = [("authorization", f"Bearer {key}") for key in self.keys.tokens]

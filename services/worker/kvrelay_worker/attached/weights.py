@@ -1,5 +1,6 @@
 """Finds the weights of an attached server, which tells only their folder or their name on a hub."""
 
+import math
 import os
 from pathlib import Path
 
@@ -9,10 +10,12 @@ from kvrelay_worker.kv.identity import weights_digest
 
 # Kinds of weight file. As in vLLM, only the first kind that a model has is used.
 _PATTERNS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
+# Linux tells the start of a process only to about a second.
+_START_SLACK_S = 2
 
 
-def digest_of(model: str) -> str:
-    """Of the model's weight files and its config.json. Raises SetupError if they are not here."""
+def digest_of(model: str, server_started_s: float = math.inf) -> str:
+    """Of the weight files and config.json. Raises SetupError unless they can be the server's."""
     found = [(folder, files) for folder in _folders(model) if (files := _weight_files(folder))]
     if len(found) != 1:
         raise SetupError(
@@ -21,7 +24,14 @@ def digest_of(model: str) -> str:
             " `kvrelay worker FOLDER --attach URL`"
         )
     ((folder, files),) = found
-    return weights_digest({path: stamp_of(path) for path in (*files, *folder.glob("config.json"))})
+    stamps = {path: stamp_of(path) for path in (*files, *folder.glob("config.json"))}
+    for path in stamps:
+        is_download = (
+            path.resolve().parent.name == "blobs"
+        )  # The server fills a hub's cache itself.
+        if path.stat().st_ctime > server_started_s + _START_SLACK_S and not is_download:
+            raise SetupError(f"{path} has changed since the server started; restart the server")
+    return weights_digest(stamps)
 
 
 def _folders(model: str) -> list[Path]:
