@@ -14,6 +14,7 @@ from kvrelay.limits import MAX_BODY_BYTES, MAX_HEADER_BYTES, MAX_HEADERS, MAX_ME
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay.v1.gateway_pb2_grpc import GatewayServiceStub
 from kvrelay_gateway.api import admission
+from kvrelay_gateway.api.uvicorn_adapter import Connection
 from kvrelay_gateway.routing.target import Request
 from tests.fast.test_forward import history
 from tests.support.capped_gateway import MIB, capped_gateway
@@ -290,6 +291,20 @@ async def test_small_body_that_only_vllm_can_read_finds_its_model(front):
     for model in b"a", b"b", b"c":
         await front.http.post(PATH, content=b'{"model": "%s", "top_p": NaN}' % model)
     assert await history(front) == [(404, ["d0", "d2"]), (200, ["d0", "d2"]), (200, ["d0"])]
+
+
+async def test_ended_requests_leave_nothing_for_the_collector_which_runs_seldom(front):
+    await front.add_worker("d0")
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(10):
+            await front.http.get("/fleet")
+            await front.http.post(PATH, json={"prompt": "a"})
+        left = sum(isinstance(found, Connection) for found in gc.get_objects())
+    finally:
+        gc.enable()
+    assert left <= 1
 
 
 async def test_every_grpc_call_of_a_burst_gets_the_gateways_own_answer(tmp_path):

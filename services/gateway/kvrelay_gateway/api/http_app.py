@@ -27,6 +27,7 @@ class _HttpWriter:
         self.request_id = new_request_id()
         self.started = False
         self.write_at_once = connection.write_at_once
+        self.cancel_if_lost = connection.cancel_if_lost
         self._send = send
 
     async def start(self, status: int, headers: openai_api.Headers) -> None:
@@ -52,7 +53,8 @@ class HttpApp:
         settings, path = self.pool.fleet.http_settings, scope["path"]
         if settings.root_path and path.startswith(settings.root_path + "/"):
             path = path.removeprefix(settings.root_path)
-        client, reply = _HttpWriter(send, scope[CONNECTION]), None
+        # Left in the scope, it would keep the request in a cycle until the collector runs.
+        client, reply = _HttpWriter(send, scope.pop(CONNECTION)), None
         try:
             if route := routes.relayed(path):
                 with self.monitor.request(
@@ -115,7 +117,7 @@ class HttpApp:
             if body is not None:
                 request = Request(method, path, headers, body, scope["query_string"])
                 work = forward(request, client, self.pool, self.monitor, entry)
-                await scope[CONNECTION].cancel_if_lost(work)
+                await client.cancel_if_lost(work)
         return None
 
     async def _list_models(
