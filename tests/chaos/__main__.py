@@ -27,7 +27,11 @@ print(f"Logs, kept if it fails: {folder}")
 model = SMOL if options.real else save_random_llama(folder / "model")
 half = BFLOAT16 if options.real else []
 with EngineProcess.forking(), contextlib.closing(PlainServer(model, folder, half)) as plain:
-    dealt = faults.deal(random.Random(options.seed), options.faults)
+    # A process keeps the heap that its largest load took, so growth is measured after one burst.
+    dealt = [
+        (faults.overload, "clients"),
+        *faults.deal(random.Random(options.seed), options.faults),
+    ]
     report = run(folder, model, plain, dealt, options.requests, options.seed, 100, half, SURVIVORS)
 
 for problem in report.problems[:10]:

@@ -295,12 +295,15 @@ async def test_small_body_that_only_vllm_can_read_finds_its_model(front):
 
 async def test_ended_requests_leave_nothing_for_the_collector_which_runs_seldom(front):
     await front.add_worker("d0")
+    await front.add_worker("d1", model="full", max_requests=0)
     gc.collect()
     gc.disable()
     try:
         for _ in range(10):
             await front.http.get("/fleet")
-            await front.http.post(PATH, json={"prompt": "a"})
+            await front.http.post(PATH, json={"model": "m", "prompt": "a"})
+            refused = await front.http.post(PATH, json={"model": "full", "prompt": "a"})
+            assert refused.status_code == 429
         left = sum(isinstance(found, Connection) for found in gc.get_objects())
     finally:
         gc.enable()

@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import logging
 import resource
@@ -14,6 +15,8 @@ from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 
 log = logging.getLogger(__name__)
+
+_COLLECT_INTERVAL_S = 5
 
 
 @click.command()
@@ -81,15 +84,25 @@ def gateway(
     # Each stream holds a socket, and the usual soft limit is 1,024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    # By default the collector runs every few requests, and walks a large fleet's prefix memory.
-    gc.freeze()
-    gc.set_threshold(50_000)
 
     async def serve() -> None:
         async with open_gateway(settings) as running:
             log.info(
                 "serving HTTP at %s and gRPC at %s", running.http_address, running.grpc_address
             )
-            await until_first(running.run(), stop_signal())
+            await until_first(running.run(), _collect_garbage(), stop_signal())
 
     run_service("gateway", serve())
+
+
+async def _collect_garbage() -> None:
+    """Paces Python's collector by the clock, and not by the number of new objects.
+
+    By default it runs every few requests, and walks a large fleet's prefix memory. A high
+    threshold alone would keep failed gRPC calls, which are cycles of few objects and large buffers.
+    """
+    gc.freeze()
+    gc.set_threshold(50_000)
+    while True:
+        await asyncio.sleep(_COLLECT_INTERVAL_S)
+        gc.collect(generation=1)

@@ -12,5 +12,10 @@ class ApiError(Exception):
         self.param = param
         self.for_log = message
 
+    def copy(self) -> "ApiError":
+        copy = ApiError(self.status, str(self), self.param)
+        copy.for_log = self.for_log
+        return copy
+
     def body(self) -> bytes:
         return error_body(self.status, str(self), self.param)

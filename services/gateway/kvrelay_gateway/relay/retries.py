@@ -161,7 +161,8 @@ class Retries:
     def _end(self, outcome: Response | ApiError) -> Response:
         if isinstance(outcome, ApiError):
             why = f"no other took the stream over ({outcome})"
-            raise self._migration_error(why) if self.client_is_streaming else outcome
+            # An error that this object holds would form a cycle with it, through its traceback.
+            raise self._migration_error(why) if self.client_is_streaming else outcome.copy()
         if self.client_is_streaming:
             raise self._migration_error(f"the next one answered {outcome.status}")
         return outcome
