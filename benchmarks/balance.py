@@ -9,8 +9,8 @@ from collections import deque
 
 from benchmarks import traces
 from benchmarks.measure import Result, Row
-from kvrelay.balancer import Balancer
-from kvrelay.demand import Reading
+from kvrelay.fleet.balancer import Balancer
+from kvrelay.fleet.demand import Reading
 
 _WORKERS, _TICK_S = 8, 0.1
 _PREFILL_RATE, _CACHE_TOKENS, _MAX_SEQUENCES = 2500, 100_000, 128

@@ -20,18 +20,18 @@ from benchmarks import traces
 from benchmarks.measure import Result, Row, start_router
 from benchmarks.stand_in import member
 from benchmarks.traces import Call
-from kvrelay.addresses import LOOPBACK
-from kvrelay.openai_api import BYTES_PER_TOKEN
+from kvrelay.net.addresses import LOOPBACK
+from kvrelay.serving_api.openai_api import BYTES_PER_TOKEN
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff, Origin
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.routing.fleet import Fleet
 from kvrelay_gateway.routing.load import RequestLoad
 from kvrelay_gateway.routing.prefix import Prefix
-from kvrelay_worker.frontend.borrower import Borrower
-from kvrelay_worker.frontend.cache_guess import CacheGuess, spare_copy
-from kvrelay_worker.frontend.loan_rates import LoanRates
-from kvrelay_worker.frontend.prefill_client import Prefilled
+from kvrelay_worker.frontend.loans.borrower import Borrower
+from kvrelay_worker.frontend.loans.cache_guess import CacheGuess, spare_copy
+from kvrelay_worker.frontend.loans.loan_rates import LoanRates
+from kvrelay_worker.frontend.peers.prefill_client import Prefilled
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from tests.support.processes import free_port
 

@@ -8,8 +8,8 @@ import time
 import numpy as np
 
 from benchmarks.link import Link
-from kvrelay.addresses import Address
-from kvrelay.network import cluster_network
+from kvrelay.net.addresses import Address
+from kvrelay.net.network import cluster_network
 from kvrelay_worker.kv.cache import Cache, CacheTensor
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import Transports

@@ -12,10 +12,10 @@ import uvloop
 
 from benchmarks.measure import Result, Row, cpu_seconds
 from benchmarks.stand_in import member, stay_busy
-from kvrelay import rpc
-from kvrelay.addresses import Address
 from kvrelay.discovery.replicas import open_replicas
-from kvrelay.protocol import PROTOCOL_VERSION
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import BlockTable, Handoff

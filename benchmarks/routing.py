@@ -12,7 +12,7 @@ import uvloop
 
 from benchmarks.measure import Result, Row
 from benchmarks.stand_in import decode_worker, member
-from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 from kvrelay_registry.server import open_registry

@@ -12,11 +12,11 @@ import msgspec
 import uvicorn
 import uvloop
 
-from kvrelay import rpc
-from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.replicas import open_replicas
-from kvrelay.protocol import PROTOCOL_VERSION
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.tasks import until_first
 from kvrelay.v1 import fleet_pb2 as pb
 from tests.support.app_backend import serving_app

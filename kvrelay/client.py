@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import msgspec
 
-from kvrelay import rpc
-from kvrelay.network import Network
+from kvrelay.net import rpc
+from kvrelay.net.network import Network
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay.v1.gateway_pb2_grpc import GatewayServiceStub
 

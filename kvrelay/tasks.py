@@ -9,7 +9,7 @@ from typing import Any
 
 import uvloop
 
-from kvrelay import logs, tracing
+from kvrelay.telemetry import logs, tracing
 
 log = logging.getLogger(__name__)
 

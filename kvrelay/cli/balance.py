@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
-from kvrelay.balancer import Balancer
 from kvrelay.cli import options
 from kvrelay.cli.role import change_role
 from kvrelay.cli.source import FleetSource, source
-from kvrelay.demand import PREFILL_SHARE, Reading
 from kvrelay.errors import SetupError
+from kvrelay.fleet.balancer import Balancer
+from kvrelay.fleet.demand import PREFILL_SHARE, Reading
 
 _READ_INTERVAL_S = 1.0
 

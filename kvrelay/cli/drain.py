@@ -4,9 +4,9 @@ from typing import Any
 import click
 import grpc
 
-from kvrelay import rpc
 from kvrelay.cli.source import FleetSource, find_worker, source
 from kvrelay.errors import SetupError
+from kvrelay.net import rpc
 from kvrelay.v1.worker_pb2 import DrainRequest
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
-from kvrelay.addresses import LOOPBACK, Address, parse_addresses
-from kvrelay.network import DEFAULT_PEER_TIMEOUT_S
+from kvrelay.net.addresses import LOOPBACK, Address, parse_addresses
+from kvrelay.net.network import DEFAULT_PEER_TIMEOUT_S
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -4,12 +4,12 @@ import click
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvrelay import rpc
-from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.cli import options
 from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
-from kvrelay.network import Network, cluster_network, token_for
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
+from kvrelay.net.network import Network, cluster_network, token_for
 
 
 @click.command()

@@ -7,11 +7,11 @@ from typing import Any
 import click
 import grpc
 
-from kvrelay import rpc
 from kvrelay.cli.source import FleetSource, find_worker, source
 from kvrelay.errors import SetupError
-from kvrelay.role_change import Listed, keepers_for
-from kvrelay.roles import ROLES_BY_NAME
+from kvrelay.fleet.role_change import Listed, keepers_for
+from kvrelay.fleet.roles import ROLES_BY_NAME
+from kvrelay.net import rpc
 from kvrelay.v1.worker_pb2 import KeepDecodingRequest, SetRoleRequest
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from kvrelay import openai_api
 from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
+from kvrelay.serving_api import openai_api
 
 _QUESTION = "What is the capital of France?"
 _ANSWER_TIMEOUT_S = 600.0

@@ -6,14 +6,14 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from kvrelay import rpc
-from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.cli import options
 from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
-from kvrelay.fleet_document import fleet_document
-from kvrelay.health import model_health
-from kvrelay.network import Network, cluster_network, read_tokens, token_for
+from kvrelay.fleet.document import fleet_document
+from kvrelay.fleet.health import model_health
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
+from kvrelay.net.network import Network, cluster_network, read_tokens, token_for
 from kvrelay.v1.fleet_pb2 import Member
 from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListHandoffsResponse, ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub

@@ -7,10 +7,11 @@ from typing import Any
 
 import grpc
 
-from kvrelay import openai_api, rpc
 from kvrelay.errors import SetupError
-from kvrelay.network import Network
-from kvrelay.reasons import Fallback
+from kvrelay.fleet.reasons import Fallback
+from kvrelay.net import rpc
+from kvrelay.net.network import Network
+from kvrelay.serving_api import openai_api
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 

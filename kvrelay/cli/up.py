@@ -13,7 +13,6 @@ from typing import Any
 
 import click
 
-from kvrelay.addresses import LOOPBACK, Address, is_wildcard, reserve_ports
 from kvrelay.cli import machine, options
 from kvrelay.cli.engine import require_engine
 from kvrelay.cli.keeper import Keeper, Service
@@ -24,9 +23,10 @@ from kvrelay.cli.supervisor import REGISTRY, Supervisor
 from kvrelay.cli.up_flags import KEY_VARIABLE, GatewayFlags, sort_flags
 from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
-from kvrelay.network import TOKEN_VARIABLE, Network, public_network
-from kvrelay.up_token import sharing_token
-from kvrelay.vllm_flags import with_config
+from kvrelay.net.addresses import LOOPBACK, Address, is_wildcard, reserve_ports
+from kvrelay.net.network import TOKEN_VARIABLE, Network, public_network
+from kvrelay.net.up_token import sharing_token
+from kvrelay.serving_api.vllm_flags import with_config
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Several processes cannot share what these name, so they are not passed on.

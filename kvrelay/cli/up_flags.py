@@ -5,11 +5,11 @@ import ssl
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from kvrelay import server_flags, vllm_flags
 from kvrelay.cli import options
 from kvrelay.default_model import DEFAULT_MODEL
 from kvrelay.errors import SetupError
-from kvrelay.vllm_flags import Values, one_value
+from kvrelay.serving_api import server_flags, vllm_flags
+from kvrelay.serving_api.vllm_flags import Values, one_value
 
 KEY_VARIABLE = "VLLM_API_KEY"
 _NAMES = (*server_flags.OF_GATEWAY, *server_flags.OF_BOTH)

@@ -9,7 +9,7 @@ from http.client import HTTPException
 from typing import Any
 
 from kvrelay.errors import SetupError
-from kvrelay.network import Network
+from kvrelay.net.network import Network
 
 
 class GatewayClient:

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import grpc
 
-from kvrelay import rpc
 from kvrelay.discovery.replicas import REGISTRY_TIMEOUT_S, Replicas
 from kvrelay.errors import SetupError
-from kvrelay.protocol import why_foreign
+from kvrelay.fleet.protocol import why_foreign
+from kvrelay.net import rpc
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import Member
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import grpc
 
-from kvrelay import rpc
 from kvrelay.discovery.replicas import Replicas
-from kvrelay.protocol import PROTOCOL_VERSION, why_foreign
+from kvrelay.fleet.protocol import PROTOCOL_VERSION, why_foreign
+from kvrelay.net import rpc
 from kvrelay.v1 import registry_pb2 as pb
 
 log = logging.getLogger(__name__)

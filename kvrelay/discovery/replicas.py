@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 import grpc
 
-from kvrelay import rpc
-from kvrelay.addresses import Address
-from kvrelay.network import Network
+from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
+from kvrelay.net.network import Network
 from kvrelay.tasks import Tasks
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 

@@ -6,11 +6,11 @@ import json
 
 import pytest
 
-from kvrelay import rpc
-from kvrelay.addresses import Address
 from kvrelay.cli.source import read_registry
 from kvrelay.cli.trial import relay_once
-from kvrelay.fleet_document import fleet_document
+from kvrelay.fleet.document import fleet_document
+from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer, WorkerServiceStub
 from tests.support.answers import assert_same

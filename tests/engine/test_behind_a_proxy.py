@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay import rpc
-from kvrelay.addresses import Address
 from kvrelay.cli.source import read_registry
-from kvrelay.fleet_document import fleet_document
+from kvrelay.fleet.document import fleet_document
+from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
 from tests.support.answers import assert_same, joined
 from tests.support.fleet import MARKER, Gateway, PlainServer
 from tests.support.meddler import MEDDLER_HOST, Meddler

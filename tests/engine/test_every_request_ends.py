@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 from vllm.v1.engine import FinishReason
 
+from kvrelay_worker.engine import scheduler
+from kvrelay_worker.engine.room import Room
 from kvrelay_worker.handoff.claimant import State
 from kvrelay_worker.transfer_params import (
     PinRequest,
@@ -16,8 +18,6 @@ from kvrelay_worker.transfer_params import (
     read_record,
     record_params,
 )
-from kvrelay_worker.vllm_connector import scheduler
-from kvrelay_worker.vllm_connector.room import Room
 from kvrelay_worker.vllm_versions import extend_prompt
 from tests.fast.test_handoff_machine import run
 from tests.support.schedulers import BLOCK_SIZE, LEASE_S, POOL_BLOCKS, TOKEN, Engine, tiny_config

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from kvrelay import rpc
+from kvrelay.net import rpc
 from kvrelay.v1.worker_pb2 import PrefillRequest
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.support.answers import assert_same, joined, text_of

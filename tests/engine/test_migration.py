@@ -9,7 +9,7 @@ import queue
 
 import pytest
 
-from kvrelay import rpc
+from kvrelay.net import rpc
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.journal_pb2 import Journal
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub

@@ -19,7 +19,7 @@ def register():
 PROGRAM = """
 import sys
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory as factory
-from kvrelay_worker.vllm_connector import plugin
+from kvrelay_worker.engine import plugin
 import other_plugin
 
 factory.register_connector("AscendSimpleConnector", "fractions", "Fraction")
@@ -28,7 +28,7 @@ plugin.register()
 plugin.register()
 other_plugin.register()
 assert dict(vars(factory)) == before, "it patched vLLM"
-assert "kvrelay_worker.vllm_connector.connector" not in sys.modules
+assert "kvrelay_worker.engine.connector" not in sys.modules
 names = "KVRelayConnector LLMDataDistCMgrConnector AscendSimpleConnector AscendHcclConnector"
 print(*(factory.get_connector_class_by_name(name).__name__ for name in names.split()))
 """

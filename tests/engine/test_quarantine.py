@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvrelay import rpc
-from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.cli.source import read_registry
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
 from tests.support.answers import assert_same
 from tests.support.fleet import Fleet, PlainServer
 from tests.support.models import story

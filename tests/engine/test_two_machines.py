@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from kvrelay.network import cluster_network
+from kvrelay.net.network import cluster_network
 from tests.support.fleet import VLLM_FLAGS, Fleet, PlainServer
 from tests.support.handoffs import assert_handed_off
 from tests.support.models import story

@@ -14,12 +14,13 @@ import httpx
 import pytest
 import yaml
 
-from kvrelay import Client, rpc
-from kvrelay.addresses import LOOPBACK, Address
+from kvrelay import Client
 from kvrelay.cli.source import read_registry
 from kvrelay.errors import SetupError
-from kvrelay.network import cluster_network
-from kvrelay.up_token import find_token
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
+from kvrelay.net.network import cluster_network
+from kvrelay.net.up_token import find_token
 from tests.support.answers import assert_same, text_of
 from tests.support.certificates import Authority
 from tests.support.fleet import VLLM_FLAGS, Gateway

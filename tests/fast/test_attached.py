@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from kvrelay.errors import SetupError
-from kvrelay.reasons import LocalPrefill
+from kvrelay.fleet.reasons import LocalPrefill
 from kvrelay_worker.attached import bodies, weights
 from kvrelay_worker.local_prefill import local_reason
 from tests.support.fleet import MARKER, Fleet

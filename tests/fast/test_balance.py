@@ -2,10 +2,10 @@
 
 import pytest
 
-from kvrelay.balancer import Balancer
 from kvrelay.cli.balance import explain
-from kvrelay.demand import Reading
-from kvrelay_worker.vllm_connector.work_meter import WorkMeter
+from kvrelay.fleet.balancer import Balancer
+from kvrelay.fleet.demand import Reading
+from kvrelay_worker.engine.work_meter import WorkMeter
 
 
 def reading(at_s, roles, prefill_busy=0.5, batch=10, backlog_rate=0, fixed=()):

@@ -10,10 +10,11 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvrelay import Client, rpc
-from kvrelay.addresses import Address
+from kvrelay import Client
 from kvrelay.discovery import reader
 from kvrelay.discovery.replicas import open_replicas
+from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
 from kvrelay.tasks import until_first
 from kvrelay.v1 import gateway_pb2, gateway_pb2_grpc, registry_pb2, registry_pb2_grpc
 from kvrelay_registry.server import open_registry

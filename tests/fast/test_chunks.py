@@ -12,8 +12,8 @@ from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
 from kvrelay.v1.owner_pb2 import AwaitProgressResponse
 from kvrelay_worker.handoff.owner import Owner, Pin
 from kvrelay_worker.kv.plan import plan_pull, positions, to_tables
-from kvrelay_worker.rank.ahead import NeverPinned, pull_until_pinned
 from kvrelay_worker.rank.orders import PullOrder
+from kvrelay_worker.rank.pull_ahead import NeverPinned, pull_until_pinned
 from kvrelay_worker.transports.base import PullError, RankSettings
 
 NUM_TOKENS = 45

@@ -2,7 +2,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvrelay.reasons import Fallback, LocalPrefill
+from kvrelay.fleet.reasons import Fallback, LocalPrefill
 from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
 from kvrelay_worker.handoff.claimant import Claimant, Pull, State
 from kvrelay_worker.kv.plan import Plan, to_tables

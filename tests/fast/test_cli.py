@@ -10,11 +10,11 @@ from unittest.mock import Mock
 import click
 import pytest
 
-from kvrelay.addresses import Address
 from kvrelay.cli import engine, machine
 from kvrelay.cli.main import cli, main
 from kvrelay.cli.supervisor import Child
 from kvrelay.errors import SetupError
+from kvrelay.net.addresses import Address
 from tests.support.fleet import Fleet
 from tests.support.processes import eventually, free_port, run_kvrelay
 

@@ -6,9 +6,9 @@ from types import NoneType
 
 import pytest
 
-from kvrelay import rpc
-from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.errors import SetupError
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Handoff
 from kvrelay.v1.registry_pb2 import ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub

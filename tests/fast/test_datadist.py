@@ -14,9 +14,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.errors import SetupError
-from kvrelay.network import Network
+from kvrelay.net.addresses import LOOPBACK, Address
+from kvrelay.net.network import Network
 from kvrelay_worker import transports
 from kvrelay_worker.kv.cache import Cache, CacheTensor
 from kvrelay_worker.transports.base import (

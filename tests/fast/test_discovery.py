@@ -5,11 +5,11 @@ import contextlib
 
 import pytest
 
-from kvrelay import rpc
-from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.replicas import open_replicas
-from kvrelay.protocol import PROTOCOL_VERSION
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.tasks import Tasks
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_DRAINING, Member, Worker
 from kvrelay.v1.registry_pb2 import HeartbeatRequest, JoinRequest, LeaveRequest, ListWorkersRequest

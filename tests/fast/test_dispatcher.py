@@ -7,17 +7,17 @@ from unittest.mock import AsyncMock
 import grpc
 import pytest
 
-from kvrelay import rpc
+from kvrelay.net import rpc
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff, Member, Worker, WorkerStatus
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_worker.frontend.backend import EngineRefusal
-from kvrelay_worker.frontend.borrower import Borrower
 from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NoRoom, NotAdmitted
-from kvrelay_worker.frontend.journal import Journal
-from kvrelay_worker.frontend.moving import FreeRoom
-from kvrelay_worker.frontend.prefill_client import PrefillClient, PullFailed
-from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.loans.borrower import Borrower
+from kvrelay_worker.frontend.migration.journal import Journal
+from kvrelay_worker.frontend.migration.moves import FreeRoom
+from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, PullFailed
+from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.local_prefill import Policy, PromptFacts

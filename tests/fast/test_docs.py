@@ -5,7 +5,7 @@ import re
 import click
 
 from kvrelay.cli.main import cli
-from kvrelay.reasons import FailedLoan, Fallback, LocalPrefill, Migration
+from kvrelay.fleet.reasons import FailedLoan, Fallback, LocalPrefill, Migration
 from kvrelay_worker.ascend.old_connectors import OLD_KEYS
 from kvrelay_worker.handoff.configure import SETTING_TYPES
 from tests.support.tools import ROOT

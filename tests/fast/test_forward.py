@@ -6,7 +6,7 @@ import json
 import grpc
 import pytest
 
-from kvrelay.openai_api import DONE
+from kvrelay.serving_api.openai_api import DONE
 from kvrelay.v1.worker_pb2 import Event
 from tests.fast.test_lost_workers import STREAM, add, assert_whole, events_of
 from tests.support.front import PATH

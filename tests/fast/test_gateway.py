@@ -6,8 +6,9 @@ import json
 import grpc
 import pytest
 
-from kvrelay import Client, rpc
-from kvrelay.limits import MAX_BODY_BYTES
+from kvrelay import Client
+from kvrelay.net import rpc
+from kvrelay.serving_api.limits import MAX_BODY_BYTES
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from kvrelay.v1.gateway_pb2 import ChatRequest
 from kvrelay_gateway.api import translate

@@ -6,7 +6,8 @@ import contextlib
 import grpc
 import pytest
 
-from kvrelay import limits, rpc
+from kvrelay.net import rpc
+from kvrelay.serving_api import limits
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay.v1.gateway_pb2_grpc import GatewayServiceStub
 from tests.support.front import until

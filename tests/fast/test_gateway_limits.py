@@ -9,8 +9,13 @@ import grpc
 import pytest
 import yaml
 
-from kvrelay import rpc
-from kvrelay.limits import MAX_BODY_BYTES, MAX_HEADER_BYTES, MAX_HEADERS, MAX_MESSAGE_BYTES
+from kvrelay.net import rpc
+from kvrelay.serving_api.limits import (
+    MAX_BODY_BYTES,
+    MAX_HEADER_BYTES,
+    MAX_HEADERS,
+    MAX_MESSAGE_BYTES,
+)
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay.v1.gateway_pb2_grpc import GatewayServiceStub
 from kvrelay_gateway.api import admission

@@ -23,7 +23,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from kvrelay.reasons import Fallback
+from kvrelay.fleet.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
 from kvrelay_worker.handoff.claimant import Claimant, Pull, State
 from kvrelay_worker.handoff.owner import Owner, Pin

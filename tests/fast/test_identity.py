@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 
 from kvrelay.errors import SetupError
-from kvrelay.pairing import mismatch
+from kvrelay.fleet.pairing import mismatch
 from kvrelay.v1.fleet_pb2 import Layout, ModelIdentity, Worker
 from kvrelay_worker.kv import file_digest
 from kvrelay_worker.kv.identity import adapter_digest, config_digest, handoff_digest, weights_digest

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from kvrelay.openai_api import DONE
-from kvrelay_worker.frontend.choice import Choice, Ending, journal_step
-from kvrelay_worker.frontend.journal import Diverged, Journal
+from kvrelay.serving_api.openai_api import DONE
+from kvrelay_worker.frontend.migration.choice import Choice, Ending, journal_step
+from kvrelay_worker.frontend.migration.journal import Diverged, Journal
 
 
 def event(choice, text="", name="first"):

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvrelay import rpc
+from kvrelay.net import rpc
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import (
     ROLE_DECODE,
@@ -18,11 +18,11 @@ from kvrelay.v1.fleet_pb2 import (
     Worker,
 )
 from kvrelay_gateway.routing.prefix import Prefix
-from kvrelay_worker.frontend.borrower import Borrower
-from kvrelay_worker.frontend.cache_guess import CacheGuess, spare_copy
-from kvrelay_worker.frontend.loan_rates import LoanRates
-from kvrelay_worker.frontend.pin_budget import PinBudget
-from kvrelay_worker.frontend.prefill_client import PrefillClient, PullFailed
+from kvrelay_worker.frontend.loans.borrower import Borrower
+from kvrelay_worker.frontend.loans.cache_guess import CacheGuess, spare_copy
+from kvrelay_worker.frontend.loans.loan_rates import LoanRates
+from kvrelay_worker.frontend.peers.pin_budget import PinBudget
+from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, PullFailed
 from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from tests.fast.test_dispatcher import Peer

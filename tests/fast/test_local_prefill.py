@@ -2,9 +2,9 @@
 
 import pytest
 
-from kvrelay.prefix_memory import PrefixMemory
-from kvrelay.reasons import LocalPrefill
-from kvrelay_worker.frontend.cache_guess import CacheGuess
+from kvrelay.fleet.prefix_memory import PrefixMemory
+from kvrelay.fleet.reasons import LocalPrefill
+from kvrelay_worker.frontend.loans.cache_guess import CacheGuess
 from kvrelay_worker.local_prefill import PromptFacts, local_reason
 
 

@@ -7,9 +7,9 @@ import json
 import grpc
 import pytest
 
-from kvrelay.limits import MAX_HEADER_BYTES
-from kvrelay.network import Network
-from kvrelay.openai_api import DONE
+from kvrelay.net.network import Network
+from kvrelay.serving_api.limits import MAX_HEADER_BYTES
+from kvrelay.serving_api.openai_api import DONE
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY
 from kvrelay.v1.registry_pb2 import HeartbeatRequest
 from kvrelay_gateway.api.admission import COST_OF_REQUEST, Admission
@@ -17,7 +17,8 @@ from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.relay.exchange import WINDOW_BYTES
 from kvrelay_gateway.relay.losses import Attempt, Losses
 from kvrelay_gateway.routing.worker_view import WorkerView
-from kvrelay_worker.frontend import relayed_request, service
+from kvrelay_worker.frontend import service
+from kvrelay_worker.frontend.request import relayed_request
 from tests.fast.test_routing import chosen, fleet_of, member
 from tests.support.app_backend import serving_app
 from tests.support.front import PATH, Counting, until

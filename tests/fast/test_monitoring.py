@@ -6,9 +6,9 @@ import logging
 import pytest
 from click.testing import CliRunner
 
-from kvrelay import logs
 from kvrelay.cli import doctor
 from kvrelay.cli.status import status
+from kvrelay.telemetry import logs
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING
 from kvrelay.v1.registry_pb2 import LeaveRequest, WatchWorkersResponse
 from kvrelay.v1.worker_pb2 import PromptUsage
@@ -17,7 +17,7 @@ from kvrelay_gateway.monitoring.traffic import Traffic
 from kvrelay_gateway.monitoring.trends import Trends
 from kvrelay_gateway.routing.fleet import Fleet
 from kvrelay_gateway.routing.load import RequestLoad
-from kvrelay_worker.frontend.usage_meter import UsageMeter
+from kvrelay_worker.frontend.request.usage_meter import UsageMeter
 from tests.fast.test_forward import ERROR, Replying
 from tests.fast.test_lost_workers import IMPATIENT, STREAM, add, events_of
 from tests.fast.test_routing import fleet_of, member

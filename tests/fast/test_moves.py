@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 import pytest
 
-from kvrelay.openai_api import DONE
+from kvrelay.serving_api.openai_api import DONE
 from kvrelay.v1.fleet_pb2 import ROLE_PREFILL
 from kvrelay_worker.frontend import service
 from tests.fast.test_forward import history

@@ -5,11 +5,11 @@ import time
 
 import pytest
 
-from kvrelay import rpc
-from kvrelay.addresses import Address
 from kvrelay.cli.source import read_registry
-from kvrelay.protocol import PROTOCOL_VERSION
-from kvrelay.reasons import Fallback
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.fleet.reasons import Fallback
+from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
 from kvrelay.v1.fleet_pb2 import HANDOFF_STATE_CLAIMED, ROLE_BOTH, Layout, Worker, WorkerStatus
 from kvrelay_worker.handoff import claimant, owner
 from kvrelay_worker.handoff.configure import read_settings

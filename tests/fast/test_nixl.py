@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from kvrelay.errors import SetupError
-from kvrelay.network import Network
+from kvrelay.net.network import Network
 from kvrelay_worker import transports
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports.base import RankSettings, TransportFailed

@@ -1,5 +1,5 @@
 from kvrelay.v1.worker_pb2 import PrefillPeer
-from kvrelay_worker.frontend.peer_health import PeerHealth
+from kvrelay_worker.frontend.peers.peer_health import PeerHealth
 
 PEER = PrefillPeer(id="p", incarnation="1")
 

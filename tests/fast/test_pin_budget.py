@@ -1,7 +1,7 @@
 import asyncio
 from contextlib import ExitStack
 
-from kvrelay_worker.frontend.pin_budget import PinBudget
+from kvrelay_worker.frontend.peers.pin_budget import PinBudget
 
 
 async def test_prompts_wait_in_order_and_one_that_leaves_the_queue_holds_nothing():

@@ -9,9 +9,9 @@ import pytest
 import yaml
 from prometheus_client import CollectorRegistry, Gauge
 
-from kvrelay.addresses import LOOPBACK, Address
-from kvrelay.metrics import serving_metrics
-from kvrelay.network import Network
+from kvrelay.net.addresses import LOOPBACK, Address
+from kvrelay.net.network import Network
+from kvrelay.telemetry.metrics import serving_metrics
 from tests.support.processes import Process, free_port
 from tests.support.tools import ROOT, run, tool
 

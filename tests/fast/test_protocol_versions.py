@@ -6,13 +6,13 @@ import contextlib
 import grpc
 import pytest
 
-from kvrelay import rpc
-from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.discovery.membership import Membership, Unwelcome
 from kvrelay.discovery.reader import RegistryReader
 from kvrelay.discovery.replicas import open_replicas
-from kvrelay.fleet_document import fleet_document
-from kvrelay.health import model_health
+from kvrelay.fleet.document import fleet_document
+from kvrelay.fleet.health import model_health
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.registry_pb2_grpc import (
     RegistryServiceServicer,

@@ -8,9 +8,9 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvrelay import rpc
 from kvrelay.errors import SetupError
-from kvrelay.protocol import PROTOCOL_VERSION
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.net import rpc
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay_registry.doctor import check_redis
 from kvrelay_registry.redis_store import RedisStore

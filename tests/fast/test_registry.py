@@ -6,11 +6,11 @@ import contextlib
 import grpc
 import pytest
 
-from kvrelay import rpc
-from kvrelay.addresses import LOOPBACK, Address
 from kvrelay.errors import SetupError
-from kvrelay.limits import MAX_BLOCKS
-from kvrelay.protocol import PROTOCOL_VERSION
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
+from kvrelay.serving_api.limits import MAX_BLOCKS
 from kvrelay.v1 import fleet_pb2 as fleet
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub

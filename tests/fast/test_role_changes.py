@@ -8,12 +8,12 @@ import time
 
 import pytest
 
-from kvrelay import rpc
 from kvrelay.cli.role import change_role
 from kvrelay.errors import SetupError
-from kvrelay.fleet_document import fleet_document
-from kvrelay.role_change import role_refusals
-from kvrelay.roles import role_name
+from kvrelay.fleet.document import fleet_document
+from kvrelay.fleet.role_change import role_refusals
+from kvrelay.fleet.roles import role_name
+from kvrelay.net import rpc
 from kvrelay.v1.registry_pb2 import ListHandoffsResponse
 from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.frontend.worker_status import FrontEndStatus

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from kvrelay import routes
-from kvrelay.network import Network
+from kvrelay.net.network import Network
+from kvrelay.serving_api import routes
 from kvrelay_worker.transfer_params import without_transfer_params
 from tests.fast.test_forward import Replying
 from tests.support.front import PATH

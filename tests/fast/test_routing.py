@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from kvrelay.fleet_document import fleet_document
-from kvrelay.limits import MAX_JSON_DEPTH
-from kvrelay.protocol import PROTOCOL_VERSION
-from kvrelay.reasons import Fallback
+from kvrelay.fleet.document import fleet_document
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.fleet.reasons import Fallback
+from kvrelay.serving_api.limits import MAX_JSON_DEPTH
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError

@@ -7,12 +7,12 @@ import time
 import grpc
 import pytest
 
-from kvrelay import rpc
-from kvrelay.addresses import Address
 from kvrelay.discovery import membership
 from kvrelay.discovery.replicas import open_replicas
 from kvrelay.errors import SetupError
-from kvrelay.protocol import PROTOCOL_VERSION
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Member, Worker
 from tests.fast.test_registry import replica, workers

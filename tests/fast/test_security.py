@@ -16,12 +16,13 @@ import grpc
 import httpx
 import pytest
 
-from kvrelay import Client, rpc
-from kvrelay.addresses import LOOPBACK, Address
+from kvrelay import Client
 from kvrelay.cli.main import main
 from kvrelay.errors import SetupError
-from kvrelay.network import Network, cluster_network, token_for
-from kvrelay.up_token import sharing_token
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
+from kvrelay.net.network import Network, cluster_network, token_for
+from kvrelay.net.up_token import sharing_token
 from kvrelay.v1 import owner_pb2, registry_pb2, worker_pb2
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub, add_OwnerServiceServicer_to_server
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub

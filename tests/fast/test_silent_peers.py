@@ -10,10 +10,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvrelay import rpc
-from kvrelay.addresses import LOOPBACK, Address
-from kvrelay.network import Network
-from kvrelay.reasons import Fallback
+from kvrelay.fleet.reasons import Fallback
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
+from kvrelay.net.network import Network
 from kvrelay.v1 import owner_pb2
 from kvrelay.v1.fleet_pb2 import Handoff, Worker
 from kvrelay.v1.owner_pb2_grpc import add_OwnerServiceServicer_to_server

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from kvrelay.network import Network
+from kvrelay.net.network import Network
 from kvrelay.v1 import worker_pb2 as pb
 from tests.fast.test_lost_workers import STREAM, add, events_of
 from tests.support.front import PATH, until

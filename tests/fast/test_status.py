@@ -9,8 +9,8 @@ from click.testing import CliRunner
 from kvrelay.cli import doctor
 from kvrelay.cli.status import status
 from kvrelay.cli.web import GatewayClient
-from kvrelay.fleet_document import fleet_document
-from kvrelay.network import Network
+from kvrelay.fleet.document import fleet_document
+from kvrelay.net.network import Network
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from tests.fast.test_routing import member
 from tests.support.certificates import Authority

@@ -3,8 +3,8 @@
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from kvrelay.network import Network
-from kvrelay.protocol import PROTOCOL_VERSION
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.net.network import Network
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from tests.fast.test_forward import Replying
 from tests.support.front import PATH

@@ -6,12 +6,12 @@ import contextlib
 import grpc
 import pytest
 
-from kvrelay import rpc
-from kvrelay.addresses import Address
 from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.reader import RegistryReader
 from kvrelay.discovery.replicas import open_replicas
-from kvrelay.protocol import PROTOCOL_VERSION
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import Member, Worker

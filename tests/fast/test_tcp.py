@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay_worker.kv.plan import Plan, to_tables
 from kvrelay_worker.rank.orders import Revocation

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from kvrelay.addresses import Address
+from kvrelay.net.addresses import Address
 from kvrelay_worker.transports import TRANSPORTS
 from kvrelay_worker.transports.base import ChecksumMismatch, PullError
 from tests.support import ranks

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from kvrelay import server_flags
 from kvrelay.cli import up
 from kvrelay.cli.main import cli
-from kvrelay.vllm_flags import with_config
+from kvrelay.serving_api import server_flags
+from kvrelay.serving_api.vllm_flags import with_config
 from kvrelay_worker import command
 from tests.support.certificates import Authority
 from tests.support.tools import ROOT

@@ -2,11 +2,11 @@
 
 import contextlib
 
-from kvrelay import rpc
-from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.v1 import fleet_pb2, worker_pb2
 from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
-from kvrelay_worker.frontend import asgi
+from kvrelay_worker.frontend.request import asgi
 from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 

@@ -7,7 +7,7 @@ import asyncio
 import ctypes
 import sys
 
-from kvrelay.network import Network
+from kvrelay.net.network import Network
 from tests.support.app_backend import serving_app
 
 

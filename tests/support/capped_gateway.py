@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from kvrelay.addresses import LOOPBACK, Address
+from kvrelay.net.addresses import LOOPBACK, Address
 from tests.support.processes import KVRELAY, Process, free_port
 
 MIB = 1 << 20

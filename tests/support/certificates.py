@@ -1,6 +1,6 @@
 import trustme
 
-from kvrelay.network import Network
+from kvrelay.net.network import Network
 
 
 class Authority:

@@ -10,9 +10,10 @@ from collections import Counter
 import httpx
 import openai
 
-from kvrelay import Client, rpc
+from kvrelay import Client
 from kvrelay.cli.trial import relay_once
 from kvrelay.default_model import DEFAULT_MODEL, DEFAULT_MODEL_REVISION
+from kvrelay.net import rpc
 from kvrelay.v1.worker_pb2 import Header, Start
 from tests.support.meddler import MEDDLER_HOST, Meddler
 from tests.support.processes import (

@@ -7,9 +7,10 @@ import json
 import httpx
 import msgspec
 
-from kvrelay import Client, rpc
-from kvrelay.addresses import LOOPBACK, Address
-from kvrelay.protocol import PROTOCOL_VERSION
+from kvrelay import Client
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub

@@ -6,7 +6,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from kvrelay import rpc
+from kvrelay.net import rpc
 
 
 async def refused(call, code):

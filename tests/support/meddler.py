@@ -6,7 +6,7 @@ import socket
 import threading
 import weakref
 
-from kvrelay.addresses import LOOPBACK
+from kvrelay.net.addresses import LOOPBACK
 
 # A worker that listens on LOOPBACK and advertises this host is reached only through meddlers.
 MEDDLER_HOST = "127.0.0.2"

@@ -5,10 +5,10 @@ import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from kvrelay import rpc
 from kvrelay.cli.role import change_role
 from kvrelay.cli.source import FleetSource
 from kvrelay.cli.trial import relay_once
+from kvrelay.net import rpc
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.doubles import slow_steps

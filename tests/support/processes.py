@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from kvrelay.addresses import LOOPBACK, reserve_ports
 from kvrelay.errors import SetupError
+from kvrelay.net.addresses import LOOPBACK, reserve_ports
 from tests.support.fork_server import Forked, ForkServer
 
 # Engines stay on loopback, and take one core each.

@@ -135,7 +135,7 @@ def _try(*arguments):
 def verdict(recipe):
     from vllm.model_executor.models import ModelRegistry
 
-    from kvrelay.pairing import mismatch
+    from kvrelay.fleet.pairing import mismatch
     from kvrelay.v1.fleet_pb2 import Worker
 
     (architecture,) = MODELS[recipe["model"]].get("architectures", [None])
@@ -154,7 +154,7 @@ def verdict(recipe):
 
 if __name__ == "__main__":
     weightless_gpu.install()
-    import kvrelay_worker.vllm_connector.connector
+    import kvrelay_worker.engine.connector
     import kvrelay_worker.vllm_frontend.launch  # noqa: F401
 
     recipes = read(sys.argv[1])

@@ -16,15 +16,15 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from kvrelay.reasons import Fallback
+from kvrelay.fleet.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
+from kvrelay_worker.engine.connector import _Results
+from kvrelay_worker.engine.scheduler import SchedulerHooks
 from kvrelay_worker.handoff.claimant import Claimant
 from kvrelay_worker.handoff.owner import Owner
 from kvrelay_worker.handoff.starvation import Starvation
 from kvrelay_worker.kv.plan import to_tables
 from kvrelay_worker.rank.orders import FailOrder, PullOrder, PullResult, ReceiptOrder, Revocation
-from kvrelay_worker.vllm_connector.connector import _Results
-from kvrelay_worker.vllm_connector.scheduler import SchedulerHooks
 
 BLOCK_SIZE, POOL_BLOCKS, STEP_TOKENS, LEASE_S = 4, 8, 8, 30
 # What every step samples.

@@ -11,7 +11,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from kvrelay import routes, server_flags
+from kvrelay.serving_api import routes, server_flags
 from kvrelay_gateway.api.pages import PAGES
 from kvrelay_worker import vllm_versions
 

@@ -12,8 +12,8 @@ import vllm
 
 import kvrelay_worker
 from kvrelay_worker import vllm_groups, vllm_versions
+from kvrelay_worker.engine import replay
 from kvrelay_worker.engine.connector import KVRelayConnector
-from kvrelay_worker.vllm_connector import replay
 from tests.support import cache_fields, server_surface
 
 CONNECTOR = "vllm.distributed.kv_transfer.kv_connector"

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from kvrelay.addresses import Address
 from kvrelay.cli import options
-from kvrelay.network import cluster_network, public_network, token_for
+from kvrelay.net.addresses import Address
+from kvrelay.net.network import cluster_network, public_network, token_for
 from kvrelay.tasks import run_service, stop_signal, until_first
 from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, DEFAULT_MEMORY_MIB
 from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES

@@ -1,6 +1,6 @@
 from http import HTTPStatus
 
-from kvrelay.openai_api import error_body
+from kvrelay.serving_api.openai_api import error_body
 
 
 class ApiError(Exception):

@@ -5,13 +5,13 @@ import contextlib
 import functools
 from typing import Protocol
 
-from kvrelay.openai_api import DONE, Headers
+from kvrelay.serving_api.openai_api import DONE, Headers
 from kvrelay_gateway.monitoring.history import HistoryEntry
 from kvrelay_gateway.monitoring.monitor import Monitor
+from kvrelay_gateway.relay.attempts import Retries
 from kvrelay_gateway.relay.exchange import Exchange, Moved, WorkerLost
-from kvrelay_gateway.relay.mover import Mover
+from kvrelay_gateway.relay.moves import Mover
 from kvrelay_gateway.relay.pool import RelayPool
-from kvrelay_gateway.relay.retries import Retries
 from kvrelay_gateway.routing.fleet import Choice
 from kvrelay_gateway.routing.target import Request, read_target
 

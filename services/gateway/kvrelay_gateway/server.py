@@ -5,11 +5,11 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from kvrelay import rpc
-from kvrelay.addresses import LOOPBACK, Address, listen
 from kvrelay.discovery.reader import RegistryReader
 from kvrelay.discovery.replicas import open_replicas
-from kvrelay.network import Network
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address, listen
+from kvrelay.net.network import Network
 from kvrelay.tasks import Tasks, until_first
 from kvrelay.v1 import gateway_pb2
 from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, DEFAULT_MEMORY_MIB, Admission

@@ -3,11 +3,11 @@ from typing import Any
 
 import click
 
-from kvrelay.addresses import Address
 from kvrelay.cli import options
-from kvrelay.metrics import serving_metrics
-from kvrelay.network import cluster_network
+from kvrelay.net.addresses import Address
+from kvrelay.net.network import cluster_network
 from kvrelay.tasks import run_service, stop_signal, until_first
+from kvrelay.telemetry.metrics import serving_metrics
 from kvrelay_registry.server import DEFAULT_LEASE_S, open_registry
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from kvrelay.addresses import Address, parse_addresses
 from kvrelay.errors import SetupError
+from kvrelay.net.addresses import Address, parse_addresses
 
 TIMEOUT_S = 2.0
 _MAX_CONNECTIONS = 64

@@ -6,8 +6,8 @@ None is an absent record. A call that the record does not allow raises a Refusal
 import hmac
 from typing import Any
 
-from kvrelay.limits import MAX_BLOCKS
-from kvrelay.protocol import why_foreign
+from kvrelay.fleet.protocol import why_foreign
+from kvrelay.serving_api.limits import MAX_BLOCKS
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from kvrelay.v1.fleet_pb2 import Member
 from kvrelay.v1.registry_pb2 import HandoffIndex, HandoffRecord, MemberRecord

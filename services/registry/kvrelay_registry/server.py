@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from kvrelay import rpc
-from kvrelay.addresses import Address
-from kvrelay.network import Network
+from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
+from kvrelay.net.network import Network
 from kvrelay.tasks import until_first
 from kvrelay.v1 import registry_pb2
 from kvrelay.v1.registry_pb2_grpc import add_RegistryServiceServicer_to_server

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from kvrelay.protocol import PROTOCOL_VERSION
-from kvrelay.rpc import Context
-from kvrelay.tracing import Span
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.net.rpc import Context
+from kvrelay.telemetry.tracing import Span
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import Handoff
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceServicer

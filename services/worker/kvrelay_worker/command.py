@@ -7,20 +7,20 @@ from urllib.parse import urlsplit
 
 import click
 
-from kvrelay import server_flags
-from kvrelay.addresses import (
+from kvrelay.cli import options
+from kvrelay.cli.engine import require_engine
+from kvrelay.errors import SetupError
+from kvrelay.net.addresses import (
     Address,
     host_to_advertise,
     is_another_machine,
     is_loopback,
     reserve_ports,
 )
-from kvrelay.cli import options
-from kvrelay.cli.engine import require_engine
-from kvrelay.errors import SetupError
-from kvrelay.network import TOKEN_VARIABLE
+from kvrelay.net.network import TOKEN_VARIABLE
+from kvrelay.serving_api import server_flags
+from kvrelay.serving_api.vllm_flags import take, take_model
 from kvrelay.tasks import run_service
-from kvrelay.vllm_flags import take, take_model
 from kvrelay_worker import transports
 from kvrelay_worker.handoff.configure import convert_setting, new_worker_id
 from kvrelay_worker.settings import (

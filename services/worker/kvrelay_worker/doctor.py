@@ -3,8 +3,8 @@
 import importlib.util
 import os
 
-from kvrelay.addresses import LOOPBACK
 from kvrelay.errors import SetupError
+from kvrelay.net.addresses import LOOPBACK
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE
 from kvrelay_worker.ascend.devices import find_device
 from kvrelay_worker.handoff.configure import read_settings

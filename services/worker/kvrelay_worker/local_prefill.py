@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvrelay.reasons import LocalPrefill
+from kvrelay.fleet.reasons import LocalPrefill
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from kvrelay.addresses import LOOPBACK, is_wildcard, parse_addresses
 from kvrelay.errors import SetupError
-from kvrelay.network import (
+from kvrelay.net.addresses import LOOPBACK, is_wildcard, parse_addresses
+from kvrelay.net.network import (
     DEFAULT_PEER_TIMEOUT_S,
     TOKEN_VARIABLE,
     Network,

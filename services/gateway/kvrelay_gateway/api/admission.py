@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
-from kvrelay.limits import MAX_BODY_BYTES
-from kvrelay.openai_api import Headers
+from kvrelay.serving_api.limits import MAX_BODY_BYTES
+from kvrelay.serving_api.openai_api import Headers
 from kvrelay_gateway.errors import ApiError
 
 DEFAULT_MAX_REQUESTS = 16_384

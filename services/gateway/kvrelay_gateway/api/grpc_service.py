@@ -10,9 +10,9 @@ import grpc
 import msgspec
 from google.protobuf.message import DecodeError, Message
 
-from kvrelay import limits, routes
-from kvrelay.openai_api import CHAT, COMPLETIONS, MODELS, REQUEST_ID_HEADER, Headers
-from kvrelay.rpc import Context, Options
+from kvrelay.net.rpc import Context, Options
+from kvrelay.serving_api import limits, routes
+from kvrelay.serving_api.openai_api import CHAT, COMPLETIONS, MODELS, REQUEST_ID_HEADER, Headers
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay_gateway.api import translate
 from kvrelay_gateway.api.admission import Admission, Hold, cost_of_body

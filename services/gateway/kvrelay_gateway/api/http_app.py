@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from kvrelay import limits, openai_api, routes
-from kvrelay.network import Network
+from kvrelay.net.network import Network
+from kvrelay.serving_api import limits, openai_api, routes
 from kvrelay_gateway.api.admission import Admission, Hold, cost_of_body
 from kvrelay_gateway.api.own_reply import Message, Receive, Reply, Send, gateway_headers, send_reply
 from kvrelay_gateway.api.pages import OPEN_PAGES, PAGES, Pages

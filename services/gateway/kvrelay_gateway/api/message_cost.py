@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from kvrelay.limits import MAX_MESSAGE_FIELDS
+from kvrelay.serving_api.limits import MAX_MESSAGE_FIELDS
 from kvrelay_gateway.errors import ApiError
 
 # As bytes, in protobuf, as a str of up to 4 bytes a character, and as JSON.

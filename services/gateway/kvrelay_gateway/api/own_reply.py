@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from starlette.middleware.cors import CORSMiddleware
 
-from kvrelay.openai_api import CLIENT_ID_HEADER, REQUEST_ID_HEADER, Headers
+from kvrelay.serving_api.openai_api import CLIENT_ID_HEADER, REQUEST_ID_HEADER, Headers
 from kvrelay.v1.fleet_pb2 import HttpSettings
 
 Message = MutableMapping[str, Any]

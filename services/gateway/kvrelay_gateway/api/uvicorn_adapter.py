@@ -11,9 +11,9 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from kvrelay import limits
-from kvrelay.limits import MAX_HEADER_BYTES
-from kvrelay.network import Network
+from kvrelay.net.network import Network
+from kvrelay.serving_api import limits
+from kvrelay.serving_api.limits import MAX_HEADER_BYTES
 from kvrelay_gateway.errors import ApiError
 
 # The key of a request's Connection in its ASGI scope.

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from http import HTTPStatus
 from typing import Any
 
-from kvrelay import logs
-from kvrelay.openai_api import CLIENT_ID_HEADER, Headers
-from kvrelay.tracing import Span
+from kvrelay.serving_api.openai_api import CLIENT_ID_HEADER, Headers
+from kvrelay.telemetry import logs
+from kvrelay.telemetry.tracing import Span
 from kvrelay.v1.fleet_pb2 import Origin
 from kvrelay.v1.worker_pb2 import PromptUsage, Stage
 from kvrelay_gateway.monitoring.traffic import CountedPrompt, Traffic

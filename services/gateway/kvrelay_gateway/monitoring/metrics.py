@@ -12,8 +12,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from kvrelay.health import DOWN, HEALTHY
-from kvrelay.metrics import WorkersCollector
+from kvrelay.fleet.health import DOWN, HEALTHY
+from kvrelay.telemetry.metrics import WorkersCollector
 from kvrelay_gateway.monitoring.monitor import Monitor
 from kvrelay_gateway.monitoring.pools import Pools, pools_by_model
 

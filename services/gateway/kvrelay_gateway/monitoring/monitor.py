@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
-from kvrelay import logs
-from kvrelay.fleet_document import fleet_document, worker_document
-from kvrelay.health import model_health
-from kvrelay.metrics import model_of
-from kvrelay.openai_api import Headers
-from kvrelay.routes import Route
+from kvrelay.fleet.document import fleet_document, worker_document
+from kvrelay.fleet.health import model_health
+from kvrelay.serving_api.openai_api import Headers
+from kvrelay.serving_api.routes import Route
+from kvrelay.telemetry import logs
+from kvrelay.telemetry.metrics import model_of
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay.v1.registry_pb2 import ListHandoffsResponse
 from kvrelay.v1.worker_pb2 import PromptUsage

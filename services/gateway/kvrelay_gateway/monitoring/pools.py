@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvrelay.metrics import model_of
+from kvrelay.telemetry.metrics import model_of
 from kvrelay.v1.fleet_pb2 import ROLE_PREFILL
 from kvrelay_gateway.routing.worker_view import WorkerView
 

@@ -6,7 +6,7 @@ The keys of `counters` and `histograms` are vLLM's names, and the buckets are vL
 from collections import Counter
 from dataclasses import dataclass, field
 
-from kvrelay.metrics import GAP_BOUNDS_S
+from kvrelay.telemetry.metrics import GAP_BOUNDS_S
 from kvrelay.v1.worker_pb2 import PromptUsage
 from kvrelay_gateway.monitoring.histogram import Histogram
 

@@ -3,7 +3,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvrelay.openai_api import Headers, is_event_stream
+from kvrelay.serving_api.openai_api import Headers, is_event_stream
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay_gateway.relay.losses import Attempt
 from kvrelay_gateway.routing.load import RequestLoad

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvrelay.limits import MAX_LOST_WORKERS
+from kvrelay.serving_api.limits import MAX_LOST_WORKERS
 from kvrelay_gateway.routing.worker_view import WorkerView
 
 # However far apart, and even of workers that live on: the request may be what breaks a connection

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.network import Network
-from kvrelay.openai_api import MODELS, Headers
+from kvrelay.net.network import Network
+from kvrelay.serving_api.openai_api import MODELS, Headers
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Origin, Worker

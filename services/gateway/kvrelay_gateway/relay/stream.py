@@ -7,9 +7,9 @@ from typing import Any
 
 import grpc
 
-from kvrelay import rpc
-from kvrelay.network import Network
-from kvrelay.outbox import Outbox
+from kvrelay.net import rpc
+from kvrelay.net.network import Network
+from kvrelay.net.outbox import Outbox
 from kvrelay.tasks import until_first
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub

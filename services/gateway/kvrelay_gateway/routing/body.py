@@ -6,7 +6,7 @@ from json import detect_encoding
 import msgspec
 import numpy as np
 
-from kvrelay.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_LOOSE_BODY_BYTES
+from kvrelay.serving_api.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_LOOSE_BODY_BYTES
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.routing.prefix import Prefix
 

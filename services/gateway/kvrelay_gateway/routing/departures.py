@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from kvrelay.metrics import model_of
+from kvrelay.telemetry.metrics import model_of
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, Member
 
 _MEMORY_S = 600.0

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 
-from kvrelay.metrics import model_of
-from kvrelay.pairing import mismatch, shares_adapter
-from kvrelay.reasons import Fallback
+from kvrelay.fleet.pairing import mismatch, shares_adapter
+from kvrelay.fleet.reasons import Fallback
+from kvrelay.telemetry.metrics import model_of
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, HttpSettings, Member, Worker
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError

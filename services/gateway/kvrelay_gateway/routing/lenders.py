@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable
 
-from kvrelay.pairing import mismatch, shares_adapter
+from kvrelay.fleet.pairing import mismatch, shares_adapter
 from kvrelay_gateway.routing.prefix import Prefix
 from kvrelay_gateway.routing.worker_view import WorkerView
 

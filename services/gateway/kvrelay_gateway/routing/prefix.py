@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvrelay.openai_api import BYTES_PER_TOKEN
+from kvrelay.serving_api.openai_api import BYTES_PER_TOKEN
 
 _CHUNK_BYTES = 256
 CHUNK_TOKENS = _CHUNK_BYTES // BYTES_PER_TOKEN

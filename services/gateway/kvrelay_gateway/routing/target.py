@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
-from kvrelay import routes
-from kvrelay.openai_api import RESPONSES, Headers
+from kvrelay.serving_api import routes
+from kvrelay.serving_api.openai_api import RESPONSES, Headers
 from kvrelay_gateway.routing.body import read_model_and_prefix, read_previous_id
 from kvrelay_gateway.routing.prefix import NO_PREFIX, Prefix
 

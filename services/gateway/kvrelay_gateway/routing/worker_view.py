@@ -1,9 +1,9 @@
 from collections.abc import Sequence
 
-from kvrelay.pairing import kind_of
-from kvrelay.prefix_memory import PrefixMemory
-from kvrelay.protocol import PROTOCOL_VERSION
-from kvrelay.routes import response_id_prefix
+from kvrelay.fleet.pairing import kind_of
+from kvrelay.fleet.prefix_memory import PrefixMemory
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.serving_api.routes import response_id_prefix
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, WORKER_STATE_DRAINING, WORKER_STATE_READY, Member
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
 

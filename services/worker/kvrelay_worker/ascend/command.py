@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
-from kvrelay import roles
-from kvrelay.addresses import Address
 from kvrelay.cli import options
 from kvrelay.cli.source import read_registry
 from kvrelay.errors import SetupError
-from kvrelay.network import cluster_network, token_for
+from kvrelay.fleet import roles
+from kvrelay.net.addresses import Address
+from kvrelay.net.network import cluster_network, token_for
 from kvrelay_worker.ascend.rank_table import format_rank_table
 
 

@@ -2,13 +2,13 @@
 
 from contextlib import aclosing
 
-from kvrelay.addresses import parse_addresses
 from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.replicas import open_replicas
+from kvrelay.net.addresses import parse_addresses
 from kvrelay_worker.attached.server_backend import ServerBackend
 from kvrelay_worker.attached.vllm_server import VllmServer
 from kvrelay_worker.frontend.lifecycle import run_front_end
-from kvrelay_worker.frontend.prefill_client import PrefillClient
+from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
 from kvrelay_worker.settings import WorkerSettings
 
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from kvrelay.addresses import is_wildcard
-from kvrelay.openai_api import BYTES_PER_TOKEN, CHAT, COMPLETIONS
+from kvrelay.net.addresses import is_wildcard
+from kvrelay.serving_api.openai_api import BYTES_PER_TOKEN, CHAT, COMPLETIONS
 from kvrelay_worker.local_prefill import PromptFacts
 from kvrelay_worker.transfer_params import TRANSFER
 

@@ -8,14 +8,14 @@ from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, nullcontext
 from typing import Any
 
-from kvrelay import openai_api
-from kvrelay.openai_api import CLIENT_ID_HEADER
-from kvrelay.reasons import Fallback
+from kvrelay.fleet.reasons import Fallback
+from kvrelay.serving_api import openai_api
+from kvrelay.serving_api.openai_api import CLIENT_ID_HEADER
 from kvrelay.v1.worker_pb2 import Header, PrefillResponse, Start
 from kvrelay_worker.attached import bodies
 from kvrelay_worker.attached.vllm_server import Answer, VllmServer
-from kvrelay_worker.frontend.prefill_client import OnEarly, Prefilled, PullFailed
-from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.peers.prefill_client import OnEarly, Prefilled, PullFailed
+from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.local_prefill import PromptFacts
 from kvrelay_worker.transfer_params import TRANSFER

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
-from kvrelay.openai_api import DONE
+from kvrelay.serving_api.openai_api import DONE
 from kvrelay.tasks import Tasks
 from kvrelay_worker.attached.bodies import Json, event_json
 from kvrelay_worker.attached.vllm_server import Answer

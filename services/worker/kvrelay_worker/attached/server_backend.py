@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from kvrelay import routes
-from kvrelay.addresses import is_loopback
 from kvrelay.discovery.membership import Membership, Unwelcome
 from kvrelay.errors import first_line
-from kvrelay.protocol import PROTOCOL_VERSION
-from kvrelay.roles import ROLES_BY_NAME
+from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.fleet.roles import ROLES_BY_NAME
+from kvrelay.net.addresses import is_loopback
+from kvrelay.serving_api import routes
 from kvrelay.tasks import until_first
 from kvrelay.v1.fleet_pb2 import Layout, Member, ModelIdentity, Worker
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
@@ -25,10 +25,10 @@ from kvrelay_worker.attached.json_prompt import JsonPrompt, Refused
 from kvrelay_worker.attached.merge import merged
 from kvrelay_worker.attached.vllm_server import Answer, VllmServer
 from kvrelay_worker.frontend.backend import Early, EngineRefusal
-from kvrelay_worker.frontend.borrower import Borrower
 from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NotAdmitted
-from kvrelay_worker.frontend.prefill_client import PrefillClient
-from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.loans.borrower import Borrower
+from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
+from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.kv.identity import config_digest
 from kvrelay_worker.local_prefill import Policy

@@ -11,9 +11,9 @@ from typing import Any
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay import openai_api
 from kvrelay.errors import SetupError, first_line
-from kvrelay.network import Network
+from kvrelay.net.network import Network
+from kvrelay.serving_api import openai_api
 
 # These describe one connection, or a body that kvrelay frames anew.
 _OWN_HEADERS = {

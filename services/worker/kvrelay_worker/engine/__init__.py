@@ -1,1 +1,1 @@
-"""Holds only `connector`, the module path by which vLLM's users name kvrelay's connector."""
+"""The connector's hooks in vLLM's engine process. Users name `connector` by its module path."""

@@ -4,10 +4,10 @@ import asyncio
 from contextlib import ExitStack
 from typing import Protocol
 
-from kvrelay.network import Network
+from kvrelay.net.network import Network
 from kvrelay.v1.fleet_pb2 import Member, Worker
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
-from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 
 # Where a backend puts a Prefill call's early response, if it has one.

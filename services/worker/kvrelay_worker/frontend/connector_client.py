@@ -6,15 +6,15 @@ from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any
 
-from kvrelay import rpc
-from kvrelay.network import PRIVATE
-from kvrelay.outbox import Outbox
+from kvrelay.net import rpc
+from kvrelay.net.network import PRIVATE
+from kvrelay.net.outbox import Outbox
 from kvrelay.tasks import until_first
 from kvrelay.v1 import control_pb2 as pb
 from kvrelay.v1.control_pb2_grpc import ControlServiceStub
 from kvrelay.v1.fleet_pb2 import Handoff, Member, WorkerStatus
-from kvrelay_worker.frontend.loan_rates import LoanRates
-from kvrelay_worker.frontend.prefill_client import Prefilled
+from kvrelay_worker.frontend.loans.loan_rates import LoanRates
+from kvrelay_worker.frontend.peers.prefill_client import Prefilled
 
 _CHECK_INTERVAL_S = 0.25
 _MAX_QUIET_CHECKS = 6

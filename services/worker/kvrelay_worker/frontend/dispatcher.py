@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, Protocol, TypeVar
 
-from kvrelay.limits import MAX_LOST_WORKERS
-from kvrelay.reasons import Fallback, LocalPrefill, Migration
+from kvrelay.fleet.reasons import Fallback, LocalPrefill, Migration
+from kvrelay.serving_api.limits import MAX_LOST_WORKERS
 from kvrelay.v1.worker_pb2 import Event, PrefillPeer, PrefillResponse
-from kvrelay_worker.frontend.borrower import Borrower
-from kvrelay_worker.frontend.prefill_client import (
+from kvrelay_worker.frontend.loans.borrower import Borrower
+from kvrelay_worker.frontend.peers.prefill_client import (
     OnEarly,
     PrefillClient,
     Prefilled,
     PrefillError,
     PullFailed,
 )
-from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.local_prefill import Policy, PromptFacts, local_reason
 

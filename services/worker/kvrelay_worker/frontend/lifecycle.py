@@ -9,12 +9,12 @@ from contextlib import AsyncExitStack
 
 from prometheus_client import REGISTRY, CollectorRegistry
 
-from kvrelay import rpc
-from kvrelay.addresses import Address
 from kvrelay.errors import SetupError
-from kvrelay.metrics import LabelledCollector, WorkersCollector, serving_metrics
-from kvrelay.roles import role_name
+from kvrelay.fleet.roles import role_name
+from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
 from kvrelay.tasks import stop_signal, until_first
+from kvrelay.telemetry.metrics import LabelledCollector, WorkersCollector, serving_metrics
 from kvrelay.v1 import worker_pb2
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server

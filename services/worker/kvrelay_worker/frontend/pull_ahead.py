@@ -7,7 +7,7 @@ from typing import Any
 from kvrelay.v1.control_pb2 import PullOutcome
 from kvrelay.v1.worker_pb2 import PrefillResponse
 from kvrelay_worker.frontend.connector_client import ConnectorClient
-from kvrelay_worker.frontend.prefill_client import Prefilled
+from kvrelay_worker.frontend.peers.prefill_client import Prefilled
 
 _Ended = asyncio.Future[PullOutcome]
 

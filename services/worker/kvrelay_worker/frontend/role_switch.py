@@ -7,11 +7,12 @@ from collections.abc import Collection
 
 import grpc
 
-from kvrelay import roles, rpc
+from kvrelay.fleet import roles
+from kvrelay.net import rpc
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL
 from kvrelay_worker.frontend.backend import Backend
-from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 
 log = logging.getLogger(__name__)
 

@@ -9,18 +9,20 @@ from http import HTTPStatus
 
 import grpc
 
-from kvrelay import logs, openai_api, routes, rpc
-from kvrelay.outbox import Outbox
+from kvrelay.net import rpc
+from kvrelay.net.outbox import Outbox
+from kvrelay.serving_api import openai_api, routes
 from kvrelay.tasks import Tasks, until_first
-from kvrelay.tracing import Span
+from kvrelay.telemetry import logs
+from kvrelay.telemetry.tracing import Span
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
 from kvrelay_worker.frontend.backend import Backend, Early, EngineRefusal
-from kvrelay_worker.frontend.journal import Journal
-from kvrelay_worker.frontend.prefill_client import TAKEN
+from kvrelay_worker.frontend.migration.journal import Journal
+from kvrelay_worker.frontend.peers.prefill_client import TAKEN
 from kvrelay_worker.frontend.prompt_news import PromptNews
-from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.role_switch import RoleSwitch
 
 log = logging.getLogger(__name__)

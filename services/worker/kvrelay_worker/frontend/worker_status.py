@@ -4,8 +4,8 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
-from kvrelay import roles
-from kvrelay.reasons import FailedLoan, Fallback, LocalPrefill, Migration
+from kvrelay.fleet import roles
+from kvrelay.fleet.reasons import FailedLoan, Fallback, LocalPrefill, Migration
 from kvrelay.v1.fleet_pb2 import (
     ROLE_DECODE,
     WORKER_STATE_DRAINING,
@@ -14,8 +14,8 @@ from kvrelay.v1.fleet_pb2 import (
     WorkerStatus,
 )
 from kvrelay_worker.frontend.backlog import Backlog
-from kvrelay_worker.frontend.loan_rates import LoanRates
-from kvrelay_worker.frontend.peer_health import PeerHealth
+from kvrelay_worker.frontend.loans.loan_rates import LoanRates
+from kvrelay_worker.frontend.peers.peer_health import PeerHealth
 
 Reason = Fallback | LocalPrefill | Migration | FailedLoan
 

@@ -20,8 +20,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
-from kvrelay.pairing import mismatch, shared_transports
-from kvrelay.reasons import Fallback, LocalPrefill
+from kvrelay.fleet.pairing import mismatch, shared_transports
+from kvrelay.fleet.reasons import Fallback, LocalPrefill
 from kvrelay.v1.fleet_pb2 import Handoff, PullSummary, Worker, WorkerStatus
 from kvrelay_worker.kv.cache import Blocks
 from kvrelay_worker.kv.plan import PlanError, from_tables, num_ranks, plan_pull, positions

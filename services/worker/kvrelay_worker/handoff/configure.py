@@ -6,9 +6,9 @@ from typing import Any, get_origin
 
 import msgspec
 
-from kvrelay.addresses import LOOPBACK, host_to_advertise, parse_addresses
 from kvrelay.errors import SetupError
-from kvrelay.roles import prefills, role_name
+from kvrelay.fleet.roles import prefills, role_name
+from kvrelay.net.addresses import LOOPBACK, host_to_advertise, parse_addresses
 from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Role
 from kvrelay_worker.ascend import old_connectors
 from kvrelay_worker.settings import ConnectorSettings

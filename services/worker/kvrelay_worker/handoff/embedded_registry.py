@@ -8,10 +8,10 @@ from importlib.metadata import entry_points
 
 import grpc
 
-from kvrelay import rpc
-from kvrelay.addresses import Address
 from kvrelay.errors import SetupError
-from kvrelay.network import Network
+from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
+from kvrelay.net.network import Network
 from kvrelay.tasks import Tasks
 from kvrelay.v1.registry_pb2 import ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub

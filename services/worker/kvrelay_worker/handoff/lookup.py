@@ -8,12 +8,13 @@ from typing import Any
 
 import grpc
 
-from kvrelay import logs, rpc
 from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.replicas import REGISTRY_TIMEOUT_S
-from kvrelay.network import Network
-from kvrelay.reasons import Fallback, LocalPrefill
+from kvrelay.fleet.reasons import Fallback, LocalPrefill
+from kvrelay.net import rpc
+from kvrelay.net.network import Network
 from kvrelay.tasks import Tasks, is_set_within
+from kvrelay.telemetry import logs
 from kvrelay.v1.fleet_pb2 import Handoff, Worker
 from kvrelay.v1.owner_pb2 import ReleasePinRequest, RenewPinRequest
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub

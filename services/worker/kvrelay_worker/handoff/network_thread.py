@@ -9,9 +9,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 
-from kvrelay.addresses import parse_addresses
 from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.replicas import open_replicas
+from kvrelay.net.addresses import parse_addresses
 from kvrelay.tasks import until_first
 from kvrelay.v1.fleet_pb2 import Member, Worker, WorkerStatus
 from kvrelay_worker.handoff.lookup import Lookup

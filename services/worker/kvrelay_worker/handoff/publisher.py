@@ -7,10 +7,11 @@ import time
 
 import grpc
 
-from kvrelay import logs, rpc
-from kvrelay.addresses import Address
 from kvrelay.discovery.replicas import REGISTRY_TIMEOUT_S, Replicas
+from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
 from kvrelay.tasks import Tasks, is_set_within
+from kvrelay.telemetry import logs
 from kvrelay.v1 import owner_pb2 as pb
 from kvrelay.v1 import registry_pb2
 from kvrelay.v1.fleet_pb2 import Handoff, Worker

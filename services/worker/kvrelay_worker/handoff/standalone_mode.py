@@ -4,10 +4,10 @@ import re
 from contextlib import AsyncExitStack
 from typing import Any
 
-from kvrelay.addresses import Address
 from kvrelay.discovery.membership import Membership
 from kvrelay.errors import SetupError
-from kvrelay.roles import prefills
+from kvrelay.fleet.roles import prefills
+from kvrelay.net.addresses import Address
 from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Handoff, Role
 from kvrelay_worker.handoff.claimant import Pull
 from kvrelay_worker.handoff.embedded_registry import embedded_registry

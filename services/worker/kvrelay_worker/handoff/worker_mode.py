@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack
 from typing import Any
 
-from kvrelay import rpc
 from kvrelay.discovery.membership import Membership, Unwelcome
 from kvrelay.errors import SetupError
-from kvrelay.network import PRIVATE
-from kvrelay.outbox import Outbox
+from kvrelay.net import rpc
+from kvrelay.net.network import PRIVATE
+from kvrelay.net.outbox import Outbox
 from kvrelay.tasks import until_first
 from kvrelay.v1 import control_pb2 as pb
 from kvrelay.v1.control_pb2_grpc import ControlServiceServicer, add_ControlServiceServicer_to_server

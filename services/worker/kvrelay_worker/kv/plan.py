@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from kvrelay.pairing import lacks_drafter, layout_mismatch
+from kvrelay.fleet.pairing import lacks_drafter, layout_mismatch
 from kvrelay.v1.fleet_pb2 import BlockTable, Layout
 from kvrelay_worker.kv.cache import Blocks, Heads, WithoutDrafter
 

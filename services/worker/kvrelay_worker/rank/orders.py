@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvrelay.reasons import Fallback
+from kvrelay.fleet.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import Handoff
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports.grants import Grant

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kvrelay import rpc
-from kvrelay.network import Network
+from kvrelay.net import rpc
+from kvrelay.net.network import Network
 from kvrelay.v1.fleet_pb2 import Handoff
 from kvrelay.v1.owner_pb2 import PingRequest
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub

@@ -10,12 +10,11 @@ from dataclasses import replace
 
 import grpc
 
-from kvrelay import logs
-from kvrelay.reasons import Fallback
+from kvrelay.fleet.reasons import Fallback
+from kvrelay.telemetry import logs
 from kvrelay.v1.owner_pb2 import ConfirmPullRequest
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.kv.plan import Plan
-from kvrelay_worker.rank.ahead import NeverPinned, Rest, pull_until_pinned
 from kvrelay_worker.rank.orders import (
     FailOrder,
     Order,
@@ -25,6 +24,7 @@ from kvrelay_worker.rank.orders import (
     Revocation,
 )
 from kvrelay_worker.rank.peers import Peer, Peers
+from kvrelay_worker.rank.pull_ahead import NeverPinned, Rest, pull_until_pinned
 from kvrelay_worker.rank.pull_threads import PullThreads
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import PeerSilent, PullError, RankSettings, StillWriting

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kvrelay.errors import SetupError
-from kvrelay.network import Network
+from kvrelay.net.network import Network
 from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.base import RankSettings, Registration, Transport

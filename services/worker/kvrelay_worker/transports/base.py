@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvrelay.addresses import LOOPBACK
-from kvrelay.network import Network
-from kvrelay.reasons import Fallback
+from kvrelay.fleet.reasons import Fallback
+from kvrelay.net.addresses import LOOPBACK
+from kvrelay.net.network import Network
 from kvrelay.v1.fleet_pb2 import DataEndpoint, NpuDevice
 from kvrelay_worker.ascend.devices import DeviceHints
 from kvrelay_worker.kv.cache import Cache

@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from kvrelay.addresses import Address
-from kvrelay.tls import Tls, ssl_context
+from kvrelay.net.addresses import Address
+from kvrelay.net.tls import Tls, ssl_context
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")

@@ -11,8 +11,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from kvrelay.addresses import is_loopback
 from kvrelay.errors import SetupError
+from kvrelay.net.addresses import is_loopback
 from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.kv.cache import Cache, paired
 from kvrelay_worker.kv.plan import Plan

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvrelay.addresses import Address
-from kvrelay.limits import MAX_BLOCKS
+from kvrelay.net.addresses import Address
+from kvrelay.serving_api.limits import MAX_BLOCKS
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.kv.cache import Blocks, Cache, Heads, Spans

@@ -6,7 +6,7 @@ import socket
 import threading
 from collections.abc import Callable
 
-from kvrelay.addresses import Address, listen
+from kvrelay.net.addresses import Address, listen
 from kvrelay_worker.transports.connection import FrameError
 
 log = logging.getLogger(__name__)

@@ -14,26 +14,26 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
 from kvrelay.errors import SetupError
-from kvrelay.network import Network
-from kvrelay.openai_api import RESPONSES
-from kvrelay.reasons import Migration
-from kvrelay.roles import ROLES_BY_NAME
+from kvrelay.fleet.reasons import Migration
+from kvrelay.fleet.roles import ROLES_BY_NAME
+from kvrelay.net.network import Network
+from kvrelay.serving_api.openai_api import RESPONSES
 from kvrelay.tasks import until_first
 from kvrelay.v1.control_pb2 import FrontReport
 from kvrelay.v1.fleet_pb2 import Member, Worker
 from kvrelay.v1.worker_pb2 import Event, PrefillRequest, PrefillResponse
 from kvrelay_worker.ascend.decode_only import why_no_prefill
-from kvrelay_worker.frontend import asgi
 from kvrelay_worker.frontend.backend import Early
-from kvrelay_worker.frontend.borrower import Borrower
-from kvrelay_worker.frontend.cache_guess import CacheGuess
 from kvrelay_worker.frontend.connector_client import ConnectorClient
 from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NoRoom
-from kvrelay_worker.frontend.journal import Diverged
-from kvrelay_worker.frontend.moving import FreeRoom
-from kvrelay_worker.frontend.pin_budget import PinBudget
-from kvrelay_worker.frontend.prefill_client import PrefillClient
-from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.loans.borrower import Borrower
+from kvrelay_worker.frontend.loans.cache_guess import CacheGuess
+from kvrelay_worker.frontend.migration.journal import Diverged
+from kvrelay_worker.frontend.migration.moves import FreeRoom
+from kvrelay_worker.frontend.peers.pin_budget import PinBudget
+from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
+from kvrelay_worker.frontend.request import asgi
+from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.local_prefill import Policy
 from kvrelay_worker.settings import WorkerSettings

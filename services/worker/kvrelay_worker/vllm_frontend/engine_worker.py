@@ -15,11 +15,11 @@ from vllm.platforms import current_platform
 
 from kvrelay.cli.options import DEFAULT_MIN_REMOTE_TOKENS
 from kvrelay.errors import SetupError
-from kvrelay.network import Network
+from kvrelay.net.network import Network
 from kvrelay.v1.fleet_pb2 import HttpSettings, Worker
 from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.frontend.lifecycle import run_front_end
-from kvrelay_worker.frontend.prefill_client import PrefillClient
+from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
 from kvrelay_worker.kv.identity import adapter_digest
 from kvrelay_worker.settings import WorkerSettings
 from kvrelay_worker.vllm_frontend import launch

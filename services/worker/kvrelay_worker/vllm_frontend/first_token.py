@@ -6,7 +6,7 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
 from kvrelay.v1.worker_pb2 import FirstTokenSampling, PrefillRequest
-from kvrelay_worker.frontend.choice import Ending
+from kvrelay_worker.frontend.migration.choice import Ending
 
 _FIELDS = [field.name for field in FirstTokenSampling.DESCRIPTOR.fields]
 

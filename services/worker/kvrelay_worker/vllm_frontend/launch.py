@@ -21,10 +21,10 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from kvrelay import server_flags, vllm_flags
-from kvrelay.addresses import LOOPBACK
 from kvrelay.default_model import DEFAULT_MODEL, DEFAULT_MODEL_REVISION
 from kvrelay.errors import SetupError, whole_message
+from kvrelay.net.addresses import LOOPBACK
+from kvrelay.serving_api import server_flags, vllm_flags
 from kvrelay_worker import machines, other_connectors, vllm_versions
 from kvrelay_worker.ascend.defaults import apply_npu_defaults
 from kvrelay_worker.settings import ConnectorSettings

@@ -8,7 +8,7 @@ from typing import Any
 from vllm.multimodal.inputs import MultiModalKwargsItem, PlaceholderRange
 from vllm.v1 import serial_utils
 
-from kvrelay.limits import MAX_BODY_BYTES
+from kvrelay.serving_api.limits import MAX_BODY_BYTES
 from kvrelay.v1.worker_pb2 import MediaItem
 
 _Content = tuple[MultiModalKwargsItem, PlaceholderRange]

@@ -8,8 +8,8 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.metrics.stats import RequestStateStats
 
 from kvrelay.v1.worker_pb2 import PromptUsage
-from kvrelay_worker.frontend.relayed_request import RelayedRequest
-from kvrelay_worker.frontend.usage_meter import UsageMeter
+from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.request.usage_meter import UsageMeter
 from kvrelay_worker.vllm_frontend.token_prompt import TokenPrompt
 
 

@@ -8,11 +8,11 @@ from vllm.engine.protocol import EngineClient
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
-from kvrelay_worker.frontend.cache_guess import CacheGuess
 from kvrelay_worker.frontend.connector_client import ConnectorClient
-from kvrelay_worker.frontend.loan_rates import LoanRates
-from kvrelay_worker.frontend.moving import FreeRoom
-from kvrelay_worker.frontend.prefill_client import Prefilled, PullFailed
+from kvrelay_worker.frontend.loans.cache_guess import CacheGuess
+from kvrelay_worker.frontend.loans.loan_rates import LoanRates
+from kvrelay_worker.frontend.migration.moves import FreeRoom
+from kvrelay_worker.frontend.peers.prefill_client import Prefilled, PullFailed
 from kvrelay_worker.transfer_params import TRANSFER, TransferParams, record_params
 from kvrelay_worker.vllm_frontend import media
 

@@ -13,10 +13,10 @@ from vllm.sampling_params import SamplingParams
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNSPECIFIED, Handoff, Role
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay_worker.frontend.backend import Early, EngineRefusal
-from kvrelay_worker.frontend.borrower import Borrower
-from kvrelay_worker.frontend.cache_guess import spare_copy
-from kvrelay_worker.frontend.pin_budget import PinBudget
-from kvrelay_worker.frontend.prefill_client import Prefilled
+from kvrelay_worker.frontend.loans.borrower import Borrower
+from kvrelay_worker.frontend.loans.cache_guess import spare_copy
+from kvrelay_worker.frontend.peers.pin_budget import PinBudget
+from kvrelay_worker.frontend.peers.prefill_client import Prefilled
 from kvrelay_worker.transfer_params import TRANSFER, PinRequest, has_record, pin_params, read_record
 from kvrelay_worker.vllm_frontend import first_token, media
 from kvrelay_worker.vllm_frontend.interceptor import Interceptor

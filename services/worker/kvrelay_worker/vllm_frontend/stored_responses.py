@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.routes import response_id_prefix
-from kvrelay_worker.frontend import asgi
-from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay.serving_api.routes import response_id_prefix
+from kvrelay_worker.frontend.request import asgi
+from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 
 
 class _Fields(msgspec.Struct):

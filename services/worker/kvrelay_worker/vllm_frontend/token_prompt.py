@@ -12,9 +12,9 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 
 from kvrelay.v1.worker_pb2 import MediaItem, PrefillResponse
 from kvrelay_worker.ascend.decode_only import why_no_prefill
-from kvrelay_worker.frontend.prefill_client import OnEarly, Prefilled, PullFailed
+from kvrelay_worker.frontend.peers.prefill_client import OnEarly, Prefilled, PullFailed
 from kvrelay_worker.frontend.pull_ahead import PullAhead
-from kvrelay_worker.frontend.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.kv.plan import tokens_left_out
 from kvrelay_worker.local_prefill import PromptFacts
 from kvrelay_worker.transfer_params import (

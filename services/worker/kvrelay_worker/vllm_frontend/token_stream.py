@@ -16,11 +16,11 @@ from vllm.engine.protocol import EngineClient
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from kvrelay.reasons import Migration
+from kvrelay.fleet.reasons import Migration
 from kvrelay.v1.fleet_pb2 import Handoff
 from kvrelay.v1.journal_pb2 import JournalPrompt
-from kvrelay_worker.frontend.choice import Choice, Ending, journal_step
-from kvrelay_worker.frontend.journal import Diverged, Journal, Past
+from kvrelay_worker.frontend.migration.choice import Choice, Ending, journal_step
+from kvrelay_worker.frontend.migration.journal import Diverged, Journal, Past
 from kvrelay_worker.vllm_sampling import can_continue
 from kvrelay_worker.vllm_versions import new_detokenizer
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
 
-from kvrelay.addresses import Address
 from kvrelay.errors import SetupError, first_line
+from kvrelay.net.addresses import Address
 from kvrelay.v1.fleet_pb2 import NpuDevice
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.datadist.regions import RegionSet

@@ -5,7 +5,7 @@ import socket
 import threading
 from collections.abc import Sequence
 
-from kvrelay.addresses import Address
+from kvrelay.net.addresses import Address
 from kvrelay.v1.fleet_pb2 import DataEndpoint
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.kv.plan import Plan

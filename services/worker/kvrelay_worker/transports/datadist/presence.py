@@ -4,8 +4,8 @@ import contextlib
 import socket
 from collections.abc import Callable
 
-from kvrelay.addresses import Address
-from kvrelay.network import Network
+from kvrelay.net.addresses import Address
+from kvrelay.net.network import Network
 from kvrelay.v1.datadist_pb2 import Hello
 from kvrelay_worker.transports.base import TransportFailed, TransportSilent, Unusable
 from kvrelay_worker.transports.connection import Connection, FrameError

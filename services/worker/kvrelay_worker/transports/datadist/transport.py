@@ -6,8 +6,8 @@ import logging
 import socket
 from collections.abc import Callable
 
-from kvrelay.addresses import Address, is_wildcard, reserve_ports
 from kvrelay.errors import SetupError
+from kvrelay.net.addresses import Address, is_wildcard, reserve_ports
 from kvrelay.v1.fleet_pb2 import DatadistEndpoint, DataEndpoint
 from kvrelay_worker.ascend.devices import describe_device
 from kvrelay_worker.kv.cache import Cache

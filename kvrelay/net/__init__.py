@@ -1,0 +1,1 @@
+"""How the services reach each other: addresses, gRPC, tokens and TLS."""

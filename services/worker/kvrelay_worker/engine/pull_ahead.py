@@ -1,0 +1,68 @@
+"""Offers a long prompt's chunks as they are computed, to a claimant that pulls ahead of the pin."""
+
+import functools
+
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
+
+from kvrelay_worker.engine.receipts import Receipts
+from kvrelay_worker.handoff.mode import Mode
+from kvrelay_worker.handoff.owner import Pin
+from kvrelay_worker.handoff.publisher import Publisher
+from kvrelay_worker.vllm_groups import Group, settled_blocks
+
+
+class Chunks:
+    """Called on the scheduler's thread."""
+
+    def __init__(
+        self,
+        mode: Mode,
+        publisher: Publisher,
+        receipts: Receipts,
+        cache_manager: KVCacheManager,
+        groups: list[Group],
+    ) -> None:
+        self._mode, self._receipts = mode, receipts
+        self._owner, self._record = publisher.owner, publisher.record
+        self._cache_manager, self._groups = cache_manager, groups
+        # By request id: those that have yet to run, and those whose record has been announced.
+        self._waiting: dict[str, tuple[Request, Pin]] = {}
+        self._announced: dict[str, Request] = {}
+
+    def expect(self, request: Request, pin: Pin) -> None:
+        """Call it before the owner has the pin."""
+        pin.computed = tuple(() for _ in self._groups)
+        self._waiting[request.request_id] = request, pin
+
+    def scheduled(self, step: SchedulerOutput) -> None:
+        """vLLM calls for a step's orders before it counts the step's tokens as computed."""
+        for request_id in self._waiting.keys() & step.num_scheduled_tokens.keys():
+            request, pin = self._waiting.pop(request_id)
+            if _end(request, step) < request.num_prompt_tokens:
+                self._announced[request_id] = request
+                self._mode.announce(self._record(pin))
+        for request_id, request in list(self._announced.items()):
+            if request.num_preemptions:
+                del self._announced[request_id]
+                self._owner.preempted(request_id)
+            elif request_id in step.num_scheduled_tokens:
+                self._offer(request, _end(request, step))
+
+    def finished(self, request_id: str) -> None:
+        self._waiting.pop(request_id, None)
+        if (request := self._announced.pop(request_id, None)) and request.num_preemptions:
+            self._owner.preempted(request_id)
+
+    def _offer(self, request: Request, num_tokens: int) -> None:
+        if num_tokens < request.num_prompt_tokens:  # The last chunk comes with the pin.
+            tables = self._cache_manager.get_block_ids(request.request_id)
+            blocks = settled_blocks(self._groups, tuple(map(tuple, tables)), num_tokens)
+            advance = functools.partial(self._owner.advance, request.request_id, blocks)
+            self._receipts.after_next_step(advance)
+
+
+def _end(request: Request, step: SchedulerOutput) -> int:
+    """How many of the request's tokens have KV after the step."""
+    return int(request.num_computed_tokens + step.num_scheduled_tokens[request.request_id])

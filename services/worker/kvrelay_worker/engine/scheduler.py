@@ -1,0 +1,238 @@
+"""Turns what vLLM's scheduler does with a request into the owner's and the claimant's steps."""
+
+import math
+from collections.abc import Callable
+
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request, RequestStatus
+
+from kvrelay.fleet.reasons import LocalPrefill
+from kvrelay.v1.fleet_pb2 import Worker
+from kvrelay_worker.engine.loans import Loans
+from kvrelay_worker.engine.pins import digest_of, media_of, new_pin, parent_id
+from kvrelay_worker.engine.prefill_guard import PrefillGuard
+from kvrelay_worker.engine.prefix_cache import PrefixCache
+from kvrelay_worker.engine.pull_ahead import Chunks
+from kvrelay_worker.engine.receipts import Receipts
+from kvrelay_worker.engine.replay import Replayer
+from kvrelay_worker.engine.room import Room
+from kvrelay_worker.handoff.claimant import Pull
+from kvrelay_worker.handoff.mode import Mode
+from kvrelay_worker.handoff.network_thread import NetworkThread
+from kvrelay_worker.handoff.owner import Pin
+from kvrelay_worker.handoff.starvation import Starvation
+from kvrelay_worker.kv.cache import Blocks
+from kvrelay_worker.kv.plan import num_ranks, tokens_left_out
+from kvrelay_worker.local_prefill import PromptFacts, local_reason
+from kvrelay_worker.rank.orders import Order, PullResult
+from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
+from kvrelay_worker.vllm_groups import Group, handoff_tables
+from kvrelay_worker.vllm_sampling import needs_whole_prompt
+from kvrelay_worker.vllm_versions import extend_prompt, shorten_prompt
+
+# A prefill ends as stopped when its one token happens to be the end of the text.
+_COMPUTED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+# No call holds a stopped request's pin, so this is how long it lasts if the move is given up.
+_MOVE_LEASE_S = 5.0
+
+
+class SchedulerHooks:
+    """vLLM calls these on its scheduler's thread, in this order for any one request."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        mode: Mode,
+        network: NetworkThread,
+        cache_manager: KVCacheManager,
+        groups: list[Group],
+        replayer: Replayer,
+        starvation: Starvation,
+        may_prefill: bool,
+    ) -> None:
+        self._worker = worker
+        self._mode = mode
+        self._record = network.publisher.record
+        self._owner = network.publisher.owner
+        self._claimant = network.lookup.claimant
+        self._cache_manager = cache_manager
+        self._groups = groups
+        self._replayer = replayer
+        self._left_out = tokens_left_out(worker.layout)
+        self._cached_tokens = 0
+        self._failed_ids: list[str] = []
+        self._cache = PrefixCache(cache_manager)
+        self._receipts = Receipts(num_ranks(worker.layout))
+        self._loans = Loans(worker, mode, network.publisher, self._receipts, self._cache, groups)
+        self._chunks = Chunks(mode, network.publisher, self._receipts, cache_manager, groups)
+        self._starvation = starvation
+        self._guard = PrefillGuard(math.inf if may_prefill else max(1, self._left_out))
+        self._room = Room(self._owner, self._claimant, cache_manager, self._cache, starvation)
+        # By handoff id, the requests that may be stopped to move. By request id, those that were.
+        self._stoppable: dict[str, tuple[Request, PinRequest]] = {}
+        self._stopping: dict[str, Pin] = {}
+        # By request id, those that asked for a pull.
+        self._pullers: dict[str, PullRequest] = {}
+        # For those of them whose prompt ends with the owner's token: what fills that in.
+        self._fill_in_token: dict[str, Callable[[int], None]] = {}
+
+    def arrived(self, request: Request) -> None:
+        self._cache.evict_spare_first()  # An idle engine allocates before it reaches `orders`.
+        # Stopping short spoils the token, which only a caller that asks for a pin is sure to drop.
+        may_be_prefill = request.max_tokens == 1 and not self._left_out
+        asked = self._mode.read_request(request.kv_transfer_params, may_be_prefill)
+        if isinstance(asked, PullRequest):
+            self._expect_pull(request, asked, request.num_prompt_tokens + asked.takes_token)
+            self._pullers[request.request_id] = asked
+            if asked.takes_token:
+                self._fill_in_token[request.request_id] = extend_prompt(request)
+        elif asked and not asked.min_cached_tokens:
+            self._expect_pin(request, asked)
+        if stop := self._mode.read_stop(request.kv_transfer_params):
+            self._stoppable[stop.handoff_id] = request, stop
+
+    def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
+        # This is the first hook at which the request's grammar is compiled.
+        if replay := self._mode.read_replay(request.kv_transfer_params):
+            choice = request.request_id.partition("_")[0] if len(replay.token_ids) > 1 else 0
+            self._replayer.begin(request, replay, int(choice))
+        self._cached_tokens = cached_tokens  # vLLM allocates for the request that it last matched.
+        num_tokens = self._claimant.tokens_to_load(request.request_id, cached_tokens)
+        if num_tokens is not None:
+            num_tokens = self._guard.tokens_to_load(request, cached_tokens, num_tokens)
+        self._room.asked(wants_blocks=num_tokens is not None)
+        return num_tokens
+
+    def allocated(self, request: Request, blocks: KVCacheBlocks, tokens_to_load: int) -> None:
+        self._room.allocated(request, is_for_pull=bool(tokens_to_load))
+        if self._guard.fails(request, tokens_to_load):
+            return
+        if tokens_to_load:
+            tokens = range(self._cached_tokens, self._cached_tokens + tokens_to_load)
+            tables = handoff_tables(self._groups, _as_blocks(blocks.get_block_ids()), tokens)
+            self._claimant.load(request.request_id, tables, tokens_to_load)
+        else:
+            self._claimant.run(request.request_id, self._cached_tokens, request.num_preemptions > 0)
+
+    def orders(self, step: SchedulerOutput) -> list[Order]:
+        self._cache.step_began()
+        self._finish_failed()
+        self._stop_wanted(step)
+        self._room.make(step)
+        if not self._starvation.is_overdue:  # If nothing can be taken back, the engine has hung.
+            self._mode.step_began()
+        self._chunks.scheduled(step)
+        for request_id in filter(self._owner.is_computing, step.num_scheduled_tokens):
+            self._owner.grant(request_id, _as_blocks(self._cache_manager.get_block_ids(request_id)))
+        givers = self._owner, self._receipts, self._claimant, self._guard
+        return [order for giver in givers for order in giver.take_orders()]
+
+    def reported(
+        self, output: KVConnectorOutput, results: list[PullResult], receipts: list[int]
+    ) -> None:
+        for pin in filter(None, map(self._owner.freed, output.finished_sending or ())):
+            self._loans.freed(pin)
+        self._receipts.reported(receipts)
+        for result in results:
+            if (pull := self._claimant.report(result)) and pull.asked.takes_token:
+                self._fill_in_token[result.request_id](result.next_token)
+        for request_id in output.finished_recving or ():
+            self._claimant.settled(request_id)
+            self._room.pull_settled(request_id)
+        self._finish_failed()
+
+    def finished(self, request: Request, block_ids: tuple[list[int], ...]) -> TransferParams | None:
+        """Returns transfer parameters if the blocks are pinned, and vLLM must not free them."""
+        if request.status == RequestStatus.FINISHED_ERROR:
+            # vLLM ends a request whose load failed before it passes on the ranks' results.
+            self._failed_ids.append(request.request_id)
+        else:
+            self._claimant.finish(request.request_id)
+        if stop := self._mode.read_stop(request.kv_transfer_params):
+            self._stoppable.pop(stop.handoff_id, None)
+        self._room.forget(request.request_id)
+        self._fill_in_token.pop(request.request_id, None)
+        pulled = self._pullers.pop(request.request_id, None)
+        if pulled and pulled.spare_from is not None:
+            self._loans.note_spare(_as_blocks(block_ids), pulled.spare_from)
+        self._chunks.finished(request.request_id)
+        pin = self._loans.lend(request) or self._pin_computed(request, _as_blocks(block_ids))
+        return self._mode.reply(self._record(pin)) if pin else None
+
+    def _pin_computed(self, request: Request, block_ids: Blocks) -> Pin | None:
+        end, tables = request.num_prompt_tokens, None
+        if pin := self._stopping.pop(request.request_id, None):
+            end = request.num_tokens - 1  # The latest token has been sampled, and has no KV.
+            pin.num_tokens = min(request.num_tokens, end + self._left_out)
+            pin.digest = digest_of(self._worker, request, pin.num_tokens)
+        if request.status in _COMPUTED and request.num_computed_tokens >= end:
+            tables = handoff_tables(self._groups, block_ids, range(end - 1, end))
+        return self._owner.finish(request.request_id, tables, request.all_token_ids[-1])
+
+    def _stop_wanted(self, step: SchedulerOutput) -> None:
+        """Makes this step the last of each request that is to move. It then ends like a prefill."""
+        for handoff_id in self._mode.wanted_stops():
+            request, asked = self._stoppable.get(handoff_id, (None, None))
+            if request and asked and request.request_id in step.num_scheduled_tokens:
+                del self._stoppable[handoff_id]
+                # The placeholders are the tokens of earlier steps that are still running.
+                last = request.num_output_tokens + request.num_output_placeholders + 1
+                request.max_tokens = min(request.max_tokens, last)
+                pin = self._stopping[request.request_id] = new_pin(self._worker, request, asked, 0)
+                pin.lease_s = _MOVE_LEASE_S
+                self._owner.expect(pin)
+
+    def _expect_pin(self, request: Request, asked: PinRequest) -> None:
+        if self._local_reason(request):
+            return
+        num_tokens = request.num_prompt_tokens
+        pin = new_pin(self._worker, request, asked, num_tokens)
+        if asked.is_pulled_ahead:
+            self._chunks.expect(request, pin)
+        self._owner.expect(pin)
+        if asked.borrows:
+            self._expect_pull(request, asked.borrows, num_tokens - self._left_out)
+        if self._left_out:
+            shorten_prompt(request, num_tokens - self._left_out)
+
+    def _expect_pull(self, request: Request, asked: PullRequest, num_tokens: int) -> None:
+        """`num_tokens` is how much of the prompt this engine needs the KV of."""
+        request_id = request.request_id
+        # For a request that it has rejected, vLLM sends a stand-in that is already aborted.
+        reason = None if request.abort_immediately else self._local_reason(request)
+        if reason:
+            self._claimant.count_local(reason)
+        if not (reason or request.abort_immediately):
+            # A handoff may cover any prefix of the prompt. A proxy's always covers all of it.
+            covered = asked.record.num_tokens if asked.record else request.num_prompt_tokens
+            # The engine computes the prompt's last token itself, to sample from it.
+            wanted = min(covered - (0 if asked.is_loan else self._left_out), num_tokens - 1)
+            pull = Pull(
+                asked, digest_of(self._worker, request, covered), wanted, parent_id(request_id)
+            )
+            self._claimant.expect(request_id, pull)
+        elif asked.handoff_id:  # A pull that is abandoned at once releases its handoff.
+            self._claimant.expect(request_id, Pull(asked, asked.digest, 0))
+            self._claimant.finish(request_id)
+
+    def _local_reason(self, request: Request) -> LocalPrefill | None:
+        """Only in a stock vLLM is there ever one: a front end has asked the same before."""
+        end = request.num_prompt_tokens - self._left_out
+        facts = PromptFacts(
+            request.num_prompt_tokens,
+            tokens_left=max(1, self._left_out),
+            has_embeds=request.prompt_embeds is not None,
+            has_media=any(offset + length > end for _, offset, length in media_of(request)),
+            wants_prompt_logprobs=needs_whole_prompt(request.sampling_params),
+        )
+        return local_reason(facts)
+
+    def _finish_failed(self) -> None:
+        while self._failed_ids:
+            self._claimant.finish(self._failed_ids.pop())
+
+
+def _as_blocks(block_ids: tuple[list[int], ...]) -> Blocks:
+    return tuple(map(tuple, block_ids))

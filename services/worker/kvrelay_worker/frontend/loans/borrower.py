@@ -1,0 +1,114 @@
+"""Gets the start of a prompt from a peer's prefix cache, for a worker about to compute it."""
+
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any
+
+from kvrelay.fleet.reasons import FailedLoan, Fallback
+from kvrelay.v1.fleet_pb2 import Origin, Worker
+from kvrelay.v1.worker_pb2 import Lender, LoanTerms, PrefillPeer
+from kvrelay_worker.frontend.peers.peer_health import PeerHealth
+from kvrelay_worker.frontend.peers.prefill_client import (
+    PrefillClient,
+    Prefilled,
+    PrefillError,
+    PullFailed,
+)
+from kvrelay_worker.frontend.worker_status import FrontEndStatus
+
+_MAX_ASKED = 2
+# A lender has as long as computing the prompt would take, but at least this.
+_MIN_WAIT_S = 5.0
+_FAILURES = {
+    Fallback.PREFILL_OVERLOADED: FailedLoan.LENDER_BUSY,
+    Fallback.PREFILL_TIMEOUT: FailedLoan.LENDER_BUSY,
+    Fallback.PREFILL_REFUSED: FailedLoan.NOT_CACHED,
+}
+# The fields of a PrefillRequest that KV depends on.
+_PROMPT_FIELDS = "token_ids", "cache_salt", "adapter", "media"
+
+
+def worth_asking(lenders: Iterable[Lender], num_tokens: int, min_tokens: float) -> list[Lender]:
+    """Those that may have at least `min_tokens` of the prompt, best first."""
+    return [one for one in lenders if round(one.share * num_tokens) >= min_tokens][:_MAX_ASKED]
+
+
+class Borrower:
+    def __init__(
+        self,
+        prefills: PrefillClient,
+        status: FrontEndStatus,
+        policy: str,
+        worker: Callable[[], Worker],
+    ) -> None:
+        """`policy` is the value of --borrow, and `worker` describes this worker."""
+        self._prefills, self._status, self._policy, self._worker = prefills, status, policy, worker
+        self._lenders = PeerHealth()
+
+    def min_tokens(self, must: bool = False) -> float:
+        """How many more tokens than it has a loan must bring. Infinite if it would take none."""
+        worker, policy = self._worker(), "always" if must else self._policy
+        if not worker.lends or policy == "never":
+            return math.inf
+        measured = self._status.rates.min_tokens() if policy == "auto" else 0
+        return max(worker.layout.block_size, measured)
+
+    def lenders_with_self(self, others: Sequence[Lender], share: float) -> list[Lender]:
+        """On a decode worker that has `share` of a prompt: whom prefill may borrow it from."""
+        if not (worker := self._worker()).lends:
+            return []
+        peer = PrefillPeer(id=worker.id, incarnation=worker.incarnation, endpoint=worker.endpoint)
+        return [*others, Lender(peer=peer, share=share, will_decode=True)]
+
+    async def borrow(
+        self,
+        lenders: Sequence[Lender],
+        fields: dict[str, Any],
+        cached_tokens: int,
+        origin: Origin,
+        pull: Callable[[Prefilled], Awaitable[None]],
+        must: bool = False,
+    ) -> bool:
+        """Runs `pull` on the first loan that it gets, and returns whether that worked.
+
+        `fields` are the prompt's PrefillRequest. With `must`, it borrows whatever the rates say.
+        """
+        num_tokens, least = len(fields["token_ids"]), cached_tokens + self.min_tokens(must)
+        others = (one for one in lenders if one.peer.id != self._worker().id)
+        usable = (one for one in others if not self._lenders.avoids(one.peer))
+        for lender in worth_asking(usable, num_tokens, least) if least < num_tokens else ():
+            asked = {name: fields[name] for name in _PROMPT_FIELDS} | {"origin": origin}
+            asked["loan"] = LoanTerms(
+                min_tokens=math.ceil(least), copy_is_spare=not lender.will_decode
+            )
+            try:
+                if await self._borrow_from(lender.peer, asked, pull):
+                    return True
+            except PullFailed as error:  # The connector has counted it.
+                self._lenders.failed(lender.peer, str(error))
+                break
+        return False
+
+    async def _borrow_from(
+        self,
+        peer: PrefillPeer,
+        fields: dict[str, Any],
+        pull: Callable[[Prefilled], Awaitable[None]],
+    ) -> bool:
+        rates, started_s = self._status.rates, time.monotonic()
+        timeout_s = max(_MIN_WAIT_S, rates.compute_s(len(fields["token_ids"])))
+        try:
+            async with self._prefills.call(peer, fields, timeout_s) as loan:
+                rates.waited(time.monotonic() - started_s)
+                if loan.response.HasField("handoff"):
+                    await pull(loan)
+                    self._lenders.succeeded(peer)
+                    return True
+            self._status.count(FailedLoan.NOT_CACHED)
+        except PrefillError as error:
+            rates.waited(time.monotonic() - started_s)
+            self._status.count(_FAILURES.get(error.reason, FailedLoan.LENDER_UNREACHABLE))
+            if error.reason is not Fallback.PREFILL_REFUSED:
+                self._lenders.failed(peer, error.reason)
+        return False

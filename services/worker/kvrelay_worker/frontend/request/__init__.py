@@ -1,0 +1,1 @@
+"""A client's request on a decode worker: its response, its stages and its usage."""

@@ -1,0 +1,207 @@
+"""One client's HTTP request as a gateway relayed it, and the way back for its response."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+
+from kvrelay.fleet.reasons import Fallback
+from kvrelay.serving_api import openai_api
+from kvrelay.tasks import is_set_within
+from kvrelay.v1.worker_pb2 import Command, Event, Header, PromptUsage, Start
+from kvrelay_worker.frontend.migration.journal import Diverged, Journal
+from kvrelay_worker.frontend.migration.moves import Departure, Standby
+from kvrelay_worker.frontend.request.timeline import Timeline
+
+# A client that reads nothing for this long loses its place. If it reads again, its stream moves.
+_STALL_S = 120.0
+# Turns of the event loop between an output and its write to the socket.
+_FLUSH_TURNS = 8
+_REASONS = {reason.value: reason for reason in Fallback}
+
+
+class RelayedRequest:
+    def __init__(
+        self,
+        exchange_id: int,
+        start: Start,
+        emit: Callable[[Event], None],
+        journal: Journal,
+        engine_is_dead: Callable[[], bool],
+    ) -> None:
+        self.start = start
+        self.began_s = time.monotonic()
+        # Its answer goes to vLLM's store, and is still made after its client has left.
+        self.is_background = False
+        self.headers = [(header.name, header.value) for header in start.headers]
+        self.always_hand_off = (openai_api.HANDOFF_HEADER, b"always") in self.headers
+        self.no_peer_reason = _REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER)
+        self.journal = journal
+        self.departure = Departure(journal, self.finish)
+        self.standby = Standby(journal, start.stands_by)
+        self.timeline = Timeline(start.origin)
+        # The response's HTTP status. 0 until it has one.
+        self.status = 0
+        # Set once the response is whole or given up, or the client has left.
+        self.over = asyncio.Event()
+        # Closed once the backend is done with the request.
+        self.on_end = contextlib.ExitStack()
+        # Those that are being served now.
+        self.num_prompts = 0
+        # Takes the prefill worker's id, at the first prompt that no longer waits for one.
+        self.on_prefilled: Callable[[str], None] | None = None
+        self._id = exchange_id
+        self._emit = emit
+        self._engine_is_dead = engine_is_dead
+        self._is_stream = False
+        # How much more the gateway will take before its client has read some.
+        self._window_bytes = start.window_bytes
+        self._window_changed = asyncio.Event()
+
+    @contextlib.contextmanager
+    def counting_prompt(self) -> Iterator[None]:
+        self.num_prompts += 1
+        try:
+            yield
+        finally:
+            self.num_prompts -= 1
+
+    def prefilled(self, worker_id: str = "", lost_workers: int = 0) -> None:
+        """Tells the gateway that the request no longer waits for a prefill worker."""
+        event = Event(exchange_id=self._id, prefilled=True, prefilled_by=worker_id)
+        event.lost_prefill_workers = lost_workers
+        self._emit(event)
+        if self.on_prefilled and not self.over.is_set():
+            self.on_prefilled(worker_id)
+            self.on_prefilled = None
+
+    def can_move(self) -> bool:
+        is_ours = not (self.over.is_set() or self.standby.is_waiting or self.is_background)
+        return is_ours and self.departure.is_possible()
+
+    def ask_to_move(self) -> None:
+        self._emit(Event(exchange_id=self._id, leaving=True, journal=self.journal.take_notes()))
+
+    async def stand_by(self) -> None:
+        """Tells the gateway that this worker can take the request over, and waits until it has."""
+        if self.standby.is_waiting:
+            self._emit(Event(exchange_id=self._id, ready=True))
+            await self.standby.wait()
+
+    def report_usage(self, usage: PromptUsage) -> bool:
+        """Its gateway soon forgets a background request, so it gets that one's usage only whole."""
+        if self.is_background and not all(usage.finish_reasons):
+            return False
+        self._emit(Event(exchange_id=0 if self.is_background else self._id, usage=usage))
+        return True
+
+    def respond(self, status: int, headers: openai_api.Headers) -> None:
+        if self._may_send():
+            self.status, self._is_stream = status, openai_api.is_event_stream(headers)
+            sent = [Header(name=name, value=value) for name, value in headers]
+            is_full = status == HTTPStatus.SERVICE_UNAVAILABLE  # vLLM's word for a full queue.
+            self._emit(
+                Event(exchange_id=self._id, status=status, headers=sent, try_another=is_full)
+            )
+
+    async def write(self, body: bytes, is_last: bool = False) -> None:
+        """Of a stream, it takes one whole event at a time, so that no client has half of one."""
+        if not self._may_send():
+            return
+        if self.standby.is_waiting and (is_last or not self._is_stream):
+            self.give_up(is_evicted=True)  # The old worker has the last word.
+        elif self.standby.is_waiting and not self.journal.is_sent(body):
+            self.standby.held_events.append(body)
+        elif self._is_stream:
+            while self.standby.held_events and not self.standby.is_waiting:
+                await self._write_event(self.standby.held_events.popleft())
+            await self._write_event(body)
+        else:
+            size = self.start.window_bytes or len(body) + 1
+            for offset in range(0, len(body), size):
+                await self._until_window_opens()
+                self._send_part(body[offset : offset + size], b"")
+        if is_last:
+            self.finish(Event(end=True))
+
+    async def flush(self) -> None:
+        """Lets what has been written so far reach the socket."""
+        for _ in range(_FLUSH_TURNS):
+            await asyncio.sleep(0)
+
+    def finish(self, last: Event) -> None:
+        if not self.over.is_set():
+            self.cancel()
+            last.exchange_id = self._id
+            last.stages.extend(self.timeline.stages)
+            self._emit(last)
+
+    def give_up(self, is_evicted: bool = False) -> None:
+        """Has the gateway send the request again. An eviction is not counted as a lost worker."""
+        self.finish(Event(broken=True, evicted=is_evicted))
+
+    def fail(self, status: HTTPStatus, message: str) -> None:
+        body = openai_api.error_body(status, message)
+        if self.status:
+            events = openai_api.last_events(self.start.path, body)
+            self.finish(Event(body=events, end=True, error_status=status))
+        else:
+            self.status = status
+            json = Header(name=b"content-type", value=b"application/json")
+            self.finish(Event(status=status, headers=[json], body=body, end=True))
+
+    def diverged(self, why: Diverged) -> None:
+        lost = "The decode worker was lost mid-answer, and the next could not retrace it"
+        self.fail(HTTPStatus.BAD_GATEWAY, f"{lost}: {why}.")
+
+    def obey(self, command: Command) -> None:
+        if command.cancel:
+            self.cancel()
+        elif command.stop:
+            self.departure.stop()
+        elif command.HasField("go_on"):
+            self.standby.go_on(command.go_on)
+        else:
+            self.credit(command.credit_bytes)
+
+    def cancel(self) -> None:
+        self.timeline.close()
+        self.over.set()
+        self._window_changed.set()
+
+    def credit(self, size_bytes: int) -> None:
+        """The client has read this much more."""
+        self._window_bytes += size_bytes
+        self._window_changed.set()
+
+    def _may_send(self) -> bool:
+        if self._engine_is_dead():
+            self.give_up()  # vLLM is about to report that as this request's error.
+        return not self.over.is_set()
+
+    async def _write_event(self, event: bytes) -> None:
+        if self._window_bytes <= 0:  # First, so that the journal's notes never wait outside it.
+            await self._until_window_opens()
+        try:
+            event, journal = self.journal.pass_event(event)
+        except Diverged as why:
+            self.diverged(why)
+            return
+        if event:
+            self._send_part(event, journal)
+        else:
+            await asyncio.sleep(0)  # Dropping a long stream's events must not hold up the others.
+
+    async def _until_window_opens(self) -> None:
+        """A slow client holds up only its own request."""
+        while self._window_bytes <= 0 and not self.over.is_set():
+            self._window_changed.clear()
+            if not await is_set_within(self._window_changed, _STALL_S):
+                self.give_up()
+
+    def _send_part(self, part: bytes, journal: bytes) -> None:
+        if not self.over.is_set():
+            self._window_bytes -= len(part)
+            status = self.journal.error_status
+            self._emit(Event(exchange_id=self._id, body=part, journal=journal, error_status=status))

@@ -1,0 +1,87 @@
+"""One request's stages on a decode worker: for its gateway, its trace and the metrics."""
+
+import asyncio
+import time
+
+from prometheus_client import Histogram
+
+from kvrelay.telemetry.tracing import Span
+from kvrelay.v1.control_pb2 import PullOutcome
+from kvrelay.v1.fleet_pb2 import Origin
+from kvrelay.v1.worker_pb2 import Stage
+
+_MAX_STAGES = 32
+_BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+
+_STAGE = Histogram("kvrelay_stage_seconds", "Each stage of a request.", ["stage"], buckets=_BUCKETS)
+_FIRST_TOKEN = Histogram(
+    "kvrelay_first_token_seconds", "From a stream's arrival to its first token.", buckets=_BUCKETS
+)
+_INTER_TOKEN = Histogram(
+    "kvrelay_inter_token_seconds", "Between a stream's tokens.", buckets=_BUCKETS
+)
+
+
+class Timeline:
+    """Times are in seconds since the epoch, as a trace wants them."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.stages: list[Stage] = []
+        self._began_s = self._latest_s = time.time()
+        self._span = Span("decode worker", origin.traceparent)
+        self._is_closed = False
+        # Goes with its calls to other workers, whose spans are then children of this one's.
+        self.origin = Origin(request_id=origin.request_id, traceparent=self._span.traceparent)
+
+    def rendered(self) -> None:
+        """The request has become a prompt. Of a batch, only the first counts."""
+        if not self.stages:
+            self.add("render", self._began_s)
+
+    def add(
+        self,
+        name: str,
+        start_s: float,
+        end_s: float | None = None,
+        detail: str = "",
+        failed: bool = False,
+        peer: str = "",
+    ) -> None:
+        end_s = max(start_s, end_s or time.time())
+        self._latest_s = max(self._latest_s, end_s)
+        _STAGE.labels(name).observe(end_s - start_s)
+        Span(name, self._span.traceparent, start_s).end(end_s, failed, detail=detail)
+        if len(self.stages) < _MAX_STAGES:
+            start_ms, duration_ms = (start_s - self._began_s) * 1000, (end_s - start_s) * 1000
+            self.stages.append(
+                Stage(
+                    name=name,
+                    start_ms=start_ms,
+                    duration_ms=duration_ms,
+                    detail=detail,
+                    failed=failed,
+                    peer=peer,
+                )
+            )
+
+    def add_pull(self, started_s: float, ended: asyncio.Future[PullOutcome]) -> None:
+        if not ended.cancelled():
+            pull, now_s = ended.result(), time.time()
+            pulling_s = max(started_s, now_s - pull.pull_ms / 1000)
+            self.add("queue", started_s, pulling_s)
+            self.add("pull", pulling_s, now_s, pull.failure or pull.transport, bool(pull.failure))
+
+    def token(self, previous_s: float | None) -> float:
+        """Times a stream's token. Pass what it returns with the same prompt's next token."""
+        now_s = time.time()
+        (_INTER_TOKEN if previous_s else _FIRST_TOKEN).observe(
+            now_s - (previous_s or self._began_s)
+        )
+        return now_s
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            if len(self.stages) > 1:
+                self.add("decode", self._latest_s)
+            self._span.end(request_id=self.origin.request_id)

@@ -1,0 +1,57 @@
+"""Counts and times one prompt's tokens, for its gateway's metrics and access log. No I/O."""
+
+import bisect
+from collections.abc import Callable
+
+from kvrelay.telemetry.metrics import GAP_BOUNDS_S
+from kvrelay.v1.worker_pb2 import PromptUsage
+
+_REPORT_INTERVAL_S = 1.0
+
+
+class UsageMeter:
+    """Times are in seconds since the request reached this worker."""
+
+    def __init__(
+        self,
+        usage: PromptUsage,
+        num_choices: int,
+        report: Callable[[PromptUsage], bool],
+    ) -> None:
+        """`report` returns whether it has sent the usage."""
+        self.usage = usage
+        # How many of the first tokens were made and timed by other decode workers.
+        self.num_past = 0
+        self._report = report
+        self._tokens = [0] * num_choices
+        self._reasons = [""] * num_choices
+        self._latest_s = [0.0] * num_choices
+        self._gap_counts = [0] * (len(GAP_BOUNDS_S) + 1)
+        self._gaps_total_s = 0.0
+        self._report_at_s = 0.0
+
+    def num_tokens(self, choice: int) -> int:
+        return self._tokens[choice]
+
+    def add(self, choice: int, count: int, first_s: float, last_s: float, reason: str) -> None:
+        """Takes a choice's next tokens. `first_s` matters only if its first is among them."""
+        is_first = not self._tokens[choice]
+        if is_first and not self.usage.first_token_s:
+            self.usage.first_token_s = first_s
+        span_s = max(0, last_s - (first_s if is_first else self._latest_s[choice]))
+        if (num_gaps := count - is_first) > 0 and sum(self._tokens) + count > self.num_past:
+            self._gap_counts[bisect.bisect_left(GAP_BOUNDS_S, span_s / num_gaps)] += num_gaps
+            self._gaps_total_s += span_s
+        self._tokens[choice] += count
+        self._reasons[choice], self._latest_s[choice] = reason, last_s
+
+    def report_if_due(self, now_s: float) -> None:
+        if now_s < self._report_at_s and not all(self._reasons):
+            return
+        self._report_at_s = now_s + _REPORT_INTERVAL_S
+        usage = self.usage
+        usage.generated_tokens[:], usage.finish_reasons[:] = self._tokens, self._reasons
+        usage.gap_counts[:], usage.gaps_total_s = self._gap_counts, self._gaps_total_s
+        usage.last_token_s = max(self._latest_s)
+        if self._report(usage):
+            self._gap_counts, self._gaps_total_s = [0] * len(self._gap_counts), 0
