@@ -29,8 +29,9 @@ from kvrelay_gateway.routing.fleet import Fleet
 from kvrelay_gateway.routing.load import RequestLoad
 from kvrelay_gateway.routing.prefix import Prefix
 from kvrelay_worker.frontend.loans.borrower import Borrower
-from kvrelay_worker.frontend.loans.cache_guess import CacheGuess, spare_copy
+from kvrelay_worker.frontend.loans.cache_guess import CacheGuess
 from kvrelay_worker.frontend.loans.loan_rates import LoanRates
+from kvrelay_worker.frontend.loans.spare_copies import spare_copy
 from kvrelay_worker.frontend.peers.prefill_client import Prefilled
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from tests.support.processes import free_port

@@ -17,6 +17,7 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 
 _TOKENS = 128
 _TIMEOUT_S = 120.0
+_LAST_EVENTS = "end", "gave_up", "overloaded"
 _REMEDIES: dict[str, str] = {
     Fallback.PREFILL_UNREACHABLE: (
         "decode cannot reach {endpoint}; check prefill's --advertise-host, its cluster token,"
@@ -57,13 +58,13 @@ def trial_pull(
         window_bytes=1 << 20,
     )
     events = relay_once(decode["endpoint"], start, network)
-    stages = {stage.name: stage for stage in events[-1].stages}
+    stages = {stage.name: stage for stage in events[-1].end.stages}
     if failed := next((stage for stage in stages.values() if stage.failed), None):
         remedy = _REMEDIES.get(failed.detail, "see both workers' logs")
         places = {"endpoint": prefill["endpoint"], "data": ", ".join(prefill["data_endpoints"])}
         raise SetupError(f"{failed.detail}: {remedy.format(**places)}")
     if "pull" not in stages:
-        answer = b"".join(event.body for event in events).decode(errors="replace")[:200]
+        answer = b"".join(event.body.data for event in events).decode(errors="replace")[:200]
         raise SetupError(f"decode did not serve the trial ({answer or 'it is full'}); see its log")
     pull = stages["pull"]
     return (
@@ -82,7 +83,7 @@ def relay_once(endpoint: str, start: pb.Start, network: Network) -> list[pb.Even
                 iter(requests.get, None), timeout=_TIMEOUT_S
             ):
                 events += response.events
-                if any(e.end or e.broken or e.overloaded for e in response.events):
+                if any(event.WhichOneof("kind") in _LAST_EVENTS for event in response.events):
                     return events
             cause = "it is stopping"
         except grpc.RpcError as error:

@@ -12,6 +12,7 @@ from kvrelay.discovery.replicas import REGISTRY_TIMEOUT_S, Replicas
 from kvrelay.errors import SetupError
 from kvrelay.fleet.protocol import why_foreign
 from kvrelay.net import rpc
+from kvrelay.telemetry.logs import OutageLog
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import Member
 
@@ -43,7 +44,7 @@ class Membership:
         self._first_join = "", 0.0
         # The longest and the shortest time between heartbeats. The registry sets both.
         self._quiet_s, self._pause_s = _MAX_QUIET_S, 0.0
-        self._logged: set[str] = set()
+        self._outage = OutageLog(log)
 
     async def keep(self, describe: Callable[[], Member | None]) -> None:
         """Runs until it is cancelled, or raises Unwelcome.
@@ -75,20 +76,12 @@ class Membership:
             cause = rpc.cause_of(error)
             if error.code() is grpc.StatusCode.ALREADY_EXISTS:
                 raise Unwelcome(f"{cause}; give each worker its own --worker-id") from None
-            self._warn(cause)
+            self._outage.failed(f"no lease from the registry at {self.replicas.address}", cause)
             self.reachable = False
             self.replicas.try_next()
         else:
-            if self._logged:
-                log.info("the registry at %s has given a lease", self.replicas.address)
-                self._logged.clear()
+            self._outage.worked(f"the registry at {self.replicas.address} has given a lease")
             self.reachable = True
-
-    def _warn(self, cause: str) -> None:
-        """Logs each kind of failure once in an outage. What follows a colon is only detail."""
-        if (kind := cause.partition(":")[0]) not in self._logged:
-            self._logged.add(kind)
-            log.warning("no lease from the registry at %s: %s", self.replicas.address, cause)
 
     def _age_ms(self, member: Member) -> int:
         incarnation, joined_at = self._first_join

@@ -7,6 +7,7 @@ import grpc
 from kvrelay.discovery.replicas import Replicas
 from kvrelay.fleet.protocol import PROTOCOL_VERSION, why_foreign
 from kvrelay.net import rpc
+from kvrelay.telemetry.logs import OutageLog
 from kvrelay.v1 import registry_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ class RegistryReader:
         # False until the first list has come, and while the watch is broken.
         self.is_watching = False
         self._has_list = False
-        self._logged: set[str] = set()
+        self._outage = OutageLog(log)
 
     async def watch(self, apply: Callable[[pb.WatchWorkersResponse], None]) -> None:
         """Calls `apply` with each change to the fleet. It retries across the replicas forever."""
@@ -48,9 +49,8 @@ class RegistryReader:
                         self._warn(why)
                         return
                     silence.reschedule(asyncio.get_running_loop().time() + _MAX_SILENCE_S)
-                    if change.snapshot and self._logged:
-                        log.info("watching the registry at %s", self._replicas.address)
-                        self._logged.clear()
+                    if change.snapshot:
+                        self._outage.worked(f"watching the registry at {self._replicas.address}")
                     if not self._has_list:
                         change.members.extend(change.unheard)
                     self._has_list = self.is_watching = True
@@ -60,10 +60,7 @@ class RegistryReader:
             call.cancel()
 
     def _warn(self, cause: str) -> None:
-        """Logs each kind of failure once in an outage. What follows a colon is only detail."""
-        if (kind := cause.partition(":")[0]) not in self._logged:
-            self._logged.add(kind)
-            log.warning("cannot watch the registry at %s: %s", self._replicas.address, cause)
+        self._outage.failed(f"cannot watch the registry at {self._replicas.address}", cause)
 
     async def handoffs(self) -> pb.ListHandoffsResponse | None:
         """Returns as many live handoffs as the registry lists, or None if it is down."""

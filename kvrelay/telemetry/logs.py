@@ -13,6 +13,7 @@ PACKAGES = "kvrelay", "kvrelay_registry", "kvrelay_worker", "kvrelay_gateway"
 # In a list of paths that get no line in the log, this stands for all.
 EVERY_PATH = "*"
 _PLAIN_WORD = re.compile(r"[\w.,:/@+-]+", re.ASCII)
+_MAX_KINDS_OF_FAILURE = 10
 
 # The request that this task or thread serves. One that serves many logs with `extra=about(...)`.
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
@@ -55,3 +56,24 @@ def new_handler() -> logging.Handler:
     handler = logging.StreamHandler()
     handler.setFormatter(Formatter(os.environ.get(FORMAT_VARIABLE) == "json"))
     return handler
+
+
+class OutageLog:
+    """Warns once of each kind of failure in an outage, however often it is met."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._kinds: set[str] = set()
+
+    def failed(self, what: str, cause: str, kind: str = "") -> None:
+        """By default, the kind is what comes before the first colon of the cause."""
+        kind = kind or cause.partition(":")[0]
+        if kind not in self._kinds and len(self._kinds) < _MAX_KINDS_OF_FAILURE:
+            self._kinds.add(kind)
+            self._log.warning("%s: %s", what, cause)
+
+    def worked(self, news: str) -> None:
+        """Logs the news only if it ends an outage."""
+        if self._kinds:
+            self._kinds.clear()
+            self._log.info("%s", news)

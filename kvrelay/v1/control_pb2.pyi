@@ -20,6 +20,178 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class KvRequest(_message.Message):
+    """All that the connector is to do for one of vLLM's requests. The front end puts
+    it in the request's kv_transfer_params. In a stock vLLM, the connector makes it
+    from a proxy's parameters. With no field set, the engine only generates.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PULL_FIELD_NUMBER: _builtins.int
+    PREFILL_FIELD_NUMBER: _builtins.int
+    LOAN_FIELD_NUMBER: _builtins.int
+    MOVE_FIELD_NUMBER: _builtins.int
+    REPLAY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def pull(self) -> Global___PullRequest:
+        """Get the KV of the prompt, or of its start, from a peer first."""
+
+    @_builtins.property
+    def prefill(self) -> Global___PinRequest:
+        """Compute the prompt, and pin it."""
+
+    @_builtins.property
+    def loan(self) -> Global___PinRequest:
+        """Compute nothing, and pin the prefix that is cached."""
+
+    @_builtins.property
+    def move(self) -> Global___PinRequest:
+        """Generate. If AttachRequest.stop_handoff_ids names this pin, stop and pin."""
+
+    @_builtins.property
+    def replay(self) -> Global___Replay: ...
+    def __init__(
+        self,
+        *,
+        pull: Global___PullRequest | None = ...,
+        prefill: Global___PinRequest | None = ...,
+        loan: Global___PinRequest | None = ...,
+        move: Global___PinRequest | None = ...,
+        replay: Global___Replay | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["loan", b"loan", "move", b"move", "pin", b"pin", "prefill", b"prefill", "pull", b"pull", "replay", b"replay"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loan", b"loan", "move", b"move", "pin", b"pin", "prefill", b"prefill", "pull", b"pull", "replay", b"replay"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_pin: _TypeAlias = _typing.Literal["prefill", "loan", "move"]  # noqa: Y015
+    _WhichOneofArgType_pin: _TypeAlias = _typing.Literal["pin", b"pin"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_pin) -> _WhichOneofReturnType_pin | None: ...
+
+Global___KvRequest: _TypeAlias = KvRequest  # noqa: Y015
+
+@_typing.final
+class PullRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDOFF_ID_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    RECORD_FIELD_NUMBER: _builtins.int
+    TAKES_TOKEN_FIELD_NUMBER: _builtins.int
+    SPARE_FROM_FIELD_NUMBER: _builtins.int
+    handoff_id: _builtins.str
+    """Empty: any handoff of the same prompt will do."""
+    digest: _builtins.bytes
+    """The owner's. With it, even a request that vLLM rejected can release its handoff."""
+    takes_token: _builtins.bool
+    """Add the token that the owner samples to the prompt, once the pull is whole."""
+    spare_from: _builtins.int
+    """Once the request ends, evict its blocks from this token on before any others."""
+    @_builtins.property
+    def record(self) -> _fleet_pb2.Handoff:
+        """Unset for a proxy's request, whose record must come from the registry."""
+
+    def __init__(
+        self,
+        *,
+        handoff_id: _builtins.str = ...,
+        digest: _builtins.bytes = ...,
+        record: _fleet_pb2.Handoff | None = ...,
+        takes_token: _builtins.bool = ...,
+        spare_from: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_spare_from", b"_spare_from", "record", b"record", "spare_from", b"spare_from"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_spare_from", b"_spare_from", "digest", b"digest", "handoff_id", b"handoff_id", "record", b"record", "spare_from", b"spare_from", "takes_token", b"takes_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__spare_from: _TypeAlias = _typing.Literal["spare_from"]  # noqa: Y015
+    _WhichOneofArgType__spare_from: _TypeAlias = _typing.Literal["_spare_from", b"_spare_from"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__spare_from) -> _WhichOneofReturnType__spare_from | None: ...
+
+Global___PullRequest: _TypeAlias = PullRequest  # noqa: Y015
+
+@_typing.final
+class PinRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDOFF_ID_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    SPARE_FROM_FIELD_NUMBER: _builtins.int
+    MIN_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    IS_PULLED_AHEAD_FIELD_NUMBER: _builtins.int
+    handoff_id: _builtins.str
+    spare_from: _builtins.int
+    """Once they are pulled, evict the blocks from this token on before any others."""
+    min_cached_tokens: _builtins.int
+    """For a loan: give none unless this many tokens are cached."""
+    is_pulled_ahead: _builtins.bool
+    """For a prefill that takes several steps: announce its record at the first."""
+    @_builtins.property
+    def origin(self) -> _fleet_pb2.Origin: ...
+    def __init__(
+        self,
+        *,
+        handoff_id: _builtins.str = ...,
+        origin: _fleet_pb2.Origin | None = ...,
+        spare_from: _builtins.int | None = ...,
+        min_cached_tokens: _builtins.int = ...,
+        is_pulled_ahead: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_spare_from", b"_spare_from", "origin", b"origin", "spare_from", b"spare_from"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_spare_from", b"_spare_from", "handoff_id", b"handoff_id", "is_pulled_ahead", b"is_pulled_ahead", "min_cached_tokens", b"min_cached_tokens", "origin", b"origin", "spare_from", b"spare_from"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__spare_from: _TypeAlias = _typing.Literal["spare_from"]  # noqa: Y015
+    _WhichOneofArgType__spare_from: _TypeAlias = _typing.Literal["_spare_from", b"_spare_from"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__spare_from) -> _WhichOneofReturnType__spare_from | None: ...
+
+Global___PinRequest: _TypeAlias = PinRequest  # noqa: Y015
+
+@_typing.final
+class Replay(_message.Message):
+    """Makes the engine begin each choice with the tokens that its client already has."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Choice(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TOKEN_IDS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    CHOICES_FIELD_NUMBER: _builtins.int
+    HAS_GRAMMAR_FIELD_NUMBER: _builtins.int
+    has_grammar: _builtins.bool
+    """False if the request's grammar is only a stand-in, without which vLLM would apply no mask."""
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Replay.Choice]: ...
+    def __init__(
+        self,
+        *,
+        choices: _abc.Iterable[Global___Replay.Choice] | None = ...,
+        has_grammar: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "has_grammar", b"has_grammar"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Replay: _TypeAlias = Replay  # noqa: Y015
+
+@_typing.final
 class FrontReport(_message.Message):
     """What only the front end knows about the worker."""
 

@@ -501,115 +501,275 @@ Global___RelayRequest: _TypeAlias = RelayRequest  # noqa: Y015
 
 @_typing.final
 class Event(_message.Message):
-    """The next part of one HTTP response. Fields apply in the order of their numbers."""
+    """One piece of news from a worker. An exchange usually has a head, some bodies
+    and an end. Nothing follows `end`, `gave_up`, `overloaded` or `moved`.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Head(_message.Message):
+        """The response's status and headers. It comes once, before any body."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        STATUS_FIELD_NUMBER: _builtins.int
+        HEADERS_FIELD_NUMBER: _builtins.int
+        TRY_ANOTHER_FIELD_NUMBER: _builtins.int
+        status: _builtins.int
+        try_another: _builtins.bool
+        """The response is a refusal for lack of room, and nothing was computed. The
+        gateway passes it on only if no other worker takes the request.
+        """
+        @_builtins.property
+        def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
+        def __init__(
+            self,
+            *,
+            status: _builtins.int = ...,
+            headers: _abc.Iterable[Global___Header] | None = ...,
+            try_another: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["headers", b"headers", "status", b"status", "try_another", b"try_another"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Body(_message.Message):
+        """The next part of the response. Of a stream, it is whole server-sent events."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        DATA_FIELD_NUMBER: _builtins.int
+        JOURNAL_FIELD_NUMBER: _builtins.int
+        ERROR_STATUS_FIELD_NUMBER: _builtins.int
+        data: _builtins.bytes
+        journal: _builtins.bytes
+        """The next part of the stream's journal, which covers `data`. After data
+        that has none, no other worker can go on with the stream.
+        """
+        error_status: _builtins.int
+        """The HTTP status of the error event that the stream has had. 0: it has had none."""
+        def __init__(
+            self,
+            *,
+            data: _builtins.bytes = ...,
+            journal: _builtins.bytes = ...,
+            error_status: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "error_status", b"error_status", "journal", b"journal"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class End(_message.Message):
+        """The response is whole."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        STAGES_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
+            """The request's first 32."""
+
+        def __init__(
+            self,
+            *,
+            stages: _abc.Iterable[Global___Stage] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["stages", b"stages"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class GaveUp(_message.Message):
+        """The worker will not finish the response."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        IS_EVICTED_FIELD_NUMBER: _builtins.int
+        is_evicted: _builtins.bool
+        """It dropped the request for lack of room or of a reader, and lives on."""
+        def __init__(
+            self,
+            *,
+            is_evicted: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["is_evicted", b"is_evicted"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Overloaded(_message.Message):
+        """In place of a response: the worker holds all the requests that it may."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Prefilled(_message.Message):
+        """The exchange no longer waits for a prefill worker. It may come more than
+        once, or never, and only serves the gateway's count of load.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        WORKER_ID_FIELD_NUMBER: _builtins.int
+        LOST_WORKERS_FIELD_NUMBER: _builtins.int
+        worker_id: _builtins.str
+        """The prefill worker that computed the prompt, and so has it cached. Empty: none did."""
+        lost_workers: _builtins.int
+        """If none did, how many were lost with it. They count as the request's if
+        this worker is lost too.
+        """
+        def __init__(
+            self,
+            *,
+            worker_id: _builtins.str = ...,
+            lost_workers: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["lost_workers", b"lost_workers", "worker_id", b"worker_id"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Leaving(_message.Message):
+        """The worker is draining or changing its role, and asks that the request be
+        moved. It repeats this twice a second, and generates until it gets `stop`.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        JOURNAL_FIELD_NUMBER: _builtins.int
+        journal: _builtins.bytes
+        """The next part of the journal."""
+        def __init__(
+            self,
+            *,
+            journal: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["journal", b"journal"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Ready(_message.Message):
+        """See Start.stands_by. It may come more than once."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Moved(_message.Message):
+        """The worker has obeyed `stop`."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        JOURNAL_FIELD_NUMBER: _builtins.int
+        journal: _builtins.bytes
+        """The last part of the journal, which names the handoffs of the request's KV."""
+        def __init__(
+            self,
+            *,
+            journal: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["journal", b"journal"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EXCHANGE_ID_FIELD_NUMBER: _builtins.int
-    PREFILLED_FIELD_NUMBER: _builtins.int
-    STATUS_FIELD_NUMBER: _builtins.int
-    HEADERS_FIELD_NUMBER: _builtins.int
+    HEAD_FIELD_NUMBER: _builtins.int
     BODY_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
-    BROKEN_FIELD_NUMBER: _builtins.int
-    JOURNAL_FIELD_NUMBER: _builtins.int
+    GAVE_UP_FIELD_NUMBER: _builtins.int
     OVERLOADED_FIELD_NUMBER: _builtins.int
-    PREFILLED_BY_FIELD_NUMBER: _builtins.int
-    STAGES_FIELD_NUMBER: _builtins.int
-    TRY_ANOTHER_FIELD_NUMBER: _builtins.int
-    LOST_PREFILL_WORKERS_FIELD_NUMBER: _builtins.int
-    EVICTED_FIELD_NUMBER: _builtins.int
+    PREFILLED_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
-    ERROR_STATUS_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
     MOVED_FIELD_NUMBER: _builtins.int
     CACHED_PROMPT_FIELD_NUMBER: _builtins.int
     exchange_id: _builtins.int
-    """0, with `usage`: it is of a background request, which outlasts its exchange."""
-    prefilled: _builtins.bool
-    """The exchange no longer waits for a prefill worker. It may come more than
-    once, or never, and only serves the gateway's count of load.
+    """0 for `cached_prompt`, and for the `usage` of a background request, which
+    outlasts its exchange.
     """
-    status: _builtins.int
-    """The HTTP status, once, before any body. 0 on other events."""
-    body: _builtins.bytes
-    end: _builtins.bool
-    """The response is whole."""
-    broken: _builtins.bool
-    """The worker gave up on the response. No event follows."""
-    journal: _builtins.bytes
-    """The next part of the stream's journal, which covers `body`. After a body
-    that has none, no other worker can go on with the stream. An event with
-    a journal has only one other field beside its id: `body`, `leaving` or `moved`.
-    """
-    overloaded: _builtins.bool
-    """In place of a response: the worker holds all the requests that it may."""
-    prefilled_by: _builtins.str
-    """With `prefilled`: the id of the prefill worker that computed the prompt, and
-    so has it cached. Empty: none did.
-    """
-    try_another: _builtins.bool
-    """With `status`: the response is a refusal for lack of room, and nothing was
-    computed. The gateway passes it on only if no other worker takes the request.
-    """
-    lost_prefill_workers: _builtins.int
-    """With `prefilled`, if no prefill worker computed the prompt: how many were
-    lost with it. They count as the request's if this worker is lost too.
-    """
-    evicted: _builtins.bool
-    """With `broken`: the engine dropped the request to make room, and lives on."""
-    error_status: _builtins.int
-    """With `body`: the stream has had an error event, with this HTTP status."""
-    leaving: _builtins.bool
-    """The worker is draining or changing its role, and asks that the request be
-    moved. It repeats this twice a second, and generates until it gets `stop`.
-    """
-    ready: _builtins.bool
-    """See Start.stands_by. It may come more than once."""
-    moved: _builtins.bool
-    """It has stopped, and the journal names the handoffs of its KV. No event follows."""
     @_builtins.property
-    def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
+    def head(self) -> Global___Event.Head: ...
     @_builtins.property
-    def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
-        """With `end`: the request's first 32."""
-
+    def body(self) -> Global___Event.Body: ...
+    @_builtins.property
+    def end(self) -> Global___Event.End: ...
+    @_builtins.property
+    def gave_up(self) -> Global___Event.GaveUp: ...
+    @_builtins.property
+    def overloaded(self) -> Global___Event.Overloaded: ...
+    @_builtins.property
+    def prefilled(self) -> Global___Event.Prefilled: ...
     @_builtins.property
     def usage(self) -> Global___PromptUsage: ...
     @_builtins.property
+    def leaving(self) -> Global___Event.Leaving: ...
+    @_builtins.property
+    def ready(self) -> Global___Event.Ready: ...
+    @_builtins.property
+    def moved(self) -> Global___Event.Moved: ...
+    @_builtins.property
     def cached_prompt(self) -> Global___CachedPrompt:
-        """Has no exchange id. Only a call that has sent `prefix_hashes` gets these."""
+        """Only a call that has sent `prefix_hashes` gets these."""
 
     def __init__(
         self,
         *,
         exchange_id: _builtins.int = ...,
-        prefilled: _builtins.bool = ...,
-        status: _builtins.int = ...,
-        headers: _abc.Iterable[Global___Header] | None = ...,
-        body: _builtins.bytes = ...,
-        end: _builtins.bool = ...,
-        broken: _builtins.bool = ...,
-        journal: _builtins.bytes = ...,
-        overloaded: _builtins.bool = ...,
-        prefilled_by: _builtins.str = ...,
-        stages: _abc.Iterable[Global___Stage] | None = ...,
-        try_another: _builtins.bool = ...,
-        lost_prefill_workers: _builtins.int = ...,
-        evicted: _builtins.bool = ...,
+        head: Global___Event.Head | None = ...,
+        body: Global___Event.Body | None = ...,
+        end: Global___Event.End | None = ...,
+        gave_up: Global___Event.GaveUp | None = ...,
+        overloaded: Global___Event.Overloaded | None = ...,
+        prefilled: Global___Event.Prefilled | None = ...,
         usage: Global___PromptUsage | None = ...,
-        error_status: _builtins.int = ...,
-        leaving: _builtins.bool = ...,
-        ready: _builtins.bool = ...,
-        moved: _builtins.bool = ...,
+        leaving: Global___Event.Leaving | None = ...,
+        ready: Global___Event.Ready | None = ...,
+        moved: Global___Event.Moved | None = ...,
         cached_prompt: Global___CachedPrompt | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cached_prompt", b"cached_prompt", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cached_prompt", b"cached_prompt", "end", b"end", "gave_up", b"gave_up", "head", b"head", "kind", b"kind", "leaving", b"leaving", "moved", b"moved", "overloaded", b"overloaded", "prefilled", b"prefilled", "ready", b"ready", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "broken", b"broken", "cached_prompt", b"cached_prompt", "end", b"end", "error_status", b"error_status", "evicted", b"evicted", "exchange_id", b"exchange_id", "headers", b"headers", "journal", b"journal", "leaving", b"leaving", "lost_prefill_workers", b"lost_prefill_workers", "moved", b"moved", "overloaded", b"overloaded", "prefilled", b"prefilled", "prefilled_by", b"prefilled_by", "ready", b"ready", "stages", b"stages", "status", b"status", "try_another", b"try_another", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cached_prompt", b"cached_prompt", "end", b"end", "exchange_id", b"exchange_id", "gave_up", b"gave_up", "head", b"head", "kind", b"kind", "leaving", b"leaving", "moved", b"moved", "overloaded", b"overloaded", "prefilled", b"prefilled", "ready", b"ready", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["head", "body", "end", "gave_up", "overloaded", "prefilled", "usage", "leaving", "ready", "moved", "cached_prompt"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Event: _TypeAlias = Event  # noqa: Y015
 

@@ -95,7 +95,7 @@ async def complete_from(fleet, prefilled_ids, body):
         start.headers.add(name=b"content-type", value=b"application/json")
         start.prefill_peers.add(id="editor", incarnation=endpoint, endpoint=endpoint)
         events = await asyncio.to_thread(relay_once, decode["endpoint"], start, rpc.OPEN)
-    return json.loads(b"".join(event.body for event in events))
+    return json.loads(b"".join(event.body.data for event in events))
 
 
 @pytest.mark.parametrize(

@@ -8,17 +8,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 from vllm.v1.engine import FinishReason
 
-from kvrelay_worker.engine import scheduler
+from kvrelay.v1.control_pb2 import KvRequest, PinRequest
+from kvrelay_worker.engine import pull_ahead
 from kvrelay_worker.engine.room import Room
 from kvrelay_worker.handoff.claimant import State
-from kvrelay_worker.transfer_params import (
-    PinRequest,
-    has_record,
-    pin_params,
-    read_record,
-    record_params,
-)
-from kvrelay_worker.vllm_versions import extend_prompt
+from kvrelay_worker.transfer_params import new_handoff_id, pull_request, read_handoff
+from kvrelay_worker.vllm_patches.scheduler import extend_prompt
 from tests.fast.test_handoff_machine import run
 from tests.support.schedulers import BLOCK_SIZE, LEASE_S, POOL_BLOCKS, TOKEN, Engine, tiny_config
 
@@ -56,8 +51,8 @@ class Pair:
 
     def lend(self, name, token_ids):
         """Nobody pulls it, and it is renewed for as long as it may be."""
-        pin = PinRequest(min_cached_tokens=1)
-        self.engines[name].submit(token_ids, 1, pin_params(pin), is_loan=True)
+        pin = PinRequest(handoff_id=new_handoff_id(), min_cached_tokens=1)
+        self.engines[name].submit(token_ids, 1, KvRequest(loan=pin))
         return pin.handoff_id
 
     def step(self, names="ab", seconds=0.1, **options):
@@ -86,15 +81,16 @@ class Pair:
             yield
 
     def _handoff(self, source, destination, token_ids, max_tokens, is_ahead):
-        pin = PinRequest(is_pulled_ahead=is_ahead)
-        prefill = source.submit(token_ids, 1, pin_params(pin))
+        pin = PinRequest(handoff_id=new_handoff_id(), is_pulled_ahead=is_ahead)
+        prefill = source.submit(token_ids, 1, KvRequest(prefill=pin))
         while not (pin.handoff_id in source.announced or prefill.request_id in source.ended):
             yield
         if record := source.announced.get(pin.handoff_id):
-            transfer = record_params(record, takes_token=True)
+            transfer = KvRequest(pull=pull_request(record))
+            transfer.pull.takes_token = True
         else:
-            reply = source.ended[prefill.request_id].kv_transfer_params
-            transfer = record_params(read_record(reply)) if has_record(reply) else None
+            pinned = read_handoff(source.ended[prefill.request_id].kv_transfer_params)
+            transfer = pinned and KvRequest(pull=pull_request(pinned))
         request = destination.submit(token_ids, max_tokens, transfer)
         while transfer and pin.handoff_id not in destination.outcomes:
             yield
@@ -188,7 +184,7 @@ def test_requests_that_have_pulled_and_cannot_run_give_their_blocks_back(
     config, monkeypatch, caplog
 ):
     """Here their prompts grow after vLLM has counted their blocks."""
-    monkeypatch.setattr(scheduler, "extend_prompt", lambda r: lambda t: extend_prompt(r)(t))
+    monkeypatch.setattr(pull_ahead, "extend_prompt", lambda r: lambda t: extend_prompt(r)(t))
     assert two_prompts_that_fill_the_pool(config).starvations() == 1
     assert "no request can get KV blocks, so 2 give theirs back" in caplog.text
 

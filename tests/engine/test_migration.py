@@ -130,7 +130,7 @@ def test_replay_gives_the_sent_tokens_whatever_it_would_have_drawn(fleet, salt):
         events = []
         for response in WorkerServiceStub(channel).Relay(iter(more.get, None), timeout=60):
             events += response.events
-            if events and events[-1].end:
+            if events and events[-1].HasField("end"):
                 more.put(None)
         return events
 
@@ -138,10 +138,10 @@ def test_replay_gives_the_sent_tokens_whatever_it_would_have_drawn(fleet, salt):
         fleet.counting(no_prefill_worker=2, replayed=1),
         rpc.blocking_channel(worker["endpoint"]) as channel,
     ):
-        journal = b"".join(event.journal for event in relay(channel, 1)[:7])
+        journal = b"".join(event.body.journal for event in relay(channel, 1)[:7])
         rest = relay(channel, 2, journal)
     sent = Journal.FromString(journal)
-    whole = Journal.FromString(journal + b"".join(event.journal for event in rest))
+    whole = Journal.FromString(journal + b"".join(event.body.journal for event in rest))
     assert len(sent.sent) > 1
     assert sum(len(step.token_ids) for step in whole.steps) == STREAM["max_tokens"]
-    assert b'"error"' not in b"".join(event.body for event in rest)
+    assert b'"error"' not in b"".join(event.body.data for event in rest)

@@ -3,11 +3,11 @@ from unittest.mock import Mock
 import pytest
 
 from kvrelay.fleet.reasons import Fallback, LocalPrefill
+from kvrelay.v1.control_pb2 import PullRequest
 from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
 from kvrelay_worker.handoff.claimant import Claimant, Pull, State
 from kvrelay_worker.kv.plan import Plan, to_tables
 from kvrelay_worker.rank.orders import FailOrder, PullResult
-from kvrelay_worker.transfer_params import PullRequest
 
 BLOCKS = ((1, 2, 3),)
 
@@ -28,7 +28,7 @@ class Table:
 
     def arrive(self, request_id, digest=b"digest"):
         parent_id = None if request_id in ("r", "replay") else "parent"
-        self.claimant.expect(request_id, Pull(PullRequest("h"), digest, 10, parent_id))
+        self.claimant.expect(request_id, Pull(PullRequest(handoff_id="h"), digest, 10, parent_id))
 
     def claim(self, digest=b"digest", blocks=(7, 8, 9)):
         tables = to_tables((blocks,))
@@ -182,7 +182,7 @@ def test_another_prompt_with_the_same_handle_does_not_share_the_pull():
 def pulling_ahead(num_ranks=1):
     table = Table(num_ranks=num_ranks)
     record = Handoff(id="h", owner=table.owner, digest=b"digest", num_tokens=11)
-    table.pull.asked = PullRequest("h", b"digest", record)
+    table.pull.asked = PullRequest(handoff_id="h", digest=b"digest", record=record)
     table.claimant.claimed(table.pull, record)
     return table
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import socket
-from types import NoneType
 
 import pytest
 
 from kvrelay.errors import SetupError
 from kvrelay.net import rpc
 from kvrelay.net.addresses import LOOPBACK, Address
+from kvrelay.v1.control_pb2 import KvRequest, PullRequest
 from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Handoff
 from kvrelay.v1.registry_pb2 import ListWorkersRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
@@ -16,7 +16,6 @@ from kvrelay_worker import transfer_params
 from kvrelay_worker.handoff import embedded_registry
 from kvrelay_worker.handoff.configure import read_settings
 from kvrelay_worker.handoff.standalone_mode import StandaloneMode
-from kvrelay_worker.transfer_params import PinRequest, PullRequest
 from tests.support.processes import free_port
 
 
@@ -112,30 +111,38 @@ def mode(role):
 @pytest.mark.parametrize(
     ("params", "is_one_token", "prefill", "decode", "both"),
     [
-        ({"do_remote_decode": True}, False, PinRequest, PullRequest, PinRequest),
-        ({"do_remote_prefill": True}, True, NoneType, PullRequest, PullRequest),
-        (None, True, PinRequest, PullRequest, NoneType),
-        (None, False, NoneType, PullRequest, NoneType),
-        ("text", True, NoneType, PullRequest, NoneType),
+        ({"do_remote_decode": True}, False, "prefill", "pull", "prefill"),
+        ({"do_remote_prefill": True}, True, "", "pull", "pull"),
+        (None, True, "prefill", "pull", ""),
+        (None, False, "", "pull", ""),
+        ("text", True, "", "pull", ""),
     ],
 )
 def test_what_a_request_asks_of_each_role(params, is_one_token, prefill, decode, both):
     roles = ROLE_PREFILL, ROLE_DECODE, ROLE_BOTH
-    asked = [type(mode(role).read_request(params, is_one_token)) for role in roles]
-    assert asked == [prefill, decode, both]
+    asked = [mode(role).read_request(params, is_one_token) for role in roles]
+    assert ["".join(field.name for field, _ in one.ListFields()) for one in asked] == [
+        prefill,
+        decode,
+        both,
+    ]
 
 
 def test_proxys_parameters_name_a_record_and_never_carry_one():
     handoff = Handoff(id="a" * 32, digest=bytes(32), secret=b"hunter2", owner_endpoint="h:1")
     params = mode(ROLE_PREFILL).reply(handoff)
     assert "hunter2" not in str(params)
-    forged = params | transfer_params.record_params(handoff)
-    assert mode(ROLE_DECODE).read_request(forged, False) == PullRequest(handoff.id, handoff.digest)
+    forged = params | transfer_params.to_params(
+        KvRequest(pull=transfer_params.pull_request(handoff))
+    )
+    assert mode(ROLE_DECODE).read_request(forged, False).pull == PullRequest(
+        handoff_id=handoff.id, digest=handoff.digest
+    )
 
 
 @pytest.mark.parametrize("params", [None, "text", {}, {"handoff_id": 5, "digest": ["x"]}])
 def test_parameters_that_name_no_record_leave_the_match_to_content(params):
-    assert mode(ROLE_DECODE).read_request(params, False) == PullRequest()
+    assert mode(ROLE_DECODE).read_request(params, False) == KvRequest(pull=PullRequest())
 
 
 async def test_second_producer_shares_the_embedded_registry_and_takes_it_over():

@@ -9,14 +9,15 @@ import pytest
 
 from kvrelay.net import rpc
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff, Member, Worker, WorkerStatus
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff, Member, WorkerStatus
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_worker.frontend.backend import EngineRefusal
-from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NoRoom, NotAdmitted
-from kvrelay_worker.frontend.loans.borrower import Borrower
+from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed
 from kvrelay_worker.frontend.migration.journal import Journal
 from kvrelay_worker.frontend.migration.moves import FreeRoom
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, PullFailed
+from kvrelay_worker.frontend.prompt import PromptParts, RemotePrefill
+from kvrelay_worker.frontend.request.admission import NotAdmitted, admit_prompt
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
@@ -52,21 +53,16 @@ class Peer:
 
 
 class Prompt:
-    """Its outputs say where each came from."""
+    """It is its own KvSource and Generation, and its outputs say where each came from."""
 
     def __init__(self, num_tokens=100, is_valid=True, failing_pulls=0, past=(), length=9):
         self._num_tokens, self._is_valid, self._failing_pulls = num_tokens, is_valid, failing_pulls
-        self._past, self._left = past, length - len(past)
-        self.source, self.is_closed = None, False
+        self.past, self._left = past, length - len(past)
+        self.needs_kv, self.source = self._left > 0, None
 
-    def resume(self):
-        return self._past
-
-    async def take_over(self):
-        return False
-
-    def is_finished(self):
-        return self._left == 0
+    async def resume(self):
+        for output in self.past:
+            yield output
 
     def facts(self):
         return PromptFacts(self._num_tokens)
@@ -74,41 +70,35 @@ class Prompt:
     async def is_valid(self):
         return self._is_valid
 
-    def prefill_fields(self):
-        return {"token_ids": range(self._num_tokens)}
+    @contextlib.asynccontextmanager
+    async def prefill_on(self, peer):
+        fields, course = {"token_ids": range(self._num_tokens)}, self.course
+        async with course.prefills.prefill(peer, fields, course.request.timeline) as prefilled:
+            has_token = prefilled.response.HasField("first_token")
+            self._left -= has_token
+            yield RemotePrefill(self._pull if self._left else None, "first token" * has_token)
 
-    def pulling_ahead(self):
-        return contextlib.nullcontext()
-
-    def first_output(self, response):
-        if not response.HasField("first_token"):
-            return None
-        self._left -= 1
-        return "first token"
-
-    async def pull(self, prefilled):
+    async def _pull(self):
         self._failing_pulls -= 1
         if self._failing_pulls >= 0:
             raise PullFailed("pull_failed")
         self.source = "pulled"
 
-    async def prefill_locally(self):
+    async def compute(self):
         if not self._is_valid:
             raise ClientError
         self.source = "local"
 
     async def outputs(self):
-        yield self.source
-
-    async def aclose(self):
-        self.is_closed = True
+        if self.source:
+            yield self.source
 
 
 class Course:
     def __init__(self, stack):
         self._stack = stack
         self.status = FrontEndStatus(ROLE_DECODE, 10, 30)
-        self.events, self.worker = [], Worker(id="self")
+        self.events = []
 
     async def start(
         self, prompt, *scripts, recomputes=True, domains=(), why_no_prefill="", **fields
@@ -121,21 +111,22 @@ class Course:
         for peer, domain in zip(start.prefill_peers, domains, strict=False):
             peer.failure_domain = domain
         self.start_message = start
-        prefills = PrefillClient(0.5 if "hang" in scripts else 20, rpc.OPEN)
-        self._stack.push_async_callback(prefills.aclose)
+        self.prefills = PrefillClient(0.5 if "hang" in scripts else 20, rpc.OPEN)
+        self._stack.push_async_callback(self.prefills.aclose)
         self.request = RelayedRequest(1, start, self.events.append, Journal(), lambda: False)
         policy = "recompute" if recomputes else "fail"
-        borrower = Borrower(prefills, self.status, "auto", lambda: self.worker)
-        self.dispatcher = Dispatcher(
-            prefills, borrower, self.status, Policy.of(10, policy, why_no_prefill), "own"
-        )
-        return self.dispatcher.serve(prompt, self.request)
+        self.dispatcher = Dispatcher(self.status, Policy.of(10, policy, why_no_prefill), "own")
+        return self.serve(prompt)
+
+    def serve(self, prompt):
+        prompt.course = self
+        arrival = prompt if prompt.past else None
+        return self.dispatcher.serve(PromptParts(prompt, prompt, prompt, arrival), self.request)
 
     async def run(self, prompt, *scripts, **options):
         try:
             return [output async for output in await self.start(prompt, *scripts, **options)]
         finally:
-            assert prompt.is_closed
             await self.unpinned()
 
     async def unpinned(self):
@@ -158,7 +149,7 @@ async def course():
 async def test_first_peer_that_works_is_the_only_one_asked(course):
     assert await course.run(Prompt(), "token", "ok") == ["first token", "pulled"]
     assert (course.calls(), course.counts()) == ([1, 0], {})
-    assert [event.prefilled_by for event in course.events] == ["p0"]
+    assert [event.prefilled.worker_id for event in course.events] == ["p0"]
 
 
 @pytest.mark.parametrize(
@@ -210,10 +201,10 @@ async def test_local_prefill_by_choice_is_allowed_under_any_policy(course, promp
 @pytest.mark.parametrize("is_abandoned", [False, True])
 async def test_saturated_peers_are_relieved_of_one_prompt_at_a_time(course, is_abandoned):
     async def serve(prompt):
-        return [output async for output in course.dispatcher.serve(prompt, course.request)]
+        return [output async for output in course.serve(prompt)]
 
     slow, computed = Prompt(), asyncio.Event()
-    slow.prefill_locally = computed.wait
+    slow.compute = computed.wait
     first = asyncio.ensure_future(anext(await course.start(slow, "ok", prefill_saturated=True)))
     await asyncio.sleep(0)
     assert await serve(Prompt()) == ["pulled"]
@@ -258,7 +249,7 @@ async def test_client_that_leaves_after_the_first_token_releases_the_pin(course)
         await anext(outputs)
         assert course.peers[0].pins
     await course.unpinned()
-    assert (prompt.source, prompt.is_closed) == (None, True)
+    assert prompt.source is None
 
 
 @pytest.mark.parametrize(("length", "rest"), [(2, []), (9, ["pulled"])])
@@ -276,7 +267,7 @@ async def test_worker_takes_the_calls_of_every_role_that_it_has_had(course):
         relay = worker.Relay()
         assert await relay.read() == pb.RelayResponse()
         relay.cancel()
-    outputs = course.dispatcher.serve(Prompt(), course.request)  # From a gateway that lags.
+    outputs = course.serve(Prompt())  # From a gateway that lags.
     assert [output async for output in outputs]
     assert (course.calls(), course.counts()) == ([1], {})
 
@@ -286,7 +277,7 @@ async def test_peer_whose_pulls_keep_failing_is_avoided_and_named(course, recomp
     await course.start(Prompt(), "ok", recomputes=recomputes)
     for _ in range(4):
         with contextlib.suppress(HandoffFailed):
-            outputs = course.dispatcher.serve(Prompt(failing_pulls=1), course.request)
+            outputs = course.serve(Prompt(failing_pulls=1))
             assert [output async for output in outputs] == ["local"]
     assert course.status.message().avoided_peers == {"p0": "pull_failed"}
     assert (course.calls(), course.counts()) == (
@@ -301,11 +292,13 @@ async def test_each_prompt_of_a_batch_counts_against_max_requests(course, others
     course.status.running_requests = others + 1
     with contextlib.ExitStack() as on_end:
         for _ in range(admitted):
-            course.dispatcher.admit(course.request, on_end)
+            admit_prompt(course.status, course.request, on_end)
         assert (course.status.running_requests, course.events) == (10, [])
         with pytest.raises(NotAdmitted):
-            course.dispatcher.admit(course.request, on_end)
-    assert [(e.status, e.overloaded) for e in course.events] == [(status, not status)]
+            admit_prompt(course.status, course.request, on_end)
+    assert [(e.head.status, e.HasField("overloaded")) for e in course.events[:1]] == [
+        (status, not status)
+    ]
     assert course.status.running_requests == others + 1
 
 
@@ -322,26 +315,18 @@ async def test_peers_that_were_dead_already_are_not_blamed_on_the_prompt(course)
     for peer in course.peers:
         await peer.server.stop()
     assert [output async for output in outputs] == ["local"]
-    assert [event.lost_prefill_workers for event in course.events] == [0]
+    assert [event.prefilled.lost_workers for event in course.events] == [0]
 
 
 @pytest.mark.parametrize(("scripts", "reported"), [(["die"], 1), (["die", "ok"], 0)])
 async def test_lost_peer_is_reported_unless_another_survives_the_prompt(course, scripts, reported):
     await course.run(Prompt(), *scripts)
-    assert [event.lost_prefill_workers for event in course.events] == [reported]
+    assert [event.prefilled.lost_workers for event in course.events] == [reported]
 
 
 @pytest.mark.parametrize("domains", [["a", "a"], ["own", "a"]])
 async def test_engines_of_one_process_are_one_loss(course, domains):
     assert await course.run(Prompt(), "die", "die", "ok", domains=domains) == ["pulled"]
-
-
-async def test_worker_with_no_room_never_says_that_it_is_ready(course):
-    prompt = Prompt()
-    prompt.copy_ahead, prompt.claim_room = None, AsyncMock(return_value=False)
-    with pytest.raises(NoRoom):
-        await asyncio.wait_for(course.run(prompt, stands_by=True), 5)
-    assert course.events == []
 
 
 async def test_prompts_that_stand_by_share_the_free_blocks():

@@ -7,7 +7,6 @@ import grpc
 import pytest
 
 from kvrelay.serving_api.openai_api import DONE
-from kvrelay.v1.worker_pb2 import Event
 from tests.fast.test_lost_workers import STREAM, add, assert_whole, events_of
 from tests.support.front import PATH
 from tests.support.grpc_checks import refused
@@ -88,7 +87,7 @@ async def test_batch_that_finds_no_room_after_it_has_begun_is_no_loss(front):
         scope["relayed"].prefilled()
         if scope["relayed"].start.body == b"late":
             scope["relayed"].respond(200, [(b"content-type", b"application/json")])
-        scope["relayed"].finish(Event(overloaded=True))
+        scope["relayed"].refuse_as_overloaded()
 
     for number in range(4):
         await front.add_worker(f"d{number}", app=overflow)

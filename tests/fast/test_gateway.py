@@ -12,6 +12,7 @@ from kvrelay.serving_api.limits import MAX_BODY_BYTES
 from kvrelay.v1 import fleet_pb2, registry_pb2
 from kvrelay.v1.gateway_pb2 import ChatRequest
 from kvrelay_gateway.api import translate
+from kvrelay_gateway.routing.worker_view import Health
 from tests.support.front import PATH, until
 from tests.support.grpc_checks import assert_healthy_and_reflective, refused
 
@@ -132,7 +133,7 @@ async def test_worker_that_turns_to_prefill_keeps_its_streams_and_is_not_held_in
         assert app.disconnects == 0
     await until(lambda: app.disconnects == 1)
     await asyncio.sleep(0.1)  # For the relay stream to end.
-    assert not any(view.doubt())
+    assert view.health is Health.WELL
     await become(fleet_pb2.ROLE_DECODE)
     assert (await front.http.post(PATH, json={})).status_code == 418
 

@@ -30,7 +30,7 @@ from kvrelay_worker.handoff.owner import Owner, Pin
 from kvrelay_worker.kv.plan import to_tables
 from kvrelay_worker.rank.orders import PullOrder
 from kvrelay_worker.rank.rank import Rank
-from kvrelay_worker.transfer_params import PullRequest
+from kvrelay_worker.transfer_params import pull_request
 from kvrelay_worker.transports.base import RankSettings
 from tests.support.caches import ArrayCache
 
@@ -153,9 +153,7 @@ class Handoffs(RuleBasedStateMachine):
     @rule(index=INDEX, claim_lost=st.sampled_from([False, False, True]))
     def decode(self, index, claim_lost):
         name, record = f"d{next(self.names)}", pick(self.records, -1 - index)
-        self.claimant.expect(
-            name, Pull(PullRequest(record.id, record.digest, record), record.digest, 8)
-        )
+        self.claimant.expect(name, Pull(pull_request(record), record.digest, 8))
         pull = next(pull for pull in self.started if name in pull.request_ids)
         if claim_lost:
             self.claimant.not_claimed(pull, Fallback.CLAIM_FAILED)
@@ -237,7 +235,7 @@ class Handoffs(RuleBasedStateMachine):
         assert self.owner.pinned_blocks() == sum(map(len, self.pins.values()))
 
     def teardown(self):
-        ENDINGS.update((pull.state, pull.asked.is_loan) for pull in self.started)
+        ENDINGS.update((pull.state, pull.is_loan) for pull in self.started)
         self.wait(LEASE_S)
         self.prefill_step()
         self.stack.close()

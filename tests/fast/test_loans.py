@@ -19,8 +19,9 @@ from kvrelay.v1.fleet_pb2 import (
 )
 from kvrelay_gateway.routing.prefix import Prefix
 from kvrelay_worker.frontend.loans.borrower import Borrower
-from kvrelay_worker.frontend.loans.cache_guess import CacheGuess, spare_copy
+from kvrelay_worker.frontend.loans.cache_guess import CacheGuess
 from kvrelay_worker.frontend.loans.loan_rates import LoanRates
+from kvrelay_worker.frontend.loans.spare_copies import spare_copy
 from kvrelay_worker.frontend.peers.pin_budget import PinBudget
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, PullFailed
 from kvrelay_worker.frontend.service import WorkerService

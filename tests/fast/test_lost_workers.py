@@ -160,7 +160,7 @@ async def test_stream_moves_from_any_number_of_workers_that_drain(front):
 async def test_stream_whose_slow_client_loses_its_place_moves_any_number_of_times(
     front, monkeypatch
 ):
-    monkeypatch.setattr("kvrelay_gateway.relay.exchange._LONG_STALL_S", 0)
+    monkeypatch.setattr("kvrelay_worker.frontend.request.relayed_request._STALL_S", 0)
 
     async def evict(scope, receive, send):
         evict.calls += 1
@@ -168,9 +168,9 @@ async def test_stream_whose_slow_client_loses_its_place_moves_any_number_of_time
         relayed.respond(200, [(b"content-type", b"text/event-stream")])
         if evict.calls == 5:
             return await relayed.write(DONE, is_last=True)
-        # It shuts the window and gives up, before the gateway can credit any of it.
+        # It shuts the window, and its patience ends before the gateway can credit any of it.
         relayed._send_part(bytes(WINDOW_BYTES), JOURNAL)
-        return relayed.give_up()
+        return await relayed.write(b": more\n\n")
 
     evict.calls = 0
     await front.add_worker("d", app=evict)

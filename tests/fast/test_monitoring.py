@@ -113,7 +113,7 @@ def test_moved_stream_is_counted_once_and_timed_from_its_first_arrival():
             return True
 
         usage = PromptUsage(prompt_tokens=100, cached_tokens=32, queued_s=0.25, scheduled_s=0.5)
-        meter = UsageMeter(usage, 1, report)
+        meter = UsageMeter(usage, 1, True, report)
         meter.num_past = num_past
         for at_s in times_s:
             meter.add(0, 1, at_s, at_s, "stop" if is_last and at_s == times_s[-1] else "")

@@ -10,12 +10,14 @@ from kvrelay.fleet.protocol import PROTOCOL_VERSION
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.net import rpc
 from kvrelay.net.addresses import Address
+from kvrelay.v1.control_pb2 import PullRequest
 from kvrelay.v1.fleet_pb2 import HANDOFF_STATE_CLAIMED, ROLE_BOTH, Layout, Worker, WorkerStatus
 from kvrelay_worker.handoff import claimant, owner
 from kvrelay_worker.handoff.configure import read_settings
+from kvrelay_worker.handoff.mailbox import Mailbox
 from kvrelay_worker.handoff.network_thread import NetworkThread
 from kvrelay_worker.handoff.standalone_mode import StandaloneMode
-from kvrelay_worker.transfer_params import PinRequest, PullRequest
+from kvrelay_worker.transfer_params import new_handoff_id, pull_request
 from tests.support.processes import eventually, free_port
 
 DIGEST = b"d" * 32
@@ -35,13 +37,13 @@ class Engine:
         )
         mode = StandaloneMode(settings, ROLE_BOTH)
         self.thread = NetworkThread(
-            settings, mode, worker, lambda: WorkerStatus(role=ROLE_BOTH, total_blocks=9)
+            settings, mode, Mailbox(), worker, lambda: WorkerStatus(role=ROLE_BOTH, total_blocks=9)
         )
         self.owner, self.claimant = self.thread.publisher.owner, self.thread.lookup.claimant
         self._registry = Address.parse(settings.registry)
 
     def pin(self):
-        self.owner.expect(owner.Pin("p", PinRequest().handoff_id, DIGEST, 8))
+        self.owner.expect(owner.Pin("p", new_handoff_id(), DIGEST, 8))
         return self.owner.finish("p", ((1, 2),))
 
     def claim(self, asked, digest=DIGEST):
@@ -70,7 +72,7 @@ def test_either_engine_claims_the_others_pin_and_releases_it_when_its_request_en
     for first, second in engines, engines[::-1]:
         pin = first.pin()
         eventually(lambda first=first: first.fleet()[1])
-        pull = second.claim(PullRequest(pin.handoff_id if by == "id" else ""))
+        pull = second.claim(PullRequest(handoff_id=pin.handoff_id if by == "id" else ""))
         assert (pull.state, pull.handoff.secret) == (claimant.State.CLAIMED, pin.secret)
         assert [handoff.state for handoff in first.fleet()[1]] == [HANDOFF_STATE_CLAIMED]
         second.claimant.finish("d")
@@ -82,7 +84,7 @@ def test_claimant_renews_the_pin_and_without_it_the_pin_expires(engines):
     first, second = engines
     pin = first.pin()
     deadline = pin.deadline
-    second.claim(PullRequest(pin.handoff_id))
+    second.claim(PullRequest(handoff_id=pin.handoff_id))
     eventually(lambda: pin.deadline > deadline + 1)
     assert first.fleet()[0]["a"].pinned_blocks == 2
     second.thread.stop()
@@ -92,7 +94,7 @@ def test_claimant_renews_the_pin_and_without_it_the_pin_expires(engines):
 
 def test_claimant_that_still_waits_for_blocks_learns_that_the_pin_has_ended(engines):
     first, second = engines
-    pull = second.claim(PullRequest(first.pin().handoff_id))
+    pull = second.claim(PullRequest(handoff_id=first.pin().handoff_id))
     assert first.owner.cancel_newest()
     eventually(lambda: pull.failure is Fallback.PIN_EXPIRED)
     assert second.claimant.tokens_to_load("d", 0) == 0
@@ -101,15 +103,15 @@ def test_claimant_that_still_waits_for_blocks_learns_that_the_pin_has_ended(engi
 def test_claim_of_another_prompts_handoff_fails_and_leaves_it_pinned(engines):
     first, second = engines
     pin = first.pin()
-    pull = second.claim(PullRequest(pin.handoff_id), digest=b"e" * 32)
+    pull = second.claim(PullRequest(handoff_id=pin.handoff_id), digest=b"e" * 32)
     assert (pull.failure, pin.state) == (Fallback.IDENTITY_MISMATCH, owner.State.PINNED)
     eventually(lambda: first.fleet()[0]["b"].fallbacks == {"identity_mismatch": 1})
 
 
 def test_pull_with_a_record_starts_at_once_and_its_claim_shows_once_it_is_published(engines):
     first, second = engines
-    first.owner.expect(pin := owner.Pin("p", PinRequest().handoff_id, DIGEST, 8))
-    asked = PullRequest(pin.handoff_id, DIGEST, first.thread.publisher.record(pin))
+    first.owner.expect(pin := owner.Pin("p", new_handoff_id(), DIGEST, 8))
+    asked = pull_request(first.thread.publisher.record(pin))
     second.claimant.expect("d", claimant.Pull(asked, DIGEST, 7))
     assert second.claimant.tokens_to_load("d", 0) == 7
     time.sleep(0.3)  # Longer than a claim that is waited for would be tried.
@@ -120,6 +122,6 @@ def test_pull_with_a_record_starts_at_once_and_its_claim_shows_once_it_is_publis
 def test_claim_uses_the_record_that_came_with_it_if_the_registry_has_none(engines):
     first, second = engines
     record = first.thread.publisher.record(owner.Pin("p", "never published", DIGEST, 8, lease_s=1))
-    assert second.claim(PullRequest(record.id, DIGEST, record)).handoff == record
+    assert second.claim(pull_request(record)).handoff == record
     second.claimant.finish("d")
-    assert second.claim(PullRequest(record.id)).failure is Fallback.CLAIM_FAILED
+    assert second.claim(PullRequest(handoff_id=record.id)).failure is Fallback.CLAIM_FAILED

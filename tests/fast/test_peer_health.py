@@ -1,5 +1,7 @@
+import pytest
+
 from kvrelay.v1.worker_pb2 import PrefillPeer
-from kvrelay_worker.frontend.peers.peer_health import PeerHealth
+from kvrelay_worker.frontend.peers.peer_health import PeerError, PeerHealth
 
 PEER = PrefillPeer(id="p", incarnation="1")
 
@@ -11,14 +13,16 @@ class Clocked:
 
     def fail(self, times, reason="pull_failed"):
         for _ in range(times):
-            self.health.failed(PEER, reason)
+            with pytest.raises(PeerError), self.health.watching(PEER):
+                raise PeerError(reason)
         return self.health.avoided()
 
 
 def test_only_three_failures_in_a_row_count():
     peers = Clocked()
     assert peers.fail(2) == peers.fail(9, "prefill_overloaded") == {}
-    peers.health.succeeded(PEER)
+    with peers.health.watching(PEER):
+        pass
     assert peers.fail(2) == {}
     assert peers.fail(1, "not_confirmed") == {"p": "not_confirmed"}
     assert not peers.health.avoids(PrefillPeer(id="p", incarnation="2"))

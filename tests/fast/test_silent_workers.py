@@ -9,6 +9,7 @@ import pytest
 
 from kvrelay.net.network import Network
 from kvrelay.v1 import worker_pb2 as pb
+from kvrelay_gateway.routing.worker_view import Health
 from tests.fast.test_lost_workers import STREAM, add, events_of
 from tests.support.front import PATH, until
 from tests.support.processes import Process
@@ -54,12 +55,12 @@ async def test_busy_front_end_keeps_its_request_and_new_ones_go_elsewhere(front,
     await front.join("busy", own_process[1], described=PATIENT)
     asked = asyncio.ensure_future(front.http.post(PATH, content=b"5"))
     view = front.gateway.fleet.workers["busy"]
-    await until(lambda: any(view.doubt()))
+    await until(lambda: view.health is Health.BUSY)
     assert (await front.http.get("/ready")).status_code == 200
     await front.add_worker("loaded", running_requests=50)
     assert (await front.http.post(PATH, json={})).headers["x-worker"] == "loaded"
     assert (await asked).status_code == 200
-    await until(lambda: not any(view.doubt()))  # At its next beat.
+    await until(lambda: view.health is Health.WELL)  # At its next beat.
 
 
 async def test_frozen_process_is_found_by_pings_however_long_it_may_be_silent(front, own_process):

@@ -174,7 +174,7 @@ class Gateway(Server):
             window_bytes=1 << 20,
         )
         events = relay_once(worker["endpoint"], start, self.network)
-        assert 200 in [event.status for event in events], events
+        assert 200 in [event.head.status for event in events], events
 
 
 def _decodes(worker):

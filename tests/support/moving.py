@@ -61,7 +61,7 @@ class MovingFleet(Fleet):
             peer = {field: workers[lender][field] for field in ("id", "incarnation", "endpoint")}
             start.lenders.add(peer=peer, share=1)
         events = relay_once(workers[name]["endpoint"], start, self.network)
-        return json.loads(b"".join(event.body for event in events))
+        return json.loads(b"".join(event.body.data for event in events))
 
     @contextlib.contextmanager
     def loan(self, name, token_ids, **fields):

@@ -25,6 +25,7 @@ from kvrelay_worker.handoff.owner import Owner
 from kvrelay_worker.handoff.starvation import Starvation
 from kvrelay_worker.kv.plan import to_tables
 from kvrelay_worker.rank.orders import FailOrder, PullOrder, PullResult, ReceiptOrder, Revocation
+from kvrelay_worker.transfer_params import to_params
 
 BLOCK_SIZE, POOL_BLOCKS, STEP_TOKENS, LEASE_S = 4, 8, 8, 30
 # What every step samples.
@@ -75,7 +76,7 @@ class Engine:
         )
         self.starvation = Starvation(LEASE_S, clock)
         connector = self.scheduler.connector
-        connector._mode.announce = lambda record: self.announced.setdefault(record.id, record)
+        connector._mailbox.subscribe(lambda record: self.announced.setdefault(record.id, record))
         network = SimpleNamespace(
             publisher=SimpleNamespace(owner=self.owner, record=self._record),
             lookup=SimpleNamespace(claimant=self.claimant),
@@ -84,6 +85,7 @@ class Engine:
         connector._hooks = SchedulerHooks(
             self._worker,
             connector._mode,
+            connector._mailbox,
             network,
             manager,
             groups,
@@ -96,7 +98,9 @@ class Engine:
     def free_blocks(self):
         return self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
 
-    def submit(self, token_ids, max_tokens, transfer=None, is_loan=False):
+    def submit(self, token_ids, max_tokens, asked=None):
+        transfer = asked and to_params(asked)
+        is_loan = bool(asked) and asked.HasField("loan")
         params = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": transfer})
         hasher = get_request_block_hasher(BLOCK_SIZE, sha256)
         request = Request(f"r{next(self._ids)}", list(token_ids), params, None, block_hasher=hasher)
@@ -147,7 +151,7 @@ class Engine:
     def renew_pins(self):
         """As the network thread does, for as long as a pull lives."""
         for pull in list(self.pulls.values()):
-            record = pull.asked.record
+            record = pull.record
             if not self._peers[record.owner.id].owner.renew(record.id, record.secret):
                 self.claimant.pin_lost(pull)
 

@@ -8,11 +8,10 @@ from typing import Protocol
 from kvrelay.serving_api.openai_api import DONE, Headers
 from kvrelay_gateway.monitoring.history import HistoryEntry
 from kvrelay_gateway.monitoring.monitor import Monitor
-from kvrelay_gateway.relay.attempts import Retries
-from kvrelay_gateway.relay.exchange import Exchange, Moved, WorkerLost
-from kvrelay_gateway.relay.moves import Mover
+from kvrelay_gateway.relay.attempts import Attempts
+from kvrelay_gateway.relay.exchange import Exchange, Moved, Response, WorkerLost
 from kvrelay_gateway.relay.pool import RelayPool
-from kvrelay_gateway.routing.fleet import Choice
+from kvrelay_gateway.routing.fleet import Placement
 from kvrelay_gateway.routing.target import Request, read_target
 
 # A larger body is read on a thread, since it would hold up every stream.
@@ -42,33 +41,38 @@ async def forward(
         target = await asyncio.to_thread(read_target, request)
     entry.named_model = target.model or ""
     entry.model = pool.fleet.first_name(entry.named_model)
-    retries = Retries(pool, target)
-    with contextlib.closing(Mover(pool, retries, request, target, entry.origin)) as mover:
-        while isinstance(step := await retries.next_step(mover.standing_by()), Choice):
-            worker = step.decode.worker
+    with contextlib.closing(Attempts(pool, request, target, entry.origin)) as attempts:
+        while isinstance(chosen := await attempts.choose(), Placement):
+            worker = chosen.decode.worker
             entry.note_sent(worker.id)
-            exchange = mover.send(step)
+            exchange = attempts.send(chosen)
             exchange.on_usage = functools.partial(entry.note_usage, monitor.traffic_of(worker))
             try:
                 await exchange.started()
                 if exchange.is_stream:
-                    if not retries.client_is_streaming:
-                        entry.status, retries.client_is_streaming = exchange.status, True
+                    if not attempts.client_is_streaming:
+                        attempts.client_is_streaming = True
+                        entry.status = exchange.status
                         await client.start(exchange.status, exchange.headers)
                     await _pass_stream(exchange, client, entry)
                     return
                 # The client gets it only when it is whole, so a retry can start afresh.
-                retries.note_response(await exchange.read_response())
+                attempts.note_response(await exchange.read_response())
             except WorkerLost as lost:
                 if not isinstance(lost, Moved):
                     entry.error = f"{worker.id}: {lost}"
-                retries.note_loss(lost, exchange)  # The next worker goes on from the journal.
+                attempts.note_loss(lost, exchange)  # The next worker goes on from the journal.
             finally:
                 entry.stages = exchange.stages
                 exchange.close()
-    entry.status, entry.is_whole = step.status, True
-    await client.start(step.status, step.headers)
-    await client.write(step.body, is_last=True)
+    await _pass_whole(chosen, client, entry)
+
+
+async def _pass_whole(response: Response, client: ClientWriter, entry: HistoryEntry) -> None:
+    entry.status = response.status
+    entry.is_whole = True
+    await client.start(response.status, response.headers)
+    await client.write(response.body, is_last=True)
 
 
 async def _pass_stream(exchange: Exchange, client: ClientWriter, entry: HistoryEntry) -> None:

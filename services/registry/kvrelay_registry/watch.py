@@ -3,6 +3,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator
 
+from kvrelay.telemetry.logs import OutageLog
 from kvrelay.v1.fleet_pb2 import Member
 from kvrelay.v1.registry_pb2 import MemberRecord, WatchWorkersResponse
 from kvrelay_registry import rules
@@ -17,8 +18,6 @@ _REREAD_INTERVAL_S = 1.0
 _QUIET_INTERVAL_S = 2.0
 # So that a large fleet's heartbeats reach each watcher in a few messages.
 _GATHER_S = 0.02
-# In one outage.
-_MAX_LOGGED_CAUSES = 10
 
 
 class WorkerWatch:
@@ -31,7 +30,7 @@ class WorkerWatch:
         self._watchers: set[KeyFeed] = set()
         # Why the store is down. None: it is up.
         self._failure: str | None = "it has not been read yet"
-        self._logged: set[str] = set()
+        self._outage = OutageLog(log)
 
     @property
     def store_is_up(self) -> bool:
@@ -68,9 +67,7 @@ class WorkerWatch:
 
     def _fail(self, cause: str) -> None:
         self._failure = cause
-        if cause not in self._logged and len(self._logged) < _MAX_LOGGED_CAUSES:
-            self._logged.add(cause)
-            log.warning("the store is down: %s", cause)
+        self._outage.failed("the store is down", cause, kind=cause)
         for watcher in self._watchers:
             watcher.wake()
 
@@ -112,9 +109,7 @@ class WorkerWatch:
         for key in stored.keys() | self._members.keys():
             self._set(key, stored.get(key))
         self.heard.defer_to(self._stored)
-        if self._logged:
-            log.info("the store is up again")
-            self._logged.clear()
+        self._outage.worked("the store is up again")
         self._failure = None
 
     async def _follow(self, feed: Feed) -> None:

@@ -1,13 +1,14 @@
-"""When a request goes to another decode worker, and when it fails instead."""
+"""Sends one request to one decode worker after another, until it has an answer or must fail."""
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from dataclasses import replace
 from http import HTTPStatus
 
-from kvrelay.v1.fleet_pb2 import Worker
+from kvrelay.v1.fleet_pb2 import Origin, Worker
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.relay.exchange import (
     Disconnected,
@@ -20,10 +21,11 @@ from kvrelay_gateway.relay.exchange import (
     WorkerLost,
 )
 from kvrelay_gateway.relay.losses import Losses
+from kvrelay_gateway.relay.moves import Successor
 from kvrelay_gateway.relay.pool import RelayPool
-from kvrelay_gateway.routing.fit import lacks_named_state, may_answer_better
-from kvrelay_gateway.routing.fleet import Choice
-from kvrelay_gateway.routing.target import Target
+from kvrelay_gateway.relay.refusals import Refusals, all_full
+from kvrelay_gateway.routing.fleet import Placement
+from kvrelay_gateway.routing.target import Request, Target
 from kvrelay_gateway.routing.worker_view import WorkerView
 
 log = logging.getLogger(__name__)
@@ -33,130 +35,118 @@ _PAUSE_S = 0.2
 _MAX_EVICTIONS = 8
 
 
-class Retries:
-    """What one request keeps from worker to worker: whom it tried, its losses and its journal."""
+class Attempts:
+    """A request's first attempt and its retries.
 
-    def __init__(self, pool: RelayPool, target: Target) -> None:
+    For each, call `choose` and `send`, then `note_response` or `note_loss`, and close the exchange.
+    """
+
+    def __init__(self, pool: RelayPool, request: Request, target: Target, origin: Origin) -> None:
         # Once this is set, a retry is a migration: the next worker must go on with the stream.
         self.client_is_streaming = False
-        # What the client has been sent, in a form that only workers read.
-        self.journal = b""
-        self._pool, self._target = pool, target
+        self._pool = pool
+        self._request = request
+        self._target = target
+        self._origin = origin
         self._tried: list[WorkerView] = []
-        # Those that would only repeat another's refusal.
-        self._ruled_out: set[WorkerView] = set()
-        # Once one worker lacks what the request names: the untried ones that may hold it.
-        self._may_hold_it: list[WorkerView] = []
-        self._last_to_respond: Worker | None = None
-        self._not_found: Response | None = None
-        # The last refusal for lack of room.
-        self._no_room: Response | ApiError | None = None
-        self._answer: Response | ApiError | None = None
+        self._refusals = Refusals(pool.fleet, target)
         self._losses = Losses(pool.network.peer_timeout_s)
+        self._successor = Successor(pool, request, target, origin)
+        # What the client has been sent, in a form that only workers read, and who last added to it.
+        self._journal = b""
+        self._journal_writer: Worker | None = None
         self._evictions = 0
-        self._cause = ""
+        self._loss_cause = ""
         self._wait_until_s = 0.0
 
-    @property
-    def lost_workers(self) -> int:
-        return self._losses.count
-
-    async def next_step(self, standing_by: Choice | None = None) -> Choice | Response:
-        """The workers to try, or else the response to pass on. Raises ApiError if there is neither.
+    async def choose(self) -> Placement | Response:
+        """The workers to try next, or else the response to pass on. Raises ApiError if neither.
 
         After a loss, it waits a while for a worker to join.
         """
-        if self._answer:
-            return self._end(self._answer)
+        if answer := self._refusals.answer:
+            return self._end(answer)
         while not self._pool.closed:
             if what := self._losses.too_many():
-                message = f"The request lost {what}: {self._cause}."
+                message = f"The request lost {what}: {self._loss_cause}."
                 return self._end(ApiError(HTTPStatus.BAD_GATEWAY, message))
-            if self._not_found and not self._may_hold_it:
-                # A worker that was too full to look may be the one that has it.
-                return self._end(self._why_missing() or self._no_room or self._not_found)
+            if missing := self._refusals.missing_everywhere(self._tried):
+                return self._end(missing)
             try:
-                choice = standing_by or self._choose()
+                placement = self._successor.placement() or self._place()
             except ApiError as error:
                 if time.monotonic() >= self._wait_until_s:
-                    return self._end(self._no_room or error)
+                    return self._end(self._refusals.no_room or error)
                 # A silent one would hold the request for another peer timeout.
                 self._tried = [view for view in self._tried if view.answers is False]
                 await asyncio.sleep(_PAUSE_S)
             else:
-                self._tried.append(choice.decode)
-                return choice if self._target.generates else replace(choice, prefills=[])
+                self._tried.append(placement.decode)
+                return placement if self._target.generates else replace(placement, prefills=[])
         return self._end(ApiError(HTTPStatus.SERVICE_UNAVAILABLE, "The gateway is shutting down."))
 
+    def send(self, placement: Placement) -> Exchange:
+        """Gives the request to the decode worker that `choose` returned."""
+        if placement is self._successor.placement():
+            exchange = self._successor.take_over(self._journal)
+        else:
+            self._successor.dismiss()
+            exchange = self._pool.send(
+                self._request, placement, self._journal, self._losses.count, self._origin
+            )
+        exchange.on_leaving = functools.partial(self._prepare_move, placement.decode, exchange)
+        return exchange
+
     def note_response(self, response: Response) -> None:
-        if response.try_another:
-            self._no_room = response
-        elif lacks_named_state(response.status, response.body, self._target):
-            holders = self._pool.fleet.past_decoders(self._target)
-            self._may_hold_it = [view for view in holders if view not in self._tried]
-            self._not_found = response
-        elif response.status == HTTPStatus.OK or not self._another_may_serve(response.status):
-            is_missing = response.status == HTTPStatus.NOT_FOUND
-            self._answer = (is_missing and self._why_missing()) or response
+        self._refusals.note(response, self._tried)
 
     def note_loss(self, lost: WorkerLost, exchange: Exchange) -> None:
         """Takes over the failed exchange's journal. Raises ApiError if a stream cannot migrate."""
         view = self._tried[-1]
         if exchange.status == HTTPStatus.OK:
-            self._not_found = None
+            self._refusals.note_found()
         has_streamed = exchange.is_stream and self.client_is_streaming
         self._evictions += isinstance(lost, Evicted) and not has_streamed
         if self._evictions >= _MAX_EVICTIONS:
-            raise _all_full()
+            raise all_full()
         if isinstance(lost, Overloaded):
-            self._no_room = _all_full()
+            self._refusals.no_room = all_full()
         elif not isinstance(lost, Unreached | Moved):
             log.warning("a request lost %s: %s", view.worker.id, lost)
-            self._no_room = None
+            self._refusals.no_room = None
             if not (view.draining or isinstance(lost, Evicted)):
                 self._losses.note(view, exchange.attempt(), isinstance(lost, Disconnected))
         if isinstance(lost, Unreached) and not has_streamed:
             return
-        self._cause = str(lost)
+        self._loss_cause = str(lost)
         # The time that it took to find a hung worker is part of the wait for another.
         self._wait_until_s = time.monotonic() + self._pool.network.peer_timeout_s - lost.silent_s
         if has_streamed and exchange.journal is None:
             raise self._migration_error("its stream cannot move")
         if exchange.journal:  # An answer that is not streamed has one only if it was moving.
-            self._last_to_respond = view.worker
-            self.journal += exchange.journal
+            self._journal_writer = view.worker
+            self._journal += exchange.journal
 
-    def _choose(self) -> Choice:
-        fleet, target = self._pool.fleet, self._target
-        skipped = self._ruled_out.union(self._tried)
-        maker = fleet.maker_of(target.stored_id) if target.stored_id else None
+    def close(self) -> None:
+        self._successor.dismiss()
+
+    def _place(self) -> Placement:
+        fleet = self._pool.fleet
+        model = self._target.model
+        prefix = self._target.prefix
+        skipped = self._refusals.ruled_out.union(self._tried)
+        maker = fleet.maker_of(self._target.stored_id) if self._target.stored_id else None
         if maker and maker not in skipped:
-            return fleet.pair(maker, target.model, target.prefix)
-        if self._may_hold_it:
-            return fleet.pair(self._may_hold_it.pop(0), target.model, target.prefix)
-        like = self._last_to_respond if self.journal else None
+            return fleet.pair(maker, model, prefix)
+        if holder := self._refusals.next_holder():
+            return fleet.pair(holder, model, prefix)
         if self._tried and (siblings := set(filter(self._losses.is_sibling, fleet.decoders()))):
             with contextlib.suppress(ApiError):  # They are the last resort.
-                return fleet.choose(target.model, target.prefix, skipped | siblings, like)
-        return fleet.choose(target.model, target.prefix, skipped, like)
+                return fleet.choose(model, prefix, skipped | siblings, self._journal_writer)
+        return fleet.choose(model, prefix, skipped, self._journal_writer)
 
-    def _why_missing(self) -> ApiError | None:
-        """A better answer than one worker's 404, if there is one."""
-        fleet, model = self._pool.fleet, self._target.model
-        if model and model not in fleet.first_names:
-            names = {name for view in fleet.decoders() for name in view.models}
-            if names - self._tried[-1].models:
-                served = ", ".join(f"`{name}`" for name in sorted(names))
-                message = f"The model `{model}` does not exist. This fleet serves {served}."
-                return ApiError(HTTPStatus.NOT_FOUND, message, "model")
-        return None
-
-    def _another_may_serve(self, status: int) -> bool:
-        asked, target = self._tried[-1], self._target
-        left = set(self._pool.fleet.serving(target.model).all) - self._ruled_out
-        better = {view for view in left if may_answer_better(view, asked, status, target)}
-        self._ruled_out |= left - better
-        return bool(better)
+    def _prepare_move(self, view: WorkerView, leaving: Exchange) -> None:
+        self._successor.prepare(view, leaving, self._journal, self._losses.count)
 
     def _end(self, outcome: Response | ApiError) -> Response:
         if isinstance(outcome, ApiError):
@@ -168,10 +158,5 @@ class Retries:
         return outcome
 
     def _migration_error(self, why: str) -> ApiError:
-        message = f"The decode worker was lost mid-answer: {self._cause}, and {why}."
+        message = f"The decode worker was lost mid-answer: {self._loss_cause}, and {why}."
         return ApiError(HTTPStatus.BAD_GATEWAY, message)
-
-
-def _all_full() -> ApiError:
-    message = "Every decode worker holds all the requests that it may."
-    return ApiError(HTTPStatus.TOO_MANY_REQUESTS, message)

@@ -10,8 +10,6 @@ from kvrelay_gateway.routing.load import RequestLoad
 
 # The most that the gateway buffers for one response. The worker then waits for credit.
 WINDOW_BYTES = 64 << 10
-# A worker waits longer than this for credit before it gives up on a client.
-_LONG_STALL_S = 60.0
 
 
 class WorkerLost(Exception):
@@ -73,10 +71,13 @@ class Exchange:
         # That of the error event that ended a stream. 0: none did.
         self.error_status = 0
         self.on_usage: Callable[[pb.PromptUsage], None] = lambda _: None
-        # See `mover.py`.
+        # See `moves.py`.
         self.on_leaving: Callable[[], None] = lambda: None
         self.on_ready: Callable[[], None] = lambda: None
-        self._id, self._send, self._on_close, self._load = exchange_id, send, on_close, load
+        self._id = exchange_id
+        self._send = send
+        self._on_close = on_close
+        self._load = load
         self._try_another = False
         self._parts: list[bytes] = []
         self._write_at_once: Callable[[bytes], bool] | None = None
@@ -84,7 +85,6 @@ class Exchange:
         self._error: WorkerLost | None = None
         self._arrived = asyncio.Event()
         self._uncredited_bytes = 0
-        self._last_part_s = 0.0
         self._lost_prefill_workers = 0
         # When it was sent, when its prefill ended, and when its first and latest chunk came.
         self._began_s = self._prefilled_s = time.monotonic()
@@ -152,59 +152,68 @@ class Exchange:
 
     def deliver(self, event: pb.Event) -> None:
         """Takes the worker's next event. The relay stream calls this from its own task."""
-        if (body := event.body) and (journal := event.journal) and self.journal is not None:
-            # Such an event, one of a stream's chunks, has nothing else in it.
-            self.journal += journal
-            self._last_chunk_s = time.monotonic()
-            self._first_chunk_s = self._first_chunk_s or self._last_chunk_s
-            if self._write_at_once and not self._parts and self._write_at_once(body):
-                self._credit(len(body))
-                return
-        elif body and not body.startswith(b":"):  # An SSE comment only keeps the connection open.
-            self.journal = None
-        elif event.HasField("usage"):  # It too comes alone.
-            self.on_usage(event.usage)
-            return
-        elif event.leaving or event.ready or event.moved:  # And so does each of these.
-            self._deliver_move(event)
-            return
-        if event.prefilled:
-            self._load.prefilled(event.prefilled_by)
-            if event.lost_prefill_workers > self._lost_prefill_workers:
-                self._lost_prefill_workers = event.lost_prefill_workers
-                self._prefilled_s = time.monotonic()
-        if event.status:
-            self.status, self._try_another = event.status, event.try_another
-            self.headers = [(header.name, header.value) for header in event.headers]
-            self.is_stream = is_event_stream(self.headers)
-        if body:
-            self._parts.append(body)
-            self.error_status = self.error_status or event.error_status
-            self._last_part_s = time.monotonic()
-        if event.end:
-            self._ended, self.stages = True, event.stages
-        if event.broken:
-            kind = Evicted if event.evicted or self._is_stalled() else WorkerLost
-            self.fail(kind("it gave up on the response"))
-        if event.overloaded:
-            self.fail(Overloaded("it is full"))
-        self._arrived.set()
+        match event.WhichOneof("kind"):
+            case "body":
+                self._take_body(event.body)
+            case "head":
+                self._take_head(event.head)
+            case "end":
+                self._ended = True
+                self.stages = event.end.stages
+                self._arrived.set()
+            case "usage":
+                self.on_usage(event.usage)
+            case "prefilled":
+                self._take_prefilled(event.prefilled)
+            case "gave_up":
+                kind = Evicted if event.gave_up.is_evicted else WorkerLost
+                self.fail(kind("it gave up on the response"))
+            case "overloaded":
+                self.fail(Overloaded("it is full"))
+            case "leaving":
+                self._extend_journal(event.leaving.journal)
+                self.on_leaving()
+            case "ready":
+                self.on_ready()
+            case "moved":
+                self._extend_journal(event.moved.journal)
+                self.fail(Moved("it left the request to another"))
 
     def fail(self, error: WorkerLost) -> None:
         self._error = error
         self._arrived.set()
 
-    def _deliver_move(self, event: pb.Event) -> None:
-        if self.journal is not None:
-            self.journal += event.journal
-        if event.moved:
-            self.fail(Moved("it left the request to another"))
-        else:
-            (self.on_leaving if event.leaving else self.on_ready)()
+    def _take_head(self, head: pb.Event.Head) -> None:
+        self.status = head.status
+        self.headers = [(header.name, header.value) for header in head.headers]
+        self.is_stream = is_event_stream(self.headers)
+        self._try_another = head.try_another
+        self._arrived.set()
 
-    def _is_stalled(self) -> bool:
-        is_shut = self._uncredited_bytes + sum(map(len, self._parts)) >= WINDOW_BYTES
-        return is_shut and time.monotonic() - self._last_part_s >= _LONG_STALL_S
+    def _take_body(self, body: pb.Event.Body) -> None:
+        data = body.data
+        if (journal := body.journal) and self.journal is not None:
+            self.journal += journal
+            self._last_chunk_s = time.monotonic()
+            self._first_chunk_s = self._first_chunk_s or self._last_chunk_s
+            if self._write_at_once and not self._parts and self._write_at_once(data):
+                self._credit(len(data))
+                return
+        elif not data.startswith(b":"):  # An SSE comment only keeps the connection open.
+            self.journal = None
+        self._parts.append(data)
+        self.error_status = self.error_status or body.error_status
+        self._arrived.set()
+
+    def _take_prefilled(self, prefilled: pb.Event.Prefilled) -> None:
+        self._load.prefilled(prefilled.worker_id)
+        if prefilled.lost_workers > self._lost_prefill_workers:
+            self._lost_prefill_workers = prefilled.lost_workers
+            self._prefilled_s = time.monotonic()
+
+    def _extend_journal(self, part: bytes) -> None:
+        if self.journal is not None:
+            self.journal += part
 
     def _credit(self, size_bytes: int) -> None:
         self._uncredited_bytes += size_bytes

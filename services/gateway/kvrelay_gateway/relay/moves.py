@@ -7,12 +7,12 @@ The workers' part is in their `frontend/migration/moves.py`.
 
 import functools
 import time
+from dataclasses import dataclass
 
 from kvrelay.v1.fleet_pb2 import Origin
-from kvrelay_gateway.relay.attempts import Retries
 from kvrelay_gateway.relay.exchange import Exchange
 from kvrelay_gateway.relay.pool import RelayPool
-from kvrelay_gateway.routing.fleet import Choice
+from kvrelay_gateway.routing.fleet import Placement
 from kvrelay_gateway.routing.target import Request, Target
 from kvrelay_gateway.routing.worker_view import WorkerView
 
@@ -20,66 +20,75 @@ from kvrelay_gateway.routing.worker_view import WorkerView
 _ASK_AGAIN_S = 5.0
 
 
-class Mover:
-    """Opens one request's exchanges. Its user closes those that `send` returns, and then it."""
+@dataclass
+class _Standby:
+    placement: Placement
+    exchange: Exchange
+    # How much of the journal it was given.
+    journal_bytes: int
+    is_ready: bool = False
 
-    def __init__(
-        self, pool: RelayPool, retries: Retries, request: Request, target: Target, origin: Origin
+
+class Successor:
+    """Finds a decode worker to take one request over, and keeps it standing by."""
+
+    def __init__(self, pool: RelayPool, request: Request, target: Target, origin: Origin) -> None:
+        self._pool = pool
+        self._request = request
+        self._target = target
+        self._origin = origin
+        self._standby: _Standby | None = None
+        self._asked_at_s: dict[WorkerView, float] = {}
+
+    def placement(self) -> Placement | None:
+        """That of the worker that stands by, if one does."""
+        standby = self._standby
+        return standby.placement if standby and not standby.exchange.is_over else None
+
+    def prepare(
+        self, view: WorkerView, leaving: Exchange, earlier_journal: bytes, lost_workers: int
     ) -> None:
-        self._pool, self._retries, self._origin = pool, retries, origin
-        self._request, self._target = request, target
-        self._standby: tuple[Choice, Exchange] | None = None
-        self._is_ready = False
-        # How much of the journal the worker that stands by was given.
-        self._journal_bytes = 0
-        # When each worker was last asked to stand by.
-        self._asked: dict[WorkerView, float] = {}
-
-    def standing_by(self) -> Choice | None:
-        return self._standby[0] if self._standby and not self._standby[1].is_over else None
-
-    def send(self, choice: Choice) -> Exchange:
-        journal = self._retries.journal
-        if self._standby and choice is self._standby[0]:
-            (_, exchange), self._standby = self._standby, None
-            exchange.on_ready = lambda: None
-            self._asked.clear()
-            exchange.go_on(journal[self._journal_bytes :])
-        else:
-            self.close()
-            exchange = self._open(choice, journal, stands_by=False)
-        exchange.on_leaving = functools.partial(self._prepare, choice.decode, exchange)
-        return exchange
-
-    def close(self) -> None:
-        if self._standby:
-            self._standby[1].close()
-        self._standby = None
-
-    def _prepare(self, view: WorkerView, leaving: Exchange) -> None:
-        """Called twice a second for as long as the worker wants the request gone."""
-        if self.standing_by():
-            if self._is_ready:
+        """Takes the move a step further. Called twice a second while `view` wants to leave."""
+        if self._standby and self.placement():
+            if self._standby.is_ready:
                 leaving.stop()
             return
-        self.close()
+        self.dismiss()
         if leaving.journal is None or self._target.stored_id:
             return
-        model, prefix = self._target.model, self._target.prefix
-        now_s = time.monotonic()
-        skipped = [asked for asked, at_s in self._asked.items() if now_s - at_s < _ASK_AGAIN_S]
-        if not (choice := self._pool.fleet.successor(view, model, prefix, skipped)):
+        if not (placement := self._choose(view)):
             return
-        self._asked[choice.decode] = now_s
-        journal = self._retries.journal + leaving.journal
-        standby = self._open(choice, journal, stands_by=True)
-        standby.on_ready = functools.partial(self._stop, leaving)
-        self._standby, self._is_ready, self._journal_bytes = (choice, standby), False, len(journal)
+        journal = earlier_journal + leaving.journal
+        exchange = self._pool.send(
+            self._request, placement, journal, lost_workers, self._origin, stands_by=True
+        )
+        self._standby = _Standby(placement, exchange, len(journal))
+        exchange.on_ready = functools.partial(_stop_old_worker, self._standby, leaving)
 
-    def _stop(self, leaving: Exchange) -> None:
-        self._is_ready = True
-        leaving.stop()
+    def take_over(self, journal: bytes) -> Exchange:
+        """Tells the worker that stands by to go on. The caller closes its exchange."""
+        standby = self._standby
+        assert standby
+        self._standby = None
+        self._asked_at_s.clear()
+        standby.exchange.on_ready = lambda: None
+        standby.exchange.go_on(journal[standby.journal_bytes :])
+        return standby.exchange
 
-    def _open(self, choice: Choice, journal: bytes, stands_by: bool) -> Exchange:
-        lost = self._retries.lost_workers
-        return self._pool.send(self._request, choice, journal, lost, self._origin, stands_by)
+    def dismiss(self) -> None:
+        if self._standby:
+            self._standby.exchange.close()
+        self._standby = None
+
+    def _choose(self, leaving: WorkerView) -> Placement | None:
+        now_s = time.monotonic()
+        skipped = [view for view, at_s in self._asked_at_s.items() if now_s - at_s < _ASK_AGAIN_S]
+        target = self._target
+        if placement := self._pool.fleet.successor(leaving, target.model, target.prefix, skipped):
+            self._asked_at_s[placement.decode] = now_s
+        return placement
+
+
+def _stop_old_worker(standby: _Standby, leaving: Exchange) -> None:
+    standby.is_ready = True
+    leaving.stop()

@@ -15,7 +15,7 @@ from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Origin, Worker
 from kvrelay_gateway.relay.exchange import WINDOW_BYTES, Exchange, Response, WorkerLost
 from kvrelay_gateway.relay.stream import RelayStream
-from kvrelay_gateway.routing.fleet import Choice, Fleet
+from kvrelay_gateway.routing.fleet import Fleet, Placement
 from kvrelay_gateway.routing.load import RequestLoad
 from kvrelay_gateway.routing.target import Request
 from kvrelay_gateway.routing.worker_view import WorkerView
@@ -40,7 +40,7 @@ class RelayPool:
     def send(
         self,
         request: Request,
-        choice: Choice,
+        placement: Placement,
         journal: bytes = b"",
         lost_workers: int = 0,
         origin: Origin | None = None,
@@ -51,26 +51,26 @@ class RelayPool:
             method=request.method,
             path=request.path,
             query=request.query,
-            no_peer_reason=choice.no_prefill_reason or "",
+            no_peer_reason=placement.no_prefill_reason or "",
             window_bytes=WINDOW_BYTES,
             journal=journal,
             lost_workers=lost_workers,
             origin=origin,
             stands_by=stands_by,
-            prefix_hashes=choice.prefix.hashes,
-            prefill_saturated=bool(choice.prefills) and choice.prefills[0].saturated,
+            prefix_hashes=placement.prefix.hashes,
+            prefill_saturated=bool(placement.prefills) and placement.prefills[0].saturated,
         )
         for name, value in request.headers:
             start.headers.add(name=name, value=value)
-        for w in (view.worker for view in choice.prefills):
+        for w in (view.worker for view in placement.prefills):
             peer = start.prefill_peers.add(id=w.id, incarnation=w.incarnation, endpoint=w.endpoint)
             peer.failure_domain = w.failure_domain
-        for view, share in choice.lenders:
+        for view, share in placement.lenders:
             w = view.worker
             peer = pb.PrefillPeer(id=w.id, incarnation=w.incarnation, endpoint=w.endpoint)
             start.lenders.add(peer=peer, share=share)
-        load = RequestLoad(self.fleet, choice)
-        return self._stream_to(choice.decode).open(start, request.body, load)
+        load = RequestLoad(self.fleet, placement)
+        return self._stream_to(placement.decode).open(start, request.body, load)
 
     async def list_models(self, headers: Headers) -> Response:
         """Merges /v1/models of one worker of each kind. With no worker, it has no headers."""
@@ -108,8 +108,8 @@ class RelayPool:
 
     async def _ask_any(self, views: list[WorkerView], request: Request) -> Response | None:
         # A model's card has its length limit, and the fleet serves up to the longest.
-        for view in sorted(views, key=lambda w: (w.doubt(), -w.worker.max_model_len)):
-            exchange = self.send(request, Choice(view, [], None))
+        for view in sorted(views, key=lambda w: (w.health, -w.worker.max_model_len)):
+            exchange = self.send(request, Placement(view, [], None))
             with contextlib.closing(exchange), contextlib.suppress(WorkerLost):
                 return await exchange.read_response()
         return None

@@ -31,7 +31,7 @@ _MAX_REMEMBERED_CHUNKS = 1 << 20
 
 
 @dataclass(frozen=True)
-class Choice:
+class Placement:
     """The decode worker for a request, and the prefill workers that it may ask, best first."""
 
     decode: WorkerView
@@ -144,7 +144,7 @@ class Fleet:
         prefix: Prefix = NO_PREFIX,
         tried: Collection[WorkerView] = (),
         like: Worker | None = None,
-    ) -> Choice:
+    ) -> Placement:
         """Picks a decode worker that is not in `tried`, and prefill workers. Raises ApiError.
 
         `model` is "" if the request names none, and None if it is too malformed to tell.
@@ -171,7 +171,7 @@ class Fleet:
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"No decode worker{of_model} is ready.")
         return self.pair(ranked[0], model, prefix)
 
-    def pair(self, decode: WorkerView, model: str | None, prefix: Prefix) -> Choice:
+    def pair(self, decode: WorkerView, model: str | None, prefix: Prefix) -> Placement:
         """Picks the prefill workers for a request that goes to this decode worker."""
         holders = self._holders_of(prefix)
         ranked = self._prefills_for(decode, model, prefix, holders)
@@ -181,7 +181,7 @@ class Fleet:
             view.picked_at = next(self._picks)
         reason = None if prefills else self._why_no_prefill(decode)
         lenders = lenders_for(prefix, model, decode, (*prefills, decode)[0], holders)
-        return Choice(decode, prefills, reason, prefix, lenders)
+        return Placement(decode, prefills, reason, prefix, lenders)
 
     def successor(
         self,
@@ -189,7 +189,7 @@ class Fleet:
         model: str | None,
         prefix: Prefix,
         skipped: Collection[WorkerView],
-    ) -> Choice | None:
+    ) -> Placement | None:
         """Picks a decode worker that can take a running request over with its KV, if any can."""
         old = leaving.worker
 
@@ -207,8 +207,8 @@ class Fleet:
         candidates = self.serving(model or None)
         if not (ranked := candidates.best_first(self._holders_of(prefix), rank, lambda _: True)):
             return None
-        choice = self.pair(ranked[0], model, prefix)
-        return replace(choice, lenders=[(leaving, 1.0)] if old.lends else [])
+        placement = self.pair(ranked[0], model, prefix)
+        return replace(placement, lenders=[(leaving, 1.0)] if old.lends else [])
 
     def remember(self, hashes: Sequence[int], decode: WorkerView, prefill_id: str = "") -> None:
         """Notes that these workers have a prompt's KV now, whichever gateway sent it."""

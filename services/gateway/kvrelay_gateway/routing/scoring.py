@@ -70,4 +70,4 @@ def best_first(weights: Weights, prefix: Prefix, workers: list[WorkerView]) -> l
     for scorer, weight in weights:
         for worker, score in zip(workers, scorer(prefix, workers), strict=True):
             totals[worker] += weight * score
-    return sorted(workers, key=lambda w: (w.doubt(), -totals[w], w.picked_at))
+    return sorted(workers, key=lambda w: (w.health, -totals[w], w.picked_at))

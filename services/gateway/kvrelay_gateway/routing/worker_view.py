@@ -1,4 +1,7 @@
+"""What a gateway knows of one worker."""
+
 from collections.abc import Sequence
+from enum import IntEnum
 
 from kvrelay.fleet.pairing import kind_of
 from kvrelay.fleet.prefix_memory import PrefixMemory
@@ -6,6 +9,16 @@ from kvrelay.fleet.protocol import PROTOCOL_VERSION
 from kvrelay.serving_api.routes import response_id_prefix
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, WORKER_STATE_DRAINING, WORKER_STATE_READY, Member
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
+
+
+class Health(IntEnum):
+    """The worst that is known of a worker. One with a higher value is chosen later."""
+
+    WELL = 0
+    SATURATED = 1
+    UNLISTED = 2
+    BUSY = 3
+    UNREACHABLE = 4
 
 
 class WorkerView:
@@ -59,12 +72,12 @@ class WorkerView:
         return self.tokens_in_flight + self._tokens_from_others
 
     def remember(self, hashes: Sequence[int], has_answered: bool, max_chunks: int) -> None:
-        """Notes that it has the prompt's KV now. For `has_answered`, see `reach`."""
+        """Notes that it has the prompt's KV now, and with `has_answered` that of the answer too."""
         # A tier is written as blocks are computed, so it holds the cache's blocks too.
         capacity = max(self.total_tokens, self.worker.tier_tokens) // CHUNK_TOKENS
         # Of a prompt's two copies one is evicted first, so a lender's other prompts last longer.
         capacity *= 2 if self.worker.lends else 1
-        ending = [~chunk for chunk in hashes[-1:] if has_answered]
+        ending = [_answer_after(hashes[-1])] if hashes and has_answered else []
         self.prefixes.remember([*hashes, *ending], min(max_chunks, capacity or max_chunks))
 
     def cached_tokens(self, prefix: Prefix) -> int:
@@ -76,8 +89,20 @@ class WorkerView:
         If so, it also has that answer, which the gateway never saw and the prompt may go on with.
         """
         count = self.prefixes.num_known(prefix.hashes)
-        return count * CHUNK_TOKENS, count > 0 and ~prefix.hashes[count - 1] in self.prefixes
+        has_answered = count > 0 and _answer_after(prefix.hashes[count - 1]) in self.prefixes
+        return count * CHUNK_TOKENS, has_answered
 
-    def doubt(self) -> tuple[bool, ...]:
-        """A sort key that puts unreachable, busy, unlisted and saturated workers last."""
-        return self.answers is False, self.busy, self.unlisted_at is not None, self.saturated
+    @property
+    def health(self) -> Health:
+        if self.answers is False:
+            return Health.UNREACHABLE
+        if self.busy:
+            return Health.BUSY
+        if self.unlisted_at is not None:
+            return Health.UNLISTED
+        return Health.SATURATED if self.saturated else Health.WELL
+
+
+def _answer_after(last_chunk: int) -> int:
+    """The key under which a prefix memory holds a prompt's answer. No chunk's hash is negative."""
+    return -1 - last_chunk

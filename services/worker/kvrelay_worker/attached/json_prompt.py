@@ -1,20 +1,21 @@
-"""The dispatcher's Prompt on an attached worker: a client's JSON, sent on to the server."""
+"""A prompt on an attached worker: a client's JSON, sent on to the server."""
 
+import functools
 import json
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack, nullcontext
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.serving_api import openai_api
 from kvrelay.serving_api.openai_api import CLIENT_ID_HEADER
-from kvrelay.v1.worker_pb2 import Header, PrefillResponse, Start
+from kvrelay.v1.worker_pb2 import Header, PrefillPeer, PrefillResponse, Start
 from kvrelay_worker.attached import bodies
 from kvrelay_worker.attached.vllm_server import Answer, VllmServer
-from kvrelay_worker.frontend.peers.prefill_client import OnEarly, Prefilled, PullFailed
+from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, PullFailed
+from kvrelay_worker.frontend.prompt import RemotePrefill
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.local_prefill import PromptFacts
@@ -31,11 +32,15 @@ class Refused(Exception):
 
 
 class JsonPrompt:
-    """Its one output is the server's whole answer, which can be read until `stack` is closed."""
+    """The dispatcher's Prompt, KvSource and Generation, since one HTTP call does all their work.
+
+    Its one output is the server's whole answer, which can be read until `stack` is closed.
+    """
 
     def __init__(
         self,
         server: VllmServer,
+        prefills: PrefillClient,
         status: FrontEndStatus,
         request: RelayedRequest,
         stack: AsyncExitStack,
@@ -43,6 +48,7 @@ class JsonPrompt:
         is_part_of_batch: bool = False,
     ) -> None:
         self._server = server
+        self._prefills = prefills
         self._status = status
         self._request, self._path = request, request.start.path
         self._fields = fields
@@ -56,40 +62,32 @@ class JsonPrompt:
             others = [header for header in request.headers if header[0] != CLIENT_ID_HEADER]
             self._headers = [*others, (CLIENT_ID_HEADER, self.request_id.encode())]
 
-    def resume(self) -> tuple[()]:
-        return ()
-
-    async def copy_ahead(self, loan: Prefilled) -> None:
-        """An attached worker takes no loans."""
-
-    async def claim_room(self) -> bool:
-        return False
-
-    async def take_over(self) -> bool:
-        return False
-
-    def is_finished(self) -> bool:
-        return False
-
     def facts(self) -> PromptFacts:
         return bodies.facts(self._path, self._fields)
 
     async def is_valid(self) -> bool:
         return True  # A server has no call that checks a request without running it.
 
-    def prefill_fields(self) -> dict[str, Any]:
+    @asynccontextmanager
+    async def prefill_on(self, peer: PrefillPeer) -> AsyncIterator[RemotePrefill[Answer]]:
         headers = [Header(name=name, value=value) for name, value in self._headers]
         body = bodies.encode(self._fields)
-        return {"http": Start(method="POST", path=self._path, headers=headers, body=body)}
+        http = Start(method="POST", path=self._path, headers=headers, body=body)
+        async with self._prefills.prefill(
+            peer, {"http": http}, self._request.timeline
+        ) as prefilled:
+            yield RemotePrefill(functools.partial(self._pull, prefilled.response))
 
-    def pulling_ahead(self) -> nullcontext[OnEarly]:
-        return nullcontext(lambda _: None)  # It asks for no early response.
+    async def compute(self) -> None:
+        if await self._submit({}) != 200:
+            raise Refused(self.answer)
 
-    def first_output(self, response: PrefillResponse) -> None:
-        return None
+    async def outputs(self) -> AsyncGenerator[Answer, None]:
+        yield self.answer
 
-    async def pull(self, prefilled: Prefilled) -> None:
-        params, started_s = json.loads(prefilled.response.transfer_params_json), time.time()
+    async def _pull(self, response: PrefillResponse) -> None:
+        params = json.loads(response.transfer_params_json)
+        started_s = time.time()
         status = await self._submit({TRANSFER: params})
         self._request.timeline.add("pull", started_s, None, "attached", failed=status != 200)
         if status == 500:
@@ -99,16 +97,6 @@ class JsonPrompt:
         if status != 200:
             raise Refused(self.answer)
         self._status.count_pull(bodies.offered_blocks(params))
-
-    async def prefill_locally(self) -> None:
-        if await self._submit({}) != 200:
-            raise Refused(self.answer)
-
-    async def outputs(self) -> AsyncGenerator[Answer, None]:
-        yield self.answer
-
-    async def aclose(self) -> None:
-        """Closing the stack does it."""
 
     async def _submit(self, extra: bodies.Json) -> int:
         """Returns the true status: a stream begins with 200, and may fail at its first token."""

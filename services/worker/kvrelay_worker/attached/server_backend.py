@@ -25,9 +25,10 @@ from kvrelay_worker.attached.json_prompt import JsonPrompt, Refused
 from kvrelay_worker.attached.merge import merged
 from kvrelay_worker.attached.vllm_server import Answer, VllmServer
 from kvrelay_worker.frontend.backend import Early, EngineRefusal
-from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NotAdmitted
-from kvrelay_worker.frontend.loans.borrower import Borrower
+from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
+from kvrelay_worker.frontend.prompt import PromptParts
+from kvrelay_worker.frontend.request.admission import NotAdmitted, admit_prompt
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.kv.identity import config_digest
@@ -60,9 +61,9 @@ class ServerBackend:
         self._worker = Worker()
         role = ROLES_BY_NAME[settings.role]
         self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_seconds)
-        borrower = Borrower(prefills, self.status, "never", lambda: self._worker)
+        self._prefills = prefills
         policy = Policy.of(settings.min_remote_tokens, settings.on_handoff_failure)
-        self._dispatcher = Dispatcher(prefills, borrower, self.status, policy)
+        self._dispatcher = Dispatcher(self.status, policy)
         self.silent_s, self.keys = server.silent_s, server.keys
 
     async def answer(self, request: RelayedRequest) -> None:
@@ -91,18 +92,20 @@ class ServerBackend:
             body = start.body if fields is None else bodies.encode(fields)
             call = self._server.ask(start.method, target, request.headers, body)
             return await stack.enter_async_context(call)
-        new_prompt = functools.partial(JsonPrompt, self._server, self.status, request, stack)
+        new_prompt = functools.partial(
+            JsonPrompt, self._server, self._prefills, self.status, request, stack
+        )
         parts = bodies.split(start.path, fields)
         if len(parts) == 1:
             return await self._serve(new_prompt(parts[0]), request)
         for _ in parts:
-            self._dispatcher.admit(request, request.on_end)
+            admit_prompt(self.status, request, request.on_end)
         whole = new_prompt(fields)
         prompts = [new_prompt(part, is_part_of_batch=True) for part in parts]
-        reasons = [self._dispatcher.local_reason(prompt, request) for prompt in prompts]
+        reasons = [self._dispatcher.planner.local_reason(prompt, request) for prompt in prompts]
         if all(reasons):  # Then the server may as well have the batch whole.
             request.prefilled()
-            await whole.prefill_locally()
+            await whole.compute()
             for reason in filter(None, reasons):
                 self.status.count(reason)
             return whole.answer
@@ -111,8 +114,9 @@ class ServerBackend:
         return merged([task.result() for task in tasks], f"cmpl-{whole.request_id}", stack)
 
     async def _serve(self, prompt: JsonPrompt, request: RelayedRequest) -> Answer:
+        parts: PromptParts[Answer] = PromptParts(prompt, kv=prompt, generation=prompt)
         try:
-            (answer,) = [answer async for answer in self._dispatcher.serve(prompt, request)]
+            (answer,) = [answer async for answer in self._dispatcher.serve(parts, request)]
         except Refused as refused:
             return refused.answer
         except HandoffFailed as failure:

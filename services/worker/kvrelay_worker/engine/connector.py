@@ -36,6 +36,7 @@ from kvrelay_worker.engine.replay import Replayer
 from kvrelay_worker.engine.scheduler import SchedulerHooks
 from kvrelay_worker.engine.work_meter import WorkMeter
 from kvrelay_worker.handoff.configure import ROLES_BY_KV_ROLE, read_settings
+from kvrelay_worker.handoff.mailbox import Mailbox
 from kvrelay_worker.handoff.mode import Mode
 from kvrelay_worker.handoff.network_thread import NetworkThread
 from kvrelay_worker.handoff.standalone_mode import StandaloneMode
@@ -44,7 +45,6 @@ from kvrelay_worker.handoff.worker_mode import WorkerMode
 from kvrelay_worker.rank.description import RankInfo, combine_ranks
 from kvrelay_worker.rank.orders import Order, PullResult
 from kvrelay_worker.rank.rank import Rank
-from kvrelay_worker.transfer_params import PinRequest
 from kvrelay_worker.vllm_groups import bytes_per_token, cache_groups, has_latest_state
 from kvrelay_worker.vllm_model import (
     check_supported,
@@ -52,8 +52,8 @@ from kvrelay_worker.vllm_model import (
     loaded_config_digest,
     model_identity,
 )
-from kvrelay_worker.vllm_rank.cpu_mends import mend_cpu_engine
-from kvrelay_worker.vllm_rank.loading import loaded_weights
+from kvrelay_worker.vllm_patches.cpu_engine import mend_cpu_engine
+from kvrelay_worker.vllm_patches.loaders import loaded_weights
 from kvrelay_worker.vllm_rank.tensors import describe_cache, describe_layout
 
 log = logging.getLogger(__name__)
@@ -103,8 +103,9 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._settings = settings.for_engine(
             parallel.data_parallel_rank_local or 0, parallel.world_size
         )
+        self._mailbox = Mailbox()
         self._mode: Mode = (
-            WorkerMode(self._settings)
+            WorkerMode(self._settings, self._mailbox)
             if settings.control_dir
             else StandaloneMode(self._settings, self._fleet_role)
         )
@@ -150,7 +151,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         try:
             yield
         except SetupError as error:
-            self._mode.setup_failed(error)
+            if self._settings.control_dir:  # In a stock vLLM, its own log shows the error.
+                self._settings.error_file.write_text(str(error))
             raise
 
     # In each rank's process.
@@ -233,13 +235,16 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
                 moves_requests=not (has_state and has_unsettled_state(config)),
             )
             worker.MergeFrom(combine_ranks([metadata[key].info for key in sorted(metadata)]))
-            network = NetworkThread(self._settings, self._mode, worker, self._engine_status)
+            network = NetworkThread(
+                self._settings, self._mode, self._mailbox, worker, self._engine_status
+            )
         self._on_shutdown.callback(network.stop)
         atexit.register(network.stop)  # An offline engine may end without being shut down.
         manager, replayer = self._kv_cache_manager, Replayer(self._vllm_config)
         self._hooks = SchedulerHooks(
             worker,
             self._mode,
+            self._mailbox,
             network,
             manager,
             self._groups,
@@ -272,8 +277,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def may_load_async(self, request: Request) -> bool:
         """vLLM 0.35 then starts the request's pull even while its batch is full."""
-        asked = self._mode.read_request(request.kv_transfer_params, False)
-        return bool(asked.borrows if isinstance(asked, PinRequest) else asked)
+        return self._mode.read_request(request.kv_transfer_params, False).HasField("pull")
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         """All of them, and not only those that a prefix cache would hold."""

@@ -4,15 +4,15 @@ import functools
 
 from vllm.v1.request import Request
 
+from kvrelay.v1.control_pb2 import PinRequest
 from kvrelay.v1.fleet_pb2 import Handoff, Worker
 from kvrelay_worker.engine.pins import new_pin
 from kvrelay_worker.engine.prefix_cache import PrefixCache
 from kvrelay_worker.engine.receipts import Receipts
-from kvrelay_worker.handoff.mode import Mode
+from kvrelay_worker.handoff.mailbox import Mailbox
 from kvrelay_worker.handoff.owner import Pin, State
 from kvrelay_worker.handoff.publisher import Publisher
 from kvrelay_worker.kv.cache import Blocks
-from kvrelay_worker.transfer_params import PinRequest
 from kvrelay_worker.vllm_groups import Group
 
 
@@ -20,26 +20,22 @@ class Loans:
     def __init__(
         self,
         worker: Worker,
-        mode: Mode,
+        mailbox: Mailbox,
         publisher: Publisher,
         receipts: Receipts,
         cache: PrefixCache,
         groups: list[Group],
     ) -> None:
-        self._worker, self._mode, self._cache, self._groups = worker, mode, cache, groups
+        self._worker, self._mailbox, self._cache, self._groups = worker, mailbox, cache, groups
         self._owner, self._record = publisher.owner, publisher.record
         self._receipts = receipts
 
-    def lend(self, request: Request) -> Pin | None:
-        """Takes any request that has ended, and pins if it asks for a loan that can be given.
+    def lend(self, request: Request, asked: PinRequest) -> Pin | None:
+        """Pins the cached prefix of a request that asks for a loan, if that is long enough.
 
         Such a request is aborted as it arrives, so it waits for no step and computes nothing. It
         has no blocks of its own. But vLLM keeps it, and keeps stepping, until its pin ends.
         """
-        params = request.kv_transfer_params
-        asked = self._mode.read_request(params, False) if request.abort_immediately else None
-        if not (isinstance(asked, PinRequest) and asked.min_cached_tokens):
-            return None
         handoff_id, pin = asked.handoff_id, None
         blocks, num_tokens = self._cache.hold(handoff_id, request, asked.min_cached_tokens)
         if num_tokens:
@@ -48,11 +44,11 @@ class Loans:
             pin = self._owner.finish(request.request_id, blocks)
         if pin:
             # vLLM caches a block before the device has written it.
-            announce = functools.partial(self._mode.announce, self._record(pin))
+            announce = functools.partial(self._mailbox.send, self._record(pin))
             self._receipts.after_next_step(announce)
         else:
             self._cache.let_go(handoff_id)
-            self._mode.announce(Handoff(id=handoff_id))
+            self._mailbox.send(Handoff(id=handoff_id))
         return pin
 
     def freed(self, pin: Pin) -> None:

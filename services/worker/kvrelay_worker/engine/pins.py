@@ -5,10 +5,10 @@ import functools
 from vllm.lora.utils import get_adapter_absolute_path
 from vllm.v1.request import Request
 
+from kvrelay.v1.control_pb2 import PinRequest, PullRequest
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_worker.handoff.owner import Pin
 from kvrelay_worker.kv.identity import adapter_digest, handoff_digest
-from kvrelay_worker.transfer_params import PinRequest
 
 # It may ask a hub, and so is asked once.
 _folder_of = functools.cache(get_adapter_absolute_path)
@@ -23,8 +23,12 @@ def new_pin(worker: Worker, request: Request, asked: PinRequest, num_tokens: int
         asked.origin,
         parent_id(request.request_id),
         is_loan=bool(asked.min_cached_tokens),
-        spare_from=asked.spare_from,
+        spare_from=spare_from(asked),
     )
+
+
+def spare_from(asked: PinRequest | PullRequest) -> int | None:
+    return asked.spare_from if asked.HasField("spare_from") else None
 
 
 def digest_of(worker: Worker, request: Request, num_tokens: int) -> bytes:

@@ -12,7 +12,7 @@ from pathlib import Path
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
-from kvrelay_worker.vllm_rank.loading import watch_loaders
+from kvrelay_worker.vllm_patches.loaders import watch_loaders
 
 _CONNECTOR = ("kvrelay_worker.engine.connector", "KVRelayConnector")
 

@@ -9,7 +9,7 @@ import logging
 from vllm.v1.request import Request
 
 from kvrelay_worker.rank.orders import FailOrder, Order
-from kvrelay_worker.vllm_versions import allow_loads
+from kvrelay_worker.vllm_patches.scheduler import allow_loads
 
 log = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
 from kvrelay_worker.kv.cache import Blocks
+from kvrelay_worker.vllm_patches.scheduler import evict_next
 
 # With more empty blocks than this share, a cache evicts nothing, so the order does not matter.
 _MAX_EMPTY_SHARE = 0.1
@@ -70,16 +71,6 @@ class PrefixCache:
         """Puts the noted blocks that nothing uses next in line. They stay cached until reused."""
         noted = [(block, was, age) for block, was, age in self._spare if block.block_hash == was]
         self._spare = [(block, was, age) for block, was, age in noted if block.ref_cnt]
-        if not (spare := list({b.block_id: b for b, *_ in noted if not b.ref_cnt}.values())):
-            return
-        queue = self._pool.free_block_queue
-        head: list[Any] = []
-        while queue.num_free_blocks and len(head) <= self._max_empty:
-            if (block := queue.popleft()).block_hash:
-                queue.prepend_n([block])
-                for block in spare:
-                    queue.remove(block)
-                queue.prepend_n(spare)
-                break
-            head.append(block)
-        queue.prepend_n(head)  # Empty blocks stay ahead of them.
+        unused = {block.block_id: block for block, _, _ in noted if not block.ref_cnt}
+        if unused:
+            evict_next(self._pool, list(unused.values()), self._max_empty)

@@ -1,30 +1,53 @@
-"""Offers a long prompt's chunks as they are computed, to a claimant that pulls ahead of the pin."""
+"""The engine's part in pulling ahead: a prompt's chunks move while prefill computes the next.
+
+`frontend/pull_ahead.py` starts such a pull, and `rank/pull_ahead.py` carries it out. Both classes
+here are called on the scheduler's thread.
+"""
 
 import functools
+from collections.abc import Callable
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from kvrelay_worker.engine.receipts import Receipts
-from kvrelay_worker.handoff.mode import Mode
+from kvrelay_worker.handoff.mailbox import Mailbox
 from kvrelay_worker.handoff.owner import Pin
 from kvrelay_worker.handoff.publisher import Publisher
 from kvrelay_worker.vllm_groups import Group, settled_blocks
+from kvrelay_worker.vllm_patches.scheduler import extend_prompt
+
+
+class AwaitedTokens:
+    """On the claimant: prompts that will end with the token that their owner is yet to sample."""
+
+    def __init__(self) -> None:
+        self._fill_in: dict[str, Callable[[int], None]] = {}
+
+    def expect(self, request: Request) -> None:
+        self._fill_in[request.request_id] = extend_prompt(request)
+
+    def pulled(self, request_id: str, next_token: int) -> None:
+        if fill_in := self._fill_in.pop(request_id, None):
+            fill_in(next_token)
+
+    def finished(self, request_id: str) -> None:
+        self._fill_in.pop(request_id, None)
 
 
 class Chunks:
-    """Called on the scheduler's thread."""
+    """On the owner: offers each chunk of a prompt once every rank has computed it."""
 
     def __init__(
         self,
-        mode: Mode,
+        mailbox: Mailbox,
         publisher: Publisher,
         receipts: Receipts,
         cache_manager: KVCacheManager,
         groups: list[Group],
     ) -> None:
-        self._mode, self._receipts = mode, receipts
+        self._mailbox, self._receipts = mailbox, receipts
         self._owner, self._record = publisher.owner, publisher.record
         self._cache_manager, self._groups = cache_manager, groups
         # By request id: those that have yet to run, and those whose record has been announced.
@@ -42,7 +65,7 @@ class Chunks:
             request, pin = self._waiting.pop(request_id)
             if _end(request, step) < request.num_prompt_tokens:
                 self._announced[request_id] = request
-                self._mode.announce(self._record(pin))
+                self._mailbox.send(self._record(pin))
         for request_id, request in list(self._announced.items()):
             if request.num_preemptions:
                 del self._announced[request_id]

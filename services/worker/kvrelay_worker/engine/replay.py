@@ -16,7 +16,8 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 from vllm.v1.structured_output.request import StructuredOutputRequest
 
-from kvrelay_worker.transfer_params import Replay
+from kvrelay.v1.control_pb2 import Replay
+from kvrelay_worker.vllm_patches.scheduler import set_grammar
 
 
 class _OnlyThese(StructuredOutputGrammar):  # type: ignore[misc]
@@ -57,14 +58,17 @@ class Replayer:
         # A connector cannot reach the engine's manager. This one only advances grammars.
         self._manager = functools.cache(lambda: StructuredOutputManager(config))
 
-    def begin(self, request: Request, replay: Replay, choice: int) -> None:
+    def begin(self, request: Request, replay: Replay) -> None:
         """Call it once the request's own grammar is compiled. A second call does nothing."""
-        own, token_ids = request.structured_output_request, replay.token_ids[choice]
+        # vLLM names each of `n` children by its index and its parent.
+        index = int(request.request_id.partition("_")[0]) if len(replay.choices) > 1 else 0
+        token_ids = list(replay.choices[index].token_ids)
+        own = request.structured_output_request
         if request.num_output_tokens or own is None or isinstance(own.grammar, _OnlyThese):
             return
 
         def end() -> bool:
-            request.structured_output_request = own if replay.has_grammar else None
+            set_grammar(request, own if replay.has_grammar else None)
             # The manager knows which of the tokens are reasoning, which no grammar sees.
             return not replay.has_grammar or self._manager().accept_tokens(request, token_ids)
 
@@ -74,4 +78,4 @@ class Replayer:
         # vLLM applies a grammar only once reasoning has ended.
         forced = StructuredOutputRequest(own.params, reasoning_ended=True)
         forced.grammar = _OnlyThese(token_ids, end)
-        request.structured_output_request = forced
+        set_grammar(request, forced)

@@ -12,7 +12,7 @@ from kvrelay_worker.engine.prefix_cache import PrefixCache
 from kvrelay_worker.handoff.claimant import Claimant
 from kvrelay_worker.handoff.owner import Owner
 from kvrelay_worker.handoff.starvation import Starvation
-from kvrelay_worker.vllm_versions import take_back_blocks
+from kvrelay_worker.vllm_patches.scheduler import take_back_blocks
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,6 @@
 """Turns what vLLM's scheduler does with a request into the owner's and the claimant's steps."""
 
 import math
-from collections.abc import Callable
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -9,16 +8,19 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from kvrelay.fleet.reasons import LocalPrefill
+from kvrelay.v1.control_pb2 import KvRequest, PullRequest
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_worker.engine.loans import Loans
-from kvrelay_worker.engine.pins import digest_of, media_of, new_pin, parent_id
+from kvrelay_worker.engine.moves import Moves
+from kvrelay_worker.engine.pins import digest_of, media_of, new_pin, parent_id, spare_from
 from kvrelay_worker.engine.prefill_guard import PrefillGuard
 from kvrelay_worker.engine.prefix_cache import PrefixCache
-from kvrelay_worker.engine.pull_ahead import Chunks
+from kvrelay_worker.engine.pull_ahead import AwaitedTokens, Chunks
 from kvrelay_worker.engine.receipts import Receipts
 from kvrelay_worker.engine.replay import Replayer
 from kvrelay_worker.engine.room import Room
 from kvrelay_worker.handoff.claimant import Pull
+from kvrelay_worker.handoff.mailbox import Mailbox
 from kvrelay_worker.handoff.mode import Mode
 from kvrelay_worker.handoff.network_thread import NetworkThread
 from kvrelay_worker.handoff.owner import Pin
@@ -27,15 +29,13 @@ from kvrelay_worker.kv.cache import Blocks
 from kvrelay_worker.kv.plan import num_ranks, tokens_left_out
 from kvrelay_worker.local_prefill import PromptFacts, local_reason
 from kvrelay_worker.rank.orders import Order, PullResult
-from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
+from kvrelay_worker.transfer_params import TransferParams
 from kvrelay_worker.vllm_groups import Group, handoff_tables
+from kvrelay_worker.vllm_patches.scheduler import shorten_prompt
 from kvrelay_worker.vllm_sampling import needs_whole_prompt
-from kvrelay_worker.vllm_versions import extend_prompt, shorten_prompt
 
 # A prefill ends as stopped when its one token happens to be the end of the text.
 _COMPUTED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
-# No call holds a stopped request's pin, so this is how long it lasts if the move is given up.
-_MOVE_LEASE_S = 5.0
 
 
 class SchedulerHooks:
@@ -45,6 +45,7 @@ class SchedulerHooks:
         self,
         worker: Worker,
         mode: Mode,
+        mailbox: Mailbox,
         network: NetworkThread,
         cache_manager: KVCacheManager,
         groups: list[Group],
@@ -54,6 +55,7 @@ class SchedulerHooks:
     ) -> None:
         self._worker = worker
         self._mode = mode
+        self._mailbox = mailbox
         self._record = network.publisher.record
         self._owner = network.publisher.owner
         self._claimant = network.lookup.claimant
@@ -65,39 +67,38 @@ class SchedulerHooks:
         self._failed_ids: list[str] = []
         self._cache = PrefixCache(cache_manager)
         self._receipts = Receipts(num_ranks(worker.layout))
-        self._loans = Loans(worker, mode, network.publisher, self._receipts, self._cache, groups)
-        self._chunks = Chunks(mode, network.publisher, self._receipts, cache_manager, groups)
+        self._loans = Loans(worker, mailbox, network.publisher, self._receipts, self._cache, groups)
+        self._chunks = Chunks(mailbox, network.publisher, self._receipts, cache_manager, groups)
+        self._awaited_tokens = AwaitedTokens()
+        self._moves = Moves(worker, mailbox, self._owner)
         self._starvation = starvation
         self._guard = PrefillGuard(math.inf if may_prefill else max(1, self._left_out))
         self._room = Room(self._owner, self._claimant, cache_manager, self._cache, starvation)
-        # By handoff id, the requests that may be stopped to move. By request id, those that were.
-        self._stoppable: dict[str, tuple[Request, PinRequest]] = {}
-        self._stopping: dict[str, Pin] = {}
-        # By request id, those that asked for a pull.
-        self._pullers: dict[str, PullRequest] = {}
-        # For those of them whose prompt ends with the owner's token: what fills that in.
-        self._fill_in_token: dict[str, Callable[[int], None]] = {}
+        # By request id, until the request ends.
+        self._asked: dict[str, KvRequest] = {}
 
     def arrived(self, request: Request) -> None:
+        """Reads what a new request asks for, and tells the owner or the claimant to expect it."""
         self._cache.evict_spare_first()  # An idle engine allocates before it reaches `orders`.
         # Stopping short spoils the token, which only a caller that asks for a pin is sure to drop.
         may_be_prefill = request.max_tokens == 1 and not self._left_out
         asked = self._mode.read_request(request.kv_transfer_params, may_be_prefill)
-        if isinstance(asked, PullRequest):
-            self._expect_pull(request, asked, request.num_prompt_tokens + asked.takes_token)
-            self._pullers[request.request_id] = asked
-            if asked.takes_token:
-                self._fill_in_token[request.request_id] = extend_prompt(request)
-        elif asked and not asked.min_cached_tokens:
-            self._expect_pin(request, asked)
-        if stop := self._mode.read_stop(request.kv_transfer_params):
-            self._stoppable[stop.handoff_id] = request, stop
+        self._asked[request.request_id] = asked
+        if asked.HasField("prefill"):
+            self._expect_prefill(request, asked)
+        elif asked.HasField("pull"):
+            num_tokens = request.num_prompt_tokens + asked.pull.takes_token
+            self._expect_pull(request, asked.pull, num_tokens)
+            if asked.pull.takes_token:
+                self._awaited_tokens.expect(request)
+        if asked.HasField("move"):
+            self._moves.expect(request, asked.move)
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
-        # This is the first hook at which the request's grammar is compiled.
-        if replay := self._mode.read_replay(request.kv_transfer_params):
-            choice = request.request_id.partition("_")[0] if len(replay.token_ids) > 1 else 0
-            self._replayer.begin(request, replay, int(choice))
+        """How many tokens will be pulled. None means that vLLM must ask again later."""
+        asked = self._asked[request.request_id]
+        if asked.HasField("replay"):  # This is the first hook at which the grammar is compiled.
+            self._replayer.begin(request, asked.replay)
         self._cached_tokens = cached_tokens  # vLLM allocates for the request that it last matched.
         num_tokens = self._claimant.tokens_to_load(request.request_id, cached_tokens)
         if num_tokens is not None:
@@ -106,6 +107,7 @@ class SchedulerHooks:
         return num_tokens
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, tokens_to_load: int) -> None:
+        """The request has blocks now, to pull into or to run in."""
         self._room.allocated(request, is_for_pull=bool(tokens_to_load))
         if self._guard.fails(request, tokens_to_load):
             return
@@ -117,12 +119,13 @@ class SchedulerHooks:
             self._claimant.run(request.request_id, self._cached_tokens, request.num_preemptions > 0)
 
     def orders(self, step: SchedulerOutput) -> list[Order]:
+        """What the ranks are to do with the step that vLLM has just scheduled."""
         self._cache.step_began()
         self._finish_failed()
-        self._stop_wanted(step)
+        self._moves.scheduled(step)
         self._room.make(step)
         if not self._starvation.is_overdue:  # If nothing can be taken back, the engine has hung.
-            self._mode.step_began()
+            self._mailbox.steps += 1
         self._chunks.scheduled(step)
         for request_id in filter(self._owner.is_computing, step.num_scheduled_tokens):
             self._owner.grant(request_id, _as_blocks(self._cache_manager.get_block_ids(request_id)))
@@ -132,12 +135,13 @@ class SchedulerHooks:
     def reported(
         self, output: KVConnectorOutput, results: list[PullResult], receipts: list[int]
     ) -> None:
+        """Takes what the ranks reported at the end of a step."""
         for pin in filter(None, map(self._owner.freed, output.finished_sending or ())):
             self._loans.freed(pin)
         self._receipts.reported(receipts)
         for result in results:
-            if (pull := self._claimant.report(result)) and pull.asked.takes_token:
-                self._fill_in_token[result.request_id](result.next_token)
+            if self._claimant.report(result):
+                self._awaited_tokens.pulled(result.request_id, result.next_token)
         for request_id in output.finished_recving or ():
             self._claimant.settled(request_id)
             self._room.pull_settled(request_id)
@@ -150,50 +154,36 @@ class SchedulerHooks:
             self._failed_ids.append(request.request_id)
         else:
             self._claimant.finish(request.request_id)
-        if stop := self._mode.read_stop(request.kv_transfer_params):
-            self._stoppable.pop(stop.handoff_id, None)
+        asked = self._asked.pop(request.request_id, KvRequest())
+        blocks = _as_blocks(block_ids)
         self._room.forget(request.request_id)
-        self._fill_in_token.pop(request.request_id, None)
-        pulled = self._pullers.pop(request.request_id, None)
-        if pulled and pulled.spare_from is not None:
-            self._loans.note_spare(_as_blocks(block_ids), pulled.spare_from)
+        self._awaited_tokens.finished(request.request_id)
         self._chunks.finished(request.request_id)
-        pin = self._loans.lend(request) or self._pin_computed(request, _as_blocks(block_ids))
+        if (from_token := spare_from(asked.pull)) is not None:
+            self._loans.note_spare(blocks, from_token)
+        if asked.HasField("loan"):
+            pin = self._loans.lend(request, asked.loan)
+        else:
+            num_tokens = self._moves.finished(request, asked.move) or request.num_prompt_tokens
+            pin = self._pin_computed(request, blocks, num_tokens)
         return self._mode.reply(self._record(pin)) if pin else None
 
-    def _pin_computed(self, request: Request, block_ids: Blocks) -> Pin | None:
-        end, tables = request.num_prompt_tokens, None
-        if pin := self._stopping.pop(request.request_id, None):
-            end = request.num_tokens - 1  # The latest token has been sampled, and has no KV.
-            pin.num_tokens = min(request.num_tokens, end + self._left_out)
-            pin.digest = digest_of(self._worker, request, pin.num_tokens)
-        if request.status in _COMPUTED and request.num_computed_tokens >= end:
-            tables = handoff_tables(self._groups, block_ids, range(end - 1, end))
+    def _pin_computed(self, request: Request, blocks: Blocks, num_tokens: int) -> Pin | None:
+        tables = None
+        if request.status in _COMPUTED and request.num_computed_tokens >= num_tokens:
+            tables = handoff_tables(self._groups, blocks, range(num_tokens - 1, num_tokens))
         return self._owner.finish(request.request_id, tables, request.all_token_ids[-1])
 
-    def _stop_wanted(self, step: SchedulerOutput) -> None:
-        """Makes this step the last of each request that is to move. It then ends like a prefill."""
-        for handoff_id in self._mode.wanted_stops():
-            request, asked = self._stoppable.get(handoff_id, (None, None))
-            if request and asked and request.request_id in step.num_scheduled_tokens:
-                del self._stoppable[handoff_id]
-                # The placeholders are the tokens of earlier steps that are still running.
-                last = request.num_output_tokens + request.num_output_placeholders + 1
-                request.max_tokens = min(request.max_tokens, last)
-                pin = self._stopping[request.request_id] = new_pin(self._worker, request, asked, 0)
-                pin.lease_s = _MOVE_LEASE_S
-                self._owner.expect(pin)
-
-    def _expect_pin(self, request: Request, asked: PinRequest) -> None:
+    def _expect_prefill(self, request: Request, asked: KvRequest) -> None:
         if self._local_reason(request):
             return
         num_tokens = request.num_prompt_tokens
-        pin = new_pin(self._worker, request, asked, num_tokens)
-        if asked.is_pulled_ahead:
+        pin = new_pin(self._worker, request, asked.prefill, num_tokens)
+        if asked.prefill.is_pulled_ahead:
             self._chunks.expect(request, pin)
         self._owner.expect(pin)
-        if asked.borrows:
-            self._expect_pull(request, asked.borrows, num_tokens - self._left_out)
+        if asked.HasField("pull"):  # It borrows the prompt's start.
+            self._expect_pull(request, asked.pull, num_tokens - self._left_out)
         if self._left_out:
             shorten_prompt(request, num_tokens - self._left_out)
 
@@ -206,9 +196,9 @@ class SchedulerHooks:
             self._claimant.count_local(reason)
         if not (reason or request.abort_immediately):
             # A handoff may cover any prefix of the prompt. A proxy's always covers all of it.
-            covered = asked.record.num_tokens if asked.record else request.num_prompt_tokens
+            covered = asked.record.num_tokens or request.num_prompt_tokens
             # The engine computes the prompt's last token itself, to sample from it.
-            wanted = min(covered - (0 if asked.is_loan else self._left_out), num_tokens - 1)
+            wanted = min(covered - (0 if asked.record.is_loan else self._left_out), num_tokens - 1)
             pull = Pull(
                 asked, digest_of(self._worker, request, covered), wanted, parent_id(request_id)
             )

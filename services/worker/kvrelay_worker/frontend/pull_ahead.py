@@ -1,7 +1,17 @@
-"""A pull that a decode worker began at a prefill worker's early response."""
+"""Pulling ahead: a decode worker pulls a long prompt's chunks while prefill computes the next.
+
+1. At its first step, the prefill engine announces the handoff (`engine/pull_ahead.py`), and its
+   front end sends that as an early response.
+2. `PullAhead.begin`, here, gives the prompt to the decode engine, which allocates its blocks.
+3. Each rank pulls the chunks as they are done, until they are pinned (`rank/pull_ahead.py`).
+4. The final response comes, and `PullAhead.finish` waits for the last chunk.
+
+If prefill preempts the prompt, what was pulled is void, and the pull is made again from the pin.
+"""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.v1.control_pb2 import PullOutcome
@@ -12,35 +22,65 @@ from kvrelay_worker.frontend.peers.prefill_client import Prefilled
 _Ended = asyncio.Future[PullOutcome]
 
 
+@dataclass(frozen=True)
+class _Begun:
+    early: PrefillResponse
+    task: asyncio.Task[PullOutcome]
+    # Done as soon as the connector has spoken, which is before the engine's first output.
+    ended: asyncio.Future[_Ended]
+
+
 class PullAhead:
+    """The pull that one Prefill call may start early. Close it when the call ends."""
+
     def __init__(
-        self, connector: ConnectorClient, early: PrefillResponse, submit: Coroutine[Any, Any, None]
+        self,
+        connector: ConnectorClient,
+        submit: Callable[[PrefillResponse], Coroutine[Any, Any, None]],
+        abort: Callable[[], Awaitable[None]],
     ) -> None:
-        """Starts `submit`, which gives the engine the early response's handoff."""
-        self._early = early
-        self._ended: asyncio.Future[_Ended] = asyncio.Future()
-        # The pull may end before the usual response has been read, so it must not end the call.
+        """`submit` gives the engine the prompt with a response's handoff. `abort` undoes that."""
+        self._connector = connector
+        self._submit = submit
+        self._abort = abort
+        self._begun: _Begun | None = None
+
+    def begin(self, early: PrefillResponse) -> None:
+        ended: asyncio.Future[_Ended] = asyncio.Future()
+        # The pull may end before the final response has been read, so it must not end the call.
         held = Prefilled(early, release=lambda: None)
-        self._task = asyncio.create_task(connector.pull(held, submit, self._ended.set_result))
+        pull = self._connector.pull(held, self._submit(early), ended.set_result)
+        self._begun = _Begun(early, asyncio.create_task(pull), ended)
 
     async def finish(
         self, prefilled: Prefilled, on_outcome: Callable[[_Ended], None]
     ) -> PullOutcome | None:
-        """Like ConnectorClient.pull, given the usual response. None if the pull is void."""
-        early, final = self._early, prefilled.response
-        is_as_announced = final.HasField("first_token") == early.will_send_token
-        if not (is_as_announced and final.handoff.id == early.handoff.id):
-            return None
+        """Like ConnectorClient.pull. None if no pull began, or if it is void and was dropped."""
 
-        def pass_on(_: object) -> None:
-            if not (ended := self._ended.result()).cancelled() and not ended.result().is_void:
+        def pass_on(spoken: asyncio.Future[_Ended]) -> None:
+            ended = spoken.result()
+            if not ended.cancelled() and not ended.result().is_void:
                 prefilled.release()
                 on_outcome(ended)
 
-        self._ended.add_done_callback(pass_on)
-        outcome = await self._task
-        return None if outcome.is_void else outcome
+        if self._begun and _is_as_announced(prefilled.response, self._begun.early):
+            self._begun.ended.add_done_callback(pass_on)
+            outcome = await self._begun.task
+            if not outcome.is_void:
+                self._begun = None
+                return outcome
+        await self.aclose()
+        return None
 
-    async def cancel(self) -> None:
-        self._task.cancel()
-        await asyncio.gather(self._task, return_exceptions=True)
+    async def aclose(self) -> None:
+        """Drops a pull that has begun, unless `finish` has returned its outcome."""
+        if begun := self._begun:
+            self._begun = None
+            begun.task.cancel()
+            await asyncio.gather(begun.task, return_exceptions=True)
+            await self._abort()
+
+
+def _is_as_announced(final: PrefillResponse, early: PrefillResponse) -> bool:
+    has_token = final.HasField("first_token")
+    return final.handoff.id == early.handoff.id and has_token == early.will_send_token

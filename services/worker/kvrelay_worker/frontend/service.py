@@ -40,7 +40,7 @@ _CODES = {
 
 
 def _size_bytes(event: pb.Event | None) -> int:
-    return len(event.body) or event.ByteSize() if event else 0
+    return len(event.body.data) or event.ByteSize() if event else 0
 
 
 class WorkerService(WorkerServiceServicer):
@@ -163,13 +163,13 @@ class WorkerService(WorkerServiceServicer):
     async def _answer(self, request: RelayedRequest) -> None:
         start = request.start
         if not (route := routes.relayed(start.path)):
-            request.finish(pb.Event(status=404, end=True))
+            request.fail(HTTPStatus.NOT_FOUND, "The worker has no such route.")
             return
         if route.needs_key_check and start.method == "POST" and not self._has_key(request):
             request.fail(HTTPStatus.UNAUTHORIZED, "The API key is missing or wrong.")
             return
         if start.method == "POST" and not self._has_room(start):
-            request.finish(pb.Event(overloaded=True))
+            request.refuse_as_overloaded()
             return
         logs.REQUEST_ID.set(start.origin.request_id)
         try:

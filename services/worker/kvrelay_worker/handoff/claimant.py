@@ -22,11 +22,11 @@ from typing import Protocol
 
 from kvrelay.fleet.pairing import mismatch, shared_transports
 from kvrelay.fleet.reasons import Fallback, LocalPrefill
+from kvrelay.v1.control_pb2 import PullOutcome, PullRequest
 from kvrelay.v1.fleet_pb2 import Handoff, PullSummary, Worker, WorkerStatus
 from kvrelay_worker.kv.cache import Blocks
 from kvrelay_worker.kv.plan import PlanError, from_tables, num_ranks, plan_pull, positions
 from kvrelay_worker.rank.orders import FailOrder, Order, PullOrder, PullResult
-from kvrelay_worker.transfer_params import PullRequest
 
 # Ended pulls are remembered for a while, since one of `n` children can reach the engine late.
 _REMEMBERED_PULLS = 256
@@ -91,8 +91,34 @@ class Pull:
     results: list[PullResult] = field(default_factory=list)
 
     @property
+    def record(self) -> Handoff | None:
+        """The record that came with the request. A proxy's request brings none."""
+        return self.asked.record if self.asked.HasField("record") else None
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the owner was still computing when it made the record."""
+        return self.record is not None and not self.record.block_tables
+
+    @property
+    def is_loan(self) -> bool:
+        return self.asked.record.is_loan
+
+    @property
     def is_void(self) -> bool:
-        return self.asked.is_ahead and self.state is State.ABANDONED
+        """Whether it began ahead of a pin that never came."""
+        return self.is_ahead and self.state is State.ABANDONED
+
+    def outcome(self) -> PullOutcome:
+        """What the front end is told once it has ended."""
+        return PullOutcome(
+            handoff_id=self.asked.handoff_id,
+            failure=self.failure or "",
+            cached_tokens=self.cached_tokens,
+            pull_ms=max((result.duration_ms for result in self.results), default=0),
+            transport=self.results[0].transport if self.results else "",
+            is_void=self.is_void,
+        )
 
 
 class PullListener(Protocol):
@@ -128,8 +154,8 @@ class Claimant:
             if pull is None or (pull.state not in _LIVE and pull.parent_id != wanted.parent_id):
                 pull = self._live[key] = wanted
                 self._listener.started(pull)
-                if pull.asked.record:
-                    self._accept(pull, pull.asked.record)
+                if pull.record:
+                    self._accept(pull, pull.record)
             pull.request_ids.add(request_id)
             self._by_request[request_id] = pull
 
@@ -147,7 +173,7 @@ class Claimant:
     def pin_lost(self, pull: Pull) -> None:
         """The owner has ended the pin. A pull that has begun finds that out by itself."""
         with self._lock:
-            if pull.state is State.CLAIMED and pull.asked.is_ahead:
+            if pull.state is State.CLAIMED and pull.is_ahead:
                 self._move(pull, Event.ABANDON)
             elif pull.state is State.CLAIMED:
                 self._fail(pull, Fallback.PIN_EXPIRED)
@@ -211,7 +237,7 @@ class Claimant:
             pull.admitted_ids.add(request_id)
             if pull.leader_id == request_id:
                 pull.leader_id = None
-            if pull.asked.is_ahead and pull.state in _LIVE:
+            if pull.is_ahead and pull.state in _LIVE:
                 self._move(pull, Event.ABANDON)  # It may lack the token that the owner will sample.
             elif preempted:
                 self._count_local(pull, LocalPrefill.PREEMPTED)
@@ -255,7 +281,7 @@ class Claimant:
     def _start(self, pull: Pull, request_id: str, blocks: Blocks, cached_tokens: int) -> None:
         handoff = pull.handoff
         source, tokens = from_tables(handoff.block_tables), range(cached_tokens, pull.wanted_tokens)
-        if is_ahead := pull.asked.is_ahead:
+        if is_ahead := pull.is_ahead:
             source = positions(handoff.owner.layout, handoff.num_tokens)
         try:
             plans = plan_pull(handoff.owner.layout, source, self._worker.layout, blocks, tokens)
@@ -271,11 +297,11 @@ class Claimant:
         self._move(pull, Event.START)
 
     def _count_local(self, pull: Pull, reason: LocalPrefill) -> None:
-        if not pull.asked.is_loan:  # A borrower was going to compute the prompt anyway.
+        if not pull.is_loan:  # A borrower was going to compute the prompt anyway.
             self._counters.local_prefills[reason] += 1
 
     def _count_pull(self, pull: Pull) -> None:
-        if pull.asked.is_loan:
+        if pull.is_loan:
             self._counters.borrowed_blocks += pull.num_blocks
             return
         summary = PullSummary(
@@ -301,7 +327,7 @@ class Claimant:
         if pull.state in _LIVE:
             pull.failure = failure
             counters = self._counters
-            (counters.failed_loans if pull.asked.is_loan else counters.fallbacks)[failure] += 1
+            (counters.failed_loans if pull.is_loan else counters.fallbacks)[failure] += 1
             self._move(pull, Event.FAIL)
 
     def _move(self, pull: Pull, event: Event) -> None:

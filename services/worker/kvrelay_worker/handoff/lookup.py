@@ -21,6 +21,7 @@ from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
 from kvrelay.v1.registry_pb2 import ClaimHandoffRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay_worker.handoff.claimant import Claimant, Pull, State
+from kvrelay_worker.handoff.mailbox import Mailbox
 from kvrelay_worker.handoff.mode import Mode
 
 log = logging.getLogger(__name__)
@@ -37,10 +38,10 @@ class Lookup:
     """Runs on the network thread. The claimant calls `started` and `ended` from any thread."""
 
     def __init__(
-        self, worker: Worker, membership: Membership, network: Network, mode: Mode
+        self, worker: Worker, membership: Membership, network: Network, mode: Mode, mailbox: Mailbox
     ) -> None:
         self._network = network
-        self._mode = mode
+        self._mailbox = mailbox
         self.claimant = Claimant(worker, self, mode.fails_unclaimed)
         self._worker = worker
         self._membership = membership
@@ -57,13 +58,13 @@ class Lookup:
 
     def ended(self, pull: Pull) -> None:
         self._loop.call_soon_threadsafe(self._ended.pop(pull).set)
-        self._loop.call_soon_threadsafe(self._mode.pull_ended, pull)
+        self._mailbox.send(pull.outcome())
 
     async def _follow(self, pull: Pull, ended: asyncio.Event) -> None:
-        if pull.asked.record:
-            logs.REQUEST_ID.set(pull.asked.record.origin.request_id)
+        if pull.record:
+            logs.REQUEST_ID.set(pull.record.origin.request_id)
             self._claims.spawn(self._show_claim(pull, ended))
-        if not (handoff := pull.asked.record or await self._look_up(pull)):
+        if not (handoff := pull.record or await self._look_up(pull)):
             return
         while not await is_set_within(ended, handoff.lease_ms / 1000 / 4):
             answer = await self._tell_owner(handoff, "RenewPin", RenewPinRequest)

@@ -15,6 +15,7 @@ from kvrelay.net.addresses import parse_addresses
 from kvrelay.tasks import until_first
 from kvrelay.v1.fleet_pb2 import Member, Worker, WorkerStatus
 from kvrelay_worker.handoff.lookup import Lookup
+from kvrelay_worker.handoff.mailbox import Mailbox
 from kvrelay_worker.handoff.mode import Mode
 from kvrelay_worker.handoff.publisher import Publisher
 from kvrelay_worker.settings import ConnectorSettings
@@ -32,12 +33,14 @@ class NetworkThread:
         self,
         settings: ConnectorSettings,
         mode: Mode,
+        mailbox: Mailbox,
         worker: Worker,
         engine_status: Callable[[], WorkerStatus],
     ) -> None:
         """Returns once the thread listens, or raises what kept it from that."""
         self._settings = settings
         self._mode = mode
+        self._mailbox = mailbox
         self._worker = worker
         self._engine_status = engine_status
         self._started: Future[None] = Future()
@@ -72,7 +75,7 @@ class NetworkThread:
             replicas = await stack.enter_async_context(open_replicas(addresses, network))
             membership, total_blocks = Membership(replicas), self._engine_status().total_blocks
             self.publisher = Publisher(settings, worker, replicas, mode, total_blocks)
-            self.lookup = Lookup(worker, membership, network, mode)
+            self.lookup = Lookup(worker, membership, network, mode, self._mailbox)
             await mode.start(stack, membership, self.publisher.owner, self._describe)
             stack.push_async_callback(membership.leave)  # A stop may cut its own attempt short.
             stack.push_async_callback(self.lookup.aclose)

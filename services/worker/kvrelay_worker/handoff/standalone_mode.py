@@ -5,16 +5,15 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from kvrelay.discovery.membership import Membership
-from kvrelay.errors import SetupError
 from kvrelay.fleet.roles import prefills
 from kvrelay.net.addresses import Address
+from kvrelay.v1.control_pb2 import KvRequest, PinRequest, PullRequest
 from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Handoff, Role
-from kvrelay_worker.handoff.claimant import Pull
 from kvrelay_worker.handoff.embedded_registry import embedded_registry
 from kvrelay_worker.handoff.mode import Describe
 from kvrelay_worker.handoff.owner import Owner
 from kvrelay_worker.settings import ConnectorSettings
-from kvrelay_worker.transfer_params import PinRequest, PullRequest, TransferParams
+from kvrelay_worker.transfer_params import TransferParams, new_handoff_id
 
 
 class StandaloneMode:
@@ -29,28 +28,16 @@ class StandaloneMode:
         self._settings = settings
         self._role = role
 
-    def read_request(self, params: Any, may_be_prefill: bool) -> PinRequest | PullRequest | None:
+    def read_request(self, params: Any, may_be_prefill: bool) -> KvRequest:
         """With one role, a request needs no parameters. With both, it must say what it wants."""
-        fields, role = params if isinstance(params, dict) else {}, self._role
-        if prefills(role) and fields.get("do_remote_decode"):
-            return PinRequest()
-        if role == ROLE_PREFILL and may_be_prefill and not params:
-            return PinRequest()
+        fields = params if isinstance(params, dict) else {}
+        role = self._role
+        asks_for_pin = prefills(role) and fields.get("do_remote_decode")
+        if asks_for_pin or (role == ROLE_PREFILL and may_be_prefill and not params):
+            return KvRequest(prefill=PinRequest(handoff_id=new_handoff_id()))
         if role == ROLE_DECODE or (role == ROLE_BOTH and fields.get("do_remote_prefill")):
-            return _pull_request(fields.get("handoff_id"), fields.get("digest"))
-        return None
-
-    def read_replay(self, params: Any) -> None:
-        """Only a front end migrates streams."""
-
-    def read_stop(self, params: Any) -> None:
-        """Only a front end moves requests."""
-
-    def wanted_stops(self) -> tuple[()]:
-        return ()
-
-    def announce(self, handoff: Handoff) -> None:
-        """Only a front end asks for loans, or pulls ahead."""
+            return KvRequest(pull=_pull_request(fields.get("handoff_id"), fields.get("digest")))
+        return KvRequest()
 
     def reply(self, handoff: Handoff) -> TransferParams:
         """Proxies expect the `remote_` fields. The claimant never reads them."""
@@ -65,15 +52,6 @@ class StandaloneMode:
             "handoff_id": handoff.id,
             "digest": handoff.digest.hex(),
         }
-
-    def step_began(self) -> None:
-        """Nobody watches for it."""
-
-    def pull_ended(self, pull: Pull) -> None:
-        """Nobody waits to hear of it."""
-
-    def setup_failed(self, error: SetupError) -> None:
-        """vLLM's own log shows it."""
 
     async def start(
         self, stack: AsyncExitStack, membership: Membership, owner: Owner, describe: Describe
@@ -90,7 +68,7 @@ class StandaloneMode:
 def _pull_request(handoff_id: Any, digest: Any) -> PullRequest:
     """A client may have written these, so they can name a record but never an address."""
     if _is_hex(handoff_id, 32) and _is_hex(digest, 64):
-        return PullRequest(handoff_id, bytes.fromhex(digest))
+        return PullRequest(handoff_id=handoff_id, digest=bytes.fromhex(digest))
     return PullRequest()
 
 

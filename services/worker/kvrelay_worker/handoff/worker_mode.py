@@ -3,7 +3,7 @@
 import asyncio
 import multiprocessing
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -17,11 +17,11 @@ from kvrelay.v1 import control_pb2 as pb
 from kvrelay.v1.control_pb2_grpc import ControlServiceServicer, add_ControlServiceServicer_to_server
 from kvrelay.v1.fleet_pb2 import Handoff, Member
 from kvrelay_worker import transfer_params
-from kvrelay_worker.handoff.claimant import Pull
+from kvrelay_worker.handoff.mailbox import Mailbox, News
 from kvrelay_worker.handoff.mode import Describe
 from kvrelay_worker.handoff.owner import Owner
 from kvrelay_worker.settings import ConnectorSettings
-from kvrelay_worker.transfer_params import PinRequest, PullRequest, Replay, TransferParams
+from kvrelay_worker.transfer_params import TransferParams
 
 # A front end that is silent for this long is stuck, and must not be kept in the fleet.
 _MAX_SILENCE_S = 5.0
@@ -34,56 +34,26 @@ class WorkerMode(ControlServiceServicer):
     # So that the front end hears of the failure, and can try another prefill worker.
     fails_unclaimed = True
 
-    def __init__(self, settings: ConnectorSettings) -> None:
+    def __init__(self, settings: ConnectorSettings, mailbox: Mailbox) -> None:
         self._settings = settings
-        self._outbox: Outbox[Member | pb.PullOutcome | Handoff | Unwelcome] = Outbox()
-        # Replaced whole at each change, since the scheduler's thread reads it.
-        self._stops: frozenset[str] = frozenset()
+        self._mailbox = mailbox
+        self._outbox: Outbox[Member | News | Unwelcome] = Outbox()
         self._report = pb.FrontReport()
         self._heard_at = -_MAX_SILENCE_S
-        self._steps = 0
 
-    def read_request(self, params: Any, may_be_prefill: bool) -> PinRequest | PullRequest | None:
+    def read_request(self, params: Any, may_be_prefill: bool) -> pb.KvRequest:
         """The parameters can be trusted, because the front end drops those of clients."""
-        return transfer_params.read_params(params) if params else None
-
-    def read_replay(self, params: Any) -> Replay | None:
-        return transfer_params.read_replay(params)
-
-    def read_stop(self, params: Any) -> PinRequest | None:
-        return transfer_params.read_stop(params)
-
-    def wanted_stops(self) -> Collection[str]:
-        return self._stops
-
-    def announce(self, handoff: Handoff) -> None:
-        self._loop.call_soon_threadsafe(self._outbox.put, handoff)
+        return transfer_params.read_request(params)
 
     def reply(self, handoff: Handoff) -> TransferParams:
-        return transfer_params.record_params(handoff)
-
-    def step_began(self) -> None:
-        self._steps += 1
-
-    def pull_ended(self, pull: Pull) -> None:
-        outcome = pb.PullOutcome(
-            handoff_id=pull.asked.handoff_id,
-            failure=pull.failure or "",
-            cached_tokens=pull.cached_tokens,
-            pull_ms=max((result.duration_ms for result in pull.results), default=0),
-            transport=pull.results[0].transport if pull.results else "",
-            is_void=pull.is_void,
-        )
-        self._outbox.put(outcome)
-
-    def setup_failed(self, error: SetupError) -> None:
-        self._settings.error_file.write_text(str(error))
+        return transfer_params.to_params(handoff)
 
     async def start(
         self, stack: AsyncExitStack, membership: Membership, owner: Owner, describe: Describe
     ) -> None:
         self._membership, self._owner, self._describe_engine = membership, owner, describe
-        self._loop = asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
+        self._mailbox.subscribe(lambda news: loop.call_soon_threadsafe(self._outbox.put, news))
         server = rpc.Server(pb.DESCRIPTOR, add_ControlServiceServicer_to_server, self, PRIVATE)
         await server.start_unix(str(self._settings.control_socket))
         stack.push_async_callback(server.stop)
@@ -114,8 +84,9 @@ class WorkerMode(ControlServiceServicer):
 
     async def _read(self, requests: AsyncIterator[pb.AttachRequest]) -> None:
         async for request in requests:
-            stops = self._stops.union(request.stop_handoff_ids)
-            self._stops = stops.difference(request.cancel_handoff_ids, request.stopped_handoff_ids)
+            stops = self._mailbox.wanted_stops.union(request.stop_handoff_ids)
+            ended = *request.cancel_handoff_ids, *request.stopped_handoff_ids
+            self._mailbox.wanted_stops = stops.difference(ended)
             for handoff_id in request.cancel_handoff_ids:
                 self._owner.cancel(handoff_id)
             if request.HasField("report"):
@@ -124,7 +95,7 @@ class WorkerMode(ControlServiceServicer):
 
     async def _write(self, context: rpc.Context) -> None:
         while True:
-            response = pb.AttachResponse(steps=self._steps)
+            response = pb.AttachResponse(steps=self._mailbox.steps)
             for item in await self._outbox.take():
                 if isinstance(item, Member):
                     response.member.CopyFrom(item)

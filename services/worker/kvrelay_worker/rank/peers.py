@@ -2,17 +2,16 @@
 
 import contextlib
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from kvrelay.net import rpc
 from kvrelay.net.network import Network
 from kvrelay.v1.fleet_pb2 import Handoff
 from kvrelay.v1.owner_pb2 import PingRequest
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
+from kvrelay_worker.backoff import Backoff
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import Link, PeerSilent, TransportFailed, Unusable
@@ -21,13 +20,8 @@ log = logging.getLogger(__name__)
 
 _PING_INTERVAL_S = 5.0
 # How long a link that has failed is passed over. It doubles each time that the link fails again.
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 15.0, 600.0
-
-
-@dataclass(frozen=True)
-class _Pause:
-    length_s: float = 0
-    ends_at_s: float = -math.inf
+_FIRST_PAUSE_S = 15.0
+_LONGEST_PAUSE_S = 600.0
 
 
 class Peer:
@@ -53,7 +47,7 @@ class Peer:
         self._checkers = {
             (e.transport, e.rank): transports.checker(e) for e in handoff.owner.data_endpoints
         }
-        self._pauses: dict[Link, _Pause] = {}
+        self._pauses: dict[Link, Backoff] = {}
 
     def pull_blocks(self, handoff: Handoff, plan: Plan, transports: Sequence[str]) -> str:
         """Uses the first transport that works, checks the bytes, and returns its name."""
@@ -86,17 +80,19 @@ class Peer:
         return last
 
     def _is_paused(self, link: Link) -> bool:
-        return self._clock() < self._pauses.get(link, _Pause()).ends_at_s
+        backoff = self._pauses.get(link)
+        return backoff is not None and backoff.is_paused
 
     def _pause(self, name: str, link: Link, error: TransportFailed) -> None:
-        if self._is_paused(link):  # Pulls that fail together count once.
+        new = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S, self._clock)
+        backoff = self._pauses.setdefault(link, new)
+        if backoff.is_paused:  # Pulls that fail together count once.
             return
-        doubled_s = 2 * self._pauses.get(link, _Pause()).length_s
-        length_s = min(_LONGEST_PAUSE_S, doubled_s or _FIRST_PAUSE_S)
-        when = f" for {length_s:g} s"
+        when = ""
         if isinstance(error, Unusable):
-            length_s, when = math.inf, ""
-        self._pauses[link] = _Pause(length_s, self._clock() + length_s)
+            backoff.pause_for_good()
+        else:
+            when = f" for {backoff.pause():g} s"
         log.warning("not using the %s transport with %s%s: %s", name, self._id, when, error)
 
 

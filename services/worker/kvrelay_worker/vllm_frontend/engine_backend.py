@@ -21,34 +21,39 @@ from kvrelay.serving_api.openai_api import RESPONSES
 from kvrelay.tasks import until_first
 from kvrelay.v1.control_pb2 import FrontReport
 from kvrelay.v1.fleet_pb2 import Member, Worker
-from kvrelay.v1.worker_pb2 import Event, PrefillRequest, PrefillResponse
+from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.frontend.backend import Early
 from kvrelay_worker.frontend.connector_client import ConnectorClient
-from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed, NoRoom
+from kvrelay_worker.frontend.dispatcher import Dispatcher, HandoffFailed
 from kvrelay_worker.frontend.loans.borrower import Borrower
 from kvrelay_worker.frontend.loans.cache_guess import CacheGuess
 from kvrelay_worker.frontend.migration.journal import Diverged
 from kvrelay_worker.frontend.migration.moves import FreeRoom
 from kvrelay_worker.frontend.peers.pin_budget import PinBudget
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
+from kvrelay_worker.frontend.prompt import PromptParts
 from kvrelay_worker.frontend.request import asgi
+from kvrelay_worker.frontend.request.admission import admit_prompt
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.local_prefill import Policy
 from kvrelay_worker.settings import WorkerSettings
 from kvrelay_worker.transfer_params import without_transfer_params
 from kvrelay_worker.vllm_frontend import stored_responses
+from kvrelay_worker.vllm_frontend.arrival import NoRoom, PromptArrival
+from kvrelay_worker.vllm_frontend.generation import EngineGeneration, EngineStopping, Evicted
 from kvrelay_worker.vllm_frontend.interceptor import GENERATE, Admitted, Interceptor
+from kvrelay_worker.vllm_frontend.loans import Lending
+from kvrelay_worker.vllm_frontend.moves import Stopped, Stopper
 from kvrelay_worker.vllm_frontend.output_meter import OutputMeter
 from kvrelay_worker.vllm_frontend.own_engine import OwnEngine
 from kvrelay_worker.vllm_frontend.prefiller import Prefiller
+from kvrelay_worker.vllm_frontend.prompt_kv import PromptKv
 from kvrelay_worker.vllm_frontend.token_prompt import (
-    EngineStopping,
-    Evicted,
-    Stopped,
     TokenPrompt,
 )
+from kvrelay_worker.vllm_frontend.token_stream import TokenStream
 
 # How the id ends that vLLM gives to each step of each beam of a prompt.
 _BEAM_SUFFIX = re.compile(r"-[0-9a-f]+-beam-\d+$")
@@ -81,27 +86,30 @@ class EngineBackend:
         guess = CacheGuess(cache.block_size, num_blocks if cache.enable_prefix_caching else 0)
         room = FreeRoom(self._connector.fresh_status)
         self._own = OwnEngine(self._engine, index, self._connector, guess, self.status.rates, room)
-        borrower = Borrower(prefills, self.status, settings.borrow, lambda: self.member().worker)
+        self._prefills = prefills
+        self._borrower = Borrower(
+            prefills, self.status, settings.borrow, lambda: self.member().worker
+        )
         forbidden = why_no_prefill(config)
         policy = Policy.of(settings.min_remote_tokens, settings.on_handoff_failure, forbidden)
-        self._dispatcher = Dispatcher(
-            prefills, borrower, self.status, policy, served.failure_domain
-        )
+        self._dispatcher = Dispatcher(self.status, policy, served.failure_domain)
         # vLLM keeps one block as a placeholder.
         budget = PinBudget(int((num_blocks - 1) * connector.max_pinned_fraction))
-        self._prefiller = Prefiller(self._own, interceptor, borrower, budget)
+        self._prefiller = Prefiller(self._own, interceptor, self._borrower, budget)
+        self._lending = Lending(self._own, interceptor, budget)
         self._must_borrow = settings.borrow == "always"
         self._max_step_s = settings.max_step_seconds
 
     async def answer(self, request: RelayedRequest) -> None:
-        GENERATE.set(functools.partial(self._generate, request, Counter()))
+        """Gives the request to vLLM's OpenAI layer, which calls `generate` for each prompt."""
+        GENERATE.set(functools.partial(self.generate, request, Counter()))
         request.start.body = without_transfer_params(request.start.body)
         if request.start.path == RESPONSES and self._served.may_store_responses:
             await stored_responses.create(self._app, request, self.member().worker.id)
         else:
             await asgi.play(self._app, request)
 
-    def _generate(
+    def generate(
         self,
         request: RelayedRequest,
         calls: Counter[str],
@@ -110,39 +118,52 @@ class EngineBackend:
         request_id: str,
         **options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """vLLM's layer calls this before it sends a status, so a full engine gives a clean 503.
+        """Admits one prompt, and returns its outputs. The last arguments are vLLM's.
 
+        vLLM's layer calls this before it sends a status, so a full engine gives a clean 503.
         `calls` counts this request's calls so far, by their id without any beam's suffix.
         """
         # Closed with the request too, since vLLM may drop a generator that it never started.
         on_end = request.on_end.enter_context(ExitStack())
-        self._dispatcher.admit(request, on_end)
+        admit_prompt(self.status, request, on_end)
         num_tokens = len(prompt.get("prompt_token_ids") or ())
         admitted = on_end.enter_context(self._interceptor.admit(sampling_params.n, num_tokens))
-        options |= {"request_id": request_id, "data_parallel_rank": self._index}
-        index, name = calls.total(), _BEAM_SUFFIX.sub("", request_id)
+
+        index = calls.total()
+        name = _BEAM_SUFFIX.sub("", request_id)
         is_beam_step = name != request_id and name in calls
         calls[name] += 1
-        call = prompt, sampling_params, options, is_beam_step
-        token_prompt = TokenPrompt(self._own, request, *call)
+        options |= {"request_id": request_id, "data_parallel_rank": self._index}
+        stream = TokenStream(self._engine, request.journal, prompt, sampling_params)
+        token_prompt = TokenPrompt(self._own, stream, options, is_beam_step)
+        stopper = Stopper(self._own, request, token_prompt)
+        generation = EngineGeneration(self._own, token_prompt, stopper)
         meter = OutputMeter(request, index, token_prompt, sampling_params)
-        return self._outputs(token_prompt, request, meter, admitted, on_end)
+        return self._outputs(request, token_prompt, generation, meter, admitted, on_end)
 
     async def _outputs(
         self,
-        prompt: TokenPrompt,
         request: RelayedRequest,
+        prompt: TokenPrompt,
+        generation: EngineGeneration,
         meter: OutputMeter,
         admitted: Admitted,
         on_end: ExitStack,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Answers kvrelay's own failures itself, since vLLM would make a 500 of each."""
+        """Runs the dispatcher, and answers its failures, of which vLLM would make a 500."""
+        kv = PromptKv(self._own, self._prefills, self._borrower, request, prompt, generation)
+        arrival = None
+        if request.start.journal or request.start.stands_by:
+            arrival = PromptArrival(self._own, self.status, request, prompt, kv)
+        outputs = self._dispatcher.serve(PromptParts(prompt, kv, generation, arrival), request)
         try:
             with on_end:
-                async with aclosing(self._dispatcher.serve(prompt, request)) as outputs:
+                async with aclosing(generation), aclosing(outputs):
                     async for output in outputs:
                         admitted.num_tokens = 0
                         meter.add(output)
+                        if output.finished:  # vLLM may never resume a generator after that.
+                            generation.end()
                         yield output
             if prompt.stream.migration and not request.standby.is_waiting:
                 self.status.count(prompt.stream.migration)
@@ -150,7 +171,7 @@ class EngineBackend:
         except HandoffFailed as failure:
             request.fail(failure.status, str(failure))
         except NoRoom:
-            request.finish(Event(overloaded=True))
+            request.refuse_as_overloaded()
         except Diverged as why:
             if not request.standby.is_waiting:
                 self.status.count(Migration.DIVERGED)
@@ -169,7 +190,7 @@ class EngineBackend:
         self, request: PrefillRequest, on_end: ExitStack, early: Early
     ) -> PrefillResponse:
         if request.HasField("loan"):
-            return await self._prefiller.lend(request, on_end)
+            return await self._lending.lend(request, on_end)
         return await self._prefiller.compute(request, on_end, early)
 
     async def stay_in_fleet(self, worker: Worker) -> None:

@@ -15,6 +15,7 @@ from vllm.engine.protocol import EngineClient
 from vllm.lora.request import LoRARequest
 
 from kvrelay_worker.vllm_frontend.adapters import private_copy
+from kvrelay_worker.vllm_patches.front_end import skip_admission_check
 
 # The `generate` that serves the current HTTP request. Only a context variable can carry it through
 # vLLM's layer, and this file is the only one that reads it.
@@ -37,14 +38,13 @@ class Interceptor:
         # What the engine has loaded, by name.
         self.adapters: dict[str, LoRARequest] = {}
         self._admitted: set[Admitted] = set()
-        # The engine would check its limits only when a prompt reaches it, which is after prefill,
-        # and maybe after the client has a token. So its check runs here, on arrival, and only here.
-        engine.check_admission = lambda *args, **kwargs: None
+        skip_admission_check(engine)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.engine, name)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Passes one prompt on to `EngineBackend.generate`, with the request that it is of."""
         if adapter := kwargs.get("lora_request"):
             kwargs["lora_request"] = self.adapters[adapter.lora_name]
         return GENERATE.get()(*args, **kwargs)

@@ -28,6 +28,7 @@ from kvrelay.serving_api import server_flags, vllm_flags
 from kvrelay_worker import machines, other_connectors, vllm_versions
 from kvrelay_worker.ascend.defaults import apply_npu_defaults
 from kvrelay_worker.settings import ConnectorSettings
+from kvrelay_worker.vllm_patches import front_end
 
 log = logging.getLogger(__name__)
 
@@ -164,10 +165,9 @@ async def start_engine(args: Namespace, settings: ConnectorSettings) -> AsyncIte
             engine = await stack.enter_async_context(entry.build_async_engine_client(args))
         except Exception as error:
             raise SetupError(why_not_started(args.model, settings, error)) from None
-        # vLLM turns this on for every consumer, though it is meant for trusted clients only.
-        if (media := engine.model_config.multimodal_config) and not args.enable_mm_embeds:
-            media.enable_mm_embeds = False
-        vllm_versions.keep_media_in_front_end(engine)
+        if not args.enable_mm_embeds:
+            front_end.refuse_media_embeddings(engine)
+        front_end.keep_media_in_front_end(engine)
         yield engine
 
 

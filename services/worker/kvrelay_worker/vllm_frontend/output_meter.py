@@ -23,7 +23,7 @@ class OutputMeter:
         self._is_streamed = params.output_kind is RequestOutputKind.DELTA
         usage = PromptUsage(index=index, queued_s=time.monotonic() - self._began_s)
         usage.max_tokens = min(max(0, params.max_tokens or 0), 1 << 31)
-        self._meter = UsageMeter(usage, params.n, request.report_usage)
+        self._meter = UsageMeter(usage, params.n, self._is_streamed, request.report_usage)
 
     def add(self, output: RequestOutput) -> None:
         meter, stats = self._meter, output.metrics

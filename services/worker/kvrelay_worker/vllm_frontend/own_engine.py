@@ -8,12 +8,15 @@ from vllm.engine.protocol import EngineClient
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
+from kvrelay.fleet.reasons import Fallback
+from kvrelay.v1.control_pb2 import KvRequest
+from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_worker.frontend.connector_client import ConnectorClient
 from kvrelay_worker.frontend.loans.cache_guess import CacheGuess
 from kvrelay_worker.frontend.loans.loan_rates import LoanRates
 from kvrelay_worker.frontend.migration.moves import FreeRoom
 from kvrelay_worker.frontend.peers.prefill_client import Prefilled, PullFailed
-from kvrelay_worker.transfer_params import TRANSFER, TransferParams, record_params
+from kvrelay_worker.transfer_params import TRANSFER, pull_request, to_params
 from kvrelay_worker.vllm_frontend import media
 
 
@@ -27,6 +30,11 @@ class OwnEngine:
     rates: LoanRates
     free_room: FreeRoom
 
+    @property
+    def worker(self) -> Worker:
+        """As the connector last described it."""
+        return self.connector.member.worker
+
     def hashes(self, prompt: Any, adapter: str) -> list[int]:
         """The prompt as `guess` takes it."""
         if prompt["type"] not in ("token", "multimodal"):
@@ -35,22 +43,31 @@ class OwnEngine:
         return self.guess.hashes(prompt["prompt_token_ids"], namespace)
 
     def most_blocks(self, num_tokens: int) -> int:
-        """A sequence of that length takes fewer if it shares some, or a window drops some."""
-        sizes = self.connector.member.worker.layout.group_block_sizes or [self.guess.block_size]
+        """How many blocks a sequence of that length takes, if it shares and drops none."""
+        sizes = self.worker.layout.group_block_sizes or [self.guess.block_size]
         return sum(-(-num_tokens // size) if size else 1 for size in sizes)
 
     def note_computed(self, first: RequestOutput) -> None:
-        """Takes the first output of a prompt that the engine has prefilled."""
+        """Measures the engine's pace, from the first output of a prompt that it has prefilled."""
         if stats := first.metrics:
             num_tokens = len(first.prompt_token_ids or ()) - (first.num_cached_tokens or 0)
             self.rates.computed(num_tokens, stats.first_token_ts - stats.scheduled_ts)
+
+    def set_cached_tokens(self, output: RequestOutput, cached_tokens: int) -> None:
+        """Corrects an output's usage after a handoff, whose tokens vLLM takes for cache hits."""
+        output.num_cached_tokens = cached_tokens
+        created = getattr(output, "num_cache_creation_tokens", None)
+        if self.guess.max_blocks and created is not None:
+            size = self.guess.block_size
+            in_full_blocks = len(output.prompt_token_ids) // size * size
+            output.num_cache_creation_tokens = max(0, in_full_blocks - cached_tokens)
 
     async def run(
         self,
         prompt: Any,
         params: SamplingParams,
         options: dict[str, Any],
-        transfer: TransferParams,
+        asked: KvRequest,
         loan: Prefilled | None = None,
     ) -> RequestOutput:
         """Runs a request that no client sees, after pulling any loan. Raises PullFailed."""
@@ -61,10 +78,11 @@ class OwnEngine:
                 async with aclosing(self.client.generate(prompt, params, **options)) as running:
                     outputs.extend([output async for output in running])
 
-        borrowed = record_params(loan.response.handoff) if loan else {}
-        params.extra_args = {TRANSFER: transfer | borrowed}
+        if loan:
+            asked.pull.CopyFrom(pull_request(loan.response.handoff))
+        params.extra_args = {TRANSFER: to_params(asked)}
         if not loan:
             await generate()
         elif failure := (await self.connector.pull(loan, generate())).failure:
-            raise PullFailed(failure)
+            raise PullFailed(Fallback(failure))
         return outputs[-1]

@@ -33,7 +33,7 @@ class TokenStream:
     ) -> None:
         self.is_streamed = params.output_kind is RequestOutputKind.DELTA
         self._engine = engine
-        self._prompt, self._params = prompt, params
+        self._prompt, self.params = prompt, params
         self.can_continue = (
             (self.is_streamed or params.output_kind is RequestOutputKind.FINAL_ONLY)
             and prompt["type"] == "token"
@@ -84,8 +84,8 @@ class TokenStream:
         With `takes_token`, the connector will add prefill's token to that prompt.
         """
         if not (count := len(self._known) + takes_token):
-            return self._prompt, self._params
-        params = copy.copy(self._params)
+            return self._prompt, self.params
+        params = copy.copy(self.params)
         params.max_tokens = params.max_tokens and max(0, params.max_tokens - count)
         params.min_tokens = max(0, params.min_tokens - count)
         params.stop, params.detokenize = [], False  # The Choice does both, as the tokens come.
@@ -107,7 +107,7 @@ class TokenStream:
         """For each choice, the tokens that the engine must generate first."""
         if not self._past or self.can_continue:
             return None
-        steps, choices = self._past.steps, range(self._params.n)
+        steps, choices = self._past.steps, range(self.params.n)
         return [[t for s in steps if s.choice == index for t in s.token_ids] for index in choices]
 
     def add_first_token(
@@ -162,8 +162,8 @@ class TokenStream:
         return RequestOutput("", text, token_ids, None, [], False)
 
     def _make_choices(self) -> None:
-        while len(self._choices) < self._params.n:
-            self._choices.append(Choice(new_detokenizer(self._engine, self._prompt, self._params)))
+        while len(self._choices) < self.params.n:
+            self._choices.append(Choice(new_detokenizer(self._engine, self._prompt, self.params)))
 
     def _new_outputs(self, index: int) -> Iterator[RequestOutput]:
         assert self._note

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack
 from typing import Any
 
 from kvrelay.fleet.reasons import FailedLoan, Fallback
@@ -74,19 +75,26 @@ class Borrower:
 
         `fields` are the prompt's PrefillRequest. With `must`, it borrows whatever the rates say.
         """
-        num_tokens, least = len(fields["token_ids"]), cached_tokens + self.min_tokens(must)
+        num_tokens = len(fields["token_ids"])
+        min_tokens = cached_tokens + self.min_tokens(must)
+        if min_tokens >= num_tokens:
+            return False
         others = (one for one in lenders if one.peer.id != self._worker().id)
         usable = (one for one in others if not self._lenders.avoids(one.peer))
-        for lender in worth_asking(usable, num_tokens, least) if least < num_tokens else ():
-            asked = {name: fields[name] for name in _PROMPT_FIELDS} | {"origin": origin}
-            asked["loan"] = LoanTerms(
-                min_tokens=math.ceil(least), copy_is_spare=not lender.will_decode
+        for lender in worth_asking(usable, num_tokens, min_tokens):
+            terms = LoanTerms(
+                min_tokens=math.ceil(min_tokens), copy_is_spare=not lender.will_decode
             )
+            asked = {name: fields[name] for name in _PROMPT_FIELDS}
             try:
-                if await self._borrow_from(lender.peer, asked, pull):
-                    return True
-            except PullFailed as error:  # The connector has counted it.
-                self._lenders.failed(lender.peer, str(error))
+                with self._lenders.watching(lender.peer):
+                    await self._borrow_from(
+                        lender.peer, asked | {"origin": origin, "loan": terms}, pull
+                    )
+                return True
+            except PrefillError as error:
+                self._status.count(_FAILURES.get(error.reason, FailedLoan.LENDER_UNREACHABLE))
+            except PullFailed:  # The connector has counted it.
                 break
         return False
 
@@ -95,20 +103,16 @@ class Borrower:
         peer: PrefillPeer,
         fields: dict[str, Any],
         pull: Callable[[Prefilled], Awaitable[None]],
-    ) -> bool:
-        rates, started_s = self._status.rates, time.monotonic()
+    ) -> None:
+        """Raises PrefillError or PullFailed."""
+        rates = self._status.rates
+        started_s = time.monotonic()
         timeout_s = max(_MIN_WAIT_S, rates.compute_s(len(fields["token_ids"])))
-        try:
-            async with self._prefills.call(peer, fields, timeout_s) as loan:
+        async with AsyncExitStack() as stack:
+            try:
+                loan = await stack.enter_async_context(self._prefills.call(peer, fields, timeout_s))
+            finally:
                 rates.waited(time.monotonic() - started_s)
-                if loan.response.HasField("handoff"):
-                    await pull(loan)
-                    self._lenders.succeeded(peer)
-                    return True
-            self._status.count(FailedLoan.NOT_CACHED)
-        except PrefillError as error:
-            rates.waited(time.monotonic() - started_s)
-            self._status.count(_FAILURES.get(error.reason, FailedLoan.LENDER_UNREACHABLE))
-            if error.reason is not Fallback.PREFILL_REFUSED:
-                self._lenders.failed(peer, error.reason)
-        return False
+            if not loan.response.HasField("handoff"):
+                raise PrefillError(Fallback.PREFILL_REFUSED, "it has too little of the prompt")
+            await pull(loan)

@@ -1,25 +1,10 @@
 """What a front end believes its engine's prefix cache to hold. No I/O."""
 
-import itertools
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 
 from kvrelay.fleet.prefix_memory import PrefixMemory
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNSPECIFIED, Role
-
-# Most conversations go on within this time. A cache that keeps blocks so long has room to spare.
-_AMPLE_S = 300.0
-
-
-def spare_copy(prefill_keeps_s: float, decode_keeps_s: float) -> Role.ValueType:
-    """After a handoff both have the prompt. Returns whose copy to evict first, if either's.
-
-    It is the one that would be evicted sooner anyway, so the two pools fill evenly.
-    """
-    if min(prefill_keeps_s, decode_keeps_s) >= _AMPLE_S:
-        return ROLE_UNSPECIFIED
-    return ROLE_PREFILL if prefill_keeps_s <= decode_keeps_s else ROLE_DECODE
+from kvrelay_worker.frontend.loans.spare_copies import SharedPrefixes
 
 
 class CacheGuess:
@@ -31,8 +16,7 @@ class CacheGuess:
         """`max_blocks` is 0 if prefix caching is off."""
         self.block_size, self.max_blocks = block_size, max_blocks
         self._memory, self._clock = PrefixMemory(), clock
-        # The block that came after each one, or None if several have. It outlasts the cache.
-        self._next: OrderedDict[int, int | None] = OrderedDict()
+        self._shared = SharedPrefixes(2 * max_blocks)  # It outlasts the cache.
 
     def hashes(self, token_ids: Sequence[int], namespace: Hashable) -> list[int]:
         """Each covers a block and all before it. Namespaces share none."""
@@ -48,10 +32,7 @@ class CacheGuess:
 
     def remember(self, hashes: Sequence[int]) -> None:
         self._memory.remember(hashes, self.max_blocks, self._clock())
-        for block, follower in itertools.pairwise(hashes):
-            self._next[block] = follower if self._next.pop(block, follower) == follower else None
-        while len(self._next) > 2 * self.max_blocks:
-            self._next.popitem(last=False)
+        self._shared.remember(hashes)
 
     def keeps_s(self) -> float:
         """How long an unused block stays. Infinite until the cache has been full."""
@@ -59,8 +40,7 @@ class CacheGuess:
 
     def shared_tokens(self, hashes: Sequence[int]) -> int:
         """How much of the sequence others have begun with too, as with a system prompt."""
-        forks = (n for n in range(len(hashes), 0, -1) if self._next.get(hashes[n - 1], 0) is None)
-        return next(forks, 0) * self.block_size
+        return self._shared.num_shared_blocks(hashes) * self.block_size
 
     def give_away(self, hashes: Sequence[int]) -> int:
         """Another worker will have the sequence. Returns the token from which this copy is spare.

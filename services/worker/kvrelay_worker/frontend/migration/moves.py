@@ -5,6 +5,9 @@
    If it has no room for that KV, it declines.
 3. The old one is told to `stop`. It pins each prompt's KV, and says `moved`.
 4. The new one is told to `go_on`. It pulls the last blocks, and generates.
+
+This file has what a whole request does. `vllm_frontend/moves.py` has what each of its prompts does,
+and `engine/moves.py` stops the engine.
 """
 
 import asyncio
@@ -13,7 +16,6 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from kvrelay.v1.fleet_pb2 import WorkerStatus
-from kvrelay.v1.worker_pb2 import Event
 from kvrelay_worker.frontend.migration.journal import Journal
 
 
@@ -27,10 +29,13 @@ class Movable(Protocol):
 
 
 class Departure:
-    """Steps 1 and 3. A request moves with all of its prompts, or not at all."""
+    """Stops a running request so that another worker can go on with it.
 
-    def __init__(self, journal: Journal, finish: Callable[[Event], None]) -> None:
-        self._journal, self._finish = journal, finish
+    All of its prompts stop, or none.
+    """
+
+    def __init__(self, on_stopped: Callable[[], None]) -> None:
+        self._on_stopped = on_stopped
         self._running: set[Movable] = set()
         self._has_stopped = False
 
@@ -49,11 +54,11 @@ class Departure:
         self._running.discard(prompt)
         self._has_stopped |= has_stopped
         if self._has_stopped and not self._running:
-            self._finish(Event(moved=True, journal=self._journal.take_notes()))
+            self._on_stopped()
 
 
 class Standby:
-    """Steps 2 and 4."""
+    """Holds a request that still runs on another worker, until the gateway says to go on."""
 
     def __init__(self, journal: Journal, is_wanted: bool) -> None:
         self.is_waiting = is_wanted
@@ -76,9 +81,9 @@ class FreeRoom:
 
     def __init__(self, fresh_status: Callable[[], Awaitable[WorkerStatus]]) -> None:
         self._fresh_status = fresh_status
-        self._claimed_blocks: dict[Movable, int] = {}
+        self._claimed_blocks: dict[object, int] = {}
 
-    async def claim(self, prompt: Movable, num_blocks: int) -> bool:
+    async def claim(self, prompt: object, num_blocks: int) -> bool:
         status = await self._fresh_status()
         # The count is a bound, and any sequence that the engine takes fits its empty pool.
         num_blocks = min(num_blocks, status.total_blocks)
@@ -87,6 +92,6 @@ class FreeRoom:
         self._claimed_blocks[prompt] = num_blocks
         return True
 
-    def release(self, prompt: Movable) -> None:
+    def release(self, prompt: object) -> None:
         """Call it once the engine's own count has the prompt's blocks. Safe to call twice."""
         self._claimed_blocks.pop(prompt, None)

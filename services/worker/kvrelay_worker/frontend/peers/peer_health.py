@@ -1,26 +1,40 @@
-"""Which prefill workers a decode worker avoids, because their handoffs keep failing. No I/O."""
+"""Which peers a worker avoids, because their handoffs keep failing. No I/O."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.v1.worker_pb2 import PrefillPeer
+from kvrelay_worker.backoff import Backoff
 
 _FAILURES_IN_A_ROW = 3
-# It doubles each time that the peer is tried again and fails.
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 5.0, 60.0
-# These say nothing about the pair: the peer is only busy, or the registry is at fault.
-_BLAMELESS = (Fallback.PREFILL_OVERLOADED, Fallback.CLAIM_FAILED)
+_FIRST_PAUSE_S = 5.0
+_LONGEST_PAUSE_S = 60.0
+# These say nothing about the pair. The cause is the load, the prompt or the registry.
+_BLAMELESS = (
+    Fallback.PREFILL_OVERLOADED,
+    Fallback.PIN_EXPIRED,
+    Fallback.PREFILL_REFUSED,
+    Fallback.CLAIM_FAILED,
+)
+
+
+class PeerError(Exception):
+    """A handoff from one peer failed."""
+
+    def __init__(self, reason: Fallback, details: str | None = None) -> None:
+        super().__init__(details or reason)
+        self.reason = reason
 
 
 @dataclass
 class _Record:
     incarnation: str
+    backoff: Backoff
     failures: int = 0
     reason: str = ""
-    pause_s: float = 0
-    avoided_until: float = 0
 
 
 class PeerHealth:
@@ -28,26 +42,33 @@ class PeerHealth:
         self._clock = clock
         self._records: dict[str, _Record] = {}
 
-    def succeeded(self, peer: PrefillPeer) -> None:
+    @contextlib.contextmanager
+    def watching(self, peer: PrefillPeer) -> Iterator[None]:
+        """Wraps one handoff from the peer, and notes whether it raised a PeerError."""
+        try:
+            yield
+        except PeerError as error:
+            self._note_failure(peer, error.reason)
+            raise
         self._records.pop(peer.id, None)
-
-    def failed(self, peer: PrefillPeer, reason: str) -> None:
-        if reason in _BLAMELESS or self.avoids(peer):
-            return
-        record = self._records[peer.id] = self._record(peer) or _Record(peer.incarnation)
-        record.failures, record.reason = record.failures + 1, reason
-        if record.failures >= _FAILURES_IN_A_ROW:
-            record.pause_s = min(_LONGEST_PAUSE_S, 2 * record.pause_s or _FIRST_PAUSE_S)
-            record.avoided_until = self._clock() + record.pause_s
 
     def avoids(self, peer: PrefillPeer) -> bool:
         record = self._record(peer)
-        return record is not None and self._clock() < record.avoided_until
+        return record is not None and record.backoff.is_paused
 
     def avoided(self) -> dict[str, str]:
         """The last reason of each peer that is avoided now, by its id."""
-        now = self._clock()
-        return {name: r.reason for name, r in self._records.items() if now < r.avoided_until}
+        return {name: r.reason for name, r in self._records.items() if r.backoff.is_paused}
+
+    def _note_failure(self, peer: PrefillPeer, reason: Fallback) -> None:
+        if reason in _BLAMELESS or self.avoids(peer):
+            return
+        backoff = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S, self._clock)
+        record = self._records[peer.id] = self._record(peer) or _Record(peer.incarnation, backoff)
+        record.failures += 1
+        record.reason = reason
+        if record.failures >= _FAILURES_IN_A_ROW:
+            record.backoff.pause()
 
     def _record(self, peer: PrefillPeer) -> _Record | None:
         """A worker that has restarted begins afresh."""

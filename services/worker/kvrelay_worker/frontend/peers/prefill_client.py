@@ -15,6 +15,7 @@ from kvrelay.net.network import Network
 from kvrelay.tasks import Tasks
 from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillRequest, PrefillResponse
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+from kvrelay_worker.frontend.peers.peer_health import PeerError
 from kvrelay_worker.frontend.request.timeline import Timeline
 
 # A prefill worker's first metadata. It tells a worker that died of a prompt from one dead before.
@@ -32,17 +33,16 @@ _FAILURES = {
 }
 
 
-class PrefillError(Exception):
+class PrefillError(PeerError):
     """The prefill worker gave no handoff."""
 
     def __init__(self, reason: Fallback, details: str | None, was_taken: bool = False) -> None:
-        super().__init__(details)
-        self.reason = reason
+        super().__init__(reason, details)
         # The worker was lost while it had the prompt, which may be what killed it.
         self.is_loss = was_taken and reason is Fallback.PREFILL_UNREACHABLE
 
 
-class PullFailed(Exception):
+class PullFailed(PeerError):
     """The engine did not get a handoff's KV, and has generated nothing. It is counted already."""
 
 
@@ -82,10 +82,15 @@ class PrefillClient:
 
     @contextlib.asynccontextmanager
     async def prefill(
-        self, peer: PrefillPeer, fields: dict[str, Any], timeline: Timeline, on_early: OnEarly
+        self,
+        peer: PrefillPeer,
+        fields: dict[str, Any],
+        timeline: Timeline,
+        on_early: OnEarly | None = None,
     ) -> AsyncIterator[Prefilled]:
         """Takes a PrefillRequest's fields. Leaving releases the handoff. Raises PrefillError."""
-        started_s, fields = time.time(), fields | {"origin": timeline.origin}
+        started_s = time.time()
+        fields = fields | {"origin": timeline.origin}
         async with contextlib.AsyncExitStack() as stack:
             try:
                 prefilled = await stack.enter_async_context(
@@ -103,7 +108,7 @@ class PrefillClient:
         peer: PrefillPeer,
         fields: dict[str, Any],
         timeout_s: float,
-        on_early: OnEarly = lambda _: None,
+        on_early: OnEarly | None = None,
     ) -> AsyncIterator[Prefilled]:
         """Like `prefill`, but it is no stage of a request."""
         request = _request(peer, fields)
@@ -130,12 +135,12 @@ class PrefillClient:
         self,
         call: "grpc.aio.UnaryStreamCall[PrefillRequest, PrefillResponse]",
         timeout_s: float,
-        on_early: OnEarly,
+        on_early: OnEarly | None,
     ) -> PrefillResponse:
         try:
             async with asyncio.timeout(timeout_s):
                 response = await call.read()
-                if isinstance(response, PrefillResponse) and response.is_early:
+                if on_early and isinstance(response, PrefillResponse) and response.is_early:
                     on_early(response)
                     response = await call.read()
         except TimeoutError:

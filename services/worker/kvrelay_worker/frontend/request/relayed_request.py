@@ -9,7 +9,7 @@ from http import HTTPStatus
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.serving_api import openai_api
 from kvrelay.tasks import is_set_within
-from kvrelay.v1.worker_pb2 import Command, Event, Header, PromptUsage, Start
+from kvrelay.v1.worker_pb2 import Command, Event, PromptUsage, Start
 from kvrelay_worker.frontend.migration.journal import Diverged, Journal
 from kvrelay_worker.frontend.migration.moves import Departure, Standby
 from kvrelay_worker.frontend.request.timeline import Timeline
@@ -38,7 +38,7 @@ class RelayedRequest:
         self.always_hand_off = (openai_api.HANDOFF_HEADER, b"always") in self.headers
         self.no_peer_reason = _REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER)
         self.journal = journal
-        self.departure = Departure(journal, self.finish)
+        self.departure = Departure(self._moved)
         self.standby = Standby(journal, start.stands_by)
         self.timeline = Timeline(start.origin)
         # The response's HTTP status. 0 until it has one.
@@ -69,9 +69,8 @@ class RelayedRequest:
 
     def prefilled(self, worker_id: str = "", lost_workers: int = 0) -> None:
         """Tells the gateway that the request no longer waits for a prefill worker."""
-        event = Event(exchange_id=self._id, prefilled=True, prefilled_by=worker_id)
-        event.lost_prefill_workers = lost_workers
-        self._emit(event)
+        news = Event.Prefilled(worker_id=worker_id, lost_workers=lost_workers)
+        self._emit(Event(exchange_id=self._id, prefilled=news))
         if self.on_prefilled and not self.over.is_set():
             self.on_prefilled(worker_id)
             self.on_prefilled = None
@@ -81,12 +80,13 @@ class RelayedRequest:
         return is_ours and self.departure.is_possible()
 
     def ask_to_move(self) -> None:
-        self._emit(Event(exchange_id=self._id, leaving=True, journal=self.journal.take_notes()))
+        leaving = Event.Leaving(journal=self.journal.take_notes())
+        self._emit(Event(exchange_id=self._id, leaving=leaving))
 
     async def stand_by(self) -> None:
         """Tells the gateway that this worker can take the request over, and waits until it has."""
         if self.standby.is_waiting:
-            self._emit(Event(exchange_id=self._id, ready=True))
+            self._emit(Event(exchange_id=self._id, ready=Event.Ready()))
             await self.standby.wait()
 
     def report_usage(self, usage: PromptUsage) -> bool:
@@ -98,12 +98,9 @@ class RelayedRequest:
 
     def respond(self, status: int, headers: openai_api.Headers) -> None:
         if self._may_send():
-            self.status, self._is_stream = status, openai_api.is_event_stream(headers)
-            sent = [Header(name=name, value=value) for name, value in headers]
+            self._is_stream = openai_api.is_event_stream(headers)
             is_full = status == HTTPStatus.SERVICE_UNAVAILABLE  # vLLM's word for a full queue.
-            self._emit(
-                Event(exchange_id=self._id, status=status, headers=sent, try_another=is_full)
-            )
+            self._send_head(status, headers, try_another=is_full)
 
     async def write(self, body: bytes, is_last: bool = False) -> None:
         """Of a stream, it takes one whole event at a time, so that no client has half of one."""
@@ -123,33 +120,38 @@ class RelayedRequest:
                 await self._until_window_opens()
                 self._send_part(body[offset : offset + size], b"")
         if is_last:
-            self.finish(Event(end=True))
+            self.end()
 
     async def flush(self) -> None:
         """Lets what has been written so far reach the socket."""
         for _ in range(_FLUSH_TURNS):
             await asyncio.sleep(0)
 
-    def finish(self, last: Event) -> None:
-        if not self.over.is_set():
-            self.cancel()
-            last.exchange_id = self._id
-            last.stages.extend(self.timeline.stages)
-            self._emit(last)
+    def end(self) -> None:
+        """Tells the gateway that the response is whole."""
+        self.timeline.close()
+        self._finish(Event(end=Event.End(stages=self.timeline.stages)))
 
     def give_up(self, is_evicted: bool = False) -> None:
         """Has the gateway send the request again. An eviction is not counted as a lost worker."""
-        self.finish(Event(broken=True, evicted=is_evicted))
+        self._finish(Event(gave_up=Event.GaveUp(is_evicted=is_evicted)))
+
+    def refuse_as_overloaded(self) -> None:
+        """Has the gateway try another worker."""
+        self._finish(Event(overloaded=Event.Overloaded()))
 
     def fail(self, status: HTTPStatus, message: str) -> None:
-        body = openai_api.error_body(status, message)
+        """Answers with an error, or ends a response that has begun with an error event."""
+        if self.over.is_set():
+            return
+        body = Event.Body(data=openai_api.error_body(status, message))
         if self.status:
-            events = openai_api.last_events(self.start.path, body)
-            self.finish(Event(body=events, end=True, error_status=status))
+            body.data = openai_api.last_events(self.start.path, body.data)
+            body.error_status = status
         else:
-            self.status = status
-            json = Header(name=b"content-type", value=b"application/json")
-            self.finish(Event(status=status, headers=[json], body=body, end=True))
+            self._send_head(status, [(b"content-type", b"application/json")], try_another=False)
+        self._emit(Event(exchange_id=self._id, body=body))
+        self.end()
 
     def diverged(self, why: Diverged) -> None:
         lost = "The decode worker was lost mid-answer, and the next could not retrace it"
@@ -198,10 +200,26 @@ class RelayedRequest:
         while self._window_bytes <= 0 and not self.over.is_set():
             self._window_changed.clear()
             if not await is_set_within(self._window_changed, _STALL_S):
-                self.give_up()
+                self.give_up(is_evicted=True)
+
+    def _send_head(self, status: int, headers: openai_api.Headers, try_another: bool) -> None:
+        self.status = status
+        head = Event.Head(status=status, try_another=try_another)
+        for name, value in headers:
+            head.headers.add(name=name, value=value)
+        self._emit(Event(exchange_id=self._id, head=head))
 
     def _send_part(self, part: bytes, journal: bytes) -> None:
         if not self.over.is_set():
             self._window_bytes -= len(part)
-            status = self.journal.error_status
-            self._emit(Event(exchange_id=self._id, body=part, journal=journal, error_status=status))
+            body = Event.Body(data=part, journal=journal, error_status=self.journal.error_status)
+            self._emit(Event(exchange_id=self._id, body=body))
+
+    def _moved(self) -> None:
+        self._finish(Event(moved=Event.Moved(journal=self.journal.take_notes())))
+
+    def _finish(self, last: Event) -> None:
+        if not self.over.is_set():
+            self.cancel()
+            last.exchange_id = self._id
+            self._emit(last)

@@ -11,14 +11,10 @@ from kvrelay.v1.fleet_pb2 import Origin
 from kvrelay.v1.worker_pb2 import Stage
 
 _MAX_STAGES = 32
-_BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+BUCKETS_S = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 
-_STAGE = Histogram("kvrelay_stage_seconds", "Each stage of a request.", ["stage"], buckets=_BUCKETS)
-_FIRST_TOKEN = Histogram(
-    "kvrelay_first_token_seconds", "From a stream's arrival to its first token.", buckets=_BUCKETS
-)
-_INTER_TOKEN = Histogram(
-    "kvrelay_inter_token_seconds", "Between a stream's tokens.", buckets=_BUCKETS
+_STAGE = Histogram(
+    "kvrelay_stage_seconds", "Each stage of a request.", ["stage"], buckets=BUCKETS_S
 )
 
 
@@ -70,14 +66,6 @@ class Timeline:
             pulling_s = max(started_s, now_s - pull.pull_ms / 1000)
             self.add("queue", started_s, pulling_s)
             self.add("pull", pulling_s, now_s, pull.failure or pull.transport, bool(pull.failure))
-
-    def token(self, previous_s: float | None) -> float:
-        """Times a stream's token. Pass what it returns with the same prompt's next token."""
-        now_s = time.time()
-        (_INTER_TOKEN if previous_s else _FIRST_TOKEN).observe(
-            now_s - (previous_s or self._began_s)
-        )
-        return now_s
 
     def close(self) -> None:
         if not self._is_closed:

@@ -1,12 +1,21 @@
-"""Counts and times one prompt's tokens, for its gateway's metrics and access log. No I/O."""
+"""Counts and times one prompt's tokens, for the metrics and its gateway's access log. No I/O."""
 
 import bisect
 from collections.abc import Callable
 
+from prometheus_client import Histogram
+
 from kvrelay.telemetry.metrics import GAP_BOUNDS_S
 from kvrelay.v1.worker_pb2 import PromptUsage
+from kvrelay_worker.frontend.request.timeline import BUCKETS_S
 
 _REPORT_INTERVAL_S = 1.0
+_FIRST_TOKEN = Histogram(
+    "kvrelay_first_token_seconds", "From a stream's arrival to its first token.", buckets=BUCKETS_S
+)
+_INTER_TOKEN = Histogram(
+    "kvrelay_inter_token_seconds", "Between a stream's tokens.", buckets=BUCKETS_S
+)
 
 
 class UsageMeter:
@@ -16,12 +25,14 @@ class UsageMeter:
         self,
         usage: PromptUsage,
         num_choices: int,
+        is_streamed: bool,
         report: Callable[[PromptUsage], bool],
     ) -> None:
         """`report` returns whether it has sent the usage."""
         self.usage = usage
         # How many of the first tokens were made and timed by other decode workers.
         self.num_past = 0
+        self._is_streamed = is_streamed
         self._report = report
         self._tokens = [0] * num_choices
         self._reasons = [""] * num_choices
@@ -38,10 +49,14 @@ class UsageMeter:
         is_first = not self._tokens[choice]
         if is_first and not self.usage.first_token_s:
             self.usage.first_token_s = first_s
+            if self._is_streamed and not self.num_past:
+                _FIRST_TOKEN.observe(first_s)
         span_s = max(0, last_s - (first_s if is_first else self._latest_s[choice]))
         if (num_gaps := count - is_first) > 0 and sum(self._tokens) + count > self.num_past:
             self._gap_counts[bisect.bisect_left(GAP_BOUNDS_S, span_s / num_gaps)] += num_gaps
             self._gaps_total_s += span_s
+            if self._is_streamed:
+                _INTER_TOKEN.observe(span_s)
         self._tokens[choice] += count
         self._reasons[choice], self._latest_s[choice] = reason, last_s
 

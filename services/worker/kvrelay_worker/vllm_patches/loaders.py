@@ -18,7 +18,7 @@ from kvrelay.errors import SetupError
 from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
 from kvrelay_worker.kv.file_digest import Stamp, stamp_of
 from kvrelay_worker.kv.identity import config_digest, weights_digest
-from kvrelay_worker.vllm_rank.ascend_pages import keep_c8_whole
+from kvrelay_worker.vllm_patches.ascend_c8 import keep_c8_whole
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 

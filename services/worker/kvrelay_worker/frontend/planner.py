@@ -1,0 +1,69 @@
+"""Decides where a prompt is computed: on a prefill worker, or on this decode worker."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kvrelay.fleet.reasons import Fallback, LocalPrefill
+from kvrelay.v1.worker_pb2 import PrefillPeer
+from kvrelay_worker.frontend.peers.peer_health import PeerHealth
+from kvrelay_worker.frontend.prompt import Prompt
+from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
+from kvrelay_worker.local_prefill import Policy, local_reason
+
+
+@dataclass(frozen=True)
+class HandOff:
+    """Ask these prefill workers in turn. There is at least one."""
+
+    peers: list[PrefillPeer]
+
+
+@dataclass(frozen=True)
+class ComputeHere:
+    # A LocalPrefill is this worker's choice. A Fallback is why a wanted handoff cannot be had.
+    reason: LocalPrefill | Fallback
+
+
+PromptPlan = HandOff | ComputeHere
+
+
+class Planner:
+    def __init__(self, policy: Policy, peers: PeerHealth) -> None:
+        self._policy = policy
+        self._peers = peers
+        # Prompts that this engine is computing because the prefill workers are saturated.
+        self._num_spilled = 0
+
+    async def plan(self, prompt: Prompt, request: RelayedRequest) -> PromptPlan:
+        # One at a time, or a burst would make a longer queue here than the one that it avoids.
+        may_spill = request.start.prefill_saturated and not self._num_spilled
+        if reason := self.local_reason(prompt, request, may_spill):
+            return ComputeHere(reason)
+        if not await prompt.is_valid():
+            return ComputeHere(
+                Fallback.PREFILL_REFUSED
+            )  # The engine will give the client its error.
+        if not request.start.prefill_peers:
+            return ComputeHere(request.no_peer_reason)
+        peers = sorted(request.start.prefill_peers, key=self._peers.avoids)
+        if self._policy.recomputes:  # If not, a peer that keeps failing is still the last hope.
+            peers = [peer for peer in peers if not self._peers.avoids(peer)]
+        return HandOff(peers) if peers else ComputeHere(Fallback.PREFILL_AVOIDED)
+
+    def local_reason(
+        self, prompt: Prompt, request: RelayedRequest, may_spill: bool = False
+    ) -> LocalPrefill | None:
+        """Why a handoff of the prompt would not pay, or could not work."""
+        minimum = 0 if request.always_hand_off else self._policy.min_remote_tokens
+        return local_reason(prompt.facts(), minimum, may_spill)
+
+    @contextlib.contextmanager
+    def computing(self, plan: ComputeHere) -> Iterator[None]:
+        """Wraps the work that the plan asked for, which later plans take into account."""
+        is_spilled = plan.reason is LocalPrefill.PREFILL_SATURATED
+        self._num_spilled += is_spilled
+        try:
+            yield
+        finally:
+            self._num_spilled -= is_spilled

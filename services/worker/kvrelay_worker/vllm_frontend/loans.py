@@ -1,0 +1,57 @@
+"""Answers a peer that asks for a loan. `frontend/loans/borrower.py` is the side that asks."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from vllm.sampling_params import SamplingParams
+
+from kvrelay.v1.control_pb2 import KvRequest, PinRequest
+from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
+from kvrelay_worker.frontend.backend import EngineRefusal
+from kvrelay_worker.frontend.peers.pin_budget import PinBudget
+from kvrelay_worker.transfer_params import TRANSFER, new_handoff_id, to_params
+from kvrelay_worker.vllm_frontend.interceptor import Interceptor
+from kvrelay_worker.vllm_frontend.own_engine import OwnEngine
+from kvrelay_worker.vllm_frontend.peer_prompts import options_of, prompt_of, refusing
+
+
+class Lending:
+    def __init__(self, own: OwnEngine, interceptor: Interceptor, budget: PinBudget) -> None:
+        self._own = own
+        self._interceptor = interceptor
+        self._budget = budget
+
+    async def lend(self, request: PrefillRequest, on_end: ExitStack) -> PrefillResponse:
+        """Pins the prompt's cached prefix until `on_end` is closed. Raises EngineRefusal."""
+        own = self._own
+        if not own.worker.lends:
+            return PrefillResponse()
+        loan = on_end.enter_context(ExitStack())
+        if not self._budget.lend(own.most_blocks(len(request.token_ids)), loan):
+            raise EngineRefusal(429, "its own prompts need the room")
+        pin = PinRequest(
+            handoff_id=new_handoff_id(),
+            origin=request.origin,
+            min_cached_tokens=max(1, request.loan.min_tokens),
+        )
+        with refusing(own.client):
+            prompt = prompt_of(request)
+            if request.loan.copy_is_spare:
+                pin.spare_from = own.guess.give_away(own.hashes(prompt, request.adapter))
+            loan.callback(own.connector.cancel, pin.handoff_id)
+            handoff = await own.connector.loan(pin.handoff_id, self._ask(request, prompt, pin))
+        if not handoff:
+            return PrefillResponse()
+        return PrefillResponse(handoff=handoff, cached_tokens=handoff.num_tokens)
+
+    async def _ask(self, request: PrefillRequest, prompt: Any, pin: PinRequest) -> None:
+        """Sends a request that the engine aborts as it arrives. That is when the connector pins."""
+        engine = self._own.client
+        options = options_of(request, pin.handoff_id, self._interceptor, self._own.index)
+        params = SamplingParams(max_tokens=1, extra_args={TRANSFER: to_params(KvRequest(loan=pin))})
+        tasks = await engine.get_supported_tasks()
+        core_request = engine.input_processor.process_inputs(
+            options.pop("request_id"), prompt, params, supported_tasks=tasks, **options
+        )
+        core_request.abort_immediately = True
+        await engine.engine_core.add_request_async(core_request)

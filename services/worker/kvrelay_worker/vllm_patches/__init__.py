@@ -1,0 +1,12 @@
+"""Every patch of vLLM, and every edit of its live state. Each function gives its reason.
+
+These rest on vLLM's private parts, so read them first when a new release of vLLM comes.
+
+| Module | Process | What it changes |
+|---|---|---|
+| `front_end` | Front end | The admission check, the media cache, and a default for embeddings |
+| `scheduler` | Engine | A request's prompt, length, grammar and blocks, and the order of eviction |
+| `loaders` | Each rank | The model loaders, to see the weights |
+| `ascend_c8` | Each rank | vllm-ascend's 8-bit attention layers |
+| `cpu_engine` | Each rank | Two faults of the CPU engine |
+"""
