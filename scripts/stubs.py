@@ -32,7 +32,8 @@ def generate() -> dict[str, bytes]:
 
 
 def main() -> None:
-    fresh, present = generate(), read_stubs(ROOT)
+    fresh = generate()
+    present = read_stubs(ROOT)
     stale = sorted(name for name in fresh | present if fresh.get(name) != present.get(name))
     if stale and "--check" in sys.argv:
         sys.exit(f"Stale stubs: {', '.join(stale)}. Run `make stubs`.")

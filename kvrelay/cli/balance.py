@@ -32,7 +32,8 @@ _READ_INTERVAL_S = 1.0
 )
 def balance(apply: bool, window_seconds: float, max_gap_ms: float | None, **where: Any) -> None:
     """Say how many workers of each role each model's load wants, and why."""
-    fleet, max_gap_s = FleetSource(**where), max_gap_ms and max_gap_ms / 1000
+    fleet = FleetSource(**where)
+    max_gap_s = max_gap_ms and max_gap_ms / 1000
     balancers: dict[str, Balancer] = defaultdict(lambda: Balancer(window_seconds, max_gap_s))
     if not (models := _read(fleet, balancers)):
         raise SetupError("no worker tells its rates; attached ones do not")
@@ -50,11 +51,10 @@ def balance(apply: bool, window_seconds: float, max_gap_ms: float | None, **wher
 
 
 def explain(model: str, balancer: Balancer) -> str:
-    num_prefill, num_decode = len(balancer.pool("prefill")), len(balancer.pool("decode"))
-    has, total = (
-        f"{model} has {num_prefill} prefill and {num_decode} decode",
-        num_prefill + num_decode,
-    )
+    num_prefill = len(balancer.pool("prefill"))
+    num_decode = len(balancer.pool("decode"))
+    has = f"{model} has {num_prefill} prefill and {num_decode} decode"
+    total = num_prefill + num_decode
     if not (demand := balancer.demand()):
         return f"{has} workers. They changed while it measured, so try again."
     if not (demand.prefill_rate or demand.limits):

@@ -37,7 +37,9 @@ def doctor(redis_url: str | None, **where: Any) -> None:
         try:
             verdict, found = ("skip", check) if isinstance(check, str) else ("ok", check())
         except SetupError as error:
-            verdict, found, num_problems = "FAIL", str(error), num_problems + 1
+            verdict = "FAIL"
+            found = str(error)
+            num_problems = num_problems + 1
         click.echo(f"{verdict:5} {name}: {found}")
     if num_problems:
         raise SetupError(f"{num_problems} check{'s' * (num_problems > 1)} failed")

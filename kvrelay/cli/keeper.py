@@ -113,7 +113,8 @@ class Keeper:
 
     def _note_roles(self) -> None:
         """A worker whose role was changed starts again in that role, or the fleet might lack it."""
-        self._roles_read_s, workers = time.monotonic(), self._workers()
+        self._roles_read_s = time.monotonic()
+        workers = self._workers()
         for service in self._services:
             if service.is_worker and not service.is_loading:
                 service.roles |= {w["id"]: w["role"] for w in _engines_of(service, workers)}
@@ -144,12 +145,15 @@ class Keeper:
         assert service.child
         now_s = time.monotonic()
         if num_joined >= max(1, len(service.roles)):
-            service.ready_since_s, stage, percent = now_s, "ready", ""
+            service.ready_since_s = now_s
+            stage = "ready"
+            percent = ""
         else:
             stage, percent = _progress(service.child.log())
         if stage != service.shown_stage or now_s - service.shown_at_s > _REMINDER_INTERVAL_S:
             click.echo(f"{now_s - self._began_s:5.0f} s  {service.name}: {stage}{percent}")
-            service.shown_stage, service.shown_at_s = stage, now_s
+            service.shown_stage = stage
+            service.shown_at_s = now_s
 
     def _ended(self, service: Service, child: Child) -> None:
         now_s = time.monotonic()
@@ -159,12 +163,14 @@ class Keeper:
         if service.is_worker and child.process.returncode == 0:
             self._go_on_without(service, f"{service.name} was drained")
             return
-        self.has_failed, why = True, child.why_it_ended()
+        self.has_failed = True
+        why = child.why_it_ended()
         if service.failures == len(_PAUSES_S):
             self._go_on_without(service, f"{service.name} keeps failing: {why}")
             return
         pause_s = _PAUSES_S[service.failures]
-        service.failures, service.not_before_s = service.failures + 1, now_s + pause_s
+        service.failures = service.failures + 1
+        service.not_before_s = now_s + pause_s
         click.echo(f"Restarting {service.name} in {pause_s} s: {why}")
 
     def _go_on_without(self, service: Service, why: str) -> None:

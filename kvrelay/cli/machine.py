@@ -75,7 +75,8 @@ def share(machine: Machine, ranks: Sequence[int]) -> list[Share]:
             f"an engine needs {max(ranks)} devices, and {len(machine.devices)} are here"
         )
     if sum(ranks) <= len(machine.devices):
-        firsts, flags = [sum(ranks[:index]) for index in range(len(ranks))], []
+        firsts = [sum(ranks[:index]) for index in range(len(ranks))]
+        flags = []
     else:
         # Neighbours share, so that the roles stay apart: llm_datadist cannot link an NPU to itself.
         firsts = [index * num_slots // len(ranks) * max(ranks) for index in range(len(ranks))]

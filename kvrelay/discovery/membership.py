@@ -43,7 +43,8 @@ class Membership:
         # The incarnation that has joined, and when it first did.
         self._first_join = "", 0.0
         # The longest and the shortest time between heartbeats. The registry sets both.
-        self._quiet_s, self._pause_s = _MAX_QUIET_S, 0.0
+        self._quiet_s = _MAX_QUIET_S
+        self._pause_s = 0.0
         self._outage = OutageLog(log)
 
     async def keep(self, describe: Callable[[], Member | None]) -> None:
@@ -51,12 +52,14 @@ class Membership:
 
         While `describe` returns None, the lease is not renewed.
         """
-        sent, sent_at = None, 0.0
+        sent = None
+        sent_at = 0.0
         try:
             while True:
                 member = describe()
                 if member and self._is_due(member, sent, time.monotonic() - sent_at):
-                    sent, sent_at = member, time.monotonic()
+                    sent = member
+                    sent_at = time.monotonic()
                     await self._report(member)
                 await asyncio.sleep(_CHECK_INTERVAL_S)
         finally:
@@ -114,7 +117,8 @@ class Membership:
             f"the registry at {self.replicas.address}", response.protocol_version
         ):
             raise Unwelcome(why)
-        self._has_joined, self._pause_s = True, 0.0
+        self._has_joined = True
+        self._pause_s = 0.0
         if not request.age_ms:
             self._first_join = member.worker.incarnation, time.monotonic()
         self._quiet_s = min(_MAX_QUIET_S, response.lease_ms / 1000 / 4)
@@ -126,4 +130,5 @@ class Membership:
             request = pb.LeaveRequest(worker_id=worker.id, incarnation=worker.incarnation)
             with contextlib.suppress(grpc.aio.AioRpcError):  # The lease ends it anyway.
                 await self.replicas.stub.Leave(request, timeout=REGISTRY_TIMEOUT_S)
-            self._reported, self._has_joined = None, False
+            self._reported = None
+            self._has_joined = False

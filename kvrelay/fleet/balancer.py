@@ -15,7 +15,8 @@ class Balancer:
     """It keeps nothing but what it has read, so two of them make the same changes."""
 
     def __init__(self, window_s: float, max_gap_s: float | None) -> None:
-        self._window_s, self._max_gap_s = window_s, max_gap_s
+        self._window_s = window_s
+        self._max_gap_s = max_gap_s
         self._readings: deque[Reading] = deque()
 
     def add(self, reading: Reading) -> None:
@@ -42,8 +43,10 @@ class Balancer:
         demand = self.demand()
         if not demand:
             return []
-        prefills, decodes = self.pool("prefill"), self.pool("decode")
-        total, strain = len(prefills) + len(decodes), demand.strain(len(prefills), len(decodes))
+        prefills = self.pool("prefill")
+        decodes = self.pool("decode")
+        total = len(prefills) + len(decodes)
+        strain = demand.strain(len(prefills), len(decodes))
         if total < 2 or strain < _MIN_STRAIN:
             return []
         best = demand.best_split(total)

@@ -55,7 +55,8 @@ class Demand:
 
 def measure(readings: Sequence[Reading], max_gap_s: float | None) -> Demand:
     """Takes two or more readings. `max_gap_s` is the goal for the time between two tokens."""
-    prefill, decode = Counter[str](), Counter[str]()
+    prefill = Counter[str]()
+    decode = Counter[str]()
     for before, after in itertools.pairwise(readings):
         earlier = {(w["incarnation"], w["role"]): w for w in before.workers}
         for worker in after.workers:

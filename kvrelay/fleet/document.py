@@ -63,7 +63,8 @@ def _short_name(enum: Any, value: int) -> str:
 
 
 def worker_document(member: pb.Member) -> dict[str, Any]:
-    worker, status = member.worker, member.status
+    worker = member.worker
+    status = member.status
     return {
         "id": worker.id,
         "role": roles.role_name(member.status.role),

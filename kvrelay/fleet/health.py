@@ -8,7 +8,9 @@ from kvrelay.fleet.protocol import PROTOCOL_VERSION, why_foreign
 
 Document = dict[str, Any]
 
-HEALTHY, DEGRADED, DOWN = "healthy", "degraded", "down"
+HEALTHY = "healthy"
+DEGRADED = "degraded"
+DOWN = "down"
 _MOST_NAMES = 4
 
 

@@ -82,7 +82,8 @@ def shares_adapter(prefill: Worker, decode: Worker, model: str | None) -> bool:
 def _differences(ours: Message, theirs: Message) -> Iterator[str]:
     if ours != theirs:
         for name in (field.name for field in ours.DESCRIPTOR.fields):
-            one, other = getattr(ours, name), getattr(theirs, name)
+            one = getattr(ours, name)
+            other = getattr(theirs, name)
             if isinstance(one, Mapping):
                 keys = sorted({*one, *other})
                 yield from (f"{name}.{key}" for key in keys if one.get(key) != other.get(key))

@@ -69,6 +69,7 @@ def _refusal(member: Member, fleet: list[Member]) -> str | None:
 
 def _differing_flag(worker: Worker, other: Worker) -> str | None:
     """None too if the other worker does not tell its flags."""
-    ours, theirs = dict(worker.answer_flags), dict(other.answer_flags)
+    ours = dict(worker.answer_flags)
+    theirs = dict(other.answer_flags)
     differing = (name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name))
     return next(differing, None) if theirs else None

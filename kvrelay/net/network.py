@@ -129,7 +129,8 @@ def public_network(
     api_key: str | None, tls_cert: str | None, tls_key: str | None, tls_client_ca: str | None
 ) -> Network:
     """The settings for a gateway's clients, from the flags of these names. Raises SetupError."""
-    tokens, ca = read_tokens("--api-key", api_key), tls_client_ca or ""
+    tokens = read_tokens("--api-key", api_key)
+    ca = tls_client_ca or ""
     network = Network(tokens, tls_cert or "", tls_key or "", ca, mutual=bool(ca))
     _check_files(network, "--tls")
     return network

@@ -30,7 +30,8 @@ class Outbox(Generic[T]):
         await self._filled.wait()
         # Tasks that one engine step woke are still running; let them join the batch.
         await asyncio.sleep(0)
-        batch, size = [], 0
+        batch = []
+        size = 0
         while self._items and size < _MAX_BATCH_BYTES:
             batch.append(self._items.popleft())
             size += self._size_bytes(batch[-1])

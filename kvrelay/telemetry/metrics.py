@@ -85,7 +85,9 @@ class LabelledCollector(Collector):
     """Exports another collector's metrics, and adds labels to those whose names have a prefix."""
 
     def __init__(self, inner: Collector, prefix: str, labels: Callable[[], dict[str, str]]) -> None:
-        self._inner, self._prefix, self._labels = inner, prefix, labels
+        self._inner = inner
+        self._prefix = prefix
+        self._labels = labels
 
     def collect(self) -> Iterator[Metric]:
         labels = self._labels()

@@ -61,13 +61,16 @@ class Gateway:
 @contextlib.asynccontextmanager
 async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
     """Starts listening. At the end, requests get `drain_s` to finish."""
-    host, stop_s = settings.host, settings.drain_s + _FAREWELL_S
+    host = settings.host
+    stop_s = settings.drain_s + _FAREWELL_S
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(listen(Address(host, settings.port)))
         replicas = await stack.enter_async_context(
             open_replicas(settings.registry, settings.cluster)
         )
-        fleet, reader, tasks = Fleet(policy=settings.routing), RegistryReader(replicas), Tasks()
+        fleet = Fleet(policy=settings.routing)
+        reader = RegistryReader(replicas)
+        tasks = Tasks()
         monitor = Monitor(fleet, settings.unlogged_paths)
         pool = RelayPool(fleet, settings.cluster, monitor.count_background)
         admission = Admission(settings.max_requests, settings.request_memory_mib << 20)

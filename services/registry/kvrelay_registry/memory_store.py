@@ -28,7 +28,8 @@ class KeyFeed:
             async with asyncio.timeout(timeout_s):
                 await self._changed.wait()
         self._changed.clear()
-        keys, self._keys = self._keys, set()
+        keys = self._keys
+        self._keys = set()
         return keys
 
 

@@ -13,7 +13,8 @@ After = TypeVar("After", bound=Message | None)
 
 # Every attempt that fails is another writer's success, so this bounds concurrent writers.
 _MAX_ATTEMPTS = 64
-_MAX_GUESSES, _MAX_GUESS_BYTES = 4096, 16 << 10
+_MAX_GUESSES = 4096
+_MAX_GUESS_BYTES = 16 << 10
 
 
 class Records(Generic[Record]):
@@ -31,7 +32,8 @@ class Records(Generic[Record]):
     ) -> After:
         """Runs the rule on the key's record. A new record that it returns is kept for a lease."""
         # Guessing that the record is as this replica last wrote it saves a read. The swap checks.
-        stored, is_guess = self._written.pop(key, None), True
+        stored = self._written.pop(key, None)
+        is_guess = True
         for _ in range(_MAX_ATTEMPTS):
             before = None if stored is None else self._kind.FromString(stored)
             try:
@@ -42,7 +44,8 @@ class Records(Generic[Record]):
             else:
                 if await self._swap(key, stored, after) if after is not before else not is_guess:
                     return after
-            stored, is_guess = await self._store.get(self._table, key), False
+            stored = await self._store.get(self._table, key)
+            is_guess = False
         raise StoreUnavailable(f"too many writers are changing {key}")
 
     async def _swap(self, key: str, stored: bytes | None, after: Message | None) -> bool:

@@ -74,7 +74,8 @@ class _Cluster(Topology):
     """The connections to a Redis Cluster, where a subscriber needs one of its own to a node."""
 
     def __init__(self, seeds: list[Address], options: dict[str, Any]) -> None:
-        self._seeds, self._options = seeds, options
+        self._seeds = seeds
+        self._options = options
         nodes = [ClusterNode(*seed) for seed in seeds]
         self.client = _ClusterClient(
             startup_nodes=nodes, retry=_once_more(), require_full_coverage=False, **options

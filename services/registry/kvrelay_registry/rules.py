@@ -184,7 +184,8 @@ def _check_secret(record: HandoffRecord, secret: bytes) -> None:
 
 
 def summary(record: HandoffRecord) -> fleet_pb2.HandoffSummary:
-    handoff, tables = record.handoff, record.handoff.block_tables
+    handoff = record.handoff
+    tables = record.handoff.block_tables
     return fleet_pb2.HandoffSummary(
         id=handoff.id,
         state=record.state,

@@ -18,7 +18,8 @@ from kvrelay_registry.store import Store, StoreUnavailable, Table
 from kvrelay_registry.watch import WorkerWatch
 
 # A summary takes reading its whole record, and status pages ask every second.
-_MAX_LISTED, _MAX_LISTED_BYTES = 256, 1 << 20
+_MAX_LISTED = 256
+_MAX_LISTED_BYTES = 1 << 20
 # From the whole fleet. Each costs most of a millisecond, here and again in every watcher.
 _HEARTBEATS_PER_S = 250
 
@@ -137,9 +138,11 @@ class RegistryService(RegistryServiceServicer):
         try:
             yield
         except rules.Refusal as refusal:
-            code, message = _CODES[type(refusal)], str(refusal)
+            code = _CODES[type(refusal)]
+            message = str(refusal)
         except StoreUnavailable as error:
-            code, message = grpc.StatusCode.UNAVAILABLE, f"the store is down: {error}"
+            code = grpc.StatusCode.UNAVAILABLE
+            message = f"the store is down: {error}"
         else:
             self._metrics.calls.labels(method, "OK").inc()
             return

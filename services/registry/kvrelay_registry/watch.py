@@ -75,14 +75,16 @@ class WorkerWatch:
         watcher = KeyFeed()
         self._watchers.add(watcher)
         try:
-            keys, snapshot = set(self._members), True
+            keys = set(self._members)
+            snapshot = True
             while self.store_is_up:
                 yield WatchWorkersResponse(
                     snapshot=snapshot,
                     members=map(self._member, keys & self._members.keys()),
                     removed_ids=keys - self._members.keys(),
                 )
-                keys, snapshot = await watcher.changed_keys(_QUIET_INTERVAL_S), False
+                keys = await watcher.changed_keys(_QUIET_INTERVAL_S)
+                snapshot = False
             # The call ends even so, since another replica may have a store.
             yield self._partial()
             self.require_store()

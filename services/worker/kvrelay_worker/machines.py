@@ -36,7 +36,8 @@ def serve_local_engines(args: Namespace) -> None:
     if args.headless and not spans_machines(args):
         raise SetupError("--headless needs --nnodes, or the --data-parallel flags of one machine")
     # The gateway balances the load, so every way of balancing it comes to the same.
-    args.headless, args.data_parallel_multi_port_external_lb = is_follower(args), False
+    args.headless = is_follower(args)
+    args.data_parallel_multi_port_external_lb = False
     is_external = args.data_parallel_external_lb or args.data_parallel_rank is not None
     has_others = args.data_parallel_size > 1 and spans_machines(args)
     args.data_parallel_hybrid_lb = has_others and not (is_external or args.headless)

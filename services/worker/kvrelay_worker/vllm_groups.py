@@ -51,7 +51,9 @@ def cache_groups(config: VllmConfig, cache_config: KVCacheConfig) -> list[Group]
     groups = []
     for group in cache_config.kv_cache_groups:
         if hasattr(group, "manager_cls"):
-            kind, shared, specs = group.manager_cls, group, group.kv_cache_specs
+            kind = group.manager_cls
+            shared = group
+            specs = group.kv_cache_specs
         else:
             shared = group.kv_cache_spec
             own = getattr(shared, "kv_cache_specs", {})
@@ -60,7 +62,8 @@ def cache_groups(config: VllmConfig, cache_config: KVCacheConfig) -> list[Group]
         # vLLM keeps some kinds outside the device's pool, or rebuilds them after a load.
         is_apart = getattr(group, "host_resident", False)
         is_apart = is_apart or not getattr(group, "enable_kv_transfer", True)
-        keeps, block_size = None if is_apart else keeps_of(kind), shared.block_size
+        keeps = None if is_apart else keeps_of(kind)
+        block_size = shared.block_size
         if getattr(shared, "dcp_sharded", keeps is Keeps.ALL):
             block_size *= config.parallel_config.decode_context_parallel_size
         groups.append(Group(kind.__name__, keeps, block_size, dict(specs)))

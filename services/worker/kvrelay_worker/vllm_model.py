@@ -86,7 +86,8 @@ def has_unsettled_state(config: VllmConfig) -> bool:
 
 def total_kv_heads(config: VllmConfig) -> int:
     """Layout.num_kv_heads, as far as the configuration tells it."""
-    models, speculation = [config.model_config], config.speculative_config
+    models = [config.model_config]
+    speculation = config.speculative_config
     if speculative_method(config):
         models.append(speculation.draft_model_config)
         ranks = speculation.draft_parallel_config.tensor_parallel_size

@@ -10,7 +10,8 @@ import vllm
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
-OLDEST, NEWEST = (0, 30), (0, 35)
+OLDEST = (0, 30)
+NEWEST = (0, 35)
 
 
 def warnings(version: str = vllm.__version__) -> list[str]:
@@ -22,7 +23,8 @@ def warnings(version: str = vllm.__version__) -> list[str]:
 
 def cli_args() -> Any:
     """The module with the server's argument parser, which 0.35 has moved."""
-    old, new = "vllm.entrypoints.launchers.cli_args", "vllm.entrypoints.common.cli_args"
+    old = "vllm.entrypoints.launchers.cli_args"
+    new = "vllm.entrypoints.common.cli_args"
     return importlib.import_module(old if importlib.util.find_spec(old) else new)
 
 

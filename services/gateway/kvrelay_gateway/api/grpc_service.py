@@ -117,7 +117,8 @@ class GrpcService:
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
     async def _generate(self, method: _Method, _: object, context: Context) -> None:
-        path, headers = method.path, _headers(context)
+        path = method.path
+        headers = _headers(context)
         async with self._recording(path, headers, context) as entry:
             with self.admission.request(headers) as hold:
                 request = Request("POST", path, headers, await _read_body(context, method, hold))
@@ -132,7 +133,8 @@ class GrpcService:
         headers = _headers(context)
         async with self._recording(MODELS, headers, context) as entry:
             response = await self.pool.list_models(headers)
-            entry.status, entry.is_whole = response.status, True
+            entry.status = response.status
+            entry.is_whole = True
             if response.status != HTTPStatus.OK:
                 raise _WorkerError(response.status, response.body)
             await _write(context, translate.models_response(msgspec.json.decode(response.body)))
@@ -142,7 +144,8 @@ class GrpcService:
         self, path: str, headers: Headers, context: Context
     ) -> AsyncIterator[HistoryEntry]:
         """Records the call, and ends it with the gRPC status that matches an HTTP error."""
-        route, request_id = routes.relayed(path), new_request_id()
+        route = routes.relayed(path)
+        request_id = new_request_id()
         assert route
         context.set_trailing_metadata([(REQUEST_ID_HEADER.decode(), request_id)])
         try:
@@ -195,8 +198,10 @@ class _GrpcWriter:
     """The ClientWriter for a gRPC client. It sends a stream's events, and keeps any other body."""
 
     def __init__(self, context: Context, to_chunk: ToMessage | None) -> None:
-        self.status, self.unsent = 0, b""
-        self._context, self._to_chunk = context, to_chunk
+        self.status = 0
+        self.unsent = b""
+        self._context = context
+        self._to_chunk = to_chunk
 
     async def start(self, status: int, headers: Headers) -> None:
         self.status = status

@@ -50,11 +50,13 @@ class HttpApp:
     public: Network
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        settings, path = self.pool.fleet.http_settings, scope["path"]
+        settings = self.pool.fleet.http_settings
+        path = scope["path"]
         if settings.root_path and path.startswith(settings.root_path + "/"):
             path = path.removeprefix(settings.root_path)
         # Left in the scope, it would keep the request in a cycle until the collector runs.
-        client, reply = _HttpWriter(send, scope.pop(CONNECTION)), None
+        client = _HttpWriter(send, scope.pop(CONNECTION))
+        reply = None
         try:
             if route := routes.relayed(path):
                 with self.monitor.request(
@@ -106,7 +108,8 @@ class HttpApp:
         entry: HistoryEntry,
     ) -> Reply | None:
         """Returns a reply only if no worker has given one."""
-        method, headers = "GET" if scope["method"] == "HEAD" else scope["method"], scope["headers"]
+        method = "GET" if scope["method"] == "HEAD" else scope["method"]
+        headers = scope["headers"]
         if method not in (route.method, "OPTIONS"):
             raise _wrong_method(route.name, scope)
         if path == openai_api.MODELS and method == "GET":
@@ -124,7 +127,8 @@ class HttpApp:
         self, headers: openai_api.Headers, client: _HttpWriter, entry: HistoryEntry
     ) -> Reply | None:
         response = await self.pool.list_models(headers)
-        entry.status, entry.is_whole = response.status, True
+        entry.status = response.status
+        entry.is_whole = True
         if not response.headers:
             return Reply(response.body, response.status)
         await client.start(response.status, response.headers)

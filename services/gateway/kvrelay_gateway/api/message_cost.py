@@ -20,7 +20,9 @@ _COST_OF_CONTROL = 8
 _COST_OF_FIELD = 400
 _COST_OF_ID = 56
 _NOT_CONTROL = bytes(range(32, 256))
-_VARINT, _LENGTH_DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+_VARINT = 0
+_LENGTH_DELIMITED = 2
+_FIXED_SIZES = {1: 8, 5: 4}
 
 
 def cost_of_message(raw: bytes, kind: type[Message]) -> int:
@@ -39,10 +41,13 @@ def _fields(data: memoryview, descriptor: Any) -> Iterator[int]:
     at = 0
     while at < len(data):
         tag, at = _varint(data, at)
-        field, wire_type, num_ids = descriptor.fields_by_number.get(tag >> 3), tag & 7, 0
+        field = descriptor.fields_by_number.get(tag >> 3)
+        wire_type = tag & 7
+        num_ids = 0
         if wire_type == _LENGTH_DELIMITED:
             size, at = _varint(data, at)
-            value, at = data[at : at + size], at + size
+            value = data[at : at + size]
+            at = at + size
             if field and field.message_type:
                 yield from _fields(value, field.message_type)
             elif field and field.type == field.TYPE_UINT32:

@@ -44,7 +44,8 @@ async def send_reply(
     """As in vLLM, a browser's preflight request gets the CORS middleware's answer instead."""
 
     async def app(scope: Message, receive: Receive, send: Send) -> None:
-        kind, size = reply.content_type.encode(), b"%d" % len(reply.body)
+        kind = reply.content_type.encode()
+        size = b"%d" % len(reply.body)
         headers = [(b"content-type", kind), (b"content-length", size)]
         await send({"type": "http.response.start", "status": reply.status, "headers": headers})
         await send({"type": "http.response.body", "body": reply.body})

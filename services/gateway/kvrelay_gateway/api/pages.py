@@ -77,7 +77,8 @@ class Pages:
         return [{"targets": [endpoint]} for endpoint in sorted(endpoints - {""})]
 
     async def _fleet(self) -> dict[str, Any]:
-        handoffs, monitor = await self.registry.handoffs(), self.monitor
+        handoffs = await self.registry.handoffs()
+        monitor = self.monitor
         return monitor.fleet_document(handoffs) | {
             "requests": [entry.document() for entry in monitor.history],
             "failed_requests": [entry.document() for entry in monitor.failures],

@@ -39,7 +39,8 @@ def generate_body(request: pb.GenerateRequest, stream: bool) -> bytes:
 def chat_body(request: pb.ChatRequest, stream: bool) -> bytes:
     body = _sampling(request.sampling)
     if "logprobs" in body:
-        body["top_logprobs"], body["logprobs"] = body["logprobs"], True
+        body["top_logprobs"] = body["logprobs"]
+        body["logprobs"] = True
     body["messages"] = [_message_json(message) for message in request.messages]
     if request.tools:
         body["tools"] = [_tool_json(tool) for tool in request.tools]

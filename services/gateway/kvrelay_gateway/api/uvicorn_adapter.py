@@ -96,7 +96,8 @@ class _Protocol(HttpToolsProtocol):
                 self.transport.write(_REFUSAL)
                 self.transport.close()
                 return
-            part, data = data[: self._room_bytes], data[self._room_bytes :]
+            part = data[: self._room_bytes]
+            data = data[self._room_bytes :]
             self._room_bytes -= len(part)
             super().data_received(part)
 
@@ -131,7 +132,8 @@ class _Protocol(HttpToolsProtocol):
 
     def _check_unread(self) -> None:
         """Aborts a connection whose client reads nothing. A close would wait for it to read."""
-        before, self._unread_bytes = self._unread_bytes, self.transport.get_write_buffer_size()
+        before = self._unread_bytes
+        self._unread_bytes = self.transport.get_write_buffer_size()
         self._unread_checks = self._unread_checks + 1 if 0 < before <= self._unread_bytes else 0
         if self._unread_checks >= _UNREAD_CHECKS:
             self.transport.abort()

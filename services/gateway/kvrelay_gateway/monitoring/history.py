@@ -27,7 +27,9 @@ class HistoryEntry:
     """How one request went, with nothing of its prompt or its answer."""
 
     def __init__(self, api: str, route: str, headers: Headers, request_id: str) -> None:
-        self.api, self.route, self.request_id = api, route, request_id
+        self.api = api
+        self.route = route
+        self.request_id = request_id
         logs.REQUEST_ID.set(request_id)
         by_name = dict(headers)
         self._client_id = by_name.get(CLIENT_ID_HEADER, b"")[:_MAX_TEXT].decode("latin-1")
@@ -53,7 +55,8 @@ class HistoryEntry:
         self._sent_s = time.time()
 
     def note_usage(self, traffic: Traffic, usage: PromptUsage) -> None:
-        before, sent_s = self._prompts.get(usage.index), self._sent_s - self._began_s
+        before = self._prompts.get(usage.index)
+        sent_s = self._sent_s - self._began_s
         self._prompts[usage.index] = traffic.count(usage, before, sent_s)
 
     def outcome(self) -> str:
@@ -64,13 +67,15 @@ class HistoryEntry:
         return "ok" if self.is_whole or (self.status and has_all) else "left"
 
     def close(self) -> None:
-        self._ended_s, status = time.time(), int(self.status)
+        self._ended_s = time.time()
+        status = int(self.status)
         self._span.end(
             failed=status >= 500, request_id=self.request_id, route=self.route, status=status
         )
 
     def log_fields(self) -> dict[str, object]:
-        stages, prompts = self.stages, self._prompts.values()
+        stages = self.stages
+        prompts = self._prompts.values()
         times: dict[str, float] = {}
         for stage in stages:
             name = f"{stage.name}_ms"

@@ -18,7 +18,8 @@ from kvrelay_gateway.monitoring.monitor import Monitor
 from kvrelay_gateway.monitoring.pools import Pools, pools_by_model
 
 # Workers export vLLM's series too, with their own roles.
-_LABELS, _ROLE = ["model_name", "role"], "gateway"
+_LABELS = ["model_name", "role"]
+_ROLE = "gateway"
 _HELP = "As in vLLM, over the whole course of this gateway's requests."
 _GAUGES: dict[str, Callable[[Pools], float]] = {
     "num_requests_running": lambda pools: pools.held - pools.num_waiting,
@@ -30,7 +31,8 @@ _GAUGES: dict[str, Callable[[Pools], float]] = {
 def gateway_metrics(
     monitor: Monitor, num_requests: Callable[[], int], is_watching: Callable[[], bool]
 ) -> CollectorRegistry:
-    registry, fleet = CollectorRegistry(), monitor.fleet
+    registry = CollectorRegistry()
+    fleet = monitor.fleet
     ProcessCollector(registry=registry)
     for collector in WorkersCollector(fleet.members), _Health(monitor), _VllmSeries(monitor):
         registry.register(collector)

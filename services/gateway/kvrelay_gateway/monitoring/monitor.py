@@ -52,7 +52,8 @@ class Monitor:
         try:
             yield entry
         except ApiError as error:
-            entry.status, entry.error = error.status, error.for_log
+            entry.status = error.status
+            entry.error = error.for_log
             raise
         except Exception:
             entry.status = HTTPStatus.INTERNAL_SERVER_ERROR
@@ -82,7 +83,8 @@ class Monitor:
 
     def fleet_document(self, handoffs: ListHandoffsResponse | None = None) -> dict[str, Any]:
         """What the registry says, with what only a gateway knows."""
-        fleet, departures = self.fleet, self.fleet.departures
+        fleet = self.fleet
+        departures = self.fleet.departures
         document = fleet_document(fleet.members(), handoffs)
         for worker in document["workers"]:
             worker["answers"] = fleet.workers[worker["id"]].answers

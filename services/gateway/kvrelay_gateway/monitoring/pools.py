@@ -33,7 +33,8 @@ class Pools:
 def pools_by_model(views: Iterable[WorkerView]) -> dict[str, Pools]:
     models: dict[str, Pools] = defaultdict(Pools)
     for view in views:
-        pools, status = models[model_of(view.worker)], view.member.status
+        pools = models[model_of(view.worker)]
+        status = view.member.status
         if view.role == ROLE_PREFILL:
             pools.waiting += view.in_flight
             pools.prefill_requests += view.load

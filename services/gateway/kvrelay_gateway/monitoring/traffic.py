@@ -87,7 +87,8 @@ class Traffic:
         return prompt
 
     def _begin(self, usage: PromptUsage, sent_s: float) -> CountedPrompt:
-        n, first_token_s = len(usage.generated_tokens), sent_s + usage.first_token_s
+        n = len(usage.generated_tokens)
+        first_token_s = sent_s + usage.first_token_s
         for name in "prompt_tokens", "prefix_cache_queries":
             self.counters[name] += n * usage.prompt_tokens
         for name in "prompt_tokens_cached", "prefix_cache_hits":
@@ -98,7 +99,8 @@ class Traffic:
 
     def _end(self, prompt: CountedPrompt, usage: PromptUsage, choice: int, ended_s: float) -> None:
         self.finish_reasons[prompt.finish_reasons[choice]] += 1
-        tokens, decode_s = usage.generated_tokens[choice], ended_s - prompt.first_token_s
+        tokens = usage.generated_tokens[choice]
+        decode_s = ended_s - prompt.first_token_s
         values = {
             "e2e_request_latency_seconds": ended_s,
             "request_queue_time_seconds": prompt.scheduled_s - prompt.queued_s,

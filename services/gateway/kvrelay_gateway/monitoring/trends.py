@@ -23,7 +23,8 @@ class Trends:
         self._samples = {m: self._samples.get(m, deque(maxlen=_NUM_SAMPLES)) for m in traffic}
         for model, samples in self._samples.items():
             totals = _totals(traffic[model])
-            before, self._totals[model] = self._totals.get(model, [0] * len(totals)), totals
+            before = self._totals.get(model, [0] * len(totals))
+            self._totals[model] = totals
             ended, failed, firsts, firsts_s, gaps, gaps_s = (
                 now - then for now, then in zip(totals, before, strict=True)
             )

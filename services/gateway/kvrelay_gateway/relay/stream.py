@@ -74,7 +74,8 @@ class RelayStream:
                     self._retired.wait(),
                 )
         except TimeoutError:
-            kind, cause = WorkerLost, f"it was silent for {self._max_silence_s():g} s"
+            kind = WorkerLost
+            cause = f"it was silent for {self._max_silence_s():g} s"
         except grpc.aio.AioRpcError as error:
             cause = f"its connection ended with {error.code().name}"
         except asyncio.InvalidStateError:
@@ -94,7 +95,8 @@ class RelayStream:
 
     def _tell_view(self, answers: bool | None, busy: bool = False) -> None:
         if not self._retiring:
-            self._view.answers, self._view.busy = answers, busy
+            self._view.answers = answers
+            self._view.busy = busy
 
     def _max_silence_s(self) -> float:
         """A worker that asks for longer ends the call if it hangs, and pings find it if frozen."""
@@ -112,7 +114,8 @@ class RelayStream:
         raise TimeoutError
 
     def _note_life(self) -> None:
-        self._heard, self._silent_checks = True, 0
+        self._heard = True
+        self._silent_checks = 0
         self._view.connections += not self._greeted.is_set()
         self._greeted.set()
         self._tell_view(answers=True)

@@ -12,7 +12,8 @@ from kvrelay_gateway.routing.prefix import Prefix
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = np.zeros(256, np.int8)
-_DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
+_DEPTH_STEPS[list(b"[{")] = 1
+_DEPTH_STEPS[list(b"]}")] = -1
 _BATCH_BYTES = 1 << 18
 _MAX_NAME_BYTES = 1 << 14
 _ABSENT = msgspec.Raw()
@@ -71,7 +72,10 @@ def _check_structure(body: bytes) -> None:
         return
     if len(body) <= MAX_LOOSE_BODY_BYTES and (encoding := detect_encoding(body)) != "utf-8":
         body = body.decode(encoding, "replace").encode()
-    depth, containers, in_string, escape = 0, 0, False, b""
+    depth = 0
+    containers = 0
+    in_string = False
+    escape = b""
     for start in range(0, len(body), _BATCH_BYTES):
         text = (escape + body[start : start + _BATCH_BYTES]).replace(b"\\\\", b"")
         escape = b"\\" if text.endswith(b"\\") else b""
@@ -88,4 +92,5 @@ def _check_structure(body: bytes) -> None:
         if containers > MAX_JSON_CONTAINERS:
             message = f"The request's JSON has over {MAX_JSON_CONTAINERS:,} arrays and objects."
             raise ApiError(HTTPStatus.BAD_REQUEST, message)
-        depth, in_string = int(depths[-1]), bool(quoted[-1])
+        depth = int(depths[-1])
+        in_string = bool(quoted[-1])

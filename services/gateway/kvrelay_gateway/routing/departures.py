@@ -19,7 +19,8 @@ class Departures:
 
     def left(self, member: Member) -> None:
         """A model whose last worker drained was probably retired. Any other is missed for good."""
-        is_drained, now = member.status.state == WORKER_STATE_DRAINING, self._clock()
+        is_drained = member.status.state == WORKER_STATE_DRAINING
+        now = self._clock()
         # An offline engine has no endpoint, and leaves whenever its work is done.
         if member.worker.endpoint and (model := model_of(member.worker)):
             self._missed_until[model] = now + _MEMORY_S if is_drained else math.inf

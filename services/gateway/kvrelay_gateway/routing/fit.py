@@ -33,7 +33,8 @@ def lacks_named_state(status: int, body: bytes, target: Target) -> bool:
 def may_answer_better(other: WorkerView, asked: WorkerView, status: int, target: Target) -> bool:
     """Whether `other` may serve a request that `asked` answered with this status."""
     if status == HTTPStatus.BAD_REQUEST and other.models & asked.models:
-        ours, theirs = asked.worker.max_model_len, other.worker.max_model_len
+        ours = asked.worker.max_model_len
+        theirs = other.worker.max_model_len
         return theirs != ours and (theirs > ours or not theirs)
     if status != HTTPStatus.NOT_FOUND:
         return False

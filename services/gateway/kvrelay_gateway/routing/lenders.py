@@ -23,8 +23,10 @@ def lenders_for(
     """Best first. `computer` will prefill the prompt. `decode` offers its own copy itself."""
     if not (prefix.hashes and computer.worker.lends):
         return []
-    decodes, computed = decode.reach(prefix), computer.cached_tokens(prefix)
-    first, found = prefix.hashes[0], []
+    decodes = decode.reach(prefix)
+    computed = computer.cached_tokens(prefix)
+    first = prefix.hashes[0]
+    found = []
     for view in workers:
         if first in view.prefixes and view.worker.lends and view not in (decode, computer):
             num_tokens, has_answered = reach = view.reach(prefix)

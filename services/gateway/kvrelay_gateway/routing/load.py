@@ -5,7 +5,8 @@ class RequestLoad:
     """Counts one request in the load of its chosen workers, from now until it leaves them."""
 
     def __init__(self, fleet: Fleet, placement: Placement) -> None:
-        self._fleet, self._placement = fleet, placement
+        self._fleet = fleet
+        self._placement = placement
         placement.decode.in_flight += 1
         self._queued_at = next(iter(placement.prefills), None)
         if view := self._queued_at:

@@ -24,7 +24,8 @@ class Prefix:
     def of(cls, parts: Sequence[bytes | memoryview], namespace: object) -> "Prefix":
         """Each hash covers a chunk and all before it. Gateways share them, so all must agree."""
         start = b"".join(part[:_MAX_HASHED_BYTES] for part in parts)[:_MAX_HASHED_BYTES]
-        chained, hashes = zlib.crc32(ascii(namespace).encode()), []
+        chained = zlib.crc32(ascii(namespace).encode())
+        hashes = []
         for end in range(_CHUNK_BYTES, len(start) + 1, _CHUNK_BYTES):
             hashes.append(chained := zlib.crc32(start[end - _CHUNK_BYTES : end], chained))
         size_bytes = sum(map(len, parts))

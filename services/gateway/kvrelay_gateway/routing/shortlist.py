@@ -63,5 +63,6 @@ class Candidates:
         return rank(self.all)
 
     def _next_others(self) -> list[WorkerView]:
-        start, self._turn = self._turn, (self._turn + _NUM_OTHERS) % len(self.all)
+        start = self._turn
+        self._turn = (self._turn + _NUM_OTHERS) % len(self.all)
         return [self.all[index % len(self.all)] for index in range(start, start + _NUM_OTHERS)]

@@ -47,8 +47,11 @@ class WorkerView:
         self.update(member)
 
     def update(self, member: Member) -> None:
-        self.member, self.role, self.unlisted_at = member, member.status.role, None
-        status, block_size = member.status, self.worker.layout.block_size
+        self.member = member
+        self.role = member.status.role
+        self.unlisted_at = None
+        status = member.status
+        block_size = self.worker.layout.block_size
         # A stock vLLM server has no endpoint, so a gateway cannot send it anything.
         self.takes_calls = bool(self.worker.endpoint) and not self.is_foreign
         self.ready = status.state == WORKER_STATE_READY and self.takes_calls

@@ -138,7 +138,8 @@ def _physical_id(chips: Sequence[Chip], logic_id: int) -> int:
 def _super_pod(chip: Chip) -> tuple[str, str]:
     try:
         output = _run("npu-smi", "info", "-t", "spod-info", "-i", chip.card_id, "-c", chip.chip_id)
-        pod_id, device_id = parse_field(output, "Super Pod ID"), parse_field(output, "SDID")
+        pod_id = parse_field(output, "Super Pod ID")
+        device_id = parse_field(output, "SDID")
         if not (pod_id and device_id):
             raise _NoAnswer("npu-smi's spod-info has no Super Pod ID and SDID")
     except _NoAnswer as error:

@@ -31,7 +31,8 @@ def translate(
     role: str, extra: Mapping[str, Any], environment: Mapping[str, str]
 ) -> tuple[dict[str, tuple[str, Any]], list[str]]:
     """Returns {kvrelay's setting: (old name, value)}, and notes for the log on unused names."""
-    settings, notes = {}, []
+    settings = {}
+    notes = []
     for old, (new, only_role) in _HONOURED.items():
         value = environment.get(old) if old.isupper() else extra.get(old)
         if value in (None, ""):

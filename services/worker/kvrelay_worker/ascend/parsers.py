@@ -65,7 +65,8 @@ def parse_hccn_conf(text: str, source: str) -> dict[int, str]:
     for number, raw in enumerate(text.splitlines(), 1):
         line = re.split(r"(?:^|\s)[#;]", raw, maxsplit=1)[0].strip()
         key, equals, value = line.partition("=")
-        key, value = key.strip().lower().removeprefix("export "), value.strip().strip("\"'")
+        key = key.strip().lower().removeprefix("export ")
+        value = value.strip().strip("\"'")
         match = _ADDRESS_KEY.fullmatch(key)
         if not (equals and match):
             if re.search(r"(?<![a-z_])address[\W_]*\d", key):

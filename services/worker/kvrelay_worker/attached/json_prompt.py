@@ -50,7 +50,8 @@ class JsonPrompt:
         self._server = server
         self._prefills = prefills
         self._status = status
-        self._request, self._path = request, request.start.path
+        self._request = request
+        self._path = request.start.path
         self._fields = fields
         self._stack = stack
         # Some connectors match the two servers' requests by id, so each prompt needs one.

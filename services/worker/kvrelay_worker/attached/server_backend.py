@@ -64,7 +64,8 @@ class ServerBackend:
         self._prefills = prefills
         policy = Policy.of(settings.min_remote_tokens, settings.on_handoff_failure)
         self._dispatcher = Dispatcher(self.status, policy)
-        self.silent_s, self.keys = server.silent_s, server.keys
+        self.silent_s = server.silent_s
+        self.keys = server.keys
 
     async def answer(self, request: RelayedRequest) -> None:
         async def respond() -> None:
@@ -128,7 +129,8 @@ class ServerBackend:
         self, request: PrefillRequest, on_end: ExitStack, early: Early
     ) -> PrefillResponse:
         """The server's own connector holds the pin, so there is nothing to end."""
-        http, fields = request.http, bodies.parse(request.http.body)
+        http = request.http
+        fields = bodies.parse(request.http.body)
         if fields is None or http.path not in bodies.HANDOFF_ROUTES:
             raise EngineRefusal(400, "an attached worker takes only a completion or a chat")
         headers = [(header.name, header.value) for header in http.headers]
@@ -176,7 +178,8 @@ class ServerBackend:
 
     async def _describe(self) -> Worker:
         server = await self._server.describe()
-        folder, started_s = self._folder or server.root, await self._server.started_s()
+        folder = self._folder or server.root
+        started_s = await self._server.started_s()
         return Worker(
             id=self._settings.worker_id,
             incarnation=secrets.token_hex(8),

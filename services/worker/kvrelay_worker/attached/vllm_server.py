@@ -103,7 +103,8 @@ class VllmServer:
             version = (await self._get("/version"))["version"]
             # Adapters have a parent. They are left out, as the other role may lack them.
             names = [card["id"] for card in cards if not card.get("parent")]
-            root, limit = cards[0].get("root") or names[0], cards[0].get("max_model_len") or 0
+            root = cards[0].get("root") or names[0]
+            limit = cards[0].get("max_model_len") or 0
             return Description(names, root, version, limit)
         except (aiohttp.ClientError, TimeoutError, LookupError, TypeError, ValueError) as error:
             if getattr(error, "status", None) == 401:

@@ -159,7 +159,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self._kv_caches = kv_caches  # A transport holds only their addresses.
-        config, cache_config = self._vllm_config, self._kv_cache_config
+        config = self._vllm_config
+        cache_config = self._kv_cache_config
         stage_start = get_pp_group().rank_in_group * config.parallel_config.tensor_parallel_size
         rank = stage_start + get_tensor_model_parallel_rank()
         with self._reporting_errors():
@@ -198,7 +199,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         )
 
     def build_connector_worker_meta(self) -> _Results | None:
-        results, self._results = self._results, []
+        results = self._results
+        self._results = []
         receipts = self._rank.take_receipts()
         return _Results(results, receipts) if results or receipts else None
 
@@ -218,7 +220,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self, metadata: dict[tuple[int, int], _Handshake]
     ) -> None:
         """The last hook of start-up: every rank has registered its cache."""
-        config, has_state = self._vllm_config, has_latest_state(self._groups)
+        config = self._vllm_config
+        has_state = has_latest_state(self._groups)
         weights = [metadata[rank].weights_digest for rank in sorted(metadata)]
         with self._reporting_errors():
             worker = Worker(
@@ -240,7 +243,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             )
         self._on_shutdown.callback(network.stop)
         atexit.register(network.stop)  # An offline engine may end without being shut down.
-        manager, replayer = self._kv_cache_manager, Replayer(self._vllm_config)
+        manager = self._kv_cache_manager
+        replayer = Replayer(self._vllm_config)
         self._hooks = SchedulerHooks(
             worker,
             self._mode,

@@ -26,8 +26,12 @@ class Loans:
         cache: PrefixCache,
         groups: list[Group],
     ) -> None:
-        self._worker, self._mailbox, self._cache, self._groups = worker, mailbox, cache, groups
-        self._owner, self._record = publisher.owner, publisher.record
+        self._worker = worker
+        self._mailbox = mailbox
+        self._cache = cache
+        self._groups = groups
+        self._owner = publisher.owner
+        self._record = publisher.record
         self._receipts = receipts
 
     def lend(self, request: Request, asked: PinRequest) -> Pin | None:
@@ -36,7 +40,8 @@ class Loans:
         Such a request is aborted as it arrives, so it waits for no step and computes nothing. It
         has no blocks of its own. But vLLM keeps it, and keeps stepping, until its pin ends.
         """
-        handoff_id, pin = asked.handoff_id, None
+        handoff_id = asked.handoff_id
+        pin = None
         blocks, num_tokens = self._cache.hold(handoff_id, request, asked.min_cached_tokens)
         if num_tokens:
             self._owner.expect(new_pin(self._worker, request, asked, num_tokens))

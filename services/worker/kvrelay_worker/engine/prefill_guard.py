@@ -43,5 +43,6 @@ class PrefillGuard:
         return True
 
     def take_orders(self) -> list[Order]:
-        orders, self._orders = self._orders, []
+        orders = self._orders
+        self._orders = []
         return orders

@@ -23,7 +23,8 @@ _MAX_DELAY_STEPS = 3
 
 class PrefixCache:
     def __init__(self, manager: KVCacheManager) -> None:
-        self._manager, self._pool = manager, manager.block_pool
+        self._manager = manager
+        self._pool = manager.block_pool
         self._max_empty = min(_MAX_EMPTY_BLOCKS, int(self._pool.num_gpu_blocks * _MAX_EMPTY_SHARE))
         # vLLM's block objects, by the handoff id of their loan.
         self._held: dict[str, list[Any]] = {}

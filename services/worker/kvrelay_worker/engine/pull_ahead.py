@@ -47,9 +47,12 @@ class Chunks:
         cache_manager: KVCacheManager,
         groups: list[Group],
     ) -> None:
-        self._mailbox, self._receipts = mailbox, receipts
-        self._owner, self._record = publisher.owner, publisher.record
-        self._cache_manager, self._groups = cache_manager, groups
+        self._mailbox = mailbox
+        self._receipts = receipts
+        self._owner = publisher.owner
+        self._record = publisher.record
+        self._cache_manager = cache_manager
+        self._groups = groups
         # By request id: those that have yet to run, and those whose record has been announced.
         self._waiting: dict[str, tuple[Request, Pin]] = {}
         self._announced: dict[str, Request] = {}

@@ -21,7 +21,8 @@ class Receipts:
         self._orders.append(ReceiptOrder(number))
 
     def take_orders(self) -> list[Order]:
-        orders, self._orders = self._orders, []
+        orders = self._orders
+        self._orders = []
         return orders
 
     def reported(self, numbers: list[int]) -> None:

@@ -24,10 +24,13 @@ class _OnlyThese(StructuredOutputGrammar):  # type: ignore[misc]
     """Allows one sequence of tokens, and calls `on_end` once the last has been accepted."""
 
     def __init__(self, token_ids: Sequence[int], on_end: Callable[[], bool]) -> None:
-        self._token_ids, self._on_end, self._position = list(token_ids), on_end, 0
+        self._token_ids = list(token_ids)
+        self._on_end = on_end
+        self._position = 0
 
     def fill_bitmask(self, bitmask: Any, batch_index: int) -> None:
-        token_id, row = self._token_ids[self._position], bitmask[batch_index].numpy()
+        token_id = self._token_ids[self._position]
+        row = bitmask[batch_index].numpy()
         row[:] = 0
         row.view(np.uint32)[token_id // 32] = 1 << token_id % 32
 

@@ -58,7 +58,8 @@ class Room:
 
     def make(self, step: SchedulerOutput) -> None:
         """Ends the loans that are in the way, at once, and all else once the engine starves."""
-        is_short, self._is_short = self._is_short, False
+        is_short = self._is_short
+        self._is_short = False
         num_running = len(step.num_scheduled_tokens)
         is_blocked = is_short or bool(self._loaded and not num_running)
         # Each running request may need one more block at the next step.

@@ -20,4 +20,6 @@ class WorkMeter:
                 tokens=self.totals.tokens + self._tokens,
                 sequence_steps=self.totals.sequence_steps + self._sequences,
             )
-        self._tokens, self._sequences, self._began_s = num_tokens, num_sequences, now_s
+        self._tokens = num_tokens
+        self._sequences = num_sequences
+        self._began_s = now_s

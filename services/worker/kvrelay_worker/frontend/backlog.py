@@ -31,4 +31,5 @@ class Backlog:
             self.tokens -= num_tokens
         now = self._clock()
         self._done_tokens = self._done_tokens * _MEMORY + num_tokens
-        self._busy_s, self._since = self._busy_s * _MEMORY + now - self._since, now
+        self._busy_s = self._busy_s * _MEMORY + now - self._since
+        self._since = now

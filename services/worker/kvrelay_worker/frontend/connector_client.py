@@ -125,16 +125,20 @@ class ConnectorClient:
 
     async def _report(self, report: Callable[[], pb.FrontReport]) -> None:
         """Sends a report only once the last is answered, or a frozen engine's would pile up."""
-        sent, quiet_checks = None, 0
+        sent = None
+        quiet_checks = 0
         while True:
-            latest, quiet_checks = report(), quiet_checks + 1
+            latest = report()
+            quiet_checks = quiet_checks + 1
             self._stalled_checks = self._stalled_checks + 1 if self._num_waiting else 0
             is_due = self.member.status.pinned_blocks or quiet_checks >= _MAX_QUIET_CHECKS
             if self._unanswered_checks:
                 self._unanswered_checks += 1
             elif latest != sent or is_due or self._next_member:
                 self._outbox.put(pb.AttachRequest(report=latest))
-                sent, quiet_checks, self._unanswered_checks = latest, 0, 1
+                sent = latest
+                quiet_checks = 0
+                self._unanswered_checks = 1
             await asyncio.sleep(_CHECK_INTERVAL_S)
 
     async def _write(self, call: Any) -> None:
@@ -149,12 +153,14 @@ class ConnectorClient:
             if response.exit_error:
                 drain_and_exit(response.exit_error)
             if response.HasField("member"):
-                self.member, self._unanswered_checks = response.member, 0
+                self.member = response.member
+                self._unanswered_checks = 0
                 if self._next_member:
                     self._next_member.set()
                     self._next_member = None
                 if response.steps != self._steps:
-                    self._steps, self._stalled_checks = response.steps, 0
+                    self._steps = response.steps
+                    self._stalled_checks = 0
             answers = [(outcome.handoff_id, outcome) for outcome in response.outcomes]
             for handoff_id, answer in answers + [(one.id, one) for one in response.announcements]:
                 waiter = self._answers.get(handoff_id)

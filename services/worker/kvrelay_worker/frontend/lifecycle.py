@@ -30,7 +30,8 @@ _DRAIN_NOTICE_S = 1.5
 
 async def run_front_end(settings: WorkerSettings, backends: Sequence[Backend]) -> None:
     """Under data parallelism there are several backends, and each is a worker of its own."""
-    host, advertised = settings.connector.host, settings.connector.advertise_host
+    host = settings.connector.host
+    advertised = settings.connector.advertise_host
     network = settings.connector.network()
     async with AsyncExitStack() as stack:
         registry = _metrics(settings.connector.worker_id, backends)

@@ -24,11 +24,14 @@ _CODES = grpc.StatusCode
 class RoleSwitch:
     def __init__(self, backend: Backend, requests: Collection[RelayedRequest]) -> None:
         """`requests` is a live view of the clients' requests on this worker."""
-        self._backend, self._status, self._requests = backend, backend.status, requests
+        self._backend = backend
+        self._status = backend.status
+        self._requests = requests
         self._keepers = 0
 
     async def set_role(self, asked: pb.SetRoleRequest, context: rpc.Context) -> pb.SetRoleResponse:
-        worker, status = self._backend.member().worker, self._status
+        worker = self._backend.member().worker
+        status = self._status
         if asked.role not in (ROLE_PREFILL, ROLE_DECODE):
             await context.abort(_CODES.INVALID_ARGUMENT, "the role must be prefill or decode")
         if worker.incarnation != asked.incarnation:

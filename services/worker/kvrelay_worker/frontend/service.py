@@ -66,7 +66,8 @@ class WorkerService(WorkerServiceServicer):
         running: dict[int, RelayedRequest] = {}
 
         def obey(command: pb.Command) -> None:
-            exchange_id, backend = command.exchange_id, self._backend
+            exchange_id = command.exchange_id
+            backend = self._backend
             if request := running.get(exchange_id):
                 request.obey(command)
             elif command.HasField("start"):
@@ -137,7 +138,8 @@ class WorkerService(WorkerServiceServicer):
                 if response.HasField("handoff"):
                     await asyncio.Future()  # The call holds the pin until its caller ends it.
         except EngineRefusal as refusal:
-            status, codes = refusal.http_status, grpc.StatusCode
+            status = refusal.http_status
+            codes = grpc.StatusCode
             code = _CODES.get(status, codes.INVALID_ARGUMENT if status < 500 else codes.INTERNAL)
             if not is_loan:
                 log.warning("did not prefill a prompt: %s", code.name)

@@ -56,7 +56,8 @@ class FrontEndStatus:
         return not self.closed and self.running_requests < self.max_requests * (1 + has_begun)
 
     def drain_and_exit(self, error: str) -> None:
-        self.draining, self.exit_error = True, error
+        self.draining = True
+        self.exit_error = error
 
     def count(self, reason: Reason) -> None:
         self._reasons[reason] += 1

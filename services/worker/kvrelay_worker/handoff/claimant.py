@@ -261,7 +261,8 @@ class Claimant:
 
     def take_orders(self) -> list[Order]:
         with self._lock:
-            orders, self._orders = self._orders, []
+            orders = self._orders
+            self._orders = []
             return orders
 
     def counters(self) -> WorkerStatus:
@@ -280,7 +281,8 @@ class Claimant:
 
     def _start(self, pull: Pull, request_id: str, blocks: Blocks, cached_tokens: int) -> None:
         handoff = pull.handoff
-        source, tokens = from_tables(handoff.block_tables), range(cached_tokens, pull.wanted_tokens)
+        source = from_tables(handoff.block_tables)
+        tokens = range(cached_tokens, pull.wanted_tokens)
         if is_ahead := pull.is_ahead:
             source = positions(handoff.owner.layout, handoff.num_tokens)
         try:
@@ -288,7 +290,8 @@ class Claimant:
         except PlanError:
             self._fail(pull, Fallback.LAYOUT_MISMATCH)
             return
-        pull.leader_id, pull.cached_tokens = request_id, cached_tokens
+        pull.leader_id = request_id
+        pull.cached_tokens = cached_tokens
         pull.num_blocks = plans[0][0].num_blocks
         transports = shared_transports(handoff.owner, self._worker)
         self._orders.append(

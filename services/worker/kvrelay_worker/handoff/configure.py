@@ -36,7 +36,8 @@ def read_settings(
     if "control_dir" in extra:  # `kvrelay worker` has settled everything.
         return msgspec.convert(extra, ConnectorSettings), []
     values: dict[str, Any] = {}
-    notes, known = [], set(SETTING_TYPES)
+    notes = []
+    known = set(SETTING_TYPES)
     if connector_name in old_connectors.ASCEND_NAMES:
         if role == ROLE_BOTH:  # Their settings name each role's devices and ports.
             raise SetupError(f"{connector_name} has no kv_role kv_both; name KVRelayConnector")

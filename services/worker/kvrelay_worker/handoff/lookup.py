@@ -103,7 +103,8 @@ class Lookup:
             return await self._claim_from(RegistryServiceStub(channel), pull)
 
     async def _claim_from(self, registry: Any, pull: Pull) -> Handoff | Fallback | LocalPrefill:
-        asked, codes = pull.asked, grpc.StatusCode
+        asked = pull.asked
+        codes = grpc.StatusCode
         if not asked.handoff_id:
             found = await self._ask(registry, "", pull.digest, _SEARCH_DELAYS_S)
             if isinstance(found, Handoff):

@@ -69,11 +69,15 @@ class NetworkThread:
 
     async def _serve(self) -> None:
         self._loop = asyncio.get_running_loop()
-        settings, mode, worker = self._settings, self._mode, self._worker
+        settings = self._settings
+        mode = self._mode
+        worker = self._worker
         async with AsyncExitStack() as stack:
-            addresses, network = parse_addresses(settings.registry), settings.network()
+            addresses = parse_addresses(settings.registry)
+            network = settings.network()
             replicas = await stack.enter_async_context(open_replicas(addresses, network))
-            membership, total_blocks = Membership(replicas), self._engine_status().total_blocks
+            membership = Membership(replicas)
+            total_blocks = self._engine_status().total_blocks
             self.publisher = Publisher(settings, worker, replicas, mode, total_blocks)
             self.lookup = Lookup(worker, membership, network, mode, self._mailbox)
             await mode.start(stack, membership, self.publisher.owner, self._describe)

@@ -187,7 +187,8 @@ class Owner:
             for sibling in self._by_request.values() if pin.parent_id else ():
                 if sibling.parent_id == pin.parent_id and sibling.state is State.PINNED:
                     self._move(sibling, Event.RELEASE)
-            pin.blocks, pin.deadline = blocks, self._clock() + pin.lease_s
+            pin.blocks = blocks
+            pin.deadline = self._clock() + pin.lease_s
             pin.last_deadline = self._clock() + max(_MAX_PIN_S, _MAX_PIN_LEASES * self._lease_s)
             pin.next_token = next_token
             self._holders.update(itertools.chain(*blocks))
@@ -257,7 +258,8 @@ class Owner:
 
     def take_orders(self) -> list[Order]:
         with self._lock:
-            orders, self._orders = self._orders, []
+            orders = self._orders
+            self._orders = []
             return orders
 
     def pinned_blocks(self) -> int:

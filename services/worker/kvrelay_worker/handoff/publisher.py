@@ -109,7 +109,8 @@ class Publisher:
         self._service = OwnerService(self.owner, worker.incarnation)
 
     async def start(self) -> None:
-        add, network = add_OwnerServiceServicer_to_server, self._settings.network()
+        add = add_OwnerServiceServicer_to_server
+        network = self._settings.network()
         self._server = rpc.Server(pb.DESCRIPTOR, add, self._service, network)
         address = await self._server.start(Address(self._settings.host, self._settings.owner_port))
         self._endpoint = str(Address(self._settings.advertise_host, address.port))
@@ -160,7 +161,8 @@ class Publisher:
     async def _publish(self, pin: Pin, unpinned: asyncio.Event) -> None:
         """One task makes all of a record's calls, so a late publish cannot undo its release."""
         replicas = self._replicas
-        published, interval_s = False, _MAX_RENEW_INTERVAL_S
+        published = False
+        interval_s = _MAX_RENEW_INTERVAL_S
         while not unpinned.is_set():
             deadline_unix_ms = round((time.time() + pin.deadline - time.monotonic()) * 1000)
             with contextlib.suppress(grpc.aio.AioRpcError):  # Tried again after the interval.
@@ -173,7 +175,8 @@ class Publisher:
                     response = await replicas.stub.PublishHandoff(
                         request, timeout=REGISTRY_TIMEOUT_S
                     )
-                    published, interval_s = True, min(interval_s, response.lease_ms / 1000 / 4)
+                    published = True
+                    interval_s = min(interval_s, response.lease_ms / 1000 / 4)
             await is_set_within(unpinned, interval_s)
         release = registry_pb2.ReleaseHandoffRequest(handoff_id=pin.handoff_id, secret=pin.secret)
         with contextlib.suppress(grpc.aio.AioRpcError):  # The record's lease ends it anyway.

@@ -56,7 +56,8 @@ class StandaloneMode:
     async def start(
         self, stack: AsyncExitStack, membership: Membership, owner: Owner, describe: Describe
     ) -> None:
-        self._membership, self._describe = membership, describe
+        self._membership = membership
+        self._describe = describe
         if self._settings.hosts_registry:
             address = Address.parse(self._settings.registry)
             await stack.enter_async_context(embedded_registry(address, self._settings.network()))

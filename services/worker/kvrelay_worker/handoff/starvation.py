@@ -32,12 +32,14 @@ class Starvation:
     def step(self, is_starved: bool) -> bool:
         """Notes one step, and returns whether it is time to take blocks back."""
         if not is_starved:
-            self._since_s, self._is_counted = None, False
+            self._since_s = None
+            self._is_counted = False
         elif self._since_s is None:
             self._since_s = self._clock()
         is_due = self.is_overdue
         if is_due and not self._is_counted:
-            self.count, self._is_counted = self.count + 1, True
+            self.count = self.count + 1
+            self._is_counted = True
         return is_due
 
     def _lasted_s(self) -> float:

@@ -51,7 +51,9 @@ class WorkerMode(ControlServiceServicer):
     async def start(
         self, stack: AsyncExitStack, membership: Membership, owner: Owner, describe: Describe
     ) -> None:
-        self._membership, self._owner, self._describe_engine = membership, owner, describe
+        self._membership = membership
+        self._owner = owner
+        self._describe_engine = describe
         loop = asyncio.get_running_loop()
         self._mailbox.subscribe(lambda news: loop.call_soon_threadsafe(self._outbox.put, news))
         server = rpc.Server(pb.DESCRIPTOR, add_ControlServiceServicer_to_server, self, PRIVATE)
@@ -90,7 +92,8 @@ class WorkerMode(ControlServiceServicer):
             for handoff_id in request.cancel_handoff_ids:
                 self._owner.cancel(handoff_id)
             if request.HasField("report"):
-                self._report, self._heard_at = request.report, time.monotonic()
+                self._report = request.report
+                self._heard_at = time.monotonic()
                 self._outbox.put(_merge(self._describe_engine(), self._report))
 
     async def _write(self, context: rpc.Context) -> None:

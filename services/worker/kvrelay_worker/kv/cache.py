@@ -116,7 +116,9 @@ class CacheTensor:
 def _pieces(
     axes: tuple[Axis, ...], item_bytes: int, head_axis: int | None, heads: range | None
 ) -> tuple[NDArray[np.int64], int]:
-    outer, size_bytes, offsets = [], item_bytes, np.zeros(1, np.int64)
+    outer = []
+    size_bytes = item_bytes
+    offsets = np.zeros(1, np.int64)
     for axis in axes:
         if heads is not None and axis.index == head_axis:
             offsets += heads.start * axis.stride_bytes
@@ -225,7 +227,8 @@ class Cache:
 
         With `part_tokens`, each id names a part of a block, with that many tokens in it.
         """
-        starts, sizes = [], []
+        starts = []
+        sizes = []
         for tensor, pages in self.pages(blocks, heads, part_tokens):
             offsets, size_bytes = tensor.pieces(heads)
             starts.append(np.add.outer(pages, offsets).ravel())
@@ -270,7 +273,8 @@ def paired(source: Spans, destination: Spans, max_bytes: int) -> tuple[Spans, Sp
     """Cuts two lists of spans with equal totals, so that their rows match in size one by one."""
     ends = [np.cumsum(spans[:, 1]) for spans in (source, destination)]
     cuts = np.unique(np.concatenate([*ends, np.arange(0, ends[0][-1], max_bytes)]))
-    starts, sizes = cuts[:-1], np.diff(cuts)
+    starts = cuts[:-1]
+    sizes = np.diff(cuts)
 
     def cut(spans: Spans, span_ends: NDArray[np.int64]) -> Spans:
         rows = np.searchsorted(span_ends, starts, side="right")

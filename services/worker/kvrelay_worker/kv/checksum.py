@@ -53,7 +53,8 @@ def _add_sample(
 
 def _sampled(phase: int, tensor: int, page_bytes: int, item_bytes: int) -> NDArray[np.int64]:
     """The byte offsets to sample in one page, by the rule of Check in tcp.proto."""
-    num_words, offsets = page_bytes // _WORD_BYTES, list[int]()
+    num_words = page_bytes // _WORD_BYTES
+    offsets = list[int]()
     for start in range(0, num_words, _STRETCH_WORDS):
         length = min(_STRETCH_WORDS, num_words - start)
         word = start + (phase + tensor % TURNS * (length // TURNS + 1)) % length

@@ -63,9 +63,14 @@ def _batches(
     if not len(addresses):
         return
     first = int(addresses.min())
-    places, stride, kind = addresses - first, 1, f"|V{size_bytes}"
+    places = addresses - first
+    stride = 1
+    kind = f"|V{size_bytes}"
     if size_bytes == _WORD_BYTES and not np.bitwise_or.reduce(addresses) % _WORD_BYTES:
-        places, stride, kind = places >> 3, _WORD_BYTES, "<u8"  # Lets the CPU overlap loads.
+        # Lets the CPU overlap loads.
+        places = places >> 3
+        stride = _WORD_BYTES
+        kind = "<u8"
     shape = (int(places.max()) + 1,)
     described = {"data": (first, False), "shape": shape, "strides": (stride,), "typestr": kind}
     memory = np.asarray(SimpleNamespace(__array_interface__=described | {"version": 3}))

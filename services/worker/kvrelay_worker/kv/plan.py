@@ -59,14 +59,16 @@ def plan_pull(
         raise PlanError("the layouts differ")
     part_tokens = 0
     if destination_layout.splits_by_token and block_sizes != source_layout.group_block_sizes:
-        theirs, ours = source_layout.group_block_sizes[0], block_sizes[0]
+        theirs = source_layout.group_block_sizes[0]
+        ours = block_sizes[0]
         part_tokens = math.gcd(theirs, ours)
         source_tables = _in_parts(source_tables, theirs // part_tokens)
         destination_tables = _in_parts(destination_tables, ours // part_tokens)
     groups = zip(source_tables, destination_tables, block_sizes, strict=True)
     pairs = [_block_pairs(a, b, part_tokens or size, tokens) for a, b, size in groups]
     blocks = _with_pairs(Plan((), ()), pairs)
-    source, destination = blocks.source, blocks.destination
+    source = blocks.source
+    destination = blocks.destination
     skips = lacks_drafter(source_layout, destination_layout)
     return [
         [
@@ -128,7 +130,8 @@ def state_block(table: tuple[int, ...], block_size: int, tokens: range) -> tuple
 
     Empty if the table also has a checkpoint within `tokens`, which vLLM would cache unfilled.
     """
-    first, last = tokens.start // block_size, (tokens.stop - 1) // block_size
+    first = tokens.start // block_size
+    last = (tokens.stop - 1) // block_size
     return () if any(table[first:last]) else table[last : last + 1]
 
 
@@ -147,11 +150,13 @@ def _block_pairs(
     theirs: tuple[int, ...], ours: tuple[int, ...], block_size: int, tokens: range
 ) -> list[tuple[int, int]]:
     if block_size == ONE_BLOCK:
-        block_size, tokens = 1, range(1)
+        block_size = 1
+        tokens = range(1)
     if tokens.start % block_size:
         # The block would be a shared one from the prefix cache, which must not be written.
         raise PlanError("the cached prefix ends inside a block")
-    first, end = tokens.start // block_size, -(-tokens.stop // block_size)
+    first = tokens.start // block_size
+    end = -(-tokens.stop // block_size)
     if min(len(theirs), len(ours)) < end:
         raise PlanError(f"a block table is too short for {tokens.stop} tokens")
     pairs = [p for p in zip(theirs[first:end], ours[first:end], strict=True) if p[1] != _NO_BLOCK]
@@ -164,7 +169,8 @@ def _shares(
     source: Layout, destination: Layout, rank: int
 ) -> list[tuple[int, range | None, range | None]]:
     """The source ranks that hold this rank's heads, with the heads' places on each side."""
-    theirs, ours = source.tensor_parallel_size, destination.tensor_parallel_size
+    theirs = source.tensor_parallel_size
+    ours = destination.tensor_parallel_size
     if theirs == ours:
         return [(rank, None, None)]
     stage, rank = divmod(rank, ours)

@@ -34,8 +34,10 @@ def pull_until_pinned(
     peer: Peer, order: PullOrder, settings: RankSettings, closing: threading.Event
 ) -> Rest:
     """Raises NeverPinned or PullError."""
-    handoff, wanted = order.handoff, order.plans[settings.rank]
-    done, known_blocks = [without(plan, plan) for plan in wanted], 0
+    handoff = order.handoff
+    wanted = order.plans[settings.rank]
+    done = [without(plan, plan) for plan in wanted]
+    known_blocks = 0
     while not closing.is_set():
         progress = _await_progress(peer, handoff, known_blocks, settings)
         tables = from_tables(progress.block_tables)
@@ -53,7 +55,8 @@ def pull_until_pinned(
         except PullError:
             _await_progress(peer, handoff, 0, settings)  # It raises if a preemption was the cause.
             raise
-        done, known_blocks = ready, sum(map(len, tables))
+        done = ready
+        known_blocks = sum(map(len, tables))
     raise NeverPinned("this engine is stopping")
 
 

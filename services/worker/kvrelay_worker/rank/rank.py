@@ -86,14 +86,16 @@ class Rank:
 
     def take_receipts(self) -> list[int]:
         """Those that this step asked for, once its KV is in memory."""
-        receipts, self._receipts = self._receipts, []
+        receipts = self._receipts
+        self._receipts = []
         if receipts:
             self.transports.fence()()
         return receipts
 
     def take_unpinned(self) -> set[str]:
         """The requests whose blocks vLLM may free: their grant has ended, and so has every read."""
-        request_ids, still_read = set(), []
+        request_ids = set()
+        still_read = []
         for revocation, deadline in self._revoked:
             if self._grants.is_being_read(revocation.handoff_id):
                 still_read.append((revocation, deadline))
@@ -112,7 +114,8 @@ class Rank:
 
     def take_settled(self) -> list[PullResult]:
         """Those of the results taken so far whose blocks vLLM may have: nothing writes to them."""
-        settled, unsettled = [], []
+        settled = []
+        unsettled = []
         for result in self._unsettled:
             has_ended = self._quarantine.get(result.request_id)
             if has_ended and not has_ended():
@@ -141,7 +144,8 @@ class Rank:
 
     def _run(self, order: PullOrder, wait_for_device: Callable[[], None], turn: Turn) -> None:
         """Runs on a pull thread. It always reports, or vLLM would hold the blocks for good."""
-        owner_id, started = order.handoff.owner.id, time.perf_counter()
+        owner_id = order.handoff.owner.id
+        started = time.perf_counter()
         logs.REQUEST_ID.set(order.handoff.origin.request_id)
         result = PullResult(order.request_id, Fallback.PULL_FAILED)
         try:

@@ -34,7 +34,8 @@ TRANSPORTS: dict[str, Callable[[RankSettings, ReadServer], Transport]] = {
 
 
 def check_name(setting: str) -> None:
-    names, known = setting.split(","), "|".join([*TRANSPORTS, r"nixl:\w+"])
+    names = setting.split(",")
+    known = "|".join([*TRANSPORTS, r"nixl:\w+"])
     if setting != AUTO and len({n for n in names if re.fullmatch(known, n)}) < len(names):
         raise SetupError(
             f"unknown transport {setting!r}; choose from {', '.join([AUTO, *TRANSPORTS])},"
@@ -65,7 +66,8 @@ class Transports:
     ) -> None:
         self.by_name: dict[str, Transport] = {}
         self.registrations: dict[str, Registration] = {}
-        self._settings, self._cache = settings, cache
+        self._settings = settings
+        self._cache = cache
         offset = _CHECK_PORT_OFFSET if settings.port and "datadist" in names else 0
         reads = ReadServer(replace(settings, port=settings.port + offset))
         with contextlib.ExitStack() as stack:

@@ -42,7 +42,8 @@ class Checker(ReadLink):
         if not (self._coverage and plan.num_blocks):
             return
         check = Check(full=self._coverage == COVERAGE_FULL, phase=secrets.randbits(32))
-        place, ours = (plan.destination, plan.destination_heads, plan.part_tokens), []
+        place = (plan.destination, plan.destination_heads, plan.part_tokens)
+        ours = []
 
         def check_ours() -> None:
             ours.append(checksum(self._cache, *place, check))

@@ -54,7 +54,8 @@ class LocalTransport(reads.ReadTransport):
 
 class _Link(reads.ReadLink):
     def _take(self, read: reads.Allowed, plan: Plan) -> None:
-        connection, response = read.connection, read.response
+        connection = read.connection
+        response = read.response
         source = reads.receive_addresses(connection, response)
         try:
             read_process(response.pid, source, self._destination(plan))

@@ -69,7 +69,8 @@ class NixlTransport(reads.ReadTransport):
             raise
 
     def _take_part(self, agent: Agent, connection: Connection) -> None:
-        done, deadline = select.poll(), time.monotonic() + self._settings.pull_timeout_s
+        done = select.poll()
+        deadline = time.monotonic() + self._settings.pull_timeout_s
         done.register(connection.socket, select.POLLIN)
         while not done.poll(0):
             if time.monotonic() > deadline:
@@ -104,8 +105,10 @@ class _Link(reads.ReadLink):
         self._drop_remote()
 
     def _take(self, read: reads.Allowed, plan: Plan) -> None:
-        connection, response = read.connection, read.response
-        agent, ours = self._agent, self._destination(plan)
+        connection = read.connection
+        response = read.response
+        agent = self._agent
+        ours = self._destination(plan)
         theirs, ours = paired(reads.receive_addresses(connection, response), ours, _MAX_PIECE_BYTES)
         local = agent.descriptors(ours, self._cache.device_index)
         remote = agent.descriptors(theirs, response.device_index)
@@ -131,6 +134,8 @@ class _Link(reads.ReadLink):
     def _drop_remote(self) -> None:
         """Makes a later pull connect afresh. It does not stop a read that is in flight."""
         with self._remote_lock:
-            remote, self._remote, self._wants_metadata = self._remote, None, True
+            remote = self._remote
+            self._remote = None
+            self._wants_metadata = True
         if remote is not None:
             self._agent.remove_remote(remote)

@@ -75,7 +75,8 @@ class Agent:
             self._registered = self._agent.register_memory(extents, self._memory_type)
         except Exception as error:  # NIXL's errors share no base class.
             raise SetupError(f"NIXL did not start: {first_line(error)}") from None
-        self._device, self._this_thread = cache.device, threading.local()
+        self._device = cache.device
+        self._this_thread = threading.local()
         self._lock = threading.RLock()
         # How many links and reads need each remote agent.
         self._users: Counter[str] = Counter()
@@ -117,7 +118,8 @@ class Agent:
             if any(read.remote == remote for read in self._stalled):
                 raise TransportFailed("an earlier NIXL read from it has not ended")
             handle = self._call("initialize_xfer", "READ", ours, theirs, remote)
-        (state, detail), deadline = self._poll("transfer", handle), time.monotonic() + timeout_s
+        (state, detail) = self._poll("transfer", handle)
+        deadline = time.monotonic() + timeout_s
         while state is _State.RUNNING and time.monotonic() < deadline:
             time.sleep(POLL_S)
             state, detail = self._poll("check_xfer_state", handle)

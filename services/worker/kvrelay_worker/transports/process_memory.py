@@ -14,7 +14,8 @@ from kvrelay_worker.kv.cache import Spans, paired
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
 # A copy of this size or more is split between two threads, as one cannot fill the memory bus.
 _SHARED_COPY_BYTES = 16 << 20
-_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
+_MADV_HUGEPAGE = 14
+_MADV_COLLAPSE = 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.process_vm_readv.argtypes = (
@@ -49,7 +50,8 @@ def use_huge_pages(address: int, size_bytes: int) -> None:
 
 def _read_rows(pid: int, source: Spans, destination: Spans) -> None:
     for row in range(0, len(source), _IOV_MAX):
-        theirs, ours = source[row : row + _IOV_MAX], destination[row : row + _IOV_MAX]
+        theirs = source[row : row + _IOV_MAX]
+        ours = destination[row : row + _IOV_MAX]
         count = _libc.process_vm_readv(
             pid, ours.ctypes.data, len(ours), theirs.ctypes.data, len(ours), 0
         )

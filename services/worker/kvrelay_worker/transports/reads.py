@@ -70,7 +70,9 @@ class ReadServer:
 
     def listen(self, cache: Cache, grants: Grants) -> str:
         """Starts listening, unless it already is, and returns the address to advertise."""
-        self._cache, self._grants, settings = cache, grants, self._settings
+        self._cache = cache
+        self._grants = grants
+        settings = self._settings
         self._server = self._server or ThreadedServer(
             Address(settings.host, settings.port), self._serve
         )
@@ -97,7 +99,8 @@ class ReadServer:
             raise Refused
         if sum(len(table.block_ids) or 1 for table in request.blocks) > MAX_BLOCKS:
             raise Refused
-        blocks, part_tokens = from_tables(request.blocks), request.part_tokens
+        blocks = from_tables(request.blocks)
+        part_tokens = request.part_tokens
         heads = range(request.first_head, request.first_head + request.num_heads) or None
         try:
             answer = self._check if request.HasField("check") else self._answers[request.transport]
@@ -172,7 +175,8 @@ class ReadLink:
         meanwhile: Callable[[], None] = lambda: None,
     ) -> Iterator[Allowed]:
         """Asks for a read, and yields once it is allowed. Keeps the connection if nothing fails."""
-        expected, heads = self._size_bytes(plan), plan.source_heads or range(0)
+        expected = self._size_bytes(plan)
+        heads = plan.source_heads or range(0)
         request = pb.ReadRequest(
             handoff_id=handoff_id,
             secret=secret,

@@ -47,7 +47,8 @@ class _Link(ReadLink):
 
     def _take(self, read: Allowed, plan: Plan) -> None:
         opener = Opener(read.connection, read.request, read.response.key)
-        blocks, heads = plan.destination, plan.destination_heads
+        blocks = plan.destination
+        heads = plan.destination_heads
         if self._cache.device:
             self._cache.device.receive(opener.receive, blocks, heads)
         else:

@@ -73,11 +73,14 @@ class EngineBackend:
         keys: Network,
     ) -> None:
         """`index` counts this machine's engines, and `served` names the models and adapters."""
-        self._interceptor, self._engine, self._index = interceptor, interceptor.engine, index
+        self._interceptor = interceptor
+        self._engine = interceptor.engine
+        self._index = index
         self._app = app
         self._served = served
         self.keys = keys
-        role, config = ROLES_BY_NAME[settings.role], self._engine.vllm_config
+        role = ROLES_BY_NAME[settings.role]
+        config = self._engine.vllm_config
         self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_seconds)
         connector = settings.connector.for_engine(index, config.parallel_config.world_size)
         self._connector = ConnectorClient(connector.control_socket, self.status.rates)

@@ -44,7 +44,8 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
     # Loading blocks the loop, so only an exception can interrupt it.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.default_int_handler)
-    args, connector = launch.parse_flags(model, vllm_flags), settings.connector
+    args = launch.parse_flags(model, vllm_flags)
+    connector = settings.connector
     launch.prepare_engine(args, settings.role, connector)
     if args.headless:
         follow(args, settings)

@@ -122,7 +122,8 @@ def prepare_engine(args: Namespace, role: str, settings: ConnectorSettings) -> N
     if args.enable_sleep_mode and current_platform.is_cuda_alike():
         # Recipes set it for this allocator. No route that reaches a worker can put it to sleep.
         log.info("--enable-sleep-mode turns on only its allocator: a worker never sleeps")
-        args.enable_sleep_mode, args.enable_cumem_allocator = False, True
+        args.enable_sleep_mode = False
+        args.enable_cumem_allocator = True
     try:
         apply_npu_defaults(args, current_platform.device_type, AsyncEngineArgs)
     except Exception as error:  # It is the first to read the model's configuration.
@@ -139,7 +140,8 @@ def _add_connector(args: Namespace, role: str, settings: ConnectorSettings) -> N
     if args.kv_transfer_config:
         theirs.append(dataclasses.asdict(args.kv_transfer_config))
     if (size_gib := args.kv_offloading_size) is not None:
-        backend, is_simple = args.kv_offloading_backend, envs.VLLM_USE_SIMPLE_KV_OFFLOAD
+        backend = args.kv_offloading_backend
+        is_simple = envs.VLLM_USE_SIMPLE_KV_OFFLOAD
         theirs.append(other_connectors.offloading_connector(backend, size_gib, is_simple))
     tier_gib = settings.tier_gib or other_connectors.tier_bytes(theirs) / (1 << 30)
     # The front end keeps pins under the cap, by making prompts wait before they are computed.
@@ -155,7 +157,8 @@ def _add_connector(args: Namespace, role: str, settings: ConnectorSettings) -> N
     combined, replaced = other_connectors.combine(ours, theirs)
     if replaced:
         log.info("kvrelay's connector replaces %s and its settings", " and ".join(replaced))
-    args.kv_transfer_config, args.kv_offloading_size = KVTransferConfig(**combined), None
+    args.kv_transfer_config = KVTransferConfig(**combined)
+    args.kv_offloading_size = None
 
 
 @contextlib.asynccontextmanager

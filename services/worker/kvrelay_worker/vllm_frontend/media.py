@@ -24,7 +24,9 @@ class _Decoder(serial_utils.MsgpackDecoder):  # type: ignore[misc]
 
 def pack(prompt: Any, num_tokens: int) -> list[MediaItem] | None:
     """None unless the items all lie in the first `num_tokens`, and fit in a call."""
-    items, size_bytes, encoder = [], 0, serial_utils.MsgpackEncoder()
+    items = []
+    size_bytes = 0
+    encoder = serial_utils.MsgpackEncoder()
     for modality, places in prompt["mm_placeholders"].items():
         columns = prompt["mm_hashes"][modality], prompt["mm_kwargs"][modality], places
         for content_hash, tensors, place in zip(*columns, strict=True):

@@ -19,14 +19,16 @@ class OutputMeter:
     def __init__(
         self, request: RelayedRequest, index: int, prompt: TokenPrompt, params: SamplingParams
     ) -> None:
-        self._began_s, self._prompt = request.began_s, prompt
+        self._began_s = request.began_s
+        self._prompt = prompt
         self._is_streamed = params.output_kind is RequestOutputKind.DELTA
         usage = PromptUsage(index=index, queued_s=time.monotonic() - self._began_s)
         usage.max_tokens = min(max(0, params.max_tokens or 0), 1 << 31)
         self._meter = UsageMeter(usage, params.n, self._is_streamed, request.report_usage)
 
     def add(self, output: RequestOutput) -> None:
-        meter, stats = self._meter, output.metrics
+        meter = self._meter
+        stats = output.metrics
         meter.num_past = self._prompt.stream.num_past_tokens
         first_s = now_s = time.monotonic() - self._began_s
         if not self._is_streamed and stats and stats.first_token_ts:
@@ -45,7 +47,8 @@ class OutputMeter:
 
     def _end_to_end(self, stats: RequestStateStats) -> RequestStateStats:
         """For --enable-per-request-metrics, which would otherwise leave out the prefill."""
-        usage, began_s = self._meter.usage, self._began_s
+        usage = self._meter.usage
+        began_s = self._began_s
         return dataclasses.replace(
             stats,
             queued_ts=began_s + usage.queued_s,

@@ -26,7 +26,9 @@ class Prefiller:
     def __init__(
         self, own: OwnEngine, interceptor: Interceptor, borrower: Borrower, budget: PinBudget
     ) -> None:
-        self._own, self._interceptor, self._borrower = own, interceptor, borrower
+        self._own = own
+        self._interceptor = interceptor
+        self._borrower = borrower
         self._budget = budget
 
     async def compute(
@@ -38,7 +40,8 @@ class Prefiller:
 
         def began(handoff: Handoff) -> None:
             response = PrefillResponse(handoff=handoff, copy_is_spare=spare == ROLE_DECODE)
-            response.is_early, response.will_send_token = True, self._sends_token(request, handoff)
+            response.is_early = True
+            response.will_send_token = self._sends_token(request, handoff)
             if not early.done():  # After a failed loan, the prompt is begun a second time.
                 early.set_result(response)
 

@@ -33,7 +33,8 @@ class TokenStream:
     ) -> None:
         self.is_streamed = params.output_kind is RequestOutputKind.DELTA
         self._engine = engine
-        self._prompt, self.params = prompt, params
+        self._prompt = prompt
+        self.params = params
         self.can_continue = (
             (self.is_streamed or params.output_kind is RequestOutputKind.FINAL_ONLY)
             and prompt["type"] == "token"
@@ -63,11 +64,15 @@ class TokenStream:
         if past.prompt.checksum != self._checksum():
             if self.is_streamed:
                 raise Diverged("it made other tokens of the prompt")
-            self._journal, self.can_continue = Journal(), False  # It starts afresh, and stays.
+            # It starts afresh, and stays.
+            self._journal = Journal()
+            self.can_continue = False
             return
-        self._past, self._note = past, past.prompt
+        self._past = past
+        self._note = past.prompt
         self.migration = Migration.CONTINUED if self.can_continue else Migration.REPLAYED
-        steps, self._num_past_steps = past.steps[self._num_past_steps :], len(past.steps)
+        steps = past.steps[self._num_past_steps :]
+        self._num_past_steps = len(past.steps)
         self.num_past_tokens += sum(len(step.token_ids) for step in steps)
         self._make_choices()
         for index, choice in enumerate(self._choices):
@@ -88,7 +93,9 @@ class TokenStream:
         params = copy.copy(self.params)
         params.max_tokens = params.max_tokens and max(0, params.max_tokens - count)
         params.min_tokens = max(0, params.min_tokens - count)
-        params.stop, params.detokenize = [], False  # The Choice does both, as the tokens come.
+        # The Choice does both, as the tokens come.
+        params.stop = []
+        params.detokenize = False
         params.output_kind = RequestOutputKind.DELTA
         token_ids = [*self._prompt["prompt_token_ids"], *self._known]
         return self._prompt | {"prompt_token_ids": token_ids}, params
@@ -107,7 +114,8 @@ class TokenStream:
         """For each choice, the tokens that the engine must generate first."""
         if not self._past or self.can_continue:
             return None
-        steps, choices = self._past.steps, range(self.params.n)
+        steps = self._past.steps
+        choices = range(self.params.n)
         return [[t for s in steps if s.choice == index for t in s.token_ids] for index in choices]
 
     def add_first_token(
@@ -144,7 +152,8 @@ class TokenStream:
 
     def add_stop(self, output: RequestOutput, handoff: Handoff | None) -> Iterator[RequestOutput]:
         """Takes the last output of an engine that was stopped, for the request to move."""
-        output.outputs[0].finish_reason, output.finished = None, False
+        output.outputs[0].finish_reason = None
+        output.finished = False
         if handoff:
             self._journal.notes.handoffs[self._index].CopyFrom(handoff)
         is_text_ours = bool(self._choices)
@@ -158,7 +167,8 @@ class TokenStream:
         return bool(self._choices) and all(choice.finished for choice in self._choices)
 
     def blank_output(self) -> RequestOutput:
-        text, token_ids = self._prompt.get("prompt"), self._prompt.get("prompt_token_ids")
+        text = self._prompt.get("prompt")
+        token_ids = self._prompt.get("prompt_token_ids")
         return RequestOutput("", text, token_ids, None, [], False)
 
     def _make_choices(self) -> None:
@@ -181,7 +191,8 @@ class TokenStream:
                 part.finish_reason = step.ending.finish_reason
                 part.stop_reason = step.ending.stop_reason
             output = copy.copy(self._latest)
-            output.outputs, output.finished = [part], self.is_finished()
+            output.outputs = [part]
+            output.finished = self.is_finished()
             for name in "cached_tokens", "cache_creation_tokens":
                 noted = getattr(self._note, name) if self._note.HasField(name) else None
                 setattr(output, f"num_{name}", noted)

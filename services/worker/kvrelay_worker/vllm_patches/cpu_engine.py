@@ -37,7 +37,8 @@ def _spare_seeded_chunks() -> None:
     sample_tokens = runner.sample_tokens
 
     def sample_without_unfinished_prompts_generators(self: Any, *arguments: Any) -> Any:
-        generators, is_dropped = self.input_batch.generators, self.discard_request_mask.np
+        generators = self.input_batch.generators
+        is_dropped = self.discard_request_mask.np
         aside = {row: generators.pop(row) for row in list(generators) if is_dropped[row]}
         try:
             return sample_tokens(self, *arguments)

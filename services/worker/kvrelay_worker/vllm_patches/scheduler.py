@@ -17,7 +17,8 @@ def shorten_prompt(request: Request, num_tokens: int) -> None:
     # Not in place: offline, the caller owns the list.
     request.prompt_token_ids = request.prompt_token_ids[:num_tokens]
     del request._all_token_ids[num_tokens:]
-    request.num_prompt_tokens, request.max_tokens = num_tokens, 1
+    request.num_prompt_tokens = num_tokens
+    request.max_tokens = 1
     request.block_hashes.clear()  # The last ones may cover dropped tokens.
     request.update_block_hashes()
 
@@ -28,7 +29,8 @@ def extend_prompt(request: Request) -> Callable[[int], None]:
     Call it before vLLM first schedules the request, so that it sets a block aside for that token
     too. Call the function before the request first runs.
     """
-    place, num_hashes = request.num_prompt_tokens, len(request.block_hashes)
+    place = request.num_prompt_tokens
+    num_hashes = len(request.block_hashes)
 
     def fill_in(token_id: int) -> None:
         for token_ids in request.prompt_token_ids, request._all_token_ids:

@@ -174,7 +174,9 @@ class StagedDevice:
             places: dict[tuple[int, int, int, int], list[torch.Tensor]] = {}
             samples = []
             for number, (rows, ids) in enumerate(self._pages(blocks, heads)):
-                count, width, item = ids.shape[1], rows.shape[1], rows.element_size()
+                count = ids.shape[1]
+                width = rows.shape[1]
+                item = rows.element_size()
                 if (key := (count, width, item, number % TURNS)) not in places:
                     indices = np.divmod(offsets(number, count * width * item, item) // item, width)
                     places[key] = [torch.tensor(axis, device=self._place) for axis in indices]
@@ -244,10 +246,8 @@ class StagedDevice:
                     np.add.outer(pages, in_page) // row_bytes, device=self._place
                 )
             end = (self._num_blocks - 1) * stride_bytes + int(offsets.max()) + piece_bytes
-            width, integers = (
-                row_bytes // tensor.item_bytes,
-                part.view(_INTEGERS[tensor.item_bytes]),
-            )
+            width = row_bytes // tensor.item_bytes
+            integers = part.view(_INTEGERS[tensor.item_bytes])
             yield integers.as_strided((end // row_bytes, width), (width, 1)), ids[key]
 
     def _batches(self, blocks: Blocks, heads: Heads, buffer_bytes: int) -> Iterator[list[_Copy]]:

@@ -85,7 +85,8 @@ def _has_known_packing(cache: Cache, config: VllmConfig, cache_config: KVCacheCo
 def _keys_and_values(tensor: CacheTensor) -> list[CacheTensor]:
     """Splits a tensor in two. Despite its shape, a head holds K by dimension, then V by token."""
     *heads, tokens, content = tensor.axes
-    item, width = tensor.item_bytes, content.size // 2
+    item = tensor.item_bytes
+    width = content.size // 2
     keys = Axis(3, width, tokens.size * item), Axis(2, tokens.size, item)
     values = Axis(2, tokens.size, width * item), Axis(3, width, item)
     values_at = tensor.address + tokens.size * width * item
@@ -127,9 +128,12 @@ def _cache_of(found: list[tuple[CacheTensor, torch.Tensor]], num_blocks: int) ->
 
 def describe_layout(cache: Cache, config: VllmConfig, cache_config: KVCacheConfig) -> Layout:
     """The layout of this rank's cache. Pipeline stages may differ, and are combined later."""
-    model, kv_dtype = config.model_config, config.cache_config.cache_dtype
-    parallel, groups = config.parallel_config, cache_groups(config, cache_config)
-    block_sizes, left_out = handoff_block_sizes(groups), tokens_left_out(config, groups)
+    model = config.model_config
+    kv_dtype = config.cache_config.cache_dtype
+    parallel = config.parallel_config
+    groups = cache_groups(config, cache_config)
+    block_sizes = handoff_block_sizes(groups)
+    left_out = tokens_left_out(config, groups)
     context_ranks = parallel.decode_context_parallel_size
     dealing = f"{context_ranks}x{parallel.cp_kv_cache_interleave_size}" * (context_ranks > 1)
     splits_by_head = all(t.is_replicated or t.head_axis is not None for t in cache.tensors)

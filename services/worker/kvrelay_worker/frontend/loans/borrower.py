@@ -44,12 +44,16 @@ class Borrower:
         worker: Callable[[], Worker],
     ) -> None:
         """`policy` is the value of --borrow, and `worker` describes this worker."""
-        self._prefills, self._status, self._policy, self._worker = prefills, status, policy, worker
+        self._prefills = prefills
+        self._status = status
+        self._policy = policy
+        self._worker = worker
         self._lenders = PeerHealth()
 
     def min_tokens(self, must: bool = False) -> float:
         """How many more tokens than it has a loan must bring. Infinite if it would take none."""
-        worker, policy = self._worker(), "always" if must else self._policy
+        worker = self._worker()
+        policy = "always" if must else self._policy
         if not worker.lends or policy == "never":
             return math.inf
         measured = self._status.rates.min_tokens() if policy == "auto" else 0

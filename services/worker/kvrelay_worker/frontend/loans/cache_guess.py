@@ -14,13 +14,18 @@ class CacheGuess:
         self, block_size: int, max_blocks: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
         """`max_blocks` is 0 if prefix caching is off."""
-        self.block_size, self.max_blocks = block_size, max_blocks
-        self._memory, self._clock = PrefixMemory(), clock
+        self.block_size = block_size
+        self.max_blocks = max_blocks
+        self._memory = PrefixMemory()
+        self._clock = clock
         self._shared = SharedPrefixes(2 * max_blocks)  # It outlasts the cache.
 
     def hashes(self, token_ids: Sequence[int], namespace: Hashable) -> list[int]:
         """Each covers a block and all before it. Namespaces share none."""
-        tokens, size, chained, hashes = tuple(token_ids), self.block_size, hash(namespace), []
+        tokens = tuple(token_ids)
+        size = self.block_size
+        chained = hash(namespace)
+        hashes = []
         for end in range(size, len(tokens) + 1, size):
             hashes.append(chained := hash((chained, tokens[end - size : end])))
         return hashes

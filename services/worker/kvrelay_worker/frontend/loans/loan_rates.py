@@ -34,8 +34,11 @@ class _Pace:
 
 class LoanRates:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._asked_at = clock, clock()
-        self._compute, self._pull, self._wait = _Pace(), _Pace(), _Pace()
+        self._clock = clock
+        self._asked_at = clock()
+        self._compute = _Pace()
+        self._pull = _Pace()
+        self._wait = _Pace()
 
     def computed(self, num_tokens: int, seconds: float) -> None:
         self._compute.add(num_tokens, seconds)
@@ -54,7 +57,9 @@ class LoanRates:
     def min_tokens(self) -> float:
         """The fewest tokens for which a loan pays: 0 until that is known, and infinite if none."""
         if self._clock() - self._asked_at > _LAPSE_S:
-            self._pull, self._wait, self._asked_at = _Pace(), _Pace(), self._clock()
+            self._pull = _Pace()
+            self._wait = _Pace()
+            self._asked_at = self._clock()
         if not (compute_s := self._compute.of(1)):
             return 0
         saved_s = compute_s - self._pull.of(1)

@@ -78,7 +78,8 @@ class Journal:
         """Takes the next part of what other workers have noted."""
         if not earlier:
             return
-        past, self._is_resumed = pb.Journal.FromString(earlier), True
+        past = pb.Journal.FromString(earlier)
+        self._is_resumed = True
         for prompt in past.prompts:
             self.pasts.setdefault(prompt.index, Past(prompt))
         for step in past.steps:
@@ -91,7 +92,8 @@ class Journal:
         self._to_drop.update(past.sent)
 
     def take_notes(self) -> bytes:
-        notes, self.notes = self.notes, pb.Journal()
+        notes = self.notes
+        self.notes = pb.Journal()
         return notes.SerializeToString()
 
     def first_id(self) -> str:

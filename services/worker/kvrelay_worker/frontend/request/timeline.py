@@ -48,7 +48,8 @@ class Timeline:
         _STAGE.labels(name).observe(end_s - start_s)
         Span(name, self._span.traceparent, start_s).end(end_s, failed, detail=detail)
         if len(self.stages) < _MAX_STAGES:
-            start_ms, duration_ms = (start_s - self._began_s) * 1000, (end_s - start_s) * 1000
+            start_ms = (start_s - self._began_s) * 1000
+            duration_ms = (end_s - start_s) * 1000
             self.stages.append(
                 Stage(
                     name=name,
@@ -62,7 +63,8 @@ class Timeline:
 
     def add_pull(self, started_s: float, ended: asyncio.Future[PullOutcome]) -> None:
         if not ended.cancelled():
-            pull, now_s = ended.result(), time.time()
+            pull = ended.result()
+            now_s = time.time()
             pulling_s = max(started_s, now_s - pull.pull_ms / 1000)
             self.add("queue", started_s, pulling_s)
             self.add("pull", pulling_s, now_s, pull.failure or pull.transport, bool(pull.failure))

@@ -58,15 +58,19 @@ class UsageMeter:
             if self._is_streamed:
                 _INTER_TOKEN.observe(span_s)
         self._tokens[choice] += count
-        self._reasons[choice], self._latest_s[choice] = reason, last_s
+        self._reasons[choice] = reason
+        self._latest_s[choice] = last_s
 
     def report_if_due(self, now_s: float) -> None:
         if now_s < self._report_at_s and not all(self._reasons):
             return
         self._report_at_s = now_s + _REPORT_INTERVAL_S
         usage = self.usage
-        usage.generated_tokens[:], usage.finish_reasons[:] = self._tokens, self._reasons
-        usage.gap_counts[:], usage.gaps_total_s = self._gap_counts, self._gaps_total_s
+        usage.generated_tokens[:] = self._tokens
+        usage.finish_reasons[:] = self._reasons
+        usage.gap_counts[:] = self._gap_counts
+        usage.gaps_total_s = self._gaps_total_s
         usage.last_token_s = max(self._latest_s)
         if self._report(usage):
-            self._gap_counts, self._gaps_total_s = [0] * len(self._gap_counts), 0
+            self._gap_counts = [0] * len(self._gap_counts)
+            self._gaps_total_s = 0

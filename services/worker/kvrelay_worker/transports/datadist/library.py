@@ -159,7 +159,8 @@ class Library:
     def pull_blocks(
         self, cluster_id: int, model_id: int, source: Sequence[int], destination: Sequence[int]
     ) -> str:
-        key, cache = self._api.BlocksCacheKey(cluster_id, model_id), self._registered[model_id]
+        key = self._api.BlocksCacheKey(cluster_id, model_id)
+        cache = self._registered[model_id]
         blocks = list(map(int, source)), list(map(int, destination))
         return self._call(
             lambda: self._engine.cache_manager.pull_blocks(

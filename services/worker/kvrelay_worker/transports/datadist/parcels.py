@@ -44,7 +44,8 @@ class ParcelReader(reads.ReadLink):
         with self._slots.pulling.take(self._timeout_s, no_slot) as slot:
 
             def fetch(size_bytes: int) -> None:
-                first, count = _expect(connection, size_bytes), -(-size_bytes // ROW_BYTES)
+                first = _expect(connection, size_bytes)
+                count = -(-size_bytes // ROW_BYTES)
                 ours = range(slot.first_row, slot.first_row + count)
                 self._pull_rows(range(first, first + count), ours)
                 reads.say_done(connection)

@@ -60,7 +60,8 @@ def find_regions(cache: Cache) -> Regions:
 
 def _first_of_row(cache: Cache) -> dict[CacheTensor, CacheTensor]:
     """Maps each tensor to the first tensor of its region."""
-    firsts, first = {}, None
+    firsts = {}
+    first = None
     for tensor in sorted(cache.tensors, key=lambda tensor: tensor.address):
         if (
             first is None

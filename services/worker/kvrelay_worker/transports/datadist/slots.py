@@ -64,12 +64,14 @@ class Slots:
         else:
             self._memory = np.empty(size_bytes + ALIGNMENT_BYTES, np.uint8)
             start = self._memory.ctypes.data
-        self.address, self.num_rows = start + -start % ALIGNMENT_BYTES, size_bytes // ROW_BYTES
+        self.address = start + -start % ALIGNMENT_BYTES
+        self.num_rows = size_bytes // ROW_BYTES
         slots = [
             Slot(self.address + at, at // ROW_BYTES) for at in range(0, size_bytes, SLOT_BYTES)
         ]
         # With one pool, two ranks that pull from each other could each wait for the other's slots.
-        self.pulling, self.serving = Pool(slots[:_SLOTS_PER_POOL]), Pool(slots[_SLOTS_PER_POOL:])
+        self.pulling = Pool(slots[:_SLOTS_PER_POOL])
+        self.serving = Pool(slots[_SLOTS_PER_POOL:])
 
     def pack(
         self,

@@ -34,12 +34,14 @@ class DatadistTransport:
         self._on_close = contextlib.ExitStack()
 
     def register(self, cache: Cache, grants: Grants | None) -> Registration:
-        settings, host_ip = self._settings, _ipv4(self._settings.advertise_host)
+        settings = self._settings
+        host_ip = _ipv4(self._settings.advertise_host)
         if cache.device_type not in ("npu", "cpu"):
             raise SetupError(f"the datadist transport cannot move KV in {cache.device_type} memory")
         self._library = library = Library(cache, host_ip)
         device, table = describe_device(settings.hints, settings.rank, library.ordinal, host_ip)
-        self._cache, self._regions = cache, _regions_of(cache)
+        self._cache = cache
+        self._regions = _regions_of(cache)
         self._slots = slots = Slots(cache, grants is not None)
         listen = None
         if grants is not None:
@@ -65,7 +67,8 @@ class DatadistTransport:
         self._on_close.close()
 
     def _serve(self, listen: Address, host_ip: str) -> DataEndpoint:
-        library, port = self._library, self._settings.port
+        library = self._library
+        port = self._settings.port
         serve = functools.partial(
             presence.serve,
             cluster_id=library.cluster_id,
