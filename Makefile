@@ -5,25 +5,46 @@ INSTALL := sh scripts/install-package.sh
 # The only proto that users' programs may depend on.
 PUBLIC_PROTO := protos/kvrelay/v1/gateway.proto
 
-.PHONY: run test test-fast test-full test-npu chaos fuzz bench lint format stubs engine redis rdma image-tools
+.PHONY: run test test-fast test-full test-full-packages test-npu chaos fuzz bench lint format stubs
+.PHONY: engine redis rdma image-tools all-test-tools
 
 # Serves the default model on port 8000. ARGS go to `kvrelay up`.
 run: engine
 	exec $(BIN)/kvrelay up $(ARGS)
 
-test: test-fast engine .venv/vllm-0.35
-	$(BIN)/pytest tests/engine -m "not slow"
+# The folders whose tests import vLLM, but start no fleet.
+VLLM_TESTS := tests/worker/engine tests/worker/vllm_frontend tests/worker/vllm_rank
+# The tests mostly wait, so more run at once than there are cores.
+PARALLEL := --numprocesses 3 --dist loadfile
+QUICK := -m "quick or not slow"
 
-# The tests that need no engine.
+test: .venv/.dev engine redis .venv/vllm-0.35 .venv/.nixl
+	$(BIN)/pytest --ignore tests/e2e $(PARALLEL) $(QUICK)
+	$(BIN)/pytest tests/e2e $(QUICK)
+
+# The tests that need no vLLM.
 test-fast: .venv/.dev redis
-	$(BIN)/pytest tests/fast --numprocesses 3 --dist loadfile -m "not slow"
+	$(BIN)/pytest $(addprefix --ignore ,tests/e2e $(VLLM_TESTS)) $(PARALLEL) $(QUICK)
 
-test-full: .venv/.dev engine redis rdma .venv/vllm-0.30 .venv/vllm-0.35 .venv/tools \
-		.venv/kubernetes .venv/prometheus .venv/lm-eval .venv/base-image .venv/image-wheels
+# Each folder of tests/e2e is a part, and all other tests are the part "packages".
+PARTS ?= packages $(notdir $(patsubst %/,%,$(dir $(wildcard tests/e2e/*/test_*.py))))
+
+test-full: $(addprefix test-full-,$(sort $(PARTS)))
+
+test-full-packages: all-test-tools
+	$(BIN)/pytest --ignore tests/e2e $(PARALLEL)
+
+test-full-%: all-test-tools
+	$(BIN)/pytest tests/e2e/$*
+
+all-test-tools: .venv/.dev engine redis rdma .venv/.nixl .venv/vllm-0.30 .venv/vllm-0.35 \
+		.venv/tools .venv/kubernetes .venv/prometheus .venv/lm-eval .venv/base-image .venv/image-wheels
 	@command -v chromium >/dev/null || $(INSTALL) chromium chromium chromium chromium
 	@command -v ip >/dev/null || $(INSTALL) iproute2 iproute iproute2 iproute2
-	$(PIP) --no-deps --requirement requirements-nixl.txt
-	$(BIN)/pytest
+
+.venv/.nixl: requirements-nixl.txt | .venv/.installed
+	$(PIP) --no-deps --requirement $<
+	@touch $@
 
 # ARGS may set --seed, --requests and --faults, and with --real a real model in bfloat16.
 chaos: .venv/.dev engine redis
@@ -81,8 +102,8 @@ image-tools:
 test-npu:
 	test -x .venv-npu/bin/pip || $(PYTHON) -m venv --system-site-packages .venv-npu
 	.venv-npu/bin/python -m pip install --quiet --editable . --requirement requirements-dev.txt
-	.venv-npu/bin/pytest --npu tests/fast/test_transport_contract.py
-	.venv-npu/bin/pytest --npu tests/fast/test_datadist_layouts.py -k through_torch
+	.venv-npu/bin/pytest --npu tests/worker/transports/test_transport_contract.py
+	.venv-npu/bin/pytest --npu tests/worker/transports/test_datadist_layouts.py -k through_torch
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -20,6 +20,7 @@ from benchmarks import traces
 from benchmarks.measure import Result, Row, start_router
 from benchmarks.stand_in import member
 from benchmarks.traces import Call
+from harness.processes import free_port
 from kvrelay.net.addresses import LOOPBACK
 from kvrelay.serving_api.openai_api import BYTES_PER_TOKEN
 from kvrelay.v1 import worker_pb2 as pb
@@ -34,7 +35,6 @@ from kvrelay_worker.frontend.loans.loan_rates import LoanRates
 from kvrelay_worker.frontend.loans.spare_copies import spare_copy
 from kvrelay_worker.frontend.peers.prefill_client import Prefilled
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
-from tests.support.processes import free_port
 
 # Each pool has this many workers, each like a model of 70 billion weights on four H100s.
 _POOL, _CACHE_TOKENS, _PREFILL_RATE, _STEP_S = 8, 640_000, 20_000, 0.025

@@ -12,9 +12,9 @@ from statistics import mean, median
 from benchmarks import stacks
 from benchmarks.load import beside, cold_prompt, gaps_between, quietly, send
 from benchmarks.measure import Result, Row, cpu_seconds
-from tests.support.fleet import PlainServer
-from tests.support.models import save_random_llama_with_large_kv, story
-from tests.support.processes import eventually_passes
+from harness.fleet import PlainServer
+from harness.models import save_random_llama_with_large_kv, story
+from harness.processes import eventually_passes
 
 _LENGTHS, _ROUNDS, _REPEATS = (129, 1025, 2049, 4097), 5, 3
 _TARGET_LENGTH = 2049

@@ -13,8 +13,8 @@ import uvloop
 
 from benchmarks.measure import Result, Row, cpu_seconds, family, start_router
 from benchmarks.stand_in import CHUNK
-from tests.support.fleet import Fleet, Server
-from tests.support.processes import Process, free_port
+from harness.fleet import Fleet, Server
+from harness.processes import Process, free_port
 
 _ROUNDS, _STREAMS, _CHUNKS, _REQUESTS, _OPEN_STREAMS = 5, 256, 60, 3000, 10_000
 

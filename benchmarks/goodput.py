@@ -10,8 +10,8 @@ import numpy as np
 from benchmarks import stacks, traces
 from benchmarks.load import cold_prompt, quietly, replay
 from benchmarks.measure import Result, Row
+from harness.models import SMOL
 from kvrelay.fleet.reasons import Fallback
-from tests.support.models import SMOL
 
 # The traces' prompts and answers are this many times shorter here.
 _SHRINK = 8

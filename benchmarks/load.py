@@ -11,7 +11,7 @@ import uvloop
 from vllm.benchmarks.datasets import SampleRequest
 from vllm.benchmarks.serve import TaskType, benchmark
 
-from tests.support.models import story
+from harness.models import story
 
 
 @dataclass

@@ -8,8 +8,8 @@ from benchmarks import stacks
 from benchmarks.link import Link
 from benchmarks.load import cold_prompt, quietly, send
 from benchmarks.measure import Result, Row
-from tests.support.fleet import Fleet, PlainServer
-from tests.support.models import SMOL
+from harness.fleet import Fleet, PlainServer
+from harness.models import SMOL
 
 _LENGTH, _CHUNK, _ROUNDS = 4096, 256, 5
 _TOKEN_BYTES = 46_080

@@ -11,8 +11,8 @@ from statistics import median
 import numpy as np
 import psutil
 
-from tests.support.fleet import Server
-from tests.support.processes import Process, free_port
+from harness.fleet import Server
+from harness.processes import Process, free_port
 
 ROOT = Path(__file__).parents[1]
 PEERS = ROOT / ".venv/peers"

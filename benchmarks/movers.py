@@ -8,6 +8,7 @@ import time
 import numpy as np
 
 from benchmarks.link import Link
+from harness.meddler import MEDDLER_HOST, Meddler
 from kvrelay.net.addresses import Address
 from kvrelay.net.network import cluster_network
 from kvrelay_worker.kv.cache import Cache, CacheTensor
@@ -15,7 +16,6 @@ from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import RankSettings
 from kvrelay_worker.transports.grants import Grant, Grants
-from tests.support.meddler import MEDDLER_HOST, Meddler
 
 POOL_BYTES, PULL_BYTES = 512 << 20, 256 << 20
 _LAYERS = 32

@@ -9,8 +9,8 @@ import httpx
 import uvloop
 
 from benchmarks.measure import Result, Row, pin
-from tests.support.fleet import Fleet
-from tests.support.models import SMOL, story
+from harness.fleet import Fleet
+from harness.models import SMOL, story
 
 _STREAMS, _CONTEXT = 32, 2000
 _FLAGS = ["--max-model-len", 4096, "--block-size", 128, "--kv-cache-memory-bytes", 4 << 30]

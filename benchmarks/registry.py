@@ -12,6 +12,8 @@ import uvloop
 
 from benchmarks.measure import Result, Row, cpu_seconds
 from benchmarks.stand_in import member, stay_busy
+from harness.processes import KVRELAY, Process, free_port
+from harness.redis_server import RedisServer
 from kvrelay.discovery.replicas import open_replicas
 from kvrelay.fleet.protocol import PROTOCOL_VERSION
 from kvrelay.net import rpc
@@ -20,8 +22,6 @@ from kvrelay.tasks import Tasks
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import BlockTable, Handoff
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
-from tests.support.processes import KVRELAY, Process, free_port
-from tests.support.redis_server import RedisServer
 
 _ROUNDS, _CALLS, _CONCURRENCY, _GATEWAYS, _WINDOW_S = 5, 600, 16, 2, 4
 

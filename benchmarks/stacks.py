@@ -7,8 +7,8 @@ import contextlib
 import json
 
 from benchmarks.measure import PEERS_ENVIRONMENT, pin, start_router
-from tests.support.fleet import Fleet, PlainServer
-from tests.support.processes import free_port
+from harness.fleet import Fleet, PlainServer
+from harness.processes import free_port
 
 NIXL = "NixlConnector with vllm-router"
 

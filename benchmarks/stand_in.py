@@ -12,6 +12,7 @@ import msgspec
 import uvicorn
 import uvloop
 
+from harness.app_backend import serving_app
 from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.replicas import open_replicas
 from kvrelay.fleet.protocol import PROTOCOL_VERSION
@@ -19,7 +20,6 @@ from kvrelay.net import rpc
 from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.tasks import until_first
 from kvrelay.v1 import fleet_pb2 as pb
-from tests.support.app_backend import serving_app
 
 STEP_S = 0.05
 CHUNK = (

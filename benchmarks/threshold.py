@@ -6,7 +6,7 @@ from statistics import median
 from benchmarks import stacks
 from benchmarks.load import beside, cold_prompt, gaps_between, quietly, send
 from benchmarks.measure import Result
-from tests.support.models import SMOL
+from harness.models import SMOL
 
 _LENGTHS, _REPEATS = (4, 8, 16, 32, 64, 128), 3
 

@@ -3,10 +3,13 @@ import gc
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("harness", "tests.support")
 
+from harness.models import save_random_llama  # noqa: E402
+from harness.redis_server import RedisServer  # noqa: E402
+from tests.support.front import Front, until  # noqa: E402
 from tests.support.images import Images  # noqa: E402
-from tests.support.redis_server import RedisServer  # noqa: E402
+from tests.support.ranks import RankProcess  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -39,8 +42,36 @@ def images(tmp_path_factory):
         yield images.build()
 
 
+@pytest.fixture(scope="session")
+def random_llama(tmp_path_factory):
+    return save_random_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def rank_processes(request):
+    """A source and a destination. Tests share them, since a process takes a while to start."""
+    processes = [RankProcess(device, request.config.getoption("--npu")) for device in (0, 1)]
+    yield processes
+    for process in processes:
+        process.kill()
+
+
+@pytest.fixture
+async def start_front():
+    """Takes the gateway's settings."""
+    async with contextlib.AsyncExitStack() as stack:
+        front = Front()
+        yield lambda **settings: front.start(stack, **settings)
+        await until(lambda: front.in_flight() == 0)
+
+
+@pytest.fixture
+async def front(start_front):
+    return await start_front()
+
+
 def pytest_collection_modifyitems(config, items):
     """The quick tests go first, so that a plain mistake shows in seconds."""
     sharing = {item.path for item in items if "_starting_plain" in item.fixturenames}
     config.files_that_share_engines = sharing
-    items.sort(key=lambda item: (item.path.parent.name != "fast", item.path not in sharing))
+    items.sort(key=lambda item: ("e2e" in item.path.parts, item.path not in sharing))

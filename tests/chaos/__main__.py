@@ -8,11 +8,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+from harness.fleet import PlainServer
+from harness.models import SMOL, save_random_llama
+from harness.processes import EngineProcess
 from tests.chaos import faults
 from tests.chaos.run import SURVIVORS, run
-from tests.support.fleet import BFLOAT16, PlainServer
-from tests.support.models import SMOL, save_random_llama
-from tests.support.processes import EngineProcess
+from tests.support.bfloat16 import BFLOAT16
 
 MAX_GROWTH = 0.05
 

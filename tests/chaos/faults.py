@@ -4,8 +4,8 @@ import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from harness.processes import eventually
 from tests.chaos.fleet import MAX_REQUESTS, MAX_STEP_S, PEER_TIMEOUT_S
-from tests.support.processes import eventually
 
 # Long enough for every deadline and lease to run out.
 _OUTAGE_S = PEER_TIMEOUT_S + 2

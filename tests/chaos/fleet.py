@@ -6,11 +6,9 @@ import ssl
 
 import psutil
 
-from tests.doubles import slow_steps
-from tests.support.certificates import Authority
-from tests.support.fleet import VLLM_FLAGS, Gateway, http_client
-from tests.support.meddler import MEDDLER_HOST, Meddler
-from tests.support.processes import (
+from harness.fleet import VLLM_FLAGS, Gateway, http_client
+from harness.meddler import MEDDLER_HOST, Meddler
+from harness.processes import (
     KVRELAY,
     EngineProcess,
     Process,
@@ -18,7 +16,9 @@ from tests.support.processes import (
     free_port,
     run_kvrelay,
 )
-from tests.support.redis_server import RedisServer
+from harness.redis_server import RedisServer
+from tests.doubles import slow_steps
+from tests.support.certificates import Authority
 
 PEER_TIMEOUT_S = 4
 MAX_STEP_S = 20

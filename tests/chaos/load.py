@@ -8,9 +8,9 @@ from collections import Counter
 
 import httpx
 
+from harness.fleet import BLOCK_SIZE
+from harness.models import story
 from tests.support.answers import joined
-from tests.support.fleet import BLOCK_SIZE
-from tests.support.models import story
 
 # It is in every chat's prompt and every request's cache salt, and must be in no log.
 CANARY = "xylophonist"

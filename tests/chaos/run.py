@@ -4,10 +4,10 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from harness.processes import eventually, eventually_passes
 from tests.chaos.faults import describe
 from tests.chaos.fleet import ChaosFleet
 from tests.chaos.load import CANARY, Load, is_explained_by_rounding, make_cases
-from tests.support.processes import eventually, eventually_passes
 
 SURVIVORS = ("gateway-1", "registry-1", "prefill-1", "decode-1")
 

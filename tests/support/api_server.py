@@ -7,8 +7,8 @@ import ssl
 
 import httpx
 
+from harness.processes import Process, free_port
 from tests.support.certificates import Authority
-from tests.support.processes import Process, free_port
 from tests.support.tools import run, tool
 
 

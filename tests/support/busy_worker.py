@@ -7,8 +7,8 @@ import asyncio
 import ctypes
 import sys
 
+from harness.app_backend import serving_app
 from kvrelay.net.network import Network
-from tests.support.app_backend import serving_app
 
 
 async def app(scope, receive, send):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import httpx
 
+from harness.processes import KVRELAY, Process, free_port
 from kvrelay.net.addresses import LOOPBACK, Address
-from tests.support.processes import KVRELAY, Process, free_port
 
 MIB = 1 << 20
 

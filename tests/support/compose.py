@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.processes import Process, eventually
+from harness.processes import Process, eventually
 from tests.support.tools import ROOT, run, tool
 
 SECRETS = {"KVRELAY_CLUSTER_TOKEN": "hunter2-hunter2-hunter2", "KVRELAY_API_KEY": "key"}

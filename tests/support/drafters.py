@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import models
+from harness import models
 
 _WIDTH = 128
 

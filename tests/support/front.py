@@ -7,6 +7,7 @@ import json
 import httpx
 import msgspec
 
+from harness.app_backend import serving_app
 from kvrelay import Client
 from kvrelay.fleet.protocol import PROTOCOL_VERSION
 from kvrelay.net import rpc
@@ -16,7 +17,6 @@ from kvrelay.v1 import fleet_pb2, registry_pb2
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 from kvrelay_registry.server import open_registry
-from tests.support.app_backend import serving_app
 
 ANY_PORT = Address(LOOPBACK, 0)
 PATH = "/v1/completions"

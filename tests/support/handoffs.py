@@ -2,8 +2,8 @@
 
 import uuid
 
+from harness.models import story
 from tests.support.answers import assert_same, joined, text_of
-from tests.support.models import story
 
 
 def assert_handed_off(

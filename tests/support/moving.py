@@ -5,6 +5,8 @@ import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+from harness.fleet import MARKER, Fleet
+from harness.processes import eventually
 from kvrelay.cli.role import change_role
 from kvrelay.cli.source import FleetSource
 from kvrelay.cli.trial import relay_once
@@ -12,8 +14,6 @@ from kvrelay.net import rpc
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.doubles import slow_steps
-from tests.support.fleet import MARKER, Fleet
-from tests.support.processes import eventually
 
 NAMES = "prefill", "decode-1", "decode-2"
 

@@ -1,0 +1,195 @@
+"""Starting and stopping the processes that tests talk to."""
+
+import contextlib
+import itertools
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from harness.fork_server import Forked, ForkServer
+from kvrelay.errors import SetupError
+from kvrelay.net.addresses import LOOPBACK, reserve_ports
+
+# Engines stay on loopback, and take one core each.
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": LOOPBACK,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+# More would not fit a small machine's memory.
+MAX_ENGINES = 6
+KVRELAY = [sys.executable, "-m", "kvrelay"]
+# No import reads these, so engines that differ only in them can share a fork server.
+_READ_LATE = ("KVRELAY_", "OTEL_BSP_", "VLLM_NIXL_", "ASCEND_RT_")
+_LOW_PORTS = itertools.count(random.SystemRandom().randrange(15_000, 30_000))
+
+
+def free_port():
+    """Below the ports that the system hands out, so that it stays free until a service binds it."""
+    while True:
+        with contextlib.suppress(SetupError):
+            return reserve_ports(LOOPBACK, next(_LOW_PORTS))[0]
+
+
+def environment(**extra):
+    """A PYTHONPATH goes before the inherited one."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("KVRELAY_")}
+    if "PYTHONPATH" in extra and inherited.get("PYTHONPATH"):
+        extra["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
+    return inherited | ENVIRONMENT | extra
+
+
+def eventually(check, timeout_s=10, interval_s=0.05):
+    """Returns the first result of `check` that is true, retrying its failed assertions."""
+
+    def assert_true():
+        result = check()
+        assert result, f"{check} still gave {result!r} after {timeout_s} s"
+        return result
+
+    return _retry(assert_true, timeout_s, interval_s)
+
+
+def eventually_passes(assertions, timeout_s=10, interval_s=0.05):
+    """For a function that only asserts. A condition is refused, since a false one would pass."""
+    if (result := _retry(assertions, timeout_s, interval_s)) is not None:
+        raise TypeError(f"{assertions} returned {result!r}; wait for it with `eventually`")
+
+
+def _retry(function, timeout_s, interval_s):
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            return function()
+        except AssertionError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(interval_s)
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Process:
+    def __init__(self, command, log_path, **variables):
+        self.log_path = log_path
+        with log_path.open("ab") as log:
+            self.popen = self._start(list(map(str, command)), log, variables)
+
+    def _start(self, command, log, variables):
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env=environment(**variables),
+            start_new_session=True,
+        )
+
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def descendants(self):
+        return psutil.Process(self.popen.pid).children(recursive=True)
+
+    def wait_until(self, check, timeout_s=420):
+        def alive_and_check():
+            if self.popen.poll() is not None:
+                raise RuntimeError(f"{self.log_path.name} ended:\n{self.log()[-6000:]}")
+            return check()
+
+        return eventually(alive_and_check, timeout_s, interval_s=0.1)
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+
+    @contextlib.contextmanager
+    def frozen(self, only_children=False):
+        processes = self.descendants() + [psutil.Process(self.popen.pid)] * (not only_children)
+        for process in processes:
+            process.suspend()
+        try:
+            yield
+        finally:
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.resume()
+
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.popen.pid, signal.SIGKILL)
+        self.popen.wait()
+
+    def close(self):
+        """Asks first, since vLLM leaves shared memory behind when it is killed."""
+        self.popen.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.popen.wait(20)
+        self.kill()
+
+
+class EngineProcess(Process):
+    """A `python -m` command that imports vLLM. Within `forking`, it starts with that done."""
+
+    _servers = None
+    _started = ()
+
+    def __init__(self, *arguments, **variables):
+        running = [engine for engine in EngineProcess._started if engine.popen.poll() is None]
+        assert len(running) < MAX_ENGINES, [engine.log_path.name for engine in running]
+        super().__init__(*arguments, **variables)
+        EngineProcess._started = [*running, self]
+
+    @classmethod
+    @contextlib.contextmanager
+    def forking(cls):
+        """Not for measuring: forked engines share memory, and lack vLLM's own allocator."""
+        cls._servers = {}
+        try:
+            yield
+        finally:
+            servers, cls._servers = cls._servers, None
+            for server in servers.values():
+                server.close()
+
+    @classmethod
+    def fork_server(cls, compiles=False, **variables):
+        """One for each set of the variables that an import may read, such as PYTHONPATH."""
+        early = {name: v for name, v in variables.items() if not name.startswith(_READ_LATE)}
+        # Even an eager vLLM compiles a few of its sampler's lines, for 10 s at their first use.
+        early["TORCH_COMPILE_DISABLE"] = str(int(not compiles))
+        if (key := frozenset(early.items())) not in cls._servers:
+            cls._servers[key] = ForkServer.launch(environment(**early))
+        return cls._servers[key]
+
+    def _start(self, command, log, variables):
+        if self._servers is None:
+            return super()._start(command, log, variables)
+        with Path(os.devnull).open() as nothing:
+            files = {0: nothing.fileno(), 1: log.fileno(), 2: log.fileno()}
+            server = self.fork_server("--no-enforce-eager" in command, **variables)
+            return Forked(server.fork(command[1:], environment(**variables), files, True))
+
+
+def run_kvrelay(*arguments, timeout_s=120, **variables):
+    return subprocess.run(
+        [*KVRELAY, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout_s,
+        env=environment(**variables),
+    )

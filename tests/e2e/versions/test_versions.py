@@ -1,0 +1,48 @@
+"""The installed vLLM, and the oldest and the newest, which `make test-full` puts in `.venv`."""
+
+import sys
+
+import pytest
+
+from harness.processes import environment
+from tests.support.nested import run_nested
+from tests.support.tools import ROOT
+
+
+def run_with(version, *arguments):
+    assert (ROOT / f".venv/vllm-{version}/vllm").is_dir(), "the installed vLLM would stand in"
+    variables = environment(PYTHONPATH=f"{ROOT}/.venv/vllm-{version}")
+    return run_nested([sys.executable, *arguments], variables)
+
+
+def test_every_name_and_signature_that_the_adapter_uses_is_in_the_installed_vllm():
+    from tests.support.vllm_surface import problems
+
+    assert list(problems()) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["0.30", "0.35"])
+def test_every_name_and_signature_that_the_adapter_uses_is_there(version):
+    run = run_with(version, "-m", "tests.support.vllm_surface")
+    found, *problems = run.stdout.rpartition("vLLM\n")[2].splitlines() or [run.stderr]
+    assert found.startswith(f"{version}.0"), run.stderr
+    assert problems == []
+
+
+@pytest.mark.slow
+def test_end_to_end_on_the_oldest():
+    files = [f"serving/test_{name}.py" for name in ("same_answer", "faults", "migration")]
+    files += ["serving/test_first_token.py", "handoffs/test_loans_and_moves.py"]
+    run = run_with(
+        "0.30", "-m", "pytest", "-q", "-m", "not slow", *(f"tests/e2e/{f}" for f in files)
+    )
+    assert run.returncode == 0, run.stdout[-20_000:]
+
+
+def test_any_other_version_gets_a_warning():
+    from kvrelay_worker.vllm_versions import warnings
+
+    versions = "0.29.1", "0.30.0", "0.35.0rc1+cpu", "0.36.0", "1.0.0", "dev"
+    assert [v for v in versions if not warnings(v)] == ["0.30.0", "0.35.0rc1+cpu"]
+    assert "vLLM 0.36.0 is untested" in warnings("0.36.0")[0]
