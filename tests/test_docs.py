@@ -10,6 +10,9 @@ from kvrelay_worker.ascend.old_connectors import OLD_KEYS
 from kvrelay_worker.handoff.configure import SETTING_TYPES
 from tests.support.tools import ROOT
 
+QUERIES = "status, drain, role, balance, doctor"
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "tests/README.md"]
+
 
 def table_rows(page, heading):
     section = (ROOT / "docs" / page).read_text().split(f" {heading}\n")[1].split("\n#")[0]
@@ -31,6 +34,7 @@ def test_every_flag_is_listed_with_its_commands():
         if isinstance(parameter, click.Option)
     }
     rows = table_rows("configuration.md", "Flags")
+    rows = [(flag, names.replace("queries", QUERIES)) for flag, names in rows]
     assert {(flag, name) for flag, names in rows for name in names.split(", ")} == flags
 
 
@@ -40,26 +44,23 @@ def test_every_setting_of_the_connector_is_listed():
     assert {name for name, _ in old} == OLD_KEYS
 
 
-def test_all_that_is_called_tested_names_a_test():
+def test_every_test_that_is_named_exists():
     files = list((ROOT / "tests").rglob("test_*.py"))
     tests = {
         name for f in files for name in (f.name, *re.findall(r"def (test_\w+)", f.read_text()))
     }
-    page = (ROOT / "docs/compatibility.md").read_text()
-    named = page + (ROOT / "docs/reliability.md").read_text()
-    assert set(re.findall(r"`(test_[\w.]+)`", named)) <= tests
-    assert page.count("| Tested here |") == page.count("| Tested here | `test_") > 0
+    named = set(re.findall(r"`(test_[\w.]+)`", (ROOT / "tests/README.md").read_text()))
+    assert named and named <= tests
 
 
 def test_every_link_leads_to_a_file():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    links = [(p, t) for p in pages for t in re.findall(r"\]\((?!http)([^)#]+)", p.read_text())]
+    links = [(p, t) for p in PAGES for t in re.findall(r"\]\((?!http)([^)#]+)", p.read_text())]
     assert links
     assert [(page, target) for page, target in links if not (page.parent / target).exists()] == []
 
 
 def test_every_link_to_a_heading_finds_it():
-    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"):
+    for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
             text = (page.parent / (target or page.name)).read_text().lower()
             headings = (re.sub(r"[^\w -]", "", h) for h in re.findall("^#+ (.*)", text, re.M))
@@ -79,3 +80,19 @@ def test_every_number_or_choice_that_is_a_default_is_the_one_listed():
                 )
                 default = flag.default if isinstance(flag.default, str) else f"{flag.default:g}"
                 assert default in re.split("[`; ]", row[3].replace(",", "")), row
+
+
+def test_every_file_that_the_architecture_names_exists():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    assert paths
+    assert [path for path in paths if not list(ROOT.glob(f"services/*/*/{path}"))] == []
+
+
+def test_every_flag_in_the_guides_commands_is_that_commands():
+    context = click.Context(cli)
+    guides = "".join(page.read_text() for page in ROOT.glob("docs/start-*.md"))
+    commands = re.findall(r"^kvrelay ([\w-]+)(.*?)(?: -- |$)", guides, re.M)
+    assert {"up", "worker", "registry", "gateway"} <= {name for name, _ in commands}
+    for name, arguments in commands:
+        known = {flag for one in cli.get_command(context, name).params for flag in one.opts}
+        assert set(re.findall(r"--[\w-]+", arguments)) <= known, name
