@@ -5,6 +5,7 @@ import functools
 import http.client
 import json
 import sys
+import time
 from collections import Counter
 
 import httpx
@@ -287,8 +288,10 @@ class Fleet(Gateway):
             self.processes[name].wait_until(lambda name=name: name in self.workers())
 
     def close(self):
-        for process in self.processes.values():
-            process.popen.terminate()
+        for _ in range(2):  # The second signal ends a worker's drain.
+            for process in self.processes.values():
+                process.popen.terminate()
+            time.sleep(0.1)
         self._stack.close()
 
     def _start(self, name, *arguments, kind=Process, **variables):

@@ -18,12 +18,12 @@ Call = namedtuple("Call", "at_s service path stack")
 Step = namedtuple("Step", "service functions file")
 
 # Where the request is decided on, or changes hands. Whatever leads to one of these is on its path.
-LANDMARKS = """
-    Fleet.choose RelayPool.send Planner.plan PrefillClient.call OwnEngine.run Owner.expect
-    Mailbox.send EngineGeneration.start Claimant.expect Claimant.load Owner.progress
-    Peer.pull_blocks Owner.finish Owner.confirm Claimant.report EngineGeneration.outputs
-    RelayedRequest.write Exchange.deliver
-"""
+LANDMARKS = {
+    "gateway": "Fleet.choose RelayPool.send Exchange.deliver",
+    "prefill": "OwnEngine.run Owner.expect Mailbox.send Owner.progress Owner.finish Owner.confirm",
+    "decode": "Planner.plan PrefillClient.call EngineGeneration.start Claimant.expect Claimant.load"
+    " Peer.pull_blocks Mailbox.send EngineGeneration.outputs RelayedRequest.write",
+}
 
 
 @pytest.fixture(scope="module")
@@ -57,9 +57,9 @@ def is_public(function):
 
 def test_no_function_on_the_path_is_left_out(calls, steps):
     listed = {(step.service, function) for step in steps for function in step.functions}
-    reached = [call for call in calls if call.stack[0] in LANDMARKS.split()]
-    assert {call.stack[0] for call in reached} == set(LANDMARKS.split())
-    reached += [call for call in calls if (call.service, call.stack[0]) in listed]
+    landmarks = {(service, name) for service, names in LANDMARKS.items() for name in names.split()}
+    assert landmarks <= {(call.service, call.stack[0]) for call in calls}
+    reached = [call for call in calls if (call.service, call.stack[0]) in landmarks | listed]
     on_path = {(call.service, name) for call in reached for name in filter(is_public, call.stack)}
     # The commands are under every call of their processes.
     assert (
