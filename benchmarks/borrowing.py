@@ -114,7 +114,8 @@ class _Rates(LoanRates):
 class _Worker:
     """The real front end's decisions, before a stand-in cache. Its tokens are ids of blocks."""
 
-    def __init__(self, name, replay, workers, policy):
+    def __init__(self, name, replay, workers, policy, has_spares):
+        self._has_spares = has_spares
         self.member, self._workers, self._size = member(name), workers, replay.block_size
         worker, num_blocks = self.member.worker, _CACHE_TOKENS // replay.block_size
         worker.lends, worker.layout.block_size = True, replay.block_size
@@ -157,13 +158,14 @@ class _Worker:
         return cached, len(lent) * _LENDER_S + pulled / _PULL_RATE
 
     def release(self, blocks, is_spare):
+        is_spare = is_spare and self._has_spares
         self.cache.release(blocks, self.guess.give_away(blocks) // self._size if is_spare else None)
 
 
-async def _kvrelay(calls, block_size, policy):
+async def _kvrelay(calls, block_size, policy, has_spares=True):
     replay, workers = _Replay(block_size), {}
     for name in (f"{role}-{n}" for role in ("prefill", "decode") for n in range(_POOL)):
-        workers[name] = _Worker(name, replay, workers, policy)
+        workers[name] = _Worker(name, replay, workers, policy, has_spares)
     fleet = Fleet(lambda: replay.now_s)
     fleet.apply(WatchWorkersResponse(members=[worker.member for worker in workers.values()]))
 
@@ -285,13 +287,16 @@ def run(folder, paths):
     for fullness in 0.5, 1, 1.5:
         bound = 0.5 if fullness == 1 else 1
         loads[f"agents, {fullness:.0%} full"] = agents(fullness), _AGENT_BLOCK, bound
-    names = "kvrelay", "`--borrow never`", "vllm-router", "One pooled cache"
+    names = "kvrelay", "No spare copies", "`--borrow never`", "vllm-router", "One pooled cache"
     rows, table = [], [["% of prompt tokens computed (seconds to the first token)", *names]]
     for name, (calls, size, bound) in loads.items():
         ours, alone = (uvloop.run(_kvrelay(calls, size, policy)) for policy in ("auto", "never"))
+        by_age = uvloop.run(_kvrelay(calls, size, "auto", has_spares=False))
         theirs = min(uvloop.run(_router(calls, size, folder, *s)) for s in _ROUTER_SETTINGS)
         pooled = uvloop.run(_pooled(calls, size))
-        cells = (f"{share * 100:.1f} ({s:.2f})" for share, s in (ours, alone, theirs, pooled))
+        cells = (
+            f"{share * 100:.1f} ({s:.2f})" for share, s in (ours, by_age, alone, theirs, pooled)
+        )
         table.append([name, *cells])
         what = f"Prompt tokens computed, {name}"
         rows.append(Row(what, ours[0] * 100, "vllm-router", theirs[0] * 100, "%", at_most=bound))
