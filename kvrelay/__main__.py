@@ -1,3 +1,5 @@
+"""Runs the `kvrelay` command as `python -m kvrelay`."""
+
 from kvrelay.cli.main import main
 
 # vLLM's spawned processes import this module again, under another name.

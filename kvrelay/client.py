@@ -51,7 +51,7 @@ class Client:
     def generate_stream(
         self, prompt: Prompt, **options: Any
     ) -> Generator[pb.GenerateResponse, None, None]:
-        """Yields chunks. Closing the generator cancels the request."""
+        """Streams a completion in chunks. Closing the generator cancels the request."""
         request = pb.GenerateStreamRequest(request=_generate_request(prompt, options))
         yield from _chunks(self._stub.GenerateStream(request, timeout=self._timeout_s))
 
@@ -61,7 +61,7 @@ class Client:
     def chat_stream(
         self, messages: Iterable[Message], **options: Any
     ) -> Generator[pb.ChatResponse, None, None]:
-        """Yields chunks. Closing the generator cancels the request."""
+        """Streams a chat's answer in chunks. Closing the generator cancels the request."""
         request = pb.ChatStreamRequest(request=_chat_request(messages, options))
         yield from _chunks(self._stub.ChatStream(request, timeout=self._timeout_s))
 

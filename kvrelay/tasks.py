@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def run_service(name: str, main: Coroutine[Any, Any, None]) -> None:
+    """Sets up logging and tracing for a service, and runs `main` until it ends."""
     logging.basicConfig(handlers=[logs.new_handler()])
     for package in logs.PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)

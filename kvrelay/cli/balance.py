@@ -1,3 +1,5 @@
+"""`kvrelay balance`: measures each model's load, and advises or changes its workers' roles."""
+
 import contextlib
 import time
 from collections import defaultdict
@@ -51,6 +53,7 @@ def balance(apply: bool, window_seconds: float, max_gap_ms: float | None, **wher
 
 
 def explain(model: str, balancer: Balancer) -> str:
+    """Describes a model's load, and the split of prefill and decode workers that suits it."""
     num_prefill = len(balancer.pool("prefill"))
     num_decode = len(balancer.pool("decode"))
     has = f"{model} has {num_prefill} prefill and {num_decode} decode"
@@ -100,7 +103,10 @@ def _read(fleet: FleetSource, balancers: dict[str, Balancer]) -> list[str]:
 
 
 def _follow(fleet: FleetSource, balancers: dict[str, Balancer]) -> None:
-    """An outage or a refused change is reported once, and tried again."""
+    """Keeps changing roles to follow the load.
+
+    An outage or a refused change is reported once, and tried again.
+    """
     last_error = ""
     while True:
         time.sleep(_READ_INTERVAL_S)

@@ -17,7 +17,7 @@ from kvrelay.cli.source import FleetSource, source
 from kvrelay.cli.trial import trial_pull
 from kvrelay.errors import SetupError
 
-# With a text in the place of a check, it is skipped for that reason.
+# Each check's name, and either the function that runs it or the reason that it is skipped.
 Checks = Iterator[tuple[str, Callable[[], str] | str]]
 
 _ENGINE_PROBE = (
@@ -35,34 +35,35 @@ def doctor(redis_url: str | None, **where: Any) -> None:
     fleet_checks = _fleet_checks(FleetSource(**where), where["api_key"])
     for name, check in itertools.chain(_machine_checks(redis_url), fleet_checks):
         try:
-            verdict, found = ("skip", check) if isinstance(check, str) else ("ok", check())
+            if isinstance(check, str):
+                verdict = "skip"
+                found = check
+            else:
+                verdict = "ok"
+                found = check()
         except SetupError as error:
             verdict = "FAIL"
             found = str(error)
-            num_problems = num_problems + 1
+            num_problems += 1
         click.echo(f"{verdict:5} {name}: {found}")
     if num_problems:
         raise SetupError(f"{num_problems} check{'s' * (num_problems > 1)} failed")
 
 
 def _machine_checks(redis_url: str | None) -> Checks:
-    of_services = entry_points(group="kvrelay.checks")
-    yield (
-        "engine",
-        _check_engine
-        if has_engine()
-        else "no vLLM is here; to run a worker, run `kvrelay install-engine`",
-    )
-    yield (
-        "NPU tools",
-        of_services["npu"].load() if this_machine().kind == "ascend" else "no NPU is here",
-    )
-    yield (
-        "Redis",
-        functools.partial(of_services["redis"].load(), redis_url)
-        if redis_url
-        else "no --redis-url was given",
-    )
+    service_checks = entry_points(group="kvrelay.checks")
+    if has_engine():
+        yield "engine", _check_engine
+    else:
+        yield "engine", "no vLLM is here; to run a worker, run `kvrelay install-engine`"
+    if this_machine().kind == "ascend":
+        yield "NPU tools", service_checks["npu"].load()
+    else:
+        yield "NPU tools", "no NPU is here"
+    if redis_url:
+        yield "Redis", functools.partial(service_checks["redis"].load(), redis_url)
+    else:
+        yield "Redis", "no --redis-url was given"
 
 
 def _check_engine() -> str:
@@ -79,6 +80,10 @@ def _check_engine() -> str:
 
 
 def _fleet_checks(source: FleetSource, api_key: str | None) -> Checks:
+    """Checks the registry, each model, and a handoff between each pair of workers.
+
+    The first check reads the fleet, so the caller must run it before it takes the next.
+    """
     fleet: dict[str, Any] = {}
 
     def check_registry() -> str:
@@ -100,13 +105,14 @@ def _fleet_checks(source: FleetSource, api_key: str | None) -> Checks:
     for model in fleet.get("models", ()):
         yield f"model {model['name']}", functools.partial(_check_model, model)
     ready = [w for w in fleet.get("workers", ()) if w["state"] == "ready" and w["endpoint"]]
-    prefills, decodes = ([w for w in ready if w["role"] == role] for role in ("prefill", "decode"))
+    prefills = [w for w in ready if w["role"] == "prefill"]
+    decodes = [w for w in ready if w["role"] == "decode"]
     for prefill, decode in itertools.product(prefills, decodes):
-        is_apart = any(
+        is_unpaired = any(
             prefill["id"] in pair["prefill"] and decode["id"] in pair["decode"]
             for pair in fleet["unpaired"]
         )
-        if set(prefill["models"]) & set(decode["models"]) and not is_apart:
+        if set(prefill["models"]) & set(decode["models"]) and not is_unpaired:
             check = functools.partial(trial_pull, prefill, decode, source.cluster, api_key)
             yield f"{prefill['id']} -> {decode['id']}", check
 

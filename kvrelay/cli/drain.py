@@ -1,3 +1,5 @@
+"""`kvrelay drain`: takes one worker out of the fleet, without failing its requests."""
+
 import time
 from typing import Any
 

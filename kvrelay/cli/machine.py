@@ -23,6 +23,8 @@ _SHARED_DEVICE_MEMORY = 0.8
 
 @dataclass(frozen=True)
 class Machine:
+    """This machine's hardware. `kind` is "cpu", or a key of _ACCELERATORS."""
+
     kind: str
     num_cores: int
     devices: Sequence[str] = ()
@@ -38,12 +40,16 @@ class Share:
     devices: frozenset[str] = frozenset()
 
     def applied_to(self, environment: dict[str, str]) -> dict[str, str]:
-        """Keeps a user's count of threads. Their choice of devices is what was shared out."""
+        """Adds this share's variables to a worker's environment.
+
+        The user's own thread count wins. Their list of devices does not, as it is what was divided.
+        """
         kept = {name: environment[name] for name in ["OMP_NUM_THREADS"] if name in environment}
         return environment | self.environment | kept
 
 
 def this_machine() -> Machine:
+    """Finds the cores and the accelerators that this process may use."""
     num_cores = len(os.sched_getaffinity(0))
     names = [path.name for path in Path("/dev").iterdir()]
     for kind, (pattern, variable) in _ACCELERATORS.items():
@@ -55,22 +61,26 @@ def this_machine() -> Machine:
 
 
 def ranks_per_engine(vllm_flags: Sequence[str]) -> int:
+    """The product of the tensor, pipeline and data parallel sizes in these flags."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for kind in "tensor", "pipeline", "data":
         flags = f"--{kind}-parallel-size", f"--{kind}_parallel_size", f"-{kind[0]}p"
         parser.add_argument(*flags, type=int, default=1)
     try:
-        return max(1, math.prod(vars(parser.parse_known_args(vllm_flags)[0]).values()))
+        sizes, _ = parser.parse_known_args(vllm_flags)
     except argparse.ArgumentError:
         return 1  # vLLM will say what is wrong with the flag.
+    return max(1, math.prod(vars(sizes).values()))
 
 
 def share(machine: Machine, ranks: Sequence[int]) -> list[Share]:
-    """`ranks` has each engine's number of ranks."""
+    """Divides the machine among engines. `ranks` has each engine's number of ranks."""
     if machine.kind == "cpu":
         threads = max(1, machine.num_cores // sum(ranks))
         return [Share({"OMP_NUM_THREADS": str(threads)})] * len(ranks)
-    if not (num_slots := len(machine.devices) // max(ranks)):
+    # A slot is a run of devices that fits the largest engine.
+    num_slots = len(machine.devices) // max(ranks)
+    if not num_slots:
         raise SetupError(
             f"an engine needs {max(ranks)} devices, and {len(machine.devices)} are here"
         )

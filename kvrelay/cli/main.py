@@ -1,3 +1,5 @@
+"""The entry point of the `kvrelay` command."""
+
 import sys
 from importlib.metadata import entry_points
 
@@ -18,7 +20,7 @@ _SERVICES = entry_points(group="kvrelay.commands")
 
 
 class _Commands(click.Group):
-    """Imports a service only when it is asked for."""
+    """Adds the services' subcommands, and imports each only when it is asked for."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*self.commands, *sorted(_SERVICES.names)]

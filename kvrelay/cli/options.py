@@ -41,13 +41,17 @@ ADDRESSES = _AddressesType()
 
 
 class _Secret(click.Option):
-    """Click takes an empty variable for an unset one, which would leave a door open in silence."""
+    """An option that keeps an empty variable's value, so that it can be refused.
+
+    Click takes an empty variable for an unset one, which would silently turn authentication off.
+    """
 
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
         return os.environ.get(str(self.envvar))
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
+    """A click option that a variable can also set: --some-flag has KVRELAY_SOME_FLAG."""
     variable = "KVRELAY_" + flag.removeprefix("--").replace("-", "_").upper()
     settings.setdefault("show_default", True)
     return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
@@ -65,6 +69,7 @@ def registry(command: F) -> F:
 
 
 def stack(command: F, *flags: Callable[[F], F]) -> F:
+    """Adds several options to a command, as if they were decorators in this order."""
     for flag in reversed(flags):
         command = flag(command)
     return command
@@ -75,7 +80,7 @@ def _file(flag: str, help: str) -> Callable[[F], F]:
 
 
 def cluster(command: F) -> F:
-    """The arguments of `cluster_network`."""
+    """Adds the flags that `cluster_network` takes."""
     return stack(
         command,
         option("--cluster-token", cls=_Secret, metavar="SECRET", help="The fleet's one secret."),
@@ -94,12 +99,13 @@ def cluster(command: F) -> F:
 
 
 def cluster_from_variables() -> dict[str, Any]:
-    """Those arguments, for a command that does not have the flags."""
-    return dict(click.command()(cluster(lambda **flags: flags)).main([], standalone_mode=False))
+    """Reads `cluster_network`'s arguments from variables, for a command without those flags."""
+    command = click.command()(cluster(lambda **flags: flags))
+    return dict(command.main([], standalone_mode=False))
 
 
 def _export(ctx: click.Context, param: click.Parameter, value: str | None) -> None:
-    """For the processes that this one starts, as well as for itself."""
+    """Puts a flag's value in its variable, where this process and its children read it."""
     if value and value != param.default:
         os.environ[str(param.envvar)] = value
     else:
@@ -234,7 +240,9 @@ class EngineCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if "--" in args:
-            args, flags = args[: args.index("--")], args[args.index("--") + 1 :]
+            dashes = args.index("--")
+            flags = args[dashes + 1 :]
+            args = args[:dashes]
         else:
             try:
                 flags = shlex.split(os.environ.get("KVRELAY_VLLM_FLAGS", ""))

@@ -1,3 +1,5 @@
+"""`kvrelay probe`: a health check for a container's service."""
+
 from typing import Any
 
 import click
@@ -29,9 +31,8 @@ def probe(
     """Exit with 0 if a service on this machine is healthy. It reads that service's variables."""
     if service == "gateway":
         url = f"{'https' if tls_cert else 'http'}://{LOOPBACK}:{port}"
-        status, _ = GatewayClient(url, Network(ca=tls_cert or ""), check_hostname=False).call(
-            "/health"
-        )
+        gateway = GatewayClient(url, Network(ca=tls_cert or ""), check_hostname=False)
+        status, _ = gateway.call("/health")
         is_healthy = status == 200
     else:
         target = Address(LOOPBACK, listen.port if service == "registry" else grpc_port)

@@ -1,3 +1,5 @@
+"""`kvrelay role`: changes a running worker from prefill to decode, or back."""
+
 import contextlib
 import random
 import time
@@ -9,7 +11,7 @@ import grpc
 
 from kvrelay.cli.source import FleetSource, find_worker, source
 from kvrelay.errors import SetupError
-from kvrelay.fleet.role_change import Listed, keepers_for
+from kvrelay.fleet.role_change import Listed, decoders_to_keep
 from kvrelay.fleet.roles import ROLES_BY_NAME
 from kvrelay.net import rpc
 from kvrelay.v1.worker_pb2 import KeepDecodingRequest, SetRoleRequest
@@ -35,7 +37,10 @@ def role(worker_id: str, new_role: str, **where: Any) -> None:
 
 
 def change_role(fleet: FleetSource, worker_id: str, new_role: str) -> int:
-    """Returns once the fleet shows it, with how many requests stayed. Raises SetupError."""
+    """Changes a worker's role, and waits until the fleet shows it.
+
+    Returns how many of its requests could not move to another worker. Raises SetupError.
+    """
     deadline = time.monotonic() + _TIMEOUT_S
     while True:
         try:
@@ -65,21 +70,24 @@ def _try_change(fleet: FleetSource, worker_id: str, new_role: str) -> int:
     try:
         if why := worker["role_refusal"]:
             raise SetupError(why)
-        keepers = keepers_for(worker, workers) if new_role == "prefill" else []
+        decoders = decoders_to_keep(worker, workers) if new_role == "prefill" else []
     except SetupError as error:
         raise _refused(worker_id, new_role, str(error)) from None
     with contextlib.ExitStack() as stack:
-        for keeper in keepers:
-            stack.enter_context(_decoding(fleet, keeper))
+        for decoder in decoders:
+            stack.enter_context(_keep_decoding(fleet, decoder))
         channel = stack.enter_context(rpc.blocking_channel(worker["endpoint"], fleet.cluster))
         request = SetRoleRequest(incarnation=worker["incarnation"], role=ROLES_BY_NAME[new_role])
         return WorkerServiceStub(channel).SetRole(request, timeout=_TIMEOUT_S).requests_left
 
 
 @contextlib.contextmanager
-def _decoding(fleet: FleetSource, keeper: Listed) -> Iterator[None]:
-    """Keeps a worker decoding, or two commands at once could each take away one of the last two."""
-    with rpc.blocking_channel(keeper["endpoint"], fleet.cluster) as channel:
+def _keep_decoding(fleet: FleetSource, decoder: Listed) -> Iterator[None]:
+    """Holds a worker in the decode role until the block ends.
+
+    Otherwise two commands at once could each take away one of the last two decode workers.
+    """
+    with rpc.blocking_channel(decoder["endpoint"], fleet.cluster) as channel:
         call = WorkerServiceStub(channel).KeepDecoding(KeepDecodingRequest(), timeout=_TIMEOUT_S)
         next(call)
         yield

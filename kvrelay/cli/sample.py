@@ -18,6 +18,7 @@ _COUNTERS_TIMEOUT_S = 10.0
 
 
 def show_sample(gateway: GatewayClient) -> None:
+    """Sends a request that must be handed off, and prints its answer and how its KV moved."""
     before = {worker["id"]: worker for worker in gateway.fleet()["workers"]}
     model = next(w["models"][0] for w in before.values() if w["role"] == "decode")
     started = time.monotonic()
@@ -48,9 +49,10 @@ def show_sample(gateway: GatewayClient) -> None:
 
 
 def _ask(gateway: GatewayClient, model: str) -> tuple[str, dict[str, Any], int, Any]:
+    """Asks the question. Returns the path and body that were sent, and the status and answer."""
     common = {"model": model, "max_tokens": 32, "temperature": 0}
     headers = {openai_api.HANDOFF_HEADER.decode(): "always"}
-    # A model without a chat template refuses the first.
+    # A model without a chat template refuses the chat, and so gets a plain completion.
     for path, body in (
         (openai_api.CHAT, {**common, "messages": [{"role": "user", "content": _QUESTION}]}),
         (openai_api.COMPLETIONS, {**common, "prompt": _QUESTION}),
@@ -62,6 +64,10 @@ def _ask(gateway: GatewayClient, model: str) -> tuple[str, dict[str, Any], int, 
 
 
 def _worker_that_pulled(gateway: GatewayClient, before: dict[str, Any]) -> Any:
+    """Waits for a worker's count of pulls to rise.
+
+    Raises SetupError with the reason if none does.
+    """
     deadline = time.monotonic() + _COUNTERS_TIMEOUT_S
     reasons: Counter[str] = Counter()
     while not reasons and time.monotonic() < deadline:

@@ -20,7 +20,7 @@ from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 
 
 def source(command: options.F) -> options.F:
-    """The arguments of FleetSource."""
+    """Adds the flags that FleetSource takes."""
     return options.stack(
         command,
         options.option(
@@ -39,6 +39,8 @@ def source(command: options.F) -> options.F:
 
 
 class FleetSource:
+    """Reads the fleet's state for a command. `cluster` has the settings for calls to workers."""
+
     def __init__(
         self,
         gateway: str | None,
@@ -51,7 +53,9 @@ class FleetSource:
     ) -> None:
         self._registry = None if gateway else registry
         url = gateway or f"{LOOPBACK}:{port}"
-        url = url if "://" in url else f"{'https' if tls_ca else 'http'}://{url}"
+        if "://" not in url:
+            scheme = "https" if tls_ca else "http"
+            url = f"{scheme}://{url}"
         self._gateway = GatewayClient(
             url, Network(read_tokens("--api-key", api_key), ca=tls_ca or "")
         )
@@ -77,7 +81,7 @@ def _address_of(url: str) -> Address:
 
 
 def find_worker(workers: Sequence[dict[str, Any]], worker_id: str) -> dict[str, Any]:
-    """Raises SetupError."""
+    """The worker with this id. Raises SetupError, which lists the ids, if there is none."""
     by_id = {worker["id"]: worker for worker in workers}
     if worker_id not in by_id:
         raise SetupError(f"there is no worker {worker_id}; there are: {', '.join(by_id) or 'none'}")
@@ -87,6 +91,7 @@ def find_worker(workers: Sequence[dict[str, Any]], worker_id: str) -> dict[str, 
 def read_registry(
     replicas: Sequence[Address], network: Network
 ) -> tuple[Sequence[Member], ListHandoffsResponse]:
+    """Lists the workers and handoffs from the first replica that answers. Raises SetupError."""
     for address in replicas:
         with rpc.blocking_channel(str(address), network) as channel:
             registry = RegistryServiceStub(channel)

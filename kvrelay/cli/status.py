@@ -1,3 +1,5 @@
+"""`kvrelay status`: prints the fleet as tables, or as JSON."""
+
 import contextlib
 import json
 import time
@@ -55,7 +57,9 @@ def status(as_json: bool, watch: bool, **where: Any) -> None:
 
     def text() -> str:
         document = fleet.read()
-        return json.dumps(document, indent=None if watch else 2) if as_json else _text(document)
+        if as_json:
+            return json.dumps(document, indent=None if watch else 2)
+        return _text(document)
 
     if not watch:
         click.echo(text())

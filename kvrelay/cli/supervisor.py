@@ -1,4 +1,4 @@
-"""The processes of `kvrelay up`: none of them outlives it."""
+"""Runs the child processes of `kvrelay up`, and makes sure that none outlives it."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,8 @@ ERROR_PREFIX = "kvrelay: error: "
 # Before each further line of an error, so that its end can be found in a log.
 ERROR_INDENT = "  "
 
-# vLLM repeats a prefix on every line. With none, only the next log line ends a traceback.
+# A traceback in a log. vLLM repeats a prefix on each of its lines, which is group 1. A traceback
+# with no prefix runs until the next log line.
 _TRACEBACK = re.compile(
     r"^(.*)Traceback \(most recent call last\):\n"
     rf'(?:\1(?!\d{{4}}-\d\d-|{{"time"|\(\w+ pid=|{ERROR_PREFIX}).*\n)+',
@@ -35,6 +36,8 @@ _prctl = ctypes.CDLL(None).prctl
 
 @dataclass(eq=False)
 class Child:
+    """One run of a service's process, with its log file."""
+
     name: str
     process: subprocess.Popen[bytes]
     log_path: Path
@@ -55,21 +58,23 @@ class Child:
                 self.log_offset = 0
 
     def why_it_ended(self) -> str:
+        """The error that it printed last, or else its exit status and any traceback's message."""
         log = self.log()
-        said = re.findall(f"^{ERROR_PREFIX}(.*(?:\n{ERROR_INDENT}.*)*)", log, re.MULTILINE)
+        errors = re.findall(f"^{ERROR_PREFIX}(.*(?:\n{ERROR_INDENT}.*)*)", log, re.MULTILINE)
         # Of an error in its engine's process, vLLM says only that the cause is further up.
-        if said and "See root cause above" not in said[-1]:
-            return str(said[-1]).replace(f"\n{ERROR_INDENT}", "\n")
+        if errors and "See root cause above" not in errors[-1]:
+            return str(errors[-1]).replace(f"\n{ERROR_INDENT}", "\n")
         code = self.process.returncode
         ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         ending = f"{self.name} {ending} (log: {self.log_path})"
-        if code > 0 and (raised := _TRACEBACK.search(log)):
-            lines = (line.removeprefix(raised[1]) for line in raised[0].splitlines(keepends=True))
+        if code > 0 and (traceback := _TRACEBACK.search(log)):
+            prefix = traceback[1]
+            lines = (line.removeprefix(prefix) for line in traceback[0].splitlines(keepends=True))
             return f"{ending}: {_FRAMES.sub('', ''.join(lines)).strip()}"
         return ending
 
     def kill_group(self) -> None:
-        """Ends whatever it started too, and reaps it all."""
+        """Kills the process and all that it started, and reaps them."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -79,6 +84,8 @@ class Child:
 
 
 class Supervisor:
+    """Starts and stops `kvrelay` subcommands, each with its own process group and log file."""
+
     def __init__(self, log_dir: Path) -> None:
         self.children: list[Child] = []
         self._log_dir = log_dir
@@ -110,6 +117,7 @@ class Supervisor:
             child.rotate_log()
 
     def take_ended(self) -> list[Child]:
+        """Removes and returns the children that have exited, and kills what they left running."""
         ended = [child for child in self.children if child.process.poll() is not None]
         for child in ended:
             child.kill_group()
@@ -117,7 +125,7 @@ class Supervisor:
         return ended
 
     def stop(self, drain_s: float) -> None:
-        """The registry stops last, so that the workers can leave it."""
+        """Stops every child. The registry stops last, so that the workers can leave it."""
         for is_registry in False, True:
             group = [child for child in self.children if (child.name == REGISTRY) == is_registry]
             for child in group:

@@ -37,7 +37,10 @@ _REMEDIES: dict[str, str] = {
 def trial_pull(
     prefill: dict[str, Any], decode: dict[str, Any], network: Network, api_key: str | None
 ) -> str:
-    """Takes two workers of the /fleet document. Says how it went, or raises SetupError."""
+    """Hands a prompt off between two workers of the /fleet document, and describes how it went.
+
+    Raises SetupError, with a remedy, if it fails.
+    """
     # A new salt makes every block move.
     body = {
         "prompt": list(range(100, 100 + _TOKENS)),
@@ -74,6 +77,7 @@ def trial_pull(
 
 
 def relay_once(endpoint: str, start: pb.Start, network: Network) -> list[pb.Event]:
+    """Sends one request to a decode worker on a new relay stream, and returns its events."""
     requests: queue.SimpleQueue[pb.RelayRequest | None] = queue.SimpleQueue()
     requests.put(pb.RelayRequest(commands=[pb.Command(exchange_id=1, start=start)]))
     events: list[pb.Event] = []

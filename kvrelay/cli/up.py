@@ -1,3 +1,5 @@
+"""`kvrelay up`: runs a registry, a gateway and workers on this machine."""
+
 import contextlib
 import dataclasses
 import functools
@@ -15,7 +17,7 @@ import click
 
 from kvrelay.cli import machine, options
 from kvrelay.cli.engine import require_engine
-from kvrelay.cli.keeper import Keeper, Service
+from kvrelay.cli.launcher import Launcher, Service
 from kvrelay.cli.role import change_role
 from kvrelay.cli.sample import show_sample
 from kvrelay.cli.source import FleetSource
@@ -77,44 +79,50 @@ def up(
     **flags: Any,
 ) -> None:
     """Run a whole fleet on this machine, until Ctrl-C."""
-    model, door, vllm_flags = sort_flags(model, vllm_flags, flags)
-    public = public_network(door.api_key, door.tls_cert, door.tls_key, door.tls_client_ca)
-    public.check_public_host(door.host, insecure)
-    port, grpc_port = reserve_ports(door.host, door.port, grpc_port)
+    model, gateway, vllm_flags = sort_flags(model, vllm_flags, flags)
+    public = public_network(
+        gateway.api_key, gateway.tls_cert, gateway.tls_key, gateway.tls_client_ca
+    )
+    public.check_public_host(gateway.host, insecure)
+    port, grpc_port = reserve_ports(gateway.host, gateway.port, grpc_port)
     registry = Address(LOOPBACK, *reserve_ports(LOOPBACK, registry_port))
     # Loopback alone would not keep the machine's other users out.
     token = os.environ.get(TOKEN_VARIABLE, secrets.token_hex(32))
     cluster_flags = options.cluster_from_variables() | {"cluster_token": token}
     fleet = FleetSource(None, port, [registry], None, None, **cluster_flags)
     require_engine()
-    host = LOOPBACK if is_wildcard(door.host) else door.host
+    host = LOOPBACK if is_wildcard(gateway.host) else gateway.host
     url = f"{'https' if public.cert else 'http'}://{Address(host, port)}"
     client = GatewayClient(url, Network(public.tokens, ca=public.cert), check_hostname=False)
     common = {"registry": registry, "cluster_token": token}
-    of_registry = _environment(listen=registry, redis_url=redis_url, cluster_token=token)
-    of_workers = {"drain_seconds": door.drain_seconds, "unlogged_paths": door.unlogged_paths}
+    registry_environment = _environment(listen=registry, redis_url=redis_url, cluster_token=token)
+    worker_flags = {
+        "drain_seconds": gateway.drain_seconds,
+        "unlogged_paths": gateway.unlogged_paths,
+    }
     starting = f"Starting {model} on {flags['prefill']} prefill and {flags['decode']} decode."
     services = [
-        Service(REGISTRY, REGISTRY, [REGISTRY], of_registry),
-        _gateway(dataclasses.replace(door, port=port), grpc_port, common),
-        *_workers(model, vllm_flags, flags | common | of_workers | {"host": LOOPBACK}),
+        Service(REGISTRY, REGISTRY, [REGISTRY], registry_environment),
+        _gateway(dataclasses.replace(gateway, port=port), grpc_port, common),
+        *_workers(model, vllm_flags, flags | common | worker_flags | {"host": LOOPBACK}),
     ]
 
     def list_workers() -> list[dict[str, Any]]:
-        # Unless it wants a client's certificate, the gateway is asked: it must know them to serve.
+        # Ask the gateway, since a worker gets no request until the gateway knows of it. With mutual
+        # TLS the gateway would refuse this process, so ask the registry.
         document = fleet.read() if public.mutual else client.fleet()
         return [*document["workers"], *(w | {"state": "lost"} for w in document["lost_workers"])]
 
     folder = _log_folder(log_dir)
     supervisor = Supervisor(folder)
-    keeper = Keeper(supervisor, services, list_workers, functools.partial(change_role, fleet))
+    launcher = Launcher(supervisor, services, list_workers, functools.partial(change_role, fleet))
     with (
         sharing_token(token, port),
         sharing_token(token, registry.port),
-        _until_stopped(supervisor, door.drain_seconds),
+        _until_stopped(supervisor, gateway.drain_seconds),
     ):
         click.echo(f"{starting} Logs: {folder}")
-        keeper.start()
+        launcher.start()
         if public.mutual:
             click.echo("\nNo sample request was made, because clients need a certificate.")
         else:
@@ -123,8 +131,8 @@ def up(
             f"\nServing HTTP at {url}, gRPC at {Address(host, grpc_port)}"
             f" and the registry at {registry}. Ctrl-C stops it all."
         )
-        keeper.serve()
-    if log_dir or keeper.has_failed:
+        launcher.serve()
+    if log_dir or launcher.has_failed:
         click.echo(f"\nStopped. The logs are in {folder}")
     else:
         shutil.rmtree(folder)
@@ -138,20 +146,26 @@ def _environment(**flags: object) -> dict[str, str]:
     return inherited | {f"KVRELAY_{n.upper()}": str(v) for n, v in flags.items() if v is not None}
 
 
-def _gateway(door: GatewayFlags, grpc_port: int, common: Mapping[str, object]) -> Service:
-    flags = {**dataclasses.asdict(door), "grpc_port": grpc_port, **common}
+def _gateway(gateway: GatewayFlags, grpc_port: int, common: Mapping[str, object]) -> Service:
+    flags = {**dataclasses.asdict(gateway), "grpc_port": grpc_port, **common}
     return Service("gateway", "gateway", ["gateway", "--insecure"], _environment(**flags))
 
 
 def _workers(model: str, vllm_flags: list[str], flags: Mapping[str, Any]) -> Iterator[Service]:
-    """Of `flags`, those that do not start with a role are the workers' own."""
+    """Makes a Service for each worker.
+
+    Of `flags`, those whose names start with a role are `up`'s own, and the rest go to every worker.
+    """
     roles = ["prefill"] * flags["prefill"] + ["decode"] * flags["decode"]
-    of_role = {role: vllm_flags + _role_flags(role, flags[f"{role}_flags"]) for role in set(roles)}
-    own = {name: value for name, value in flags.items() if not name.startswith(tuple(roles))}
-    ranks = [machine.ranks_per_engine(of_role[role]) for role in roles]
+    flags_by_role = {
+        role: vllm_flags + _role_flags(role, flags[f"{role}_flags"]) for role in set(roles)
+    }
+    shared = {name: value for name, value in flags.items() if not name.startswith(tuple(roles))}
+    ranks = [machine.ranks_per_engine(flags_by_role[role]) for role in roles]
     for role, share in zip(roles, machine.share(machine.this_machine(), ranks), strict=True):
         name = f"{role}-{secrets.token_hex(3)}"
-        variables = _environment(**own, vllm_flags=shlex.join(share.vllm_flags + of_role[role]))
+        engine_flags = share.vllm_flags + flags_by_role[role]
+        variables = _environment(**shared, vllm_flags=shlex.join(engine_flags))
         arguments = ["worker", model, "--worker-id", name]
         yield Service(name, role, arguments, share.applied_to(variables), share.devices)
 
@@ -176,9 +190,10 @@ def _log_folder(chosen: Path | None) -> Path:
 
 @contextlib.contextmanager
 def _until_stopped(supervisor: Supervisor, drain_s: float) -> Iterator[None]:
-    """A signal ends the block quietly. However the block ends, every service is stopped."""
+    """Runs the block until a stop signal, and stops every service however the block ends."""
     for number in _STOP_SIGNALS:
-        if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+        is_under_nohup = number is signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+        if not is_under_nohup:
             signal.signal(number, signal.default_int_handler)
     try:
         yield

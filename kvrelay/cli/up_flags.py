@@ -17,7 +17,7 @@ _NAMES = (*server_flags.OF_GATEWAY, *server_flags.OF_BOTH)
 
 @dataclass(frozen=True)
 class GatewayFlags:
-    """The flags of `up` that vLLM has a counterpart of, by their names."""
+    """The gateway's settings, which either `up`'s flags or their vLLM counterparts can give."""
 
     host: str
     port: int
@@ -32,18 +32,24 @@ class GatewayFlags:
 def sort_flags(
     model: str | None, flags: list[str], own: dict[str, Any]
 ) -> tuple[str, GatewayFlags, list[str]]:
-    """The model, the gateway's flags and the workers'. It takes the gateway's out of `own`."""
+    """Splits `up`'s arguments into the model, the gateway's settings and the workers' vLLM flags.
+
+    `flags` are vLLM's, and `own` are `up`'s. The gateway's are removed from `own`.
+    """
     gateway = GatewayFlags(**{field.name: own.pop(field.name) for field in fields(GatewayFlags)})
+    # Those on the command line itself. `take_model` then adds those of a --config file.
     typed, _ = vllm_flags.take(flags, _NAMES)
     model, flags = vllm_flags.take_model(model, flags)
-    server_flags.refuse_unsupported(vllm_flags.take(flags, server_flags.REFUSED)[0], os.environ)
+    refused, _ = vllm_flags.take(flags, server_flags.REFUSED)
+    server_flags.refuse_unsupported(refused, os.environ)
     given, flags = vllm_flags.take(flags, _NAMES)
     if (key := os.environ.get(KEY_VARIABLE)) is not None:
         given.setdefault("api-key", [key])
     for name, (theirs, value) in _as_own(given).items():
         if not options.is_given(name):
             gateway = replace(gateway, **{name: value})
-        elif theirs in typed and value != getattr(gateway, name):  # A file's value just loses.
+        elif theirs in typed and value != getattr(gateway, name):
+            # A value from a --config file is no conflict: `up`'s own flag overrides it.
             ours = name.replace("_", "-")
             raise SetupError(f"--{ours} differs from vLLM's --{theirs}; give only one of them")
     return model or DEFAULT_MODEL, gateway, flags
@@ -56,7 +62,8 @@ def _as_own(given: Values) -> dict[str, tuple[str, Any]]:
         ours: (theirs, one_value(given, theirs)) for ours, theirs in same.items() if theirs in given
     }
     if "port" in given:
-        if not (port := one_value(given, "port")).isdecimal() or int(port) > 65535:
+        port = one_value(given, "port")
+        if not port.isdecimal() or int(port) > 65535:
             raise SetupError(f"vLLM's --port takes a number up to 65535, not {port!r}")
         own["port"] = "port", int(port)
     if "api-key" in given:
@@ -73,7 +80,10 @@ def _as_own(given: Values) -> dict[str, tuple[str, Any]]:
 
 
 def _client_ca(given: Values) -> str | None:
-    """As in vLLM, an authority alone asks nothing of clients."""
+    """The authority that must have signed clients' certificates, if vLLM's flags require one.
+
+    As in vLLM, --ssl-ca-certs alone does not.
+    """
     level = one_value(given, "ssl-cert-reqs") if "ssl-cert-reqs" in given else "0"
     if level == str(ssl.CERT_NONE.value):
         return None

@@ -13,6 +13,8 @@ from kvrelay.net.network import Network
 
 
 class GatewayClient:
+    """A blocking JSON client for one gateway, whose errors say what to change."""
+
     def __init__(self, url: str, network: Network, check_hostname: bool = True) -> None:
         self.url = url.rstrip("/")
         self.has_api_key = bool(network.tokens)
@@ -23,7 +25,8 @@ class GatewayClient:
             context = ssl.create_default_context(cafile=network.ca or None)
         except OSError as error:
             raise SetupError(f"cannot read a certificate from {network.ca}: {error}") from None
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # So a server's own will do.
+        # So that the server's own certificate can be trusted in place of its authority's.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         context.check_hostname = check_hostname
         # A gateway on this machine or in this fleet is not behind the host's http_proxy.
         self._opener = urllib.request.build_opener(
@@ -67,6 +70,7 @@ class GatewayClient:
         return f"no gateway answers at {self.url}{path}: {cause}"
 
     def fleet(self) -> dict[str, Any]:
+        """The document that /fleet serves. Raises SetupError."""
         status, document = self.call("/fleet")
         if status == 401:
             raise SetupError(f"the API key for {self.url} is missing or wrong; set KVRELAY_API_KEY")

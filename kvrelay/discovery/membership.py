@@ -19,7 +19,7 @@ from kvrelay.v1.fleet_pb2 import Member
 log = logging.getLogger(__name__)
 
 _CHECK_INTERVAL_S = 0.3
-_MAX_QUIET_S = 2.0
+_MAX_INTERVAL_S = 2.0
 
 
 class Unwelcome(SetupError):
@@ -33,24 +33,28 @@ def _urgent_part(member: Member) -> tuple[object, ...]:
 
 
 class Membership:
+    """One worker's lease in the registry."""
+
     def __init__(self, replicas: Replicas) -> None:
         self.replicas = replicas
         # While this is false, handoffs do not wait for the registry.
         self.reachable = True
         self._has_joined = False
-        # A registry whose store is down lists a worker even though its join fails.
+        # What was last sent, even in a call that failed. A registry whose store is down fails a
+        # join and still lists the worker, which must therefore leave.
         self._reported: Member | None = None
         # The incarnation that has joined, and when it first did.
-        self._first_join = "", 0.0
+        self._joined_incarnation = ""
+        self._first_joined_at = 0.0
         # The longest and the shortest time between heartbeats. The registry sets both.
-        self._quiet_s = _MAX_QUIET_S
-        self._pause_s = 0.0
+        self._max_interval_s = _MAX_INTERVAL_S
+        self._min_interval_s = 0.0
         self._outage = OutageLog(log)
 
     async def keep(self, describe: Callable[[], Member | None]) -> None:
-        """Runs until it is cancelled, or raises Unwelcome.
+        """Reports what `describe` returns to the registry, and leaves when it is cancelled.
 
-        While `describe` returns None, the lease is not renewed.
+        While `describe` returns None, the lease is not renewed. Raises Unwelcome.
         """
         sent = None
         sent_at = 0.0
@@ -68,7 +72,9 @@ class Membership:
     def _is_due(self, member: Member, sent: Member | None, since_s: float) -> bool:
         if not (sent and self.reachable) or _urgent_part(member) != _urgent_part(sent):
             return True
-        return since_s >= self._pause_s and (member != sent or since_s >= self._quiet_s)
+        if since_s < self._min_interval_s:
+            return False
+        return member != sent or since_s >= self._max_interval_s
 
     async def _report(self, member: Member) -> None:
         self._reported = member
@@ -87,12 +93,13 @@ class Membership:
             self.reachable = True
 
     def _age_ms(self, member: Member) -> int:
-        incarnation, joined_at = self._first_join
-        if incarnation != member.worker.incarnation:
+        """The time since this incarnation first joined. 0: it has not yet."""
+        if self._joined_incarnation != member.worker.incarnation:
             return 0
-        return max(1, round((time.monotonic() - joined_at) * 1000))
+        return max(1, round((time.monotonic() - self._first_joined_at) * 1000))
 
     async def _heartbeat(self, member: Member) -> bool:
+        """Renews the lease. False if the registry has none, so that the worker must join again."""
         request = pb.HeartbeatRequest(
             worker_id=member.worker.id,
             incarnation=member.worker.incarnation,
@@ -105,7 +112,7 @@ class Membership:
             if error.code() is grpc.StatusCode.NOT_FOUND:
                 return False
             raise
-        self._pause_s = response.pause_ms / 1000
+        self._min_interval_s = response.pause_ms / 1000
         return True
 
     async def _join(self, member: Member) -> None:
@@ -113,15 +120,15 @@ class Membership:
             worker=member.worker, status=member.status, age_ms=self._age_ms(member)
         )
         response = await self.replicas.stub.Join(request, timeout=REGISTRY_TIMEOUT_S)
-        if why := why_foreign(
-            f"the registry at {self.replicas.address}", response.protocol_version
-        ):
+        registry = f"the registry at {self.replicas.address}"
+        if why := why_foreign(registry, response.protocol_version):
             raise Unwelcome(why)
         self._has_joined = True
-        self._pause_s = 0.0
+        self._min_interval_s = 0.0
         if not request.age_ms:
-            self._first_join = member.worker.incarnation, time.monotonic()
-        self._quiet_s = min(_MAX_QUIET_S, response.lease_ms / 1000 / 4)
+            self._joined_incarnation = member.worker.incarnation
+            self._first_joined_at = time.monotonic()
+        self._max_interval_s = min(_MAX_INTERVAL_S, response.lease_ms / 1000 / 4)
         log.info("joined the fleet at %s as %s", self.replicas.address, member.worker.id)
 
     async def leave(self) -> None:

@@ -1,3 +1,5 @@
+"""How a gateway follows the fleet in the registry."""
+
 import asyncio
 import logging
 from collections.abc import Callable
@@ -52,8 +54,11 @@ class RegistryReader:
                     if change.snapshot:
                         self._outage.worked(f"watching the registry at {self._replicas.address}")
                     if not self._has_list:
+                        # A replica whose store is down sends its stale records apart. They are
+                        # better than no list at all.
                         change.members.extend(change.unheard)
-                    self._has_list = self.is_watching = True
+                    self._has_list = True
+                    self.is_watching = True
                     apply(change)
         finally:
             self.is_watching = False

@@ -55,7 +55,7 @@ class _Replica:
 
 
 class Replicas:
-    """`address` and `stub` are those of the replica that is in use."""
+    """The registry's replicas, used one at a time. `address` and `stub` are the current one's."""
 
     def __init__(self, replicas: list[_Replica]) -> None:
         self._replicas = replicas
@@ -69,7 +69,10 @@ class Replicas:
         return cast("RegistryServiceAsyncStub", self._replicas[0])
 
     def try_next(self) -> None:
-        """Only one task in a process calls this, so that a failure skips only one replica."""
+        """Fails over to the next replica.
+
+        Only one task in a process calls this, so that a failure skips only one replica.
+        """
         failed = self._replicas.pop(0)
         self._replicas.append(failed)
         failed.redial()

@@ -12,7 +12,10 @@ _MIN_GAIN = 0.1
 
 
 class Balancer:
-    """It keeps nothing but what it has read, so two of them make the same changes."""
+    """Picks the workers of one model that should change role, from a window of readings.
+
+    It has no other state, so two balancers make the same changes.
+    """
 
     def __init__(self, window_s: float, max_gap_s: float | None) -> None:
         self._window_s = window_s
@@ -20,7 +23,7 @@ class Balancer:
         self._readings: deque[Reading] = deque()
 
     def add(self, reading: Reading) -> None:
-        """After a change of role, whoever made it, the measuring starts again."""
+        """Adds a reading to the window. Any change of role starts the window again."""
         readings = self._readings
         if readings and _has_role_changed(readings[-1], reading):
             readings.clear()
@@ -29,7 +32,7 @@ class Balancer:
             readings.popleft()
 
     def demand(self) -> Demand | None:
-        """None until it has a whole window of readings."""
+        """The load over the window. None until it has a whole window of readings."""
         readings = self._readings
         if not readings or readings[-1].time_s - readings[0].time_s < self._window_s:
             return None

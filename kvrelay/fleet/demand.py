@@ -54,7 +54,7 @@ class Demand:
 
 
 def measure(readings: Sequence[Reading], max_gap_s: float | None) -> Demand:
-    """Takes two or more readings. `max_gap_s` is the goal for the time between two tokens."""
+    """Works out the load from two or more readings. `max_gap_s` is the target ITL."""
     prefill = Counter[str]()
     decode = Counter[str]()
     for before, after in itertools.pairwise(readings):
@@ -87,6 +87,7 @@ def _interval(old: Listed, new: Listed, seconds: float) -> dict[str, float]:
 
 
 def _limits(decode: Counter[str], max_gap_s: float | None) -> dict[str, float]:
+    """How many sequences a decode worker can hold, by each thing that limits it."""
     limits = {"--max-num-seqs": decode["slots_s"] / decode["worker_s"]}
     if decode["cache_s"]:
         limits["its KV cache"] = _CACHE_SHARE * decode["running_s"] / decode["cache_s"]

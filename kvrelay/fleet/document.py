@@ -14,7 +14,7 @@ from kvrelay.v1.registry_pb2 import ListHandoffsResponse
 def fleet_document(
     members: Iterable[pb.Member], listing: ListHandoffsResponse | None
 ) -> dict[str, Any]:
-    """`listing` is None if the registry is down."""
+    """Describes the workers and the live handoffs. `listing` is None if the registry is down."""
     listed = listing or ListHandoffsResponse()
     members = sorted(members, key=_by_id)
     refusals = role_refusals(members)
@@ -58,6 +58,7 @@ def _by_id(member: pb.Member) -> str:
 
 
 def _short_name(enum: Any, value: int) -> str:
+    """An enum value's last word in lower case, such as "ready" for WORKER_STATE_READY."""
     known = enum.DESCRIPTOR.values_by_number.get(value)
     return known.name.rpartition("_")[2].lower() if known else "unknown"
 

@@ -11,11 +11,14 @@ Document = dict[str, Any]
 HEALTHY = "healthy"
 DEGRADED = "degraded"
 DOWN = "down"
-_MOST_NAMES = 4
+_MAX_NAMES = 4
 
 
 def model_health(fleet: Document, expected: Iterable[str] = ()) -> list[Document]:
-    """The document's `models`, worst first. Those `expected` are listed even with no worker."""
+    """Each model's health and problems, worst first.
+
+    Those `expected` are listed even with no worker.
+    """
     by_model: dict[str, list[Document]] = {name: [] for name in expected}
     for worker in fleet["workers"]:
         if worker["models"]:
@@ -26,9 +29,8 @@ def model_health(fleet: Document, expected: Iterable[str] = ()) -> list[Document
 
 def _model(name: str, workers: list[Document], unpaired: list[Document]) -> Document:
     ready = [w for w in workers if _is_ready(w)]
-    prefills, decodes = (
-        [w for w in ready if w["role"] in (role, "both")] for role in ("prefill", "decode")
-    )
+    prefills = [w for w in ready if w["role"] in ("prefill", "both")]
+    decodes = [w for w in ready if w["role"] in ("decode", "both")]
     problems = []
     if not decodes:
         problems.append("No decode worker is ready; start one with `--role decode`.")
@@ -39,11 +41,17 @@ def _model(name: str, workers: list[Document], unpaired: list[Document]) -> Docu
         )
     problems += _worker_problems(workers)
     ids = {worker["id"] for worker in workers}
-    problems += [_why_apart(pair) for pair in unpaired if ids.intersection(pair["decode"])]
+    problems += [_why_unpaired(pair) for pair in unpaired if ids.intersection(pair["decode"])]
     problems += _unequal_limits(workers)
+    if not decodes:
+        health = DOWN
+    elif problems:
+        health = DEGRADED
+    else:
+        health = HEALTHY
     return {
         "name": name,
-        "health": DOWN if not decodes else DEGRADED if problems else HEALTHY,
+        "health": health,
         "problems": problems,
         "prefill_workers": len(prefills),
         "decode_workers": len(decodes),
@@ -73,7 +81,7 @@ def _worker_problems(workers: list[Document]) -> Iterator[str]:
         yield f"Handoffs from {peer} to {_names(ids)} keep failing: {reason}."
 
 
-def _why_apart(pair: Document) -> str:
+def _why_unpaired(pair: Document) -> str:
     return (
         f"{_names(pair['prefill'])} cannot pair with {_names(pair['decode'])}: they differ in"
         f" {pair['field']}, which is {pair['prefill_value']} on prefill and"
@@ -92,5 +100,5 @@ def _unequal_limits(workers: list[Document]) -> Iterator[str]:
 
 
 def _names(ids: Sequence[str]) -> str:
-    more = len(ids) - _MOST_NAMES
-    return ", ".join(ids[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+    more = len(ids) - _MAX_NAMES
+    return ", ".join(ids[:_MAX_NAMES]) + (f" and {more} more" if more > 0 else "")

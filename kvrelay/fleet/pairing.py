@@ -23,7 +23,7 @@ def mismatch(prefill: Worker, decode: Worker) -> str | None:
 
 
 def kind_of(worker: Worker) -> bytes:
-    """Equal for workers that serve the same models and pair with the same others."""
+    """A key that is equal for workers that serve the same models and pair with the same others."""
     kind = Worker(
         protocol_version=worker.protocol_version,
         models=worker.models,
@@ -41,10 +41,12 @@ def value_of(worker: Worker, field: str) -> str:
     for name in field.split("."):
         value = value.get(name, "") if isinstance(value, Mapping) else getattr(value, name, "")
     text = ",".join(map(str, value)) if isinstance(value, MutableSequence) else str(value)
+    # A SHA-256 is cut to its first 12 digits.
     return re.sub("(?<=^[0-9a-f]{12})[0-9a-f]{52}$", "…", text) or "none"
 
 
 def layout_mismatch(prefill: Layout, decode: Layout) -> str | None:
+    """The first field that keeps decode from using KV in prefill's layout, or None."""
     ignored = {"pages_without_drafter"}
     if lacks_drafter(prefill, decode) and prefill.pages == decode.pages_without_drafter:
         ignored |= {"pages", "page_format", "speculative_method"}
@@ -60,7 +62,8 @@ def layout_mismatch(prefill: Layout, decode: Layout) -> str | None:
         fields = [field for field in fields if field not in ("block_size", "group_block_sizes")]
     if "head_position" in fields and not (prefill.head_position and decode.head_position):
         fields.remove("head_position")  # With one head, the head axis's place has no effect.
-    return min(fields, key=lambda field: field in _CONSEQUENCES, default=None)
+    causes = [field for field in fields if field not in _CONSEQUENCES]
+    return next(iter(causes or fields), None)
 
 
 def lacks_drafter(prefill: Layout, decode: Layout) -> bool:
@@ -80,6 +83,7 @@ def shares_adapter(prefill: Worker, decode: Worker, model: str | None) -> bool:
 
 
 def _differences(ours: Message, theirs: Message) -> Iterator[str]:
+    """The names of the fields that differ. A map gives "name.key" for each key that does."""
     if ours != theirs:
         for name in (field.name for field in ours.DESCRIPTOR.fields):
             one = getattr(ours, name)

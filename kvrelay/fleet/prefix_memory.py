@@ -17,7 +17,7 @@ class PrefixMemory:
     def __init__(self) -> None:
         # When each was last used. None for one that is to be forgotten first.
         self._chunks: OrderedDict[int, float | None] = OrderedDict()
-        # When the chunk that it last had no room for was last used.
+        # When the latest chunk to be evicted was last used. Anything older is gone.
         self.horizon_s = -math.inf
 
     def __len__(self) -> int:
@@ -31,15 +31,18 @@ class PrefixMemory:
         return bisect.bisect(hashes, False, key=lambda chunk: chunk not in self._chunks)
 
     def remember(self, hashes: Sequence[int], max_chunks: int, now_s: float = 0) -> None:
+        """Marks a prompt's chunks as just used, and evicts the oldest beyond `max_chunks`."""
         chunks = self._chunks
         for chunk in reversed(hashes):
             chunks[chunk] = now_s
             chunks.move_to_end(chunk)
         while len(chunks) > max_chunks:
-            if (used_s := chunks.popitem(last=False)[1]) is not None:
+            _, used_s = chunks.popitem(last=False)
+            if used_s is not None:
                 self.horizon_s = used_s
 
     def forget_first(self, hashes: Sequence[int]) -> None:
+        """Makes these chunks the next to be evicted."""
         for chunk in filter(self._chunks.__contains__, hashes):
             self._chunks[chunk] = None
             self._chunks.move_to_end(chunk, last=False)

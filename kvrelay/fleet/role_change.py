@@ -22,8 +22,11 @@ def role_refusals(members: Sequence[Member]) -> dict[str, str | None]:
     return {member.worker.id: answer for alike, answer in answers for member in alike}
 
 
-def keepers_for(worker: Listed, workers: Sequence[Listed]) -> list[Listed]:
-    """Decode workers that between them serve all that this one does. Raises SetupError."""
+def decoders_to_keep(worker: Listed, workers: Sequence[Listed]) -> list[Listed]:
+    """Other decode workers that must go on decoding if this one stops.
+
+    Between them they serve all its models, at its length. Raises SetupError if none do.
+    """
     limit = worker["max_model_len"] or 0
     others = [
         other
@@ -31,7 +34,7 @@ def keepers_for(worker: Listed, workers: Sequence[Listed]) -> list[Listed]:
         if other["id"] != worker["id"] and other["endpoint"]
         if (other["role"], other["state"]) == ("decode", "ready")
     ]
-    keepers = {}
+    kept = {}
     for model in worker["models"]:
         serving = [other for other in others if model in other["models"]]
         if not serving:
@@ -39,8 +42,8 @@ def keepers_for(worker: Listed, workers: Sequence[Listed]) -> list[Listed]:
         longest = max(serving, key=lambda other: other["max_model_len"] or limit)
         if (longest["max_model_len"] or limit) < limit:
             raise SetupError(f"no other decode worker of {model} takes {limit:,} tokens")
-        keepers[longest["id"]] = longest
-    return list(keepers.values())
+        kept[longest["id"]] = longest
+    return list(kept.values())
 
 
 def _kind(member: Member) -> Hashable:
@@ -50,6 +53,7 @@ def _kind(member: Member) -> Hashable:
 
 
 def _refusal(member: Member, fleet: list[Member]) -> str | None:
+    """Why this worker cannot take the other role. None if it can."""
     worker = member.worker
     if not worker.endpoint:
         return "it is a connector on its own, whose role is its vLLM's kv_role"
@@ -64,11 +68,16 @@ def _refusal(member: Member, fleet: list[Member]) -> str | None:
         if flags and all(flags):
             return f"its --{flags[0]} differs from the decode workers', and so would its answers"
         fields = [mismatch(m.worker, worker) for m in others if m.status.role == ROLE_PREFILL]
-    return f"it would pair with no worker: {fields[0]} differs" if fields and all(fields) else None
+    if fields and all(fields):
+        return f"it would pair with no worker: {fields[0]} differs"
+    return None
 
 
 def _differing_flag(worker: Worker, other: Worker) -> str | None:
-    """None too if the other worker does not tell its flags."""
+    """The first flag that would make the two workers' answers differ.
+
+    None if there is none, or if `other` does not report its flags.
+    """
     ours = dict(worker.answer_flags)
     theirs = dict(other.answer_flags)
     differing = (name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name))

@@ -35,7 +35,7 @@ def password_of(token: str) -> str:
 
 @functools.cache
 def tls_of(tokens: tuple[str, ...]) -> Tls:
-    """Shows a certificate of the first token's authority, and trusts that of each token."""
+    """TLS settings that show a certificate from the first token's authority, and trust them all."""
     authorities = [_Authority(token) for token in tokens]
     key = ec.generate_private_key(_CURVE)
     alternative_name = x509.SubjectAlternativeName([x509.DNSName(_SERVICE_NAME)])
@@ -51,6 +51,8 @@ def tls_of(tokens: tuple[str, ...]) -> Tls:
 
 
 class _Authority:
+    """The certificate authority that a token stands for."""
+
     def __init__(self, token: str) -> None:
         number = int.from_bytes(_derive(token, b"authority")) % (_CURVE.group_order - 1) + 1
         self._key = ec.derive_private_key(number, _CURVE)

@@ -19,6 +19,8 @@ DEFAULT_PEER_TIMEOUT_S = 10.0
 
 @dataclass(frozen=True)
 class Network:
+    """How one kind of connection is secured: within the fleet, or from a gateway's clients."""
+
     # API keys, or the passwords that stand for cluster tokens. The first is shown to peers, and
     # any is accepted, so that they can rotate under load.
     tokens: tuple[str, ...] = field(default=(), repr=False)
@@ -36,7 +38,7 @@ class Network:
 
     @functools.cached_property
     def tls(self) -> Tls | None:
-        """None if connections are in the clear."""
+        """The certificates to use. None if connections are in the clear."""
         if not (self.cert or self.ca):
             return self.token_tls
         cert, key, ca = (Path(p).read_bytes() if p else b"" for p in (self.cert, self.key, self.ca))
@@ -60,6 +62,7 @@ class Network:
         return _proof(self.tokens[0], subject) if self.tokens else b""
 
     def accepts(self, proof: bytes, subject: bytes) -> bool:
+        """Whether a peer made this `proof` with an accepted token, or no token is required."""
         proofs = (_proof(token, subject) for token in self.tokens)
         return not self.tokens or any(hmac.compare_digest(proof, own) for own in proofs)
 

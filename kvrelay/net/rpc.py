@@ -17,6 +17,7 @@ from kvrelay.serving_api.limits import MAX_MESSAGE_BYTES
 Context = grpc.aio.ServicerContext[Any, Any]
 Options = list[tuple[str, Any]]
 
+# No token and no TLS.
 OPEN = Network()
 
 # The last three are what a caller without TLS gets from a server with it.
@@ -74,13 +75,17 @@ def _channel_options(network: Network, ping_interval_s: float | None) -> Options
 
 
 def channel(target: str, network: Network = OPEN) -> grpc.aio.Channel:
+    """Opens an asyncio channel, with the network's TLS, token and keepalives."""
     return cast(grpc.aio.Channel, _open(grpc.aio, target, network))
 
 
 def blocking_channel(
     target: str, network: Network = OPEN, ping_interval_s: float | None = None
 ) -> grpc.Channel:
-    """By default it pings more often than a server that is not kvrelay's may allow."""
+    """Opens a channel as `channel` does, for callers with no event loop.
+
+    By default it pings more often than a server that is not kvrelay's may allow.
+    """
     return cast(grpc.Channel, _open(grpc, target, network, ping_interval_s))
 
 
@@ -104,6 +109,8 @@ def _with_metadata(make_method: Callable[..., Any], metadata: object) -> Callabl
 
 
 class _Method:
+    """A stub's method that adds the same metadata to every call."""
+
     def __init__(self, method: Any, metadata: object) -> None:
         self._method = method
         self._metadata = metadata
@@ -116,7 +123,7 @@ class _Method:
 
 
 def cause_of(error: Any) -> str:
-    """Why a call to a service of the fleet failed. Of a failed handshake, gRPC says only how."""
+    """Why a call to a service of the fleet failed, with the likely cause of a failed handshake."""
     details = str(error.details() or error.code().name)
     if details.startswith("failed to connect") and _FAILED_HANDSHAKE.search(details):
         return (
@@ -171,7 +178,10 @@ class Server:
         )
 
     async def start(self, address: Address) -> Address:
-        """Returns the address served, with port 0 replaced. Raises SetupError if it is busy."""
+        """Starts serving, and returns the address with port 0 replaced.
+
+        Raises SetupError if the port is busy.
+        """
         reserve_ports(*address)  # gRPC's own error does not say why a bind failed.
         if not (tls := self._network.tls):
             port = self._server.add_insecure_port(str(address))

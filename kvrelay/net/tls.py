@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Tls:
-    """The certificates and the key are in PEM. A server needs `cert`, and a client `ca`."""
+    """Certificates and a key, in PEM. A server needs `cert`, and a client `ca`."""
 
     cert: bytes = b""
     key: bytes = field(default=b"", repr=False)
@@ -21,6 +21,7 @@ class Tls:
 
 @functools.cache
 def ssl_context(tls: Tls, is_server: bool) -> ssl.SSLContext:
+    """A TLS 1.3 context with these settings, for connections that are not gRPC's."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.load_verify_locations(cadata=tls.ca.decode("ascii", "ignore"))

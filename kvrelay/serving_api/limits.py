@@ -26,6 +26,6 @@ UNREAD_DEADLINE_S = 300
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 IDLE_DEADLINE_S = 650
 
-# How many workers, of either role, one request may lose at one point of its answer. One that kills
-# its workers must not kill them all.
+# How many workers, of either role, may die under one request at the same point of its answer. Then
+# it fails, so that a request that crashes its workers cannot crash them all.
 MAX_LOST_WORKERS = 2

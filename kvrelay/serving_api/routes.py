@@ -9,6 +9,8 @@ from kvrelay.serving_api.openai_api import CHAT, COMPLETIONS, MESSAGES, MODELS, 
 
 @dataclass(frozen=True)
 class Route:
+    """One of vLLM's HTTP routes that gateways relay."""
+
     # Its path. Any part that varies is in braces.
     name: str
     method: str = "POST"
@@ -21,7 +23,7 @@ class Route:
 
     @property
     def needs_key_check(self) -> bool:
-        """vLLM would let it generate without the key that guards the others."""
+        """Whether it generates, but lies outside the paths that vLLM's own API key guards."""
         return self.generates and not self.name.startswith(("/v1/", "/inference/", "/cohere/"))
 
 
@@ -98,6 +100,7 @@ REFUSALS = {path: f"{path} {why}." for why, paths in _REASONS.items() for path i
 
 
 def relayed(path: str) -> Route | None:
+    """The route that a path belongs to. None if gateways do not relay it."""
     if route := _BY_PATH.get(path):
         return route
     if stored := _STORED_PATH.fullmatch(path):

@@ -92,8 +92,10 @@ def unlogged_paths(given: Values) -> list[str]:
 
 
 def shutdown_timeout_s(given: Values) -> int | None:
+    """The value of vLLM's --shutdown-timeout, if it was given. Raises SetupError."""
     if "shutdown-timeout" not in given:
         return None
-    if not (text := one_value(given, "shutdown-timeout")).isdecimal():
+    text = one_value(given, "shutdown-timeout")
+    if not text.isdecimal():
         raise SetupError(f"vLLM's --shutdown-timeout takes whole seconds, not {text!r}")
     return int(text)

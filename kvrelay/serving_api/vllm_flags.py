@@ -14,15 +14,20 @@ Values = dict[str, list[str]]
 
 
 def take(flags: Sequence[str], names: Collection[str]) -> tuple[Values, list[str]]:
-    """The flags with these names, and all the others. As in vLLM, a later value wins."""
+    """Splits the flags into those with these names and all the others.
+
+    As in vLLM, a later value wins.
+    """
     taken: Values = {}
     others: list[str] = []
-    words = others
+    words = others  # Where the current flag's values go.
     for word in flags:
         if word.startswith("-") and not word[1:2].isdigit():
             name, has_value, value = word.lstrip("-").partition("=")
-            if (name := name.replace("_", "-")) in names:
-                words = taken[name] = [value] if has_value else []
+            name = name.replace("_", "-")
+            if name in names:
+                words = [value] if has_value else []
+                taken[name] = words
                 continue
             words = others
         words.append(word)
@@ -30,6 +35,7 @@ def take(flags: Sequence[str], names: Collection[str]) -> tuple[Values, list[str
 
 
 def one_value(values: Values, name: str) -> str:
+    """A flag's only value. Raises SetupError if it has none, or several."""
     if len(values[name]) != 1:
         raise SetupError(f"vLLM's --{name} takes one value, and has {len(values[name])}")
     return values[name][0]
@@ -57,7 +63,9 @@ def _as_flag(name: str, value: Any) -> Iterator[str]:
     if isinstance(value, bool):
         yield f"--{name}" if value else f"--no-{name}"
     elif isinstance(value, list):
-        yield from [f"--{name}", *map(_as_word, value)] if value else ()
+        if value:
+            yield f"--{name}"
+            yield from map(_as_word, value)
     elif value is not None:
         yield f"--{name}={_as_word(value)}"
 
@@ -67,9 +75,12 @@ def _as_word(value: Any) -> str:
 
 
 def take_model(model: str | None, flags: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The model, from wherever `vllm serve` takes it, and the other flags, as `with_config`."""
-    has_first = bool(flags) and not flags[0].startswith("-")
-    typed, others = take(["--model", *flags] if has_first else flags, ["model"])
+    """Finds the model wherever `vllm serve` would: first, as --model, or in a --config file.
+
+    Returns it and the other flags, with --config replaced by the flags in its file.
+    """
+    has_positional = bool(flags) and not flags[0].startswith("-")
+    typed, others = take(["--model", *flags] if has_positional else flags, ["model"])
     if typed and model not in (None, one_value(typed, "model")):
         raise SetupError(f"the model is given twice: as {model}, and as {typed['model'][0]}")
     in_config, others = take(with_config(others), ["model"])
@@ -84,6 +95,9 @@ def take_model(model: str | None, flags: Sequence[str]) -> tuple[str | None, lis
 
 
 def _is_path(model: str) -> bool:
-    """A hub's name has at most one slash, unless it names a GGUF file in a repository."""
+    """Whether the model is a local path.
+
+    A hub's name has at most one slash, unless it names a GGUF file in a repository.
+    """
     is_deep = model.count("/") > 1 and "://" not in model and not model.endswith(".gguf")
     return is_deep or model.startswith(("/", ".", "~")) or model.endswith("/")

@@ -20,16 +20,19 @@ REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 
 
 def about(request_id: str, **fields: object) -> dict[str, object]:
+    """The `extra` argument that gives a log line its request id and any more fields."""
     return {"fields": {"request_id": request_id, **fields}}
 
 
 def path_filter(unlogged_paths: str | None) -> Callable[[str], bool]:
-    """From the value of --unlogged-paths: whether a request for a path gets a line."""
+    """Turns --unlogged-paths into a test of whether a path's requests are logged."""
     unlogged = {path.strip() for path in (unlogged_paths or "").split(",")}
     return lambda path: EVERY_PATH not in unlogged and path not in unlogged
 
 
 class Formatter(logging.Formatter):
+    """Formats a record and its fields, as a JSON object or as text with `name=value` pairs."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
@@ -48,7 +51,7 @@ class Formatter(logging.Formatter):
 
 
 def _as_word(value: str) -> str:
-    """A value may be a client's text, which must not pass for another field or line."""
+    """Quotes a value unless it is plain, so that a client's text cannot forge a field or a line."""
     return value if _PLAIN_WORD.fullmatch(value) else json.dumps(value)
 
 
@@ -66,14 +69,17 @@ class OutageLog:
         self._kinds: set[str] = set()
 
     def failed(self, what: str, cause: str, kind: str = "") -> None:
-        """By default, the kind is what comes before the first colon of the cause."""
+        """Warns of a failure, unless one of its kind has been logged in this outage.
+
+        By default, the kind is what comes before the first colon of the cause.
+        """
         kind = kind or cause.partition(":")[0]
         if kind not in self._kinds and len(self._kinds) < _MAX_KINDS_OF_FAILURE:
             self._kinds.add(kind)
             self._log.warning("%s: %s", what, cause)
 
     def worked(self, news: str) -> None:
-        """Logs the news only if it ends an outage."""
+        """Notes a success, and logs `news` if that ends an outage."""
         if self._kinds:
             self._kinds.clear()
             self._log.info("%s", news)

@@ -74,9 +74,8 @@ class WorkersCollector(Collector):
                 # Every reason starts at 0, or Prometheus would see no increase at its first count.
                 counts_it = decodes(member.status.role) or field == "failed_loans"
                 known = _REASONS.get(field, ()) if counts_it else ()
-                for key, count in (
-                    dict.fromkeys(known, 0) | dict(getattr(member.status, field))
-                ).items():
+                counts = dict.fromkeys(known, 0) | dict(getattr(member.status, field))
+                for key, count in counts.items():
                     counter.add_metric([member.worker.id, model_of(member.worker), str(key)], count)
             yield counter
 

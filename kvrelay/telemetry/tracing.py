@@ -15,6 +15,7 @@ _tracers: list[tuple[Any, Any]] = []
 
 @contextlib.contextmanager
 def exporting(service: str) -> Iterator[None]:
+    """Exports spans under this service's name during the block, if an OTLP endpoint is set."""
     endpoint = os.environ.get(ENDPOINT_VARIABLE)
     if not endpoint:
         yield

@@ -33,7 +33,7 @@ def run(monkeypatch, tmp_path):
     for module in up, command:
         monkeypatch.setattr(module, "require_engine", lambda: None)
     monkeypatch.setattr(up, "reserve_ports", lambda host, *ports: ports)
-    monkeypatch.setattr(up, "Keeper", lambda _, services, *__: stop(*services))
+    monkeypatch.setattr(up, "Launcher", lambda _, services, *__: stop(*services))
     worker = SimpleNamespace(serve=stop)
     monkeypatch.setitem(sys.modules, "kvrelay_worker.vllm_frontend.engine_worker", worker)
 

@@ -15,11 +15,11 @@ from kvrelay.errors import SetupError
 _POLL_S = 0.25
 _ROLES_INTERVAL_S = 2.0
 _REMINDER_INTERVAL_S = 15.0
-# The pause before each restart in a row. A service that fails once more is given up.
+# The backoff before each restart in a row. A service that fails after the last is given up.
 _PAUSES_S = (1, 2, 4, 8, 16)
 # A service that has been ready for this long starts again from the first pause.
 _STABLE_S = 60.0
-# Each stage of an engine's start, after the words in vLLM's log that begin it.
+# Words in vLLM's log, and the stage of an engine's start that they announce.
 _STAGES = (
     ("", "importing vLLM"),
     ("Resolved architecture", "starting the engine"),
@@ -59,7 +59,9 @@ class Service:
         return self.child is not None and self.ready_since_s is None
 
 
-class Keeper:
+class Launcher:
+    """Decides when each service starts and restarts. The Supervisor runs their processes."""
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -77,21 +79,27 @@ class Keeper:
         self._began_s = time.monotonic()
 
     def start(self) -> None:
-        """Returns when all are ready. Raises SetupError if one ends, as a restart would too."""
+        """Starts the services, and waits until all are ready.
+
+        Raises SetupError if one exits first, since a restart would fail in the same way.
+        """
         while any(service.ready_since_s is None for service in self._services):
-            for child in self._tend():
+            for child in self._poll():
                 raise SetupError(child.why_it_ended())
 
     def serve(self) -> None:
-        """Raises SetupError once the fleet cannot serve, and no restart would change that."""
+        """Restarts the services that exit.
+
+        Raises SetupError once the fleet cannot serve, and no restart would change that.
+        """
         while True:
-            ended = self._tend()
+            ended = self._poll()
             if ended or time.monotonic() - self._roles_read_s >= _ROLES_INTERVAL_S:
                 self._note_roles()
             for child in ended:
-                self._ended(next(s for s in self._services if s.name == child.name), child)
+                self._handle_exit(next(s for s in self._services if s.name == child.name), child)
 
-    def _tend(self) -> list[Child]:
+    def _poll(self) -> list[Child]:
         """Starts the services that are due, waits a moment, and returns those that have ended."""
         for service in self._services:
             if self._is_due(service):
@@ -112,7 +120,7 @@ class Keeper:
         return self._supervisor.take_ended()
 
     def _note_roles(self) -> None:
-        """A worker whose role was changed starts again in that role, or the fleet might lack it."""
+        """Records the workers' current roles, so that a restart does not undo a change of role."""
         self._roles_read_s = time.monotonic()
         workers = self._workers()
         for service in self._services:
@@ -122,7 +130,7 @@ class Keeper:
                     service.kind = "decode" if "decode" in service.roles.values() else "prefill"
 
     def _restore_roles(self, service: Service) -> None:
-        """All of a process's engines start in one role."""
+        """Gives a restarted worker's engines their earlier roles, since all start in the same."""
         for worker_id, role in service.roles.items():
             if role != service.kind:
                 try:
@@ -133,7 +141,8 @@ class Keeper:
     def _is_due(self, service: Service) -> bool:
         if service.child or time.monotonic() < service.not_before_s:
             return False
-        # vLLM counts all that a device loses during an engine's start as that engine's memory.
+        # Engines that share a device start in turn: vLLM's memory profiling would count another
+        # engine's allocations as its own.
         return not any(s.is_loading and s.devices & service.devices for s in self._services)
 
     def _workers(self) -> list[dict[str, Any]]:
@@ -142,6 +151,7 @@ class Keeper:
         return []
 
     def _show_progress(self, service: Service, num_joined: int) -> None:
+        """Prints how far a worker has loaded, and marks it ready once its engines have joined."""
         assert service.child
         now_s = time.monotonic()
         if num_joined >= max(1, len(service.roles)):
@@ -155,11 +165,13 @@ class Keeper:
             service.shown_stage = stage
             service.shown_at_s = now_s
 
-    def _ended(self, service: Service, child: Child) -> None:
+    def _handle_exit(self, service: Service, child: Child) -> None:
+        """Schedules the service's restart, unless it was drained or keeps failing."""
         now_s = time.monotonic()
         if service.ready_since_s is not None and now_s - service.ready_since_s >= _STABLE_S:
             service.failures = 0
-        service.child = service.ready_since_s = None
+        service.child = None
+        service.ready_since_s = None
         if service.is_worker and child.process.returncode == 0:
             self._go_on_without(service, f"{service.name} was drained")
             return
@@ -169,7 +181,7 @@ class Keeper:
             self._go_on_without(service, f"{service.name} keeps failing: {why}")
             return
         pause_s = _PAUSES_S[service.failures]
-        service.failures = service.failures + 1
+        service.failures += 1
         service.not_before_s = now_s + pause_s
         click.echo(f"Restarting {service.name} in {pause_s} s: {why}")
 
@@ -179,13 +191,17 @@ class Keeper:
             raise SetupError(why)
         # Workers that `up` did not start may have joined.
         joined = (w for w in self._workers() if w["state"] == "ready" and w["id"] != service.name)
-        if "decode" not in {*(s.kind for s in self._services), *(w["role"] for w in joined)}:
+        roles_left = {s.kind for s in self._services} | {w["role"] for w in joined}
+        if "decode" not in roles_left:
             raise SetupError(f"no decode worker is left, since {why}")
         click.echo(f"Going on without it: {why}")
 
 
 def _engines_of(service: Service, workers: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Not by its name, which the fleet may still list for a process that died."""
+    """The listed workers that run in the service's process.
+
+    They are matched by pid, since the fleet may still list the name for a process that died.
+    """
     return [w for w in workers if service.child and w["pid"] == service.child.process.pid]
 
 

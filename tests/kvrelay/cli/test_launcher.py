@@ -6,8 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvrelay.cli import keeper, machine, supervisor
-from kvrelay.cli.keeper import Keeper, Service
+from kvrelay.cli import launcher, machine, supervisor
+from kvrelay.cli.launcher import Launcher, Service
 from kvrelay.errors import SetupError
 
 
@@ -27,7 +27,7 @@ class Machine:
         self._lifetimes_s = {name: iter(times) for name, times in (lifetimes_s or {}).items()}
         self._running, self._num_joined, self._status = [], 0, status
         clock = SimpleNamespace(monotonic=lambda: self.now_s, sleep=self._sleep)
-        monkeypatch.setattr(keeper, "time", clock)
+        monkeypatch.setattr(launcher, "time", clock)
 
     def _sleep(self, seconds):
         self.now_s += seconds
@@ -68,9 +68,9 @@ class Machine:
 
     def run(self, *names):
         services = [Service(name, name.split("-")[0], [], {}) for name in names]
-        self.keeper = Keeper(self, services, self.workers, self.change_role)
-        self.keeper.start()
-        self.keeper.serve()
+        self.launcher = Launcher(self, services, self.workers, self.change_role)
+        self.launcher.start()
+        self.launcher.serve()
 
     def pauses_s(self, name, lifetime_s):
         starts = [at_s for started, at_s in self.started if started == name]
@@ -89,7 +89,7 @@ class Machine:
 def test_engines_on_one_device_start_one_after_another(monkeypatch, hardware, expected):
     here, shares = Machine(monkeypatch), machine.share(machine.Machine(*hardware), [1] * 4)
     workers = [Service(f"w{n}", "decode", [], {}, s.devices) for n, s in enumerate(shares)]
-    Keeper(here, workers, here.workers, here.change_role).start()
+    Launcher(here, workers, here.workers, here.change_role).start()
     assert here.waves == expected
 
 
@@ -111,7 +111,7 @@ def test_worker_that_served_for_a_while_is_restarted_for_ever(monkeypatch):
     here = Machine(monkeypatch, {"decode-1": itertools.repeat(99)})
     with pytest.raises(TimeIsUp):
         here.run("decode-1")
-    assert (here.pauses_s("decode-1", 99), here.keeper.has_failed) == ([1] * 10, True)
+    assert (here.pauses_s("decode-1", 99), here.launcher.has_failed) == ([1] * 10, True)
 
 
 @pytest.mark.parametrize(("status", "starts"), [(0, 1), (1, 6)], ids=["drained", "failing"])
@@ -119,7 +119,7 @@ def test_fleet_goes_on_without_a_worker_that_it_can_spare(monkeypatch, capsys, s
     here = Machine(monkeypatch, {"decode-1": itertools.repeat(5)}, status)
     with pytest.raises(TimeIsUp):
         here.run("decode-1", "decode-2")
-    assert (len(here.started) - 1, here.keeper.has_failed) == (starts, bool(status))
+    assert (len(here.started) - 1, here.launcher.has_failed) == (starts, bool(status))
     assert "Going on without it: decode-1" in capsys.readouterr().out
 
 
@@ -142,7 +142,7 @@ def test_worker_starts_again_in_its_last_role(monkeypatch, engines, changes):
     computer = Machine(monkeypatch, {"prefill-1": [100], "decode-1": [200]})
     computer.engines = engines
     services = [Service(name, name[:-2], [], {}) for name in ("prefill-1", "decode-1")]
-    running = Keeper(computer, services, computer.workers, computer.change_role)
+    running = Launcher(computer, services, computer.workers, computer.change_role)
     running.start()
     for change in changes.items():
         computer.change_role(*change)
