@@ -1,3 +1,5 @@
+"""Batches concurrent operations, so that they share one round trip to Redis."""
+
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
@@ -20,6 +22,7 @@ class Batcher(Generic[Item, Reply]):
         self._is_calling = False
 
     async def submit(self, item: Item) -> Reply:
+        """Adds an item to the next call, and returns its reply or raises that call's error."""
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self._waiting[reply] = item
         if not self._is_calling:

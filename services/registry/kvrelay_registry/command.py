@@ -1,3 +1,5 @@
+"""`kvrelay registry`: the service's flags and entry point."""
+
 import logging
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""The registry's check for `kvrelay doctor`."""
+
 import asyncio
 
 from kvrelay_registry.redis_client import place_of
@@ -8,7 +10,8 @@ def check_redis(url: str) -> str:
     """Checks for `kvrelay doctor` that the registry can use this Redis. Raises SetupError."""
 
     async def check() -> None:
-        await (await RedisStore.connect(url)).close()
+        store = await RedisStore.connect(url)
+        await store.close()
 
     asyncio.run(check())
     return f"it takes writes at {place_of(url)}"

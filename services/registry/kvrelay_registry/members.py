@@ -1,3 +1,5 @@
+"""Serves workers' joins, heartbeats and leaves."""
+
 import contextlib
 import functools
 import time
@@ -12,10 +14,10 @@ from kvrelay_registry.watch import WorkerWatch
 
 
 class Members:
-    """Applies workers' calls to the store, and to what this replica has heard.
+    """Applies workers' calls to the store, and to this replica's local records.
 
-    While the store is down a call is heard, and still fails. Its worker then tries each replica
-    in turn, so that it finds one with a store, or else all of them hear it.
+    While the store is down a call is recorded locally, and still fails. Its worker then tries each
+    replica in turn, so that it finds one with a store, or else all of them have its record.
     """
 
     def __init__(self, store: Store, watch: WorkerWatch, lease_s: float) -> None:
@@ -44,15 +46,16 @@ class Members:
         rule: Callable[[pb.MemberRecord | None, Request], pb.MemberRecord | None],
         request: Request,
     ) -> None:
-        def hear(record: pb.MemberRecord | None) -> None:
+        def note_locally(record: pb.MemberRecord | None) -> None:
             if record is None or record.worker.incarnation == incarnation:
-                self._watch.heard.note(worker_id, record)
+                self._watch.local.note(worker_id, record)
 
         try:
             self._watch.require_store()  # A frozen store would outlast the caller's deadline.
-            hear(await self._records.apply(worker_id, rule, request))
+            record = await self._records.apply(worker_id, rule, request)
+            note_locally(record)
         except StoreUnavailable:
             # Only the store can settle who holds an id.
             with contextlib.suppress(rules.Superseded):
-                hear(rule(self._watch.last_known(worker_id), request))
+                note_locally(rule(self._watch.last_known(worker_id), request))
             raise

@@ -1,3 +1,5 @@
+"""The embedded store, for a registry that runs without Redis."""
+
 import asyncio
 import contextlib
 import time
@@ -21,6 +23,7 @@ class KeyFeed:
         self.wake()
 
     def wake(self) -> None:
+        """Ends a reader's wait, even if no key has changed."""
         self._changed.set()
 
     async def changed_keys(self, timeout_s: float) -> set[str]:

@@ -1,3 +1,5 @@
+"""What the registry's /metrics shows."""
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
 from kvrelay_registry.watch import WorkerWatch

@@ -1,3 +1,5 @@
+"""Reads and changes proto records in the store, safely among several replicas."""
+
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -25,6 +27,7 @@ class Records(Generic[Record]):
         self._table = table
         self._kind = kind
         self._lease_s = lease_s
+        # A cache of the values that this replica last wrote, oldest first.
         self._written: OrderedDict[str, bytes] = OrderedDict()
 
     async def apply(
@@ -42,7 +45,11 @@ class Records(Generic[Record]):
                 if not is_guess:
                     raise
             else:
-                if await self._swap(key, stored, after) if after is not before else not is_guess:
+                is_changed = after is not before
+                if is_changed and await self._swap(key, stored, after):
+                    return after
+                # With nothing to write, no swap would catch a wrong guess.
+                if not is_changed and not is_guess:
                     return after
             stored = await self._store.get(self._table, key)
             is_guess = False

@@ -41,11 +41,11 @@ class Topology:
     sentinels: tuple[Redis, ...] = ()
 
     def subscriber(self) -> contextlib.AbstractAsyncContextManager[Redis]:
-        """Gives a server that hears what `client` publishes."""
+        """Gives a connection on which to subscribe to what `client` publishes."""
         return contextlib.nullcontext(self.client)
 
     async def start_afresh(self) -> None:
-        """Called after a failure. A demoted primary keeps its connections open, so drop them."""
+        """Drops idle connections after a failure, since a demoted primary keeps them open."""
         await self.client.connection_pool.disconnect(inuse_connections=False)
 
     async def close(self) -> None:
@@ -54,7 +54,10 @@ class Topology:
 
 
 class _ClusterClient(RedisCluster):
-    """redis-py knows only the nodes that have slots, and fails on a redirect to any other."""
+    """A cluster client that follows a redirect to any node.
+
+    redis-py knows only the nodes that have slots, and fails on a redirect to any other.
+    """
 
     def get_node(
         self, host: str | None = None, port: int | None = None, node_name: str | None = None
@@ -82,13 +85,16 @@ class _Cluster(Topology):
         )
 
     async def start_afresh(self) -> None:
-        """redis-py forgets the URL's hosts for the nodes' own addresses, which may all change."""
+        """Restores the URL's hosts as startup nodes.
+
+        redis-py replaces them with the nodes' own addresses, which may all change.
+        """
         for node in map(self.client.new_node, self._seeds):
             self.client.nodes_manager.startup_nodes.setdefault(node.name, node)
 
     @contextlib.asynccontextmanager
     async def subscriber(self) -> AsyncIterator[Redis]:
-        """Every node hears every message, so after a failure any other will do."""
+        """Connects to a random node. Each gets every message, so a retry may use any other."""
         known = [Address(node.host, int(node.port)) for node in self.client.get_nodes()]
         host, port = random.choice(known or self._seeds)
         async with Redis(host=host, port=port, retry=_once_more(), **self._options) as node:
@@ -111,9 +117,8 @@ def open_redis(url: str) -> Topology:
             return Topology(Redis.from_pool(pool))
         hosts = rest.split("/")[0].split("?")[0].rpartition("@")[2]
         # redis-py reads the user, the password and the query of a URL with one host.
-        parts = urlsplit(
-            f"{plain_scheme}://{rest.replace(f'@{hosts}', '@host').replace(hosts, 'host')}"
-        )
+        with_one_host = rest.replace(f"@{hosts}", "@host").replace(hosts, "host")
+        parts = urlsplit(f"{plain_scheme}://{with_one_host}")
         options = _TIMEOUTS | dict(parse_url(parts._replace(path="").geturl()))
         del options["host"]
         if options.pop("connection_class", None):
@@ -131,12 +136,12 @@ def _through_sentinels(addresses: list[Address], path: str, options: dict[str, A
     master, _, db = path.strip("/").partition("/")
     if not master:
         raise ValueError
-    own = options | {
-        name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")
-    }
-    own = {name: value for name, value in own.items() if not name.startswith("sentinel_")}
+    # The Sentinels take the master's options, but have a user and a password of their own.
+    login = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+    shared = {name: value for name, value in options.items() if not name.startswith("sentinel_")}
+    sentinel_options = shared | login | {"retry": _once_more()}
     kind: Any = Sentinel
-    sentinel = kind(addresses, sentinel_kwargs=own | {"retry": _once_more()}, **options)
+    sentinel = kind(addresses, sentinel_kwargs=sentinel_options, **options)
     client = sentinel.master_for(master, db=int(db or 0), retry=_once_more())
     return Topology(client, tuple(sentinel.sentinels))
 

@@ -37,6 +37,7 @@ return found
 """
 )
 
+# Tests that Redis takes writes, and allows the commands that the other scripts use.
 # Writes an entry that has already expired, so that nobody sees it even if the script fails midway.
 # The first write must be one that takes memory: a full Redis refuses no later one.
 CHECK = (
@@ -51,6 +52,7 @@ if redis.call('HLEN', KEYS[1]) < 100 then redis.call('HKEYS', KEYS[1]) end
     + "redis.call('PUBLISH', ARGV[1], '')"
 )
 
+# Runs a batch of reads and compare-and-sets, and publishes each key that changes.
 # Each operation is a key, the expected value, the new value and its life, or 0 for only a read.
 # Values are never empty, so the empty string stands for an absent entry. Returns what each found.
 OPERATE = (

@@ -1,3 +1,5 @@
+"""The store on Redis, which several registry replicas can share."""
+
 import asyncio
 import contextlib
 import functools
@@ -20,6 +22,7 @@ _MAX_FEED_BATCH = 1000
 
 _ACL_HINT = "its user needs to read, write, run scripts and use channels in ~kvrelay:* &kvrelay:*"
 
+# For the OPERATE script: a key, its expected and its new value, and a TTL in ms (0: only read).
 _Operation = tuple[str, bytes, bytes, int]
 
 
@@ -43,6 +46,7 @@ def _explain(error: StoreUnavailable) -> str:
 
 @contextlib.contextmanager
 def _store_errors() -> Iterator[None]:
+    """Turns any error from redis-py into StoreUnavailable."""
     task = asyncio.current_task()
     assert task
     cancellations = task.cancelling()
@@ -57,7 +61,7 @@ def _store_errors() -> Iterator[None]:
 
 
 class _RedisFeed:
-    """Hears the changed keys that the scripts publish."""
+    """A subscription to the changed keys that the scripts publish."""
 
     def __init__(self, pubsub: PubSub, failure: Callable[[], str | None]) -> None:
         self._pubsub = pubsub
@@ -75,7 +79,7 @@ class _RedisFeed:
         # After any call's failure, this connection too may be to a server that is out of use.
         if failure := self._failure():
             raise StoreUnavailable(failure)
-        return keys - {""}
+        return keys - {""}  # The CHECK script publishes the empty key.
 
 
 class RedisStore:
@@ -95,7 +99,10 @@ class RedisStore:
 
     @classmethod
     async def connect(cls, url: str) -> "RedisStore":
-        """Raises SetupError, without the URL's password, unless Redis allows all that is needed."""
+        """Connects, and checks that Redis allows all that the registry needs.
+
+        Raises SetupError, without the URL's password, if it does not.
+        """
         store = cls(redis_client.open_redis(url))
         try:
             await store.check()
@@ -119,7 +126,8 @@ class RedisStore:
         self, table: Table, key: str, expected: bytes | None, new: bytes | None, ttl_s: float
     ) -> bool:
         operation = key, expected or b"", new or b"", max(1, round(ttl_s * 1000))
-        return await self._batchers[table].submit(operation) == (expected or b"")
+        found = await self._batchers[table].submit(operation)
+        return found == (expected or b"")
 
     async def items(self, table: Table) -> dict[str, bytes]:
         flat = await self._run(redis_scripts.ITEMS, table)

@@ -65,6 +65,11 @@ def check_protocol(caller: str, version: int) -> None:
 def join(
     holder: MemberRecord | None, request: registry_pb2.JoinRequest, now_ms: int
 ) -> MemberRecord:
+    """Gives a worker the lease on its id. `holder` is the record that has the id now.
+
+    An incarnation's first join always wins. A repeated join loses to an incarnation that joined
+    later.
+    """
     worker = request.worker
     _require(id=worker.id, incarnation=worker.incarnation)
     check_protocol(worker.id, worker.protocol_version)
@@ -78,6 +83,7 @@ def join(
 def heartbeat(
     holder: MemberRecord | None, request: registry_pb2.HeartbeatRequest, now_ms: int
 ) -> MemberRecord:
+    """Updates a worker's status. Raises NotFound if it must join again."""
     _require(worker_id=request.worker_id, incarnation=request.incarnation)
     if holder is None:
         raise NotFound(f"worker {request.worker_id} has no lease")
@@ -94,7 +100,10 @@ def heartbeat(
 def _first_joined_ms(
     request: registry_pb2.JoinRequest | registry_pb2.HeartbeatRequest, now_ms: int
 ) -> int:
-    """Workers give an age and not a time, so that their clocks need not agree."""
+    """When the worker first joined, by this replica's clock.
+
+    Workers give an age and not a time, so that their clocks need not agree.
+    """
     return max(0, now_ms - request.age_ms)
 
 
@@ -106,6 +115,7 @@ def _refuse_if_earlier(joined_ms: int, holder: MemberRecord) -> None:
 
 
 def leave(holder: MemberRecord | None, request: registry_pb2.LeaveRequest) -> MemberRecord | None:
+    """Deletes a worker's record, unless another incarnation has its id by now."""
     _require(worker_id=request.worker_id, incarnation=request.incarnation)
     return None if holder and holder.worker.incarnation == request.incarnation else holder
 
@@ -117,6 +127,7 @@ def member(record: MemberRecord) -> Member:
 def publish(
     record: HandoffRecord | None, request: registry_pb2.PublishHandoffRequest
 ) -> HandoffRecord:
+    """Creates a handoff's record. Publishing the same handoff again changes nothing."""
     handoff = request.handoff
     _require(id=handoff.id, owner=handoff.owner.id, digest=handoff.digest, secret=handoff.secret)
     if sum(len(table.block_ids) or 1 for table in handoff.block_tables) > MAX_BLOCKS:
@@ -134,6 +145,7 @@ def publish(
 
 
 def claim(record: HandoffRecord | None, request: registry_pb2.ClaimHandoffRequest) -> HandoffRecord:
+    """Gives a handoff to one claimant, which may repeat a claim that names the handoff's id."""
     check_claim(request)
     if record is None:
         raise NotFound("the handoff is not published, or has ended")
@@ -150,6 +162,7 @@ def check_claim(request: registry_pb2.ClaimHandoffRequest) -> None:
 
 
 def renew(record: HandoffRecord | None, request: registry_pb2.RenewHandoffRequest) -> HandoffRecord:
+    """Moves a handoff's deadline, for the holder of its secret."""
     _require(handoff_id=request.handoff_id, secret=request.secret)
     if record is None:
         raise NotFound("the handoff is not published, or has ended")
@@ -158,6 +171,7 @@ def renew(record: HandoffRecord | None, request: registry_pb2.RenewHandoffReques
 
 
 def release(record: HandoffRecord | None, request: registry_pb2.ReleaseHandoffRequest) -> None:
+    """Deletes a handoff's record, for the holder of its secret. Safe to repeat."""
     _require(handoff_id=request.handoff_id, secret=request.secret)
     if record is not None:
         _check_secret(record, request.secret)
@@ -184,6 +198,7 @@ def _check_secret(record: HandoffRecord, secret: bytes) -> None:
 
 
 def summary(record: HandoffRecord) -> fleet_pb2.HandoffSummary:
+    """What ListHandoffs shows of a handoff, which leaves out its secret and its digest."""
     handoff = record.handoff
     tables = record.handoff.block_tables
     return fleet_pb2.HandoffSummary(

@@ -46,7 +46,7 @@ async def open_registry(
     lease_s: float = DEFAULT_LEASE_S,
     network: Network = rpc.OPEN,
 ) -> AsyncIterator[Registry]:
-    """Starts listening. The caller awaits `run`."""
+    """Opens the store and starts listening. The caller must then await the replica's `run`."""
     store: Store = await RedisStore.connect(redis_url) if redis_url else MemoryStore()
     watch = WorkerWatch(store, lease_s)
     metrics = Metrics(watch)
@@ -56,7 +56,8 @@ async def open_registry(
     )
     try:
         await watch.reread()
-        yield Registry(await server.start(listen), metrics, server, watch)
+        address = await server.start(listen)
+        yield Registry(address, metrics, server, watch)
     finally:
         await server.stop()
         await store.close()

@@ -1,3 +1,5 @@
+"""The gRPC service that registry.proto specifies."""
+
 import contextlib
 import time
 from collections.abc import AsyncIterator
@@ -20,7 +22,7 @@ from kvrelay_registry.watch import WorkerWatch
 # A summary takes reading its whole record, and status pages ask every second.
 _MAX_LISTED = 256
 _MAX_LISTED_BYTES = 1 << 20
-# From the whole fleet. Each costs most of a millisecond, here and again in every watcher.
+# The target for the whole fleet. Each costs most of a millisecond, here and in each watcher.
 _HEARTBEATS_PER_S = 250
 
 _CODES = {
@@ -92,9 +94,8 @@ class RegistryService(RegistryServiceServicer):
     ) -> pb.PublishHandoffResponse:
         started_s = time.time()
         async with self._call("PublishHandoff", context):
-            await self._index(
-                await self._handoffs.apply(request.handoff.id, rules.publish, request)
-            )
+            record = await self._handoffs.apply(request.handoff.id, rules.publish, request)
+            await self._index(record)
         _trace("registry.publish", request.handoff, started_s)
         return pb.PublishHandoffResponse(lease_ms=self._lease_ms)
 
@@ -114,7 +115,8 @@ class RegistryService(RegistryServiceServicer):
         self, request: pb.RenewHandoffRequest, context: Context
     ) -> pb.RenewHandoffResponse:
         async with self._call("RenewHandoff", context):
-            await self._index(await self._handoffs.apply(request.handoff_id, rules.renew, request))
+            record = await self._handoffs.apply(request.handoff_id, rules.renew, request)
+            await self._index(record)
         return pb.RenewHandoffResponse()
 
     async def ReleaseHandoff(
@@ -135,6 +137,7 @@ class RegistryService(RegistryServiceServicer):
 
     @contextlib.asynccontextmanager
     async def _call(self, method: str, context: Context) -> AsyncIterator[None]:
+        """Counts a call, and ends it with the gRPC status that matches its error, if any."""
         try:
             yield
         except rules.Refusal as refusal:
@@ -154,6 +157,7 @@ class RegistryService(RegistryServiceServicer):
             await self._digests.apply(record.handoff.digest.hex(), rules.index, record.handoff.id)
 
     async def _claim_by_digest(self, request: pb.ClaimHandoffRequest) -> pb.HandoffRecord:
+        """Claims the newest unclaimed handoff that has the request's digest."""
         rules.check_claim(request)
         entry = await self._digests.get(request.digest.hex())
         for handoff_id in reversed(entry.handoff_ids) if entry else ():

@@ -1,3 +1,5 @@
+"""The interface between the registry and its store, which is Redis or its own memory."""
+
 from contextlib import AbstractAsyncContextManager
 from enum import StrEnum
 from typing import NamedTuple, Protocol

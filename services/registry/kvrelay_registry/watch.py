@@ -1,3 +1,5 @@
+"""Follows the workers in the store, and streams their changes to gateways."""
+
 import asyncio
 import logging
 import time
@@ -7,7 +9,7 @@ from kvrelay.telemetry.logs import OutageLog
 from kvrelay.v1.fleet_pb2 import Member
 from kvrelay.v1.registry_pb2 import MemberRecord, WatchWorkersResponse
 from kvrelay_registry import rules
-from kvrelay_registry.heard import Heard
+from kvrelay_registry.local_records import LocalRecords
 from kvrelay_registry.memory_store import KeyFeed
 from kvrelay_registry.store import Feed, Store, StoreUnavailable, Table
 
@@ -15,7 +17,8 @@ log = logging.getLogger(__name__)
 
 # The feed says nothing of expiry or of a wiped store; reading the whole table finds both.
 _REREAD_INTERVAL_S = 1.0
-_QUIET_INTERVAL_S = 2.0
+# A watcher gets a message this often, even if nothing has changed.
+_KEEPALIVE_INTERVAL_S = 2.0
 # So that a large fleet's heartbeats reach each watcher in a few messages.
 _GATHER_S = 0.02
 
@@ -25,7 +28,7 @@ class WorkerWatch:
 
     def __init__(self, store: Store, lease_s: float) -> None:
         self._store = store
-        self.heard = Heard(lease_s)
+        self.local = LocalRecords(lease_s)
         self._members: dict[str, bytes] = {}
         self._watchers: set[KeyFeed] = set()
         # Why the store is down. None: it is up.
@@ -37,24 +40,30 @@ class WorkerWatch:
         return self._failure is None
 
     def require_store(self) -> None:
-        """A store that takes no writes may still answer a read, with records that are stale."""
+        """Raises StoreUnavailable while the store is down.
+
+        Reads need this too: a store that takes no writes may still answer them, with stale records.
+        """
         if self._failure is not None:
             raise StoreUnavailable(self._failure)
 
     def num_stored(self) -> int:
-        """As of the last time that the store was up."""
+        """How many workers the store had when it was last up."""
         return len(self._members)
 
     def num_workers(self) -> int:
+        """How many workers hold a lease, as far as this replica knows."""
         if self.store_is_up:
             return len(self._members)
-        news = self._partial()
-        return len(news.members) + len(news.unheard)
+        partial = self._partial_response()
+        return len(partial.members) + len(partial.unheard)
 
     def last_known(self, key: str) -> MemberRecord | None:
-        return self.heard.get(key) if key in self.heard else self._stored(key)
+        """A worker's record without asking the store: the local one, or else the last read."""
+        return self.local.get(key) if key in self.local else self._stored(key)
 
     async def run(self) -> None:
+        """Follows the store until it is cancelled, and retries through any outage."""
         while True:
             try:
                 # First, since a failure is what makes the store look for a server that has moved.
@@ -72,6 +81,10 @@ class WorkerWatch:
             watcher.wake()
 
     async def responses(self) -> AsyncGenerator[WatchWorkersResponse, None]:
+        """One watcher's messages: a snapshot, and then the changes.
+
+        If the store goes down, it yields what this replica knows, and raises StoreUnavailable.
+        """
         watcher = KeyFeed()
         self._watchers.add(watcher)
         try:
@@ -83,21 +96,22 @@ class WorkerWatch:
                     members=map(self._member, keys & self._members.keys()),
                     removed_ids=keys - self._members.keys(),
                 )
-                keys = await watcher.changed_keys(_QUIET_INTERVAL_S)
+                keys = await watcher.changed_keys(_KEEPALIVE_INTERVAL_S)
                 snapshot = False
             # The call ends even so, since another replica may have a store.
-            yield self._partial()
+            yield self._partial_response()
             self.require_store()
         finally:
             self._watchers.remove(watcher)
 
-    def _partial(self) -> WatchWorkersResponse:
-        heard = self.heard.all()
+    def _partial_response(self) -> WatchWorkersResponse:
+        """What this replica knows without the store: its local records, and the stale rest."""
+        local = self.local.all()
         return WatchWorkersResponse(
             partial=True,
-            members=[rules.member(record) for record in heard.values() if record],
-            removed_ids=[key for key, record in heard.items() if not record],
-            unheard=map(self._member, self._members.keys() - heard.keys()),
+            members=[rules.member(record) for record in local.values() if record],
+            removed_ids=[key for key, record in local.items() if not record],
+            unheard=map(self._member, self._members.keys() - local.keys()),
         )
 
     def _stored(self, key: str) -> MemberRecord | None:
@@ -107,10 +121,11 @@ class WorkerWatch:
         return rules.member(MemberRecord.FromString(self._members[key]))
 
     async def reread(self) -> None:
+        """Reads the whole table of workers, and marks the store as up."""
         stored = await self._store.items(Table.WORKERS)
         for key in stored.keys() | self._members.keys():
             self._set(key, stored.get(key))
-        self.heard.defer_to(self._stored)
+        self.local.reconcile(self._stored)
         self._outage.worked("the store is up again")
         self._failure = None
 
