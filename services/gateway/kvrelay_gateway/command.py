@@ -1,3 +1,5 @@
+"""`kvrelay gateway`: the service's flags and entry point."""
+
 import asyncio
 import gc
 import logging

@@ -1,3 +1,5 @@
+"""The errors with which the gateway answers a client."""
+
 from http import HTTPStatus
 
 from kvrelay.serving_api.openai_api import error_body
@@ -10,6 +12,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.param = param
+        # What the access log and /fleet may show of it.
         self.for_log = message
 
     def copy(self) -> "ApiError":

@@ -76,7 +76,10 @@ async def _pass_whole(response: Response, client: ClientWriter, entry: HistoryEn
 
 
 async def _pass_stream(exchange: Exchange, client: ClientWriter, entry: HistoryEntry) -> None:
-    """Raises WorkerLost, unless the client has every event already."""
+    """Passes a stream's events on to the client.
+
+    Raises WorkerLost, unless the client has every event already.
+    """
     try:
         while True:
             # While this waits, most chunks go straight to `write_at_once`.

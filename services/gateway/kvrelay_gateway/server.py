@@ -24,7 +24,7 @@ from kvrelay_gateway.routing.fleet import Fleet
 from kvrelay_gateway.routing.scoring import DEFAULT_POLICY
 
 # Time after the drain for the requests that are left to be told why they end.
-_FAREWELL_S = 2
+_STOP_GRACE_S = 2
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,10 @@ class Gateway:
     _following: asyncio.Task[object]
 
     async def run(self) -> None:
-        """Raises if following the fleet fails. Cancelling it does not stop the following."""
+        """Waits on the background tasks that follow the fleet, and raises if one fails.
+
+        Cancelling it leaves them running, since requests need them during the drain.
+        """
         await asyncio.shield(self._following)
 
 
@@ -62,7 +65,7 @@ class Gateway:
 async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
     """Starts listening. At the end, requests get `drain_s` to finish."""
     host = settings.host
-    stop_s = settings.drain_s + _FAREWELL_S
+    stop_s = settings.drain_s + _STOP_GRACE_S
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(listen(Address(host, settings.port)))
         replicas = await stack.enter_async_context(
@@ -91,7 +94,7 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         app = HttpApp(pool, monitor, admission, pages, settings.public)
         http_server = UvicornServer(app, settings.public, stop_s)
         following = tasks.spawn(
-            until_first(reader.watch(fleet.apply), pool.tend(), monitor.sample_trends())
+            until_first(reader.watch(fleet.apply), pool.maintain(), monitor.sample_trends())
         )
         serving = asyncio.create_task(http_server.serve([listener]))
         try:

@@ -91,7 +91,7 @@ def test_holder_that_begins_to_drain_gets_no_more(members, name):
 
 
 def test_index_of_holders_is_bounded(monkeypatch):
-    monkeypatch.setattr(shortlist, "_MAX_LANDMARKS", 10)
+    monkeypatch.setattr(shortlist, "_MAX_INDEXED_CHUNKS", 10)
     holders = shortlist.Holders()
     for number in range(20):
         holders.note([number], [f"w{number}"])

@@ -22,7 +22,10 @@ Hold = Callable[[int], None]
 
 
 def cost_of_body(size_bytes: int) -> int:
-    """The most memory that a body takes. It is kept for a retry. Raises ApiError if too large."""
+    """The most memory that a body takes while it is sent, and kept for a retry.
+
+    Raises ApiError if the body is too large.
+    """
     if size_bytes > MAX_BODY_BYTES:
         message = f"The request is over the limit of {MAX_BODY_BYTES >> 20} MiB."
         raise ApiError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
@@ -31,16 +34,23 @@ def cost_of_body(size_bytes: int) -> int:
 
 
 class Admission:
+    """Admission control: counts requests and their memory, and refuses those over the limits."""
+
     def __init__(self, max_requests: int, memory_bytes: int) -> None:
-        self._max_requests = self._free_requests = max_requests
-        self._memory_bytes = self._free_bytes = memory_bytes
+        self._max_requests = max_requests
+        self._free_requests = max_requests
+        self._memory_bytes = memory_bytes
+        self._free_bytes = memory_bytes
 
     def num_requests(self) -> int:
         return self._max_requests - self._free_requests
 
     @contextlib.contextmanager
     def request(self, headers: Headers) -> Iterator[Hold]:
-        """Admits a request, or raises ApiError."""
+        """Admits a request for the length of the block, or raises ApiError.
+
+        It yields the function with which the request reserves memory for its body.
+        """
         if not self._free_requests:
             raise _full()
         own_bytes = COST_OF_REQUEST + sum(_COST_OF_HEADER + len(n) + len(v) for n, v in headers)
@@ -51,7 +61,8 @@ class Admission:
             if own_bytes + cost_bytes > self._memory_bytes:
                 message = "The request needs more than the gateway's whole --request-memory-mib."
                 raise ApiError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
-            if (more_bytes := own_bytes + cost_bytes - held_bytes) > self._free_bytes:
+            more_bytes = own_bytes + cost_bytes - held_bytes
+            if more_bytes > self._free_bytes:
                 raise _full()
             held_bytes += more_bytes
             self._free_bytes -= more_bytes

@@ -1,3 +1,5 @@
+"""The gateway's gRPC API, which gateway.proto specifies."""
+
 import asyncio
 import contextlib
 import functools
@@ -86,6 +88,7 @@ _METHODS = {
 
 
 def server_options() -> Options:
+    """Gives gRPC connections the same deadlines as HTTP ones, for a handshake and for idling."""
     return [
         ("grpc.server_handshake_timeout_ms", limits.HEAD_DEADLINE_S * 1000),
         ("grpc.max_connection_idle_ms", limits.IDLE_DEADLINE_S * 1000),
@@ -121,7 +124,8 @@ class GrpcService:
         headers = _headers(context)
         async with self._recording(path, headers, context) as entry:
             with self.admission.request(headers) as hold:
-                request = Request("POST", path, headers, await _read_body(context, method, hold))
+                body = await _read_body(context, method, hold)
+                request = Request("POST", path, headers, body)
                 client = _GrpcWriter(context, method.to_message if method.streams else None)
                 await forward(request, client, self.pool, self.monitor, entry)
                 if client.status != HTTPStatus.OK:

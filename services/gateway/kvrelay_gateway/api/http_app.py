@@ -76,6 +76,7 @@ class HttpApp:
             await send_reply(reply, client.request_id, settings, scope, receive, send)
 
     def _check(self, scope: Message, is_open: bool) -> None:
+        """Refuses a request with too many headers, or without the API key that it needs."""
         if len(scope["headers"]) > limits.MAX_HEADERS:
             message = f"The request has over {limits.MAX_HEADERS} headers."
             raise ApiError(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
@@ -107,14 +108,18 @@ class HttpApp:
         client: _HttpWriter,
         entry: HistoryEntry,
     ) -> Reply | None:
-        """Returns a reply only if no worker has given one."""
+        """Has a decode worker answer the client.
+
+        Returns a reply only if the gateway must send one of its own instead.
+        """
         method = "GET" if scope["method"] == "HEAD" else scope["method"]
         headers = scope["headers"]
         if method not in (route.method, "OPTIONS"):
             raise _wrong_method(route.name, scope)
         if path == openai_api.MODELS and method == "GET":
             return await self._list_models(headers, client, entry)
-        cost_of_body(int(dict(headers).get(b"content-length", 0)))  # Refuses it before it comes.
+        # This raises for a body that is too large, before any of it is read.
+        cost_of_body(int(dict(headers).get(b"content-length", 0)))
         with self.admission.request(headers) as hold:
             body = await _read_body(receive, hold) if method == "POST" else b""
             if body is not None:
@@ -129,7 +134,7 @@ class HttpApp:
         response = await self.pool.list_models(headers)
         entry.status = response.status
         entry.is_whole = True
-        if not response.headers:
+        if not response.headers:  # No worker answered.
             return Reply(response.body, response.status)
         await client.start(response.status, response.headers)
         await client.write(response.body, is_last=True)
@@ -141,9 +146,10 @@ def _wrong_method(path: str, scope: Message) -> ApiError:
 
 
 async def _read_body(receive: Receive, hold: Hold) -> bytes | None:
-    """Returns None if the client leaves before it has sent the whole body."""
+    """Reads a request's body. None if the client leaves before it has sent it all."""
     until_s = time.monotonic() + limits.BODY_DEADLINE_S
-    # It gives up its bytes without a copy. Closing it frees them even while an error refers to it.
+    # A BytesIO returns its bytes without a copy, and closing it frees them even while an error's
+    # traceback refers to it.
     with io.BytesIO() as body:
         while True:
             try:

@@ -26,7 +26,10 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 
 def cost_of_message(raw: bytes, kind: type[Message]) -> int:
-    """Raises ApiError if it has too many fields, and DecodeError if it is malformed."""
+    """Estimates the bytes of memory that parsing and translating a request will take.
+
+    Raises ApiError if it has too many fields, and DecodeError if it is malformed.
+    """
     cost = _COST_OF_BYTE * len(raw) + _COST_OF_CONTROL * len(raw.translate(None, _NOT_CONTROL))
     for count, num_ids in enumerate(_fields(memoryview(raw), kind.DESCRIPTOR), 1):
         if count > MAX_MESSAGE_FIELDS:
@@ -37,7 +40,7 @@ def cost_of_message(raw: bytes, kind: type[Message]) -> int:
 
 
 def _fields(data: memoryview, descriptor: Any) -> Iterator[int]:
-    """For each field at any depth, how many ids are packed in it."""
+    """For each field at any depth, how many token ids are packed in it."""
     at = 0
     while at < len(data):
         tag, at = _varint(data, at)
@@ -60,6 +63,7 @@ def _fields(data: memoryview, descriptor: Any) -> Iterator[int]:
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    """Reads the varint at an offset. Returns its value, and the offset after it."""
     value = 0
     for index, byte in enumerate(data[at : at + 10]):
         value |= (byte & 0x7F) << 7 * index

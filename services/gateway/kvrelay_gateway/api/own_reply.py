@@ -23,13 +23,15 @@ _ERROR_HEADERS: dict[int, Headers] = {
 
 
 class Reply(NamedTuple):
+    """A whole response that the gateway makes itself."""
+
     body: bytes
     status: int = HTTPStatus.OK
     content_type: str = "application/json"
 
 
 def gateway_headers(status: int, request_id: str) -> Headers:
-    """Those that the gateway adds to every response, whoever made it."""
+    """The headers that the gateway adds to every response, whoever made it."""
     return [*_ERROR_HEADERS.get(status, ()), (REQUEST_ID_HEADER, request_id.encode())]
 
 
@@ -41,7 +43,10 @@ async def send_reply(
     receive: Receive,
     send: Send,
 ) -> None:
-    """As in vLLM, a browser's preflight request gets the CORS middleware's answer instead."""
+    """Sends a reply, with the CORS and request id headers that the workers' vLLM would add.
+
+    As in vLLM, a browser's preflight request gets the CORS middleware's answer instead.
+    """
 
     async def app(scope: Message, receive: Receive, send: Send) -> None:
         kind = reply.content_type.encode()

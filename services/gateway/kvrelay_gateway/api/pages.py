@@ -22,7 +22,7 @@ PAGES = (*OPEN_PAGES, "/fleet", "/trends")
 
 
 def _status_page() -> bytes:
-    """One response, so that the page works behind any path prefix."""
+    """The status page, with its style and script inlined so that it works under any path prefix."""
     folder = resources.files("kvrelay_gateway.api") / "status_page"
     page, style, script = (
         (folder / f"status.{kind}").read_bytes() for kind in ("html", "css", "js")
@@ -35,13 +35,15 @@ _STATUS_PAGE = _status_page()
 
 @dataclass
 class Pages:
+    """Answers the routes for probes, Prometheus and operators."""
+
     monitor: Monitor
     metrics: CollectorRegistry
     admission: Admission
     registry: RegistryReader
 
     async def get(self, path: str, query: bytes) -> Reply:
-        """Takes one of PAGES. Raises ApiError."""
+        """The reply for one of PAGES. Raises ApiError."""
         if path == "/":
             return Reply(_STATUS_PAGE, content_type="text/html; charset=utf-8")
         if path == "/metrics":
@@ -63,16 +65,25 @@ class Pages:
         return {"status": "alive"}
 
     def _ready(self, model: str | None) -> dict[str, Any]:
-        """Without a model, any will do: one model's loss must not take the gateway out of use."""
+        """Answers a readiness probe. Raises ApiError unless a decode worker of `model` is ready.
+
+        If the probe names no model, any will do: one model's loss must not take the gateway out of
+        use.
+        """
         fleet = self.monitor.fleet
         usable = (view for view in fleet.decoders() if view.answers is not False)
         if not any(model is None or model in view.models for view in usable):
             of_model = "" if model is None else f" for `{model}`"
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"No decode worker{of_model} is ready.")
-        return {"status": "ready"} | ({"down": down} if (down := fleet.down_models()) else {})
+        if down := fleet.down_models():
+            return {"status": "ready", "down": down}
+        return {"status": "ready"}
 
     def _targets(self) -> list[dict[str, Any]]:
-        """For Prometheus's `http_sd_configs`. Data-parallel workers may share an address."""
+        """The workers' metrics addresses, for Prometheus's `http_sd_configs`.
+
+        Data-parallel workers may share one.
+        """
         endpoints = {member.worker.metrics_endpoint for member in self.monitor.fleet.members()}
         return [{"targets": [endpoint]} for endpoint in sorted(endpoints - {""})]
 

@@ -27,6 +27,7 @@ _read_own_keys = msgspec.json.Decoder(
 
 
 def generate_body(request: pb.GenerateRequest, stream: bool) -> bytes:
+    """The JSON body of the /v1/completions request that means the same. Raises ApiError."""
     if bool(request.prompts) == bool(request.prompt_token_ids):
         raise ApiError(HTTPStatus.BAD_REQUEST, "Set either `prompts` or `prompt_token_ids`.")
     body = _sampling(request.sampling)
@@ -37,6 +38,7 @@ def generate_body(request: pb.GenerateRequest, stream: bool) -> bytes:
 
 
 def chat_body(request: pb.ChatRequest, stream: bool) -> bytes:
+    """The JSON body of the /v1/chat/completions request that means the same. Raises ApiError."""
     body = _sampling(request.sampling)
     if "logprobs" in body:
         body["top_logprobs"] = body["logprobs"]
@@ -52,11 +54,14 @@ def chat_body(request: pb.ChatRequest, stream: bool) -> bytes:
 
 
 def _object(text: str, field: str) -> msgspec.Raw:
-    _own_keys(encoded := text.encode(), field)
+    """Checks that a field's text is a JSON object, and wraps it to be encoded as it is."""
+    encoded = text.encode()
+    _own_keys(encoded, field)
     return msgspec.Raw(encoded)
 
 
 def _own_keys(text: bytes, field: str) -> set[str]:
+    """Those of _OWN_KEYS that a JSON object sets. Raises ApiError if the text is no object."""
     try:
         return {key for key, raw in msgspec.structs.asdict(_read_own_keys(text)).items() if raw}
     except (ValueError, RecursionError) as error:
@@ -76,6 +81,7 @@ def _sampling(sampling: pb.Sampling) -> Json:
 
 
 def _encode(body: Json, request: pb.GenerateRequest | pb.ChatRequest, stream: bool) -> bytes:
+    """Adds the fields that all requests have, and encodes the body along with `extra_json`."""
     body |= _present(model=request.model, cache_salt=request.cache_salt)
     body["stream"] = stream
     extra = b"" if _is_empty(request.extra_json) else request.extra_json.encode()
@@ -87,6 +93,7 @@ def _encode(body: Json, request: pb.GenerateRequest | pb.ChatRequest, stream: bo
     own = msgspec.json.encode(body)
     if not extra:
         return own
+    # Joins the two objects as text: ours without its "}", and the client's without its "{".
     return b",".join([memoryview(own)[:-1], memoryview(extra)[extra.index(b"{") + 1 :]])
 
 

@@ -30,7 +30,10 @@ _REFUSAL = (
 
 
 class Connection:
-    """Two things that a request needs of its socket, and that ASGI gives only at a task's cost."""
+    """A request's direct access to its socket, to write chunks and to notice a client that left.
+
+    Through ASGI, each would cost a task or a wake-up.
+    """
 
     def __init__(self, cycle: RequestResponseCycle, tasks: set[asyncio.Task[Any]]) -> None:
         self._cycle = cycle
@@ -70,11 +73,15 @@ class _Protocol(HttpToolsProtocol):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._room_bytes = MAX_HEADER_BYTES
-        self._watchers: set[asyncio.Task[Any]] = set()
+        # How many more bytes may come before the headers end, or a part of the body does.
+        self._header_room_bytes = MAX_HEADER_BYTES
+        # The tasks to cancel if the connection is lost.
+        self._request_tasks: set[asyncio.Task[Any]] = set()
         self._head_timer: asyncio.TimerHandle | None = None
         self._unread_timer: asyncio.TimerHandle | None = None
-        self._unread_bytes = self._unread_checks = 0
+        # The write buffer's size at the last check, and for how many checks it has not shrunk.
+        self._unread_bytes = 0
+        self._unread_checks = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -85,36 +92,37 @@ class _Protocol(HttpToolsProtocol):
         super().connection_lost(exc)
         for timer in filter(None, (self._head_timer, self._unread_timer)):
             timer.cancel()
-        while self._watchers:
-            self._watchers.pop().cancel()
+        while self._request_tasks:
+            self._request_tasks.pop().cancel()
 
     def data_received(self, data: bytes) -> None:
         if self.cycle and self.cycle.response_complete:
             self._expect_head()  # Any byte ends uvicorn's timer for an idle connection.
         while data and not self.transport.is_closing():
-            if not self._room_bytes:
+            if not self._header_room_bytes:
                 self.transport.write(_REFUSAL)
                 self.transport.close()
                 return
-            part = data[: self._room_bytes]
-            data = data[self._room_bytes :]
-            self._room_bytes -= len(part)
+            part = data[: self._header_room_bytes]
+            data = data[self._header_room_bytes :]
+            self._header_room_bytes -= len(part)
             super().data_received(part)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if len(self.headers) <= limits.MAX_HEADERS:  # One too many has the application refuse it.
+        # Keeps one header over the limit, so that the application sees it and refuses the request.
+        if len(self.headers) <= limits.MAX_HEADERS:
             super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
-        self._room_bytes = MAX_HEADER_BYTES
+        self._header_room_bytes = MAX_HEADER_BYTES
         if self._head_timer:
             self._head_timer.cancel()
             self._head_timer = None
         super().on_headers_complete()
-        self.scope[CONNECTION] = Connection(self.cycle, self._watchers)  # type: ignore[literal-required]
+        self.scope[CONNECTION] = Connection(self.cycle, self._request_tasks)  # type: ignore[literal-required]
 
     def on_body(self, body: bytes) -> None:
-        self._room_bytes = MAX_HEADER_BYTES
+        self._header_room_bytes = MAX_HEADER_BYTES
         super().on_body(body)
 
     def on_response_complete(self) -> None:
@@ -127,6 +135,7 @@ class _Protocol(HttpToolsProtocol):
         super().resume_writing()
 
     def _expect_head(self) -> None:
+        """Starts the deadline for a request's line and headers, unless it is running."""
         if not self._head_timer:
             self._head_timer = self.loop.call_later(limits.HEAD_DEADLINE_S, self.transport.close)
 
@@ -134,7 +143,8 @@ class _Protocol(HttpToolsProtocol):
         """Aborts a connection whose client reads nothing. A close would wait for it to read."""
         before = self._unread_bytes
         self._unread_bytes = self.transport.get_write_buffer_size()
-        self._unread_checks = self._unread_checks + 1 if 0 < before <= self._unread_bytes else 0
+        is_stalled = 0 < before <= self._unread_bytes
+        self._unread_checks = self._unread_checks + 1 if is_stalled else 0
         if self._unread_checks >= _UNREAD_CHECKS:
             self.transport.abort()
         else:

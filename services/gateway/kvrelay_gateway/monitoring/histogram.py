@@ -1,10 +1,15 @@
+"""The histogram behind the gateway's latency and size metrics."""
+
 import bisect
 import itertools
 from collections.abc import Sequence
 
 
 class Histogram:
-    """Unlike prometheus_client's, it takes many equal values, or a worker's counts, at once."""
+    """Counts values in buckets.
+
+    Unlike prometheus_client's, it takes many equal values, or a worker's counts, at once.
+    """
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self.sum = 0.0
@@ -20,12 +25,12 @@ class Histogram:
         self.sum += value * times
 
     def merge(self, counts: Sequence[int], total: float) -> None:
-        """Takes a count for each bucket, and the sum of their values."""
+        """Adds another histogram's counts and sum, if it has the same number of buckets."""
         if len(counts) == len(self._counts):
             self._counts = [own + more for own, more in zip(self._counts, counts, strict=True)]
             self.sum += total
 
     def buckets(self) -> list[tuple[str, int]]:
-        """As Prometheus wants them: each upper bound, and how many values are at most that."""
+        """Each upper bound, and how many values are at most that, as Prometheus wants them."""
         names = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
         return list(zip(names, itertools.accumulate(self._counts), strict=True))

@@ -14,7 +14,7 @@ from kvrelay.v1.worker_pb2 import PromptUsage, Stage
 from kvrelay_gateway.monitoring.traffic import CountedPrompt, Traffic
 
 _TRACEPARENT_BYTES = 55
-# Of any text that a client chose.
+# The most that is kept of any text that a client chose.
 _MAX_TEXT = 200
 _KV = {"pull": "pulled", "local_prefill": "local"}
 
@@ -37,17 +37,21 @@ class HistoryEntry:
         self._span = Span("gateway", parent.decode("ascii", "ignore"))
         self.origin = Origin(request_id=request_id, traceparent=self._span.traceparent)
         # The model that it named, and the fleet's first name for that one. Empty: none.
-        self.named_model = self.model = ""
-        # For a stream that ends in an error, that error's. 0 while there is no response.
+        self.named_model = ""
+        self.model = ""
+        # The HTTP status, or that of the error that ended a stream. 0 while there is no response.
         self.status = 0
         # Whether all of the response was passed on.
         self.is_whole = False
-        # The gateway's own error, or else why a decode worker was lost. vLLM's may quote a prompt.
+        # The gateway's own error, or else why a decode worker was lost. Never vLLM's error, which
+        # may quote a prompt.
         self.error = ""
         # How the last decode worker spent its time. Empty unless the response ended there.
         self.stages: Sequence[Stage] = ()
         self._prompts: dict[int, CountedPrompt] = {}
-        self._began_s = self._sent_s = self._ended_s = time.time()
+        self._began_s = time.time()
+        self._sent_s = self._began_s
+        self._ended_s = self._began_s
         self._sent_to: list[str] = []
 
     def note_sent(self, worker_id: str) -> None:
@@ -55,11 +59,13 @@ class HistoryEntry:
         self._sent_s = time.time()
 
     def note_usage(self, traffic: Traffic, usage: PromptUsage) -> None:
+        """Counts a worker's report on one of the request's prompts in its model's traffic."""
         before = self._prompts.get(usage.index)
         sent_s = self._sent_s - self._began_s
         self._prompts[usage.index] = traffic.count(usage, before, sent_s)
 
     def outcome(self) -> str:
+        """How it ended: "ok", "refused" (4xx), "failed" (5xx), or "left" if its client did."""
         if self.status >= HTTPStatus.BAD_REQUEST:
             return "failed" if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "refused"
         # Some clients hang up at a stream's last token, before its end.
@@ -74,6 +80,7 @@ class HistoryEntry:
         )
 
     def log_fields(self) -> dict[str, object]:
+        """The fields of its line in the access log."""
         stages = self.stages
         prompts = self._prompts.values()
         times: dict[str, float] = {}
@@ -100,6 +107,7 @@ class HistoryEntry:
         }
 
     def document(self) -> dict[str, Any]:
+        """Its row in /fleet."""
         offset_ms = (self._sent_s - self._began_s) * 1000
         stages = [
             {
@@ -129,7 +137,7 @@ class HistoryEntry:
         return round((self._ended_s - self._began_s) * 1000, 1)
 
     def _token_counts(self) -> dict[str, int]:
-        """Empty unless a worker has reported any."""
+        """The token counts over all its prompts. Empty unless a worker has reported any."""
         if not (prompts := self._prompts.values()):
             return {}
         return {
@@ -140,7 +148,10 @@ class HistoryEntry:
 
 
 def _gave_kv(stage: Stage) -> bool:
-    """A local prefill is marked as failed if it is a fallback."""
+    """Whether this stage produced the prompt's KV.
+
+    A local prefill always does: it is marked as failed only to show that it was a fallback.
+    """
     return stage.name == "local_prefill" or (stage.name == "pull" and not stage.failed)
 
 

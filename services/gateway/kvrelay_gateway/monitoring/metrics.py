@@ -31,6 +31,7 @@ _GAUGES: dict[str, Callable[[Pools], float]] = {
 def gateway_metrics(
     monitor: Monitor, num_requests: Callable[[], int], is_watching: Callable[[], bool]
 ) -> CollectorRegistry:
+    """Collects all that /metrics shows in one Prometheus registry."""
     registry = CollectorRegistry()
     fleet = monitor.fleet
     ProcessCollector(registry=registry)
@@ -46,6 +47,8 @@ def gateway_metrics(
 
 
 class _Health(Collector):
+    """Exports the count of responses, and each model's health."""
+
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
 
@@ -57,13 +60,16 @@ class _Health(Collector):
         )
         for labels, count in self._monitor.responses.items():
             responses.add_metric(labels, count)
-        up, healthy, workers = (
-            GaugeMetricFamily(f"kvrelay_model_{name}", text, labels=["model", *more])
-            for name, text, more in (
-                ("up", "1 if a decode worker of the model is ready.", []),
-                ("healthy", "1 if `kvrelay status` finds nothing amiss with the model.", []),
-                ("workers", "The model's workers that are ready.", ["role"]),
-            )
+        up = GaugeMetricFamily(
+            "kvrelay_model_up", "1 if a decode worker of the model is ready.", labels=["model"]
+        )
+        healthy = GaugeMetricFamily(
+            "kvrelay_model_healthy",
+            "1 if `kvrelay status` finds nothing amiss with the model.",
+            labels=["model"],
+        )
+        workers = GaugeMetricFamily(
+            "kvrelay_model_workers", "The model's workers that are ready.", labels=["model", "role"]
         )
         for model in self._monitor.fleet_document()["models"]:
             up.add_metric([model["name"]], model["health"] != DOWN)
@@ -74,6 +80,8 @@ class _Health(Collector):
 
 
 class _VllmSeries(Collector):
+    """Exports the gateway's traffic under vLLM's own metric names."""
+
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
 

@@ -32,6 +32,8 @@ _CLIENT_LEFT = 499
 
 
 class Monitor:
+    """Records each request, for the access log, /metrics, /fleet and /trends."""
+
     def __init__(self, fleet: Fleet, unlogged_paths: str | None = None) -> None:
         self.fleet = fleet
         self.trends = trends.Trends()
@@ -68,12 +70,17 @@ class Monitor:
         return self._traffic[model]
 
     def traffic_by_model(self) -> dict[str, Traffic]:
-        """A model is there before its first request, or Prometheus would miss that one."""
+        """Each model's counts.
+
+        A model is listed before its first request, or Prometheus would see no increase for that
+        one.
+        """
         for view in self.fleet.views():
             self.traffic_of(view.worker)
         return self._traffic
 
     def count_background(self, worker: Worker, usage: PromptUsage) -> None:
+        """Counts the tokens of a request that a worker finished after its client had left."""
         self.traffic_of(worker).count(usage)
 
     async def sample_trends(self) -> None:
@@ -82,7 +89,7 @@ class Monitor:
             self.trends.sample(self.traffic_by_model(), pools_by_model(self.fleet.views()))
 
     def fleet_document(self, handoffs: ListHandoffsResponse | None = None) -> dict[str, Any]:
-        """What the registry says, with what only a gateway knows."""
+        """The fleet as the registry lists it, plus which workers answer and which were lost."""
         fleet = self.fleet
         departures = self.fleet.departures
         document = fleet_document(fleet.members(), handoffs)

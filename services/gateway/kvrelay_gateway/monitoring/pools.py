@@ -11,6 +11,8 @@ from kvrelay_gateway.routing.worker_view import WorkerView
 
 @dataclass
 class Pools:
+    """The load on one model's prefill and decode workers."""
+
     # This gateway's requests alone, so that the gateways' counts add up.
     held: int = 0
     waiting: float = 0
@@ -22,7 +24,7 @@ class Pools:
 
     @property
     def num_waiting(self) -> int:
-        """Those that wait for their prefill, or for a place in a decode engine's batch."""
+        """How many requests wait for their prefill, or for a place in a decode engine's batch."""
         return min(self.held, round(self.waiting))
 
     @property
@@ -40,6 +42,7 @@ def pools_by_model(views: Iterable[WorkerView]) -> dict[str, Pools]:
             pools.prefill_requests += view.load
         else:
             pools.held += view.in_flight
+            # A worker counts all gateways' waiting sequences together, so take this one's share.
             pools.waiting += status.waiting_sequences * view.in_flight / max(1, view.load)
             pools.decode_requests += view.load
             pools.total_blocks += status.total_blocks

@@ -50,11 +50,15 @@ class CountedPrompt:
 
 
 class Traffic:
-    """vLLM counts each of a prompt's `n` choices as a request of its own, and so does this."""
+    """One model's counters and histograms.
+
+    As in vLLM, each of a prompt's `n` choices counts as a request of its own.
+    """
 
     def __init__(self, max_model_len: int) -> None:
         # Of HTTP requests and gRPC calls: those that ended, and those that the fleet failed.
-        self.responses = self.failures = 0
+        self.responses = 0
+        self.failures = 0
         self.counters = dict.fromkeys(_COUNTERS, 0)
         self.finish_reasons = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         sizes = [size for size in _TOKENS if size <= max_model_len] or _TOKENS
@@ -94,8 +98,14 @@ class Traffic:
         for name in "prompt_tokens_cached", "prefix_cache_hits":
             self.counters[name] += n * usage.cached_tokens
         self.histograms["time_to_first_token_seconds"].observe(first_token_s, n)
-        times = usage.queued_s, sent_s + usage.scheduled_s, first_token_s
-        return CountedPrompt(usage.prompt_tokens, usage.cached_tokens, *times, n)
+        return CountedPrompt(
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.cached_tokens,
+            queued_s=usage.queued_s,
+            scheduled_s=sent_s + usage.scheduled_s,
+            first_token_s=first_token_s,
+            num_choices=n,
+        )
 
     def _end(self, prompt: CountedPrompt, usage: PromptUsage, choice: int, ended_s: float) -> None:
         self.finish_reasons[prompt.finish_reasons[choice]] += 1

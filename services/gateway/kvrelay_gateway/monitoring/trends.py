@@ -14,26 +14,28 @@ Sample = dict[str, float | None]
 
 
 class Trends:
+    """Each model's request rate, TTFT, ITL and load, as a series of samples."""
+
     def __init__(self) -> None:
         self._samples: dict[str, deque[Sample]] = {}
         self._totals: dict[str, list[float]] = {}
 
     def sample(self, traffic: Mapping[str, Traffic], pools: Mapping[str, Pools]) -> None:
-        """Call it once in each interval."""
+        """Adds a sample of what has happened since the last. Call it every INTERVAL_S."""
         self._samples = {m: self._samples.get(m, deque(maxlen=_NUM_SAMPLES)) for m in traffic}
         for model, samples in self._samples.items():
             totals = _totals(traffic[model])
             before = self._totals.get(model, [0] * len(totals))
             self._totals[model] = totals
-            ended, failed, firsts, firsts_s, gaps, gaps_s = (
+            ended, failed, num_ttfts, ttfts_s, num_itls, itls_s = (
                 now - then for now, then in zip(totals, before, strict=True)
             )
             samples.append(
                 {
                     "requests_per_s": ended / INTERVAL_S,
                     "failures_per_s": failed / INTERVAL_S,
-                    "first_token_ms": round(1000 * firsts_s / firsts, 1) if firsts else None,
-                    "token_gap_ms": round(1000 * gaps_s / gaps, 1) if gaps else None,
+                    "first_token_ms": round(1000 * ttfts_s / num_ttfts, 1) if num_ttfts else None,
+                    "token_gap_ms": round(1000 * itls_s / num_itls, 1) if num_itls else None,
                     "prefill_requests": pools[model].prefill_requests,
                     "decode_requests": pools[model].decode_requests,
                 }

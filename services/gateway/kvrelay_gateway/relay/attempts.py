@@ -77,7 +77,8 @@ class Attempts:
             except ApiError as error:
                 if time.monotonic() >= self._wait_until_s:
                     return self._end(self._refusals.no_room or error)
-                # A silent one would hold the request for another peer timeout.
+                # Let the tried workers be chosen again, except those that do not answer: each
+                # would hold the request for another peer timeout.
                 self._tried = [view for view in self._tried if view.answers is False]
                 await asyncio.sleep(_PAUSE_S)
             else:
@@ -106,7 +107,8 @@ class Attempts:
         if exchange.status == HTTPStatus.OK:
             self._refusals.note_found()
         has_streamed = exchange.is_stream and self.client_is_streaming
-        self._evictions += isinstance(lost, Evicted) and not has_streamed
+        if isinstance(lost, Evicted) and not has_streamed:
+            self._evictions += 1
         if self._evictions >= _MAX_EVICTIONS:
             raise all_full()
         if isinstance(lost, Overloaded):
@@ -131,17 +133,20 @@ class Attempts:
         self._successor.dismiss()
 
     def _place(self) -> Placement:
+        """Picks the next workers. One that holds what the request names comes first."""
         fleet = self._pool.fleet
         model = self._target.model
         prefix = self._target.prefix
         skipped = self._refusals.ruled_out.union(self._tried)
-        maker = fleet.maker_of(self._target.stored_id) if self._target.stored_id else None
-        if maker and maker not in skipped:
-            return fleet.pair(maker, model, prefix)
+        if stored_id := self._target.stored_id:
+            holder = fleet.worker_that_stored(stored_id)
+            if holder and holder not in skipped:
+                return fleet.pair(holder, model, prefix)
         if holder := self._refusals.next_holder():
             return fleet.pair(holder, model, prefix)
         if self._tried and (siblings := set(filter(self._losses.is_sibling, fleet.decoders()))):
-            with contextlib.suppress(ApiError):  # They are the last resort.
+            # Workers in a lost one's failure domain are the last resort.
+            with contextlib.suppress(ApiError):
                 return fleet.choose(model, prefix, skipped | siblings, self._journal_writer)
         return fleet.choose(model, prefix, skipped, self._journal_writer)
 
@@ -149,6 +154,7 @@ class Attempts:
         self._successor.prepare(view, leaving, self._journal, self._losses.count)
 
     def _end(self, outcome: Response | ApiError) -> Response:
+        """Returns the last response, or raises ApiError if it is an error or a stream has begun."""
         if isinstance(outcome, ApiError):
             why = f"no other took the stream over ({outcome})"
             # An error that this object holds would form a cycle with it, through its traceback.

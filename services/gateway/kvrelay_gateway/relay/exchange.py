@@ -1,3 +1,5 @@
+"""One request on a relay stream, and the ways in which it can lose its worker."""
+
 import asyncio
 import time
 from collections.abc import Callable, Sequence
@@ -68,10 +70,10 @@ class Exchange:
         # What this worker adds to the journal. None once some of the body came without one.
         self.journal: bytearray | None = bytearray()
         self.stages: Sequence[pb.Stage] = ()
-        # That of the error event that ended a stream. 0: none did.
+        # The status in the error event that ended a stream. 0: none did.
         self.error_status = 0
         self.on_usage: Callable[[pb.PromptUsage], None] = lambda _: None
-        # See `moves.py`.
+        # For a move: this worker wants to hand the request on, or is ready to take it over.
         self.on_leaving: Callable[[], None] = lambda: None
         self.on_ready: Callable[[], None] = lambda: None
         self._id = exchange_id
@@ -87,8 +89,10 @@ class Exchange:
         self._uncredited_bytes = 0
         self._lost_prefill_workers = 0
         # When it was sent, when its prefill ended, and when its first and latest chunk came.
-        self._began_s = self._prefilled_s = time.monotonic()
-        self._first_chunk_s = self._last_chunk_s = 0.0
+        self._began_s = time.monotonic()
+        self._prefilled_s = self._began_s
+        self._first_chunk_s = 0.0
+        self._last_chunk_s = 0.0
 
     @property
     def finished(self) -> bool:
@@ -128,15 +132,18 @@ class Exchange:
         return data
 
     async def read_response(self) -> Response:
+        """Waits for the whole response. Raises WorkerLost."""
         parts = []
         while not self.finished:
             parts.append(await self.read())
         return Response(self.status, self.headers, b"".join(parts), self._try_another)
 
     def stop(self) -> None:
+        """Tells a worker that is leaving to stop the request, so that another can go on with it."""
         self._send(pb.Command(exchange_id=self._id, stop=True))
 
     def go_on(self, rest_of_journal: bytes) -> None:
+        """Tells a worker that stands by to go on, with the part of the journal that it lacks."""
         self._send(pb.Command(exchange_id=self._id, go_on=rest_of_journal))
 
     def close(self) -> None:
@@ -144,7 +151,8 @@ class Exchange:
         self._on_close(self._id)
         self._load.ended()
         # These refer back to this exchange, and so would keep the request's body in memory.
-        self.on_leaving = self.on_ready = lambda: None
+        self.on_leaving = lambda: None
+        self.on_ready = lambda: None
         if self._error:
             self._error.__traceback__ = None
         if not self._ended:
@@ -180,6 +188,7 @@ class Exchange:
                 self.fail(Moved("it left the request to another"))
 
     def fail(self, error: WorkerLost) -> None:
+        """Ends the exchange. Its reader gets `error` after what has already arrived."""
         self._error = error
         self._arrived.set()
 
@@ -216,6 +225,7 @@ class Exchange:
             self.journal += part
 
     def _credit(self, size_bytes: int) -> None:
+        """Notes that bytes were passed on, and lets the worker send more each half window."""
         self._uncredited_bytes += size_bytes
         if self._uncredited_bytes >= WINDOW_BYTES // 2 and not self._ended:
             self._send(pb.Command(exchange_id=self._id, credit_bytes=self._uncredited_bytes))

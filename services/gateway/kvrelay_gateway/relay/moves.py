@@ -41,7 +41,7 @@ class Successor:
         self._asked_at_s: dict[WorkerView, float] = {}
 
     def placement(self) -> Placement | None:
-        """That of the worker that stands by, if one does."""
+        """The placement of the worker that stands by, if one does."""
         standby = self._standby
         return standby.placement if standby and not standby.exchange.is_over else None
 
@@ -76,6 +76,7 @@ class Successor:
         return standby.exchange
 
     def dismiss(self) -> None:
+        """Cancels the request at the worker that stands by, if one does."""
         if self._standby:
             self._standby.exchange.close()
         self._standby = None

@@ -1,3 +1,5 @@
+"""The gateway's relay streams to all its decode workers."""
+
 import asyncio
 import contextlib
 import functools
@@ -20,7 +22,7 @@ from kvrelay_gateway.routing.load import RequestLoad
 from kvrelay_gateway.routing.target import Request
 from kvrelay_gateway.routing.worker_view import WorkerView
 
-_TEND_INTERVAL_S = 0.5
+_MAINTAIN_INTERVAL_S = 0.5
 
 # Takes the usage of a request that a worker has finished after its client left.
 OnBackground = Callable[[Worker, pb.PromptUsage], None]
@@ -73,7 +75,10 @@ class RelayPool:
         return self._stream_to(placement.decode).open(start, request.body, load)
 
     async def list_models(self, headers: Headers) -> Response:
-        """Merges /v1/models of one worker of each kind. With no worker, it has no headers."""
+        """Merges /v1/models from one worker for each set of models.
+
+        If no worker answers, the response has no headers.
+        """
         groups: dict[frozenset[str], list[WorkerView]] = {}
         for view in self.fleet.decoders():
             groups.setdefault(view.models, []).append(view)
@@ -91,10 +96,10 @@ class RelayPool:
         size = [(b"content-length", b"%d" % len(body))] if others else []
         return replace(response, headers=others + size, body=body)
 
-    async def tend(self) -> None:
+    async def maintain(self) -> None:
         """Retires the streams to workers that are gone or now prefill, and reopens broken ones."""
         while True:
-            await asyncio.sleep(_TEND_INTERVAL_S)
+            await asyncio.sleep(_MAINTAIN_INTERVAL_S)
             self.fleet.forget_unlisted()
             for view in list(self._streams):
                 if view not in self.fleet or view.role != ROLE_DECODE:
@@ -114,7 +119,8 @@ class RelayPool:
                 return await exchange.read_response()
         return None
 
-    def _take_news(self, view: WorkerView, event: pb.Event) -> None:
+    def _take_worker_event(self, view: WorkerView, event: pb.Event) -> None:
+        """Takes an event of no exchange: a background request's usage, or a cached prompt."""
         if event.HasField("usage"):
             self._on_background(view.worker, event.usage)
         elif hashes := list(event.cached_prompt.prefix_hashes):
@@ -123,7 +129,8 @@ class RelayPool:
     def _stream_to(self, view: WorkerView) -> RelayStream:
         stream = self._streams.get(view)
         if stream is None or stream.ended:
-            on_news = functools.partial(self._take_news, view)
-            stream = self._streams[view] = RelayStream(view, self.network, on_news)
+            on_worker_event = functools.partial(self._take_worker_event, view)
+            stream = RelayStream(view, self.network, on_worker_event)
+            self._streams[view] = stream
             self._tasks.spawn(stream.run())
         return stream

@@ -28,6 +28,7 @@ class Refusals:
         self._may_hold_it: list[WorkerView] = []
 
     def note(self, response: Response, tried: Sequence[WorkerView]) -> None:
+        """Takes a worker's response, and sets `answer` unless another worker may do better."""
         status = response.status
         if response.try_another:
             self.no_room = response
@@ -55,7 +56,7 @@ class Refusals:
         return self._unknown_model(tried[-1]) or self.no_room or self._not_found
 
     def _unknown_model(self, asked: WorkerView) -> ApiError | None:
-        """One worker's 404 would list only its own models."""
+        """A 404 that lists the whole fleet's models, if the worker's own would list fewer."""
         model = self._target.model
         if model and model not in self._fleet.first_names:
             names = {name for view in self._fleet.decoders() for name in view.models}
@@ -66,6 +67,7 @@ class Refusals:
         return None
 
     def _another_may_serve(self, asked: WorkerView, status: int) -> bool:
+        """Whether a worker is left that may not refuse as `asked` did. It rules out the others."""
         left = set(self._fleet.serving(self._target.model).all) - self.ruled_out
         better = {view for view in left if may_answer_better(view, asked, status, self._target)}
         self.ruled_out |= left - better

@@ -24,17 +24,18 @@ class RelayStream:
     """One Relay call, which carries all of this gateway's exchanges with one decode worker."""
 
     def __init__(
-        self, view: WorkerView, network: Network, on_news: Callable[[pb.Event], None]
+        self, view: WorkerView, network: Network, on_worker_event: Callable[[pb.Event], None]
     ) -> None:
-        """`on_news` takes the events that belong to no exchange."""
+        """`on_worker_event` takes the events that belong to no exchange."""
         self.ended = False
-        self._on_news = on_news
+        self._on_worker_event = on_worker_event
         self._view = view
         self._network = network
-        # Set at the first beat. No request is sent before it, so none is blamed for an early end.
-        self._greeted = asyncio.Event()
+        # Set at the worker's first heartbeat, which is a message with no events. No request is sent
+        # before it, so none is blamed if the call ends sooner.
+        self._connected = asyncio.Event()
         # Whether the engine has shown a sign of life since the last check, and for how many not.
-        self._heard = False
+        self._saw_life = False
         self._silent_checks = 0
         self._check_s = network.peer_timeout_s / (_CHECKS_PER_TIMEOUT + 1)
         self._ids = itertools.count(1)
@@ -47,6 +48,7 @@ class RelayStream:
         self._retired = asyncio.Event()
 
     def open(self, start: pb.Start, body: bytes, load: RequestLoad) -> Exchange:
+        """Queues a request for the worker, and returns the exchange for its response."""
         exchange_id = next(self._ids)
         self._exchanges[exchange_id] = Exchange(exchange_id, self._outbox.put, self._forget, load)
         self._unsent[exchange_id] = start, body
@@ -54,8 +56,8 @@ class RelayStream:
         return self._exchanges[exchange_id]
 
     def retire(self) -> None:
-        """Ends the call after its last exchange. From now on, it tells nothing of the worker."""
-        self._tell_view(answers=None)
+        """Ends the call after its last exchange. It no longer affects the worker's health."""
+        self._update_view(answers=None)
         self._retiring = True
         if not self._exchanges:
             self._retired.set()
@@ -82,10 +84,11 @@ class RelayStream:
             pass  # A write met a call that had just ended.
         finally:
             self.ended = True
-            kind = kind if self._greeted.is_set() else Unreached
+            if not self._connected.is_set():
+                kind = Unreached
             for exchange in self._exchanges.values():
                 exchange.fail(kind(cause, self._silent_checks * self._check_s))
-        self._tell_view(answers=False)
+        self._update_view(answers=False)
 
     def _forget(self, exchange_id: int) -> None:
         del self._exchanges[exchange_id]
@@ -93,13 +96,16 @@ class RelayStream:
         if self._retiring and not self._exchanges:
             self._retired.set()
 
-    def _tell_view(self, answers: bool | None, busy: bool = False) -> None:
+    def _update_view(self, answers: bool | None, busy: bool = False) -> None:
         if not self._retiring:
             self._view.answers = answers
             self._view.busy = busy
 
     def _max_silence_s(self) -> float:
-        """A worker that asks for longer ends the call if it hangs, and pings find it if frozen."""
+        """How long the worker may be silent: the peer timeout, or longer if it asks for that.
+
+        Such a worker ends the call itself if it hangs, and pings find it if it is frozen.
+        """
         return max(self._network.peer_timeout_s, self._view.worker.max_silence_ms / 1000)
 
     async def _expect_signs_of_life(self) -> None:
@@ -107,21 +113,23 @@ class RelayStream:
         max_checks = _CHECKS_PER_TIMEOUT * self._max_silence_s() / self._network.peer_timeout_s
         while self._silent_checks < max_checks:
             if self._silent_checks >= _CHECKS_PER_TIMEOUT:
-                self._tell_view(self._view.answers, busy=True)
-            self._heard = False
+                self._update_view(self._view.answers, busy=True)
+            self._saw_life = False
             await asyncio.sleep(self._check_s)
-            self._silent_checks += not self._heard
+            if not self._saw_life:
+                self._silent_checks += 1
         raise TimeoutError
 
     def _note_life(self) -> None:
-        self._heard = True
+        self._saw_life = True
         self._silent_checks = 0
-        self._view.connections += not self._greeted.is_set()
-        self._greeted.set()
-        self._tell_view(answers=True)
+        if not self._connected.is_set():
+            self._view.connections += 1
+        self._connected.set()
+        self._update_view(answers=True)
 
     async def _write(self, call: Any) -> None:
-        await self._greeted.wait()
+        await self._connected.wait()
         while True:
             await call.write(self._message(await self._outbox.take()))
 
@@ -135,7 +143,9 @@ class RelayStream:
             if isinstance(item, pb.Command):
                 message.commands.append(item)
             elif unsent := self._unsent.pop(item, None):
-                message.commands.add(exchange_id=item, start=unsent[0]).start.body = unsent[1]
+                start, body = unsent
+                command = message.commands.add(exchange_id=item, start=start)
+                command.start.body = body
         return message
 
     async def _read(self, call: Any) -> None:
@@ -146,4 +156,4 @@ class RelayStream:
                 if exchange := self._exchanges.get(event.exchange_id):
                     exchange.deliver(event)
                 elif not event.exchange_id:
-                    self._on_news(event)
+                    self._on_worker_event(event)

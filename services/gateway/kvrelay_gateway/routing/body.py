@@ -43,7 +43,10 @@ _read_name = msgspec.json.Decoder(str | None).decode
 
 
 def read_model_and_prefix(body: bytes) -> tuple[str | None, Prefix]:
-    """The model is "" if the body names none, and None if it cannot be read. Raises ApiError."""
+    """Reads the model that a body names, and hashes its prompt. Raises ApiError.
+
+    The model is "" if the body names none, and None if it cannot be read.
+    """
     _check_structure(body)
     try:
         fields = msgspec.structs.astuple(_read_fields(body))

@@ -1,4 +1,4 @@
-"""Remembers the workers that have left the fleet, so that trouble stays in sight. No I/O."""
+"""Remembers the workers that have left the fleet, so that /fleet can show them. No I/O."""
 
 import math
 from collections.abc import Callable
@@ -11,14 +11,21 @@ _MAX_LOST = 1000
 
 
 class Departures:
+    """The workers that were lost lately, and the models that have lost a worker."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        # Those that went without draining, and when. Oldest first.
+        # The workers that went without draining, and when. Oldest first.
         self._lost: dict[str, tuple[Member, float]] = {}
+        # For each model, until when it counts as down if it has no worker.
         self._missed_until: dict[str, float] = {}
 
     def left(self, member: Member) -> None:
-        """A model whose last worker drained was probably retired. Any other is missed for good."""
+        """Notes that the registry has dropped a worker.
+
+        A model whose last worker drained was probably retired, so it counts as down only for a
+        while. Any other does until it has a worker again.
+        """
         is_drained = member.status.state == WORKER_STATE_DRAINING
         now = self._clock()
         # An offline engine has no endpoint, and leaves whenever its work is done.
@@ -38,5 +45,5 @@ class Departures:
         return [(member, age_s) for member, age_s in ages if age_s < _MEMORY_S]
 
     def missed_models(self) -> list[str]:
-        """Those that count as down if they have no worker now."""
+        """The models that count as down if they have no worker now."""
         return [model for model, until in self._missed_until.items() if self._clock() < until]

@@ -15,7 +15,7 @@ _MEDIA_NOT_CACHED = b"Cache miss for "
 
 
 def length_limit(worker: Worker) -> float:
-    """An unknown limit may be any, so it counts as the longest."""
+    """The worker's --max-model-len. An unknown limit may be any, so it counts as the longest."""
     return worker.max_model_len or math.inf
 
 

@@ -54,12 +54,12 @@ class Fleet:
         # Also those that it has dropped, as a last resort: its store may only have been wiped.
         self._known: dict[str, WorkerView] = {}
         self.departures = Departures(clock)
-        # Those of the decode worker that joined last, among those that tell theirs.
+        # vLLM's CORS and root path settings, from the latest decode worker to report any.
         self.http_settings = HttpSettings()
         # The first name of each model, by all its names. It outlasts the workers, so that a model
         # that has lost them all gets a 503, which clients retry, and not a 404.
         self.first_names: dict[str, str] = {}
-        # For each kind of request, worked out once until the fleet changes.
+        # The workers that can serve each kind of request, cached until the fleet changes.
         self._candidates: dict[Hashable, Candidates] = {}
         self._holders = Holders()
         self._picks = itertools.count(1)
@@ -68,8 +68,10 @@ class Fleet:
         return self._known.get(view.worker.id) is view
 
     def apply(self, change: WatchWorkersResponse) -> None:
+        """Applies a message of the registry's watch: a snapshot, or the changes since the last."""
         listed = {member.worker.id for member in change.members}
-        for worker_id in self.workers.keys() - listed if change.snapshot else change.removed_ids:
+        removed = self.workers.keys() - listed if change.snapshot else change.removed_ids
+        for worker_id in removed:
             if view := self.workers.pop(worker_id, None):
                 view.unlisted_at = self._clock()
                 self.departures.left(view.member)
@@ -81,7 +83,8 @@ class Fleet:
                 if (view.role, view.ready) != before:
                     self._candidates.clear()
             else:
-                view = self._known[member.worker.id] = WorkerView(member)
+                view = WorkerView(member)
+                self._known[member.worker.id] = view
                 self.first_names |= dict.fromkeys(view.models, model_of(member.worker))
                 if view.role == ROLE_DECODE and member.worker.HasField("http"):
                     self.http_settings = member.worker.http
@@ -94,7 +97,8 @@ class Fleet:
         for worker_id in self._known.keys() - self.workers.keys():
             view = self._known[worker_id]
             is_recent = self._clock() - (view.unlisted_at or 0) < _UNLISTED_GRACE_S
-            if not (view.ready and (is_recent if view.answers is None else view.answers)):
+            may_be_alive = is_recent if view.answers is None else view.answers
+            if not (view.ready and may_be_alive):
                 del self._known[worker_id]
                 self._candidates.clear()
 
@@ -102,9 +106,11 @@ class Fleet:
         return [view.member for view in self.workers.values()]
 
     def views(self) -> Collection[WorkerView]:
+        """Every worker that is known, with those that the registry has only just dropped."""
         return self._known.values()
 
     def decoders(self) -> list[WorkerView]:
+        """The decode workers that are ready, whether or not they answer this gateway."""
         return [w for w in self._known.values() if w.ready and w.role == ROLE_DECODE]
 
     def num_usable_decoders(self) -> int:
@@ -123,10 +129,10 @@ class Fleet:
         served = {model_of(w.worker) for w in self.decoders() if w.answers is not False}
         return sorted(models.union(self.departures.missed_models()) - served)
 
-    def maker_of(self, response_id: str) -> WorkerView | None:
+    def worker_that_stored(self, response_id: str) -> WorkerView | None:
         """The worker that stored a response, as far as the id tells."""
-        makers = (w for w in self.views() if response_id.startswith(w.response_id_prefix))
-        return next((w for w in makers if w.has_decoded), None)
+        matches = (w for w in self.views() if response_id.startswith(w.response_id_prefix))
+        return next((w for w in matches if w.has_decoded), None)
 
     def past_decoders(self, target: Target) -> list[WorkerView]:
         """The workers that may hold what the request names, whatever their role or state is now."""
@@ -152,7 +158,7 @@ class Fleet:
         """
 
         def is_long_enough(view: WorkerView) -> bool:
-            """A shorter limit could end the answer early."""
+            """Whether its length limit is at least the lost worker's, or it might end early."""
             return not like or length_limit(view.worker) >= like.max_model_len
 
         def will_do(view: WorkerView) -> bool:
@@ -166,7 +172,8 @@ class Fleet:
             return best_first(self._policy.decode, prefix, views)
 
         holders = self._holders_of(prefix)
-        if not (ranked := self.serving(model).best_first(holders, rank, will_do)):
+        ranked = self.serving(model).best_first(holders, rank, will_do)
+        if not ranked:
             of_model = f" for `{model}`" if model in self.first_names else ""
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"No decode worker{of_model} is ready.")
         return self.pair(ranked[0], model, prefix)
@@ -175,12 +182,13 @@ class Fleet:
         """Picks the prefill workers for a request that goes to this decode worker."""
         holders = self._holders_of(prefix)
         ranked = self._prefills_for(decode, model, prefix, holders)
-        # A worker that is asked for what it holds may be a prefill worker by now.
+        # `decode` may be a prefill worker by now, if it was chosen for a response that it stores.
         prefills = _siblings_last(w for w in ranked if w is not decode)[:_MAX_PREFILL_PEERS]
         for view in decode, *prefills[:1]:
             view.picked_at = next(self._picks)
         reason = None if prefills else self._why_no_prefill(decode)
-        lenders = lenders_for(prefix, model, decode, (*prefills, decode)[0], holders)
+        prefiller = prefills[0] if prefills else decode
+        lenders = lenders_for(prefix, model, decode, prefiller, holders)
         return Placement(decode, prefills, reason, prefix, lenders)
 
     def successor(
@@ -205,14 +213,16 @@ class Fleet:
             return best_first(self._policy.decode, prefix, able)
 
         candidates = self.serving(model or None)
-        if not (ranked := candidates.best_first(self._holders_of(prefix), rank, lambda _: True)):
+        ranked = candidates.best_first(self._holders_of(prefix), rank, lambda _: True)
+        if not ranked:
             return None
         placement = self.pair(ranked[0], model, prefix)
         return replace(placement, lenders=[(leaving, 1.0)] if old.lends else [])
 
     def remember(self, hashes: Sequence[int], decode: WorkerView, prefill_id: str = "") -> None:
         """Notes that these workers have a prompt's KV now, whichever gateway sent it."""
-        views = [decode, *filter(None, [self._known.get(prefill_id)])]
+        prefill = self._known.get(prefill_id)
+        views = [decode, prefill] if prefill else [decode]
         for view in views:
             view.remember(hashes, view is decode, _MAX_REMEMBERED_CHUNKS // (len(self._known) or 1))
         self._holders.note(hashes, [view.worker.id for view in views])
@@ -220,7 +230,8 @@ class Fleet:
     def serving(self, model: str | None) -> Candidates:
         """The ready decode workers that a request for the model may go to. Raises ApiError."""
         model = model if model in self.first_names or model == "" else None
-        if (key := (ROLE_DECODE, model)) not in self._candidates:
+        key = ROLE_DECODE, model
+        if key not in self._candidates:
             decoders = self.decoders()
             if model == "" and len({tuple(w.worker.models[:1]) for w in decoders}) > 1:
                 message = "This fleet serves several models, so the request must name one."
@@ -240,7 +251,10 @@ class Fleet:
     def _prefills_for(
         self, decode: WorkerView, model: str | None, prefix: Prefix, holders: Iterable[WorkerView]
     ) -> list[WorkerView]:
-        """Best first. Last are those that may be too short, and then those that `decode` avoids."""
+        """Ranks the prefill workers that pair with `decode`, best first.
+
+        Last come those whose length limit may be too short, and then those that `decode` avoids.
+        """
         avoided = decode.member.status.avoided_peers
 
         def flaws(view: WorkerView) -> tuple[bool, float]:
@@ -254,7 +268,8 @@ class Fleet:
     def _partners(self, decode: WorkerView, model: str | None) -> Candidates:
         """The ready prefill workers whose KV the decode worker can use."""
         adapter = model if model in decode.adapters else None
-        if (key := (decode.kind, adapter)) not in self._candidates:
+        key = decode.kind, adapter
+        if key not in self._candidates:
             self._candidates[key] = Candidates(
                 w
                 for w in self._prefillers()
@@ -278,9 +293,14 @@ class Fleet:
 def _siblings_last(views: Iterable[WorkerView]) -> list[WorkerView]:
     """Puts the best of each failure domain first, so that a lost process leaves one to try."""
     firsts: dict[object, WorkerView] = {}
-    siblings = [w for w in views if firsts.setdefault(w.worker.failure_domain or w, w) is not w]
+    siblings = []
+    for view in views:
+        domain = view.worker.failure_domain or view
+        if firsts.setdefault(domain, view) is not view:
+            siblings.append(view)
     return [*firsts.values(), *siblings]
 
 
 def _computes_alike(worker: Worker, other: Worker, model: str | None) -> bool:
+    """Whether both workers have the same weights and configuration for this model or adapter."""
     return worker.identity == other.identity and shares_adapter(worker, other, model)

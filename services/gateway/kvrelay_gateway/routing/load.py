@@ -1,3 +1,5 @@
+"""Counts this gateway's requests in its workers' load, sooner than their heartbeats would."""
+
 from kvrelay_gateway.routing.fleet import Fleet, Placement
 
 
@@ -8,8 +10,9 @@ class RequestLoad:
         self._fleet = fleet
         self._placement = placement
         placement.decode.in_flight += 1
-        self._queued_at = next(iter(placement.prefills), None)
-        if view := self._queued_at:
+        # The prefill worker in whose queue it counts. None once it is prefilled, or if it has none.
+        self._queued_on = next(iter(placement.prefills), None)
+        if view := self._queued_on:
             self._tokens = placement.prefix.num_tokens - view.cached_tokens(placement.prefix)
             view.in_flight += 1
             view.tokens_in_flight += self._tokens
@@ -24,7 +27,7 @@ class RequestLoad:
         self._dequeue()
 
     def _dequeue(self) -> None:
-        if view := self._queued_at:
-            self._queued_at = None
+        if view := self._queued_on:
+            self._queued_on = None
             view.in_flight -= 1
             view.tokens_in_flight -= self._tokens

@@ -22,12 +22,16 @@ class Prefix:
 
     @classmethod
     def of(cls, parts: Sequence[bytes | memoryview], namespace: object) -> "Prefix":
-        """Each hash covers a chunk and all before it. Gateways share them, so all must agree."""
+        """Hashes a prompt's bytes in chunks. Each hash covers a chunk and all before it.
+
+        Gateways share these hashes, so they must be the same in every process.
+        """
         start = b"".join(part[:_MAX_HASHED_BYTES] for part in parts)[:_MAX_HASHED_BYTES]
         chained = zlib.crc32(ascii(namespace).encode())
         hashes = []
         for end in range(_CHUNK_BYTES, len(start) + 1, _CHUNK_BYTES):
-            hashes.append(chained := zlib.crc32(start[end - _CHUNK_BYTES : end], chained))
+            chained = zlib.crc32(start[end - _CHUNK_BYTES : end], chained)
+            hashes.append(chained)
         size_bytes = sum(map(len, parts))
         return cls(hashes, size_bytes // BYTES_PER_TOKEN + 1, size_bytes)
 

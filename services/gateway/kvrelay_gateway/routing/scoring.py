@@ -18,18 +18,22 @@ _AMPLE = 0.25
 
 
 def cached(prefix: Prefix, workers: Sequence[WorkerView]) -> list[float]:
+    """Scores each worker by the share of the prompt that it probably has cached."""
     return [w.cached_tokens(prefix) / prefix.num_tokens for w in workers]
 
 
 def few_requests(prefix: Prefix, workers: Sequence[WorkerView]) -> list[float]:
+    """Scores each worker by how near its count of requests is to the lowest."""
     return _near_the_least([w.load for w in workers], _PATIENCE)
 
 
 def short_queue(prefix: Prefix, workers: Sequence[WorkerView]) -> list[float]:
+    """Scores each worker by how near its count of queued tokens is to the lowest."""
     return _near_the_least([w.queued_tokens for w in workers], _PATIENCE * prefix.num_tokens)
 
 
 def free_kv(prefix: Prefix, workers: Sequence[WorkerView]) -> list[float]:
+    """Scores each worker by how much of its KV cache would be free after this prompt."""
     shares = (
         (w.free_tokens - prefix.num_tokens) / w.total_tokens if w.total_tokens else 1
         for w in workers

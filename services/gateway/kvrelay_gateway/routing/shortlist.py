@@ -10,33 +10,37 @@ from collections.abc import Callable, Iterable, Sequence
 from kvrelay_gateway.routing.worker_view import WorkerView
 
 _NUM_OTHERS = 8
-# For each landmark, so about three of each role.
+# For each indexed chunk, so about three of each role.
 _MAX_HOLDERS = 6
-_MAX_LANDMARKS = 1 << 18
-# A conversation's deepest landmark may be one that a single failed attempt left.
-_LANDMARKS_READ = 2
+_MAX_INDEXED_CHUNKS = 1 << 18
+# More than one, since a prompt's deepest match may be from a single attempt that failed.
+_MATCHES_READ = 2
 
 
 class Holders:
-    """Which workers last had a prompt's start. It indexes a few chunks of each, its landmarks."""
+    """An index from prefix hashes to the workers that last had that prefix."""
 
     def __init__(self) -> None:
         self._ids: OrderedDict[int, tuple[str, ...]] = OrderedDict()
 
     def note(self, hashes: Sequence[int], worker_ids: Sequence[str]) -> None:
-        """Landmarks are dense at both ends, for shared system prompts and for next turns."""
+        """Notes that these workers have a prompt, under a few of its chunks.
+
+        Those are 0, 1, 3, 7, ... chunks from each end: dense at the start for shared system
+        prompts, and at the end for a conversation's next turn.
+        """
         distances = [(1 << power) - 1 for power in range(len(hashes).bit_length())]
         for chunk in {hashes[index] for n in distances for index in (n, -1 - n)}:
             ids = tuple(worker_ids)
             if earlier := self._ids.pop(chunk, None):
                 ids = tuple(dict.fromkeys(ids + earlier))[:_MAX_HOLDERS]
             self._ids[chunk] = ids
-        while len(self._ids) > _MAX_LANDMARKS:
+        while len(self._ids) > _MAX_INDEXED_CHUNKS:
             self._ids.popitem(last=False)
 
     def of(self, hashes: Sequence[int]) -> list[str]:
-        """The ids of those that had the longest start of this prompt."""
-        deepest = list(filter(self._ids.__contains__, hashes))[-_LANDMARKS_READ:]
+        """The ids of the workers that had the longest prefixes of this prompt."""
+        deepest = list(filter(self._ids.__contains__, hashes))[-_MATCHES_READ:]
         return list(dict.fromkeys(name for chunk in deepest for name in self._ids[chunk]))
 
 

@@ -22,6 +22,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Target:
+    """What routing needs to know of a request."""
+
     # "" if the request names none, and None if the gateway cannot tell or any model will do.
     model: str | None
     prefix: Prefix = NO_PREFIX
@@ -32,7 +34,7 @@ class Target:
 
 
 def read_target(request: Request) -> Target:
-    """Raises ApiError."""
+    """Reads a request's model, prefix and any stored response that it names. Raises ApiError."""
     route = routes.relayed(request.path)
     assert route
     if request.method == "GET" and route == routes.TOKENIZER_INFO:

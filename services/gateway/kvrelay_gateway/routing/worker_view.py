@@ -35,6 +35,7 @@ class WorkerView:
         # What this gateway has sent to it, which is known sooner than a heartbeat would tell.
         self.in_flight = 0
         self.tokens_in_flight = 0
+        # The number of the pick that last chose it, which breaks ties between scores.
         self.picked_at = 0
         # Whether this gateway's relay stream to it works. None while there is none.
         self.answers: bool | None = None
@@ -47,6 +48,7 @@ class WorkerView:
         self.update(member)
 
     def update(self, member: Member) -> None:
+        """Takes the worker's latest status from the registry."""
         self.member = member
         self.role = member.status.role
         self.unlisted_at = None
@@ -61,6 +63,7 @@ class WorkerView:
         # Both are 0 for an attached worker, which cannot tell.
         self.total_tokens = status.total_blocks * block_size
         self.free_tokens = status.free_blocks * block_size
+        # The load that other gateways have put on it.
         self._from_others = max(0, status.running_requests - self.in_flight)
         self._tokens_from_others = (
             status.queued_tokens * self._from_others // max(1, status.running_requests)
@@ -68,6 +71,7 @@ class WorkerView:
 
     @property
     def load(self) -> int:
+        """Its requests: this gateway's as of now, and other gateways' as of its last heartbeat."""
         return self.in_flight + self._from_others
 
     @property
@@ -84,6 +88,7 @@ class WorkerView:
         self.prefixes.remember([*hashes, *ending], min(max_chunks, capacity or max_chunks))
 
     def cached_tokens(self, prefix: Prefix) -> int:
+        """A guess at how many of the prompt's tokens it has cached."""
         return self.prefixes.num_known(prefix.hashes) * CHUNK_TOKENS
 
     def reach(self, prefix: Prefix) -> tuple[int, bool]:
