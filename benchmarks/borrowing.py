@@ -157,7 +157,9 @@ class _Worker:
         return cached, len(lent) * _LENDER_S + pulled / _PULL_RATE
 
     def release(self, blocks, is_spare):
-        self.cache.release(blocks, self.guess.give_away(blocks) // self._size if is_spare else None)
+        self.cache.release(
+            blocks, self.guess.mark_spare(blocks) // self._size if is_spare else None
+        )
 
 
 async def _kvrelay(calls, block_size, policy):

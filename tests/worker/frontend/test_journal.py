@@ -95,7 +95,7 @@ def test_replay_is_cut_as_the_journal_was_however_it_arrives():
 
 def test_stop_string_that_straddles_the_move_ends_the_choice():
     choice = retrace([0, 2])
-    assert choice.trust_the_past() == [0, 2]
+    assert choice.add_journaled_tokens() == [0, 2]
     assert seen(choice) == [("ac", [], None, False)]
     choice.add([3, 4], (), None)
     assert (seen(choice), choice.finished) == ([("d", [], Ending("stop", "cd"), True)], True)
@@ -105,7 +105,7 @@ def test_stop_string_that_straddles_the_move_ends_the_choice():
 @pytest.mark.parametrize("ending", [Ending("length"), Ending("stop"), Ending("stop", 0)])
 def test_choice_that_had_ended_needs_no_engine(ending):
     choice = retrace([1], [0], ending=ending)
-    choice.trust_the_past()
+    choice.add_journaled_tokens()
     assert (seen(choice)[-1][2:], choice.finished) == ((ending, False), True)
 
 

@@ -181,7 +181,7 @@ def test_spare_copy_goes_first_but_for_what_others_share():
     )
     guess.remember(old)
     guess.remember(spare)
-    assert guess.give_away(spare) == 1
+    assert guess.mark_spare(spare) == 1
     clock.now_s = 30
     guess.remember(new)
     assert [guess.cached_tokens(hashes, 9) for hashes in (old, spare)] == [3, 1]

@@ -112,8 +112,8 @@ async def test_refusal_does_not_fail_the_pulls_behind_it(sides):
 def test_threads_of_a_peer_that_has_gone_are_let_go():
     ran, busy = [], threading.Event()
     with contextlib.closing(PullThreads(idle_s=0)) as threads:
-        threads.submit("busy", lambda turn: busy.wait(10))
-        threads.submit("gone", lambda turn: ran.append(threading.current_thread())).result(10)
+        threads.submit("busy", lambda queued: busy.wait(10))
+        threads.submit("gone", lambda queued: ran.append(threading.current_thread())).result(10)
         eventually(lambda: threads.submit("new", Mock()) and not ran[0].is_alive())
         queued = threads.submit("busy", Mock())
         busy.set()
@@ -123,7 +123,7 @@ def test_threads_of_a_peer_that_has_gone_are_let_go():
 def test_peer_over_the_limit_is_refused_until_another_is_idle():
     busy = threading.Event()
     with contextlib.closing(PullThreads(max_peers=2)) as threads:
-        pulls = [threads.submit(peer, lambda turn: busy.wait(10)) for peer in "aba"]
+        pulls = [threads.submit(peer, lambda queued: busy.wait(10)) for peer in "aba"]
         with pytest.raises(PullError, match="2 other workers"):
             threads.submit("c", Mock())
         busy.set()

@@ -52,7 +52,7 @@ from kvrelay_worker.vllm_model import (
     loaded_config_digest,
     model_identity,
 )
-from kvrelay_worker.vllm_patches.cpu_engine import mend_cpu_engine
+from kvrelay_worker.vllm_patches.cpu_engine import patch_cpu_engine
 from kvrelay_worker.vllm_patches.loaders import loaded_weights
 from kvrelay_worker.vllm_rank.tensors import describe_cache, describe_layout
 
@@ -171,7 +171,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             self._rank = Rank(names, settings, cache)
         self._on_shutdown.callback(self._rank.close)
         if cache.device_type == "cpu":
-            mend_cpu_engine()
+            patch_cpu_engine()
         registrations = self._rank.transports.registrations
         self._rank_info = RankInfo(describe_layout(cache, config, cache_config), registrations)
         if rank == 0:

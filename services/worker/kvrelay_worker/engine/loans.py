@@ -52,13 +52,13 @@ class Loans:
             announce = functools.partial(self._mailbox.send, self._record(pin))
             self._receipts.after_next_step(announce)
         else:
-            self._cache.let_go(handoff_id)
+            self._cache.release(handoff_id)
             self._mailbox.send(Handoff(id=handoff_id))
         return pin
 
     def freed(self, pin: Pin) -> None:
         """Takes any pin that has ended. If it was pulled, its blocks may now be a spare copy."""
-        self._cache.let_go(pin.handoff_id)
+        self._cache.release(pin.handoff_id)
         if pin.state is State.CONFIRMED and pin.spare_from is not None:
             self.note_spare(pin.blocks, pin.spare_from)
 

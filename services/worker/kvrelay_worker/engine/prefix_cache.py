@@ -42,7 +42,7 @@ class PrefixCache:
         self._held[handoff_id] = blocks
         return tuple(map(tuple, found.get_block_ids())), num_tokens
 
-    def let_go(self, handoff_id: str) -> None:
+    def release(self, handoff_id: str) -> None:
         """Last blocks first, as vLLM frees them. Does nothing for a handoff that is no loan."""
         self._pool.free_blocks(reversed(self._held.pop(handoff_id, [])))
 

@@ -27,7 +27,7 @@ class RoleSwitch:
         self._backend = backend
         self._status = backend.status
         self._requests = requests
-        self._keepers = 0
+        self._num_keep_decoding_calls = 0
 
     async def set_role(self, asked: pb.SetRoleRequest, context: rpc.Context) -> pb.SetRoleResponse:
         worker = self._backend.member().worker
@@ -39,7 +39,7 @@ class RoleSwitch:
         if asked.role != status.role:
             if why := "it is draining" if status.draining else worker.why_role_is_fixed:
                 await context.abort(_CODES.FAILED_PRECONDITION, why)
-            if self._keepers:
+            if self._num_keep_decoding_calls:
                 await context.abort(_CODES.ABORTED, "another change of role relies on it")
             status.set_role(asked.role)
             log.info("its role is now %s", roles.role_name(asked.role))
@@ -52,12 +52,12 @@ class RoleSwitch:
     async def keep_decoding(self, context: rpc.Context) -> None:
         if self._status.is_leaving:
             await context.abort(_CODES.ABORTED, "it no longer decodes")
-        self._keepers += 1
+        self._num_keep_decoding_calls += 1
         try:
             await context.write(pb.KeepDecodingResponse())
             await asyncio.Future()  # Until the caller ends the call.
         finally:
-            self._keepers -= 1
+            self._num_keep_decoding_calls -= 1
 
     def _any_can_move(self) -> bool:
         return any(request.can_move() for request in self._requests)

@@ -31,7 +31,7 @@ _BEAT_INTERVAL_S = 1.0
 _SILENCE_CHECK_S = 0.5
 _LEAVING_INTERVAL_S = 0.5
 # The share of the peer timeout that an engine may be silent for. The rest is for noticing it.
-_PATIENCE = 0.7
+_MAX_SILENT_SHARE = 0.7
 _CODES = {
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     502: grpc.StatusCode.UNAVAILABLE,
@@ -160,7 +160,7 @@ class WorkerService(WorkerServiceServicer):
         await self._role_switch.keep_decoding(context)
 
     def _is_silent(self) -> bool:
-        return self._backend.silent_s() >= self._peer_timeout_s * _PATIENCE
+        return self._backend.silent_s() >= self._peer_timeout_s * _MAX_SILENT_SHARE
 
     async def _answer(self, request: RelayedRequest) -> None:
         start = request.start

@@ -20,7 +20,7 @@ Source = Callable[[Bytes], object]
 # (tensor number, page bytes, item bytes) -> the byte offsets in a page that a checksum samples.
 SampleOffsets = Callable[[int, int, int], NDArray[np.int64]]
 # A checksum samples successive tensors at this many different offsets, as some may be unused.
-TURNS = 4
+NUM_SAMPLE_OFFSETS = 4
 
 
 @dataclass(frozen=True)

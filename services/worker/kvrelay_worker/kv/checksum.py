@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kvrelay.v1.tcp_pb2 import Check
 from kvrelay_worker.kv import host_memory
-from kvrelay_worker.kv.cache import TURNS, Blocks, Cache, Heads, Sink
+from kvrelay_worker.kv.cache import NUM_SAMPLE_OFFSETS, Blocks, Cache, Heads, Sink
 
 _WORD_BYTES = 8
 _STRETCH_WORDS = 4096
@@ -44,7 +44,7 @@ def _add_sample(
     in_page: dict[tuple[int, int], NDArray[np.int64]] = {}
     addresses = []
     for number, (pages, offsets, size_bytes) in enumerate(tensors):
-        if (key := (id(offsets), number % TURNS)) not in in_page:
+        if (key := (id(offsets), number % NUM_SAMPLE_OFFSETS)) not in in_page:
             sampled = _sampled(phase, number, len(offsets) * size_bytes, item_bytes)
             in_page[key] = offsets[sampled // size_bytes] + sampled % size_bytes
         addresses.append((pages[:, None] + in_page[key]).ravel())
@@ -57,6 +57,9 @@ def _sampled(phase: int, tensor: int, page_bytes: int, item_bytes: int) -> NDArr
     offsets = list[int]()
     for start in range(0, num_words, _STRETCH_WORDS):
         length = min(_STRETCH_WORDS, num_words - start)
-        word = start + (phase + tensor % TURNS * (length // TURNS + 1)) % length
+        word = (
+            start
+            + (phase + tensor % NUM_SAMPLE_OFFSETS * (length // NUM_SAMPLE_OFFSETS + 1)) % length
+        )
         offsets += range(word * _WORD_BYTES, (word + 1) * _WORD_BYTES, item_bytes)
     return np.array(offsets or range(0, page_bytes, item_bytes), np.int64)

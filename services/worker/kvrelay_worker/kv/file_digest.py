@@ -29,31 +29,31 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def remembered_digest(path: Path) -> str:
+def cached_file_digest(path: Path) -> str:
     """Of the ranks and workers that ask at once, one reads the file, and the others wait for it."""
     stamp = stamp_of(path)
     if time.time() - path.stat().st_ctime <= _SETTLED_S:
         return file_digest(path)
-    note_path = _note_of(stamp)
+    cache_path = _cache_path(stamp)
     with contextlib.suppress(OSError, ValueError):
-        if _DIGEST.fullmatch(digest := note_path.read_text()):
+        if _DIGEST.fullmatch(digest := cache_path.read_text()):
             return digest
     try:
-        note_path.parent.mkdir(parents=True, exist_ok=True)
-        with note_path.open("a+", errors="replace") as note:
-            fcntl.flock(note, fcntl.LOCK_EX)
-            note.seek(0)
-            if not _DIGEST.fullmatch(digest := note.read()):
+        cache_path.parent.mkdir(parents=True, exist_ok=True)
+        with cache_path.open("a+", errors="replace") as cached:
+            fcntl.flock(cached, fcntl.LOCK_EX)
+            cached.seek(0)
+            if not _DIGEST.fullmatch(digest := cached.read()):
                 digest = file_digest(path)
-                note.truncate(0)
-                note.write(digest if stamp == stamp_of(path) else "")
+                cached.truncate(0)
+                cached.write(digest if stamp == stamp_of(path) else "")
             return digest
     except OSError as error:
         log.warning("the next start will read %s again: %s", path.name, error)
         return file_digest(path)
 
 
-def _note_of(stamp: Stamp) -> Path:
+def _cache_path(stamp: Stamp) -> Path:
     # Path's own raises an error for a user who has no home, as in some containers.
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(cache, "kvrelay", "digests", hashlib.sha256(repr(stamp).encode()).hexdigest())

@@ -12,7 +12,7 @@ import numpy as np
 
 from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import ModelIdentity
-from kvrelay_worker.kv.file_digest import Stamp, file_digest, remembered_digest, stamp_of
+from kvrelay_worker.kv.file_digest import Stamp, cached_file_digest, file_digest, stamp_of
 
 # These say where a configuration came from, and change nothing that is computed.
 _PROVENANCE_KEYS = {"_name_or_path", "_commit_hash", "transformers_version"}
@@ -61,7 +61,7 @@ def weights_digest(stamps: Mapping[Path, Stamp]) -> str:
     """
     try:
         with ThreadPoolExecutor() as pool:
-            digests = list(pool.map(remembered_digest, sorted(stamps)))
+            digests = list(pool.map(cached_file_digest, sorted(stamps)))
         changed = next((path for path, stamp in stamps.items() if stamp_of(path) != stamp), None)
     except FileNotFoundError as error:
         changed = error.filename

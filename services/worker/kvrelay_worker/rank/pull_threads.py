@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kvrelay_worker.transports.base import PullError
-from kvrelay_worker.transports.line import Line, Turn
+from kvrelay_worker.transports.pull_queue import PullQueue, QueuedPull
 
 # More pulls than this wait their turn. Each holds blocks, so the cache's size bounds the queue.
 _THREADS_PER_PEER = 8
@@ -19,7 +19,7 @@ class _Pool:
     """One peer's threads, each started when it is first needed."""
 
     threads: ThreadPoolExecutor
-    line: Line = field(default_factory=Line)
+    queue: PullQueue = field(default_factory=PullQueue)
     unfinished: set[Future[None]] = field(default_factory=set)
     used_at: float = 0
 
@@ -32,10 +32,10 @@ class PullThreads:
         self._max_peers = max_peers
         self._pools: dict[str, _Pool] = {}
 
-    def submit(self, peer: str, pull: Callable[[Turn], None]) -> Future[None]:
+    def submit(self, peer: str, pull: Callable[[QueuedPull], None]) -> Future[None]:
         """Raises PullError if too many other peers have pulls under way."""
         pool = self._pools.get(peer) or self._add(peer)
-        future = pool.threads.submit(pull, pool.line.join())
+        future = pool.threads.submit(pull, pool.queue.enqueue())
         pool.used_at = time.monotonic()
         pool.unfinished.add(future)
         future.add_done_callback(pool.unfinished.discard)

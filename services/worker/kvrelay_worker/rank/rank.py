@@ -29,7 +29,7 @@ from kvrelay_worker.rank.pull_threads import PullThreads
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import PeerSilent, PullError, RankSettings, StillWriting
 from kvrelay_worker.transports.grants import Grant, Grants
-from kvrelay_worker.transports.line import Turn
+from kvrelay_worker.transports.pull_queue import QueuedPull
 
 log = logging.getLogger(__name__)
 
@@ -142,14 +142,16 @@ class Rank:
         except PullError as error:
             self._results.put(self._failed(order, error))
 
-    def _run(self, order: PullOrder, wait_for_device: Callable[[], None], turn: Turn) -> None:
+    def _run(
+        self, order: PullOrder, wait_for_device: Callable[[], None], queued: QueuedPull
+    ) -> None:
         """Runs on a pull thread. It always reports, or vLLM would hold the blocks for good."""
         owner_id = order.handoff.owner.id
         started = time.perf_counter()
         logs.REQUEST_ID.set(order.handoff.origin.request_id)
         result = PullResult(order.request_id, Fallback.PULL_FAILED)
         try:
-            with turn:
+            with queued:
                 wait_for_device()  # The engine may still be writing the blocks for their last user.
                 result = self._pull(order)
         except PullError as error:

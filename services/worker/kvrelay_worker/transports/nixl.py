@@ -20,8 +20,8 @@ from kvrelay_worker.transports import reads
 from kvrelay_worker.transports.base import PullError, RankSettings, Registration
 from kvrelay_worker.transports.connection import Connection
 from kvrelay_worker.transports.grants import Grants
-from kvrelay_worker.transports.line import Line
 from kvrelay_worker.transports.nixl_agent import MEMORY_TYPES, POLL_S, Agent
+from kvrelay_worker.transports.pull_queue import PullQueue
 
 _MAX_PIECE_BYTES = 1 << 30
 # Enough to keep the wire busy between reads. Each polls, which takes the GIL from the engine.
@@ -90,10 +90,10 @@ class _Link(reads.ReadLink):
         self._wants_metadata = True
         self._metadata = b""
         self._remote_lock = threading.Lock()
-        self._line = Line(threading.Semaphore(_PULLS_AT_ONCE))
+        self._queue = PullQueue(threading.Semaphore(_PULLS_AT_ONCE))
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
-        with self._line.join():
+        with self._queue.enqueue():
             try:
                 super().pull_blocks(handoff_id, secret, plan)
             except PullError:

@@ -85,7 +85,7 @@ class EngineGeneration:
             )
             self._own.guess.remember(hashes)
             if self._is_spare:
-                self._own.guess.give_away(hashes)
+                self._own.guess.mark_spare(hashes)
         self._generated = []
 
     async def abort(self) -> None:

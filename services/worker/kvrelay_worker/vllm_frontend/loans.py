@@ -37,7 +37,7 @@ class Lending:
         with refusing(own.client):
             prompt = prompt_of(request)
             if request.loan.copy_is_spare:
-                pin.spare_from = own.guess.give_away(own.hashes(prompt, request.adapter))
+                pin.spare_from = own.guess.mark_spare(own.hashes(prompt, request.adapter))
             loan.callback(own.connector.cancel, pin.handoff_id)
             handoff = await own.connector.loan(pin.handoff_id, self._ask(request, prompt, pin))
         if not handoff:

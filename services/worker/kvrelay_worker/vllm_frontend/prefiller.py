@@ -82,7 +82,7 @@ class Prefiller:
         hashes = own.hashes(prompt, request.adapter)
         cached_tokens = own.guess.cached_tokens(hashes, len(request.token_ids))
         own.guess.remember(hashes)
-        spare_from = own.guess.give_away(hashes) if is_spare else None
+        spare_from = own.guess.mark_spare(hashes) if is_spare else None
         # A drafter writes its KV of a chunk only after the ranks have reported that chunk.
         is_ahead = request.pulls_ahead and not own.client.vllm_config.speculative_config
         outputs: list[RequestOutput] = []

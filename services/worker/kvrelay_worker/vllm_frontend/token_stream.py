@@ -78,7 +78,7 @@ class TokenStream:
         for index, choice in enumerate(self._choices):
             choice.expect(step for step in steps if step.choice == index)
         if self.can_continue:
-            self._known += self._choices[0].trust_the_past()
+            self._known += self._choices[0].add_journaled_tokens()
             yield from self._new_outputs(0)
             if not self.is_finished() and self.remaining()[1].max_tokens == 0:
                 raise Diverged("its --max-model-len is too low")

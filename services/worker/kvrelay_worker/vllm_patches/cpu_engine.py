@@ -1,4 +1,4 @@
-"""Mends two faults that kill vLLM's CPU engine, and that a worker meets sooner than a server."""
+"""Works around two crashes of vLLM's CPU engine, which a worker meets sooner than a server."""
 
 import functools
 import importlib
@@ -11,9 +11,9 @@ _RUNNER = "vllm.v1.worker.cpu_model_runner"
 
 
 @functools.cache
-def mend_cpu_engine() -> None:
+def patch_cpu_engine() -> None:
     _ask_for_amx()
-    _spare_seeded_chunks()
+    _fix_seeded_chunked_prefill()
 
 
 def _ask_for_amx() -> None:
@@ -25,7 +25,7 @@ def _ask_for_amx() -> None:
     torch.cpu._init_amx()
 
 
-def _spare_seeded_chunks() -> None:
+def _fix_seeded_chunked_prefill() -> None:
     """Up to 0.32, a seeded prompt that is prefilled in chunks kills the engine.
 
     vLLM samples a token after each chunk, drops it, and then winds the request's generator back,

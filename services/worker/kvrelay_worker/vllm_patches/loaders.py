@@ -69,17 +69,17 @@ def _load_model(
     if is_drafter or vllm_config.load_config.load_format == "dummy":
         model = run()
     else:
-        witness = _Witness(loader)
+        recorder = _LoadRecorder(loader)
         model = run()
         try:
-            _loaded[id(model_config)] = witness.digest(model)
+            _loaded[id(model_config)] = recorder.digest(model)
         except SetupError as error:
             _loaded[id(model_config)] = error  # Only the connector can tell its front end.
     keep_c8_whole(model)
     return model
 
 
-class _Witness:
+class _LoadRecorder:
     """Sees one loader choose its files, and hand its tensors to the model."""
 
     def __init__(self, loader: Any) -> None:
@@ -93,7 +93,7 @@ class _Witness:
         """That of the checkpoint if it was seen, which is the same whatever the parallelism."""
         if self._files:
             return weights_digest(self._files)
-        return config_digest(self._tensors or _held_by(model))
+        return config_digest(self._tensors or _state_dict_hashes(model))
 
     def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """vLLM downloads the files here, and gives their list, alone or after their folder."""
@@ -108,22 +108,22 @@ class _Witness:
         self, load: Callable[..., None], model: Any, *args: Any, **kwargs: Any
     ) -> None:
         take = model.load_weights
-        model.load_weights = lambda weights, **options: take(self._passing(weights), **options)
+        model.load_weights = lambda weights, **options: take(self._hashing(weights), **options)
         try:
             load(model, *args, **kwargs)
         finally:
             model.load_weights = take
         if not (self._files or self._tensors):  # Next, vLLM may repack the weights out of sight.
-            self._tensors = _held_by(model)
+            self._tensors = _state_dict_hashes(model)
 
-    def _passing(self, weights: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
+    def _hashing(self, weights: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
             if not self._files:  # They come from elsewhere, as from an object store.
                 self._tensors[name] = _hash(tensor)
             yield name, tensor
 
 
-def _held_by(model: Any) -> dict[str, str]:
+def _state_dict_hashes(model: Any) -> dict[str, str]:
     held = model.state_dict()
     if any(name.endswith(".weight") and not tensor.numel() for name, tensor in held.items()):
         raise SetupError(

@@ -18,23 +18,32 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvrelay_worker.kv.cache import TURNS, Blocks, CacheTensor, Heads, SampleOffsets, Sink, Source
+from kvrelay_worker.kv.cache import (
+    NUM_SAMPLE_OFFSETS,
+    Blocks,
+    CacheTensor,
+    Heads,
+    SampleOffsets,
+    Sink,
+    Source,
+)
 
-# A lane is one transfer's stream and two buffers. All lanes take 64 MiB, unless a page is larger
-# than a buffer.
-_LANES = 4
+# The pool's buffers take 64 MiB in all, unless a page is larger than a buffer.
+_NUM_COPY_STREAMS = 4
 _BUFFER_BYTES = 8 << 20
-# A silent peer keeps its lane until its timeout. So once no lane has changed hands for this long,
-# a transfer makes a spare one for itself, which is small and not page-locked.
-_PATIENCE_S = 0.25
-_SPARE_BUFFER_BYTES = 1 << 20
+# A transfer with a silent peer keeps its copy stream until it times out. So once none has changed
+# hands for this long, a transfer makes a temporary one, whose buffers are small and pageable.
+_MAX_POOL_WAIT_S = 0.25
+_TEMPORARY_BUFFER_BYTES = 1 << 20
 # KV is copied as integers, since some torch operations refuse some 8-bit floats.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORD_BYTES = 4
 
 
 @dataclass(frozen=True)
-class _Lane:
+class _CopyStream:
+    """The device stream and the two host buffers that one transfer uses."""
+
     stream: Any
     buffers: list[torch.Tensor]
 
@@ -73,6 +82,8 @@ class _Copy:
 
 
 class StagedDevice:
+    """The `Device` of a cache in accelerator memory. `kv/cache.py` documents its methods."""
+
     def __init__(
         self,
         tensors: Sequence[CacheTensor],
@@ -86,13 +97,13 @@ class StagedDevice:
         self._num_blocks = num_blocks
         page_bytes = max(t.item_bytes * math.prod(axis.size for axis in t.axes) for t in tensors)
         self._buffer_bytes = max(buffer_bytes, page_bytes)
-        self._spare_buffer_bytes = max(min(buffer_bytes, _SPARE_BUFFER_BYTES), page_bytes)
+        self._temporary_buffer_bytes = max(min(buffer_bytes, _TEMPORARY_BUFFER_BYTES), page_bytes)
         self._weights = _page_weights(page_bytes // _WORD_BYTES + 1, self._place)
         self._last_taken_at = 0.0
-        # A lane is made when it is first needed.
-        self._lanes: queue.LifoQueue[_Lane | None] = queue.LifoQueue()
-        for _ in range(_LANES):
-            self._lanes.put(None)
+        # None stands for a copy stream that is made when it is first needed.
+        self._pool: queue.LifoQueue[_CopyStream | None] = queue.LifoQueue()
+        for _ in range(_NUM_COPY_STREAMS):
+            self._pool.put(None)
 
     def select(self) -> None:
         self._api.set_device(self._place)
@@ -104,7 +115,7 @@ class StagedDevice:
         return wait
 
     def send(self, sink: Sink, blocks: Blocks, heads: Heads) -> None:
-        with self._lane() as lane:
+        with self._copy_stream() as copy_stream:
             gathered: list[tuple[Callable[[], None], torch.Tensor]] = []
 
             def send_oldest() -> None:
@@ -112,8 +123,10 @@ class StagedDevice:
                 wait()
                 sink(data.numpy())
 
-            for number, batch in enumerate(self._batches(blocks, heads, len(lane.buffers[0]))):
-                buffer = lane.buffers[number % 2]
+            for number, batch in enumerate(
+                self._batches(blocks, heads, len(copy_stream.buffers[0]))
+            ):
+                buffer = copy_stream.buffers[number % 2]
                 for copy in batch:
                     copy.gather(buffer)
                 gathered.append((self.fence(), buffer[: batch[-1].end]))
@@ -123,10 +136,12 @@ class StagedDevice:
                 send_oldest()
 
     def receive(self, source: Source, blocks: Blocks, heads: Heads) -> None:
-        with self._lane() as lane:
+        with self._copy_stream() as copy_stream:
             scattered = [self.fence()] * 2
-            for number, batch in enumerate(self._batches(blocks, heads, len(lane.buffers[0]))):
-                buffer = lane.buffers[number % 2]
+            for number, batch in enumerate(
+                self._batches(blocks, heads, len(copy_stream.buffers[0]))
+            ):
+                buffer = copy_stream.buffers[number % 2]
                 scattered[number % 2]()
                 source(buffer[: batch[-1].end].numpy())
                 for copy in batch:
@@ -145,7 +160,7 @@ class StagedDevice:
         max_bytes: int,
         ship: Callable[[int], None],
     ) -> None:
-        with self._lane():
+        with self._copy_stream():
             buffer = self._allocated[address - self._allocated.data_ptr() :]
             for batch in self._batches(blocks, heads, max_bytes):
                 for copy in batch:
@@ -161,7 +176,7 @@ class StagedDevice:
         max_bytes: int,
         fetch: Callable[[int], None],
     ) -> None:
-        with self._lane():
+        with self._copy_stream():
             buffer = self._allocated[address - self._allocated.data_ptr() :]
             for batch in self._batches(blocks, heads, max_bytes):
                 fetch(batch[-1].end)
@@ -170,14 +185,14 @@ class StagedDevice:
                 self.fence()()
 
     def sample(self, blocks: Blocks, heads: Heads, offsets: SampleOffsets) -> bytes:
-        with self._lane():
+        with self._copy_stream():
             places: dict[tuple[int, int, int, int], list[torch.Tensor]] = {}
             samples = []
             for number, (rows, ids) in enumerate(self._pages(blocks, heads)):
                 count = ids.shape[1]
                 width = rows.shape[1]
                 item = rows.element_size()
-                if (key := (count, width, item, number % TURNS)) not in places:
+                if (key := (count, width, item, number % NUM_SAMPLE_OFFSETS)) not in places:
                     indices = np.divmod(offsets(number, count * width * item, item) // item, width)
                     places[key] = [torch.tensor(axis, device=self._place) for axis in indices]
                 if len(ids):
@@ -186,45 +201,46 @@ class StagedDevice:
             return bytes(torch.cat(samples).cpu().numpy())
 
     def page_sums(self, blocks: Blocks, heads: Heads) -> bytes:
-        with self._lane():
+        with self._copy_stream():
             batches = self._batches(blocks, heads, self._buffer_bytes)
             sums = [copy.page_sums(self._weights) for batch in batches for copy in batch]
             return bytes(torch.cat(sums).cpu().numpy())
 
     @contextlib.contextmanager
-    def _lane(self) -> Iterator[_Lane]:
-        lane, is_spare = self._take_lane()
+    def _copy_stream(self) -> Iterator[_CopyStream]:
+        """Runs the enclosed copies on a stream of their own, and waits for them at the end."""
+        copy_stream, is_temporary = self._take_from_pool()
         try:
             self.select()
             with torch.inference_mode():
-                lane = lane or self._new_lane(is_spare)
-                with self._api.stream(lane.stream):
+                copy_stream = copy_stream or self._new_copy_stream(is_temporary)
+                with self._api.stream(copy_stream.stream):
                     try:
-                        yield lane
+                        yield copy_stream
                     finally:
                         self.fence()()  # The buffers and the blocks are about to be used again.
         finally:
-            if not is_spare:
-                self._lanes.put(lane)
+            if not is_temporary:
+                self._pool.put(copy_stream)
 
-    def _take_lane(self) -> tuple[_Lane | None, bool]:
-        """Returns the lane, or None if it has yet to be made, and whether it is a spare one."""
+    def _take_from_pool(self) -> tuple[_CopyStream | None, bool]:
+        """Returns a copy stream, or None if it has yet to be made, and whether it is temporary."""
         while True:
-            patience_s = max(0, self._last_taken_at + _PATIENCE_S - time.monotonic())
+            wait_s = max(0, self._last_taken_at + _MAX_POOL_WAIT_S - time.monotonic())
             with contextlib.suppress(queue.Empty):
-                lane = self._lanes.get(timeout=patience_s)
+                copy_stream = self._pool.get(timeout=wait_s)
                 self._last_taken_at = time.monotonic()
-                return lane, False
-            if not patience_s:
+                return copy_stream, False
+            if not wait_s:
                 return None, True
 
-    def _new_lane(self, is_spare: bool) -> _Lane:
-        size = self._spare_buffer_bytes if is_spare else self._buffer_bytes
-        pinned = self._place.type != "cpu" and not is_spare
+    def _new_copy_stream(self, is_temporary: bool) -> _CopyStream:
+        size = self._temporary_buffer_bytes if is_temporary else self._buffer_bytes
+        pinned = self._place.type != "cpu" and not is_temporary
         buffers = [
             torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for _ in range(2)
         ]
-        return _Lane(self._api.Stream(), buffers)
+        return _CopyStream(self._api.Stream(), buffers)
 
     def _pages(self, blocks: Blocks, heads: Heads) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each tensor's memory as dense rows, and for each block the ids of these heads' rows.

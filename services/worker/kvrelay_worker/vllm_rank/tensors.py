@@ -135,7 +135,9 @@ def describe_layout(cache: Cache, config: VllmConfig, cache_config: KVCacheConfi
     block_sizes = handoff_block_sizes(groups)
     left_out = tokens_left_out(config, groups)
     context_ranks = parallel.decode_context_parallel_size
-    dealing = f"{context_ranks}x{parallel.cp_kv_cache_interleave_size}" * (context_ranks > 1)
+    context_parallelism = f"{context_ranks}x{parallel.cp_kv_cache_interleave_size}" * (
+        context_ranks > 1
+    )
     splits_by_head = all(t.is_replicated or t.head_axis is not None for t in cache.tensors)
     return Layout(
         block_size=next(filter(None, block_sizes), groups[0].block_size),
@@ -146,12 +148,12 @@ def describe_layout(cache: Cache, config: VllmConfig, cache_config: KVCacheConfi
         page_format=_page_format(cache, config),
         pages=cache.pages_digest(),
         pages_without_drafter=_pages_without_drafter(cache, config, groups),
-        num_kv_heads=total_kv_heads(config) if splits_by_head and not dealing else 0,
+        num_kv_heads=total_kv_heads(config) if splits_by_head and not context_parallelism else 0,
         head_position=cache.head_position(),
         splits_by_token=bool(cache.by_token),
         stops_short=left_out > 0,
         more_left_out=max(0, left_out - 1),
-        context_parallelism=dealing,
+        context_parallelism=context_parallelism,
         speculative_method=speculative_method(config),
         meaning=cache_meaning(config, groups),
     )

@@ -47,7 +47,7 @@ class CacheGuess:
         """How much of the sequence others have begun with too, as with a system prompt."""
         return self._shared.num_shared_blocks(hashes) * self.block_size
 
-    def give_away(self, hashes: Sequence[int]) -> int:
+    def mark_spare(self, hashes: Sequence[int]) -> int:
         """Another worker will have the sequence. Returns the token from which this copy is spare.
 
         The engine evicts that part first. What other sequences share stays where it is.

@@ -56,7 +56,7 @@ class Choice:
         """Takes the journal's next steps."""
         self._past += past
 
-    def trust_the_past(self) -> list[int]:
+    def add_journaled_tokens(self) -> list[int]:
         """Adds the journal's tokens and returns them, so that no engine samples them again."""
         token_ids = [token_id for step in self._past for token_id in step.token_ids]
         if self._past:

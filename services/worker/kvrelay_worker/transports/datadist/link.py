@@ -19,11 +19,11 @@ from kvrelay_worker.transports.base import (
 )
 from kvrelay_worker.transports.datadist import presence
 from kvrelay_worker.transports.datadist.library import LINK_TIMEOUT_MS, Library
-from kvrelay_worker.transports.datadist.parcels import ParcelReader
 from kvrelay_worker.transports.datadist.regions import Regions
 from kvrelay_worker.transports.datadist.slots import MODEL_ID, Slots
+from kvrelay_worker.transports.datadist.staged_reads import StagedReader
 from kvrelay_worker.transports.datadist.statuses import NO_ANSWER, Action, action_for, explain
-from kvrelay_worker.transports.line import Line
+from kvrelay_worker.transports.pull_queue import PullQueue
 
 _SUCCESS = "LLM_SUCCESS"
 
@@ -43,18 +43,18 @@ class DatadistLink:
         self._regions = regions
         self._num_blocks = cache.num_blocks
         pull_rows = functools.partial(self._pull, MODEL_ID)
-        self._staged = ParcelReader(peer, cache, settings, slots, pull_rows)
+        self._staged = StagedReader(peer, cache, settings, slots, pull_rows)
         self._peer = peer.datadist
         self._address = Address.parse(peer.address)
         # Keeps relinking from overlapping a pull. The library runs a link's pulls in turn anyway.
         self._lock = threading.Lock()
-        self._line = Line(self._lock)
+        self._queue = PullQueue(self._lock)
         # The connection that tells the source this reader is alive. None while there is no link.
         self._presence: socket.socket | None = None
         self._given_up_by: str | None = None
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
-        with self._line.join():
+        with self._queue.enqueue():
             if self._copies_rows(plan):
                 self._pull_directly(plan)
             elif plan.num_blocks:

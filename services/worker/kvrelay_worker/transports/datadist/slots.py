@@ -85,7 +85,7 @@ class Slots:
         if self._cache.device:
             self._cache.device.pack(blocks, heads, slot.address, SLOT_BYTES, ship)
             return
-        for size_bytes, copies in self._host_parcels(slot, blocks, heads, part_tokens):
+        for size_bytes, copies in self._host_parts(slot, blocks, heads, part_tokens):
             for in_cache, in_slot, count in copies:
                 ctypes.memmove(in_slot, in_cache, count)
             ship(size_bytes)
@@ -102,21 +102,21 @@ class Slots:
         if self._cache.device:
             self._cache.device.unpack(blocks, heads, slot.address, SLOT_BYTES, fetch)
             return
-        for size_bytes, copies in self._host_parcels(slot, blocks, heads, part_tokens):
+        for size_bytes, copies in self._host_parts(slot, blocks, heads, part_tokens):
             fetch(size_bytes)
             for in_cache, in_slot, count in copies:
                 ctypes.memmove(in_cache, in_slot, count)
 
-    def _host_parcels(
+    def _host_parts(
         self, slot: Slot, blocks: Blocks, heads: Heads, part_tokens: int
     ) -> Iterator[tuple[int, list[list[int]]]]:
-        """Each parcel's size, and its copies as (address in the cache, in the slot, size)."""
+        """Each part's size, and its copies as (address in the cache, in the slot, size)."""
         spans = self._cache.spans(blocks, heads, part_tokens)
         if not (total_bytes := int(spans[:, 1].sum())):
             return
         spans, stream = paired(spans, np.array([[0, total_bytes]]), SLOT_BYTES)
-        parcels, offsets = np.divmod(stream[:, 0], SLOT_BYTES)
+        parts, offsets = np.divmod(stream[:, 0], SLOT_BYTES)
         copies = np.column_stack((spans[:, 0], slot.address + offsets, spans[:, 1]))
-        for parcel in range(parcels[-1] + 1):
-            own = copies[parcels == parcel]
+        for part in range(parts[-1] + 1):
+            own = copies[parts == part]
             yield int(own[:, 2].sum()), own.tolist()

@@ -12,7 +12,7 @@ from kvrelay.v1.fleet_pb2 import DatadistEndpoint, DataEndpoint
 from kvrelay_worker.ascend.devices import describe_device
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.base import RankSettings, Registration
-from kvrelay_worker.transports.datadist import parcels, presence
+from kvrelay_worker.transports.datadist import presence, staged_reads
 from kvrelay_worker.transports.datadist.library import Library
 from kvrelay_worker.transports.datadist.link import DatadistLink
 from kvrelay_worker.transports.datadist.regions import Regions, Unfit, find_regions
@@ -50,7 +50,7 @@ class DatadistTransport:
         library.start(device, table, self._regions.sets, slots, listen, settings.pull_timeout_s)
         self._on_close.callback(library.close)
         if grants is not None:
-            answer = functools.partial(parcels.serve, slots, settings.pull_timeout_s)
+            answer = functools.partial(staged_reads.serve, slots, settings.pull_timeout_s)
             self._reads.offer("datadist", answer, cache, grants)
         endpoint = self._serve(listen, host_ip) if listen else None
         return Registration(endpoint, device)

@@ -29,7 +29,7 @@ def serve(slots: Slots, timeout_s: float, read: reads.Read) -> None:
     connection.send_frame(Parcel())
 
 
-class ParcelReader(reads.ReadLink):
+class StagedReader(reads.ReadLink):
     def __init__(
         self, peer: DataEndpoint, cache: Cache, settings: RankSettings, slots: Slots, pull: PullRows
     ) -> None:
