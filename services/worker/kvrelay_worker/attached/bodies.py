@@ -10,14 +10,14 @@ from kvrelay_worker.transfer_params import TRANSFER
 
 Json = dict[str, Any]
 
-# Those on which vLLM passes `kv_transfer_params` to its connector, and back.
+# The routes on which vLLM passes `kv_transfer_params` to its connector, and back.
 HANDOFF_ROUTES = (COMPLETIONS, CHAT)
 # vLLM's own default limit. A longer list goes to it whole, to be refused.
 _MAX_PROMPTS = 1024
 
 
 def parse(body: bytes) -> Json | None:
-    """Drops the client's transfer parameters. None if vLLM will refuse the body anyway."""
+    """Parses a client's request, and drops its transfer parameters. None if vLLM will refuse it."""
     try:
         request = json.loads(body)
     except (ValueError, RecursionError):
@@ -37,13 +37,16 @@ def encode(request: Json) -> bytes:
 
 
 def event_json(event: bytes) -> Json:
-    """Empty for a comment or the end."""
+    """The JSON of a server-sent event. Empty for a comment or for `[DONE]`."""
     fields: Json = json.loads(event[5:]) if event.startswith(b"data: {") else {}
     return fields
 
 
 def split(path: str, request: Json) -> list[Json]:
-    """One request for each prompt, since a reply holds only the first one's parameters."""
+    """Splits a batch into one request for each prompt.
+
+    The server's reply to a batch would hold only the first prompt's transfer parameters.
+    """
     prompts = request.get("prompt")
     if path != COMPLETIONS or not _is_batch(prompts) or len(request["prompt"]) > _MAX_PROMPTS:
         return [request]
@@ -55,6 +58,7 @@ def _is_batch(prompts: Any) -> bool:
 
 
 def facts(path: str, request: Json) -> PromptFacts:
+    """What the decision to hand a request off depends on, as far as its JSON shows."""
     logprobs = request.get("logprobs")  # A completion's 0 asks for them; a chat's false does not.
     echoes_logprobs = bool(request.get("echo")) and logprobs is not None and logprobs is not False
     only_echoes = request.get("max_tokens") == 0
@@ -101,11 +105,12 @@ def for_prefill(request: Json) -> Json:
 
 
 def with_routable_host(params: Json, host: str) -> Json:
-    """A server that listens on every address reports just that, which no peer can dial."""
+    """Replaces a missing or wildcard `remote_host`, which no peer can dial, with `host`."""
     reported = params.get("remote_host")
     return params | {"remote_host": host} if not reported or is_wildcard(reported) else params
 
 
 def offered_blocks(params: Json) -> int:
+    """How many blocks a prefill server's transfer parameters name, over all cache groups."""
     blocks = _list(params.get("remote_block_ids"))
     return sum(len(group) if isinstance(group, list) else 1 for group in blocks)

@@ -100,19 +100,27 @@ class JsonPrompt:
         self._status.count_pull(bodies.offered_blocks(params))
 
     async def _submit(self, extra: bodies.Json) -> int:
-        """Returns the true status: a stream begins with 200, and may fail at its first token."""
+        """Sends the request, with `extra` fields, to the server. Returns its real HTTP status.
+
+        A stream begins with 200 and may still fail at its first token, so this reads that far.
+        """
         body = bodies.encode(self._fields | extra)
         call = self._server.ask("POST", self._path, self._headers, body)
-        self.answer = answer = await self._stack.enter_async_context(call)
+        answer = await self._stack.enter_async_context(call)
+        self.answer = answer
         if answer.events is None or self._path not in bodies.HANDOFF_ROUTES:
             return answer.status
         # A chat sends its role, and any echo, before it looks at the engine's first output.
-        preamble = 1 + bool(self._fields.get("echo")) if self._path == openai_api.CHAT else 0
+        preamble_events = 0
+        if self._path == openai_api.CHAT:
+            preamble_events = 2 if self._fields.get("echo") else 1
         async for event in answer.events:
             answer.parts.append(event)
             chunk = bodies.event_json(event)
             if "error" in chunk:
                 return int(chunk["error"]["code"])
-            if chunk and (preamble := preamble - 1) < 0:
-                break
+            if chunk:
+                if not preamble_events:
+                    break
+                preamble_events -= 1
         return answer.status

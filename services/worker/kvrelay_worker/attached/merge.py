@@ -15,7 +15,10 @@ _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
 
 
 class _Merger:
-    """Each prompt has one choice, since a request for several is never split."""
+    """Renumbers the prompts' choices and sums their usage, under one response id.
+
+    Each prompt has one choice, since a request for several is never split.
+    """
 
     def __init__(self, response_id: str) -> None:
         self._response_id = response_id
@@ -49,6 +52,7 @@ class _Merger:
 
 
 def merged(answers: list[Answer], response_id: str, stack: AsyncExitStack) -> Answer:
+    """One answer for a whole batch, or the first refusal. Closing `stack` stops reading streams."""
     if refusal := next((answer for answer in answers if answer.status != 200), None):
         return refusal
     merger = _Merger(response_id)

@@ -43,6 +43,8 @@ _HEALTH_FAILURES = 3
 
 
 class ServerBackend:
+    """Serves requests through a vLLM server's HTTP API. `Backend` documents its methods."""
+
     sees_tokens = False
 
     def __init__(
@@ -85,10 +87,12 @@ class ServerBackend:
         await until_first(respond(), request.over.wait())
 
     async def _ask(self, request: RelayedRequest, stack: AsyncExitStack) -> Answer:
+        """Gets a request's answer: through the dispatcher for prompts, else from the server."""
         start = request.start
         route = routes.relayed(start.path)
         has_prompt = route and route.generates and start.method == "POST"
-        if not (fields := bodies.parse(start.body) if has_prompt else None):
+        fields = bodies.parse(start.body) if has_prompt else None
+        if not fields:
             target = start.path + (f"?{start.query.decode('latin-1')}" if start.query else "")
             body = start.body if fields is None else bodies.encode(fields)
             call = self._server.ask(start.method, target, request.headers, body)
@@ -115,6 +119,7 @@ class ServerBackend:
         return merged([task.result() for task in tasks], f"cmpl-{whole.request_id}", stack)
 
     async def _serve(self, prompt: JsonPrompt, request: RelayedRequest) -> Answer:
+        """Runs one prompt through the dispatcher, and returns the server's answer or refusal."""
         parts: PromptParts[Answer] = PromptParts(prompt, kv=prompt, generation=prompt)
         try:
             (answer,) = [answer async for answer in self._dispatcher.serve(parts, request)]
@@ -128,7 +133,10 @@ class ServerBackend:
     async def prefill(
         self, request: PrefillRequest, on_end: ExitStack, early: Early
     ) -> PrefillResponse:
-        """The server's own connector holds the pin, so there is nothing to end."""
+        """Has the server compute a prompt, and returns its connector's transfer parameters.
+
+        That connector holds the pin, so `on_end` has nothing to end.
+        """
         http = request.http
         fields = bodies.parse(request.http.body)
         if fields is None or http.path not in bodies.HANDOFF_ROUTES:
@@ -150,7 +158,7 @@ class ServerBackend:
         return PrefillResponse(transfer_params_json=bodies.encode(params))
 
     async def stay_in_fleet(self, worker: Worker) -> None:
-        """The worker is listed while its server is healthy, and joins anew after a restart."""
+        """Keeps the worker listed while its server is healthy, and joins anew after a restart."""
         while True:
             log.info("waiting for %s", self._server.url)
             while not await self._server.is_healthy():

@@ -46,6 +46,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Description:
+    """What a server says of itself."""
+
     models: list[str]
     # The name or path that the server loaded.
     root: str
@@ -55,6 +57,8 @@ class Description:
 
 
 class VllmServer:
+    """An HTTP client of the vLLM server that this worker is attached to."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.keys = Network(tuple(filter(None, [os.environ.get("VLLM_API_KEY")])))
@@ -72,7 +76,10 @@ class VllmServer:
     async def ask(
         self, method: str, path: str, headers: openai_api.Headers, body: bytes
     ) -> AsyncIterator[Answer]:
-        """Leaving early hangs up, which stops the generation. Raises aiohttp.ClientError."""
+        """Sends a request, and yields its answer. Raises aiohttp.ClientError.
+
+        Leaving the block early hangs up, which stops the generation.
+        """
         sent = [(name.decode(), value.decode("latin-1")) for name, value in _passed_on(headers)]
         async with self._session.request(
             method, self.url + path, headers=sent, data=body or None, allow_redirects=False
@@ -112,7 +119,7 @@ class VllmServer:
             raise SetupError(f"{self.url} is not a vLLM server: {first_line(error)}") from None
 
     async def started_s(self) -> float:
-        """The Unix time of its start. A server with several front ends does not tell it."""
+        """The Unix time of its start. Infinite if it does not tell, as with several front ends."""
         with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
             async with self._session.get(f"{self.url}/metrics", timeout=_PROBE_TIMEOUT) as got:
                 for family in text_string_to_metric_families(await got.text()):

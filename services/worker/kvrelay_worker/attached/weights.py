@@ -15,7 +15,10 @@ _START_SLACK_S = 2
 
 
 def digest_of(model: str, server_started_s: float = math.inf) -> str:
-    """Of the weight files and config.json. Raises SetupError unless they can be the server's."""
+    """A digest of a model's weight files and config.json.
+
+    Raises SetupError unless there is just one set of them, unchanged since the server started.
+    """
     found = [(folder, files) for folder in _folders(model) if (files := _weight_files(folder))]
     if len(found) != 1:
         raise SetupError(
@@ -26,9 +29,8 @@ def digest_of(model: str, server_started_s: float = math.inf) -> str:
     ((folder, files),) = found
     stamps = {path: stamp_of(path) for path in (*files, *folder.glob("config.json"))}
     for path in stamps:
-        is_download = (
-            path.resolve().parent.name == "blobs"
-        )  # The server fills a hub's cache itself.
+        # The server fills a hub's cache itself, after it has started.
+        is_download = path.resolve().parent.name == "blobs"
         if path.stat().st_ctime > server_started_s + _START_SLACK_S and not is_download:
             raise SetupError(f"{path} has changed since the server started; restart the server")
     return weights_digest(stamps)

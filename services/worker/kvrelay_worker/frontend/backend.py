@@ -48,4 +48,4 @@ class Backend(Protocol):
     def is_dead(self) -> bool: ...
 
     def silent_s(self) -> float:
-        """How long the engine has not answered. A busy one answers, from a thread of its own."""
+        """How long the engine has not answered. Even a busy one answers, from its own thread."""

@@ -9,6 +9,8 @@ _MEMORY = 0.95
 
 
 class Backlog:
+    """A prefill worker's queued tokens, and its recent pace."""
+
     def __init__(self, max_s: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.tokens = 0
         self._max_s = max_s
@@ -22,6 +24,7 @@ class Backlog:
 
     @contextlib.contextmanager
     def holding(self, num_tokens: int) -> Iterator[None]:
+        """Counts a prompt's tokens while it is prefilled, and updates the pace if that succeeds."""
         if not self.tokens:
             self._since = self._clock()
         self.tokens += num_tokens

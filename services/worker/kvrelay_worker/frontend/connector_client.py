@@ -23,6 +23,8 @@ _OUTCOME_TIMEOUT_S = 30.0
 
 
 class ConnectorClient:
+    """Sends the connector reports and commands, and hears of its pulls, pins and liveness."""
+
     def __init__(self, socket_path: Path, rates: LoanRates) -> None:
         self._rates = rates
         # The whole worker, as the connector last described it.
@@ -31,7 +33,9 @@ class ConnectorClient:
         self._next_member: asyncio.Event | None = None
         self._socket_path = socket_path
         self._unanswered_checks = 0
-        self._num_waiting = self._steps = self._stalled_checks = 0
+        self._num_waiting = 0
+        self._steps = 0
+        self._stalled_checks = 0
         self._outbox: Outbox[pb.AttachRequest] = Outbox()
         # By handoff id: the connector's word on a pull or a handoff, once it comes.
         self._answers: dict[str, asyncio.Future[Any]] = {}
@@ -47,18 +51,24 @@ class ConnectorClient:
             )
 
     async def fresh_status(self) -> WorkerStatus:
-        """Waits for the connector's next word, which comes within a check."""
+        """The worker's status as of the connector's next answer, which the next check asks for."""
         self._next_member = self._next_member or asyncio.Event()
         await self._next_member.wait()
         return self.member.status
 
     def silent_s(self) -> float:
-        """Counted in checks and not by the clock, so that a pause of this process is left out."""
+        """How long the connector has left a report unanswered.
+
+        It is counted in checks and not by the clock, so that a pause of this process is left out.
+        """
         return self._unanswered_checks * _CHECK_INTERVAL_S
 
     @contextlib.contextmanager
     def expecting_steps(self) -> Iterator[None]:
-        """Wraps each wait for an output. The engine steps even while its requests all wait."""
+        """Wraps each wait for an output, during which `stalled_s` grows unless the engine steps.
+
+        A healthy engine steps even while its requests all wait.
+        """
         self._num_waiting += 1
         try:
             yield
@@ -90,14 +100,15 @@ class ConnectorClient:
         """Runs `submit`, which gives the engine the handoff, until it returns or the pull fails."""
         handoff = prefilled.response.handoff
         with self._answer(handoff.id) as ended:
-            # An unstreamed request's first output is its last, which is too late to let go.
+            # End the Prefill call with the pull: an unstreamed request's first output is its last.
             ended.add_done_callback(lambda _: prefilled.release())
             ended.add_done_callback(on_outcome)
-            # Not the engine's own error: a read that cannot be cancelled holds that back.
+            # Do not wait for the engine's own error, which a read that is still writing delays.
             await until_first(submit, _until_failed(ended))
             async with asyncio.timeout(_OUTCOME_TIMEOUT_S):
                 outcome: pb.PullOutcome = await ended
-        if not (outcome.failure or prefilled.response.is_early):  # That one waited for prefill.
+        # A pull ahead waits for prefill, so its time says nothing of the transfer rate.
+        if not (outcome.failure or prefilled.response.is_early):
             self._rates.pulled(handoff.num_tokens - outcome.cached_tokens, outcome.pull_ms / 1000)
         return outcome
 
@@ -117,6 +128,7 @@ class ConnectorClient:
 
     @contextlib.contextmanager
     def _answer(self, handoff_id: str) -> Iterator[asyncio.Future[Any]]:
+        """A future for what the connector next says of a handoff."""
         self._answers[handoff_id] = asyncio.get_running_loop().create_future()
         try:
             yield self._answers[handoff_id]
@@ -124,12 +136,15 @@ class ConnectorClient:
             del self._answers[handoff_id]
 
     async def _report(self, report: Callable[[], pb.FrontReport]) -> None:
-        """Sends a report only once the last is answered, or a frozen engine's would pile up."""
+        """Reports the front end's status when it changes or is due, and counts silent checks.
+
+        A report is sent only once the last is answered, or a frozen engine's would pile up.
+        """
         sent = None
         quiet_checks = 0
         while True:
             latest = report()
-            quiet_checks = quiet_checks + 1
+            quiet_checks += 1
             self._stalled_checks = self._stalled_checks + 1 if self._num_waiting else 0
             is_due = self.member.status.pinned_blocks or quiet_checks >= _MAX_QUIET_CHECKS
             if self._unanswered_checks:
@@ -169,6 +184,7 @@ class ConnectorClient:
 
 
 async def _until_failed(ended: asyncio.Future[pb.PullOutcome]) -> None:
+    """Returns if the pull fails or is void. If it succeeds, this waits until it is cancelled."""
     outcome = await asyncio.shield(ended)
     if not (outcome.failure or outcome.is_void):
         await asyncio.Future()

@@ -28,6 +28,8 @@ class HandoffFailed(Exception):
 
 
 class Dispatcher:
+    """Takes each prompt of a decode worker from its plan, through its KV, to its outputs."""
+
     def __init__(self, status: FrontEndStatus, policy: Policy, failure_domain: str = "") -> None:
         """`failure_domain` is this worker's own."""
         self.planner = Planner(policy, status.peers)
@@ -108,6 +110,7 @@ class Dispatcher:
     async def _compute_here(
         self, plan: ComputeHere, parts: PromptParts[Output], request: RelayedRequest
     ) -> None:
+        """Has this engine compute the prompt. Raises HandoffFailed if the policy forbids that."""
         is_fallback = isinstance(plan.reason, Fallback)
         if self._policy.why_no_prefill and not is_fallback:
             facts = parts.prompt.facts()
@@ -128,11 +131,12 @@ class Dispatcher:
     def _note_failure(
         self, peer: PrefillPeer, error: PrefillError, request: RelayedRequest, lost: set[str]
     ) -> None:
-        """Counts it. Raises HandoffFailed if the prompt may be what kills its workers."""
+        """Counts a failed Prefill call. Raises HandoffFailed if the prompt may kill its workers."""
         log.warning("%s did not prefill a prompt: %s", peer.id, error)
         self._status.count(error.reason)
         domain = peer.failure_domain or peer.id
-        if error.is_loss and domain != self._failure_domain:  # That loss is this worker's own.
+        # A loss in this worker's own failure domain is counted as the loss of this worker.
+        if error.is_loss and domain != self._failure_domain:
             lost.add(domain)
         if request.start.lost_workers + len(lost) >= MAX_LOST_WORKERS:
             message = f"The request lost {MAX_LOST_WORKERS} workers, the last while it prefilled."

@@ -29,7 +29,10 @@ _DRAIN_NOTICE_S = 1.5
 
 
 async def run_front_end(settings: WorkerSettings, backends: Sequence[Backend]) -> None:
-    """Under data parallelism there are several backends, and each is a worker of its own."""
+    """Serves the backends until they have drained. Raises SetupError if one cannot go on.
+
+    Under data parallelism there are several backends, and each is a worker of its own.
+    """
     host = settings.connector.host
     advertised = settings.connector.advertise_host
     network = settings.connector.network()
@@ -44,7 +47,7 @@ async def run_front_end(settings: WorkerSettings, backends: Sequence[Backend]) -
                 worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service, network
             )
             stack.push_async_callback(server.stop)
-            port = settings.grpc_port and settings.grpc_port + index
+            port = settings.grpc_port + index if settings.grpc_port else 0
             address = await server.start(Address(host, port))
             log.info("%s is serving at %s", settings.connector.worker_id, address)
             endpoint = str(Address(advertised, address.port))
@@ -58,7 +61,10 @@ async def run_front_end(settings: WorkerSettings, backends: Sequence[Backend]) -
 
 
 def _metrics(worker_id: str, backends: Sequence[Backend]) -> CollectorRegistry:
-    """vLLM's series count only this engine's part of a request, so they say whose they are."""
+    """The worker's own metrics, and vLLM's with labels for the worker and its role.
+
+    vLLM's series count only this engine's part of a request, so they must say whose they are.
+    """
 
     def labels() -> dict[str, str]:
         return {"worker": worker_id, "role": role_name(backends[0].status.role)}

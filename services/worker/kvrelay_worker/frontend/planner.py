@@ -21,6 +21,8 @@ class HandOff:
 
 @dataclass(frozen=True)
 class ComputeHere:
+    """Have this decode worker's engine compute the prompt."""
+
     # A LocalPrefill is this worker's choice. A Fallback is why a wanted handoff cannot be had.
     reason: LocalPrefill | Fallback
 
@@ -29,6 +31,8 @@ PromptPlan = HandOff | ComputeHere
 
 
 class Planner:
+    """Makes each prompt's plan, from the policy, the prompt and the peers' health."""
+
     def __init__(self, policy: Policy, peers: PeerHealth) -> None:
         self._policy = policy
         self._peers = peers
@@ -36,14 +40,13 @@ class Planner:
         self._num_spilled = 0
 
     async def plan(self, prompt: Prompt, request: RelayedRequest) -> PromptPlan:
-        # One at a time, or a burst would make a longer queue here than the one that it avoids.
+        # Spill one prompt at a time, or a burst would queue longer here than it would at prefill.
         may_spill = request.start.prefill_saturated and not self._num_spilled
         if reason := self.local_reason(prompt, request, may_spill):
             return ComputeHere(reason)
         if not await prompt.is_valid():
-            return ComputeHere(
-                Fallback.PREFILL_REFUSED
-            )  # The engine will give the client its error.
+            # The engine will give the client its error.
+            return ComputeHere(Fallback.PREFILL_REFUSED)
         if not request.start.prefill_peers:
             return ComputeHere(request.no_peer_reason)
         peers = sorted(request.start.prefill_peers, key=self._peers.avoids)

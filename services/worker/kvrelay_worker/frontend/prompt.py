@@ -60,6 +60,8 @@ class Arrival(Protocol[Output]):
 
 @dataclass(frozen=True)
 class PromptParts(Generic[Output]):
+    """All that the dispatcher needs to serve one prompt."""
+
     prompt: Prompt
     kv: KvSource[Output]
     generation: Generation[Output]

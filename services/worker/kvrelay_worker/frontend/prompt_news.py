@@ -12,11 +12,13 @@ Emit = Callable[[Event], None]
 
 
 class PromptNews:
+    """The gateways that use this worker, each of which hears of the others' prompts."""
+
     def __init__(self) -> None:
         self._gateways: set[Emit] = set()
 
     def tell(self, sender: Emit, prefix_hashes: Sequence[int], prefilled_by: str) -> None:
-        """A gateway hears the news from its own first prompt on."""
+        """Tells the other gateways of a prompt. From now on, its sender hears of theirs."""
         if prefix_hashes:
             self._gateways.add(sender)
             for emit in self._gateways - {sender}:

@@ -24,9 +24,11 @@ _Ended = asyncio.Future[PullOutcome]
 
 @dataclass(frozen=True)
 class _Begun:
+    """A pull that began at an early response."""
+
     early: PrefillResponse
     task: asyncio.Task[PullOutcome]
-    # Done as soon as the connector has spoken, which is before the engine's first output.
+    # Gets the outcome's future once the connector sends it, before the engine's first output.
     ended: asyncio.Future[_Ended]
 
 
@@ -46,6 +48,7 @@ class PullAhead:
         self._begun: _Begun | None = None
 
     def begin(self, early: PrefillResponse) -> None:
+        """Starts the pull in the background, from the early response's handoff."""
         ended: asyncio.Future[_Ended] = asyncio.Future()
         # The pull may end before the final response has been read, so it must not end the call.
         held = Prefilled(early, release=lambda: None)
@@ -55,10 +58,13 @@ class PullAhead:
     async def finish(
         self, prefilled: Prefilled, on_outcome: Callable[[_Ended], None]
     ) -> PullOutcome | None:
-        """Like ConnectorClient.pull. None if no pull began, or if it is void and was dropped."""
+        """Waits for the pull, given the final response, as `ConnectorClient.pull` does.
 
-        def pass_on(spoken: asyncio.Future[_Ended]) -> None:
-            ended = spoken.result()
+        Returns None if no pull began, or if it is void and was dropped.
+        """
+
+        def pass_on(reported: asyncio.Future[_Ended]) -> None:
+            ended = reported.result()
             if not ended.cancelled() and not ended.result().is_void:
                 prefilled.release()
                 on_outcome(ended)

@@ -22,6 +22,8 @@ _CODES = grpc.StatusCode
 
 
 class RoleSwitch:
+    """Serves the SetRole and KeepDecoding calls of one worker."""
+
     def __init__(self, backend: Backend, requests: Collection[RelayedRequest]) -> None:
         """`requests` is a live view of the clients' requests on this worker."""
         self._backend = backend
@@ -30,6 +32,7 @@ class RoleSwitch:
         self._num_keep_decoding_calls = 0
 
     async def set_role(self, asked: pb.SetRoleRequest, context: rpc.Context) -> pb.SetRoleResponse:
+        """Changes the role, and waits a while for requests that must leave to move away."""
         worker = self._backend.member().worker
         status = self._status
         if asked.role not in (ROLE_PREFILL, ROLE_DECODE):
@@ -37,8 +40,9 @@ class RoleSwitch:
         if worker.incarnation != asked.incarnation:
             await context.abort(_CODES.UNAVAILABLE, "the worker has restarted")
         if asked.role != status.role:
-            if why := "it is draining" if status.draining else worker.why_role_is_fixed:
-                await context.abort(_CODES.FAILED_PRECONDITION, why)
+            why_not = "it is draining" if status.draining else worker.why_role_is_fixed
+            if why_not:
+                await context.abort(_CODES.FAILED_PRECONDITION, why_not)
             if self._num_keep_decoding_calls:
                 await context.abort(_CODES.ABORTED, "another change of role relies on it")
             status.set_role(asked.role)
@@ -50,6 +54,7 @@ class RoleSwitch:
         return pb.SetRoleResponse(requests_left=left if status.is_leaving else 0)
 
     async def keep_decoding(self, context: rpc.Context) -> None:
+        """Refuses every change of role for as long as the caller keeps this call open."""
         if self._status.is_leaving:
             await context.abort(_CODES.ABORTED, "it no longer decodes")
         self._num_keep_decoding_calls += 1

@@ -40,10 +40,14 @@ _CODES = {
 
 
 def _size_bytes(event: pb.Event | None) -> int:
-    return len(event.body.data) or event.ByteSize() if event else 0
+    if event is None:
+        return 0
+    return len(event.body.data) or event.ByteSize()
 
 
 class WorkerService(WorkerServiceServicer):
+    """The gRPC service of one backend. See worker.proto."""
+
     def __init__(
         self, backend: Backend, peer_timeout_s: float, unlogged_paths: str | None = None
     ) -> None:
@@ -59,9 +63,10 @@ class WorkerService(WorkerServiceServicer):
     async def Relay(  # type: ignore[override]
         self, requests: AsyncIterator[pb.RelayRequest], context: rpc.Context
     ) -> None:
+        """Serves one gateway's relay stream, with a task for each request on it."""
         if not self._status.serves(ROLE_DECODE):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a prefill worker")
-        # None stands for a beat, which is a message with no event.
+        # None stands for a heartbeat, which is a message with no event.
         outbox: Outbox[pb.Event | None] = Outbox(_size_bytes)
         running: dict[int, RelayedRequest] = {}
 
@@ -72,9 +77,10 @@ class WorkerService(WorkerServiceServicer):
                 request.obey(command)
             elif command.HasField("start"):
                 journal = Journal(command.start.journal, backend.sees_tokens)
-                request = running[exchange_id] = RelayedRequest(
+                request = RelayedRequest(
                     exchange_id, command.start, outbox.put, journal, backend.is_dead
                 )
+                running[exchange_id] = request
                 hashes = command.start.prefix_hashes
                 request.on_prefilled = functools.partial(self._news.tell, outbox.put, hashes)
                 self._requests.add(request)
@@ -95,7 +101,7 @@ class WorkerService(WorkerServiceServicer):
                     await context.write(pb.RelayResponse())
 
         async def beat() -> None:
-            """Tells the gateway that the engine answers, and ends once it has long not done so."""
+            """Sends heartbeats while the engine answers, and returns once it is long silent."""
             while not self._is_silent():
                 if self._backend.silent_s() <= _BEAT_INTERVAL_S / 2:
                     outbox.put(None)
@@ -104,7 +110,9 @@ class WorkerService(WorkerServiceServicer):
         async def move_away() -> None:
             while True:
                 await asyncio.sleep(_LEAVING_INTERVAL_S)
-                for request in running.values() if self._status.is_leaving else ():
+                if not self._status.is_leaving:
+                    continue
+                for request in running.values():
                     if request.can_move():
                         request.ask_to_move()
 
@@ -120,13 +128,15 @@ class WorkerService(WorkerServiceServicer):
     async def Prefill(  # type: ignore[override]
         self, request: pb.PrefillRequest, context: rpc.Context
     ) -> None:
+        """Computes or lends a prompt, and keeps its blocks pinned until the caller hangs up."""
         is_loan = request.HasField("loan")
         if not (is_loan or self._status.serves(ROLE_PREFILL)):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a decode worker")
         # The registry can tell others of this worker before the connector has told its front end.
         if self._backend.member().worker.incarnation not in ("", request.incarnation):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has restarted")
-        logs.REQUEST_ID.set(request_id := request.origin.request_id)
+        request_id = request.origin.request_id
+        logs.REQUEST_ID.set(request_id)
         span = Span("lender" if is_loan else "prefill worker", request.origin.traceparent)
         request.origin.traceparent = span.traceparent
         try:
@@ -163,6 +173,7 @@ class WorkerService(WorkerServiceServicer):
         return self._backend.silent_s() >= self._peer_timeout_s * _MAX_SILENT_SHARE
 
     async def _answer(self, request: RelayedRequest) -> None:
+        """Checks a relayed request's route, key and room, and has the backend answer it."""
         start = request.start
         if not (route := routes.relayed(start.path)):
             request.fail(HTTPStatus.NOT_FOUND, "The worker has no such route.")
@@ -186,7 +197,7 @@ class WorkerService(WorkerServiceServicer):
             log.info("served %s", route.name, extra=fields)
 
     def _has_room(self, start: pb.Start) -> bool:
-        if start.stands_by:  # It is still being served, so it may as well stay where it is.
+        if start.stands_by:  # Its old worker still serves it, so a refusal costs nothing.
             return self._status.has_room() and not self._status.is_leaving
         return self._status.has_room(has_begun=bool(start.journal))
 
@@ -197,7 +208,8 @@ class WorkerService(WorkerServiceServicer):
         self, request: pb.PrefillRequest, context: rpc.Context, on_end: contextlib.ExitStack
     ) -> pb.PrefillResponse:
         status = self._status
-        if request.HasField("loan"):  # It is no work, and a draining worker's requests need it.
+        # A loan is always admitted: it computes nothing, and moves off a draining worker need it.
+        if request.HasField("loan"):
             return await self._from_engine(request, context, on_end)
         if not status.has_room():
             why = "it is draining" if status.closed else "it is at --max-requests"
@@ -209,7 +221,7 @@ class WorkerService(WorkerServiceServicer):
     async def _from_engine(
         self, request: pb.PrefillRequest, context: rpc.Context, on_end: contextlib.ExitStack
     ) -> pb.PrefillResponse:
-        """Waits for the engine for as long as that shows signs of life."""
+        """Gets the backend's response, and sends any early one. Gives up on a silent engine."""
         early = Early()
         task = asyncio.create_task(self._backend.prefill(request, on_end, early))
         on_end.callback(task.cancel)

@@ -21,6 +21,8 @@ Reason = Fallback | LocalPrefill | Migration | FailedLoan
 
 
 class FrontEndStatus:
+    """A worker's role, load and counters, and whether it is draining."""
+
     def __init__(self, role: Role.ValueType, max_requests: int, max_backlog_s: float) -> None:
         self.role = role
         # It still does an earlier role's work, for callers that have not heard of the change.
@@ -44,6 +46,7 @@ class FrontEndStatus:
         self._roles_had.add(role)
 
     def serves(self, role: Role.ValueType) -> bool:
+        """Whether the worker does that role's work: it has the role, or once had it."""
         return role in self._roles_had
 
     @property
@@ -52,8 +55,12 @@ class FrontEndStatus:
         return self.draining or not roles.decodes(self.role)
 
     def has_room(self, has_begun: bool = False) -> bool:
-        """A stream that has begun can no longer be turned away cleanly, so twice as many fit."""
-        return not self.closed and self.running_requests < self.max_requests * (1 + has_begun)
+        """Whether another request fits under --max-requests.
+
+        A stream that has begun can no longer be turned away cleanly, so it has twice the limit.
+        """
+        limit = 2 * self.max_requests if has_begun else self.max_requests
+        return not self.closed and self.running_requests < limit
 
     def drain_and_exit(self, error: str) -> None:
         self.draining = True
@@ -63,12 +70,13 @@ class FrontEndStatus:
         self._reasons[reason] += 1
 
     def count_pull(self, num_blocks: int) -> None:
-        """For attached workers. Elsewhere the connector counts pulls."""
+        """Counts an attached worker's pull. Elsewhere the connector counts pulls."""
         self._pulls += 1
         self._pulled_blocks += num_blocks
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Counts a request as running for the length of the block."""
         self.running_requests += 1
         try:
             yield

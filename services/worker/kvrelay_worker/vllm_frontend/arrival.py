@@ -22,7 +22,7 @@ class NoRoom(Exception):
 
 
 class PromptArrival:
-    """The dispatcher's Arrival."""
+    """The dispatcher's Arrival: it catches up with what the old worker made of a prompt."""
 
     def __init__(
         self,

@@ -50,16 +50,16 @@ from kvrelay_worker.vllm_frontend.output_meter import OutputMeter
 from kvrelay_worker.vllm_frontend.own_engine import OwnEngine
 from kvrelay_worker.vllm_frontend.prefiller import Prefiller
 from kvrelay_worker.vllm_frontend.prompt_kv import PromptKv
-from kvrelay_worker.vllm_frontend.token_prompt import (
-    TokenPrompt,
-)
+from kvrelay_worker.vllm_frontend.token_prompt import TokenPrompt
 from kvrelay_worker.vllm_frontend.token_stream import TokenStream
 
-# How the id ends that vLLM gives to each step of each beam of a prompt.
+# The suffix of the request id that vLLM gives each step of each beam of a prompt.
 _BEAM_SUFFIX = re.compile(r"-[0-9a-f]+-beam-\d+$")
 
 
 class EngineBackend:
+    """Serves requests through vLLM's OpenAI layer and one engine. See `Backend`."""
+
     sees_tokens = True
 
     def __init__(
@@ -201,7 +201,8 @@ class EngineBackend:
             while not self.is_dead():
                 if max(self._connector.stalled_s(), self.silent_s()) >= self._max_step_s:
                     raise SetupError(self._why_hung())
-                if self._must_borrow and (own := self.member().worker).id and not own.lends:
+                own = self.member().worker
+                if self._must_borrow and own.id and not own.lends:
                     raise SetupError("--borrow always needs prefix caching, and no recurrent state")
                 await asyncio.sleep(1)
 

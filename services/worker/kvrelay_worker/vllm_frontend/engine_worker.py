@@ -29,7 +29,8 @@ from kvrelay_worker.vllm_frontend.interceptor import Interceptor
 
 log = logging.getLogger(__name__)
 
-# A prefill worker never applies these, so it may well have been started without them.
+# The flags that shape a decode worker's answers. A prefill worker never applies them, so it may
+# well have been started without them.
 _ANSWER_FLAGS = (
     *("chat_template", "chat_template_content_format", "default_chat_template_kwargs"),
     *("trust_request_chat_template", "response_role", "return_tokens_as_token_ids"),
@@ -84,7 +85,10 @@ def _describe(args: Namespace, model: str, interceptor: Interceptor) -> Worker:
 
 
 def _failure_domain(config: VllmConfig) -> str:
-    """The engines of one process die together, and so do all that share a model's experts."""
+    """A name that is equal for workers that die together.
+
+    The engines of one process do, and so do all that share a model's experts.
+    """
     parallel = config.parallel_config
     if (
         config.model_config.is_moe
@@ -95,6 +99,7 @@ def _failure_domain(config: VllmConfig) -> str:
 
 
 def _answer_flags(args: Namespace) -> dict[str, str]:
+    """A short hash of each flag that shapes answers, so that workers' flags can be compared."""
     values = {name: getattr(args, name) for name in _ANSWER_FLAGS}
     # Only whether there is a key, since the hash of a weak one would give it away.
     values["api_key"] = bool(args.api_key or envs.VLLM_API_KEY)

@@ -1,4 +1,4 @@
-"""Between vLLM's types and the messages by which prefill samples a stream's first token."""
+"""Converts between vLLM's types and the messages by which prefill samples the first token."""
 
 from typing import Any
 
@@ -18,14 +18,17 @@ def sampling_fields(params: SamplingParams) -> dict[str, Any] | None:
 
 
 def ending(token_id: int, checked: SamplingParams) -> Ending | None:
-    """On the decode worker, whose generation config is in `checked`: does the token end it?"""
+    """On the decode worker: how the token ends the answer, or None if it does not.
+
+    `checked` has this worker's generation config.
+    """
     if token_id == checked.eos_token_id:
         return Ending("stop")
     return Ending("stop", token_id) if token_id in (checked.stop_token_ids or ()) else None
 
 
 def sampling_params(request: PrefillRequest) -> SamplingParams:
-    """On the prefill worker. If no token is asked for, one is sampled anyway, and dropped."""
+    """On the prefill worker: how to sample. A token that no one asked for is dropped later."""
     if not request.HasField("sampling"):
         return SamplingParams(max_tokens=1, detokenize=False, temperature=0)
     fields = {name: getattr(request.sampling, name) for name in _FIELDS}
@@ -35,5 +38,6 @@ def sampling_params(request: PrefillRequest) -> SamplingParams:
 
 
 def from_output(output: RequestOutput) -> int | None:
+    """On the prefill worker: the token that it sampled, if any."""
     (choice,) = output.outputs
     return next(iter(choice.token_ids), None)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def follow(args: Namespace, settings: WorkerSettings) -> None:
-    """Blocks until a rank ends. Raises SetupError, unless it was told to stop."""
+    """Runs this machine's ranks until one ends. Raises SetupError, unless it was told to stop."""
     try:
         # With the leader's usage context, vLLM's defaults come out as the leader's.
         config = AsyncEngineArgs.from_cli_args(args).create_engine_config(

@@ -27,7 +27,10 @@ class Evicted(Exception):
 
 
 class EngineGeneration:
-    """The dispatcher's Generation. After a failed pull, it is aborted and started again."""
+    """The dispatcher's Generation: a prompt's request in this worker's engine.
+
+    After a failed pull, it is aborted and started again.
+    """
 
     def __init__(self, own: OwnEngine, prompt: TokenPrompt, stopper: Stopper) -> None:
         self.first_output: RequestOutput | None = None
@@ -46,7 +49,8 @@ class EngineGeneration:
     def start(self, pull: PullRequest | None = None) -> Coroutine[Any, Any, None]:
         """Gives the engine the prompt as it is now. The coroutine ends at the first output.
 
-        By the time that it runs, prefill's token may have joined the stream.
+        The prompt is read at once, since prefill's token may join the stream before the coroutine
+        runs.
         """
         asked = KvRequest(pull=pull)
         self._is_spare = asked.pull.HasField("spare_from")
@@ -57,8 +61,9 @@ class EngineGeneration:
         return self.first_output is not None and not has_failed(self.first_output)
 
     async def outputs(self) -> AsyncGenerator[RequestOutput, None]:
-        """Raises Stopped, Evicted, EngineStopping or Diverged."""
-        if (latest := self.first_output) is None or self._stream.is_finished():
+        """The outputs for the client. Raises Stopped, Evicted, EngineStopping or Diverged."""
+        latest = self.first_output
+        if latest is None or self._stream.is_finished():
             return
         self._own.free_room.release(self._prompt)
         self._own.guess.remember(self._prompt.hashes)
@@ -99,15 +104,16 @@ class EngineGeneration:
     async def _submit(self, prompt: Any, params: SamplingParams, asked: KvRequest) -> None:
         if self._stream.can_continue:
             asked.move.CopyFrom(self._stopper.pin)
-        # Masks need a tokenizer. Without one, the Choice can only notice a replay that differs.
-        if (sent := self._stream.to_replay()) and self._own.client.renderer.tokenizer:
+        # Forcing tokens needs a tokenizer. Without one, a replay that differs is only noticed.
+        sent = self._stream.to_replay()
+        if sent and self._own.client.renderer.tokenizer:
             for token_ids in sent:
                 asked.replay.choices.add(token_ids=token_ids)
             grammar = params.structured_outputs
             asked.replay.has_grammar = grammar is not None and not grammar.all_constraints_none()
-            if not asked.replay.has_grammar:
+            if not asked.replay.has_grammar:  # Any will do: `engine/replay.py` swaps it out.
                 params.structured_outputs = StructuredOutputsParams(regex="a")
-        # A client must not choose the peer that this worker dials, so its own are dropped.
+        # Drop a client's transfer parameters: it must not choose the peer that this worker dials.
         extra = {name: v for name, v in (params.extra_args or {}).items() if name != TRANSFER}
         if asked.ListFields():
             extra[TRANSFER] = to_params(asked)
@@ -122,6 +128,7 @@ class EngineGeneration:
             return await anext(self._running, None)
 
     def _for_client(self, output: RequestOutput, has_stopped: bool) -> Iterator[RequestOutput]:
+        """Turns one of the engine's outputs into the client's. Raises if the engine gave up."""
         params = self._stream.params
         for choice in output.outputs:
             if choice.finish_reason == "abort":

@@ -32,6 +32,8 @@ class Admitted:
 
 
 class Interceptor:
+    """An EngineClient that sends `generate` to kvrelay, and applies vLLM's queue limits."""
+
     def __init__(self, engine: EngineClient, private_folder: Path) -> None:
         self.engine = engine
         self._private_folder = private_folder
@@ -50,17 +52,22 @@ class Interceptor:
         return GENERATE.get()(*args, **kwargs)
 
     async def add_lora(self, adapter: LoRARequest) -> bool:
-        copy = self.adapters[adapter.lora_name] = private_copy(adapter, self._private_folder)
+        copy = private_copy(adapter, self._private_folder)
+        self.adapters[adapter.lora_name] = copy
         return bool(await self.engine.add_lora(copy))
 
     async def notify_kv_transfer_request_rejected(self, *args: Any, **kwargs: Any) -> None:
-        """vLLM would pass a client's own transfer parameters to the connector here."""
+        """Does nothing, or vLLM would pass a client's transfer parameters to the connector."""
 
     @contextlib.contextmanager
     def admit(self, num_sequences: int, num_tokens: int) -> Iterator[Admitted]:
-        """Raises vLLM's own error, which its layer answers with a 503."""
+        """Counts a prompt against vLLM's queue limits for the length of the block.
+
+        Over a limit it raises vLLM's own error, which its layer answers with a 503.
+        """
         self.check_admission(num_sequences)
-        self._admitted.add(admitted := Admitted(num_sequences, num_tokens))
+        admitted = Admitted(num_sequences, num_tokens)
+        self._admitted.add(admitted)
         try:
             yield admitted
         finally:

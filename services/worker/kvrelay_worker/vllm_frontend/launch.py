@@ -39,6 +39,8 @@ _CPU_KV_CACHE_BYTES = 2 << 30
 
 
 def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
+    """Parses and checks vLLM's flags, and applies a worker's defaults. Raises SetupError."""
+
     def refuse(message: str) -> NoReturn:
         raise SetupError(f"vLLM's flags: {message}")
 
@@ -71,14 +73,20 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
 
 
 def _is_unset_switch(flag: str, parser: Any) -> bool:
-    """A file's `name: false` becomes --no-name, which vLLM has for only some of its switches."""
+    """Whether the flag is a --no-NAME that vLLM lacks, though it has --NAME.
+
+    A configuration file's `name: false` becomes such a flag.
+    """
     known = parser._option_string_actions
     flag = flag.replace("_", "-")
     return flag.startswith("--no-") and flag not in known and f"--{flag[5:]}" in known
 
 
 def _check_server_flags(args: Namespace, parser: Any, flags: Sequence[str]) -> None:
-    """The command has looked for these by their full names, but vLLM also takes short ones."""
+    """Refuses the flags of vLLM's HTTP server that were given by an abbreviated name.
+
+    The command has looked for them only by their full names.
+    """
     changed = {
         name.replace("_", "-"): [str(value)]
         for name, value in vars(args).items()
@@ -163,6 +171,7 @@ def _add_connector(args: Namespace, role: str, settings: ConnectorSettings) -> N
 
 @contextlib.asynccontextmanager
 async def start_engine(args: Namespace, settings: ConnectorSettings) -> AsyncIterator[EngineClient]:
+    """Runs vLLM's engine for the length of the block. Raises SetupError if it does not start."""
     async with contextlib.AsyncExitStack() as stack:
         try:
             engine = await stack.enter_async_context(entry.build_async_engine_client(args))
@@ -175,7 +184,7 @@ async def start_engine(args: Namespace, settings: ConnectorSettings) -> AsyncIte
 
 
 def _give_own_seed(args: Namespace, worker_id: str) -> None:
-    """Engines with one seed would repeat each other's draws, within one answer."""
+    """Gives the engine a seed of its own, or engines would repeat draws within one answer."""
     # Every rank of one engine samples, so all of its machines must draw alike.
     name = machines.shared_engine_name(args) or (args.seed and worker_id)
     if args.load_format != "dummy":  # Then the seed stands for the weights, so it must be equal.
@@ -183,6 +192,7 @@ def _give_own_seed(args: Namespace, worker_id: str) -> None:
 
 
 def why_not_started(model: str, settings: ConnectorSettings, error: Exception) -> str:
+    """A message for the user: the connector's own error if it left one, or else vLLM's."""
     if settings.error_file.exists():
         return settings.error_file.read_text()
     if hasattr(error, "errors"):  # Pydantic's own text buries them in a dump of all the settings.
@@ -193,6 +203,7 @@ def why_not_started(model: str, settings: ConnectorSettings, error: Exception) -
 
 @contextlib.asynccontextmanager
 async def openai_app(args: Namespace, engine: EngineClient) -> AsyncIterator[Any]:
+    """Yields vLLM's OpenAI layer over the engine, as an ASGI application with no server."""
     tasks = await engine.get_supported_tasks()
     app = entry.build_app(args, tasks, engine.model_config)
     try:

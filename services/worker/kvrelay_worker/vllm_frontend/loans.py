@@ -16,6 +16,8 @@ from kvrelay_worker.vllm_frontend.peer_prompts import options_of, prompt_of, ref
 
 
 class Lending:
+    """The lender's front end: it finds room for a loan, and has its engine pin the blocks."""
+
     def __init__(self, own: OwnEngine, interceptor: Interceptor, budget: PinBudget) -> None:
         self._own = own
         self._interceptor = interceptor
@@ -45,7 +47,7 @@ class Lending:
         return PrefillResponse(handoff=handoff, cached_tokens=handoff.num_tokens)
 
     async def _ask(self, request: PrefillRequest, prompt: Any, pin: PinRequest) -> None:
-        """Sends a request that the engine aborts as it arrives. That is when the connector pins."""
+        """Asks the engine for the loan, by a request that it aborts and pins as it arrives."""
         engine = self._own.client
         options = options_of(request, pin.handoff_id, self._interceptor, self._own.index)
         params = SamplingParams(max_tokens=1, extra_args={TRANSFER: to_params(KvRequest(loan=pin))})

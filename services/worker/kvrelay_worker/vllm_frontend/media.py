@@ -15,15 +15,17 @@ _Content = tuple[MultiModalKwargsItem, PlaceholderRange]
 
 
 class _Decoder(serial_utils.MsgpackDecoder):  # type: ignore[misc]
+    """vLLM's decoder, made safe for a peer's bytes."""
+
     def ext_hook(self, code: int, data: memoryview) -> memoryview:
-        """vLLM's own unpickles, if a variable allows it."""
+        """Accepts only raw bytes. vLLM's own hook unpickles, if a variable allows it."""
         if code != serial_utils.CUSTOM_TYPE_RAW_VIEW:
             raise ValueError("media may hold only tensors and numbers")
         return data
 
 
 def pack(prompt: Any, num_tokens: int) -> list[MediaItem] | None:
-    """None unless the items all lie in the first `num_tokens`, and fit in a call."""
+    """Serializes a prompt's media. None unless all lie within `num_tokens`, and fit in a call."""
     items = []
     size_bytes = 0
     encoder = serial_utils.MsgpackEncoder()

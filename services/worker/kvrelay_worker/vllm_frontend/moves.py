@@ -1,4 +1,4 @@
-"""The old worker's part in moving one prompt. `frontend/migration/moves.py` tells the whole."""
+"""The old worker's part in moving one prompt. See `frontend/migration/moves.py` for the rest."""
 
 from vllm.outputs import RequestOutput
 
@@ -33,7 +33,7 @@ class Stopper:
         self._own.connector.stop(self.pin.handoff_id)
 
     def has_stopped(self, output: RequestOutput, num_earlier_tokens: int) -> bool:
-        """Whether the output ends by `stop`, which to the engine is only a lower `max_tokens`."""
+        """Whether `stop` ended this output, and not a real limit. The engine reports both alike."""
         if not self._is_stopping:
             return False
         (choice,) = output.outputs
@@ -41,7 +41,10 @@ class Stopper:
         return bool(choice.finish_reason == "length" and num_tokens < self._prompt.most_tokens())
 
     def end(self, has_stopped: bool) -> None:
-        """Call it once the journal has all of the prompt's tokens. Safe to call twice."""
+        """Leaves the pin to the new worker if the prompt has stopped, and else cancels it.
+
+        Call it once the journal has all of the prompt's tokens. Safe to call twice.
+        """
         if self._is_stopping and has_stopped:
             self._own.connector.forget_stop(self.pin.handoff_id)
         elif self._is_stopping:

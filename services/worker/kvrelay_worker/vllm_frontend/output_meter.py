@@ -14,7 +14,10 @@ from kvrelay_worker.vllm_frontend.token_prompt import TokenPrompt
 
 
 class OutputMeter:
-    """vLLM stamps its outputs by the monotonic clock, which a machine's processes share."""
+    """Meters one prompt's outputs.
+
+    vLLM stamps them by the monotonic clock, which a machine's processes share.
+    """
 
     def __init__(
         self, request: RelayedRequest, index: int, prompt: TokenPrompt, params: SamplingParams
@@ -30,7 +33,8 @@ class OutputMeter:
         meter = self._meter
         stats = output.metrics
         meter.num_past = self._prompt.stream.num_past_tokens
-        first_s = now_s = time.monotonic() - self._began_s
+        now_s = time.monotonic() - self._began_s
+        first_s = now_s
         if not self._is_streamed and stats and stats.first_token_ts:
             first_s = stats.first_token_ts - self._began_s
         if not meter.usage.first_token_s:
@@ -46,7 +50,7 @@ class OutputMeter:
             output.metrics = self._end_to_end(stats or RequestStateStats())
 
     def _end_to_end(self, stats: RequestStateStats) -> RequestStateStats:
-        """For --enable-per-request-metrics, which would otherwise leave out the prefill."""
+        """The stats with the prefill's time included, for --enable-per-request-metrics."""
         usage = self._meter.usage
         began_s = self._began_s
         return dataclasses.replace(

@@ -22,6 +22,8 @@ from kvrelay_worker.vllm_frontend import media
 
 @dataclass(frozen=True)
 class OwnEngine:
+    """An engine's client and connector, with the front end's estimates of its cache and pace."""
+
     # Under data parallelism, all of this machine's engines share one client.
     client: EngineClient
     index: int
@@ -32,11 +34,11 @@ class OwnEngine:
 
     @property
     def worker(self) -> Worker:
-        """As the connector last described it."""
+        """The worker, as the connector last described it."""
         return self.connector.member.worker
 
     def hashes(self, prompt: Any, adapter: str) -> list[int]:
-        """The prompt as `guess` takes it."""
+        """The prompt's block hashes, for `guess`. Empty for a prompt of embeddings."""
         if prompt["type"] not in ("token", "multimodal"):
             return []
         namespace = prompt.get("cache_salt"), adapter, media.identity(prompt)
@@ -81,8 +83,10 @@ class OwnEngine:
         if loan:
             asked.pull.CopyFrom(pull_request(loan.response.handoff))
         params.extra_args = {TRANSFER: to_params(asked)}
-        if not loan:
+        if loan:
+            outcome = await self.connector.pull(loan, generate())
+            if outcome.failure:
+                raise PullFailed(Fallback(outcome.failure))
+        else:
             await generate()
-        elif failure := (await self.connector.pull(loan, generate())).failure:
-            raise PullFailed(Fallback(failure))
         return outputs[-1]

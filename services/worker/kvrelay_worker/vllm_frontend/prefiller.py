@@ -23,6 +23,8 @@ from kvrelay_worker.vllm_sampling import samples_plainly
 
 
 class Prefiller:
+    """The prefill worker's front end: it waits for room, borrows, computes and pins."""
+
     def __init__(
         self, own: OwnEngine, interceptor: Interceptor, borrower: Borrower, budget: PinBudget
     ) -> None:
@@ -61,11 +63,12 @@ class Prefiller:
         )
 
     def _sends_token(self, request: PrefillRequest, handoff: Handoff) -> bool:
+        """Whether the response will carry the first token: it was asked for, and will be right."""
         can = samples_plainly(self._own.client.vllm_config) and not handoff.owner.layout.stops_short
         return can and request.HasField("sampling")
 
     def _whose_copy_is_spare(self, request: PrefillRequest) -> Role.ValueType:
-        """Neither's if loans do not pay, since each worker can then use only its own."""
+        """The role whose copy of the KV is evicted first. Neither, if loans do not pay."""
         if not request.HasField("caller_keeps_s") or self._borrower.min_tokens() == math.inf:
             return ROLE_UNSPECIFIED
         return spare_copy(self._own.guess.keeps_s(), request.caller_keeps_s)
@@ -77,6 +80,7 @@ class Prefiller:
         on_end: ExitStack,
         began: Callable[[Handoff], None],
     ) -> RequestOutput:
+        """Computes what no peer lends. `began` gets the handoff if it can be pulled ahead."""
         own = self._own
         prompt = prompt_of(request)
         hashes = own.hashes(prompt, request.adapter)

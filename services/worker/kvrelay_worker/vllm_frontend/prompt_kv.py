@@ -95,6 +95,7 @@ class PromptKv:
         )
 
     def _start_from(self, response: PrefillResponse) -> Coroutine[Any, Any, None]:
+        """Starts the generation with a pull of the response's handoff."""
         pull = pull_request(response.handoff)
         pull.takes_token = response.will_send_token
         if response.copy_is_spare:

@@ -17,7 +17,7 @@ from kvrelay_worker.vllm_versions import returns_routed_experts
 
 
 class TokenPrompt:
-    """It grows by each token that another engine has sampled, which `stream` keeps."""
+    """The dispatcher's Prompt. It grows by each token that another engine has sampled."""
 
     def __init__(
         self, own: OwnEngine, stream: TokenStream, options: dict[str, Any], is_beam_step: bool
@@ -36,7 +36,7 @@ class TokenPrompt:
 
     @functools.cached_property
     def hashes(self) -> list[int]:
-        """Those of its whole blocks, for the guess at the prefix cache."""
+        """The hashes of its whole blocks when first asked for, for the guess at the cache."""
         prompt, _ = self.stream.remaining()
         return self._own.hashes(prompt, self.adapter)
 
@@ -100,7 +100,7 @@ class TokenPrompt:
 
     @functools.cached_property
     def _media(self) -> list[MediaItem] | None:
-        """None if it has none, or if a prefill worker cannot be given them."""
+        """Its media, packed for a prefill worker. None if it has none, or they cannot be sent."""
         prompt, _ = self.stream.remaining()
         if prompt["type"] != "multimodal":
             return None

@@ -1,9 +1,9 @@
 """Joins the tokens that several engines sampled for one prompt into one stream of vLLM's outputs.
 
-A stream's first tokens may come from a prefill worker, or from another decode worker. If
-the sampling parameters allow it, this engine *continues*: it gets those tokens as a part of its
-prompt. If not, it *replays*: it is made to generate them again, by the connector's `replay.py`.
-Every token is noted in the journal, for the worker after this one.
+A stream's first tokens may come from a prefill worker, or from another decode worker. If the
+sampling parameters allow it, this engine *continues*: it gets those tokens as a part of its prompt.
+If not, it *replays*: `engine/replay.py` makes it generate them again. Every token is noted in the
+journal, for the worker after this one.
 """
 
 import copy
@@ -26,7 +26,10 @@ from kvrelay_worker.vllm_versions import new_detokenizer
 
 
 class TokenStream:
-    """An unstreamed prompt has one too. It has a single output, even if the request has moved."""
+    """One prompt's tokens from every engine, and the outputs that its client gets of them.
+
+    An unstreamed prompt has one too. It has a single output, even if the request has moved.
+    """
 
     def __init__(
         self, engine: EngineClient, journal: Journal, prompt: Any, params: SamplingParams
@@ -45,7 +48,8 @@ class TokenStream:
         self._index = self._journal.next_prompt()
         # What `resume` has taken from the journal.
         self._past: Past | None = None
-        self._num_past_steps = self.num_past_tokens = 0
+        self._num_past_steps = 0
+        self.num_past_tokens = 0
         self.migration: Migration | None = None
         # The journal's note on the prompt, from its first output on.
         self._note: JournalPrompt | None = None
@@ -64,7 +68,7 @@ class TokenStream:
         if past.prompt.checksum != self._checksum():
             if self.is_streamed:
                 raise Diverged("it made other tokens of the prompt")
-            # It starts afresh, and stays.
+            # An unstreamed answer starts afresh here, and cannot move again.
             self._journal = Journal()
             self.can_continue = False
             return
@@ -88,12 +92,13 @@ class TokenStream:
 
         With `takes_token`, the connector will add prefill's token to that prompt.
         """
-        if not (count := len(self._known) + takes_token):
+        count = len(self._known) + takes_token
+        if not count:
             return self._prompt, self.params
         params = copy.copy(self.params)
         params.max_tokens = params.max_tokens and max(0, params.max_tokens - count)
         params.min_tokens = max(0, params.min_tokens - count)
-        # The Choice does both, as the tokens come.
+        # The Choice detokenizes and looks for stop strings, as the tokens come.
         params.stop = []
         params.detokenize = False
         params.output_kind = RequestOutputKind.DELTA
@@ -107,7 +112,10 @@ class TokenStream:
         return handoff if handoff and handoff.num_tokens >= num_tokens - 1 else None
 
     def can_move(self) -> bool:
-        """A stream waits for its first output, which lets the next worker check the prompt."""
+        """Whether another worker could continue it now.
+
+        A stream must have had its first output, which lets the next worker check the prompt.
+        """
         return self.can_continue and (self._note is not None or not self.is_streamed)
 
     def to_replay(self) -> list[list[int]] | None:
@@ -121,7 +129,7 @@ class TokenStream:
     def add_first_token(
         self, token_id: int, ending: Ending | None, blank: RequestOutput
     ) -> RequestOutput:
-        """Takes the token that a prefill worker sampled, and a blank output with the usage."""
+        """Adds the token that prefill sampled, and returns its output. `blank` has the usage."""
         if self.remaining()[1].max_tokens == 1:
             ending = ending or Ending("length")
         self._make_choices()
@@ -163,10 +171,11 @@ class TokenStream:
                 yield passed
 
     def is_finished(self) -> bool:
-        """False while the engine makes the text, since it then ends the stream itself."""
+        """Whether every choice has ended. Always false while the engine makes the text itself."""
         return bool(self._choices) and all(choice.finished for choice in self._choices)
 
     def blank_output(self) -> RequestOutput:
+        """An output that has the prompt, and no tokens."""
         text = self._prompt.get("prompt")
         token_ids = self._prompt.get("prompt_token_ids")
         return RequestOutput("", text, token_ids, None, [], False)

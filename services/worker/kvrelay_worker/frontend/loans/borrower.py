@@ -31,11 +31,13 @@ _PROMPT_FIELDS = "token_ids", "cache_salt", "adapter", "media"
 
 
 def worth_asking(lenders: Iterable[Lender], num_tokens: int, min_tokens: float) -> list[Lender]:
-    """Those that may have at least `min_tokens` of the prompt, best first."""
+    """The first few lenders that may have at least `min_tokens` of the prompt."""
     return [one for one in lenders if round(one.share * num_tokens) >= min_tokens][:_MAX_ASKED]
 
 
 class Borrower:
+    """Decides whether a loan pays, and asks the likeliest lenders for one."""
+
     def __init__(
         self,
         prefills: PrefillClient,
@@ -51,7 +53,7 @@ class Borrower:
         self._lenders = PeerHealth()
 
     def min_tokens(self, must: bool = False) -> float:
-        """How many more tokens than it has a loan must bring. Infinite if it would take none."""
+        """The fewest tokens, beyond those cached here, worth a loan. Infinite if none would be."""
         worker = self._worker()
         policy = "always" if must else self._policy
         if not worker.lends or policy == "never":
@@ -60,8 +62,9 @@ class Borrower:
         return max(worker.layout.block_size, measured)
 
     def lenders_with_self(self, others: Sequence[Lender], share: float) -> list[Lender]:
-        """On a decode worker that has `share` of a prompt: whom prefill may borrow it from."""
-        if not (worker := self._worker()).lends:
+        """Whom prefill may borrow from: `others`, and this worker, which has `share` cached."""
+        worker = self._worker()
+        if not worker.lends:
             return []
         peer = PrefillPeer(id=worker.id, incarnation=worker.incarnation, endpoint=worker.endpoint)
         return [*others, Lender(peer=peer, share=share, will_decode=True)]
@@ -108,7 +111,7 @@ class Borrower:
         fields: dict[str, Any],
         pull: Callable[[Prefilled], Awaitable[None]],
     ) -> None:
-        """Raises PrefillError or PullFailed."""
+        """Asks one peer for a loan, and runs `pull` on it. Raises PrefillError or PullFailed."""
         rates = self._status.rates
         started_s = time.monotonic()
         timeout_s = max(_MIN_WAIT_S, rates.compute_s(len(fields["token_ids"])))

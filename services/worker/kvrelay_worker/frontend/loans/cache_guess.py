@@ -8,7 +8,10 @@ from kvrelay_worker.frontend.loans.spare_copies import SharedPrefixes
 
 
 class CacheGuess:
-    """A sequence is given as its `hashes`, one for each whole block."""
+    """A model of the engine's prefix cache, made from the sequences that it was given.
+
+    A sequence is passed as its `hashes`, one for each whole block.
+    """
 
     def __init__(
         self, block_size: int, max_blocks: int, clock: Callable[[], float] = time.monotonic
@@ -21,17 +24,18 @@ class CacheGuess:
         self._shared = SharedPrefixes(2 * max_blocks)  # It outlasts the cache.
 
     def hashes(self, token_ids: Sequence[int], namespace: Hashable) -> list[int]:
-        """Each covers a block and all before it. Namespaces share none."""
+        """A chained hash for each whole block. Sequences in different namespaces share none."""
         tokens = tuple(token_ids)
         size = self.block_size
         chained = hash(namespace)
         hashes = []
         for end in range(size, len(tokens) + 1, size):
-            hashes.append(chained := hash((chained, tokens[end - size : end])))
+            chained = hash((chained, tokens[end - size : end]))
+            hashes.append(chained)
         return hashes
 
     def cached_tokens(self, hashes: Sequence[int], num_tokens: int) -> int:
-        """The engine always computes the last token, so its block is never a hit."""
+        """How many of a prompt's tokens are likely hits. The last token's block never is."""
         usable = hashes[: (num_tokens - 1) // self.block_size]
         return self._memory.num_known(usable) * self.block_size
 
@@ -48,9 +52,9 @@ class CacheGuess:
         return self._shared.num_shared_blocks(hashes) * self.block_size
 
     def mark_spare(self, hashes: Sequence[int]) -> int:
-        """Another worker will have the sequence. Returns the token from which this copy is spare.
+        """Notes that a peer will have the sequence too, and returns the first spare token.
 
-        The engine evicts that part first. What other sequences share stays where it is.
+        The engine evicts the blocks from there on first. What other sequences share is not spare.
         """
         num_shared = self.shared_tokens(hashes)
         self._memory.forget_first(hashes[num_shared // self.block_size :])

@@ -28,11 +28,13 @@ class _Pace:
             self.samples += 1
 
     def of(self, units: float) -> float:
-        """0 until it is known."""
+        """The seconds that this many units take. 0 until that is known."""
         return units * self.seconds / self.units if self.samples >= _MIN_SAMPLES else 0
 
 
 class LoanRates:
+    """This worker's measured time to compute a token, to pull one, and to hear from a lender."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._asked_at = clock()
@@ -47,7 +49,7 @@ class LoanRates:
         self._pull.add(num_tokens, seconds)
 
     def waited(self, seconds: float) -> None:
-        """How long a lender took to answer, or to fail."""
+        """Notes how long a lender took to answer, or to fail."""
         self._wait.add(1, seconds)
         self._asked_at = self._clock()
 

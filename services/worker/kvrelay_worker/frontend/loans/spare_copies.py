@@ -41,7 +41,7 @@ class SharedPrefixes:
             self._followers.popitem(last=False)
 
     def num_shared_blocks(self, hashes: Sequence[int]) -> int:
-        """Up to the last block after which another sequence went its own way."""
+        """The length of the shared start: up to the last block after which sequences branch."""
         for count in range(len(hashes), 0, -1):
             if len(self._followers.get(hashes[count - 1], ())) > 1:
                 return count

@@ -53,7 +53,7 @@ class Choice:
         self._ending: Ending | None = None
 
     def expect(self, past: Iterable[JournalStep]) -> None:
-        """Takes the journal's next steps."""
+        """Adds steps from the journal, which the next tokens must reproduce."""
         self._past += past
 
     def add_journaled_tokens(self) -> list[int]:
@@ -64,6 +64,7 @@ class Choice:
         return token_ids
 
     def add(self, token_ids: Sequence[int], logprobs: Iterable[Any], ending: Ending | None) -> None:
+        """Adds an engine's next tokens, which `steps` then gives out."""
         self._token_ids += token_ids
         self._logprobs += logprobs
         self._ending = ending
@@ -80,13 +81,16 @@ class Choice:
             yield self._take(len(self._token_ids), is_new=True)
 
     def _take(self, count: int, is_new: bool) -> Step:
+        """Detokenizes the next `count` tokens into a step. A new step ends at a stop string."""
         token_ids: list[int] = []
         stop = None
         while len(token_ids) < count and not (stop and is_new):
             token_ids.append(self._token_ids.popleft())
             is_stop_token = not self._token_ids and _ends_on_a_token(self._ending)
             stop = stop or self._detokenizer.update(token_ids[-1:], is_stop_token)
-        ending = Ending("stop", stop) if stop else None if self._token_ids else self._ending
+        ending = None if self._token_ids else self._ending
+        if stop:
+            ending = Ending("stop", stop)
         self.finished = ending is not None
         logprobs = [self._logprobs.popleft() for _ in token_ids if self._logprobs]
         text = self._detokenizer.get_next_output_text(self.finished, True)
@@ -100,15 +104,16 @@ def _ends_on_a_token(ending: Ending | None) -> bool:
 
 
 def _ending_of(step: JournalStep) -> Ending | None:
+    if not step.finish_reason:
+        return None
     field = step.WhichOneof("stop")
-    return (
-        Ending(step.finish_reason, field and getattr(step, field)) if step.finish_reason else None
-    )
+    return Ending(step.finish_reason, getattr(step, field) if field else None)
 
 
 def journal_step(
     prompt: int, choice: int, token_ids: Iterable[int], ending: Ending | None
 ) -> JournalStep:
+    """The journal's entry for the tokens that one output adds to a choice."""
     step = JournalStep(prompt=prompt, choice=choice, token_ids=token_ids)
     if ending:
         step.finish_reason = ending.finish_reason

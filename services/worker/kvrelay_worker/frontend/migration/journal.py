@@ -16,6 +16,7 @@ from kvrelay.v1.fleet_pb2 import Handoff
 
 _DATA = b"data: "
 _ID = re.compile(rb'("(?:id|item_id|call_id|created_at)":)("(?:[^"\\]|\\.)*+"|[\d.]+)')
+# How the named events of the Responses and Messages APIs begin.
 _NAMED = (b"event: response.", b"event: message_", b"event: content_block_")
 
 
@@ -57,6 +58,8 @@ class Past:
 
 
 class Journal:
+    """One request's journal: what earlier workers sent its client, and what this one adds."""
+
     def __init__(self, earlier: bytes = b"", sees_tokens: bool = False) -> None:
         """`sees_tokens` is false on an attached worker, which cannot go on with a stream."""
         self._sees_tokens = sees_tokens
@@ -65,6 +68,7 @@ class Journal:
         self._head = b""
         self._earlier_ids: deque[bytes] = deque()
         self._ids: dict[bytes, bytes] = {}
+        # By `_key`, how many of the coming events the client has already.
         self._to_drop: Counter[int] = Counter()
         self._is_resumed = False
         self._num_prompts = 0
@@ -92,16 +96,17 @@ class Journal:
         self._to_drop.update(past.sent)
 
     def take_notes(self) -> bytes:
+        """Serializes what this worker has noted since the last call, for the gateway to keep."""
         notes = self.notes
         self.notes = pb.Journal()
         return notes.SerializeToString()
 
     def first_id(self) -> str:
-        """Of a stream of named events that has moved here: the id that its first event had."""
+        """The id in the first event of a Responses or Messages stream that moved here, or empty."""
         return msgspec.json.decode(self._earlier_ids[0], type=str) if self._earlier_ids else ""
 
     def next_prompt(self) -> int:
-        """Call it in turn for each prompt whose tokens it is to note. Returns its index."""
+        """Registers the next prompt whose tokens are to be noted, and returns its index."""
         self._num_prompts += 1
         return self._num_prompts - 1
 
@@ -128,7 +133,7 @@ class Journal:
             return event, b""
         if chunk.choices is not None and self._num_prompts:
             return self._pass(self._with_first_head(event, chunk), _key(chunk.choices))
-        # These begin before their prompt reaches the engine.
+        # Named events begin before their prompt reaches the engine, so `_num_prompts` may be 0.
         if is_whole and self._sees_tokens and event.startswith(_NAMED):
             return self._pass(_ID.sub(self._first_id, event), 0)
         if self._is_resumed:
@@ -136,19 +141,21 @@ class Journal:
         return event, b""
 
     def _with_first_head(self, event: bytes, chunk: _Chunk) -> bytes:
-        """A client must see one id and one time of creation, those of the stream's first worker."""
+        """Gives an event the id and creation time that the stream had on its first worker."""
         if not self._head:
             head = {
                 name: getattr(chunk, name) for name in ("id", "object", "created", "request_id")
             }
             fields = {name: value for name, value in head.items() if value is not None}
-            self._head = self.notes.head = _DATA + msgspec.json.encode(fields)[:-1]
+            self._head = _DATA + msgspec.json.encode(fields)[:-1]
+            self.notes.head = self._head
         if not self._is_resumed:
             return event
         first = _read_fields(self._head.removeprefix(_DATA) + b"}")
         return b"%s%s\n\n" % (_DATA, msgspec.json.encode(_read_fields(event[len(_DATA) :]) | first))
 
     def _pass(self, event: bytes, key: int) -> tuple[bytes, bytes]:
+        """Drops an event that the client has. Any other is noted, and returned with the notes."""
         if self._to_drop[key]:
             self._to_drop[key] -= 1
             return b"", b""
@@ -156,7 +163,7 @@ class Journal:
         return event, self.take_notes()
 
     def _first_id(self, match: re.Match[bytes]) -> bytes:
-        """Ids are random, and come in the same order on every worker."""
+        """Replaces a random id with the first worker's. Every worker makes ids in one order."""
         if match[2] not in self._ids:
             if not self._earlier_ids:
                 self.notes.ids.append(match[2])
@@ -165,11 +172,12 @@ class Journal:
 
 
 def _key(choices: list[_Choice]) -> int:
+    """What an event is counted under: its choice's index plus 1, or 0 if it has no choice."""
     return choices[0].index + 1 if choices else 0
 
 
 def _chunk_of(event: bytes) -> _Chunk:
-    """Empty for an event of another kind."""
+    """Parses a completion's or a chat's event. Empty for an event of another kind."""
     try:
         return _read_chunk(event.removeprefix(_DATA))
     except ValueError:

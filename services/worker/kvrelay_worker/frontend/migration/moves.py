@@ -46,11 +46,12 @@ class Departure:
         return bool(self._running) and all(prompt.can_move() for prompt in self._running)
 
     def stop(self) -> None:
-        for prompt in self._running if self.is_possible() else ():
-            prompt.stop()
+        if self.is_possible():
+            for prompt in self._running:
+                prompt.stop()
 
     def ended(self, prompt: Movable, has_stopped: bool = False) -> None:
-        """Call it once the journal has all of the prompt's tokens. Safe to call twice."""
+        """Notes a prompt's end, once the journal has all of its tokens. Safe to call twice."""
         self._running.discard(prompt)
         self._has_stopped |= has_stopped
         if self._has_stopped and not self._running:
@@ -84,8 +85,9 @@ class FreeRoom:
         self._claimed_blocks: dict[object, int] = {}
 
     async def claim(self, prompt: object, num_blocks: int) -> bool:
+        """Reserves blocks for a prompt, and returns whether that many were free."""
         status = await self._fresh_status()
-        # The count is a bound, and any sequence that the engine takes fits its empty pool.
+        # `num_blocks` may be an overestimate: any sequence that the engine takes fits its pool.
         num_blocks = min(num_blocks, status.total_blocks)
         if num_blocks > status.free_blocks - sum(self._claimed_blocks.values()):
             return False
@@ -93,5 +95,5 @@ class FreeRoom:
         return True
 
     def release(self, prompt: object) -> None:
-        """Call it once the engine's own count has the prompt's blocks. Safe to call twice."""
+        """Ends a claim, once the engine's own count has its blocks. Safe to call twice."""
         self._claimed_blocks.pop(prompt, None)

@@ -31,6 +31,8 @@ class PeerError(Exception):
 
 @dataclass
 class _Record:
+    """A peer's failures since its last success."""
+
     incarnation: str
     backoff: Backoff
     failures: int = 0
@@ -38,6 +40,8 @@ class _Record:
 
 
 class PeerHealth:
+    """A circuit breaker for each peer, which opens after a few failed handoffs in a row."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._records: dict[str, _Record] = {}
@@ -64,13 +68,14 @@ class PeerHealth:
         if reason in _BLAMELESS or self.avoids(peer):
             return
         backoff = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S, self._clock)
-        record = self._records[peer.id] = self._record(peer) or _Record(peer.incarnation, backoff)
+        record = self._record(peer) or _Record(peer.incarnation, backoff)
+        self._records[peer.id] = record
         record.failures += 1
         record.reason = reason
         if record.failures >= _FAILURES_IN_A_ROW:
             record.backoff.pause()
 
     def _record(self, peer: PrefillPeer) -> _Record | None:
-        """A worker that has restarted begins afresh."""
+        """The peer's record, unless it has restarted since."""
         record = self._records.get(peer.id)
         return record if record and record.incarnation == peer.incarnation else None

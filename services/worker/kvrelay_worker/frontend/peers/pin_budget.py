@@ -5,7 +5,10 @@ import contextlib
 
 
 class PinBudget:
-    """First come, first served, so that short prompts cannot starve a long one."""
+    """The blocks that may be pinned at once, shared among prompts and loans.
+
+    Prompts are served in order of arrival, so that short ones cannot starve a long one.
+    """
 
     def __init__(self, max_blocks: int) -> None:
         self._max_blocks = max_blocks
@@ -15,7 +18,7 @@ class PinBudget:
         self._loans: list[contextlib.ExitStack] = []
 
     async def reserve(self, num_blocks: int, on_end: contextlib.ExitStack) -> None:
-        """Keeps the room until `on_end` is closed. A prompt over the whole budget goes alone."""
+        """Waits for room, and keeps it until `on_end` is closed. An oversized prompt goes alone."""
         async with self._head_of_queue:
             while self._reserved and self._reserved + num_blocks > self._max_blocks:
                 if self._loans:
@@ -27,7 +30,7 @@ class PinBudget:
             on_end.callback(self._free, num_blocks)
 
     def lend(self, num_blocks: int, loan: contextlib.ExitStack) -> bool:
-        """Takes only room that is free now. It closes `loan` if a prompt then needs that room."""
+        """Reserves room for a loan if it is free now. Closes `loan` if a prompt then needs it."""
         if self._head_of_queue.locked() or self._reserved + num_blocks > self._max_blocks:
             return False
         self._reserved += num_blocks

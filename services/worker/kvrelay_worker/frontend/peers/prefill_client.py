@@ -18,7 +18,8 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_worker.frontend.peers.peer_health import PeerError
 from kvrelay_worker.frontend.request.timeline import Timeline
 
-# A prefill worker's first metadata. It tells a worker that died of a prompt from one dead before.
+# A prefill worker sends this metadata on taking a prompt. If it was lost before, the prompt is not
+# what killed it.
 TAKEN = ("kvrelay-taken", "1")
 
 # Takes the early response that a request with `pulls_ahead` may get.
@@ -70,6 +71,8 @@ def _request(peer: PrefillPeer, fields: dict[str, Any]) -> PrefillRequest:
 
 
 class PrefillClient:
+    """Makes Prefill calls, over one gRPC channel for each peer."""
+
     def __init__(self, timeout_s: float, network: Network) -> None:
         self._network = network
         self._timeout_s = timeout_s
@@ -88,7 +91,10 @@ class PrefillClient:
         timeline: Timeline,
         on_early: OnEarly | None = None,
     ) -> AsyncIterator[Prefilled]:
-        """Takes a PrefillRequest's fields. Leaving releases the handoff. Raises PrefillError."""
+        """Has a peer compute a prompt, as a stage of the timeline. Raises PrefillError.
+
+        `fields` are those of a PrefillRequest. Leaving the block releases the handoff.
+        """
         started_s = time.time()
         fields = fields | {"origin": timeline.origin}
         async with contextlib.AsyncExitStack() as stack:
@@ -110,7 +116,7 @@ class PrefillClient:
         timeout_s: float,
         on_early: OnEarly | None = None,
     ) -> AsyncIterator[Prefilled]:
-        """Like `prefill`, but it is no stage of a request."""
+        """Makes the call itself: like `prefill`, but with its own timeout and no timeline."""
         request = _request(peer, fields)
         if peer.incarnation not in self._channels:
             self._channels[peer.incarnation] = _Channel(rpc.channel(peer.endpoint, self._network))

@@ -13,13 +13,14 @@ AsgiApp = Callable[
 
 
 async def play(app: AsgiApp, request: RelayedRequest) -> None:
+    """Runs the application on a request, and writes its response back to the gateway."""
     start = request.start
     unread: list[Message] = [{"type": "http.request", "body": start.body, "more_body": False}]
 
     async def receive() -> Message:
-        """vLLM stops generating when it reads `http.disconnect`, not when its task is cancelled."""
         if unread:
             return unread.pop()
+        # vLLM stops generating when it reads `http.disconnect`, not when its task is cancelled.
         await request.over.wait()
         return {"type": "http.disconnect"}
 

@@ -22,6 +22,8 @@ _REASONS = {reason.value: reason for reason in Fallback}
 
 
 class RelayedRequest:
+    """The worker's end of an exchange: it obeys the gateway's commands, and sends it events."""
+
     def __init__(
         self,
         exchange_id: int,
@@ -47,9 +49,9 @@ class RelayedRequest:
         self.over = asyncio.Event()
         # Closed once the backend is done with the request.
         self.on_end = contextlib.ExitStack()
-        # Those that are being served now.
+        # How many of its prompts are being served now.
         self.num_prompts = 0
-        # Takes the prefill worker's id, at the first prompt that no longer waits for one.
+        # Called once, with the prefill worker's id, when the first prompt no longer waits for one.
         self.on_prefilled: Callable[[str], None] | None = None
         self._id = exchange_id
         self._emit = emit
@@ -80,6 +82,7 @@ class RelayedRequest:
         return is_ours and self.departure.is_possible()
 
     def ask_to_move(self) -> None:
+        """Asks the gateway to move the request to another decode worker."""
         leaving = Event.Leaving(journal=self.journal.take_notes())
         self._emit(Event(exchange_id=self._id, leaving=leaving))
 
@@ -90,24 +93,31 @@ class RelayedRequest:
             await self.standby.wait()
 
     def report_usage(self, usage: PromptUsage) -> bool:
-        """Its gateway soon forgets a background request, so it gets that one's usage only whole."""
+        """Sends a prompt's usage to the gateway, and returns whether it did.
+
+        The gateway soon forgets a background request, so that one's usage is sent only at its end.
+        """
         if self.is_background and not all(usage.finish_reasons):
             return False
         self._emit(Event(exchange_id=0 if self.is_background else self._id, usage=usage))
         return True
 
     def respond(self, status: int, headers: openai_api.Headers) -> None:
+        """Sends the response's status and headers."""
         if self._may_send():
             self._is_stream = openai_api.is_event_stream(headers)
             is_full = status == HTTPStatus.SERVICE_UNAVAILABLE  # vLLM's word for a full queue.
             self._send_head(status, headers, try_another=is_full)
 
     async def write(self, body: bytes, is_last: bool = False) -> None:
-        """Of a stream, it takes one whole event at a time, so that no client has half of one."""
+        """Sends the next part of the body, waiting while the gateway's window is full.
+
+        A stream's part must be one whole event, so that no client is left with half of one.
+        """
         if not self._may_send():
             return
         if self.standby.is_waiting and (is_last or not self._is_stream):
-            self.give_up(is_evicted=True)  # The old worker has the last word.
+            self.give_up(is_evicted=True)  # Only the old worker may end the response now.
         elif self.standby.is_waiting and not self.journal.is_sent(body):
             self.standby.held_events.append(body)
         elif self._is_stream:
@@ -154,6 +164,7 @@ class RelayedRequest:
         self.end()
 
     def diverged(self, why: Diverged) -> None:
+        """Fails a migrated stream whose start this worker could not reproduce."""
         lost = "The decode worker was lost mid-answer, and the next could not retrace it"
         self.fail(HTTPStatus.BAD_GATEWAY, f"{lost}: {why}.")
 
@@ -173,7 +184,7 @@ class RelayedRequest:
         self._window_changed.set()
 
     def credit(self, size_bytes: int) -> None:
-        """The client has read this much more."""
+        """Widens the flow-control window, since the client has read this much more."""
         self._window_bytes += size_bytes
         self._window_changed.set()
 
@@ -183,7 +194,8 @@ class RelayedRequest:
         return not self.over.is_set()
 
     async def _write_event(self, event: bytes) -> None:
-        if self._window_bytes <= 0:  # First, so that the journal's notes never wait outside it.
+        # Wait before `pass_event` takes the journal's notes, or a move meanwhile would miss them.
+        if self._window_bytes <= 0:
             await self._until_window_opens()
         try:
             event, journal = self.journal.pass_event(event)
@@ -196,7 +208,7 @@ class RelayedRequest:
             await asyncio.sleep(0)  # Dropping a long stream's events must not hold up the others.
 
     async def _until_window_opens(self) -> None:
-        """A slow client holds up only its own request."""
+        """Waits for the client to read, which holds up no other request. Gives up on a stall."""
         while self._window_bytes <= 0 and not self.over.is_set():
             self._window_changed.clear()
             if not await is_set_within(self._window_changed, _STALL_S):

@@ -19,18 +19,19 @@ _STAGE = Histogram(
 
 
 class Timeline:
-    """Times are in seconds since the epoch, as a trace wants them."""
+    """Records a request's stages. Times are in seconds since the epoch, as a trace wants them."""
 
     def __init__(self, origin: Origin) -> None:
         self.stages: list[Stage] = []
-        self._began_s = self._latest_s = time.time()
+        self._began_s = time.time()
+        self._latest_s = self._began_s
         self._span = Span("decode worker", origin.traceparent)
         self._is_closed = False
         # Goes with its calls to other workers, whose spans are then children of this one's.
         self.origin = Origin(request_id=origin.request_id, traceparent=self._span.traceparent)
 
     def rendered(self) -> None:
-        """The request has become a prompt. Of a batch, only the first counts."""
+        """Ends the render stage: the request is now a prompt. Of a batch, the first counts."""
         if not self.stages:
             self.add("render", self._began_s)
 
@@ -43,6 +44,7 @@ class Timeline:
         failed: bool = False,
         peer: str = "",
     ) -> None:
+        """Records a stage, which ends now unless `end_s` is given."""
         end_s = max(start_s, end_s or time.time())
         self._latest_s = max(self._latest_s, end_s)
         _STAGE.labels(name).observe(end_s - start_s)
@@ -62,6 +64,7 @@ class Timeline:
             )
 
     def add_pull(self, started_s: float, ended: asyncio.Future[PullOutcome]) -> None:
+        """Records a pull that has just ended as two stages: its wait, and its transfer."""
         if not ended.cancelled():
             pull = ended.result()
             now_s = time.time()
@@ -70,6 +73,7 @@ class Timeline:
             self.add("pull", pulling_s, now_s, pull.failure or pull.transport, bool(pull.failure))
 
     def close(self) -> None:
+        """Records the rest of the time as decode, and ends the span. Safe to call twice."""
         if not self._is_closed:
             self._is_closed = True
             if len(self.stages) > 1:

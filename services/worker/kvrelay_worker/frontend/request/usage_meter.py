@@ -19,7 +19,7 @@ _INTER_TOKEN = Histogram(
 
 
 class UsageMeter:
-    """Times are in seconds since the request reached this worker."""
+    """One prompt's token counts, TTFT and ITL. Times are seconds since the request arrived."""
 
     def __init__(
         self,
@@ -52,7 +52,8 @@ class UsageMeter:
             if self._is_streamed and not self.num_past:
                 _FIRST_TOKEN.observe(first_s)
         span_s = max(0, last_s - (first_s if is_first else self._latest_s[choice]))
-        if (num_gaps := count - is_first) > 0 and sum(self._tokens) + count > self.num_past:
+        num_gaps = count - 1 if is_first else count
+        if num_gaps > 0 and sum(self._tokens) + count > self.num_past:
             self._gap_counts[bisect.bisect_left(GAP_BOUNDS_S, span_s / num_gaps)] += num_gaps
             self._gaps_total_s += span_s
             if self._is_streamed:
@@ -62,6 +63,7 @@ class UsageMeter:
         self._latest_s[choice] = last_s
 
     def report_if_due(self, now_s: float) -> None:
+        """Reports the usage once an interval, and when every choice has finished."""
         if now_s < self._report_at_s and not all(self._reasons):
             return
         self._report_at_s = now_s + _REPORT_INTERVAL_S
