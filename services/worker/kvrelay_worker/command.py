@@ -1,3 +1,5 @@
+"""The `kvrelay worker` command."""
+
 import os
 import tempfile
 from dataclasses import fields, replace

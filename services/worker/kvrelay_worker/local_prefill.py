@@ -42,17 +42,21 @@ class Policy:
 
     @classmethod
     def of(cls, min_remote_tokens: int, on_failure: str, why_no_prefill: str = "") -> "Policy":
-        """Takes the values of --min-remote-tokens and --on-handoff-failure."""
+        """The policy that --min-remote-tokens and --on-handoff-failure ask for."""
         if why_no_prefill:
-            return cls(0, False, why_no_prefill)
-        return cls(min_remote_tokens, on_failure == "recompute")
+            return cls(min_remote_tokens=0, recomputes=False, why_no_prefill=why_no_prefill)
+        return cls(min_remote_tokens, recomputes=on_failure == "recompute")
 
 
 def local_reason(
     prompt: PromptFacts, min_remote_tokens: int = 0, prefill_saturated: bool = False
 ) -> LocalPrefill | None:
-    """None means a handoff. With no minimum, every prompt that can be handed off is."""
+    """Why the prompt should be computed here, or None to hand it off.
+
+    With no minimum, every prompt that can be handed off is.
+    """
     is_optional = min_remote_tokens > 0
+    min_tokens = max(prompt.tokens_left + 1, min_remote_tokens)
     reasons = {
         LocalPrefill.OTHER_ROUTE: prompt.is_other_route,
         LocalPrefill.PROMPT_EMBEDS: prompt.has_embeds,
@@ -61,8 +65,7 @@ def local_reason(
         LocalPrefill.SEVERAL_CHOICES: prompt.has_separate_choices,
         LocalPrefill.BEAM_STEP: prompt.is_beam_step,
         LocalPrefill.TRUNCATED_PROMPT: prompt.is_truncated,
-        LocalPrefill.SHORT_PROMPT: prompt.num_tokens
-        < max(prompt.tokens_left + 1, min_remote_tokens),
+        LocalPrefill.SHORT_PROMPT: prompt.num_tokens < min_tokens,
         LocalPrefill.CACHED_PROMPT: prompt.num_tokens - prompt.cached_tokens < min_remote_tokens,
         LocalPrefill.PREFILL_SATURATED: is_optional and prefill_saturated,
     }

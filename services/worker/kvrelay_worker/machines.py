@@ -17,6 +17,7 @@ def spans_machines(args: Namespace) -> bool:
 
 
 def is_follower(args: Namespace) -> bool:
+    """Whether this machine runs only ranks, of an engine whose scheduler is on another."""
     return bool(args.node_rank % _machines_per_engine(args))
 
 

@@ -47,7 +47,7 @@ def tier_bytes(connectors: list[Connector]) -> int:
 
 
 def offloading_connector(backend: str, size_gib: float, is_simple: bool) -> Connector:
-    """What --kv-offloading-size stands for. Left to vLLM, it would overwrite our connector."""
+    """The connector that --kv-offloading-size asks for. Left to vLLM, it would overwrite ours."""
     native = "SimpleCPUOffloadConnector" if is_simple else "OffloadingConnector"
     return {
         "kv_connector": native if backend == "native" else "LMCacheMPConnector",
@@ -73,7 +73,7 @@ def _hands_off(connector: Connector) -> bool:
 
 
 def _as_child(connector: Connector) -> dict[str, Any]:
-    """MultiConnector gives each child its own engine id, and fails on a second."""
+    """Drops the engine id, since MultiConnector gives each child one and fails on a second."""
     return {name: value for name, value in connector.items() if name != "engine_id"}
 
 

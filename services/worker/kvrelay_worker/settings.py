@@ -31,13 +31,14 @@ Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 
 def _starting_at(values: tuple[T, ...], first: int) -> tuple[T, ...]:
+    """The values, rotated to begin at index `first`."""
     return tuple(values[(first + n) % len(values)] for n in range(len(values)))
 
 
 class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
-    """Reaches the engine's processes as vLLM's `kv_connector_extra_config`."""
+    """The connector's settings, which reach it as vLLM's `kv_connector_extra_config`."""
 
-    # The addresses of its replicas, separated by commas.
+    # The addresses of the registry's replicas, separated by commas.
     registry: str
     worker_id: str
     host: str = LOOPBACK
@@ -83,19 +84,20 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def check(self) -> None:
+        """Raises SetupError if the host is unsafe to listen on, or peers could not dial it."""
         self.network().check_host(self.host, self.insecure)
         if is_wildcard(self.advertise_host):
             raise SetupError(f"no peer can dial {self.advertise_host}; advertise another address")
 
     def for_engine(self, index: int, num_ranks: int) -> "ConnectorSettings":
-        """Under data parallelism, each engine is a worker of its own, with the next ports."""
+        """The settings of one data-parallel engine: a worker of its own, on the next ports."""
         if index == 0:
             return self
         return msgspec.structs.replace(
             self,
             worker_id=f"{self.worker_id}-dp{index}",
-            owner_port=self.owner_port and self.owner_port + index,
-            data_port=self.data_port and self.data_port + index * num_ranks,
+            owner_port=self.owner_port + index if self.owner_port else 0,
+            data_port=self.data_port + index * num_ranks if self.data_port else 0,
             device_ids=_starting_at(self.device_ids, index * num_ranks),
             device_ips=_starting_at(self.device_ips, index * num_ranks),
             engine_index=index,
@@ -106,7 +108,7 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
             rank=rank,
             host=self.host,
             advertise_host=self.advertise_host,
-            port=self.data_port and self.data_port + rank,
+            port=self.data_port + rank if self.data_port else 0,
             serves_blocks=self.owns_handoffs,
             pull_timeout_s=self.pull_timeout_seconds,
             verify=self.verify,

@@ -1,6 +1,6 @@
 """How a front end and its own connector use vLLM's `kv_transfer_params`.
 
-A request's hold one KvRequest, and an output's one Handoff. The form that proxies use is in
+In a request they hold one KvRequest, and in an output one Handoff. The form that proxies use is in
 `handoff/standalone_mode.py`.
 """
 
@@ -36,9 +36,10 @@ def without_transfer_params(body: bytes) -> bytes:
     with contextlib.suppress(ValueError, RecursionError):
         if not _read_clients_body(body).kv_transfer_params:
             return body
-    # As vLLM reads it, which takes more than strict JSON.
+    # Parse it again as vLLM does, since `json` accepts more than msgspec.
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(fields := json.loads(body), dict) and TRANSFER in fields:
+        fields = json.loads(body)
+        if isinstance(fields, dict) and TRANSFER in fields:
             del fields[TRANSFER]
             return json.dumps(fields).encode()
     return body

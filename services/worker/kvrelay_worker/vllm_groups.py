@@ -36,6 +36,8 @@ _LATEST_STATE = (Keeps.RECURRENT_STATE, Keeps.RING)
 
 @dataclass(frozen=True)
 class Group:
+    """One KV cache group: layers that share a block table."""
+
     # vLLM's name for this kind of cache.
     kind: str
     # None for a kind that kvrelay does not know.
@@ -47,7 +49,7 @@ class Group:
 
 
 def cache_groups(config: VllmConfig, cache_config: KVCacheConfig) -> list[Group]:
-    """Reads them from their specs (up to vLLM 0.32) or their managers (in 0.35)."""
+    """The engine's groups, read from their specs (up to vLLM 0.32) or their managers (0.35)."""
     groups = []
     for group in cache_config.kv_cache_groups:
         if hasattr(group, "manager_cls"):
@@ -71,13 +73,13 @@ def cache_groups(config: VllmConfig, cache_config: KVCacheConfig) -> list[Group]
 
 
 def keeps_of(kind: type) -> Keeps | None:
-    """Goes by the nearest class that it knows, among a spec's or a manager's bases."""
+    """What a class of spec or manager keeps, by the nearest of its bases that kvrelay knows."""
     names = (re.sub("(Spec|Manager)$", "", base.__name__) for base in kind.__mro__)
     return next((_KEEPS[name] for name in names if name in _KEEPS), None)
 
 
 def handoff_block_sizes(groups: list[Group]) -> list[int]:
-    """Layout.group_block_sizes."""
+    """Each group's block size in a handoff, for Layout.group_block_sizes."""
     return [ONE_BLOCK if group.keeps in _LATEST_STATE else group.block_size for group in groups]
 
 
@@ -105,7 +107,7 @@ def has_latest_state(groups: list[Group]) -> bool:
 
 
 def bytes_per_token(groups: list[Group]) -> float:
-    """On one rank, in a tier that keeps every block of every group."""
+    """The KV of one token on one rank, in a tier that keeps every block of every group."""
     return float(
         sum(spec.page_size_bytes / g.block_size for g in groups for spec in g.specs.values())
     )

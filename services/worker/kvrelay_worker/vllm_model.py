@@ -37,9 +37,8 @@ def check_supported(config: VllmConfig, cache_config: KVCacheConfig) -> None:
         raise SetupError("--calculate-kv-scales is not supported: each worker's would differ")
     if isinstance(config.additional_config, dict) and config.additional_config.get("enable_kv_nz"):
         raise SetupError("enable_kv_nz is not supported: decode's blocks would need converting")
-    if (
-        why := why_no_prefill(config)
-    ) and config.kv_transfer_config.kv_load_failure_policy != "fail":
+    why = why_no_prefill(config)
+    if why and config.kv_transfer_config.kv_load_failure_policy != "fail":
         raise SetupError(f"kv_load_failure_policy must be fail, since {why}")
     for group in cache_groups(config, cache_config):
         if group.keeps is None:
@@ -56,7 +55,10 @@ def speculative_method(config: VllmConfig) -> str:
 
 
 def is_drafters(config: VllmConfig, layer_name: str) -> bool:
-    """vLLM tells only by the name. A wrong guess keeps two workers from pairing, and no more."""
+    """Whether a layer belongs to the drafter of speculative decoding.
+
+    vLLM tells only by the name. A wrong guess keeps two workers from pairing, and no more.
+    """
     number = re.search(r"layers\.(\d+)", layer_name)
     is_extra = number and int(number[1]) >= config.model_config.get_total_num_hidden_layers()
     return bool(speculative_method(config) and (is_extra or re.search("draft|mtp", layer_name)))
@@ -85,7 +87,7 @@ def has_unsettled_state(config: VllmConfig) -> bool:
 
 
 def total_kv_heads(config: VllmConfig) -> int:
-    """Layout.num_kv_heads, as far as the configuration tells it."""
+    """The KV heads over all ranks, for Layout.num_kv_heads. 0 if pages cannot be split by head."""
     models = [config.model_config]
     speculation = config.speculative_config
     if speculative_method(config):
@@ -109,7 +111,7 @@ def loaded_config_digest(config: VllmConfig) -> str:
 
 
 def model_identity(config: VllmConfig, loaded_config: str, weights: list[str]) -> ModelIdentity:
-    """`weights` has the digest of what each rank loaded."""
+    """All that must be equal in two workers' models. `weights` has each rank's digest."""
     model = config.model_config
     return ModelIdentity(
         weights=weights[0] if len(set(weights)) == 1 else config_digest({"ranks": weights}),

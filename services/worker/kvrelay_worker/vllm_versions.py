@@ -15,6 +15,7 @@ NEWEST = (0, 35)
 
 
 def warnings(version: str = vllm.__version__) -> list[str]:
+    """A warning for the log if this release of vLLM is untested, or else none."""
     numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
     if OLDEST <= numbers <= NEWEST:
         return []
@@ -36,13 +37,13 @@ def validate_server_args(args: Namespace) -> None:
 
 
 def registering_access() -> Any:
-    """Memory that NIXL can register, and that a peer on this host can map over NVLink."""
+    """Asks for memory that NIXL can register, and that a peer on this host can map over NVLink."""
     access = importlib.import_module("vllm.config.kv_transfer").KVCacheAccess
     return access.REGISTERS | access.EXPORTS_FABRIC
 
 
 def returns_routed_experts(config: Any) -> bool:
-    """The flag is in the model's configuration up to 0.30, and in one of its own after."""
+    """Whether --enable-return-routed-experts is on. Its place in the config changed after 0.30."""
     home = getattr(config, "aux_output_config", config.model_config)
     return bool(home.enable_return_routed_experts)
 

@@ -121,7 +121,7 @@ def test_full_check_on_the_device_sees_any_bit_and_brings_no_page_to_the_host(or
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_more_pulls_than_lanes_and_failed_ones_leave_the_pool_whole(device):
+def test_more_pulls_than_copy_streams_and_failed_ones_leave_the_pool_whole(device):
     (source, source_cache), (kv, cache) = (
         make_cache("LBHNC", 8, device, torch.half, True) for _ in "ab"
     )
@@ -140,7 +140,7 @@ def test_more_pulls_than_lanes_and_failed_ones_leave_the_pool_whole(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("direction", ["send", "receive"])
-def test_silent_peers_that_hold_every_lane_delay_no_other_transfer(device, direction):
+def test_silent_peers_that_hold_every_copy_stream_delay_no_other_transfer(device, direction):
     (source, source_cache), (kv, cache) = (
         make_cache("LBHNC", 8, device, torch.half, True) for _ in "ab"
     )

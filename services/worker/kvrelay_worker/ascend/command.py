@@ -11,6 +11,7 @@ from kvrelay.errors import SetupError
 from kvrelay.fleet import roles
 from kvrelay.net.addresses import Address
 from kvrelay.net.network import cluster_network, token_for
+from kvrelay.v1.fleet_pb2 import NpuDevice
 from kvrelay_worker.ascend.rank_table import format_rank_table
 
 
@@ -24,10 +25,11 @@ def ranktable(registry: list[Address], output: Path | None, **cluster: Any) -> N
     """Write a rank table of the fleet's Ascend NPUs."""
     cluster["cluster_token"] = token_for(registry[0], cluster["cluster_token"])
     members, _ = read_registry(registry, cluster_network(**cluster))
-    prefill, decode = (
-        [device for m in members if has_role(m.status.role) for device in m.worker.npu_devices]
-        for has_role in (roles.prefills, lambda role: not roles.prefills(role))
-    )
+    prefill: list[NpuDevice] = []
+    decode: list[NpuDevice] = []
+    for member in members:
+        devices = prefill if roles.prefills(member.status.role) else decode
+        devices.extend(member.worker.npu_devices)
     if not prefill and not decode:
         raise SetupError(f"no worker in the registry at {registry[0]} uses the datadist transport")
     if unknown := {device.server_id for device in (*prefill, *decode) if not device.device_ip}:

@@ -8,11 +8,12 @@ _TRUE = ("1", "true", "t", "yes", "y", "on")
 
 
 def is_on(value: object) -> bool:
+    """Whether vllm-ascend takes a setting's value for true."""
     return str(value).lower() in _TRUE
 
 
 def why_no_prefill(config: Any) -> str:
-    """Takes vLLM's configuration. Empty if its engine may prefill."""
+    """Why the engine with this VllmConfig must never compute a prompt. Empty if it may."""
     if config.kv_transfer_config.kv_role != "kv_consumer":
         return ""
     given = config.additional_config if isinstance(config.additional_config, dict) else {}
@@ -22,9 +23,8 @@ def why_no_prefill(config: Any) -> str:
     may_append = is_on(scheduler.get("decoder_append_prefill_enable"))
     if is_on(scheduler.get("recompute_scheduler_enable")) and not may_append:
         return "recompute_scheduler_enable is on"
-    frees_weights = is_on(given.get("enable_mlapo", True)) and not is_on(
-        given.get(KEEP_WEIGHTS, True)
-    )
-    if frees_weights and config.model_config.is_deepseek_mla:
+    has_mlapo = is_on(given.get("enable_mlapo", True))
+    keeps_weights = is_on(given.get(KEEP_WEIGHTS, True))
+    if has_mlapo and not keeps_weights and config.model_config.is_deepseek_mla:
         return f"{KEEP_WEIGHTS} is off"
     return ""

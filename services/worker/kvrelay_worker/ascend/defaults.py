@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 
 def apply_npu_defaults(args: Namespace, device_type: str, engine_args: Any) -> None:
-    """Has an MLA model's consumer keep the weights for a prefill, which it would free.
+    """Lets an MLA model's decode worker prefill, by keeping weights that vllm-ascend would free.
 
     `args` has its connector already. `engine_args` is vLLM's class for such arguments.
     """

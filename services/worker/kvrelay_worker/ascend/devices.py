@@ -5,7 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,7 +40,7 @@ class _NoAnswer(Exception):
 
 
 class _Unsupported(SetupError):
-    pass
+    """The NPU is of a kind that the datadist transport cannot use."""
 
 
 def describe_device(
@@ -59,7 +59,9 @@ def describe_device(
             raise
         log.warning("leaving it to llm_datadist to find the NPU. If links fail: %s", error)
         return NpuDevice(server_id=host_ip), ""
-    return device, local_comm_res(device) if is_given or _chips() else ""
+    if is_given or _chips():
+        return device, local_comm_res(device)
+    return device, ""
 
 
 def find_device(hints: DeviceHints, rank: int, ordinal: int, host_ip: str) -> NpuDevice:
@@ -110,6 +112,7 @@ def _chips() -> list[Chip]:
 
 
 def _logic_id(ordinal: int) -> int:
+    """The id by which ASCEND_RT_VISIBLE_DEVICES names torch's device `ordinal`."""
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").strip()
     if not visible:
         return ordinal
@@ -136,6 +139,7 @@ def _physical_id(chips: Sequence[Chip], logic_id: int) -> int:
 
 
 def _super_pod(chip: Chip) -> tuple[str, str]:
+    """The id of an A3 chip's super pod, and the chip's own id in it."""
     try:
         output = _run("npu-smi", "info", "-t", "spod-info", "-i", chip.card_id, "-c", chip.chip_id)
         pod_id = parse_field(output, "Super Pod ID")
@@ -148,6 +152,7 @@ def _super_pod(chip: Chip) -> tuple[str, str]:
 
 
 def _address(physical_id: int, is_a3: bool, hccn_tool: str) -> str:
+    """An NPU's IP address, from the first of hccn_tool and hccn.conf that has one."""
     tool = hccn_tool or shutil.which("hccn_tool") or HCCN_TOOL
 
     def from_file() -> str:
@@ -159,17 +164,23 @@ def _address(physical_id: int, is_a3: bool, hccn_tool: str) -> str:
         return addresses[physical_id]
 
     def from_tool(flags: str) -> str:
-        if not (
-            address := parse_field(_run(tool, "-i", physical_id, *flags.split(), "-g"), "ipaddr")
-        ):
+        output = _run(tool, "-i", physical_id, *flags.split(), "-g")
+        address = parse_field(output, "ipaddr")
+        if not address:
             raise _NoAnswer("hccn_tool shows no address")
         return checked_ip(address, "hccn_tool's answer")
 
+    sources: list[Callable[[], str]] = [
+        from_file,
+        lambda: from_tool("-ip"),
+        lambda: from_tool("-ip -inet6"),
+    ]
+    if is_a3:  # It links within its super pod through the virtual NIC.
+        sources.insert(0, lambda: from_tool("-vnic"))
     causes = []
-    # A3 links within its super pod through the virtual NIC. None stands for hccn.conf.
-    for flags in *(["-vnic"] if is_a3 else []), None, "-ip", "-ip -inet6":
+    for source in sources:
         try:
-            return from_tool(flags) if flags else from_file()
+            return source()
         except _NoAnswer as error:
             causes.append(str(error))
     raise SetupError(

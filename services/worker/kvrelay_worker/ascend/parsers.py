@@ -12,6 +12,8 @@ _ADDRESS_KEY = re.compile(r"(address|ipv6address)_([0-9]+)")
 
 @dataclass(frozen=True)
 class Chip:
+    """One NPU, as a row of `npu-smi info -m` describes it."""
+
     card_id: int
     chip_id: int
     # The id by which ASCEND_RT_VISIBLE_DEVICES names the chip.

@@ -67,6 +67,7 @@ def _device(entry: Any, where: str) -> NpuDevice:
 
 
 def format_rank_table(prefill: Sequence[NpuDevice], decode: Sequence[NpuDevice]) -> str:
+    """The JSON of a rank table that lists these NPUs, for `kvrelay ranktable`."""
     cluster_ids = itertools.count(1)
 
     def entries(devices: Iterable[NpuDevice]) -> list[dict[str, str]]:

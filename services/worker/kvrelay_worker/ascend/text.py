@@ -21,6 +21,7 @@ def read_text(path: Path) -> str:
 
 
 def checked_ip(value: object, where: str) -> str:
+    """The value as a normalized IP address. Raises a SetupError that names `where`."""
     try:
         return str(ipaddress.ip_address(str(value).strip()))
     except ValueError:

@@ -61,6 +61,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    """What each rank sends the scheduler once, at start-up."""
+
     info: RankInfo
     config_digest: str
     weights_digest: str
@@ -68,6 +70,8 @@ class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
 
 @dataclass
 class _Step(base.KVConnectorMetadata):  # type: ignore[misc]
+    """What the scheduler sends its ranks with each step."""
+
     orders: list[Order]
 
     def anon_repr(self) -> str:
@@ -77,6 +81,8 @@ class _Step(base.KVConnectorMetadata):  # type: ignore[misc]
 
 @dataclass
 class _Results(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
+    """What the ranks send back after a step."""
+
     results: list[PullResult]
     receipts: list[int]
 
@@ -85,6 +91,8 @@ class _Results(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
 
 
 class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
+    """The KV connector of both roles: it pins this engine's blocks, and pulls those of peers."""
+
     def __init__(
         self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
@@ -125,12 +133,12 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: object) -> Any:
-        """Only vLLM 0.35 calls this."""
+        """Asks for cache memory that NIXL can register. Only vLLM 0.35 calls this."""
         return vllm_versions.registering_access()
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
-        """With heads before tokens, some of a page's heads are one piece, and not one a token."""
+        """On a GPU, asks for heads before tokens, so that a range of heads is contiguous."""
         has_heads = vllm_config.model_config and not vllm_config.model_config.use_mla
         return "LBHNC" if has_heads and current_platform.is_cuda_alike() else None
 
@@ -140,7 +148,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     @property
     def supports_transfer_polling(self) -> bool:
-        """vLLM 0.35 then notices a finished pull between two steps."""
+        """Lets vLLM 0.35 notice a finished pull between two steps."""
         return True
 
     def shutdown(self) -> None:
@@ -148,6 +156,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     @contextlib.contextmanager
     def _reporting_errors(self) -> Iterator[None]:
+        """Leaves a SetupError where the front end will find it, and raises it again."""
         try:
             yield
         except SetupError as error:
@@ -205,10 +214,10 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return _Results(results, receipts) if results or receipts else None
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once its whole pull has ended."""
+        """Does nothing, since a request runs only once its whole pull has ended."""
 
     def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
-        """Blocks are read where they lie, so nothing is saved."""
+        """Does nothing, since peers read the blocks in place."""
 
     def wait_for_save(self) -> None:
         if self.has_connector_metadata():
@@ -219,7 +228,10 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], _Handshake]
     ) -> None:
-        """The last hook of start-up: every rank has registered its cache."""
+        """Describes the worker, and starts the network thread and the scheduler's hooks.
+
+        This is the last hook of start-up: every rank has registered its cache.
+        """
         config = self._vllm_config
         has_state = has_latest_state(self._groups)
         weights = [metadata[rank].weights_digest for rank in sorted(metadata)]
@@ -254,10 +266,11 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             self._groups,
             replayer,
             self._starvation,
-            not why_no_prefill(config),
+            may_prefill=not why_no_prefill(config),
         )
 
     def _tier_tokens(self) -> int:
+        """How many tokens fit in an offloading connector's tier, which routing counts as cache."""
         size_bytes = self._settings.tier_gib * (1 << 30)
         ranks = self._vllm_config.parallel_config.tensor_parallel_size
         return int(size_bytes / (ranks * bytes_per_token(self._groups)))
@@ -280,11 +293,11 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._hooks.arrived(request)
 
     def may_load_async(self, request: Request) -> bool:
-        """vLLM 0.35 then starts the request's pull even while its batch is full."""
+        """Whether the request pulls, which vLLM 0.35 then starts even while its batch is full."""
         return self._mode.read_request(request.kv_transfer_params, False).HasField("pull")
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
-        """All of them, and not only those that a prefix cache would hold."""
+        """The groups that a pull fills: all, and not only those that a prefix cache would hold."""
         return tuple(range(len(self._groups)))
 
     def get_num_new_matched_tokens(
@@ -319,12 +332,12 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def request_finished(
         self, request: Request, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
-        """MultiConnector calls this one if another of its children knows only one cache group."""
+        """The same for one group. MultiConnector calls it if another child knows only one."""
         return self.request_finished_all_groups(request, (block_ids,))
 
 
 def _set_up_logs() -> None:
-    """vLLM sets up logging in the processes that it starts, but only for its own loggers."""
+    """Gives kvrelay's loggers a handler, since vLLM's child processes set up only its own."""
     for package in logs.PACKAGES:
         logger = logging.getLogger(package)
         if not logger.hasHandlers():

@@ -17,6 +17,8 @@ from kvrelay_worker.vllm_groups import Group
 
 
 class Loans:
+    """Pins cached prefixes for peers, and marks spare copies to be evicted first."""
+
     def __init__(
         self,
         worker: Worker,
@@ -57,12 +59,13 @@ class Loans:
         return pin
 
     def freed(self, pin: Pin) -> None:
-        """Takes any pin that has ended. If it was pulled, its blocks may now be a spare copy."""
+        """Cleans up after any pin, loan or not. If it was pulled, its blocks may now be spare."""
         self._cache.release(pin.handoff_id)
         if pin.state is State.CONFIRMED and pin.spare_from is not None:
             self.note_spare(pin.blocks, pin.spare_from)
 
     def note_spare(self, blocks: Blocks, from_token: int) -> None:
-        """Another worker has this sequence too, and lends it if it is wanted again."""
+        """Marks the blocks from `from_token` on as a spare copy: a peer has them, and can lend."""
         for group, table in zip(self._groups, blocks, strict=True):
-            self._cache.note_spare(table[-(-from_token // group.block_size) :])
+            first_block = -(-from_token // group.block_size)  # Rounded up.
+            self._cache.note_spare(table[first_block:])

@@ -16,7 +16,7 @@ _LEASE_S = 5.0
 
 
 class Moves:
-    """Called on the scheduler's thread."""
+    """Stops running requests and pins their KV. Called on the scheduler's thread."""
 
     def __init__(self, worker: Worker, mailbox: Mailbox, owner: Owner) -> None:
         self._worker = worker
@@ -27,6 +27,7 @@ class Moves:
         self._stopping: dict[str, Pin] = {}
 
     def expect(self, request: Request, asked: PinRequest) -> None:
+        """Notes a request that the front end may later want stopped."""
         self._stoppable[asked.handoff_id] = request, asked
 
     def scheduled(self, step: SchedulerOutput) -> None:
@@ -36,7 +37,8 @@ class Moves:
             if request.request_id in step.num_scheduled_tokens:
                 del self._stoppable[handoff_id]
                 end_with_next_token(request)
-                pin = self._stopping[handoff_id] = new_pin(self._worker, request, asked, 0)
+                pin = new_pin(self._worker, request, asked, 0)  # `finished` sets its length.
+                self._stopping[handoff_id] = pin
                 pin.lease_s = _LEASE_S
                 self._owner.expect(pin)
 

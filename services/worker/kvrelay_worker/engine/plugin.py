@@ -25,7 +25,10 @@ def register() -> None:
 
 
 def _ascend_names_in_other_plugins() -> set[str]:
-    """Plugins run in no set order, and one that came later would fail on a name that is taken."""
+    """The old Ascend connector names that another plugin's source mentions, and may register.
+
+    Plugins run in no set order, and one that came later would fail on a name that is taken.
+    """
     plugins = entry_points(group="vllm.general_plugins")
     packages = {plugin.module.partition(".")[0] for plugin in plugins} - {"vllm", "kvrelay_worker"}
     files: list[Path] = []

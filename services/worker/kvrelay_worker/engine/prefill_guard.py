@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class PrefillGuard:
-    """Called on the scheduler's thread."""
+    """Turns a forbidden prefill into a load that fails. Called on the scheduler's thread."""
 
     def __init__(self, max_tokens: float) -> None:
         """`max_tokens` is how many of a prompt's tokens the engine may compute."""
@@ -24,7 +24,7 @@ class PrefillGuard:
         self._orders: list[Order] = []
 
     def tokens_to_load(self, request: Request, cached_tokens: int, pulled_tokens: int) -> int:
-        """What to tell vLLM in place of `pulled_tokens`."""
+        """How many tokens vLLM is to load: `pulled_tokens`, or the whole prompt if it must fail."""
         missing = request.num_tokens - cached_tokens
         # vllm-ascend's own scheduler sees to a request that it has preempted.
         is_prefill = missing - pulled_tokens > self._max_tokens and not request.num_preemptions
@@ -35,7 +35,10 @@ class PrefillGuard:
         return int(missing - 1)
 
     def fails(self, request: Request, tokens_to_load: int) -> bool:
-        """Call it once vLLM has allocated blocks."""
+        """Fails the request's load if `tokens_to_load` refused it, and returns whether it did.
+
+        Call it once vLLM has allocated blocks.
+        """
         if not (self._is_refused and tokens_to_load):
             return False
         log.warning("failing request %s, since this engine must not prefill", request.request_id)

@@ -22,17 +22,22 @@ _MAX_DELAY_STEPS = 3
 
 
 class PrefixCache:
+    """vLLM's prefix cache, as loans and spare copies use it."""
+
     def __init__(self, manager: KVCacheManager) -> None:
         self._manager = manager
         self._pool = manager.block_pool
         self._max_empty = min(_MAX_EMPTY_BLOCKS, int(self._pool.num_gpu_blocks * _MAX_EMPTY_SHARE))
         # vLLM's block objects, by the handoff id of their loan.
         self._held: dict[str, list[Any]] = {}
-        # Each with its hash, which changes if the block is reused, and the steps it has waited.
+        # Each marked block, its hash then (which changes if it is reused), and its age in steps.
         self._spare: list[tuple[Any, Any, int]] = []
 
     def hold(self, handoff_id: str, request: Request, min_tokens: int) -> tuple[Blocks, int]:
-        """Holds the request's cached prefix, and returns it with its tokens. 0 if too short."""
+        """Keeps the request's cached prefix from eviction, and returns its blocks and length.
+
+        The length is 0, and nothing is held, if the prefix is shorter than `min_tokens`.
+        """
         found, num_tokens, *_ = self._manager.get_computed_blocks(request)
         if num_tokens < min_tokens:
             return (), 0
@@ -43,11 +48,11 @@ class PrefixCache:
         return tuple(map(tuple, found.get_block_ids())), num_tokens
 
     def release(self, handoff_id: str) -> None:
-        """Last blocks first, as vLLM frees them. Does nothing for a handoff that is no loan."""
+        """Frees a loan's blocks, last first as vLLM does. Does nothing for any other handoff."""
         self._pool.free_blocks(reversed(self._held.pop(handoff_id, [])))
 
     def loans_in_the_way(self, blocks_needed: float) -> list[str]:
-        """If fewer blocks than that are free, the loans whose end would free some."""
+        """The loans whose end would free blocks, if fewer than `blocks_needed` are free."""
         if not self._held or self._pool.get_num_free_blocks() >= blocks_needed:
             return []
         # Loans of one prefix share blocks, which are freed only if all of those loans end.
@@ -59,17 +64,20 @@ class PrefixCache:
         ]
 
     def note_spare(self, block_ids: Iterable[int]) -> None:
-        """Takes a sequence's blocks in order. vLLM may not have freed them yet."""
+        """Marks a sequence's blocks, given in order, to be evicted first once they are free."""
         blocks = [self._pool.blocks[block_id] for block_id in block_ids]
         self._spare += [(b, b.block_hash, 0) for b in reversed(blocks) if b.block_hash]
 
     def step_began(self) -> None:
-        """A noted block that stays in use belongs to another request too, and so is not spare."""
+        """Acts on the marked blocks that are free by now, and forgets those that stay in use.
+
+        Such a block belongs to another request too, and so is not spare.
+        """
         self.evict_spare_first()
         self._spare = [(b, was, age + 1) for b, was, age in self._spare if age < _MAX_DELAY_STEPS]
 
     def evict_spare_first(self) -> None:
-        """Puts the noted blocks that nothing uses next in line. They stay cached until reused."""
+        """Moves the free marked blocks to the front of the eviction order. They stay cached."""
         noted = [(block, was, age) for block, was, age in self._spare if block.block_hash == was]
         self._spare = [(block, was, age) for block, was, age in noted if block.ref_cnt]
         unused = {block.block_id: block for block, _, _ in noted if not block.ref_cnt}

@@ -26,9 +26,11 @@ class AwaitedTokens:
         self._fill_in: dict[str, Callable[[int], None]] = {}
 
     def expect(self, request: Request) -> None:
+        """Adds a placeholder for that token to the request's prompt."""
         self._fill_in[request.request_id] = extend_prompt(request)
 
     def pulled(self, request_id: str, next_token: int) -> None:
+        """Replaces the request's placeholder, if it has one, with the owner's token."""
         if fill_in := self._fill_in.pop(request_id, None):
             fill_in(next_token)
 
@@ -58,12 +60,15 @@ class Chunks:
         self._announced: dict[str, Request] = {}
 
     def expect(self, request: Request, pin: Pin) -> None:
-        """Call it before the owner has the pin."""
+        """Lets a claimant pull the request's prompt ahead. Call it before `Owner.expect`."""
         pin.computed = tuple(() for _ in self._groups)
         self._waiting[request.request_id] = request, pin
 
     def scheduled(self, step: SchedulerOutput) -> None:
-        """vLLM calls for a step's orders before it counts the step's tokens as computed."""
+        """Announces each prompt that needs more steps than this, and offers this step's chunks.
+
+        vLLM calls for a step's orders before it counts the step's tokens as computed.
+        """
         for request_id in self._waiting.keys() & step.num_scheduled_tokens.keys():
             request, pin = self._waiting.pop(request_id)
             if _end(request, step) < request.num_prompt_tokens:

@@ -8,6 +8,8 @@ from kvrelay_worker.rank.orders import Order, ReceiptOrder
 
 
 class Receipts:
+    """Runs actions once every rank has sent a receipt: word that a step's KV is in memory."""
+
     def __init__(self, num_ranks: int) -> None:
         self._num_ranks = num_ranks
         self._numbers = itertools.count()
@@ -17,7 +19,8 @@ class Receipts:
 
     def after_next_step(self, action: Callable[[], None]) -> None:
         """Runs `action` once every rank has ended the step that carries the next orders."""
-        self._actions[number := next(self._numbers)] = action
+        number = next(self._numbers)
+        self._actions[number] = action
         self._orders.append(ReceiptOrder(number))
 
     def take_orders(self) -> list[Order]:
@@ -26,6 +29,7 @@ class Receipts:
         return orders
 
     def reported(self, numbers: list[int]) -> None:
+        """Counts the ranks' receipts, and runs each action that now has them all."""
         for number in numbers:
             self._reports[number] += 1
             if self._reports[number] == self._num_ranks:

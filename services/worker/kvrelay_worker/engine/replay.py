@@ -35,9 +35,13 @@ class _OnlyThese(StructuredOutputGrammar):  # type: ignore[misc]
         row.view(np.uint32)[token_id // 32] = 1 << token_id % 32
 
     def validate_tokens(self, tokens: list[int]) -> list[int]:
-        """Drafts never reach the last token, after which this grammar has no say."""
-        pairs = zip(tokens, self._token_ids[self._position : -1], strict=False)
-        return tokens[: next((i for i, (a, b) in enumerate([*pairs, (0, 1)]) if a != b))]
+        """The drafts that match the sequence, short of its last token, where this grammar ends."""
+        num_valid = 0
+        for draft, wanted in zip(tokens, self._token_ids[self._position : -1], strict=False):
+            if draft != wanted:
+                break
+            num_valid += 1
+        return tokens[:num_valid]
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
         end = self._position + len(tokens)
@@ -57,12 +61,17 @@ class _OnlyThese(StructuredOutputGrammar):  # type: ignore[misc]
 
 
 class Replayer:
+    """Swaps a replayed request's grammar for one that forces its sent tokens, and then back."""
+
     def __init__(self, config: VllmConfig) -> None:
         # A connector cannot reach the engine's manager. This one only advances grammars.
         self._manager = functools.cache(lambda: StructuredOutputManager(config))
 
     def begin(self, request: Request, replay: Replay) -> None:
-        """Call it once the request's own grammar is compiled. A second call does nothing."""
+        """Forces the request's first tokens to be the replay's. A second call does nothing.
+
+        Call it once the request's own grammar is compiled.
+        """
         # vLLM names each of `n` children by its index and its parent.
         index = int(request.request_id.partition("_")[0]) if len(replay.choices) > 1 else 0
         token_ids = list(replay.choices[index].token_ids)

@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 
 class Room:
-    """Called on the scheduler's thread."""
+    """Frees blocks for waiting requests, by ending loans and pins and undoing pulls.
+
+    Called on the scheduler's thread.
+    """
 
     def __init__(
         self,
@@ -40,6 +43,7 @@ class Room:
         self._loaded: dict[str, Request] = {}
 
     def asked(self, wants_blocks: bool) -> None:
+        """vLLM has asked about a waiting request. Unless `allocated` follows, it had no blocks."""
         self._is_short = wants_blocks
 
     def allocated(self, request: Request, is_for_pull: bool) -> None:
@@ -57,7 +61,7 @@ class Room:
         self._loaded.pop(request_id, None)
 
     def make(self, step: SchedulerOutput) -> None:
-        """Ends the loans that are in the way, at once, and all else once the engine starves."""
+        """Ends the loans that are in the way at once, and takes back more if the engine starves."""
         is_short = self._is_short
         self._is_short = False
         num_running = len(step.num_scheduled_tokens)
@@ -70,7 +74,10 @@ class Room:
             self._take_back()
 
     def _take_back(self) -> None:
-        """Called at each step until a request runs again, so it takes no more than that needs."""
+        """Ends the newest pin, or else frees the blocks of requests that pulled and have not run.
+
+        It is called at each step until a request runs again, so it takes no more than that needs.
+        """
         if self._owner.is_unpinning():
             return
         if pin := self._owner.cancel_newest():

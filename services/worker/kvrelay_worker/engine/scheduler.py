@@ -39,7 +39,7 @@ _COMPUTED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPE
 
 
 class SchedulerHooks:
-    """vLLM calls these on its scheduler's thread, in this order for any one request."""
+    """The connector's hooks on the scheduler's thread, in the order that a request meets them."""
 
     def __init__(
         self,
@@ -80,7 +80,8 @@ class SchedulerHooks:
     def arrived(self, request: Request) -> None:
         """Reads what a new request asks for, and tells the owner or the claimant to expect it."""
         self._cache.evict_spare_first()  # An idle engine allocates before it reaches `orders`.
-        # Stopping short spoils the token, which only a caller that asks for a pin is sure to drop.
+        # A request for one token may be a proxy's prefill. But a prefill that leaves out the last
+        # tokens samples a wrong one, so such an engine takes it for one only if it asks for a pin.
         may_be_prefill = request.max_tokens == 1 and not self._left_out
         asked = self._mode.read_request(request.kv_transfer_params, may_be_prefill)
         self._asked[request.request_id] = asked
@@ -107,7 +108,7 @@ class SchedulerHooks:
         return num_tokens
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, tokens_to_load: int) -> None:
-        """The request has blocks now, to pull into or to run in."""
+        """Starts the request's pull into its new blocks, or notes that it is about to run."""
         self._room.allocated(request, is_for_pull=bool(tokens_to_load))
         if self._guard.fails(request, tokens_to_load):
             return
@@ -124,7 +125,8 @@ class SchedulerHooks:
         self._finish_failed()
         self._moves.scheduled(step)
         self._room.make(step)
-        if not self._starvation.is_overdue:  # If nothing can be taken back, the engine has hung.
+        # Steps stop counting while starvation lasts, so that the front end sees a hung engine.
+        if not self._starvation.is_overdue:
             self._mailbox.steps += 1
         self._chunks.scheduled(step)
         for request_id in filter(self._owner.is_computing, step.num_scheduled_tokens):
@@ -148,7 +150,10 @@ class SchedulerHooks:
         self._finish_failed()
 
     def finished(self, request: Request, block_ids: tuple[list[int], ...]) -> TransferParams | None:
-        """Returns transfer parameters if the blocks are pinned, and vLLM must not free them."""
+        """Ends a request's pull, and pins its blocks if it asked for that.
+
+        Returns transfer parameters if the blocks are pinned, and vLLM must not free them.
+        """
         if request.status == RequestStatus.FINISHED_ERROR:
             # vLLM ends a request whose load failed before it passes on the ranks' results.
             self._failed_ids.append(request.request_id)
@@ -159,7 +164,8 @@ class SchedulerHooks:
         self._room.forget(request.request_id)
         self._awaited_tokens.finished(request.request_id)
         self._chunks.finished(request.request_id)
-        if (from_token := spare_from(asked.pull)) is not None:
+        from_token = spare_from(asked.pull)
+        if from_token is not None:
             self._loans.note_spare(blocks, from_token)
         if asked.HasField("loan"):
             pin = self._loans.lend(request, asked.loan)
@@ -169,6 +175,7 @@ class SchedulerHooks:
         return self._mode.reply(self._record(pin)) if pin else None
 
     def _pin_computed(self, request: Request, blocks: Blocks, num_tokens: int) -> Pin | None:
+        """Pins the KV of the first `num_tokens`, if a pin is expected and they were computed."""
         tables = None
         if request.status in _COMPUTED and request.num_computed_tokens >= num_tokens:
             tables = handoff_tables(self._groups, blocks, range(num_tokens - 1, num_tokens))
@@ -188,7 +195,7 @@ class SchedulerHooks:
             shorten_prompt(request, num_tokens - self._left_out)
 
     def _expect_pull(self, request: Request, asked: PullRequest, num_tokens: int) -> None:
-        """`num_tokens` is how much of the prompt this engine needs the KV of."""
+        """Tells the claimant of a pull. This engine needs the KV of `num_tokens` of the prompt."""
         request_id = request.request_id
         # For a request that it has rejected, vLLM sends a stand-in that is already aborted.
         reason = None if request.abort_immediately else self._local_reason(request)
@@ -197,8 +204,9 @@ class SchedulerHooks:
         if not (reason or request.abort_immediately):
             # A handoff may cover any prefix of the prompt. A proxy's always covers all of it.
             covered = asked.record.num_tokens or request.num_prompt_tokens
+            left_out = 0 if asked.record.is_loan else self._left_out
             # The engine computes the prompt's last token itself, to sample from it.
-            wanted = min(covered - (0 if asked.record.is_loan else self._left_out), num_tokens - 1)
+            wanted = min(covered - left_out, num_tokens - 1)
             pull = Pull(
                 asked, digest_of(self._worker, request, covered), wanted, parent_id(request_id)
             )
@@ -208,7 +216,7 @@ class SchedulerHooks:
             self._claimant.finish(request_id)
 
     def _local_reason(self, request: Request) -> LocalPrefill | None:
-        """Only in a stock vLLM is there ever one: a front end has asked the same before."""
+        """Why the request cannot be handed off. A front end never sends one that cannot."""
         end = request.num_prompt_tokens - self._left_out
         facts = PromptFacts(
             request.num_prompt_tokens,

@@ -4,7 +4,10 @@ from kvrelay.v1.fleet_pb2 import EngineWork
 
 
 class WorkMeter:
-    """A step lasts until the next is scheduled. vLLM follows the last with an empty one."""
+    """Totals the time, tokens and sequences of an engine's steps.
+
+    A step lasts until the next is scheduled. vLLM follows the last with an empty one.
+    """
 
     def __init__(self) -> None:
         # Replaced whole at each step, so that the network thread never reads half of a change.

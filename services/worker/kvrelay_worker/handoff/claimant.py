@@ -33,6 +33,8 @@ _REMEMBERED_PULLS = 256
 
 
 class State(Enum):
+    """Where a pull stands. The last four are its endings."""
+
     CLAIMING = auto()
     CLAIMED = auto()
     PULLING = auto()
@@ -122,7 +124,10 @@ class Pull:
 
 
 class PullListener(Protocol):
-    """Called under the claimant's lock, from any thread, so it must not block."""
+    """Hears when a pull starts and ends.
+
+    It is called under the claimant's lock, from any thread, so it must not block.
+    """
 
     def started(self, pull: Pull) -> None: ...
 
@@ -147,12 +152,14 @@ class Claimant:
         self._quarantined: dict[str, int] = {}
 
     def expect(self, request_id: str, wanted: Pull) -> None:
+        """Notes that a request wants a pull. Requests for the same handoff share one."""
         key = wanted.asked.handoff_id, wanted.digest
         with self._lock:
             pull = self._live.get(key) or self._ended.get(key)
             # Only a sibling shares a pull that has ended. Any other request claims it again.
             if pull is None or (pull.state not in _LIVE and pull.parent_id != wanted.parent_id):
-                pull = self._live[key] = wanted
+                pull = wanted
+                self._live[key] = pull
                 self._listener.started(pull)
                 if pull.record:
                     self._accept(pull, pull.record)
@@ -171,7 +178,7 @@ class Claimant:
                 self._skip(pull, reason)
 
     def pin_lost(self, pull: Pull) -> None:
-        """The owner has ended the pin. A pull that has begun finds that out by itself."""
+        """Ends a waiting pull whose pin has ended. One that has begun finds that out itself."""
         with self._lock:
             if pull.state is State.CLAIMED and pull.is_ahead:
                 self._move(pull, Event.ABANDON)
@@ -183,7 +190,10 @@ class Claimant:
             return any(pull.state is State.PULLING for pull in self._live.values())
 
     def tokens_to_load(self, request_id: str, cached_tokens: int) -> int | None:
-        """None means that vLLM must ask again later. It may ask often, so nothing changes here."""
+        """How many tokens the request will pull. None means that vLLM must ask again later.
+
+        vLLM may ask often, so nothing changes here.
+        """
         with self._lock:
             pull = self._by_request.get(request_id)
             if pull is None or request_id in pull.admitted_ids:
@@ -195,7 +205,10 @@ class Claimant:
             return None if pull.state is State.CLAIMING or waits_for_leader else 0
 
     def load(self, request_id: str, blocks: Blocks, num_tokens: int) -> None:
-        """`num_tokens` is what `tokens_to_load` returned, and `blocks` the whole block table."""
+        """Orders the ranks to pull into the request's blocks, or to fail it if the pull has.
+
+        `num_tokens` is what `tokens_to_load` returned, and `blocks` the whole block table.
+        """
         with self._lock:
             pull = self._by_request[request_id]
             pull.admitted_ids.add(request_id)
@@ -205,7 +218,7 @@ class Claimant:
                 self._orders.append(FailOrder(request_id))
 
     def report(self, result: PullResult) -> Pull | None:
-        """Returns the pull if this result makes it whole."""
+        """Takes one rank's result. Returns the pull if every rank has now succeeded."""
         with self._lock:
             if result.quarantined_blocks:
                 self._quarantined[result.request_id] = result.quarantined_blocks
@@ -226,11 +239,12 @@ class Claimant:
             return None
 
     def settled(self, request_id: str) -> None:
-        """No rank writes to the request's blocks any more, and vLLM has been told."""
+        """Ends a request's quarantine: no rank writes to its blocks, and vLLM has been told."""
         with self._lock:
             self._quarantined.pop(request_id, None)
 
     def run(self, request_id: str, cached_tokens: int, preempted: bool) -> None:
+        """Notes that vLLM is about to compute the request, which ends a pull not yet begun."""
         with self._lock:
             if (pull := self._by_request.get(request_id)) is None:
                 return
@@ -246,7 +260,10 @@ class Claimant:
                 self._skip(pull, LocalPrefill.CACHED_PROMPT)
 
     def finish(self, request_id: str) -> None:
-        """Must be called after `report` has had the same step's results."""
+        """Forgets a request that has ended, and abandons a pull that depended on it.
+
+        Call it after `report` has had the same step's results.
+        """
         with self._lock:
             if (pull := self._by_request.pop(request_id, None)) is None:
                 return
@@ -271,6 +288,7 @@ class Claimant:
             return WorkerStatus.FromString(self._counters.SerializeToString())
 
     def _accept(self, pull: Pull, handoff: Handoff) -> None:
+        """Takes the handoff's record, if its digest and layout suit this engine."""
         if handoff.digest != pull.digest:
             self._fail(pull, Fallback.IDENTITY_MISMATCH)
         elif mismatch(handoff.owner, self._worker):
@@ -280,10 +298,12 @@ class Claimant:
             self._move(pull, Event.CLAIM)
 
     def _start(self, pull: Pull, request_id: str, blocks: Blocks, cached_tokens: int) -> None:
+        """Plans the copies, and orders the ranks to make them."""
         handoff = pull.handoff
         source = from_tables(handoff.block_tables)
         tokens = range(cached_tokens, pull.wanted_tokens)
-        if is_ahead := pull.is_ahead:
+        is_ahead = pull.is_ahead
+        if is_ahead:
             source = positions(handoff.owner.layout, handoff.num_tokens)
         try:
             plans = plan_pull(handoff.owner.layout, source, self._worker.layout, blocks, tokens)
@@ -329,12 +349,12 @@ class Claimant:
     def _fail(self, pull: Pull, failure: Fallback) -> None:
         if pull.state in _LIVE:
             pull.failure = failure
-            counters = self._counters
-            (counters.failed_loans if pull.is_loan else counters.fallbacks)[failure] += 1
+            counts = self._counters.failed_loans if pull.is_loan else self._counters.fallbacks
+            counts[failure] += 1
             self._move(pull, Event.FAIL)
 
     def _move(self, pull: Pull, event: Event) -> None:
-        """Every change of state comes through here. An event with no move is ignored."""
+        """Makes every change of a pull's state. An event that is not in MOVES is ignored."""
         before = pull.state
         pull.state = MOVES.get((before, event), before)
         if before in _LIVE and pull.state not in _LIVE:

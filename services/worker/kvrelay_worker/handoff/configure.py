@@ -29,9 +29,9 @@ def read_settings(
     extra: Mapping[str, Any],
     environment: Mapping[str, str],
 ) -> tuple[ConnectorSettings, list[str]]:
-    """The extra config wins over KVRELAY_ variables, and those over an old connector's settings.
+    """The connector's settings, and notes for the log so that none is dropped in silence.
 
-    Also returns notes for the log, so that no setting is dropped in silence.
+    The extra config wins over KVRELAY_ variables, and those over an old connector's settings.
     """
     if "control_dir" in extra:  # `kvrelay worker` has settled everything.
         return msgspec.convert(extra, ConnectorSettings), []
@@ -52,7 +52,8 @@ def read_settings(
             notes.append(f"{source} is taken as the setting {name}")
         notes += unneeded
     for name in SETTING_TYPES:
-        if value := environment.get(variable := f"KVRELAY_{name.upper()}"):
+        variable = f"KVRELAY_{name.upper()}"
+        if value := environment.get(variable):
             values[name] = convert_setting(name, variable, value)
         if name in extra:
             values[name] = convert_setting(name, name, extra[name])
@@ -63,7 +64,7 @@ def read_settings(
 
 
 def convert_setting(name: str, source: str, value: Any) -> Any:
-    """`source` is the key, variable or flag that an error names."""
+    """Converts a value to its setting's type. An error names `source`: a key, variable or flag."""
     kind = SETTING_TYPES[name]
     if get_origin(kind) is tuple and isinstance(value, str):
         value = [item.strip() for item in value.split(",") if item.strip()]

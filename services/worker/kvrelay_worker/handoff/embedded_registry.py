@@ -24,7 +24,10 @@ _START_TIMEOUT_S = 10.0
 
 @contextlib.asynccontextmanager
 async def embedded_registry(address: Address, network: Network) -> AsyncIterator[None]:
-    """Producers on one machine share the first one's, and another takes over when it ends."""
+    """Makes sure that a registry answers at the address, by hosting it if no one else does.
+
+    Producers on one machine share the first one's, and another takes over when it ends.
+    """
     open_registry = entry_points(group="kvrelay.embedded")["registry"].load()
     tasks = Tasks()
 

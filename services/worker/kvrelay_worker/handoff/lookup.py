@@ -35,7 +35,10 @@ _OWNER_TIMEOUT_S = 5.0
 
 
 class Lookup:
-    """Runs on the network thread. The claimant calls `started` and `ended` from any thread."""
+    """The claimant's PullListener, which runs a task on the network thread for each pull.
+
+    The claimant calls `started` and `ended` from any thread.
+    """
 
     def __init__(
         self, worker: Worker, membership: Membership, network: Network, mode: Mode, mailbox: Mailbox
@@ -53,7 +56,8 @@ class Lookup:
         await self._claims.cancel()
 
     def started(self, pull: Pull) -> None:
-        ended = self._ended[pull] = asyncio.Event()
+        ended = asyncio.Event()
+        self._ended[pull] = ended
         self._loop.call_soon_threadsafe(lambda: self._claims.spawn(self._follow(pull, ended)))
 
     def ended(self, pull: Pull) -> None:
@@ -61,10 +65,12 @@ class Lookup:
         self._mailbox.send(pull.outcome())
 
     async def _follow(self, pull: Pull, ended: asyncio.Event) -> None:
+        """Claims a pull's handoff, renews its pin, and releases that if it was not pulled."""
         if pull.record:
             logs.REQUEST_ID.set(pull.record.origin.request_id)
             self._claims.spawn(self._show_claim(pull, ended))
-        if not (handoff := pull.record or await self._look_up(pull)):
+        handoff = pull.record or await self._look_up(pull)
+        if not handoff:
             return
         while not await is_set_within(ended, handoff.lease_ms / 1000 / 4):
             answer = await self._tell_owner(handoff, "RenewPin", RenewPinRequest)
@@ -79,9 +85,9 @@ class Lookup:
         while self._membership.reachable:
             registry = self._membership.replicas.stub
             answer = await self._ask(registry, pull.asked.handoff_id, pull.digest, [0])
-            if answer is not grpc.StatusCode.NOT_FOUND or await is_set_within(
-                ended, next(delays_s)
-            ):
+            if answer is not grpc.StatusCode.NOT_FOUND:
+                return
+            if await is_set_within(ended, next(delays_s)):
                 return
 
     async def _look_up(self, pull: Pull) -> Handoff | None:
@@ -103,6 +109,7 @@ class Lookup:
             return await self._claim_from(RegistryServiceStub(channel), pull)
 
     async def _claim_from(self, registry: Any, pull: Pull) -> Handoff | Fallback | LocalPrefill:
+        """Claims the handoff by its id, or else by its digest. Returns it, or why there is none."""
         asked = pull.asked
         codes = grpc.StatusCode
         if not asked.handoff_id:
@@ -125,7 +132,7 @@ class Lookup:
     async def _ask(
         self, registry: Any, handoff_id: str, digest: bytes, delays_s: Sequence[float]
     ) -> Handoff | grpc.StatusCode:
-        """With no id, it claims any handoff that has the digest."""
+        """Tries ClaimHandoff after each delay. With no id, it takes any that has the digest."""
         request = ClaimHandoffRequest(
             handoff_id=handoff_id, digest=digest, claimant_id=self._worker.id
         )
@@ -144,7 +151,7 @@ class Lookup:
     async def _tell_owner(
         self, handoff: Handoff, method: str, request_type: Any
     ) -> grpc.StatusCode:
-        """These calls are rare, so no channel is kept. If one is lost, the lease ends the pin."""
+        """Makes a rare call to the owner, on a new channel. If lost, the lease ends the pin."""
         request = request_type(handoff_id=handoff.id, secret=handoff.secret)
         async with rpc.channel(handoff.owner_endpoint, self._network) as channel:
             try:

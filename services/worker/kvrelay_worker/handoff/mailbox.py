@@ -10,7 +10,10 @@ News = PullOutcome | Handoff
 
 
 class Mailbox:
-    """Any thread may use it. `worker_mode.py` connects it to the front end, if there is one."""
+    """State that the scheduler shares with its front end. Any thread may use it.
+
+    `worker_mode.py` connects it to the front end, if there is one.
+    """
 
     def __init__(self) -> None:
         # How many steps the engine has begun, which shows that it has not hung.
@@ -20,7 +23,7 @@ class Mailbox:
         self._readers: list[Callable[[News], object]] = []
 
     def subscribe(self, reader: Callable[[News], object]) -> None:
-        """`reader` is called on the sender's thread, so it must not block."""
+        """Has `reader` called with all that is sent, on the sender's thread. It must not block."""
         self._readers.append(reader)
 
     def send(self, news: News) -> None:

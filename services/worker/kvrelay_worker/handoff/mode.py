@@ -15,7 +15,7 @@ Describe = Callable[[], Member]
 
 
 class Mode(Protocol):
-    """Implemented by WorkerMode and StandaloneMode."""
+    """How requests ask for handoffs, and who lists the engine: WorkerMode or StandaloneMode."""
 
     # Whether a claimant that has no handoff id may find this engine's handoffs by their digest.
     findable_by_digest: bool

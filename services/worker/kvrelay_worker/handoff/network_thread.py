@@ -26,6 +26,8 @@ _STOP_TIMEOUT_S = 5.0
 
 
 class NetworkThread:
+    """An event loop in the engine's process, which runs the Publisher, the Lookup and the Mode."""
+
     publisher: Publisher
     lookup: Lookup
 

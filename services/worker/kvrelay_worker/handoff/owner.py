@@ -28,12 +28,15 @@ from kvrelay_worker.kv.cache import Blocks
 from kvrelay_worker.rank.orders import Order, Revocation
 from kvrelay_worker.transports.grants import Grant
 
-# No renewal keeps a pin beyond the longer of these. Its claimant may wait for the very blocks.
+# No renewal keeps a pin beyond the longer of these, since its claimant may itself be waiting for
+# those blocks to be freed.
 _MAX_PIN_S = 300.0
 _MAX_PIN_LEASES = 10
 
 
 class State(Enum):
+    """Where a pin stands. The last four are its endings."""
+
     COMPUTING = auto()
     PINNED = auto()
     CANCELLED = auto()
@@ -83,6 +86,7 @@ class Pin:
     computed: Blocks | None = None
     # What the engine sampled after the prompt.
     next_token: int = 0
+    # When it expires, and the latest that renewals can make that.
     deadline: float = 0
     last_deadline: float = 0
     pinned_at_unix_ms: int = 0
@@ -100,7 +104,10 @@ class Progress:
 
 
 class PinListener(Protocol):
-    """Called under the owner's lock, from any thread, so it must not block."""
+    """Hears of each change to a pin.
+
+    It is called under the owner's lock, from any thread, so it must not block.
+    """
 
     def progressed(self, pin: Pin) -> None:
         """`Owner.progress` has a new answer for it."""
@@ -128,9 +135,11 @@ class Owner:
         self._orders: list[Order] = []
 
     def expect(self, pin: Pin) -> None:
+        """Notes a pin to come, for a request that vLLM has yet to compute."""
         pin.lease_s = min(pin.lease_s, self._lease_s)
         with self._lock:
-            self._by_request[pin.request_id] = self._by_handoff[pin.handoff_id] = pin
+            self._by_request[pin.request_id] = pin
+            self._by_handoff[pin.handoff_id] = pin
 
     def is_computing(self, request_id: str) -> bool:
         pin = self._by_request.get(request_id)
@@ -148,7 +157,7 @@ class Owner:
                 self._orders.append(Grant(pin.handoff_id, pin.secret, blocks))
 
     def advance(self, request_id: str, computed: Blocks) -> None:
-        """Every rank has the KV of these blocks in memory."""
+        """Offers these blocks to a claimant that pulls ahead: every rank has their KV in memory."""
         with self._lock:
             pin = self._by_request.get(request_id)
             if pin and pin.computed is not None:
@@ -156,7 +165,7 @@ class Owner:
                 self._listener.progressed(pin)
 
     def preempted(self, request_id: str) -> None:
-        """vLLM has taken the blocks back, so what was pulled ahead is void. A pin may yet come."""
+        """Voids what was pulled ahead, since vLLM has taken the blocks back. A pin may yet come."""
         with self._lock:
             pin = self._by_request[request_id]
             pin.computed = None
@@ -164,7 +173,10 @@ class Owner:
             self._listener.progressed(pin)
 
     def progress(self, handoff_id: str, secret: bytes) -> Progress | None:
-        """None unless the request has held the blocks of every earlier answer ever since."""
+        """What a claimant that pulls ahead may read now.
+
+        None unless the request has held the blocks of every earlier answer ever since.
+        """
         with self._lock:
             pin = self._by_handoff.get(handoff_id)
             if not pin or pin.computed is None or not hmac.compare_digest(pin.secret, secret):
@@ -196,7 +208,7 @@ class Owner:
             return pin
 
     def renew(self, handoff_id: str, secret: bytes) -> bool:
-        """Returns whether the handoff is pinned, or may yet be."""
+        """Extends a pin's lease. Returns whether the handoff is pinned, or may yet be."""
         with self._lock:
             if pin := self._pinned(handoff_id, secret):
                 pin.deadline = min(self._clock() + pin.lease_s, pin.last_deadline)
@@ -207,7 +219,10 @@ class Owner:
     def confirm(
         self, handoff_id: str, secret: bytes, claimant: str, rank: int, num_ranks: int
     ) -> bool:
-        """Whether the blocks are still pinned, and so were while the claimant's rank read them."""
+        """Notes that a claimant's rank has pulled, and ends the pin once all of its ranks have.
+
+        Returns whether the blocks were still pinned, and so were while that rank read them.
+        """
         with self._lock:
             if not (pin := self._pinned(handoff_id, secret)):
                 return False
@@ -217,19 +232,19 @@ class Owner:
             return True
 
     def release(self, handoff_id: str, secret: bytes) -> None:
-        """The claimant will not pull."""
+        """Ends a pin for its claimant, which will not pull."""
         with self._lock:
             if pin := self._pinned(handoff_id, secret):
                 self._move(pin, Event.RELEASE)
 
     def cancel(self, handoff_id: str) -> None:
-        """This worker no longer wants the handoff, whether it is pinned yet or not."""
+        """Ends a handoff that this worker no longer wants, whether it is pinned yet or not."""
         with self._lock:
             if pin := self._by_handoff.get(handoff_id):
                 self._move(pin, Event.RELEASE)
 
     def cancel_newest(self) -> Pin | None:
-        """Ends the pin whose claimant has waited least, for the sake of its blocks."""
+        """Frees blocks by ending the newest pin, whose claimant has waited least."""
         with self._lock:
             pins = (pin for pin in self._by_request.values() if pin.state is State.PINNED)
             if pin := max(pins, key=lambda pin: pin.last_deadline, default=None):
@@ -244,6 +259,7 @@ class Owner:
             )
 
     def expire(self) -> None:
+        """Ends the pins whose leases have run out."""
         with self._lock:
             now = self._clock()
             for pin in self._by_request.values():
@@ -251,6 +267,7 @@ class Owner:
                     self._move(pin, Event.TIMEOUT)
 
     def freed(self, request_id: str) -> Pin | None:
+        """Forgets and returns a request's pin, once vLLM has its blocks back."""
         with self._lock:
             if pin := self._by_request.get(request_id):
                 self._forget(pin)
@@ -263,14 +280,19 @@ class Owner:
             return orders
 
     def pinned_blocks(self) -> int:
-        """Counts a block until vLLM has freed it, which is a step after its pin ends."""
+        """How many blocks pins hold. Each counts until vLLM frees it, a step after its pin ends."""
         with self._lock:
             return self._holders.total()
 
     def _fits(self, blocks: Blocks) -> bool:
-        """A first pin always fits, or a prompt that the pool can hold might never be handed off."""
+        """Whether pinning these blocks stays under the cap.
+
+        A first pin always fits, or a prompt that the pool can hold might never be handed off.
+        """
         new = {block for block in itertools.chain(*blocks) if block not in self._holders}
-        return not (self._holders and new) or len(self._holders) + len(new) <= self._max_blocks
+        if not self._holders or not new:
+            return True
+        return len(self._holders) + len(new) <= self._max_blocks
 
     def _pinned(self, handoff_id: str, secret: bytes) -> Pin | None:
         pin = self._by_handoff.get(handoff_id)
@@ -279,7 +301,7 @@ class Owner:
         return None
 
     def _move(self, pin: Pin, event: Event) -> None:
-        """Every change of state comes through here. An event with no move is ignored."""
+        """Makes every change of a pin's state. An event that is not in MOVES is ignored."""
         before = pin.state
         pin.state = MOVES.get((before, event), before)
         if pin.state is before:

@@ -87,7 +87,10 @@ class OwnerService(OwnerServiceServicer):
 
 
 class Publisher:
-    """Runs on the network thread. `record` and the owner's callbacks are safe from any thread."""
+    """The owner's PinListener, which serves OwnerService and keeps each pin in the registry.
+
+    It runs on the network thread. `record` and the owner's callbacks are safe from any thread.
+    """
 
     def __init__(
         self,
@@ -125,6 +128,7 @@ class Publisher:
         await self._server.stop()
 
     def record(self, pin: Pin) -> Handoff:
+        """The Handoff that describes a pin to its claimant."""
         return Handoff(
             id=pin.handoff_id,
             owner=self._worker,
@@ -144,7 +148,8 @@ class Publisher:
 
     def pinned(self, pin: Pin) -> None:
         pin.pinned_at_unix_ms = round(time.time() * 1000)
-        unpinned = self._unpinned[pin.handoff_id] = asyncio.Event()
+        unpinned = asyncio.Event()
+        self._unpinned[pin.handoff_id] = unpinned
         self._loop.call_soon_threadsafe(
             lambda: self._publishers.spawn(self._publish(pin, unpinned))
         )
@@ -159,7 +164,10 @@ class Publisher:
         self._loop.call_soon_threadsafe(self._unpinned.pop(pin.handoff_id).set)
 
     async def _publish(self, pin: Pin, unpinned: asyncio.Event) -> None:
-        """One task makes all of a record's calls, so a late publish cannot undo its release."""
+        """Keeps a pin's record in the registry until the pin ends, and then releases it.
+
+        One task makes all of a record's calls, so a late publish cannot undo its release.
+        """
         replicas = self._replicas
         published = False
         interval_s = _MAX_RENEW_INTERVAL_S

@@ -21,7 +21,7 @@ class StandaloneMode:
 
     # A proxy passes on only one handoff id for a whole batch, and offline there is none.
     findable_by_digest = True
-    # Nobody would try again.
+    # No front end would try another prefill worker, so the engine computes the prompt.
     fails_unclaimed = False
 
     def __init__(self, settings: ConnectorSettings, role: Role.ValueType) -> None:
@@ -29,7 +29,7 @@ class StandaloneMode:
         self._role = role
 
     def read_request(self, params: Any, may_be_prefill: bool) -> KvRequest:
-        """With one role, a request needs no parameters. With both, it must say what it wants."""
+        """What a proxy's parameters ask for. Only an engine with both roles needs to be told."""
         fields = params if isinstance(params, dict) else {}
         role = self._role
         asks_for_pin = prefills(role) and fields.get("do_remote_decode")
@@ -40,7 +40,7 @@ class StandaloneMode:
         return KvRequest()
 
     def reply(self, handoff: Handoff) -> TransferParams:
-        """Proxies expect the `remote_` fields. The claimant never reads them."""
+        """A handoff as proxies expect it. The claimant never reads the `remote_` fields."""
         owner = Address.parse(handoff.owner_endpoint)
         return {
             "do_remote_prefill": True,
@@ -67,7 +67,10 @@ class StandaloneMode:
 
 
 def _pull_request(handoff_id: Any, digest: Any) -> PullRequest:
-    """A client may have written these, so they can name a record but never an address."""
+    """A pull of the named handoff, or else of any that has the prompt's digest.
+
+    A client may have written these values, so they can name a record but never an address.
+    """
     if _is_hex(handoff_id, 32) and _is_hex(digest, 64):
         return PullRequest(handoff_id=handoff_id, digest=bytes.fromhex(digest))
     return PullRequest()

@@ -11,7 +11,10 @@ _NOTICE_S = 2.0
 
 
 class Starvation:
-    """The scheduler's thread calls `step`, and any thread may read the rest."""
+    """Times how long the engine has been starved. After `patience_s`, blocks are taken back.
+
+    The scheduler's thread calls `step`, and any thread may read the rest.
+    """
 
     def __init__(self, patience_s: float, clock: Callable[[], float]) -> None:
         self._patience_s = patience_s
@@ -23,10 +26,12 @@ class Starvation:
 
     @property
     def is_noticed(self) -> bool:
+        """Whether it has lasted long enough to report in the worker's status."""
         return self._lasted_s() >= min(_NOTICE_S, self._patience_s)
 
     @property
     def is_overdue(self) -> bool:
+        """Whether it has lasted long enough to take blocks back."""
         return self._lasted_s() >= self._patience_s
 
     def step(self, is_starved: bool) -> bool:
@@ -38,7 +43,7 @@ class Starvation:
             self._since_s = self._clock()
         is_due = self.is_overdue
         if is_due and not self._is_counted:
-            self.count = self.count + 1
+            self.count += 1
             self._is_counted = True
         return is_due
 

@@ -42,7 +42,7 @@ class WorkerMode(ControlServiceServicer):
         self._heard_at = -_MAX_SILENCE_S
 
     def read_request(self, params: Any, may_be_prefill: bool) -> pb.KvRequest:
-        """The parameters can be trusted, because the front end drops those of clients."""
+        """The front end's KvRequest. It can be trusted, as the front end drops a client's own."""
         return transfer_params.read_request(params)
 
     def reply(self, handoff: Handoff) -> TransferParams:
@@ -61,7 +61,7 @@ class WorkerMode(ControlServiceServicer):
         stack.push_async_callback(server.stop)
 
     async def run(self) -> None:
-        """vLLM's engine outlives a front end that is killed, and would hold its memory for good."""
+        """Stops the engine if its front end dies. Left alone, it would keep its memory."""
         parent = multiprocessing.parent_process()
         while parent is None or parent.is_alive():
             await asyncio.sleep(1)
@@ -112,7 +112,7 @@ class WorkerMode(ControlServiceServicer):
 
 
 def _merge(engine: Member, front: pb.FrontReport) -> Member:
-    """What the front end says stands, except that the two sides' counters add up."""
+    """The whole worker: the front end's report overrides the engine's, but their counters add."""
     member = Member(worker=engine.worker, status=engine.status)
     member.worker.ClearField("models")
     member.worker.MergeFrom(front.worker)

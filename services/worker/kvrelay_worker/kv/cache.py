@@ -14,8 +14,9 @@ Blocks = tuple[tuple[int, ...], ...]
 # Ranges of memory as rows of (address, size in bytes), laid out like C's `struct iovec` array.
 Spans = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
-# Takes the next part of a read's bytes; and fills a buffer with the next part.
+# Takes the next part of a read's bytes.
 Sink = Callable[[Bytes], object]
+# Fills a buffer with the next part of a read's bytes.
 Source = Callable[[Bytes], object]
 # (tensor number, page bytes, item bytes) -> the byte offsets in a page that a checksum samples.
 SampleOffsets = Callable[[int, int, int], NDArray[np.int64]]
@@ -36,6 +37,8 @@ Heads = range | WithoutDrafter | None
 
 @dataclass(frozen=True)
 class Axis:
+    """One dimension of a page."""
+
     # The axis's index in the tensor's shape, which may differ from its order in memory.
     index: int
     size: int
@@ -101,12 +104,15 @@ class CacheTensor:
         return replace(self, axes=axes), axis.size // part_tokens, part_tokens * axis.stride_bytes
 
     def is_in(self, heads: Heads) -> bool:
+        """Whether a read of these heads takes this tensor."""
         return not (self.is_drafters and isinstance(heads, WithoutDrafter))
 
     def pieces(self, heads: Heads = None) -> tuple[NDArray[np.int64], int]:
         """The offsets of the contiguous pieces in a page, and the size that they all have."""
-        heads = heads.heads if isinstance(heads, WithoutDrafter) else heads
-        heads = None if self.is_replicated else heads
+        if isinstance(heads, WithoutDrafter):
+            heads = heads.heads
+        if self.is_replicated:
+            heads = None
         if heads is not None and (self.head_axis is None or heads.stop > self.num_heads):
             raise ValueError(f"{self.name} has no heads {heads.start} to {heads.stop - 1}")
         return _pieces(self.axes, self.item_bytes, self.head_axis, heads)
@@ -195,6 +201,7 @@ class Cache:
         """A digest of the pages' layout, equal for two caches that store each head alike."""
         pages = []
         for t in (t for t in self.by_token or self.tensors if t.is_in(heads)):
+            # The token axis gives True and not its size, so that block sizes may differ.
             axes = [
                 (a.index, a.index == t.token_axis or a.size)
                 for a in t.axes
@@ -209,6 +216,7 @@ class Cache:
         return next((n for n, axis in enumerate(first.axes, 1) if axis.index == first.head_axis), 0)
 
     def parts_per_block(self, part_tokens: int) -> int:
+        """Into how many parts of `part_tokens` a block is cut. 1 if `part_tokens` is 0."""
         return self._cuts(part_tokens)[0][1]
 
     def size_bytes(self, blocks: Blocks, heads: Heads = None, part_tokens: int = 0) -> int:
@@ -218,6 +226,7 @@ class Cache:
         return sum(len(offsets) * size_bytes * count for (offsets, size_bytes), count in pages)
 
     def check(self, blocks: Blocks, part_tokens: int = 0) -> None:
+        """Raises ValueError if a block id is outside the pool."""
         limit = self.num_blocks * self.parts_per_block(part_tokens)
         if any(group and not 0 <= min(group) <= max(group) < limit for group in blocks):
             raise ValueError(f"a block is outside the pool of {self.num_blocks}")
@@ -250,6 +259,7 @@ class Cache:
             )
 
     def _cuts(self, part_tokens: int, heads: Heads = None) -> list[tuple[CacheTensor, int, int]]:
+        """`CacheTensor.cut` of each tensor that the read takes. With no parts, whole pages."""
         if not part_tokens:
             return [(tensor, 1, 0) for tensor in self.tensors if tensor.is_in(heads)]
         if not self.by_token:
@@ -284,6 +294,7 @@ def paired(source: Spans, destination: Spans, max_bytes: int) -> tuple[Spans, Sp
 
 
 def _merge(starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Spans:
+    """Makes spans of these pieces, joining each to the one before if they touch."""
     if not len(starts):
         return np.empty((0, 2), np.int64)
     firsts = np.flatnonzero(np.append(True, starts[1:] != starts[:-1] + sizes[:-1]))

@@ -20,6 +20,7 @@ _STRETCH_WORDS = 4096
 
 
 def checksum(cache: Cache, blocks: Blocks, heads: Heads, part_tokens: int, check: Check) -> int:
+    """A hash of the blocks' bytes: of all of them, or of the sample that `check` asks for."""
     hashed: Any = xxhash.xxh3_64()
     if cache.device and check.full:
         hashed.update(cache.device.page_sums(blocks, heads))
@@ -44,7 +45,8 @@ def _add_sample(
     in_page: dict[tuple[int, int], NDArray[np.int64]] = {}
     addresses = []
     for number, (pages, offsets, size_bytes) in enumerate(tensors):
-        if (key := (id(offsets), number % NUM_SAMPLE_OFFSETS)) not in in_page:
+        key = id(offsets), number % NUM_SAMPLE_OFFSETS
+        if key not in in_page:
             sampled = _sampled(phase, number, len(offsets) * size_bytes, item_bytes)
             in_page[key] = offsets[sampled // size_bytes] + sampled % size_bytes
         addresses.append((pages[:, None] + in_page[key]).ravel())

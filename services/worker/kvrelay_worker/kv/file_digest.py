@@ -1,4 +1,4 @@
-"""The SHA-256 of a file. It is remembered, so that only vLLM reads a weight file at each start."""
+"""The SHA-256 of a file, cached on disk so that only vLLM reads a weight file at each start."""
 
 import contextlib
 import fcntl
@@ -19,7 +19,10 @@ Stamp = tuple[object, ...]
 
 
 def stamp_of(path: Path) -> Stamp:
-    """Differs once the path has other bytes. Any write changes a ctime, which none can set back."""
+    """A file's identity and times, which differ once the path has other bytes.
+
+    Any write changes the ctime, which no one can set back.
+    """
     stat = path.stat()
     return str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
@@ -30,20 +33,25 @@ def file_digest(path: Path) -> str:
 
 
 def cached_file_digest(path: Path) -> str:
-    """Of the ranks and workers that ask at once, one reads the file, and the others wait for it."""
+    """`file_digest`, from the cache if the file has not changed.
+
+    Of the ranks and workers that ask at once, one reads the file, and the others wait for it.
+    """
     stamp = stamp_of(path)
     if time.time() - path.stat().st_ctime <= _SETTLED_S:
         return file_digest(path)
     cache_path = _cache_path(stamp)
     with contextlib.suppress(OSError, ValueError):
-        if _DIGEST.fullmatch(digest := cache_path.read_text()):
+        digest = cache_path.read_text()
+        if _DIGEST.fullmatch(digest):
             return digest
     try:
         cache_path.parent.mkdir(parents=True, exist_ok=True)
         with cache_path.open("a+", errors="replace") as cached:
             fcntl.flock(cached, fcntl.LOCK_EX)
             cached.seek(0)
-            if not _DIGEST.fullmatch(digest := cached.read()):
+            digest = cached.read()
+            if not _DIGEST.fullmatch(digest):
                 digest = file_digest(path)
                 cached.truncate(0)
                 cached.write(digest if stamp == stamp_of(path) else "")
@@ -54,6 +62,6 @@ def cached_file_digest(path: Path) -> str:
 
 
 def _cache_path(stamp: Stamp) -> Path:
-    # Path's own raises an error for a user who has no home, as in some containers.
+    # Path.expanduser raises an error for a user who has no home, as in some containers.
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(cache, "kvrelay", "digests", hashlib.sha256(repr(stamp).encode()).hexdigest())

@@ -23,13 +23,13 @@ Addresses = NDArray[np.int64]
 
 
 def send(cache: Cache, sink: Sink, blocks: Blocks, heads: Heads, part_tokens: int) -> None:
-    """Like `Device.send`."""
+    """Gives `sink` the blocks' bytes, as `Device.send` does."""
     for addresses, size_bytes in _pieces(cache, blocks, heads, part_tokens):
         gather(sink, addresses, size_bytes)
 
 
 def receive(cache: Cache, source: Source, blocks: Blocks, heads: Heads, part_tokens: int) -> None:
-    """Like `Device.receive`."""
+    """Fills the blocks from `source`, as `Device.receive` does."""
     for addresses, size_bytes in _pieces(cache, blocks, heads, part_tokens):
         for memory, places in _batches(addresses, size_bytes):
             if isinstance(places, slice):

@@ -27,7 +27,10 @@ def handoff_digest(
     adapter: str,
     media: Sequence[tuple[str, int, int]] = (),
 ) -> bytes:
-    """`media` has each item's hash, offset and length. Two images can have the same tokens."""
+    """A hash of all that a sequence's KV depends on.
+
+    `media` has each item's hash, offset and length, since two images can have the same tokens.
+    """
     digest = hashlib.sha256()
     for part in (
         model.SerializeToString(deterministic=True),
@@ -41,6 +44,7 @@ def handoff_digest(
 
 
 def config_digest(config: Mapping[str, Any]) -> str:
+    """A hash of a configuration, whatever its order and wherever it was loaded from."""
     return hashlib.sha256(json.dumps(_canonical(config), sort_keys=True).encode()).hexdigest()
 
 

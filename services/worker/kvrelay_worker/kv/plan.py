@@ -15,7 +15,7 @@ ONE_BLOCK = 0
 
 
 class PlanError(Exception):
-    pass
+    """The destination's blocks cannot be filled from the source's."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Plan:
 
     @property
     def all_heads(self) -> Heads:
-        """What this plan and its rank's others fill of each block between them."""
+        """The heads that all of one rank's plans fill together."""
         return WithoutDrafter(None) if isinstance(self.destination_heads, WithoutDrafter) else None
 
 
@@ -69,24 +69,25 @@ def plan_pull(
     blocks = _with_pairs(Plan((), ()), pairs)
     source = blocks.source
     destination = blocks.destination
-    skips = lacks_drafter(source_layout, destination_layout)
-    return [
-        [
-            Plan(source, destination, rank, read, WithoutDrafter(to) if skips else to, part_tokens)
-            for rank, read, to in _shares(source_layout, destination_layout, r)
-        ]
-        for r in range(num_ranks(destination_layout))
-    ]
+    skips_drafter = lacks_drafter(source_layout, destination_layout)
+    plans_by_rank = []
+    for rank in range(num_ranks(destination_layout)):
+        plans = []
+        for source_rank, source_heads, heads in _shares(source_layout, destination_layout, rank):
+            filled = WithoutDrafter(heads) if skips_drafter else heads
+            plans.append(Plan(source, destination, source_rank, source_heads, filled, part_tokens))
+        plans_by_rank.append(plans)
+    return plans_by_rank
 
 
 def positions(layout: Layout, num_tokens: int) -> Blocks:
-    """Stands in for block tables that are still being filled. Each id is a position, from 1."""
+    """Placeholder block tables, for planning while prefill runs. Each id is a position, from 1."""
     lengths = (-(-num_tokens // size) if size else 1 for size in layout.group_block_sizes)
     return tuple(tuple(range(1, length + 1)) for length in lengths)
 
 
 def with_source(plan: Plan, layout: Layout, tables: Blocks) -> Plan:
-    """Takes a plan made from `positions`, and returns the copies that these tables allow so far."""
+    """Resolves a plan made from `positions` to real blocks, as far as the tables go so far."""
     parts = layout.group_block_sizes[0] // plan.part_tokens if plan.part_tokens else 1
     groups = []
     for pairs, table in zip(_pairs(plan), tables, strict=True):
@@ -97,11 +98,12 @@ def with_source(plan: Plan, layout: Layout, tables: Blocks) -> Plan:
 
 
 def without(plan: Plan, done: Plan) -> Plan:
+    """The plan's copies that are not in `done`."""
     return _with_pairs(plan, [a - b for a, b in zip(_pairs(plan), _pairs(done), strict=True)])
 
 
 def split(plan: Plan, count: int) -> list[Plan]:
-    """Cuts each group's copies into that many runs of about equal length."""
+    """Splits a plan into `count` plans of about equal size."""
 
     def run(tables: Blocks, n: int) -> Blocks:
         return tuple(t[len(t) * n // count : len(t) * (n + 1) // count] for t in tables)
@@ -141,6 +143,7 @@ def tokens_left_out(layout: Layout) -> int:
 
 
 def _in_parts(tables: Blocks, parts: int) -> Blocks:
+    """Replaces each block id with the ids of that block's parts."""
     return tuple(
         tuple(b * parts + part for b in table for part in range(parts)) for table in tables
     )
@@ -149,6 +152,7 @@ def _in_parts(tables: Blocks, parts: int) -> Blocks:
 def _block_pairs(
     theirs: tuple[int, ...], ours: tuple[int, ...], block_size: int, tokens: range
 ) -> list[tuple[int, int]]:
+    """The (source, destination) blocks of one cache group that hold `tokens`."""
     if block_size == ONE_BLOCK:
         block_size = 1
         tokens = range(1)

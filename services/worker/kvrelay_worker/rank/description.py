@@ -11,6 +11,8 @@ from kvrelay_worker.transports.base import Registration
 
 @dataclass(frozen=True)
 class RankInfo:
+    """One rank's layout, and where its transports serve blocks."""
+
     layout: Layout
     # By transport, best first.
     registrations: dict[str, Registration]
@@ -21,9 +23,9 @@ def combine_ranks(ranks: Sequence[RankInfo]) -> Worker:
     layout = Layout()
     layout.CopyFrom(ranks[0].layout)
     size = layout.tensor_parallel_size
-    if any(rank.layout != ranks[index - index % size].layout for index, rank in enumerate(ranks)):
+    stages = ranks[::size]  # The first rank of each pipeline stage.
+    if any(rank.layout != stages[index // size].layout for index, rank in enumerate(ranks)):
         raise SetupError("the ranks' KV caches are laid out differently")
-    stages = ranks[::size]
     layout.pages = _digest(stage.layout.pages + stage.layout.page_format for stage in stages)
     for name in {name for stage in stages for name in stage.layout.meaning}:
         values = [stage.layout.meaning.get(name, "none") for stage in stages]

@@ -23,13 +23,13 @@ class PullOrder:
 
     request_id: str
     handoff: Handoff = field(repr=False)
-    # For each rank.
+    # For each of this engine's ranks, a plan for each owner rank that it reads from.
     plans: list[list[Plan]]
-    # Those that both workers have, best first.
+    # The transports that both workers have, in order of preference.
     transports: list[str]
     # This worker's incarnation, by which the owner counts its ranks' confirmations.
     claimant: str
-    # The owner is still computing. So the plans name its blocks by position; see `ahead.py`.
+    # The owner is still computing, so the plans name its blocks by position. See `pull_ahead.py`.
     is_ahead: bool = False
 
 

@@ -50,7 +50,7 @@ class Peer:
         self._pauses: dict[Link, Backoff] = {}
 
     def pull_blocks(self, handoff: Handoff, plan: Plan, transports: Sequence[str]) -> str:
-        """Uses the first transport that works, checks the bytes, and returns its name."""
+        """Pulls a plan's blocks and checks them. Returns the name of the transport that worked."""
         name = self._pull(handoff, plan, transports)
         self._checkers[name, plan.source_rank].verify(handoff.id, handoff.secret, plan)
         return name
@@ -61,6 +61,7 @@ class Peer:
         self._channel.close()
 
     def _pull(self, handoff: Handoff, plan: Plan, transports: Sequence[str]) -> str:
+        """Tries the transports in order. Any but the last is skipped if it has failed lately."""
         *preferred, last = transports
         for name in preferred:
             link = self._links[name, plan.source_rank]
@@ -116,12 +117,12 @@ class Peers:
 
     @contextlib.contextmanager
     def use(self, handoff: Handoff) -> Iterator[Peer]:
+        """Yields the handoff's owner as a Peer, which is not closed while it is in use."""
         with self._lock:
             peer = self._peers.get(handoff.owner.incarnation)
             if peer is None:
-                peer = self._peers[handoff.owner.incarnation] = Peer(
-                    handoff, self._transports, self._network
-                )
+                peer = Peer(handoff, self._transports, self._network)
+                self._peers[handoff.owner.incarnation] = peer
             peer.users += 1
         try:
             yield peer
@@ -136,6 +137,7 @@ class Peers:
             self._drop(incarnation)
 
     def _reap(self) -> None:
+        """Pings every peer at each interval, and drops those that do not answer."""
         while not self._closed.wait(self._ping_interval_s):
             pings = {
                 incarnation: peer.owner.Ping.future(

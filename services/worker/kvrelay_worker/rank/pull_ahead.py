@@ -33,10 +33,13 @@ class Rest:
 def pull_until_pinned(
     peer: Peer, order: PullOrder, settings: RankSettings, closing: threading.Event
 ) -> Rest:
-    """Raises NeverPinned or PullError."""
+    """Pulls each chunk as the owner computes it, and returns what is left once all are pinned.
+
+    Raises NeverPinned or PullError.
+    """
     handoff = order.handoff
     wanted = order.plans[settings.rank]
-    done = [without(plan, plan) for plan in wanted]
+    done = [without(plan, plan) for plan in wanted]  # Empty plans.
     known_blocks = 0
     while not closing.is_set():
         progress = _await_progress(peer, handoff, known_blocks, settings)

@@ -25,7 +25,7 @@ class _Pool:
 
 
 class PullThreads:
-    """Only one thread may call the methods."""
+    """A thread pool for each peer. Only one thread may call the methods."""
 
     def __init__(self, idle_s: float = _IDLE_S, max_peers: int = _MAX_PEERS) -> None:
         self._idle_s = idle_s
@@ -33,7 +33,7 @@ class PullThreads:
         self._pools: dict[str, _Pool] = {}
 
     def submit(self, peer: str, pull: Callable[[QueuedPull], None]) -> Future[None]:
-        """Raises PullError if too many other peers have pulls under way."""
+        """Queues a pull on its peer's pool. Raises PullError if too many other peers are busy."""
         pool = self._pools.get(peer) or self._add(peer)
         future = pool.threads.submit(pull, pool.queue.enqueue())
         pool.used_at = time.monotonic()

@@ -39,11 +39,16 @@ _READ_GRACE_S = 0.25
 
 
 class _NoConfirmation(PeerSilent):
+    """The owner did not answer ConfirmPull in time."""
+
     reason = Fallback.NOT_CONFIRMED
 
 
 class Rank:
-    """vLLM calls the public methods on the model's thread, so none of them waits for a peer."""
+    """Carries out the scheduler's orders, and reports how they end.
+
+    vLLM calls the public methods on the model's thread, so none of them waits for a peer.
+    """
 
     def __init__(self, names: Sequence[str], settings: RankSettings, cache: Cache) -> None:
         self._cache = cache
@@ -52,7 +57,7 @@ class Rank:
         self.transports = Transports(
             names, settings, cache, self._grants if settings.serves_blocks else None
         )
-        # Each with the time after which its reads are interrupted.
+        # Each revoked grant, with the time after which its reads are interrupted.
         self._revoked: list[tuple[Revocation, float]] = []
         self._peers = Peers(self.transports, settings.network)
         self._threads = PullThreads()
@@ -80,12 +85,12 @@ class Rank:
                     self._receipts.append(order.number)
 
     def end_step(self, orders: Sequence[Order]) -> None:
-        """The step's output may lead to a pin, so its KV must be in memory before it returns."""
+        """Waits until the step's KV is in memory, if its output may lead to a pin."""
         if any(isinstance(order, Grant) for order in orders):
             self.transports.fence()()
 
     def take_receipts(self) -> list[int]:
-        """Those that this step asked for, once its KV is in memory."""
+        """The receipts that this step asked for. It first waits until its KV is in memory."""
         receipts = self._receipts
         self._receipts = []
         if receipts:
@@ -113,7 +118,7 @@ class Rank:
         return results
 
     def take_settled(self) -> list[PullResult]:
-        """Those of the results taken so far whose blocks vLLM may have: nothing writes to them."""
+        """The results taken so far whose blocks nothing writes to, so that vLLM may have them."""
         settled = []
         unsettled = []
         for result in self._unsettled:
@@ -136,7 +141,9 @@ class Rank:
     def _start_pull(self, order: PullOrder) -> None:
         run = functools.partial(self._run, order, self.transports.fence())
         # A pull ahead mostly waits for its owner, so it must not take an ordinary one's thread.
-        pool = order.handoff.owner.incarnation + " ahead" * order.is_ahead
+        pool = order.handoff.owner.incarnation
+        if order.is_ahead:
+            pool += " ahead"
         try:
             self._threads.submit(pool, run)
         except PullError as error:
@@ -145,7 +152,7 @@ class Rank:
     def _run(
         self, order: PullOrder, wait_for_device: Callable[[], None], queued: QueuedPull
     ) -> None:
-        """Runs on a pull thread. It always reports, or vLLM would hold the blocks for good."""
+        """Runs a pull, on a pull thread. It always reports, or vLLM would keep the blocks."""
         owner_id = order.handoff.owner.id
         started = time.perf_counter()
         logs.REQUEST_ID.set(order.handoff.origin.request_id)
@@ -167,6 +174,7 @@ class Rank:
         self._results.put(replace(result, duration_ms=(time.perf_counter() - started) * 1000))
 
     def _failed(self, order: PullOrder, error: PullError) -> PullResult:
+        """The result of a failed pull. Quarantines its blocks if the read may still write."""
         log.warning("a pull from %s failed: %s", order.handoff.owner.id, error)
         if not isinstance(error, StillWriting):
             return PullResult(order.request_id, error.reason)
@@ -211,6 +219,6 @@ class Rank:
             raise
 
     def _count_blocks(self, plan: Plan) -> int:
-        """Between unequal block sizes, a plan's ids stand for parts of blocks."""
+        """How many blocks a plan writes to. Between unequal block sizes, its ids name parts."""
         parts = self._cache.parts_per_block(plan.part_tokens)
         return sum(len({part // parts for part in group}) for group in plan.destination)

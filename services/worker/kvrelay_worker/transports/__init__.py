@@ -34,6 +34,7 @@ TRANSPORTS: dict[str, Callable[[RankSettings, ReadServer], Transport]] = {
 
 
 def check_name(setting: str) -> None:
+    """Raises SetupError unless --transport is `auto`, or lists known transports once each."""
     names = setting.split(",")
     known = "|".join([*TRANSPORTS, r"nixl:\w+"])
     if setting != AUTO and len({n for n in names if re.fullmatch(known, n)}) < len(names):

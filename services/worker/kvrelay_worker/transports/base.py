@@ -59,11 +59,15 @@ class TransportBroken(Unusable):
 
 
 class ChecksumMismatch(PullError):
+    """The bytes that arrived are not those that the source holds."""
+
     reason = Fallback.CHECKSUM_MISMATCH
 
 
 @dataclass(frozen=True)
 class RankSettings:
+    """The part of a worker's settings that one rank and its transports use."""
+
     rank: int = 0
     host: str = LOOPBACK
     advertise_host: str = LOOPBACK
@@ -82,6 +86,8 @@ class RankSettings:
 
 @dataclass(frozen=True)
 class Registration:
+    """What a transport tells peers about this rank."""
+
     # Where readers reach the rank. None if it serves no blocks.
     endpoint: DataEndpoint | None = None
     device: NpuDevice | None = None
@@ -98,6 +104,8 @@ class Link(Protocol):
 
 
 class Transport(Protocol):
+    """One way to move blocks: it serves this rank's cache, and makes links to other ranks'."""
+
     def register(self, cache: Cache, grants: Grants | None) -> Registration:
         """Sets the transport up for the cache, once. With `grants`, also serves it to readers.
 

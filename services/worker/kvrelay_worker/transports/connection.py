@@ -28,11 +28,14 @@ _OTHER_SETTINGS = "as when the cluster tokens or TLS differ"
 
 
 class FrameError(ConnectionError):
-    pass
+    """The peer broke the protocol."""
 
 
 class Connection:
-    """Every method raises OSError, which for a timeout is a BlockingIOError."""
+    """A blocking socket that carries frames, and raw bytes between them.
+
+    Every method raises OSError, which for a timeout is a BlockingIOError.
+    """
 
     def __init__(self, opened: socket.socket) -> None:
         self.socket = opened
@@ -61,7 +64,7 @@ class Connection:
         return connection
 
     def set_timeouts(self, *, send_s: float, receive_s: float) -> None:
-        """Sets the kernel's own, under which one call can wait for a whole buffer. 0 is none."""
+        """Sets timeouts in the kernel, so that one call can wait for a whole buffer. 0 is none."""
         self.socket.settimeout(None)
         for option, seconds in (socket.SO_SNDTIMEO, send_s), (socket.SO_RCVTIMEO, receive_s):
             timeval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
@@ -135,9 +138,11 @@ class Connection:
             finally:
                 if self._outgoing.pending:
                     self.send_raw(self._outgoing.read())
-            self.receive_raw(header := bytearray(_RECORD_HEADER.size))
+            header = bytearray(_RECORD_HEADER.size)
+            self.receive_raw(header)
             record_type, _, size = _RECORD_HEADER.unpack(header)
             if record_type not in _RECORD_TYPES:
                 raise FrameError("the peer sent no TLS record")
-            self.receive_raw(body := bytearray(size))
+            body = bytearray(size)
+            self.receive_raw(body)
             self._incoming.write(header + body)

@@ -10,7 +10,7 @@ from kvrelay_worker.kv.cache import Blocks
 
 
 class Refused(Exception):
-    pass
+    """The source does not allow the read."""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ def _pid_space() -> str:
 
 
 class LocalTransport(reads.ReadTransport):
+    """Serves a read by sending the blocks' addresses, and waiting until the reader is done."""
+
     name = "local"
 
     def register(self, cache: Cache, grants: Grants | None) -> Registration:
@@ -53,6 +55,8 @@ class LocalTransport(reads.ReadTransport):
 
 
 class _Link(reads.ReadLink):
+    """Copies from the source's addresses with process_vm_readv."""
+
     def _take(self, read: reads.Allowed, plan: Plan) -> None:
         connection = read.connection
         response = read.response
@@ -67,5 +71,7 @@ class _Link(reads.ReadLink):
 
 
 class _NoLink(reads.ReadLink):
+    """Stands for a peer whose memory this process cannot see. Every pull fails."""
+
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
         raise Unusable("it is on another machine, or in another container")

@@ -29,6 +29,8 @@ _PULLS_AT_ONCE = 4
 
 
 class NixlTransport(reads.ReadTransport):
+    """Serves a read by sending the blocks' addresses, and driving NIXL until it is done."""
+
     name = "nixl"
     _agent: Agent | None = None
 
@@ -69,6 +71,7 @@ class NixlTransport(reads.ReadTransport):
             raise
 
     def _take_part(self, agent: Agent, connection: Connection) -> None:
+        """Drives this side's agent until the reader says that it is done."""
         done = select.poll()
         deadline = time.monotonic() + self._settings.pull_timeout_s
         done.register(connection.socket, select.POLLIN)
@@ -81,6 +84,8 @@ class NixlTransport(reads.ReadTransport):
 
 
 class _Link(reads.ReadLink):
+    """Reads from the source's addresses through NIXL."""
+
     def __init__(
         self, peer: DataEndpoint, cache: Cache, settings: RankSettings, agent: Agent
     ) -> None:
@@ -125,7 +130,8 @@ class _Link(reads.ReadLink):
             if self._remote is None:
                 self._remote = self._agent.add_remote(self._metadata)
                 self._wants_metadata = False
-            self._agent.keep_remote(remote := self._remote)
+            remote = self._remote
+            self._agent.keep_remote(remote)
         try:
             yield remote
         finally:

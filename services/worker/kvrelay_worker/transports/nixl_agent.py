@@ -32,6 +32,8 @@ _DISCONNECTED = ("NIXL_ERR_REMOTE_DISCONNECT", "NIXL_ERR_NOT_FOUND")
 
 
 class _State(Enum):
+    """Where a read stands, as far as NIXL tells."""
+
     RUNNING = auto()
     DONE = auto()
     DISCONNECTED = auto()
@@ -41,6 +43,8 @@ class _State(Enum):
 
 @dataclass(eq=False)
 class _StalledRead:
+    """A read whose pull has failed, and that may still write."""
+
     handle: Any
     remote: str
     ended: threading.Event = field(default_factory=threading.Event)
@@ -100,7 +104,10 @@ class Agent:
             self._users[remote] += 1
 
     def remove_remote(self, remote: str) -> None:
-        """Only the last user removes it, as NIXL could then no longer report on its reads."""
+        """Counts one user fewer, and removes the remote agent after the last.
+
+        Once it is removed, NIXL can no longer report on its reads.
+        """
         with self._lock, contextlib.suppress(PullError):
             self._users[remote] -= 1
             if not self._users[remote]:
@@ -112,13 +119,16 @@ class Agent:
         return self._call("get_xfer_descs", rows, self._memory_type)
 
     def read(self, remote: str, theirs: Any, ours: Any, timeout_s: float) -> None:
-        """Raises PullError, which is a StillWriting unless the read is known to have ended."""
+        """Copies from a remote agent's memory into this one's, and waits for the end.
+
+        Raises PullError, which is a StillWriting unless the read is known to have ended.
+        """
         with self._lock:
             # Or a peer that allows reads and never serves them would tie up the whole cache.
             if any(read.remote == remote for read in self._stalled):
                 raise TransportFailed("an earlier NIXL read from it has not ended")
             handle = self._call("initialize_xfer", "READ", ours, theirs, remote)
-        (state, detail) = self._poll("transfer", handle)
+        state, detail = self._poll("transfer", handle)
         deadline = time.monotonic() + timeout_s
         while state is _State.RUNNING and time.monotonic() < deadline:
             time.sleep(POLL_S)
@@ -135,7 +145,10 @@ class Agent:
         self._call("get_new_notifs")
 
     def keep_progressing(self) -> None:
-        """From now on, slowly. A source cannot tell when a read that it gave up on has ended."""
+        """Drives the agent slowly from now on, on a thread of its own.
+
+        That never stops, since a source cannot tell when a read that it gave up on has ended.
+        """
         with self._lock:
             if self._driver is None:
                 self._driver = threading.Thread(
@@ -151,9 +164,11 @@ class Agent:
             self._call("deregister_memory", self._registered)
 
     def _watch(self, handle: Any, remote: str) -> threading.Event:
+        """Keeps polling a stalled read, and returns the event that is set when it ends."""
         with self._lock:
             self.keep_remote(remote)
-            self._stalled.append(read := _StalledRead(handle, remote))
+            read = _StalledRead(handle, remote)
+            self._stalled.append(read)
         self.keep_progressing()
         return read.ended
 

@@ -43,7 +43,7 @@ class Read:
 
 @dataclass(frozen=True)
 class Allowed:
-    """The same at the reader, once it has the response."""
+    """A read as its reader sees it, once the source has allowed it."""
 
     connection: Connection
     request: pb.ReadRequest
@@ -63,6 +63,7 @@ class ReadServer:
         self._server: ThreadedServer | None = None
 
     def offer(self, name: str, answer: Answer, cache: Cache, grants: Grants) -> DataEndpoint:
+        """Serves a transport's reads with `answer`, and returns the endpoint to advertise."""
         self._answers[name] = answer
         return DataEndpoint(
             rank=self._settings.rank, transport=name, address=self.listen(cache, grants)
@@ -223,6 +224,7 @@ class ReadLink:
     def _ask(
         self, request: pb.ReadRequest, meanwhile: Callable[[], None]
     ) -> tuple[Connection, pb.ReadResponse]:
+        """Sends a request, runs `meanwhile`, and returns the connection and the response."""
         # Try an idle connection first. There may be none, or the source may have closed it.
         with contextlib.suppress(IndexError, ConnectionError):
             return _ask_on(self._kept.pop(), request, meanwhile)
@@ -243,6 +245,7 @@ def _ask_on(
 
 
 def send_addresses(read: Read, cache: Cache) -> None:
+    """At the source: sends the response, and then the spans of memory that the read covers."""
     spans = read.spans(cache)
     read.response.num_spans = len(spans)
     read.connection.send_frame(read.response)
@@ -250,6 +253,7 @@ def send_addresses(read: Read, cache: Cache) -> None:
 
 
 def receive_addresses(connection: Connection, response: pb.ReadResponse) -> Spans:
+    """At the reader: receives what `send_addresses` sent. Raises FrameError if it is invalid."""
     if not 0 < response.num_spans <= response.size_bytes:
         raise FrameError("the count of spans is impossible")
     data = connection.receive(response.num_spans * _SPAN_BYTES)
@@ -263,4 +267,5 @@ def receive_addresses(connection: Connection, response: pb.ReadResponse) -> Span
 
 
 def say_done(connection: Connection) -> None:
+    """Tells the source that the reader has its bytes."""
     connection.send(b"\1")

@@ -36,7 +36,7 @@ class _Scratch:
 
 
 class Sealer:
-    """The source's end. The reader needs `key` before the first part."""
+    """Encrypts and sends a read's bytes, at the source. The reader needs `key` first."""
 
     def __init__(self, connection: Connection, request: ReadRequest) -> None:
         self.key = secrets.token_bytes(_KEY_BYTES)
@@ -56,7 +56,7 @@ class Sealer:
 
 
 class Opener:
-    """The reader's end. Nothing that it has received may be used before `finish` returns."""
+    """Receives and decrypts them, at the reader. None may be used before `finish` returns."""
 
     def __init__(self, connection: Connection, request: ReadRequest, key: bytes) -> None:
         if len(key) != _KEY_BYTES:
@@ -72,7 +72,8 @@ class Opener:
         self._cipher.update_into(sealed.data, part.data)
 
     def finish(self) -> None:
-        self._connection.receive_raw(tag := bytearray(_TAG_BYTES))
+        tag = bytearray(_TAG_BYTES)
+        self._connection.receive_raw(tag)
         try:
             self._cipher.finalize_with_tag(bytes(tag))
         except InvalidTag:

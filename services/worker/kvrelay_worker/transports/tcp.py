@@ -15,6 +15,8 @@ _MIN_STREAM_BYTES = 8 << 20
 
 
 class TcpTransport(ReadTransport):
+    """Serves a read by sending its bytes on the connection that asked for it."""
+
     name = "tcp"
 
     def connect(self, peer: DataEndpoint) -> ReadLink:
@@ -33,8 +35,10 @@ class TcpTransport(ReadTransport):
 
 
 class _Link(ReadLink):
+    """Receives a read's bytes, and decrypts them into the cache."""
+
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
-        """A large pull is several reads at once, each on a connection of its own."""
+        """Pulls the blocks. A large pull is several reads at once, each on its own connection."""
         size_bytes = self._size_bytes(plan)
         worthwhile = min(_MAX_STREAMS, size_bytes // _MIN_STREAM_BYTES)
         first, *others = split(plan, max(worthwhile, size_bytes // MAX_MESSAGE_BYTES + 1))

@@ -69,5 +69,6 @@ class ThreadedServer:
 
 
 def interrupt(connection: socket.socket) -> None:
+    """Wakes any thread that is blocked on the socket, by shutting it down."""
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

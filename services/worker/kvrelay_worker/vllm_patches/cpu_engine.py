@@ -12,12 +12,13 @@ _RUNNER = "vllm.v1.worker.cpu_model_runner"
 
 @functools.cache
 def patch_cpu_engine() -> None:
+    """Applies both workarounds, once in a process."""
     _ask_for_amx()
     _fix_seeded_chunked_prefill()
 
 
 def _ask_for_amx() -> None:
-    """Linux kills a process that uses Intel's AMX instructions before it has asked for them.
+    """Asks Linux for Intel's AMX instructions, since it kills a process that uses them unasked.
 
     vLLM's attention kernel does not ask. A large matrix product does, but a small model whose first
     step is one token, as a decode worker's is, has made none. Other CPUs ignore this call.
@@ -26,7 +27,7 @@ def _ask_for_amx() -> None:
 
 
 def _fix_seeded_chunked_prefill() -> None:
-    """Up to 0.32, a seeded prompt that is prefilled in chunks kills the engine.
+    """Keeps a seeded prompt that is prefilled in chunks from killing the engine, up to 0.32.
 
     vLLM samples a token after each chunk, drops it, and then winds the request's generator back,
     which only a GPU's generator can do. Fallbacks bring many prompts at once, and so cause chunks.

@@ -14,13 +14,19 @@ def skip_admission_check(engine: Any) -> None:
 
 
 def refuse_media_embeddings(engine: Any) -> None:
-    """vLLM allows them on every KV consumer, though they are meant for trusted clients only."""
+    """Turns off `enable_mm_embeds`, which vLLM turns on for every KV consumer.
+
+    Embeddings are meant for trusted clients only.
+    """
     if media := engine.model_config.multimodal_config:
         media.enable_mm_embeds = False
 
 
 def keep_media_in_front_end(engine: Any) -> None:
-    """vLLM's front end forgets an item that it has sent to its engine, but prefill needs it too."""
+    """Keeps processed media in the front end's cache, so that prefill can be sent them.
+
+    vLLM's own cache forgets an item once it has sent it to its engine.
+    """
     renderer = engine.renderer
     if renderer.mm_processor_cache is not None:
         cache = MultiModalProcessorOnlyCache(engine.model_config)

@@ -29,6 +29,7 @@ _loaded: dict[int, str | SetupError] = {}
 
 @functools.cache
 def watch_loaders() -> None:
+    """Wraps `load_model` of every loader made from now on, to record what it loads."""
     construct = BaseModelLoader.__init__
 
     @functools.wraps(construct)
@@ -80,7 +81,7 @@ def _load_model(
 
 
 class _LoadRecorder:
-    """Sees one loader choose its files, and hand its tensors to the model."""
+    """Records the files that one loader chooses, or else the tensors that it gives the model."""
 
     def __init__(self, loader: Any) -> None:
         self._files: dict[Path, Stamp] = {}
@@ -90,13 +91,13 @@ class _LoadRecorder:
         loader.load_weights = functools.partial(self._load_weights, loader.load_weights)
 
     def digest(self, model: Any) -> str:
-        """That of the checkpoint if it was seen, which is the same whatever the parallelism."""
+        """A digest of the weights: of the files if seen, as no parallelism changes those."""
         if self._files:
             return weights_digest(self._files)
         return config_digest(self._tensors or _state_dict_hashes(model))
 
     def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """vLLM downloads the files here, and gives their list, alone or after their folder."""
+        """Stamps the files that vLLM has just fetched. It lists them alone, or after a folder."""
         prepared = prepare(*args, **kwargs)
         names = prepared[1] if isinstance(prepared, tuple) else prepared
         if isinstance(names, list) and all(Path(name).is_file() for name in names):

@@ -6,9 +6,10 @@ import torch
 
 
 def as_stored(parts: list[torch.Tensor], spec: Any, quant_config: Any) -> list[torch.Tensor]:
-    """A layer's tensors. C8 keys and values lie head by head in a page, whatever their shape.
+    """Views a layer's tensors in their true shape. C8 lies head by head, whatever it claims.
 
-    Split by their shape, they would pass every checksum and still give a rank the wrong heads.
+    Split by the claimed shape, they would pass every checksum and still give a rank the wrong
+    heads.
     """
     is_c8 = getattr(quant_config, "enable_c8_quant", False) and len(parts) == 2
     if not (is_c8 and all(part.dtype == torch.int8 and part.dim() == 4 for part in parts)):

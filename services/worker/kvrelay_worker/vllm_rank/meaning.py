@@ -50,7 +50,10 @@ _MAX_VALUE_LENGTH = 80
 
 
 def cache_meaning(config: VllmConfig, groups: list[Group]) -> dict[str, str]:
-    """Layout.meaning. A drafter's layers are left out, as they decide only how good drafts are."""
+    """The settings that give the cache's bytes their meaning, for Layout.meaning.
+
+    A drafter's layers are left out, as they decide only how good drafts are.
+    """
     by_layer: dict[str, dict[str, str]] = defaultdict(dict)
     for group in groups:
         for layer, spec in group.specs.items():
@@ -77,7 +80,7 @@ def _spec_fields(spec: Any, config: VllmConfig) -> dict[str, object]:
 
 
 def _changed_settings(config: VllmConfig) -> dict[str, str]:
-    """Only those that are not at their default, as a worker without LoRA has none of its own."""
+    """The COMPARED_SETTINGS that are not at their default. An absent part, as LoRA's, has none."""
     changed = {}
     for part_name, names in COMPARED_SETTINGS.items():
         owner = config.model_config if part_name == "multimodal_config" else config
@@ -90,13 +93,14 @@ def _changed_settings(config: VllmConfig) -> dict[str, str]:
 
 
 def _over_layers(values: dict[str, str]) -> str:
+    """A field's values over all layers, and if they differ a hash of which layer has which."""
     distinct = sorted(set(values.values()))
     which = f" #{_hash(sorted(values.items()))}" if len(distinct) > 1 else ""
     return " or ".join(distinct) + which
 
 
 def _text(value: object) -> str:
-    """The same for equal values, in whatever order they were typed."""
+    """A value as text that is the same for equal values, in whatever order they were typed."""
     if isinstance(value, dict):
         return "{" + ", ".join(sorted(f"{key}: {_text(item)}" for key, item in value.items())) + "}"
     if isinstance(value, list | set):

@@ -192,7 +192,8 @@ class StagedDevice:
                 count = ids.shape[1]
                 width = rows.shape[1]
                 item = rows.element_size()
-                if (key := (count, width, item, number % NUM_SAMPLE_OFFSETS)) not in places:
+                key = count, width, item, number % NUM_SAMPLE_OFFSETS
+                if key not in places:
                     indices = np.divmod(offsets(number, count * width * item, item) // item, width)
                     places[key] = [torch.tensor(axis, device=self._place) for axis in indices]
                 if len(ids):
@@ -255,7 +256,8 @@ class StagedDevice:
             stride_bytes = tensor.block_stride_bytes
             row_bytes = math.gcd(piece_bytes, stride_bytes, int(np.gcd.reduce(offsets)))
             # Tensors of one shape share their array of offsets.
-            if (key := (tensor.group, id(offsets), piece_bytes, stride_bytes)) not in ids:
+            key = tensor.group, id(offsets), piece_bytes, stride_bytes
+            if key not in ids:
                 in_page = np.add.outer(offsets, np.arange(0, piece_bytes, row_bytes)).ravel()
                 pages = np.array(blocks[tensor.group], np.int64) * stride_bytes
                 ids[key] = torch.tensor(

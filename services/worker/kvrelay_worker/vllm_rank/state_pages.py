@@ -22,10 +22,16 @@ def without_draft_room(parts: list[torch.Tensor], spec: Any, depth: int) -> list
 def shapes_without_draft_room(spec: Any, depth: int) -> tuple[tuple[int, ...], ...]:
     """The shapes of what `without_draft_room` leaves of a state."""
     (rows, *others), *rest = spec.shapes
-    return ((rows - depth * _leaves_out(spec, depth), *others), *rest)
+    if _leaves_out(spec, depth):
+        rows -= depth
+    return ((rows, *others), *rest)
 
 
 def _leaves_out(spec: Any, depth: int) -> bool:
-    """It is known only of gated delta nets. With channels first, a page would fall to pieces."""
+    """Whether the state has rows for drafts that can be left out.
+
+    Their place is known only for gated delta nets. With channels first, leaving them out would cut
+    a page into many pieces.
+    """
     is_gated = getattr(spec, "mamba_type", None) and spec.mamba_type.name == "GDN_ATTN"
     return bool(depth and is_gated) and not is_conv_state_dim_first()

@@ -32,6 +32,7 @@ _KNOWN_PACKING = "vllm-0.32/CPUAttentionBackend/x86_64"
 def describe_cache(
     kv_caches: Mapping[str, Any], config: VllmConfig, cache_config: KVCacheConfig
 ) -> Cache:
+    """Works out where each block lies in a rank's KV tensors. Raises SetupError if it cannot."""
     heads_per_rank = max(1, total_kv_heads(config) // config.parallel_config.tensor_parallel_size)
     # By group and address: layers that share KV count once, but different groups stay separate.
     found: dict[tuple[int, int], tuple[CacheTensor, torch.Tensor]] = {}
@@ -135,9 +136,9 @@ def describe_layout(cache: Cache, config: VllmConfig, cache_config: KVCacheConfi
     block_sizes = handoff_block_sizes(groups)
     left_out = tokens_left_out(config, groups)
     context_ranks = parallel.decode_context_parallel_size
-    context_parallelism = f"{context_ranks}x{parallel.cp_kv_cache_interleave_size}" * (
-        context_ranks > 1
-    )
+    context_parallelism = ""
+    if context_ranks > 1:
+        context_parallelism = f"{context_ranks}x{parallel.cp_kv_cache_interleave_size}"
     splits_by_head = all(t.is_replicated or t.head_axis is not None for t in cache.tensors)
     return Layout(
         block_size=next(filter(None, block_sizes), groups[0].block_size),
@@ -168,6 +169,7 @@ def _pages_without_drafter(cache: Cache, config: VllmConfig, groups: list[Group]
 
 
 def _page_format(cache: Cache, config: VllmConfig, layers: list[str] | None = None) -> str:
+    """Names what packs a page's bytes: vLLM's release, its backends, and any CPU's kind."""
     parts = ["vllm-" + ".".join(vllm.__version__.split(".")[:2])]
     parts += sorted(backend.__name__ for backend in get_current_attn_backends(config, layers))
     if cache.device_type == "cpu":

@@ -68,13 +68,17 @@ class Library:
         listen: Address | None,
         timeout_s: float,
     ) -> None:
-        """`table` describes the NPU to the library. If it is empty, the library finds that out."""
+        """Starts llm_datadist, and registers the cache and the staging buffer.
+
+        `table` describes the NPU to the library. If it is empty, the library finds that out.
+        """
         api = self._api
         self.npu = f"{device.server_id}/{device.device_id}" if device.device_ip else ""
         config = api.LLMConfig()
         config.device_id = self.ordinal
         config.sync_kv_timeout = max(1, round(timeout_s * 1000))
-        config.enable_cache_manager = config.enable_remote_cache_accessible = True
+        config.enable_cache_manager = True
+        config.enable_remote_cache_accessible = True
         config.local_comm_res = table
         if listen:
             config.listen_ip_info = str(listen)
@@ -118,9 +122,11 @@ class Library:
         return wait
 
     def link(self, cluster_id: int, peer: Address, timeout_ms: int) -> str:
-        """Returns NO_ANSWER after twice the timeout, and then at once until that handshake ends.
+        """Links to a peer, and returns the status.
 
-        The library retries a read that times out, so a silent peer holds its call for good.
+        The library retries a read that times out, so a silent peer holds its call for good. This
+        therefore returns NO_ANSWER after twice the timeout, and then at once until that handshake
+        ends.
         """
         if cluster_id in self._unanswered:
             return NO_ANSWER
@@ -169,6 +175,7 @@ class Library:
         )
 
     def give_up(self, status: str) -> None:
+        """Notes that the library has failed for good, so that no later pull tries it."""
         self.broken_by = self.broken_by or status
         log.error("llm_datadist cannot go on: %s", explain(status))
 
@@ -193,9 +200,11 @@ class Library:
         return cluster
 
     def _call(self, call: Callable[[], Any]) -> str:
+        """Makes a call, again while the link is busy, and returns its status."""
         for delay_s in 0, *_BUSY_DELAYS_S:
             time.sleep(delay_s)
-            if action_for(status := self._status_of(call)) is not Action.RETRY:
+            status = self._status_of(call)
+            if action_for(status) is not Action.RETRY:
                 break
         if action_for(status) is Action.GIVE_UP:
             self.give_up(status)

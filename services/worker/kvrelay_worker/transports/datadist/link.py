@@ -29,6 +29,8 @@ _SUCCESS = "LLM_SUCCESS"
 
 
 class DatadistLink:
+    """Pulls straight from cache to cache where their rows match, and else by a staged read."""
+
     def __init__(
         self,
         library: Library,
@@ -68,12 +70,18 @@ class DatadistLink:
                 self._unlink()
 
     def _copies_rows(self, plan: Plan) -> bool:
-        """The library compares no layouts, and would copy the wrong bytes between unequal ones."""
+        """Whether the plan can be copied row by row, with no staging.
+
+        The library compares no layouts, and would copy the wrong bytes between unequal ones.
+        """
         whole = not (plan.source_heads or plan.destination_heads or plan.part_tokens)
         return whole and bool(self._regions.sets) and self._peer.rows == self._regions.digest
 
     def _pull_directly(self, plan: Plan) -> None:
-        """The source sees no such read, so it takes no secret. The owner confirms it later."""
+        """Copies the blocks by one-sided reads, from cache to cache.
+
+        The source sees no such read, so it takes no secret. The owner confirms it later.
+        """
         # The library checks only the first block of each run.
         for groups, limit in (
             (plan.source, self._peer.num_blocks),

@@ -57,11 +57,8 @@ def announce(
                 raise Unusable("it is on the same NPU, which llm_datadist cannot link to itself")
             unless_done.pop_all()
     except OSError as error:
-        kind = (
-            TransportSilent
-            if isinstance(error, TimeoutError | BlockingIOError)
-            else TransportFailed
-        )
+        is_timeout = isinstance(error, TimeoutError | BlockingIOError)
+        kind = TransportSilent if is_timeout else TransportFailed
         raise kind(f"{address}: {error}") from None
     return connection.socket
 

@@ -31,13 +31,15 @@ class RegionSet:
 
 @dataclass(frozen=True)
 class Regions:
+    """A whole cache, as the library registers it. Empty if it cannot be registered."""
+
     sets: tuple[RegionSet, ...] = ()
     # Equal for two caches whose rows can be copied to each other. Empty with no sets.
     digest: str = ""
 
 
 def find_regions(cache: Cache) -> Regions:
-    """Raises Unfit, naming the tensor or the limit, for a cache that cannot be registered."""
+    """Groups a cache's tensors into regions. Raises Unfit, naming the tensor or the limit."""
     firsts = _first_of_row(cache)
     sets: dict[tuple[int, int], list[int]] = {}
     # In the cache's order, since the order of addresses differs from one process to the next.
@@ -46,7 +48,8 @@ def find_regions(cache: Cache) -> Regions:
             raise Unfit(f"{first.name} does not start on a 2 MiB boundary")
         sets.setdefault((first.group, first.block_stride_bytes), []).append(first.address)
     regions = tuple(RegionSet(*key, tuple(addresses)) for key, addresses in sets.items())
-    if (count := sum(len(r.addresses) for r in regions)) > _MAX_ADDRESSES:
+    count = sum(len(r.addresses) for r in regions)
+    if count > _MAX_ADDRESSES:
         raise Unfit(f"it has {count} separate tensors, and llm_datadist takes {_MAX_ADDRESSES}")
     size_bytes = sum(len(r.addresses) * r.row_bytes for r in regions) * cache.num_blocks
     if cache.device_type != "cpu" and size_bytes > _MAX_DEVICE_BYTES:

@@ -26,6 +26,8 @@ ALIGNMENT_BYTES = 2 << 20
 
 @dataclass
 class Slot:
+    """The piece of the staging buffer that one read uses."""
+
     address: int
     first_row: int
     # A read that could not be stopped may still write to it, so it is never used again.
@@ -33,6 +35,8 @@ class Slot:
 
 
 class Pool:
+    """The slots that are free."""
+
     def __init__(self, slots: list[Slot]) -> None:
         self._free: queue.SimpleQueue[Slot] = queue.SimpleQueue()
         for slot in slots:
@@ -40,6 +44,7 @@ class Pool:
 
     @contextlib.contextmanager
     def take(self, timeout_s: float, otherwise: Exception) -> Iterator[Slot]:
+        """Yields a slot, or raises `otherwise` if none becomes free in time."""
         try:
             slot = self._free.get(timeout=timeout_s)
         except queue.Empty:
@@ -52,6 +57,8 @@ class Pool:
 
 
 class Slots:
+    """The staging buffer: a pool of slots for this rank's pulls, and one for its readers'."""
+
     def __init__(self, cache: Cache, serves_blocks: bool) -> None:
         for tensor in cache.tensors:
             offsets, piece_bytes = tensor.pieces()

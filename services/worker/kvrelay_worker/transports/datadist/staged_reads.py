@@ -16,6 +16,7 @@ PullRows = Callable[[range, range], None]
 
 
 def serve(slots: Slots, timeout_s: float, read: reads.Read) -> None:
+    """The source's end: packs each part into a slot, and waits for the reader to pull it."""
     connection = read.connection
     connection.set_timeouts(send_s=timeout_s, receive_s=timeout_s)
     with slots.serving.take(timeout_s, TimeoutError()) as slot:
@@ -30,6 +31,8 @@ def serve(slots: Slots, timeout_s: float, read: reads.Read) -> None:
 
 
 class StagedReader(reads.ReadLink):
+    """The reader's end: pulls each part into a slot of its own, and unpacks it into the cache."""
+
     def __init__(
         self, peer: DataEndpoint, cache: Cache, settings: RankSettings, slots: Slots, pull: PullRows
     ) -> None:
@@ -56,12 +59,12 @@ class StagedReader(reads.ReadLink):
             except StillWriting as error:
                 slot.is_lost = True
                 raise TransportFailed(str(error)) from None
-        # Without this, the source may have stopped waiting and filled its slot for another read.
+        # Only the closing Parcel shows that the source did not time out, and reuse its slot.
         _expect(connection, 0)
 
 
 def _expect(connection: Connection, size_bytes: int) -> int:
-    """Returns the first row of the next parcel."""
+    """Receives the Parcel that announces the next part, and returns that part's first row."""
     parcel = connection.receive_frame(Parcel)
     if parcel.size_bytes != size_bytes:
         raise FrameError(f"a parcel has {parcel.size_bytes} bytes, not {size_bytes}")

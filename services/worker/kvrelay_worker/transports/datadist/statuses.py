@@ -4,6 +4,8 @@ from enum import Enum, auto
 
 
 class Action(Enum):
+    """What a caller does after a status."""
+
     NONE = auto()
     # The call conflicted with another call: wait a little, and repeat it.
     RETRY = auto()

@@ -28,6 +28,8 @@ _PRESENCE_PORT_OFFSET = 100
 
 
 class DatadistTransport:
+    """The Transport between Ascend NPUs. `transports/base.py` documents its methods."""
+
     def __init__(self, settings: RankSettings, reads: ReadServer) -> None:
         self._reads = reads
         self._settings = settings
@@ -38,11 +40,13 @@ class DatadistTransport:
         host_ip = _ipv4(self._settings.advertise_host)
         if cache.device_type not in ("npu", "cpu"):
             raise SetupError(f"the datadist transport cannot move KV in {cache.device_type} memory")
-        self._library = library = Library(cache, host_ip)
+        library = Library(cache, host_ip)
+        self._library = library
         device, table = describe_device(settings.hints, settings.rank, library.ordinal, host_ip)
         self._cache = cache
         self._regions = _regions_of(cache)
-        self._slots = slots = Slots(cache, grants is not None)
+        slots = Slots(cache, serves_blocks=grants is not None)
+        self._slots = slots
         listen = None
         if grants is not None:
             bind_ip = host_ip if is_wildcard(settings.host) else _ipv4(settings.host)
@@ -76,7 +80,8 @@ class DatadistTransport:
             unlink=library.unlink,
             network=self._settings.network,
         )
-        server = ThreadedServer(Address(listen.host, port and port + _PRESENCE_PORT_OFFSET), serve)
+        presence_port = port + _PRESENCE_PORT_OFFSET if port else 0
+        server = ThreadedServer(Address(listen.host, presence_port), serve)
         self._on_close.callback(server.close)
         return DataEndpoint(
             rank=self._settings.rank,
