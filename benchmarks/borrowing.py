@@ -159,7 +159,9 @@ class _Worker:
 
     def release(self, blocks, is_spare):
         is_spare = is_spare and self._has_spares
-        self.cache.release(blocks, self.guess.give_away(blocks) // self._size if is_spare else None)
+        self.cache.release(
+            blocks, self.guess.mark_spare(blocks) // self._size if is_spare else None
+        )
 
 
 async def _kvrelay(calls, block_size, policy, has_spares=True):

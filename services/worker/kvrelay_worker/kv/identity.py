@@ -12,7 +12,7 @@ import numpy as np
 
 from kvrelay.errors import SetupError
 from kvrelay.v1.fleet_pb2 import ModelIdentity
-from kvrelay_worker.kv.file_digest import Stamp, file_digest, remembered_digest, stamp_of
+from kvrelay_worker.kv.file_digest import Stamp, cached_file_digest, file_digest, stamp_of
 
 # These say where a configuration came from, and change nothing that is computed.
 _PROVENANCE_KEYS = {"_name_or_path", "_commit_hash", "transformers_version"}
@@ -27,7 +27,10 @@ def handoff_digest(
     adapter: str,
     media: Sequence[tuple[str, int, int]] = (),
 ) -> bytes:
-    """`media` has each item's hash, offset and length. Two images can have the same tokens."""
+    """A hash of all that a sequence's KV depends on.
+
+    `media` has each item's hash, offset and length, since two images can have the same tokens.
+    """
     digest = hashlib.sha256()
     for part in (
         model.SerializeToString(deterministic=True),
@@ -41,6 +44,7 @@ def handoff_digest(
 
 
 def config_digest(config: Mapping[str, Any]) -> str:
+    """A hash of a configuration, whatever its order and wherever it was loaded from."""
     return hashlib.sha256(json.dumps(_canonical(config), sort_keys=True).encode()).hexdigest()
 
 
@@ -61,7 +65,7 @@ def weights_digest(stamps: Mapping[Path, Stamp]) -> str:
     """
     try:
         with ThreadPoolExecutor() as pool:
-            digests = list(pool.map(remembered_digest, sorted(stamps)))
+            digests = list(pool.map(cached_file_digest, sorted(stamps)))
         changed = next((path for path, stamp in stamps.items() if stamp_of(path) != stamp), None)
     except FileNotFoundError as error:
         changed = error.filename

@@ -1,4 +1,4 @@
-"""Mends two faults that kill vLLM's CPU engine, and that a worker meets sooner than a server."""
+"""Works around two crashes of vLLM's CPU engine, which a worker meets sooner than a server."""
 
 import functools
 import importlib
@@ -11,13 +11,14 @@ _RUNNER = "vllm.v1.worker.cpu_model_runner"
 
 
 @functools.cache
-def mend_cpu_engine() -> None:
+def patch_cpu_engine() -> None:
+    """Applies both workarounds, once in a process."""
     _ask_for_amx()
-    _spare_seeded_chunks()
+    _fix_seeded_chunked_prefill()
 
 
 def _ask_for_amx() -> None:
-    """Linux kills a process that uses Intel's AMX instructions before it has asked for them.
+    """Asks Linux for Intel's AMX instructions, since it kills a process that uses them unasked.
 
     vLLM's attention kernel does not ask. A large matrix product does, but a small model whose first
     step is one token, as a decode worker's is, has made none. Other CPUs ignore this call.
@@ -25,8 +26,8 @@ def _ask_for_amx() -> None:
     torch.cpu._init_amx()
 
 
-def _spare_seeded_chunks() -> None:
-    """Up to 0.32, a seeded prompt that is prefilled in chunks kills the engine.
+def _fix_seeded_chunked_prefill() -> None:
+    """Keeps a seeded prompt that is prefilled in chunks from killing the engine, up to 0.32.
 
     vLLM samples a token after each chunk, drops it, and then winds the request's generator back,
     which only a GPU's generator can do. Fallbacks bring many prompts at once, and so cause chunks.

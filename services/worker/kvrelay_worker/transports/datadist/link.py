@@ -19,16 +19,18 @@ from kvrelay_worker.transports.base import (
 )
 from kvrelay_worker.transports.datadist import presence
 from kvrelay_worker.transports.datadist.library import LINK_TIMEOUT_MS, Library
-from kvrelay_worker.transports.datadist.parcels import ParcelReader
 from kvrelay_worker.transports.datadist.regions import Regions
 from kvrelay_worker.transports.datadist.slots import MODEL_ID, Slots
+from kvrelay_worker.transports.datadist.staged_reads import StagedReader
 from kvrelay_worker.transports.datadist.statuses import NO_ANSWER, Action, action_for, explain
-from kvrelay_worker.transports.line import Line
+from kvrelay_worker.transports.pull_queue import PullQueue
 
 _SUCCESS = "LLM_SUCCESS"
 
 
 class DatadistLink:
+    """Pulls straight from cache to cache where their rows match, and else by a staged read."""
+
     def __init__(
         self,
         library: Library,
@@ -43,18 +45,18 @@ class DatadistLink:
         self._regions = regions
         self._num_blocks = cache.num_blocks
         pull_rows = functools.partial(self._pull, MODEL_ID)
-        self._staged = ParcelReader(peer, cache, settings, slots, pull_rows)
+        self._staged = StagedReader(peer, cache, settings, slots, pull_rows)
         self._peer = peer.datadist
         self._address = Address.parse(peer.address)
         # Keeps relinking from overlapping a pull. The library runs a link's pulls in turn anyway.
         self._lock = threading.Lock()
-        self._line = Line(self._lock)
+        self._queue = PullQueue(self._lock)
         # The connection that tells the source this reader is alive. None while there is no link.
         self._presence: socket.socket | None = None
         self._given_up_by: str | None = None
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
-        with self._line.join():
+        with self._queue.enqueue():
             if self._copies_rows(plan):
                 self._pull_directly(plan)
             elif plan.num_blocks:
@@ -68,12 +70,18 @@ class DatadistLink:
                 self._unlink()
 
     def _copies_rows(self, plan: Plan) -> bool:
-        """The library compares no layouts, and would copy the wrong bytes between unequal ones."""
+        """Whether the plan can be copied row by row, with no staging.
+
+        The library compares no layouts, and would copy the wrong bytes between unequal ones.
+        """
         whole = not (plan.source_heads or plan.destination_heads or plan.part_tokens)
         return whole and bool(self._regions.sets) and self._peer.rows == self._regions.digest
 
     def _pull_directly(self, plan: Plan) -> None:
-        """The source sees no such read, so it takes no secret. The owner confirms it later."""
+        """Copies the blocks by one-sided reads, from cache to cache.
+
+        The source sees no such read, so it takes no secret. The owner confirms it later.
+        """
         # The library checks only the first block of each run.
         for groups, limit in (
             (plan.source, self._peer.num_blocks),

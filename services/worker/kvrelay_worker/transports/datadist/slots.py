@@ -26,6 +26,8 @@ ALIGNMENT_BYTES = 2 << 20
 
 @dataclass
 class Slot:
+    """The piece of the staging buffer that one read uses."""
+
     address: int
     first_row: int
     # A read that could not be stopped may still write to it, so it is never used again.
@@ -33,6 +35,8 @@ class Slot:
 
 
 class Pool:
+    """The slots that are free."""
+
     def __init__(self, slots: list[Slot]) -> None:
         self._free: queue.SimpleQueue[Slot] = queue.SimpleQueue()
         for slot in slots:
@@ -40,6 +44,7 @@ class Pool:
 
     @contextlib.contextmanager
     def take(self, timeout_s: float, otherwise: Exception) -> Iterator[Slot]:
+        """Yields a slot, or raises `otherwise` if none becomes free in time."""
         try:
             slot = self._free.get(timeout=timeout_s)
         except queue.Empty:
@@ -52,6 +57,8 @@ class Pool:
 
 
 class Slots:
+    """The staging buffer: a pool of slots for this rank's pulls, and one for its readers'."""
+
     def __init__(self, cache: Cache, serves_blocks: bool) -> None:
         for tensor in cache.tensors:
             offsets, piece_bytes = tensor.pieces()
@@ -85,7 +92,7 @@ class Slots:
         if self._cache.device:
             self._cache.device.pack(blocks, heads, slot.address, SLOT_BYTES, ship)
             return
-        for size_bytes, copies in self._host_parcels(slot, blocks, heads, part_tokens):
+        for size_bytes, copies in self._host_parts(slot, blocks, heads, part_tokens):
             for in_cache, in_slot, count in copies:
                 ctypes.memmove(in_slot, in_cache, count)
             ship(size_bytes)
@@ -102,21 +109,21 @@ class Slots:
         if self._cache.device:
             self._cache.device.unpack(blocks, heads, slot.address, SLOT_BYTES, fetch)
             return
-        for size_bytes, copies in self._host_parcels(slot, blocks, heads, part_tokens):
+        for size_bytes, copies in self._host_parts(slot, blocks, heads, part_tokens):
             fetch(size_bytes)
             for in_cache, in_slot, count in copies:
                 ctypes.memmove(in_cache, in_slot, count)
 
-    def _host_parcels(
+    def _host_parts(
         self, slot: Slot, blocks: Blocks, heads: Heads, part_tokens: int
     ) -> Iterator[tuple[int, list[list[int]]]]:
-        """Each parcel's size, and its copies as (address in the cache, in the slot, size)."""
+        """Each part's size, and its copies as (address in the cache, in the slot, size)."""
         spans = self._cache.spans(blocks, heads, part_tokens)
         if not (total_bytes := int(spans[:, 1].sum())):
             return
         spans, stream = paired(spans, np.array([[0, total_bytes]]), SLOT_BYTES)
-        parcels, offsets = np.divmod(stream[:, 0], SLOT_BYTES)
+        parts, offsets = np.divmod(stream[:, 0], SLOT_BYTES)
         copies = np.column_stack((spans[:, 0], slot.address + offsets, spans[:, 1]))
-        for parcel in range(parcels[-1] + 1):
-            own = copies[parcels == parcel]
+        for part in range(parts[-1] + 1):
+            own = copies[parts == part]
             yield int(own[:, 2].sum()), own.tolist()
