@@ -200,9 +200,12 @@ class Launcher:
 def _engines_of(service: Service, workers: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The listed workers that run in the service's process.
 
-    They are matched by pid, since the fleet may still list the name for a process that died.
+    The name alone may be that of a process that died, and the pid that of one in a container.
     """
-    return [w for w in workers if service.child and w["pid"] == service.child.process.pid]
+    if not service.child:
+        return []
+    pid = service.child.process.pid
+    return [w for w in workers if w["pid"] == pid and w["id"].startswith(service.name)]
 
 
 def _progress(log: str) -> tuple[str, str]:

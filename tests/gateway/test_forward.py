@@ -94,3 +94,9 @@ async def test_batch_that_finds_no_room_after_it_has_begun_is_no_loss(front):
     for body in b"early", b"late":
         assert (await front.http.post(PATH, content=body)).status_code == 429
     assert [len(workers) for _, workers in await history(front)] == [4, 4]
+
+
+async def test_grpc_call_gets_the_message_of_a_status_that_http_does_not_name(front):
+    await front.add_worker("d", app=Replying(499, b"application/json", ERROR))
+    call = asyncio.to_thread(front.grpc.generate, "a")
+    assert json.loads(ERROR)["error"]["message"] in await refused(call, grpc.StatusCode.INTERNAL)

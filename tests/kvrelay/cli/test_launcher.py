@@ -53,11 +53,13 @@ class Machine:
     def workers(self):
         self.waves.append(len(self.started) - self._num_joined)
         self._num_joined = len(self.started)
-        return [
+        ours = [
             {"id": name, "pid": child.process.pid, "role": role, "state": "ready"}
             for child in self._running
             for name, role in child.roles.items()
         ]
+        # In a container, a worker that someone else started may have the pid of one of ours.
+        return ours + [worker | {"id": "other", "role": "prefill"} for worker in ours]
 
     def change_role(self, name, role):
         (child,) = (child for child in self._running if name in child.roles)

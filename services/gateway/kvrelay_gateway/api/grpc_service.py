@@ -233,7 +233,8 @@ class _WorkerError(ApiError):
             message = msgspec.json.decode(body)["error"]["message"]
         except (ValueError, KeyError, TypeError):
             message = body.decode(errors="replace")
-        super().__init__(HTTPStatus(status), message)
+        known = next((one for one in HTTPStatus if one == status), None)
+        super().__init__(known or HTTPStatus.INTERNAL_SERVER_ERROR, message)
         self.for_log = ""  # It may quote the prompt.
 
 

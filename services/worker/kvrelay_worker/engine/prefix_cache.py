@@ -12,7 +12,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
 from kvrelay_worker.kv.cache import Blocks
-from kvrelay_worker.vllm_patches.scheduler import evict_next
+from kvrelay_worker.vllm_patches.scheduler import evict_next, hold_blocks, release_blocks
 
 # With more empty blocks than this share, a cache evicts nothing, so the order does not matter.
 _MAX_EMPTY_SHARE = 0.1
@@ -43,13 +43,13 @@ class PrefixCache:
             return (), 0
         # A sliding window leaves placeholders, which are no one's to hold.
         blocks = [block for block in itertools.chain(*found.blocks) if not block.is_null]
-        self._pool.touch(blocks)
+        hold_blocks(self._pool, blocks)
         self._held[handoff_id] = blocks
         return tuple(map(tuple, found.get_block_ids())), num_tokens
 
     def release(self, handoff_id: str) -> None:
-        """Frees a loan's blocks, last first as vLLM does. Does nothing for any other handoff."""
-        self._pool.free_blocks(reversed(self._held.pop(handoff_id, [])))
+        """Frees a loan's blocks. Does nothing for any other handoff."""
+        release_blocks(self._pool, self._held.pop(handoff_id, []))
 
     def loans_in_the_way(self, blocks_needed: float) -> list[str]:
         """The loans whose end would free blocks, if fewer than `blocks_needed` are free."""

@@ -36,6 +36,7 @@ from kvrelay_worker.vllm_sampling import needs_whole_prompt
 
 # A prefill ends as stopped when its one token happens to be the end of the text.
 _COMPUTED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+_NOTHING = KvRequest()
 
 
 class SchedulerHooks:
@@ -97,7 +98,7 @@ class SchedulerHooks:
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
         """How many tokens will be pulled. None means that vLLM must ask again later."""
-        asked = self._asked[request.request_id]
+        asked = self._asked.get(request.request_id, _NOTHING)
         if asked.HasField("replay"):  # This is the first hook at which the grammar is compiled.
             self._replayer.begin(request, asked.replay)
         self._cached_tokens = cached_tokens  # vLLM allocates for the request that it last matched.
@@ -159,7 +160,7 @@ class SchedulerHooks:
             self._failed_ids.append(request.request_id)
         else:
             self._claimant.finish(request.request_id)
-        asked = self._asked.pop(request.request_id, KvRequest())
+        asked = self._asked.pop(request.request_id, _NOTHING)
         blocks = _as_blocks(block_ids)
         self._room.forget(request.request_id)
         self._awaited_tokens.finished(request.request_id)

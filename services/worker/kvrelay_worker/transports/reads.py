@@ -239,7 +239,7 @@ def _ask_on(
         connection.send_frame(request)
         meanwhile()
         return connection, connection.receive_frame(pb.ReadResponse)
-    except OSError:
+    except Exception:
         connection.close()
         raise
 

@@ -15,7 +15,7 @@ from vllm.engine.protocol import EngineClient
 from vllm.lora.request import LoRARequest
 
 from kvrelay_worker.vllm_frontend.adapters import private_copy
-from kvrelay_worker.vllm_patches.front_end import skip_admission_check
+from kvrelay_worker.vllm_patches.front_end import check_admission_with, skip_admission_check
 
 # The `generate` that serves the current HTTP request. Only a context variable can carry it through
 # vLLM's layer, and this file is the only one that reads it.
@@ -75,7 +75,7 @@ class Interceptor:
 
     def check_admission(self, *args: Any, **kwargs: Any) -> None:
         """Runs the engine's own check on the two counts below, which include waiting prompts."""
-        type(self.engine).check_admission(self, *args, **kwargs)
+        check_admission_with(self.engine, self, *args, **kwargs)
 
     def get_num_unfinished_requests(self) -> int:
         return sum(admitted.num_sequences for admitted in self._admitted)

@@ -13,6 +13,7 @@ from kvrelay_worker.transfer_params import TRANSFER, new_handoff_id, to_params
 from kvrelay_worker.vllm_frontend.interceptor import Interceptor
 from kvrelay_worker.vllm_frontend.own_engine import OwnEngine
 from kvrelay_worker.vllm_frontend.peer_prompts import options_of, prompt_of, refusing
+from kvrelay_worker.vllm_patches.front_end import send_aborted
 
 
 class Lending:
@@ -55,5 +56,4 @@ class Lending:
         core_request = engine.input_processor.process_inputs(
             options.pop("request_id"), prompt, params, supported_tasks=tasks, **options
         )
-        core_request.abort_immediately = True
-        await engine.engine_core.add_request_async(core_request)
+        await send_aborted(engine, core_request)

@@ -33,12 +33,16 @@ class TokenPrompt:
         self.prefill_began_s = 0.0
         self._own = own
         self._is_beam_step = is_beam_step
+        self._hashes: list[int] = []
 
-    @functools.cached_property
+    @property
     def hashes(self) -> list[int]:
-        """The hashes of its whole blocks when first asked for, for the guess at the cache."""
+        """The hashes of its whole blocks, for the guess at the prefix cache."""
         prompt, _ = self.stream.remaining()
-        return self._own.hashes(prompt, self.adapter)
+        num_blocks = len(prompt.get("prompt_token_ids") or ()) // self._own.guess.block_size
+        if len(self._hashes) != num_blocks:
+            self._hashes = self._own.hashes(prompt, self.adapter)
+        return self._hashes
 
     def facts(self) -> PromptFacts:
         prompt, params = self.stream.remaining()

@@ -4,7 +4,7 @@ These rest on vLLM's private parts, so read them first when a new release of vLL
 
 | Module | Process | What it changes |
 |---|---|---|
-| `front_end` | Front end | The admission check, the media cache, and a default for embeddings |
+| `front_end` | Front end | The admission check, a loan's request, the media cache and embeddings |
 | `scheduler` | Engine | A request's prompt, length, grammar and blocks, and the order of eviction |
 | `loaders` | Each rank | The model loaders, to see the weights |
 | `ascend_c8` | Each rank | vllm-ascend's 8-bit attention layers |

@@ -13,6 +13,20 @@ def skip_admission_check(engine: Any) -> None:
     engine.check_admission = lambda *args, **kwargs: None
 
 
+def check_admission_with(engine: Any, counts: Any, *args: Any, **kwargs: Any) -> None:
+    """Runs the skipped check with `counts` in the engine's place, to get vLLM's own error."""
+    type(engine).check_admission(counts, *args, **kwargs)
+
+
+async def send_aborted(engine: Any, core_request: Any) -> None:
+    """Gives the scheduler a request that ends as it arrives.
+
+    Only so can a front end reach the scheduler's thread without waiting for a place in the batch.
+    """
+    core_request.abort_immediately = True
+    await engine.engine_core.add_request_async(core_request)
+
+
 def refuse_media_embeddings(engine: Any) -> None:
     """Turns off `enable_mm_embeds`, which vLLM turns on for every KV consumer.
 

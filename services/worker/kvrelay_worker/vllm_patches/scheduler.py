@@ -73,6 +73,16 @@ def set_grammar(request: Request, structured_output: Any) -> None:
     request.structured_output_request = structured_output
 
 
+def hold_blocks(pool: Any, blocks: list[Any]) -> None:
+    """Keeps cached blocks from eviction for a loan. vLLM holds blocks only for its requests."""
+    pool.touch(blocks)
+
+
+def release_blocks(pool: Any, blocks: list[Any]) -> None:
+    """Undoes `hold_blocks`. The last go first, as vLLM frees a request's."""
+    pool.free_blocks(reversed(blocks))
+
+
 def evict_next(pool: Any, blocks: list[Any], max_empty: int) -> None:
     """Has vLLM reuse these free blocks before any other cached one. Empty ones stay ahead.
 

@@ -118,8 +118,10 @@ class Borrower:
         async with AsyncExitStack() as stack:
             try:
                 loan = await stack.enter_async_context(self._prefills.call(peer, fields, timeout_s))
-            finally:
+            except PrefillError:
                 rates.waited(time.monotonic() - started_s)
+                raise
+            rates.waited(time.monotonic() - started_s)
             if not loan.response.HasField("handoff"):
                 raise PrefillError(Fallback.PREFILL_REFUSED, "it has too little of the prompt")
             await pull(loan)
