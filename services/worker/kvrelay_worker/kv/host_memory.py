@@ -4,6 +4,7 @@ NumPy does each batch in one call and without the GIL, however small its pieces 
 """
 
 import itertools
+import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -64,6 +65,11 @@ def _batches(
         return
     first = int(addresses.min())
     places = addresses - first
+    if (int(places.max()) + 1) * size_bytes > sys.maxsize:
+        # NumPy refuses an array of that size. The heap and mapped memory can be this far apart.
+        for half in np.array_split(addresses, 2):
+            yield from _batches(half, size_bytes)
+        return
     stride = 1
     kind = f"|V{size_bytes}"
     if size_bytes == _WORD_BYTES and not np.bitwise_or.reduce(addresses) % _WORD_BYTES:
