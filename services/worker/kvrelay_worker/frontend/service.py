@@ -153,7 +153,7 @@ class WorkerService(WorkerServiceServicer):
             code = _CODES.get(status, codes.INVALID_ARGUMENT if status < 500 else codes.INTERNAL)
             if not is_loan:
                 log.warning("did not prefill a prompt: %s", code.name)
-            await context.abort(code, str(refusal))
+            await context.abort(code, str(refusal), (TAKEN,))
         finally:
             span.end(failed=True, request_id=request_id)
 

@@ -19,7 +19,7 @@ from kvrelay_worker.frontend.peers.peer_health import PeerError
 from kvrelay_worker.frontend.request.timeline import Timeline
 
 # A prefill worker sends this metadata on taking a prompt. If it was lost before, the prompt is not
-# what killed it.
+# what killed it. A refusal repeats it, since gRPC may drop the headers of a quickly failed call.
 TAKEN = ("kvrelay-taken", "1")
 
 # Takes the early response that a request with `pulls_ahead` may get.
@@ -154,7 +154,7 @@ class PrefillClient:
             raise PrefillError(Fallback.PREFILL_TIMEOUT, details) from None
         except grpc.aio.AioRpcError as error:
             reason = _FAILURES.get(error.code(), Fallback.PREFILL_FAILED)
-            was_taken = TAKEN in tuple(error.initial_metadata() or ())
+            was_taken = TAKEN in (*(error.initial_metadata() or ()), *error.trailing_metadata())
             raise PrefillError(reason, rpc.cause_of(error), was_taken) from None
         if not isinstance(response, PrefillResponse):
             raise PrefillError(Fallback.PREFILL_FAILED, "the call ended without a handoff")
