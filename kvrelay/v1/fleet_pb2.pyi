@@ -502,6 +502,7 @@ class Worker(_message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     FAILURE_DOMAIN_FIELD_NUMBER: _builtins.int
+    NEEDS_PREFILL_WORKER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -538,6 +539,8 @@ class Worker(_message.Message):
     """Equal for workers that die together: the data-parallel engines of one process or group.
     Empty: it dies alone.
     """
+    needs_prefill_worker: _builtins.bool
+    """As a decode worker it hands every prompt off, or must fail one that it cannot."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that clients may put in a request's "model"."""
@@ -600,10 +603,11 @@ class Worker(_message.Message):
         max_sequences: _builtins.int = ...,
         protocol_version: _builtins.int = ...,
         failure_domain: _builtins.str = ...,
+        needs_prefill_worker: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "identity", b"identity", "layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "answer_flags", b"answer_flags", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "failure_domain", b"failure_domain", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "moves_requests", b"moves_requests", "npu_devices", b"npu_devices", "pid", b"pid", "protocol_version", b"protocol_version", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "answer_flags", b"answer_flags", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "failure_domain", b"failure_domain", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "moves_requests", b"moves_requests", "needs_prefill_worker", b"needs_prefill_worker", "npu_devices", b"npu_devices", "pid", b"pid", "protocol_version", b"protocol_version", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -795,6 +799,7 @@ class WorkerStatus(_message.Message):
     IS_STARVED_FIELD_NUMBER: _builtins.int
     STARVATIONS_FIELD_NUMBER: _builtins.int
     HAS_DECODED_FIELD_NUMBER: _builtins.int
+    PACE_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     running_requests: _builtins.int
     """Requests queued or running now."""
@@ -808,8 +813,8 @@ class WorkerStatus(_message.Message):
     pulled_blocks: _builtins.int
     pulled_bytes: _builtins.int
     queued_tokens: _builtins.int
-    """Prefill: the prompt tokens of its running requests, and whether at its
-    recent pace they will take longer than --max-backlog-seconds.
+    """The prompt tokens that it has yet to compute, and whether they will take
+    longer than its first-token goal.
     """
     saturated: _builtins.bool
     role: Global___Role.ValueType
@@ -862,6 +867,10 @@ class WorkerStatus(_message.Message):
     def work(self) -> Global___EngineWork:
         """Unset: unknown, as for an attached worker."""
 
+    @_builtins.property
+    def pace(self) -> Global___Pace:
+        """Unset: unknown, as for an attached worker."""
+
     def __init__(
         self,
         *,
@@ -891,14 +900,62 @@ class WorkerStatus(_message.Message):
         is_starved: _builtins.bool = ...,
         starvations: _builtins.int = ...,
         has_decoded: _builtins.bool = ...,
+        pace: Global___Pace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull", "pace", b"pace", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "borrowed_blocks", b"borrowed_blocks", "failed_loans", b"failed_loans", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "has_decoded", b"has_decoded", "is_starved", b"is_starved", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pinned_blocks", b"pinned_blocks", "pulled_ahead_blocks", b"pulled_ahead_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "starvations", b"starvations", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "borrowed_blocks", b"borrowed_blocks", "failed_loans", b"failed_loans", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "has_decoded", b"has_decoded", "is_starved", b"is_starved", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pace", b"pace", "pinned_blocks", b"pinned_blocks", "pulled_ahead_blocks", b"pulled_ahead_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "starvations", b"starvations", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class Pace(_message.Message):
+    """What an engine has learned of its own speed, and the goals that it keeps to."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_TIME_FIELD_NUMBER: _builtins.int
+    TTFT_GOAL_S_FIELD_NUMBER: _builtins.int
+    ITL_GOAL_S_FIELD_NUMBER: _builtins.int
+    OVERDUE_S_FIELD_NUMBER: _builtins.int
+    PREFILL_TOKENS_PER_S_FIELD_NUMBER: _builtins.int
+    MIXED_TOKENS_PER_S_FIELD_NUMBER: _builtins.int
+    LONGEST_STEP_S_FIELD_NUMBER: _builtins.int
+    ttft_goal_s: _builtins.float
+    """Given or derived. See kvrelay.scheduling.goals.Goals."""
+    itl_goal_s: _builtins.float
+    overdue_s: _builtins.float
+    prefill_tokens_per_s: _builtins.float
+    """Prompt tokens a second if it has no streams, and beside those that it has
+    or the first. 0: unknown.
+    """
+    mixed_tokens_per_s: _builtins.float
+    longest_step_s: _builtins.float
+    """The longest of its recent steps."""
+    @_builtins.property
+    def step_time(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The coefficients of kvrelay.scheduling.step_time.StepTime, in their order."""
+
+    def __init__(
+        self,
+        *,
+        step_time: _abc.Iterable[_builtins.float] | None = ...,
+        ttft_goal_s: _builtins.float = ...,
+        itl_goal_s: _builtins.float = ...,
+        overdue_s: _builtins.float = ...,
+        prefill_tokens_per_s: _builtins.float = ...,
+        mixed_tokens_per_s: _builtins.float = ...,
+        longest_step_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["itl_goal_s", b"itl_goal_s", "longest_step_s", b"longest_step_s", "mixed_tokens_per_s", b"mixed_tokens_per_s", "overdue_s", b"overdue_s", "prefill_tokens_per_s", b"prefill_tokens_per_s", "step_time", b"step_time", "ttft_goal_s", b"ttft_goal_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pace: _TypeAlias = Pace  # noqa: Y015
 
 @_typing.final
 class EngineWork(_message.Message):

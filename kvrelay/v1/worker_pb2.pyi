@@ -184,6 +184,8 @@ class PromptUsage(_message.Message):
     LAST_TOKEN_S_FIELD_NUMBER: _builtins.int
     GAPS_TOTAL_S_FIELD_NUMBER: _builtins.int
     GAP_COUNTS_FIELD_NUMBER: _builtins.int
+    TTFT_GOAL_S_FIELD_NUMBER: _builtins.int
+    MISSES_ITL_GOAL_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Its place among the request's prompts."""
     prompt_tokens: _builtins.int
@@ -202,6 +204,10 @@ class PromptUsage(_message.Message):
     """The gaps between tokens since the last message: their sum, and how many
     fell in each bucket of vLLM's inter_token_latency_seconds.
     """
+    ttft_goal_s: _builtins.float
+    """The worker's goal for the first token. 0: it has no goals yet."""
+    misses_itl_goal: _builtins.bool
+    """Whether the gaps so far have missed its goal for them."""
     @_builtins.property
     def generated_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each choice, its tokens, and why it ended. Empty: it has not."""
@@ -225,10 +231,12 @@ class PromptUsage(_message.Message):
         last_token_s: _builtins.float = ...,
         gaps_total_s: _builtins.float = ...,
         gap_counts: _abc.Iterable[_builtins.int] | None = ...,
+        ttft_goal_s: _builtins.float = ...,
+        misses_itl_goal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reasons", b"finish_reasons", "first_token_s", b"first_token_s", "gap_counts", b"gap_counts", "gaps_total_s", b"gaps_total_s", "generated_tokens", b"generated_tokens", "index", b"index", "last_token_s", b"last_token_s", "max_tokens", b"max_tokens", "prompt_tokens", b"prompt_tokens", "queued_s", b"queued_s", "scheduled_s", b"scheduled_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reasons", b"finish_reasons", "first_token_s", b"first_token_s", "gap_counts", b"gap_counts", "gaps_total_s", b"gaps_total_s", "generated_tokens", b"generated_tokens", "index", b"index", "last_token_s", b"last_token_s", "max_tokens", b"max_tokens", "misses_itl_goal", b"misses_itl_goal", "prompt_tokens", b"prompt_tokens", "queued_s", b"queued_s", "scheduled_s", b"scheduled_s", "ttft_goal_s", b"ttft_goal_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -340,6 +348,7 @@ class Start(_message.Message):
     LENDERS_FIELD_NUMBER: _builtins.int
     STANDS_BY_FIELD_NUMBER: _builtins.int
     PREFIX_HASHES_FIELD_NUMBER: _builtins.int
+    AGE_S_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     path: _builtins.str
     """One of the routes that gateways relay; any other gets a 404."""
@@ -356,7 +365,7 @@ class Start(_message.Message):
     the events that the journal does not list as sent.
     """
     prefill_saturated: _builtins.bool
-    """Every prefill worker that pairs with this one is saturated."""
+    """The first token will come sooner if this worker computes the prompt itself."""
     lost_workers: _builtins.int
     """How many workers the request has lost so far. At the second, it must fail."""
     query: _builtins.bytes
@@ -366,6 +375,8 @@ class Start(_message.Message):
     so far, whatever that costs, sends `ready`, and sends no body until `go_on`.
     If it has no room for that KV, it sends `overloaded` instead.
     """
+    age_s: _builtins.float
+    """How long ago the request reached the gateway. Its deadline counts from then."""
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     @_builtins.property
@@ -400,10 +411,11 @@ class Start(_message.Message):
         lenders: _abc.Iterable[Global___Lender] | None = ...,
         stands_by: _builtins.bool = ...,
         prefix_hashes: _abc.Iterable[_builtins.int] | None = ...,
+        age_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "headers", b"headers", "journal", b"journal", "lenders", b"lenders", "lost_workers", b"lost_workers", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "prefix_hashes", b"prefix_hashes", "query", b"query", "stands_by", b"stands_by", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_s", b"age_s", "body", b"body", "headers", b"headers", "journal", b"journal", "lenders", b"lenders", "lost_workers", b"lost_workers", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "prefix_hashes", b"prefix_hashes", "query", b"query", "stands_by", b"stands_by", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -810,6 +822,9 @@ class PrefillRequest(_message.Message):
     LOAN_FIELD_NUMBER: _builtins.int
     CALLER_KEEPS_S_FIELD_NUMBER: _builtins.int
     PULLS_AHEAD_FIELD_NUMBER: _builtins.int
+    AGE_S_FIELD_NUMBER: _builtins.int
+    IS_INTERRUPTED_FIELD_NUMBER: _builtins.int
+    MAY_DECLINE_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """The incarnation that the caller means to reach."""
     cache_salt: _builtins.str
@@ -825,6 +840,13 @@ class PrefillRequest(_message.Message):
     pulls_ahead: _builtins.bool
     """If the prompt takes several engine steps, asks for an early response at the
     first of them, so that the caller can pull each chunk as it is computed.
+    """
+    age_s: _builtins.float
+    """See Start.age_s, and KvRequest."""
+    is_interrupted: _builtins.bool
+    may_decline: _builtins.bool
+    """The caller can compute the prompt itself, and would rather do so than wait
+    for other callers' slow pulls to free the room for it.
     """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -871,10 +893,13 @@ class PrefillRequest(_message.Message):
         loan: Global___LoanTerms | None = ...,
         caller_keeps_s: _builtins.float | None = ...,
         pulls_ahead: _builtins.bool = ...,
+        age_s: _builtins.float = ...,
+        is_interrupted: _builtins.bool = ...,
+        may_decline: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s", "caller_keeps_s", b"caller_keeps_s", "http", b"http", "loan", b"loan", "origin", b"origin", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s", "adapter", b"adapter", "cache_salt", b"cache_salt", "caller_keeps_s", b"caller_keeps_s", "http", b"http", "incarnation", b"incarnation", "lenders", b"lenders", "loan", b"loan", "media", b"media", "origin", b"origin", "priority", b"priority", "pulls_ahead", b"pulls_ahead", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s", "adapter", b"adapter", "age_s", b"age_s", "cache_salt", b"cache_salt", "caller_keeps_s", b"caller_keeps_s", "http", b"http", "incarnation", b"incarnation", "is_interrupted", b"is_interrupted", "lenders", b"lenders", "loan", b"loan", "may_decline", b"may_decline", "media", b"media", "origin", b"origin", "priority", b"priority", "pulls_ahead", b"pulls_ahead", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__caller_keeps_s: _TypeAlias = _typing.Literal["caller_keeps_s"]  # noqa: Y015
     _WhichOneofArgType__caller_keeps_s: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s"]  # noqa: Y015
@@ -1018,6 +1043,7 @@ class PrefillResponse(_message.Message):
     COPY_IS_SPARE_FIELD_NUMBER: _builtins.int
     IS_EARLY_FIELD_NUMBER: _builtins.int
     WILL_SEND_TOKEN_FIELD_NUMBER: _builtins.int
+    IS_DECLINED_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """Prompt tokens that the worker found in its own prefix cache, or borrowed."""
     transfer_params_json: _builtins.bytes
@@ -1037,6 +1063,8 @@ class PrefillResponse(_message.Message):
     """
     will_send_token: _builtins.bool
     """In an early response: the usual one will have `first_token`."""
+    is_declined: _builtins.bool
+    """See PrefillRequest.may_decline. Nothing else is set."""
     @_builtins.property
     def handoff(self) -> _fleet_pb2.Handoff:
         """The caller pulls by this copy, and meanwhile claims it at the registry."""
@@ -1052,10 +1080,11 @@ class PrefillResponse(_message.Message):
         copy_is_spare: _builtins.bool = ...,
         is_early: _builtins.bool = ...,
         will_send_token: _builtins.bool = ...,
+        is_declined: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_token", b"first_token", "handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "cached_tokens", b"cached_tokens", "compute_s", b"compute_s", "copy_is_spare", b"copy_is_spare", "first_token", b"first_token", "handoff", b"handoff", "is_early", b"is_early", "transfer_params_json", b"transfer_params_json", "will_send_token", b"will_send_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "cached_tokens", b"cached_tokens", "compute_s", b"compute_s", "copy_is_spare", b"copy_is_spare", "first_token", b"first_token", "handoff", b"handoff", "is_declined", b"is_declined", "is_early", b"is_early", "transfer_params_json", b"transfer_params_json", "will_send_token", b"will_send_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__first_token: _TypeAlias = _typing.Literal["first_token"]  # noqa: Y015
     _WhichOneofArgType__first_token: _TypeAlias = _typing.Literal["_first_token", b"_first_token"]  # noqa: Y015
