@@ -54,11 +54,11 @@ groups:
         expr: max by (worker) (increase(kvrelay_migrations_total{reason="diverged"}[15m])) > 0
         labels: {severity: warning}
         annotations: {summary: "A stream that lost its worker ended with an error."}
-      - alert: KvrelayPrefillIsSaturated
-        expr: max by (worker) (rate(kvrelay_local_prefills_total{reason="prefill_saturated"}[5m])) > 0
+      - alert: KvrelayGoalsAreMissed
+        expr: sum by (model) (rate(kvrelay_goals_met_total{goal="both"}[10m])) / sum by (model) (rate(kvrelay_goals_judged_total[10m])) < 0.9
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: "Decode workers prefill by themselves. Add prefill workers."}
+        annotations: {summary: "Under 90% of the requests for {{ $labels.model }} meet their latency goals. Add workers."}
       - alert: KvrelayPinsPileUp
         expr: max by (worker) (kvrelay_pinned_blocks / kvrelay_total_blocks) > 0.5
         for: 5m

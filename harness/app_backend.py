@@ -18,7 +18,7 @@ class AppBackend:
 
     def __init__(self, app, max_requests):
         self._app = app
-        self.status = app.status = FrontEndStatus(fleet_pb2.ROLE_DECODE, max_requests, 30)
+        self.status = app.status = FrontEndStatus(fleet_pb2.ROLE_DECODE, max_requests)
         app.is_dead, app.silent_s = False, 0
 
     async def answer(self, request):

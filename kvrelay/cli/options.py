@@ -225,6 +225,25 @@ def borrow(command: F) -> F:
     )(command)
 
 
+def goals(command: F) -> F:
+    for flag, help_text, default in (
+        (
+            "--overdue-seconds",
+            "A prompt that has waited this long goes first.",
+            "18 first-token goals",
+        ),
+        (
+            "--itl-slo-ms",
+            "The goal for a request's p99 time between tokens.",
+            "from the engine's speed",
+        ),
+        ("--ttft-slo-ms", "The goal for the time to the first token.", "from the engine's speed"),
+    ):
+        amount = click.FloatRange(0, 1e9, min_open=True)
+        command = option(flag, type=amount, help=help_text, show_default=default)(command)
+    return command
+
+
 def min_remote_tokens(command: F) -> F:
     return option(
         "--min-remote-tokens",

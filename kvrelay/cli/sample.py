@@ -17,12 +17,12 @@ _ANSWER_TIMEOUT_S = 600.0
 _COUNTERS_TIMEOUT_S = 10.0
 
 
-def show_sample(gateway: GatewayClient) -> None:
-    """Sends a request that must be handed off, and prints its answer and how its KV moved."""
+def show_sample(gateway: GatewayClient, hands_off: bool) -> None:
+    """Sends a request, and prints its answer. With `hands_off` its KV must move, and that too."""
     before = {worker["id"]: worker for worker in gateway.fleet()["workers"]}
     model = next(w["models"][0] for w in before.values() if w["role"] == "decode")
     started = time.monotonic()
-    path, body, status, answer = _ask(gateway, model)
+    path, body, status, answer = _ask(gateway, model, hands_off)
     elapsed_ms = (time.monotonic() - started) * 1000
     if status == 401:
         click.echo("\nNo sample request was made, because the workers want an API key.")
@@ -32,26 +32,30 @@ def show_sample(gateway: GatewayClient) -> None:
     choice = answer["choices"][0]
     message = choice.get("message", {})
     text = choice.get("text") or message.get("content") or message.get("reasoning") or ""
-    decode = _worker_that_pulled(gateway, before)
-    pull = decode["last_pull"]
+    click.echo(f"\nPrompt:  {_QUESTION}\nAnswer:  {text.strip()}")
+    if hands_off:
+        decode = _worker_that_pulled(gateway, before)
+        pull = decode["last_pull"]
+        click.echo(
+            f"Path:    gateway -> {decode['id']}, which pulled the KV cache"
+            f" from {pull['prefill_worker']}"
+            f"\nHandoff: {pull['blocks']} block{'s' * (pull['blocks'] != 1)},"
+            f" {pull['bytes']:,} bytes in {pull['duration_ms']:.1f} ms over {pull['transport']}"
+            f" (whole request: {elapsed_ms:,.0f} ms)"
+        )
     key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if gateway.has_api_key else ""
     click.echo(
-        f"\nPrompt:  {_QUESTION}"
-        f"\nAnswer:  {text.strip()}"
-        f"\nPath:    gateway -> {decode['id']}, which pulled the KV cache"
-        f" from {pull['prefill_worker']}"
-        f"\nHandoff: {pull['blocks']} block{'s' * (pull['blocks'] != 1)}, {pull['bytes']:,} bytes"
-        f" in {pull['duration_ms']:.1f} ms over {pull['transport']}"
-        f" (whole request: {elapsed_ms:,.0f} ms)"
-        f"\n\nTry it:\n  curl {gateway.url}{path}{key} -H 'Content-Type: application/json'"
+        f"\nTry it:\n  curl {gateway.url}{path}{key} -H 'Content-Type: application/json'"
         f" -d {shlex.quote(json.dumps(body))}"
     )
 
 
-def _ask(gateway: GatewayClient, model: str) -> tuple[str, dict[str, Any], int, Any]:
+def _ask(
+    gateway: GatewayClient, model: str, hands_off: bool
+) -> tuple[str, dict[str, Any], int, Any]:
     """Asks the question. Returns the path and body that were sent, and the status and answer."""
     common = {"model": model, "max_tokens": 32, "temperature": 0}
-    headers = {openai_api.HANDOFF_HEADER.decode(): "always"}
+    headers = {openai_api.HANDOFF_HEADER.decode(): "always"} if hands_off else {}
     # A model without a chat template refuses the chat, and so gets a plain completion.
     for path, body in (
         (openai_api.CHAT, {**common, "messages": [{"role": "user", "content": _QUESTION}]}),

@@ -41,7 +41,9 @@ _COUNT = click.IntRange(min=1)
 
 @click.command(cls=options.EngineCommand)
 @click.argument("model", required=False, envvar="KVRELAY_MODEL")
-@options.option("--prefill", type=_COUNT, metavar="N", default=1, help="Prefill workers.")
+@options.option(
+    "--prefill", type=click.IntRange(min=0), metavar="N", default=1, help="Prefill workers."
+)
 @options.option("--decode", type=_COUNT, metavar="M", default=1, help="Decode workers.")
 @options.option("--prefill-flags", metavar="FLAGS", help="More vLLM flags, for prefill alone.")
 @options.option("--decode-flags", metavar="FLAGS", help="More vLLM flags, for decode alone.")
@@ -51,6 +53,7 @@ _COUNT = click.IntRange(min=1)
 @options.port("--registry-port", "The registry's port.")
 @options.redis_url
 @options.transport
+@options.goals
 @options.min_remote_tokens
 @options.verify
 @options.on_handoff_failure
@@ -80,6 +83,8 @@ def up(
 ) -> None:
     """Run a whole fleet on this machine, until Ctrl-C."""
     model, gateway, vllm_flags = sort_flags(model, vllm_flags, flags)
+    if not flags["prefill"]:
+        _check_without_prefill(flags)
     public = public_network(
         gateway.api_key, gateway.tls_cert, gateway.tls_key, gateway.tls_client_ca
     )
@@ -126,7 +131,7 @@ def up(
         if public.mutual:
             click.echo("\nNo sample request was made, because clients need a certificate.")
         else:
-            show_sample(client)
+            show_sample(client, hands_off=flags["prefill"] > 0)
         click.echo(
             f"\nServing HTTP at {url}, gRPC at {Address(host, grpc_port)}"
             f" and the registry at {registry}. Ctrl-C stops it all."
@@ -137,6 +142,16 @@ def up(
     else:
         shutil.rmtree(folder)
         click.echo("\nStopped.")
+
+
+def _check_without_prefill(flags: Mapping[str, Any]) -> None:
+    for flag, is_given in (
+        ("--prefill-flags", flags["prefill_flags"]),
+        ("--min-remote-tokens 0", flags["min_remote_tokens"] == 0),
+        ("--on-handoff-failure fail", flags["on_handoff_failure"] == "fail"),
+    ):
+        if is_given:
+            raise SetupError(f"{flag} needs a prefill worker, and --prefill is 0")
 
 
 def _environment(**flags: object) -> dict[str, str]:
@@ -160,7 +175,9 @@ def _workers(model: str, vllm_flags: list[str], flags: Mapping[str, Any]) -> Ite
     flags_by_role = {
         role: vllm_flags + _role_flags(role, flags[f"{role}_flags"]) for role in set(roles)
     }
-    shared = {name: value for name, value in flags.items() if not name.startswith(tuple(roles))}
+    shared = {
+        name: value for name, value in flags.items() if not name.startswith(("prefill", "decode"))
+    }
     ranks = [machine.ranks_per_engine(flags_by_role[role]) for role in roles]
     for role, share in zip(roles, machine.share(machine.this_machine(), ranks), strict=True):
         name = f"{role}-{secrets.token_hex(3)}"

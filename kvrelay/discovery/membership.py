@@ -29,7 +29,7 @@ class Unwelcome(SetupError):
 def _urgent_part(member: Member) -> tuple[object, ...]:
     """What decides whether a worker gets requests at all. The rest is load and counters."""
     status = member.status
-    return member.worker.incarnation, status.state, status.role, status.saturated
+    return member.worker.incarnation, status.state, status.role
 
 
 class Membership:

@@ -7,6 +7,7 @@ from typing import Any
 from kvrelay.fleet import roles
 from kvrelay.fleet.pairing import kind_of, mismatch, value_of
 from kvrelay.fleet.role_change import role_refusals
+from kvrelay.scheduling.pace import tokens_per_s
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import ListHandoffsResponse
 
@@ -88,6 +89,10 @@ def worker_document(member: pb.Member) -> dict[str, Any]:
         "waiting_sequences": status.waiting_sequences,
         "queued_tokens": status.queued_tokens,
         "saturated": status.saturated,
+        "needs_prefill_worker": worker.needs_prefill_worker,
+        "ttft_slo_ms": round(status.pace.ttft_goal_s * 1000, 1) or None,
+        "itl_slo_ms": round(status.pace.itl_goal_s * 1000, 1) or None,
+        "prompt_tokens_per_s": round(tokens_per_s(status)) or None,
         "total_blocks": status.total_blocks,
         "free_blocks": status.free_blocks,
         "pinned_blocks": status.pinned_blocks,

@@ -34,9 +34,9 @@ def _model(name: str, workers: list[Document], unpaired: list[Document]) -> Docu
     problems = []
     if not decodes:
         problems.append("No decode worker is ready; start one with `--role decode`.")
-    elif not prefills:
+    elif not prefills and (needy := [w["id"] for w in decodes if w["needs_prefill_worker"]]):
         problems.append(
-            "No prefill worker is ready, so decode computes every prompt;"
+            f"No prefill worker is ready, and one is needed by {_names(needy)};"
             " start one with `--role prefill`."
         )
     problems += _worker_problems(workers)

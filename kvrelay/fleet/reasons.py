@@ -30,6 +30,7 @@ class LocalPrefill(StrEnum):
     SHORT_PROMPT = auto()
     CACHED_PROMPT = auto()
     PREFILL_SATURATED = auto()
+    IN_PLACE = auto()
     ENDED_AT_FIRST_TOKEN = auto()
     PROMPT_LOGPROBS = auto()
     MEDIA = auto()

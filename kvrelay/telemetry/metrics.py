@@ -20,7 +20,7 @@ GAP_BOUNDS_S = (
 
 _WORKER_FIELDS = (
     (GaugeMetricFamily, "running_requests", "Requests queued or running on a worker."),
-    (GaugeMetricFamily, "queued_tokens", "Prompt tokens that a prefill worker has yet to finish."),
+    (GaugeMetricFamily, "queued_tokens", "Prompt tokens that a worker has yet to finish."),
     (GaugeMetricFamily, "pinned_blocks", "Blocks that a worker holds for handoffs."),
     (GaugeMetricFamily, "quarantined_blocks", "Blocks that a failed pull may still write to."),
     (GaugeMetricFamily, "total_blocks", "Blocks in a worker's cache."),

@@ -28,6 +28,8 @@ WELL = {
     'kvrelay_gateway_responses_total{model="a",status="200"}': "0+100000x30",
     'kvrelay_gateway_responses_total{model="b",status="200"}': "0+10x30",
     'kvrelay_gateway_responses_total{model="b",status="499"}': "0+10x30",
+    'kvrelay_goals_judged_total{model="b"}': "0+100x30",
+    'kvrelay_goals_met_total{model="b",goal="both"}': "0+95x30",
     'up{job="another team",instance="x"}': "0x30",
 }
 RISING = "0+60x30"
@@ -49,7 +51,7 @@ TROUBLES = [
     ("BlocksAreDamaged", {'kvrelay_fallbacks_total{reason="checksum_mismatch"}': "0x15 1x15"}),
     ("HandoffsFail", {'kvrelay_fallbacks_total{reason="pull_failed"}': RISING}),
     ("StreamsCannotMove", {'kvrelay_migrations_total{reason="diverged"}': RISING}),
-    ("PrefillIsSaturated", {'kvrelay_local_prefills_total{reason="prefill_saturated"}': RISING}),
+    ("GoalsAreMissed", {'kvrelay_goals_met_total{model="b",goal="both"}': "0+80x30"}),
     ("PinsPileUp", {"kvrelay_pinned_blocks": "6x30", "kvrelay_total_blocks": "10x30"}),
     ("StoreIsDown", {"kvrelay_registry_store_up": "0x30"}),
 ]

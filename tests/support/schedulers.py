@@ -19,6 +19,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
 from kvrelay_worker.engine.connector import _Results
+from kvrelay_worker.engine.pacing import Pacer
 from kvrelay_worker.engine.scheduler import SchedulerHooks
 from kvrelay_worker.handoff.claimant import Claimant
 from kvrelay_worker.handoff.owner import Owner
@@ -33,7 +34,7 @@ TOKEN = 7
 LAYOUT = Layout(block_size=BLOCK_SIZE, group_block_sizes=[BLOCK_SIZE], tensor_parallel_size=1)
 
 
-def tiny_config(model):
+def tiny_config(model, pool_blocks=POOL_BLOCKS, **flags):
     transfer = KVTransferConfig(
         kv_connector="KVRelayConnector",
         kv_connector_module_path="kvrelay_worker.engine.connector",
@@ -45,13 +46,12 @@ def tiny_config(model):
         model=str(model),
         skip_tokenizer_init=True,
         enforce_eager=True,
-        max_model_len=POOL_BLOCKS * BLOCK_SIZE,
-        max_num_batched_tokens=STEP_TOKENS,
-        max_num_seqs=4,
+        max_model_len=min(1024, pool_blocks * BLOCK_SIZE),
         kv_transfer_config=transfer,
+        **{"max_num_batched_tokens": STEP_TOKENS, "max_num_seqs": 4} | flags,
     ).create_engine_config()
     config.cache_config.block_size = BLOCK_SIZE
-    config.cache_config.num_gpu_blocks = POOL_BLOCKS + 1  # vLLM keeps one as a placeholder.
+    config.cache_config.num_gpu_blocks = pool_blocks + 1  # vLLM keeps one as a placeholder.
     init_none_hash(sha256)
     return config
 
@@ -60,8 +60,9 @@ class Engine:
     """Stands in for the network thread and the rank. `peers` has every engine by its name."""
 
     def __init__(self, name, config, clock, peers, may_prefill=True):
+        num_blocks = config.cache_config.num_gpu_blocks
         spec = FullAttentionSpec(BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.float32)
-        cache = KVCacheConfig(POOL_BLOCKS + 1, [], [KVCacheGroupSpec(["layer"], spec)])
+        cache = KVCacheConfig(num_blocks, [], [KVCacheGroupSpec(["layer"], spec)])
         self.scheduler = Scheduler(config, cache, StructuredOutputManager(config), BLOCK_SIZE)
         self._worker = Worker(id=name, layout=LAYOUT, transports=["wire"])
         self._peers, self._ids = peers, itertools.count()
@@ -70,7 +71,7 @@ class Engine:
         # By request id: its last output, once it has ended.
         self.ended = {}
         self.orders = []
-        self.owner = Owner(LEASE_S, clock, Mock(), POOL_BLOCKS)
+        self.owner = Owner(LEASE_S, clock, Mock(), num_blocks - 1)
         self.claimant = Claimant(
             self._worker, SimpleNamespace(started=self._began, ended=self._ended), True
         )
@@ -94,16 +95,21 @@ class Engine:
             may_prefill,
         )
 
+    def pace(self, goals, clock):
+        """As under `kvrelay worker`."""
+        return Pacer(self.scheduler, goals, self.scheduler.connector._hooks.asked_of, clock)
+
     @property
     def free_blocks(self):
         return self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
 
-    def submit(self, token_ids, max_tokens, asked=None):
+    def submit(self, token_ids, max_tokens, asked=None, priority=0):
         transfer = asked and to_params(asked)
         is_loan = bool(asked) and asked.HasField("loan")
         params = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": transfer})
         hasher = get_request_block_hasher(BLOCK_SIZE, sha256)
         request = Request(f"r{next(self._ids)}", list(token_ids), params, None, block_hasher=hasher)
+        request.priority = priority
         request.abort_immediately = is_loan
         self.scheduler.add_request(request)
         if is_loan:
@@ -113,11 +119,12 @@ class Engine:
     def abort(self, request):
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
 
-    def step(self, moves_bytes=True):
+    def step(self, moves_bytes=True, execute=lambda num_tokens: None):
         """Returns how many tokens it computed for each request."""
         if not self.scheduler.has_requests():
             return {}
         step = self.scheduler.schedule()
+        execute(step.total_num_scheduled_tokens)
         orders = step.kv_connector_metadata.orders
         self.orders += [order for order in orders if isinstance(order, PullOrder)]
         results = [

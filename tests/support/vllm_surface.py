@@ -51,7 +51,7 @@ ATTRIBUTES = {
     " num_computed_tokens num_preemptions max_tokens status cache_salt lora_request mm_features"
     " prompt_embeds sampling_params kv_transfer_params abort_immediately num_output_tokens"
     " structured_output_request block_hashes update_block_hashes all_token_ids num_tokens"
-    " num_output_placeholders",
+    " num_output_placeholders next_decode_eligible_step priority arrival_time",
     "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_position",
     "vllm.renderers.base:BaseRenderer": "mm_processor_cache",
     "vllm.v1.request:RequestStatus": "FINISHED_LENGTH_CAPPED FINISHED_STOPPED FINISHED_ERROR",
@@ -84,7 +84,12 @@ ATTRIBUTES = {
     "vllm.v1.engine:EngineCoreRequest": "sampling_params abort_immediately",
     f"{LOADERS}.base_loader:BaseModelLoader": "load_model load_weights",
     f"{LOADERS}.default_loader:DefaultModelLoader": "_prepare_weights",
-    "vllm.config:SchedulerConfig": "max_num_seqs",
+    "vllm.config:SchedulerConfig": "max_num_seqs get_scheduler_cls policy enable_chunked_prefill"
+    " long_prefill_token_threshold disable_chunked_mm_input",
+    "vllm.v1.core.sched.scheduler:Scheduler": "schedule update_from_output get_kv_connector"
+    " get_request_counts max_num_scheduled_tokens num_spec_tokens current_step running waiting"
+    " requests kv_cache_manager block_size",
+    "vllm.v1.core.sched.request_queue:FCFSRequestQueue": "remove_requests prepend_request",
     f"{CONNECTOR}.v1.base:KVConnectorBase_V1": "_kv_cache_manager _kv_cache_config _vllm_config"
     " _kv_transfer_config _get_connector_metadata has_connector_metadata",
 }
@@ -94,6 +99,8 @@ NEW_HOOKS = {
     *("kv_cache_access", "supports_sleep_mode", "supports_transfer_polling", "may_load_async"),
     "get_loaded_kv_cache_group_ids",
 }
+# kvrelay calls these itself.
+OWN_HOOKS = {"pace"}
 if hasattr(importlib.import_module(SPECS), "KVCacheGroup"):
     ATTRIBUTES[f"{SPECS}:KVCacheGroup"] = "manager_cls block_size kv_cache_specs"
     ATTRIBUTES["vllm.v1.request:Request"] += " prefix_cache_hit_limit"
@@ -191,6 +198,8 @@ def hook_problems():
         theirs = next((vars(b)[name] for b in KVRelayConnector.__bases__ if name in vars(b)), None)
         if name == "kv_cache_access" and theirs:
             vllm_versions.registering_access()
+        if name in OWN_HOOKS:
+            continue
         if theirs is None:
             if name not in NEW_HOOKS or vllm.__version__.startswith("0.35"):
                 yield f"vLLM has no hook {name}"

@@ -9,22 +9,21 @@ from kvrelay_worker.local_prefill import PromptFacts, local_reason
 
 
 @pytest.mark.parametrize(
-    ("facts", "min_remote_tokens", "saturated", "reason"),
+    ("facts", "min_remote_tokens", "reason"),
     [
-        (PromptFacts(1), 0, False, LocalPrefill.SHORT_PROMPT),
-        (PromptFacts(2), 0, False, None),
-        (PromptFacts(20, cached_tokens=16), 0, True, None),
-        (PromptFacts(7), 8, False, LocalPrefill.SHORT_PROMPT),
-        (PromptFacts(8), 8, False, None),
-        (PromptFacts(27, cached_tokens=20), 8, False, LocalPrefill.CACHED_PROMPT),
-        (PromptFacts(28, cached_tokens=20), 8, False, None),
-        (PromptFacts(28), 8, True, LocalPrefill.PREFILL_SATURATED),
-        (PromptFacts(99, has_media=True), 0, False, LocalPrefill.MEDIA),
-        (PromptFacts(0, has_embeds=True), 8, False, LocalPrefill.PROMPT_EMBEDS),
+        (PromptFacts(1), 0, LocalPrefill.SHORT_PROMPT),
+        (PromptFacts(2), 0, None),
+        (PromptFacts(20, cached_tokens=16), 0, None),
+        (PromptFacts(7), 8, LocalPrefill.SHORT_PROMPT),
+        (PromptFacts(8), 8, None),
+        (PromptFacts(27, cached_tokens=20), 8, LocalPrefill.CACHED_PROMPT),
+        (PromptFacts(28, cached_tokens=20), 8, None),
+        (PromptFacts(99, has_media=True), 0, LocalPrefill.MEDIA),
+        (PromptFacts(0, has_embeds=True), 8, LocalPrefill.PROMPT_EMBEDS),
     ],
 )
-def test_prompt_is_handed_off_when_enough_is_missing(facts, min_remote_tokens, saturated, reason):
-    assert local_reason(facts, min_remote_tokens, saturated) == reason
+def test_prompt_is_handed_off_when_enough_is_missing(facts, min_remote_tokens, reason):
+    assert local_reason(facts, min_remote_tokens) == reason
 
 
 def hashes(num_tokens, first=0, salt=""):

@@ -13,7 +13,6 @@ from kvrelay.net.addresses import Address
 from kvrelay.net.network import cluster_network, public_network, token_for
 from kvrelay.tasks import run_service, stop_signal, until_first
 from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, DEFAULT_MEMORY_MIB
-from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 
 log = logging.getLogger(__name__)
@@ -35,12 +34,6 @@ _COLLECT_INTERVAL_S = 5
     default=DEFAULT_MEMORY_MIB,
     help="How much memory the requests that it holds may take. More are turned away.",
 )
-@options.option(
-    "--routing",
-    type=click.Choice(list(POLICIES)),
-    default=DEFAULT_POLICY,
-    help="How to pick workers.",
-)
 @options.api_key
 @options.tls
 @options.tls_client_ca
@@ -56,7 +49,6 @@ def gateway(
     drain_seconds: int,
     max_requests: int,
     request_memory_mib: int,
-    routing: str,
     api_key: str | None,
     tls_cert: str | None,
     tls_key: str | None,
@@ -79,7 +71,6 @@ def gateway(
         max_requests,
         cluster,
         public,
-        routing,
         request_memory_mib,
         unlogged_paths,
     )

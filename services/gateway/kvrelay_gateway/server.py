@@ -21,7 +21,6 @@ from kvrelay_gateway.monitoring.metrics import gateway_metrics
 from kvrelay_gateway.monitoring.monitor import Monitor
 from kvrelay_gateway.relay.pool import RelayPool
 from kvrelay_gateway.routing.fleet import Fleet
-from kvrelay_gateway.routing.scoring import DEFAULT_POLICY
 
 # Time after the drain for the requests that are left to be told why they end.
 _STOP_GRACE_S = 2
@@ -39,7 +38,6 @@ class GatewaySettings:
     max_requests: int = DEFAULT_MAX_REQUESTS
     cluster: Network = rpc.OPEN
     public: Network = rpc.OPEN
-    routing: str = DEFAULT_POLICY
     request_memory_mib: int = DEFAULT_MEMORY_MIB
     unlogged_paths: str | None = None
 
@@ -71,7 +69,7 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         replicas = await stack.enter_async_context(
             open_replicas(settings.registry, settings.cluster)
         )
-        fleet = Fleet(policy=settings.routing)
+        fleet = Fleet()
         reader = RegistryReader(replicas)
         tasks = Tasks()
         monitor = Monitor(fleet, settings.unlogged_paths)

@@ -26,10 +26,10 @@ from kvrelay.tasks import run_service
 from kvrelay_worker import transports
 from kvrelay_worker.handoff.configure import convert_setting, new_worker_id
 from kvrelay_worker.settings import (
-    DEFAULT_MAX_BACKLOG_S,
     DEFAULT_MAX_PINNED_FRACTION,
     DEFAULT_MAX_REQUESTS,
     DEFAULT_PIN_LEASE_S,
+    GOAL_SETTINGS,
     ConnectorSettings,
     WorkerSettings,
 )
@@ -59,6 +59,7 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
 @options.port("--owner-port", "The port at which others confirm their pulls.")
 @options.port("--data-port", "The port for rank 0's blocks; rank r adds r.")
 @options.transport
+@options.goals
 @options.min_remote_tokens
 @options.option(
     "--prefill-timeout-seconds",
@@ -93,12 +94,6 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
     type=click.FloatRange(0, 1, min_open=True),
     default=DEFAULT_MAX_PINNED_FRACTION,
     help="How much of its KV cache may be pinned at once, for handoffs and loans.",
-)
-@options.option(
-    "--max-backlog-seconds",
-    type=_SECONDS,
-    default=DEFAULT_MAX_BACKLOG_S,
-    help="Prefill: with more work queued than this, it is saturated.",
 )
 @options.option(
     "--max-step-seconds",
@@ -153,6 +148,7 @@ def _connector_settings(
     role: str, registry: list[Address], control_dir: str, flags: dict[str, Any]
 ) -> ConnectorSettings:
     given = {name: value for name, value in flags.items() if value is not None}
+    goals = {name: given.pop(name) for name in GOAL_SETTINGS if name in given}
     values = {n: convert_setting(n, f"--{n.replace('_', '-')}", v) for n, v in given.items()}
     transports.check_name(values["transport"])
     values.setdefault("worker_id", new_worker_id(role))
@@ -164,7 +160,7 @@ def _connector_settings(
                 f" {values['host']}; set --host, or --advertise-host if this is meant"
             )
     replicas = ",".join(map(str, registry))
-    settings = ConnectorSettings(registry=replicas, control_dir=control_dir, **values)
+    settings = ConnectorSettings(registry=replicas, control_dir=control_dir, **values, **goals)
     settings.check()
     return settings
 
@@ -176,6 +172,10 @@ def _run_attached(settings: WorkerSettings, url: str, model: str | None) -> None
         raise SetupError(f"with --attach, {model!r} must be the folder of the server's weights")
     if settings.borrow == "always":
         raise SetupError("--borrow always needs a worker with its own engine, and not --attach")
+    for name in GOAL_SETTINGS:
+        if getattr(settings.connector, name):
+            flag = f"--{name.replace('_', '-')}"
+            raise SetupError(f"{flag} needs a worker with its own engine, and not --attach")
     from kvrelay_worker.attached.attached_worker import serve
 
     run_service(settings.role, serve(settings, url, model))

@@ -40,6 +40,11 @@ class Policy:
     # If set, its engine must never compute more than a prompt's last token, for this reason.
     why_no_prefill: str = ""
 
+    @property
+    def needs_prefill_worker(self) -> bool:
+        """Whether a fleet with none is amiss. If not, prompts are simply computed in place."""
+        return not (self.min_remote_tokens and self.recomputes)
+
     @classmethod
     def of(cls, min_remote_tokens: int, on_failure: str, why_no_prefill: str = "") -> "Policy":
         """The policy that --min-remote-tokens and --on-handoff-failure ask for."""
@@ -48,14 +53,11 @@ class Policy:
         return cls(min_remote_tokens, recomputes=on_failure == "recompute")
 
 
-def local_reason(
-    prompt: PromptFacts, min_remote_tokens: int = 0, prefill_saturated: bool = False
-) -> LocalPrefill | None:
+def local_reason(prompt: PromptFacts, min_remote_tokens: int = 0) -> LocalPrefill | None:
     """Why the prompt should be computed here, or None to hand it off.
 
     With no minimum, every prompt that can be handed off is.
     """
-    is_optional = min_remote_tokens > 0
     min_tokens = max(prompt.tokens_left + 1, min_remote_tokens)
     reasons = {
         LocalPrefill.OTHER_ROUTE: prompt.is_other_route,
@@ -67,6 +69,5 @@ def local_reason(
         LocalPrefill.TRUNCATED_PROMPT: prompt.is_truncated,
         LocalPrefill.SHORT_PROMPT: prompt.num_tokens < min_tokens,
         LocalPrefill.CACHED_PROMPT: prompt.num_tokens - prompt.cached_tokens < min_remote_tokens,
-        LocalPrefill.PREFILL_SATURATED: is_optional and prefill_saturated,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)

@@ -23,7 +23,8 @@ from kvrelay_worker.transports.base import DEFAULT_PULL_TIMEOUT_S, RankSettings
 DEFAULT_PIN_LEASE_S = 30.0
 DEFAULT_MAX_PINNED_FRACTION = 0.8
 DEFAULT_MAX_REQUESTS = 1024
-DEFAULT_MAX_BACKLOG_S = 30.0
+# Only `kvrelay worker` paces its engine, so the connector on its own has none of these.
+GOAL_SETTINGS = "ttft_slo_ms", "itl_slo_ms", "overdue_seconds"
 
 T = TypeVar("T")
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
@@ -64,6 +65,10 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     device_ips: tuple[str, ...] = ()
     rank_table: str = ""
     hccn_tool: str = ""
+    # 0: the engine derives it.
+    ttft_slo_ms: float = 0
+    itl_slo_ms: float = 0
+    overdue_seconds: float = 0
     # A private folder that `kvrelay worker` shares with its engine. Empty in any other vLLM.
     control_dir: str = ""
     hosts_registry: bool = False
@@ -138,7 +143,6 @@ class WorkerSettings:
     prefill_timeout_seconds: float
     drain_seconds: float
     max_requests: int
-    max_backlog_seconds: float
     max_step_seconds: float
     on_handoff_failure: str
     connector: ConnectorSettings

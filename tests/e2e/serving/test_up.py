@@ -69,8 +69,8 @@ def test_up_serves_survives_its_prefill_worker_and_leaves_nothing_behind(tmp_pat
         os.kill(prefill["pid"], signal.SIGKILL)
         answer = gateway.complete(story(140, 1), cache_salt=salt)
         assert_same(answer, plain.complete(story(140, 1), cache_salt=salt))
-        reasons = eventually(lambda: gateway.workers()[decode["id"]]["fallbacks"])
-        assert reasons in ({"prefill_unreachable": 1}, {"no_prefill_worker": 1})
+        reasons = {"prefill_unreachable", "in_place"}
+        eventually(lambda: reasons & gateway.counters().keys())
         process.wait_until(lambda: "importing vLLM" in process.log().partition("Restarting")[2])
         descendants += process.descendants()
 
@@ -108,9 +108,11 @@ def test_up_follows_a_vllm_config_restarts_a_worker_and_keeps_its_log(tmp_path, 
         process.wait_until(lambda: f"Going on without it: {prefill['id']} was" in process.log())
         http.post("/v1/completions", json=body | {"prompt": story(70, 1)}, timeout=60)
         (left,) = eventually(
-            lambda: [w for w in http.get("/fleet").json()["workers"] if w["fallbacks"]]
+            lambda: [
+                w for w in http.get("/fleet").json()["workers"] if "in_place" in w["local_prefills"]
+            ]
         )
-        assert (left["pulls"], left["fallbacks"]) == (1, {"no_prefill_worker": 1})
+        assert (left["pulls"], left["fallbacks"]) == (1, {})
         process.signal(signal.SIGTERM)
         assert process.popen.wait(60) == 0
     crash_log = re.search(r"was killed by signal 9 \(log: (\S+)\)", process.log())[1]
@@ -190,3 +192,16 @@ def test_up_with_its_default_model_and_a_key_prints_a_curl_line_that_works(tmp_p
         assert "Paris" in text_of(json.loads(answer))
         eventually(lambda: gateway.counters()["pulls"] == 2)  # The sample, and this.
         assert "hunter2" not in process.log()
+
+
+def test_up_with_no_prefill_worker_is_healthy_and_counts_no_fallback(tmp_path, random_llama):
+    flags = "--prefill", 0, "--ttft-slo-ms", 2000, "--", *VLLM_FLAGS
+    with up(tmp_path, random_llama, *flags) as (process, gateway):
+        process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
+        gateway.network = cluster_network(find_token(Address(LOOPBACK, gateway.port)))
+        with gateway.counting(in_place=1):
+            gateway.complete(story(140))
+        document = gateway.document()
+        ((model,), (worker,)) = document["models"], document["workers"]
+        assert (model["health"], worker["fallbacks"]) == ("healthy", {})
+        assert (worker["ttft_slo_ms"], worker["itl_slo_ms"] > 0) == (2000, True)

@@ -1,6 +1,7 @@
 """What a gateway counts, logs and says of each model's health."""
 
 import asyncio
+import itertools
 import logging
 
 import pytest
@@ -8,6 +9,7 @@ from click.testing import CliRunner
 
 from kvrelay.cli import doctor
 from kvrelay.cli.status import status
+from kvrelay.scheduling.goals import Goals
 from kvrelay.telemetry import logs
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING
 from kvrelay.v1.registry_pb2 import LeaveRequest, WatchWorkersResponse
@@ -113,7 +115,7 @@ def test_moved_stream_is_counted_once_and_timed_from_its_first_arrival():
             return True
 
         usage = PromptUsage(prompt_tokens=100, cached_tokens=32, queued_s=0.25, scheduled_s=0.5)
-        meter = UsageMeter(usage, 1, True, report)
+        meter = UsageMeter(usage, 1, True, report, Goals())
         meter.num_past = num_past
         for at_s in times_s:
             meter.add(0, 1, at_s, at_s, "stop" if is_last and at_s == times_s[-1] else "")
@@ -139,6 +141,32 @@ def test_moved_stream_is_counted_once_and_timed_from_its_first_arrival():
         trends.sample({"m": traffic}, pools_by_model([]))
     figures = trends.document()["models"]["m"]
     assert (figures["first_token_ms"], figures["token_gap_ms"]) == ([1000, None], [425, None])
+
+
+def test_each_answer_is_judged_once_by_its_workers_goals_and_from_its_arrival():
+    traffic = Traffic(512)
+
+    def answer(sent_s, gaps_s, goals):
+        counted = [None]
+
+        def report(usage):
+            counted[0] = traffic.count(usage, counted[0], sent_s)
+
+        meter = UsageMeter(PromptUsage(), 1, True, report, goals)
+        for number, at_s in enumerate(itertools.accumulate([0.5, *gaps_s])):
+            meter.add(0, 1, at_s, at_s, "stop" * (number == len(gaps_s)))
+            meter.report_if_due(at_s)
+
+    goals = Goals(1, 0.1)
+    answer(0, [0.05] * 99 + [3], goals)  # One gap in a hundred may be slow.
+    answer(0, [0.2, 0.05], goals)
+    answer(0.6, [0.05], goals)
+    answer(0.6, [], goals)
+    answer(0, [0.05], Goals())
+    assert (traffic.num_judged, traffic.goals_met) == (4, {"ttft": 2, "itl": 3, "both": 1})
+    trends = Trends()
+    trends.sample({"m": traffic}, pools_by_model([]))
+    assert trends.document()["models"]["m"]["goals_met_percent"] == [25]
 
 
 def test_requests_wait_until_they_are_prefilled_and_then_in_the_engines_queue():

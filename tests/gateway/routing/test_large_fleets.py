@@ -10,13 +10,12 @@ import pytest
 
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
-from kvrelay_gateway.routing import fleet as fleet_module
-from kvrelay_gateway.routing import shortlist
+from kvrelay_gateway.routing import ranking, shortlist
 from kvrelay_gateway.routing.load import RequestLoad
 from kvrelay_gateway.routing.prefix import Prefix
 from kvrelay_gateway.server import GatewaySettings, open_gateway
+from tests.gateway.routing.test_ranking import chosen, turn
 from tests.gateway.routing.test_routing import fleet_of, member
-from tests.gateway.routing.test_scoring import chosen, turn
 from tests.support.front import PATH, until
 
 POOL = 100
@@ -36,10 +35,13 @@ def serve(fleet, prefix):
 
 
 def test_only_a_few_workers_are_scored(members, monkeypatch):
-    fleet, scored, rank = fleet_of(*members.values()), [], fleet_module.best_first
-    monkeypatch.setattr(
-        fleet_module, "best_first", lambda *args: scored.append(len(args[-1])) or rank(*args)
-    )
+    fleet, scored = fleet_of(*members.values()), []
+
+    def counting(rank):
+        return lambda prefix, views, *more: scored.append(len(views)) or rank(prefix, views, *more)
+
+    for name in "for_prefill", "for_decode":
+        monkeypatch.setattr(ranking, name, counting(getattr(ranking, name)))
     for number in range(50):
         serve(fleet, turn("shared", f"{number} "))
     assert (len(scored), max(scored) <= 8 + 6) == (100, True)

@@ -5,7 +5,6 @@ import pytest
 from kvrelay.cli.balance import explain
 from kvrelay.fleet.balancer import Balancer
 from kvrelay.fleet.demand import Reading
-from kvrelay_worker.engine.work_meter import WorkMeter
 
 
 def reading(at_s, roles, prefill_busy=0.5, batch=10, backlog_rate=0, fixed=()):
@@ -73,11 +72,3 @@ def test_change_that_another_copy_made_starts_the_measuring_again():
     assert "changed while it measured" in explain("m", balancer)
     balancer.add(reading(21, "pppddd", **load))
     assert balancer.changes() == [("w3", "prefill")]
-
-
-def test_idle_time_is_not_counted_as_work():
-    meter = WorkMeter()
-    for step in (100, 2, 0.0), (2, 2, 1.0), (0, 0, 1.5), (7, 1, 60.0), (0, 0, 60.5):
-        meter.step_began(*step)
-    work = meter.totals
-    assert (work.steps, work.busy_s, work.tokens, work.sequence_steps) == (3, 2, 109, 5)

@@ -30,7 +30,7 @@ def able(name, model="m", limit=512, flags=(("tool-call-parser", "a"),), **optio
 
 class Backend:
     def __init__(self, one):
-        self._member, self.status = one, FrontEndStatus(one.status.role, 10, 30)
+        self._member, self.status = one, FrontEndStatus(one.status.role, 10)
 
     def member(self):
         self._member.status.role = self.status.role

@@ -93,8 +93,7 @@ async def test_worker_knows_when_no_replica_answers_and_finds_the_one_that_does(
 
 
 @pytest.mark.parametrize(
-    ("field", "value"),
-    [("state", WORKER_STATE_DRAINING), ("role", ROLE_PREFILL), ("saturated", True)],
+    ("field", "value"), [("state", WORKER_STATE_DRAINING), ("role", ROLE_PREFILL)]
 )
 async def test_in_a_large_fleet_only_urgent_news_is_sent_at_once(scene, monkeypatch, field, value):
     monkeypatch.setattr("kvrelay_registry.watch.WorkerWatch.num_stored", lambda self: 10**6)

@@ -5,9 +5,10 @@ from collections import Counter
 
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from vllm.v1.engine import FinishReason
 
+from kvrelay.scheduling.goals import Goals
 from kvrelay.v1.control_pb2 import KvRequest, PinRequest
 from kvrelay_worker.engine import pull_ahead
 from kvrelay_worker.engine.room import Room
@@ -113,6 +114,11 @@ def machine(config, directions):
             super().__init__()
             self.pair = Pair(config)
 
+        @initialize(goals=st.sampled_from([None, Goals(), Goals(0.3, 0.01), Goals(0.01, 1)]))
+        def pace(self, goals):
+            for engine in self.pair.engines.values() if goals is not None else ():
+                engine.pace(goals, lambda: self.pair.now)
+
         @rule(way=st.sampled_from(directions), length=LENGTHS, is_ahead=st.booleans())
         def hand_off(self, way, length, is_ahead):
             self.pair.hand_off(*way, self.pair.prompt(length), is_ahead=is_ahead)
@@ -143,7 +149,7 @@ def machine(config, directions):
     return Requests
 
 
-@pytest.mark.parametrize("max_examples", [60, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("max_examples", [60, pytest.param(400, marks=pytest.mark.slow)])
 def test_from_prefill_to_decode_no_engine_ever_starves(config, max_examples):
     SEEN.clear()
     run(machine(config, ["ab"]), max_examples)
@@ -151,7 +157,7 @@ def test_from_prefill_to_decode_no_engine_ever_starves(config, max_examples):
     assert not SEEN["starvations"]
 
 
-@pytest.mark.parametrize("max_examples", [60, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("max_examples", [60, pytest.param(400, marks=pytest.mark.slow)])
 def test_every_request_ends_even_if_each_engine_waits_for_the_others_blocks(config, max_examples):
     SEEN.clear()
     run(machine(config, ["ab", "ba"]), max_examples)

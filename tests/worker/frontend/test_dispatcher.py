@@ -31,11 +31,11 @@ class ClientError(Exception):
 
 
 class Peer:
-    """A prefill worker's backend. Its script is "ok", "token", "hang", "die" or a status."""
+    """A prefill worker's backend, run by "ok", "token", "hang", "die", "decline" or a status."""
 
     def __init__(self, script):
         self.script, self.calls, self.pins = script, 0, set()
-        self.status = FrontEndStatus(ROLE_PREFILL, 10, 30)
+        self.status = FrontEndStatus(ROLE_PREFILL, 10)
         self.member, self.silent_s = Member, lambda: 0
 
     async def prefill(self, request, on_end, early):
@@ -48,6 +48,8 @@ class Peer:
             await asyncio.Future()
         if isinstance(self.script, int):
             raise EngineRefusal(self.script, "as scripted")
+        if self.script == "decline":
+            return pb.PrefillResponse(is_declined=True)
         token = 7 if self.script == "token" else None
         return pb.PrefillResponse(handoff=Handoff(id="h"), first_token=token)
 
@@ -55,7 +57,10 @@ class Peer:
 class Prompt:
     """It is its own KvSource and Generation, and its outputs say where each came from."""
 
-    def __init__(self, num_tokens=100, is_valid=True, failing_pulls=0, past=(), length=9):
+    def __init__(
+        self, num_tokens=100, is_valid=True, failing_pulls=0, past=(), length=9, hold_s=0, pull_s=0
+    ):
+        self._hold_s, self._pull_s = hold_s, pull_s
         self._num_tokens, self._is_valid, self._failing_pulls = num_tokens, is_valid, failing_pulls
         self.past, self._left = past, length - len(past)
         self.needs_kv, self.source = self._left > 0, None
@@ -76,9 +81,11 @@ class Prompt:
         async with course.prefills.prefill(peer, fields, course.request.timeline) as prefilled:
             has_token = prefilled.response.HasField("first_token")
             self._left -= has_token
-            yield RemotePrefill(self._pull if self._left else None, "first token" * has_token)
+            pull = self._pull if self._left else None
+            yield RemotePrefill(pull, "first token" * has_token, self._hold_s)
 
     async def _pull(self):
+        await asyncio.sleep(self._pull_s)
         self._failing_pulls -= 1
         if self._failing_pulls >= 0:
             raise PullFailed("pull_failed")
@@ -97,7 +104,7 @@ class Prompt:
 class Course:
     def __init__(self, stack):
         self._stack = stack
-        self.status = FrontEndStatus(ROLE_DECODE, 10, 30)
+        self.status = FrontEndStatus(ROLE_DECODE, 10)
         self.events = []
 
     async def start(
@@ -186,34 +193,39 @@ async def test_prompt_that_only_prefill_refuses_is_prefilled_here(course):
     assert (course.calls(), course.counts()) == ([1, 0], {"prefill_refused": 1})
 
 
+async def test_short_prompt_is_computed_here_under_any_policy(course):
+    assert await course.run(Prompt(9), "ok", recomputes=False) == ["local"]
+    assert (course.calls(), course.counts()) == ([0], {"short_prompt": 1})
+
+
 @pytest.mark.parametrize(
-    ("prompt", "fields", "reason"),
+    ("scripts", "fields", "reason"),
     [
-        (Prompt(9), {}, "short_prompt"),
-        (Prompt(), {"prefill_saturated": True}, "prefill_saturated"),
+        ((), {}, "in_place"),
+        (("ok",), {"prefill_saturated": True}, "prefill_saturated"),
+        (("decline",), {}, "prefill_saturated"),
     ],
 )
-async def test_local_prefill_by_choice_is_allowed_under_any_policy(course, prompt, fields, reason):
-    assert await course.run(prompt, "ok", recomputes=False, **fields) == ["local"]
-    assert (course.calls(), course.counts()) == ([0], {reason: 1})
+async def test_prompt_is_computed_in_place_with_no_fallback(course, scripts, fields, reason):
+    assert await course.run(Prompt(), *scripts, **fields) == ["local"]
+    status = course.status.message()
+    assert (status.local_prefills, status.fallbacks) == ({reason: 1}, {})
 
 
-@pytest.mark.parametrize("is_abandoned", [False, True])
-async def test_saturated_peers_are_relieved_of_one_prompt_at_a_time(course, is_abandoned):
-    async def serve(prompt):
-        return [output async for output in course.serve(prompt)]
+async def test_worker_that_may_not_recompute_waits_for_a_saturated_peer(course):
+    assert await course.run(Prompt(), "ok", recomputes=False, prefill_saturated=True) == ["pulled"]
 
-    slow, computed = Prompt(), asyncio.Event()
-    slow.compute = computed.wait
-    first = asyncio.ensure_future(anext(await course.start(slow, "ok", prefill_saturated=True)))
-    await asyncio.sleep(0)
-    assert await serve(Prompt()) == ["pulled"]
-    assert await serve(Prompt(9)) == ["local"]
-    assert await serve(Prompt()) == ["pulled"]
-    first.cancel() if is_abandoned else computed.set()
-    await asyncio.wait([first])
-    assert await serve(Prompt()) == ["local"]
-    assert course.counts() == {"short_prompt": 1, "prefill_saturated": 1 if is_abandoned else 2}
+
+@pytest.mark.parametrize(("hold_s", "is_pulled"), [(0, False), (0.01, False), (20, True)])
+async def test_first_token_waits_for_the_pull_no_longer_than_it_may(course, hold_s, is_pulled):
+    prompt = Prompt(hold_s=hold_s, pull_s=0.3)
+    outputs = await course.start(prompt, "token")
+    assert (await anext(outputs), prompt.source == "pulled") == ("first token", is_pulled)
+    assert [output async for output in outputs] == ["pulled"]
+
+
+async def test_held_token_is_sent_once_though_its_pull_fails(course):
+    assert await course.run(Prompt(hold_s=20, failing_pulls=1), "token") == ["first token", "local"]
 
 
 async def test_header_hands_off_even_a_short_prompt_to_a_saturated_peer(course):

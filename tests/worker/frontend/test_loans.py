@@ -9,6 +9,7 @@ import pytest
 
 from harness.app_backend import serving
 from kvrelay.net import rpc
+from kvrelay.scheduling.order import QueuedPrompt
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import (
     ROLE_DECODE,
@@ -44,7 +45,7 @@ class Clock:
 def measure(rates, compute_s, pull_s, wait_s=0.1, samples=3):
     """The first two are for 1,000 tokens."""
     for _ in range(samples):
-        rates.computed(1000, compute_s)
+        rates.tokens_per_s = 1000 / compute_s
         rates.pulled(1000, pull_s)
         rates.waited(wait_s)
     return rates
@@ -73,7 +74,7 @@ class Lender(Peer):
 
     def __init__(self, script):
         super().__init__(script)
-        self.status = FrontEndStatus(ROLE_DECODE, 10, 30)
+        self.status = FrontEndStatus(ROLE_DECODE, 10)
 
     async def prefill(self, request, on_end, early):
         self.request = request
@@ -84,7 +85,7 @@ class Lender(Peer):
 
 async def borrow(*scripts, policy="auto", share=1, cached_tokens=0, rates=None, **options):
     """Returns whether it borrowed, the lenders that were asked, and its failed loans."""
-    status, worker = FrontEndStatus(ROLE_PREFILL, 10, 30), Worker(id="self", lends=True)
+    status, worker = FrontEndStatus(ROLE_PREFILL, 10), Worker(id="self", lends=True)
     worker.layout.block_size, status.rates = 16, rates or status.rates
     peers, lenders = list(map(Lender, scripts)), []
 
@@ -153,9 +154,9 @@ async def test_loans_count_against_the_pin_cap_and_yield_to_the_lenders_own_prom
     for number, loan in enumerate(loans):
         loan.callback(ended.append, number)
     assert [budget.lend(4, loan) for loan in loans] == [True, True, False]
-    await asyncio.wait_for(budget.reserve(5, ExitStack()), 5)
+    await asyncio.wait_for(budget.reserve(QueuedPrompt(0, 1), 5, ExitStack()), 5)
     assert ended == [1]
-    waiting = asyncio.create_task(budget.reserve(9, ExitStack()))
+    waiting = asyncio.create_task(budget.reserve(QueuedPrompt(0, 1), 9, ExitStack()))
     await until(lambda: ended == [1, 0])
     assert not budget.lend(1, ExitStack())
     waiting.cancel()
@@ -207,7 +208,7 @@ def test_gateway_names_the_workers_that_may_have_more_than_those_it_chose():
 
     for name, chunks in {"d1": 1, "p1": 2, "p2": 4, "p3": 2, "p-other": 8, "p-old": 8}.items():
         (view := fleet.workers[name]).remember(prefix(chunks).hashes, False, 100)
-        view.saturated = name != "p1"
+        view.tokens_in_flight = 10**6 * (name != "p1")
     assert (lenders(), lenders("salt")) == ([("p2", 0.5)], [])
     # It has the answer too, so it may have all of the prompt.
     fleet.remember(prefix(2).hashes, fleet.workers["d2"])

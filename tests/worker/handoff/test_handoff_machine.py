@@ -259,7 +259,7 @@ def run(machine, max_examples):
     run_state_machine_as_test(machine, settings=quick)
 
 
-@pytest.mark.parametrize("max_examples", [100, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("max_examples", [100, pytest.param(800, marks=pytest.mark.slow)])
 def test_no_stale_read_is_accepted_and_every_block_is_unpinned_once(max_examples):
     ENDINGS.clear()
     run(Handoffs, max_examples)

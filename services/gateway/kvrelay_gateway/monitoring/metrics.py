@@ -35,7 +35,8 @@ def gateway_metrics(
     registry = CollectorRegistry()
     fleet = monitor.fleet
     ProcessCollector(registry=registry)
-    for collector in WorkersCollector(fleet.members), _Health(monitor), _VllmSeries(monitor):
+    registry.register(WorkersCollector(fleet.members))
+    for collector in _Health(monitor), _Goals(monitor), _VllmSeries(monitor):
         registry.register(collector)
     for name, text, read in (
         ("requests", "Requests that the gateway holds.", num_requests),
@@ -77,6 +78,26 @@ class _Health(Collector):
             for role in "prefill", "decode":
                 workers.add_metric([model["name"], role], model[f"{role}_workers"])
         yield from (responses, up, healthy, workers)
+
+
+class _Goals(Collector):
+    """Exports how many prompts met their worker's latency goals."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def collect(self) -> Iterator[Metric]:
+        judged = CounterMetricFamily(
+            "kvrelay_goals_judged", "Answered prompts whose worker had goals.", labels=["model"]
+        )
+        met = CounterMetricFamily(
+            "kvrelay_goals_met", "Those that met a goal, or both.", labels=["model", "goal"]
+        )
+        for model, traffic in self._monitor.traffic_by_model().items():
+            judged.add_metric([model], traffic.num_judged)
+            for goal, count in traffic.goals_met.items():
+                met.add_metric([model, goal], count)
+        yield from (judged, met)
 
 
 class _VllmSeries(Collector):

@@ -59,6 +59,9 @@ class Traffic:
         # Of HTTP requests and gRPC calls: those that ended, and those that the fleet failed.
         self.responses = 0
         self.failures = 0
+        # The prompts that were answered by a worker with goals, and how many of those met each.
+        self.num_judged = 0
+        self.goals_met = dict.fromkeys(("ttft", "itl", "both"), 0)
         self.counters = dict.fromkeys(_COUNTERS, 0)
         self.finish_reasons = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         sizes = [size for size in _TOKENS if size <= max_model_len] or _TOKENS
@@ -127,5 +130,14 @@ class Traffic:
         if prompt.is_finished:
             values["request_params_n"] = prompt.num_choices
             values["request_max_num_generation_tokens"] = max(usage.generated_tokens)
+            self._judge(prompt, usage)
         for name, value in values.items():
             self.histograms[name].observe(max(0, value))
+
+    def _judge(self, prompt: CountedPrompt, usage: PromptUsage) -> None:
+        if usage.ttft_goal_s:
+            is_in_time = prompt.first_token_s <= usage.ttft_goal_s
+            self.num_judged += 1
+            self.goals_met["ttft"] += is_in_time
+            self.goals_met["itl"] += not usage.misses_itl_goal
+            self.goals_met["both"] += is_in_time and not usage.misses_itl_goal

@@ -14,7 +14,7 @@ Sample = dict[str, float | None]
 
 
 class Trends:
-    """Each model's request rate, TTFT, ITL and load, as a series of samples."""
+    """Each model's request rate, TTFT, ITL, goals met and load, as a series of samples."""
 
     def __init__(self) -> None:
         self._samples: dict[str, deque[Sample]] = {}
@@ -27,7 +27,7 @@ class Trends:
             totals = _totals(traffic[model])
             before = self._totals.get(model, [0] * len(totals))
             self._totals[model] = totals
-            ended, failed, num_ttfts, ttfts_s, num_itls, itls_s = (
+            ended, failed, num_ttfts, ttfts_s, num_itls, itls_s, judged, met = (
                 now - then for now, then in zip(totals, before, strict=True)
             )
             samples.append(
@@ -36,6 +36,7 @@ class Trends:
                     "failures_per_s": failed / INTERVAL_S,
                     "first_token_ms": round(1000 * ttfts_s / num_ttfts, 1) if num_ttfts else None,
                     "token_gap_ms": round(1000 * itls_s / num_itls, 1) if num_itls else None,
+                    "goals_met_percent": round(100 * met / judged) if judged else None,
                     "prefill_requests": pools[model].prefill_requests,
                     "decode_requests": pools[model].decode_requests,
                 }
@@ -53,4 +54,7 @@ class Trends:
 def _totals(traffic: Traffic) -> list[float]:
     first = traffic.histograms["time_to_first_token_seconds"]
     gap = traffic.histograms["inter_token_latency_seconds"]
-    return [traffic.responses, traffic.failures, first.count, first.sum, gap.count, gap.sum]
+    return [
+        *(traffic.responses, traffic.failures, first.count, first.sum, gap.count, gap.sum),
+        *(traffic.num_judged, traffic.goals_met["both"]),
+    ]

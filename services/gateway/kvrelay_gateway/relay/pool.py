@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from http import HTTPStatus
@@ -60,7 +61,8 @@ class RelayPool:
             origin=origin,
             stands_by=stands_by,
             prefix_hashes=placement.prefix.hashes,
-            prefill_saturated=bool(placement.prefills) and placement.prefills[0].saturated,
+            prefill_saturated=placement.is_prefill_slower,
+            age_s=time.monotonic() - request.arrived_s,
         )
         for name, value in request.headers:
             start.headers.add(name=name, value=value)

@@ -1,5 +1,6 @@
-"""Chooses the workers that serve a request: it filters, scores and picks."""
+"""Chooses the workers that serve a request: it filters them, and takes the best ranked."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -12,11 +13,11 @@ from kvrelay.telemetry.metrics import model_of
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, HttpSettings, Member, Worker
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.routing import ranking
 from kvrelay_gateway.routing.departures import Departures
 from kvrelay_gateway.routing.fit import length_limit, shortfall
 from kvrelay_gateway.routing.lenders import Lender, lenders_for
 from kvrelay_gateway.routing.prefix import NO_PREFIX, Prefix
-from kvrelay_gateway.routing.scoring import DEFAULT_POLICY, POLICIES, best_first
 from kvrelay_gateway.routing.shortlist import Candidates, Holders
 from kvrelay_gateway.routing.target import Target
 from kvrelay_gateway.routing.worker_view import WorkerView
@@ -39,15 +40,14 @@ class Placement:
     no_prefill_reason: Fallback | None
     prefix: Prefix = NO_PREFIX
     lenders: Sequence[Lender] = ()
+    # The decode worker should compute the prompt itself, unless it must hand it off.
+    is_prefill_slower: bool = False
 
 
 class Fleet:
     """This gateway's snapshot of the workers, which `apply` keeps in step with the registry."""
 
-    def __init__(
-        self, clock: Callable[[], float] = time.monotonic, policy: str = DEFAULT_POLICY
-    ) -> None:
-        self._policy = POLICIES[policy]
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         # The workers that the registry lists.
         self.workers: dict[str, WorkerView] = {}
@@ -63,6 +63,9 @@ class Fleet:
         self._candidates: dict[Hashable, Candidates] = {}
         self._holders = Holders()
         self._picks = itertools.count(1)
+
+    def now_s(self) -> float:
+        return self._clock()
 
     def __contains__(self, view: WorkerView) -> bool:
         return self._known.get(view.worker.id) is view
@@ -80,6 +83,7 @@ class Fleet:
             if view and view.worker.incarnation == member.worker.incarnation:
                 before = view.role, view.ready
                 view.update(member)
+                view.forget_reported(self._clock())
                 if (view.role, view.ready) != before:
                     self._candidates.clear()
             else:
@@ -164,19 +168,36 @@ class Fleet:
         def will_do(view: WorkerView) -> bool:
             return view.answers is not False and is_long_enough(view)
 
-        def rank(views: list[WorkerView]) -> list[WorkerView]:
+        def rank(computes: bool, views: list[WorkerView]) -> list[WorkerView]:
             views = [w for w in views if w not in tried]
             if like:
                 views = [w for w in views if _computes_alike(w.worker, like, model)]
                 views = list(filter(will_do, views)) or views
-            return best_first(self._policy.decode, prefix, views)
+            return ranking.for_decode(prefix, views, computes)
 
         holders = self._holders_of(prefix)
-        ranked = self.serving(model).best_first(holders, rank, will_do)
+
+        def best_first(computes: bool) -> list[WorkerView]:
+            return self.serving(model).best_first(
+                holders, functools.partial(rank, computes), will_do
+            )
+
+        ranked = best_first(computes=not self._prefillers())
         if not ranked:
             of_model = f" for `{model}`" if model in self.first_names else ""
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"No decode worker{of_model} is ready.")
-        return self.pair(ranked[0], model, prefix)
+        placement = self.pair(ranked[0], model, prefix)
+        if not self._prefillers() or (
+            placement.prefills and ranking.has_short_queue(placement.prefills[0])
+        ):
+            return placement
+        in_place = best_first(computes=True)[0]
+        if not placement.prefills:
+            return self.pair(in_place, model, prefix)
+        if not ranking.is_sooner_in_place(prefix, in_place, placement.prefills[0]):
+            return placement
+        lenders = lenders_for(prefix, model, in_place, in_place, holders)
+        return replace(self.pair(in_place, model, prefix), lenders=lenders, is_prefill_slower=True)
 
     def pair(self, decode: WorkerView, model: str | None, prefix: Prefix) -> Placement:
         """Picks the prefill workers for a request that goes to this decode worker."""
@@ -210,7 +231,7 @@ class Fleet:
                 if _computes_alike(w.worker, old, model) and not mismatch(old, w.worker)
                 if length_limit(w.worker) >= old.max_model_len
             ]
-            return best_first(self._policy.decode, prefix, able)
+            return ranking.for_decode(prefix, able, computes=False)
 
         candidates = self.serving(model or None)
         ranked = candidates.best_first(self._holders_of(prefix), rank, lambda _: True)
@@ -261,7 +282,7 @@ class Fleet:
             return view.worker.id in avoided, shortfall(view, decode, prefix)
 
         def rank(views: list[WorkerView]) -> list[WorkerView]:
-            return sorted(best_first(self._policy.prefill, prefix, views), key=flaws)
+            return sorted(ranking.for_prefill(prefix, views), key=flaws)
 
         return self._partners(decode, model).best_first(holders, rank, lambda w: not any(flaws(w)))
 

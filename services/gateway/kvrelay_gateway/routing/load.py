@@ -11,11 +11,16 @@ class RequestLoad:
         self._placement = placement
         placement.decode.in_flight += 1
         # The prefill worker in whose queue it counts. None once it is prefilled, or if it has none.
-        self._queued_on = next(iter(placement.prefills), None)
-        if view := self._queued_on:
-            self._tokens = placement.prefix.num_tokens - view.cached_tokens(placement.prefix)
+        self._queued_on = (
+            None if placement.is_prefill_slower else next(iter(placement.prefills), None)
+        )
+        view = self._queued_on or placement.decode
+        self._tokens = placement.prefix.num_tokens - view.cached_tokens(placement.prefix)
+        if self._queued_on:
             view.in_flight += 1
             view.tokens_in_flight += self._tokens
+        else:
+            view.note_in_place(self._tokens, fleet.now_s())
 
     def prefilled(self, worker_id: str) -> None:
         """Notes that the decode worker and this prefill worker have the prompt cached now."""

@@ -1,6 +1,7 @@
 """What a request says about the workers that can serve it."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
 
 from kvrelay.serving_api import routes
@@ -18,6 +19,8 @@ class Request:
     headers: Headers
     body: bytes = b""
     query: bytes = b""
+    # Its deadline counts from this, on whichever worker it ends up.
+    arrived_s: float = field(default_factory=time.monotonic, compare=False)
 
 
 @dataclass(frozen=True)

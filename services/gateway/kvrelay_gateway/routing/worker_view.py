@@ -1,24 +1,29 @@
 """What a gateway knows of one worker."""
 
+from collections import deque
 from collections.abc import Sequence
 from enum import IntEnum
 
 from kvrelay.fleet.pairing import kind_of
 from kvrelay.fleet.prefix_memory import PrefixMemory
 from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.scheduling.pace import tokens_per_s
 from kvrelay.serving_api.routes import response_id_prefix
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, WORKER_STATE_DRAINING, WORKER_STATE_READY, Member
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
+
+# A request shows in a heartbeat that comes this long after it was sent.
+_REPORT_DELAY_S = 0.1
+_MAX_UNREPORTED = 256
 
 
 class Health(IntEnum):
     """The worst that is known of a worker. One with a higher value is chosen later."""
 
     WELL = 0
-    SATURATED = 1
-    UNLISTED = 2
-    BUSY = 3
-    UNREACHABLE = 4
+    UNLISTED = 1
+    BUSY = 2
+    UNREACHABLE = 3
 
 
 class WorkerView:
@@ -35,7 +40,9 @@ class WorkerView:
         # What this gateway has sent to it, which is known sooner than a heartbeat would tell.
         self.in_flight = 0
         self.tokens_in_flight = 0
-        # The number of the pick that last chose it, which breaks ties between scores.
+        # The time and the tokens of each prompt to compute in place that no heartbeat has counted.
+        self._unreported: deque[tuple[float, int]] = deque(maxlen=_MAX_UNREPORTED)
+        # The number of the pick that last chose it, which breaks ties.
         self.picked_at = 0
         # Whether this gateway's relay stream to it works. None while there is none.
         self.answers: bool | None = None
@@ -59,7 +66,7 @@ class WorkerView:
         self.ready = status.state == WORKER_STATE_READY and self.takes_calls
         self.has_decoded = self.takes_calls and (status.has_decoded or self.role == ROLE_DECODE)
         self.draining = status.state == WORKER_STATE_DRAINING
-        self.saturated = status.saturated
+        self.tokens_per_s = tokens_per_s(status)
         # Both are 0 for an attached worker, which cannot tell.
         self.total_tokens = status.total_blocks * block_size
         self.free_tokens = status.free_blocks * block_size
@@ -76,7 +83,20 @@ class WorkerView:
 
     @property
     def queued_tokens(self) -> int:
-        return self.tokens_in_flight + self._tokens_from_others
+        """The prompt tokens that it has yet to compute, as far as this gateway can tell."""
+        if self.role != ROLE_DECODE:
+            return self.tokens_in_flight + self._tokens_from_others
+        # Nothing tells a gateway when an unstreamed prompt is done, so it goes by heartbeats.
+        return self.member.status.queued_tokens + sum(tokens for _, tokens in self._unreported)
+
+    def note_in_place(self, num_tokens: int, now_s: float) -> None:
+        if self.member.status.HasField("pace"):  # No other worker reports its queue.
+            self._unreported.append((now_s, num_tokens))
+
+    def forget_reported(self, now_s: float) -> None:
+        """Call it at each heartbeat."""
+        while self._unreported and now_s - self._unreported[0][0] >= _REPORT_DELAY_S:
+            self._unreported.popleft()
 
     def remember(self, hashes: Sequence[int], has_answered: bool, max_chunks: int) -> None:
         """Notes that it has the prompt's KV now, and with `has_answered` that of the answer too."""
@@ -108,7 +128,7 @@ class WorkerView:
             return Health.BUSY
         if self.unlisted_at is not None:
             return Health.UNLISTED
-        return Health.SATURATED if self.saturated else Health.WELL
+        return Health.WELL
 
 
 def _answer_after(last_chunk: int) -> int:

@@ -62,9 +62,10 @@ class ServerBackend:
         self._membership = membership
         self._worker = Worker()
         role = ROLES_BY_NAME[settings.role]
-        self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_seconds)
+        self.status = FrontEndStatus(role, settings.max_requests)
         self._prefills = prefills
         policy = Policy.of(settings.min_remote_tokens, settings.on_handoff_failure)
+        self._needs_prefill_worker = policy.needs_prefill_worker
         self._dispatcher = Dispatcher(self.status, policy)
         self.silent_s = server.silent_s
         self.keys = server.keys
@@ -202,6 +203,7 @@ class ServerBackend:
             layout=Layout(page_format=f"attached/vllm-{server.version}"),
             transports=["attached"],
             may_store_responses=True,
+            needs_prefill_worker=self._needs_prefill_worker,
             why_role_is_fixed="it is attached to a server whose own connector has one role",
             hostname=socket.gethostname(),
         )

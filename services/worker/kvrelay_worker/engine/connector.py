@@ -27,14 +27,15 @@ from vllm.v1.request import Request
 
 from kvrelay.errors import SetupError
 from kvrelay.fleet.protocol import PROTOCOL_VERSION
+from kvrelay.scheduling.goals import Goals
 from kvrelay.telemetry import logs
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_READY, Worker, WorkerStatus
 from kvrelay_worker import transports, vllm_versions
 from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
+from kvrelay_worker.engine.pacing import Pacer, why_untimed
 from kvrelay_worker.engine.replay import Replayer
 from kvrelay_worker.engine.scheduler import SchedulerHooks
-from kvrelay_worker.engine.work_meter import WorkMeter
 from kvrelay_worker.handoff.configure import ROLES_BY_KV_ROLE, read_settings
 from kvrelay_worker.handoff.mailbox import Mailbox
 from kvrelay_worker.handoff.mode import Mode
@@ -125,7 +126,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._results: list[PullResult] = []
         # Requests that the scheduler has and does not run, for the fleet's queue metric.
         self._waiting_ids: set[str] = set()
-        self._work = WorkMeter()
+        self._pacer: Pacer | None = None
         self._starvation = Starvation(settings.pin_lease_seconds, time.monotonic)
         with self._reporting_errors():
             self._settings.check()
@@ -225,6 +226,17 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     # In the scheduler's process.
 
+    def pace(self, scheduler: Any) -> None:
+        """Under `kvrelay worker`, this is called with vLLM's scheduler before its first step."""
+        settings = self._settings
+        goals = Goals(
+            settings.ttft_slo_ms / 1000, settings.itl_slo_ms / 1000, settings.overdue_seconds
+        )
+        with self._reporting_errors():
+            if goals.itl_s and (why := why_untimed(self._vllm_config)):
+                raise SetupError(f"--itl-slo-ms can take no effect, since {why}")
+        self._pacer = Pacer(scheduler, goals, lambda request: self._hooks.asked_of(request))
+
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], _Handshake]
     ) -> None:
@@ -277,20 +289,24 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def _engine_status(self) -> WorkerStatus:
         pool = self._kv_cache_manager.block_pool
-        return WorkerStatus(
+        status = WorkerStatus(
             state=WORKER_STATE_READY,
             role=self._fleet_role,
             total_blocks=pool.num_gpu_blocks - 1,  # vLLM keeps one as a placeholder.
             free_blocks=pool.get_num_free_blocks(),
             waiting_sequences=len(self._waiting_ids),
-            work=self._work.totals,
             is_starved=self._starvation.is_noticed,
             starvations=self._starvation.count,
         )
+        if self._pacer:
+            status.MergeFrom(self._pacer.status())
+        return status
 
     def on_new_request(self, request: Request) -> None:
         self._waiting_ids.add(request.request_id)
         self._hooks.arrived(request)
+        if self._pacer:
+            self._pacer.note_arrival(request)
 
     def may_load_async(self, request: Request) -> bool:
         """Whether the request pulls, which vLLM 0.35 then starts even while its batch is full."""
@@ -312,8 +328,6 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._hooks.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> _Step:
-        tokens = scheduler_output.num_scheduled_tokens.values()
-        self._work.step_began(sum(tokens), len(tokens), time.monotonic())
         self._waiting_ids.difference_update(scheduler_output.num_scheduled_tokens)
         self._waiting_ids.update(scheduler_output.preempted_req_ids or ())
         return _Step(self._hooks.orders(scheduler_output))

@@ -1,7 +1,8 @@
 """A vLLM plugin that lets `kv_connector` name kvrelay's connector.
 
 Every vLLM process in this environment runs it. So it only adds names, through vLLM's public call,
-and watches the model loaders of engines that use one. Only those import the connector.
+and watches the model loaders and schedulers of kvrelay's engines.
+Only those import the connector.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
 from kvrelay_worker.vllm_patches.loaders import watch_loaders
+from kvrelay_worker.vllm_patches.pacing import watch_schedulers
 
 _CONNECTOR = ("kvrelay_worker.engine.connector", "KVRelayConnector")
 
@@ -22,6 +24,7 @@ def register() -> None:
         with contextlib.suppress(ValueError):  # It is registered already.
             KVConnectorFactory.register_connector(name, *_CONNECTOR)
     watch_loaders()
+    watch_schedulers()
 
 
 def _ascend_names_in_other_plugins() -> set[str]:

@@ -96,9 +96,12 @@ class SchedulerHooks:
         if asked.HasField("move"):
             self._moves.expect(request, asked.move)
 
+    def asked_of(self, request: Request) -> KvRequest:
+        return self._asked.get(request.request_id, _NOTHING)
+
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
         """How many tokens will be pulled. None means that vLLM must ask again later."""
-        asked = self._asked.get(request.request_id, _NOTHING)
+        asked = self.asked_of(request)
         if asked.HasField("replay"):  # This is the first hook at which the grammar is compiled.
             self._replayer.begin(request, asked.replay)
         self._cached_tokens = cached_tokens  # vLLM allocates for the request that it last matched.

@@ -9,6 +9,7 @@ from typing import Any
 from kvrelay.net import rpc
 from kvrelay.net.network import PRIVATE
 from kvrelay.net.outbox import Outbox
+from kvrelay.scheduling.pace import tokens_per_s
 from kvrelay.tasks import until_first
 from kvrelay.v1 import control_pb2 as pb
 from kvrelay.v1.control_pb2_grpc import ControlServiceStub
@@ -169,6 +170,7 @@ class ConnectorClient:
                 drain_and_exit(response.exit_error)
             if response.HasField("member"):
                 self.member = response.member
+                self._rates.tokens_per_s = tokens_per_s(self.member.status)
                 self._unanswered_checks = 0
                 if self._next_member:
                     self._next_member.set()

@@ -1,15 +1,16 @@
 """A prompt's whole course on a decode worker. Start reading at `Dispatcher.serve`."""
 
+import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from http import HTTPStatus
 
 from kvrelay.fleet.reasons import Fallback, LocalPrefill
 from kvrelay.serving_api.limits import MAX_LOST_WORKERS
 from kvrelay.v1.worker_pb2 import PrefillPeer
-from kvrelay_worker.frontend.peers.prefill_client import PrefillError, PullFailed
+from kvrelay_worker.frontend.peers.prefill_client import Declined, PrefillError, PullFailed
 from kvrelay_worker.frontend.planner import ComputeHere, HandOff, Planner, PromptPlan
 from kvrelay_worker.frontend.prompt import KvSource, Output, PromptParts
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
@@ -71,6 +72,9 @@ class Dispatcher:
                         async for output in outputs:
                             yield output
                 return
+            except Declined:
+                plan = ComputeHere(LocalPrefill.PREFILL_SATURATED)
+                break
             except PullFailed as error:  # The connector has counted it.
                 last_failure = error.reason
             except PrefillError as error:
@@ -96,11 +100,14 @@ class Dispatcher:
         """Has one peer prefill the prompt, and pulls it. Raises PrefillError or PullFailed."""
         async with kv.prefill_on(peer) as prefill:
             request.prefilled(peer.id)
-            if prefill.pull:
-                if prefill.first_output:
+            if prefill.pull and not prefill.first_output:
+                await prefill.pull()
+                return
+            if prefill.pull and prefill.first_output:
+                async with _pulling(prefill.pull, prefill.hold_s) as finish_pull:
                     yield prefill.first_output
                     await request.flush()  # The pull would compete with it for the CPU.
-                await prefill.pull()
+                    await finish_pull()
                 return
         # The pin ends first, because vLLM may never resume a generator after its last output.
         self._status.count(LocalPrefill.ENDED_AT_FIRST_TOKEN)
@@ -121,8 +128,7 @@ class Dispatcher:
         # Only this engine can say whether a refusal is the client's error, which is no fallback.
         if is_allowed or plan.reason is Fallback.PREFILL_REFUSED:
             started_s = time.time()
-            with self.planner.computing(plan):
-                await parts.kv.compute()
+            await parts.kv.compute()
             request.timeline.add("local_prefill", started_s, None, plan.reason, is_fallback)
         self._status.count(plan.reason)
         if not is_allowed:
@@ -151,3 +157,20 @@ class Dispatcher:
         if why := self._policy.why_no_prefill:
             return f"its decode worker must not compute a prompt, since {why}"
         return "recomputing is turned off"
+
+
+@asynccontextmanager
+async def _pulling(
+    pull: Callable[[], Awaitable[None]], hold_s: float
+) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+    """Runs the pull for up to `hold_s` before the block, and gives the block the rest to await."""
+    if not hold_s:
+        yield pull
+        return
+    task = asyncio.ensure_future(pull())
+    try:
+        await asyncio.wait([task], timeout=hold_s)
+        yield lambda: task
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

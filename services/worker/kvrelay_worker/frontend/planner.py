@@ -1,7 +1,5 @@
 """Decides where a prompt is computed: on a prefill worker, or on this decode worker."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvrelay.fleet.reasons import Fallback, LocalPrefill
@@ -36,13 +34,9 @@ class Planner:
     def __init__(self, policy: Policy, peers: PeerHealth) -> None:
         self._policy = policy
         self._peers = peers
-        # Prompts that this engine is computing because the prefill workers are saturated.
-        self._num_spilled = 0
 
     async def plan(self, prompt: Prompt, request: RelayedRequest) -> PromptPlan:
-        # Spill one prompt at a time, or a burst would queue longer here than it would at prefill.
-        may_spill = request.start.prefill_saturated and not self._num_spilled
-        if reason := self.local_reason(prompt, request, may_spill):
+        if reason := self.local_reason(prompt, request):
             return ComputeHere(reason)
         if not await prompt.is_valid():
             # The engine will give the client its error.
@@ -54,19 +48,16 @@ class Planner:
             peers = [peer for peer in peers if not self._peers.avoids(peer)]
         return HandOff(peers) if peers else ComputeHere(Fallback.PREFILL_AVOIDED)
 
-    def local_reason(
-        self, prompt: Prompt, request: RelayedRequest, may_spill: bool = False
-    ) -> LocalPrefill | None:
+    def local_reason(self, prompt: Prompt, request: RelayedRequest) -> LocalPrefill | None:
         """Why a handoff of the prompt would not pay, or could not work."""
         minimum = 0 if request.always_hand_off else self._policy.min_remote_tokens
-        return local_reason(prompt.facts(), minimum, may_spill)
-
-    @contextlib.contextmanager
-    def computing(self, plan: ComputeHere) -> Iterator[None]:
-        """Wraps the work that the plan asked for, which later plans take into account."""
-        is_spilled = plan.reason is LocalPrefill.PREFILL_SATURATED
-        self._num_spilled += is_spilled
-        try:
-            yield
-        finally:
-            self._num_spilled -= is_spilled
+        if reason := local_reason(prompt.facts(), minimum):
+            return reason
+        if request.always_hand_off or self._policy.needs_prefill_worker:
+            return None
+        if request.start.prefill_saturated:
+            return LocalPrefill.PREFILL_SATURATED
+        has_none = (
+            not request.start.prefill_peers and request.no_peer_reason is Fallback.NO_PREFILL_WORKER
+        )
+        return LocalPrefill.IN_PLACE if has_none else None

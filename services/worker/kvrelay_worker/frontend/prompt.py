@@ -29,6 +29,8 @@ class RemotePrefill(Generic[Output]):
     pull: Callable[[], Awaitable[None]] | None
     # Set if the prefill worker sampled the first token. The generation goes on from that.
     first_output: Output | None = None
+    # How long that may wait for the second token.
+    hold_s: float = 0
 
 
 class KvSource(Protocol[Output]):

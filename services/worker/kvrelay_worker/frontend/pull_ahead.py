@@ -47,6 +47,10 @@ class PullAhead:
         self._abort = abort
         self._begun: _Begun | None = None
 
+    @property
+    def has_begun(self) -> bool:
+        return self._begun is not None
+
     def begin(self, early: PrefillResponse) -> None:
         """Starts the pull in the background, from the early response's handoff."""
         ended: asyncio.Future[_Ended] = asyncio.Future()

@@ -22,6 +22,7 @@ from kvrelay_worker.frontend.backend import Backend, Early, EngineRefusal
 from kvrelay_worker.frontend.migration.journal import Journal
 from kvrelay_worker.frontend.peers.prefill_client import TAKEN
 from kvrelay_worker.frontend.prompt_news import PromptNews
+from kvrelay_worker.frontend.request.admission import num_less_urgent
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.role_switch import RoleSwitch
 
@@ -181,7 +182,7 @@ class WorkerService(WorkerServiceServicer):
         if route.needs_key_check and start.method == "POST" and not self._has_key(request):
             request.fail(HTTPStatus.UNAUTHORIZED, "The API key is missing or wrong.")
             return
-        if start.method == "POST" and not self._has_room(start):
+        if start.method == "POST" and not self._has_room(request):
             request.refuse_as_overloaded()
             return
         logs.REQUEST_ID.set(start.origin.request_id)
@@ -196,10 +197,14 @@ class WorkerService(WorkerServiceServicer):
             fields = logs.about(start.origin.request_id, status=request.status, **times)
             log.info("served %s", route.name, extra=fields)
 
-    def _has_room(self, start: pb.Start) -> bool:
-        if start.stands_by:  # Its old worker still serves it, so a refusal costs nothing.
-            return self._status.has_room() and not self._status.is_leaving
-        return self._status.has_room(has_begun=bool(start.journal))
+    def _has_room(self, request: RelayedRequest) -> bool:
+        status = self._status
+        if request.start.stands_by:  # Its old worker still serves it, so a refusal costs nothing.
+            return status.has_room() and not status.is_leaving
+        if not status.has_room(request.may_overfill):
+            num_ahead = status.running_requests - num_less_urgent(request, self._requests)
+            request.may_overfill |= num_ahead < status.max_requests
+        return status.has_room(request.may_overfill)
 
     def _has_key(self, request: RelayedRequest) -> bool:
         return self._backend.keys.admits(dict(request.headers).get(b"authorization", b""))
@@ -215,7 +220,7 @@ class WorkerService(WorkerServiceServicer):
             why = "it is draining" if status.closed else "it is at --max-requests"
             raise EngineRefusal(429, why)
         num_tokens = len(request.token_ids) or len(request.http.body) // openai_api.BYTES_PER_TOKEN
-        with status.running(), status.backlog.holding(num_tokens):
+        with status.running(), status.prefilling(num_tokens):
             return await self._from_engine(request, context, on_end)
 
     async def _from_engine(

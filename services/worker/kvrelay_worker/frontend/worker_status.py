@@ -13,7 +13,6 @@ from kvrelay.v1.fleet_pb2 import (
     Role,
     WorkerStatus,
 )
-from kvrelay_worker.frontend.backlog import Backlog
 from kvrelay_worker.frontend.loans.loan_rates import LoanRates
 from kvrelay_worker.frontend.peers.peer_health import PeerHealth
 
@@ -23,12 +22,13 @@ Reason = Fallback | LocalPrefill | Migration | FailedLoan
 class FrontEndStatus:
     """A worker's role, load and counters, and whether it is draining."""
 
-    def __init__(self, role: Role.ValueType, max_requests: int, max_backlog_s: float) -> None:
+    def __init__(self, role: Role.ValueType, max_requests: int) -> None:
         self.role = role
         # It still does an earlier role's work, for callers that have not heard of the change.
         self._roles_had = {role}
         self.rates = LoanRates()
-        self.backlog = Backlog(max_backlog_s)
+        # Those of the prompts that it is computing for decode workers.
+        self._queued_tokens = 0
         self.max_requests = max_requests
         self.peers = PeerHealth()
         self.draining = False
@@ -54,12 +54,12 @@ class FrontEndStatus:
         """Whether its clients' requests should move to other decode workers."""
         return self.draining or not roles.decodes(self.role)
 
-    def has_room(self, has_begun: bool = False) -> bool:
-        """Whether another request fits under --max-requests.
+    def has_room(self, may_overfill: bool = False) -> bool:
+        """Whether another request fits under --max-requests, or else under twice that.
 
-        A stream that has begun can no longer be turned away cleanly, so it has twice the limit.
+        A stream that has begun can no longer be turned away cleanly, even for a more urgent one.
         """
-        limit = 2 * self.max_requests if has_begun else self.max_requests
+        limit = 2 * self.max_requests if may_overfill else self.max_requests
         return not self.closed and self.running_requests < limit
 
     def drain_and_exit(self, error: str) -> None:
@@ -83,6 +83,14 @@ class FrontEndStatus:
         finally:
             self.running_requests -= 1
 
+    @contextlib.contextmanager
+    def prefilling(self, num_tokens: int) -> Iterator[None]:
+        self._queued_tokens += num_tokens
+        try:
+            yield
+        finally:
+            self._queued_tokens -= num_tokens
+
     def message(self) -> WorkerStatus:
         counts = self._reasons.items()
         return WorkerStatus(
@@ -90,8 +98,7 @@ class FrontEndStatus:
             has_decoded=self.serves(ROLE_DECODE),
             state=WORKER_STATE_DRAINING if self.draining else WORKER_STATE_READY,
             running_requests=self.running_requests,
-            queued_tokens=self.backlog.tokens,
-            saturated=self.backlog.saturated,
+            queued_tokens=self._queued_tokens,
             avoided_peers=self.peers.avoided(),
             pulls=self._pulls,
             pulled_blocks=self._pulled_blocks,

@@ -11,9 +11,9 @@ from kvrelay.fleet.roles import prefills, role_name
 from kvrelay.net.addresses import LOOPBACK, host_to_advertise, parse_addresses
 from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Role
 from kvrelay_worker.ascend import old_connectors
-from kvrelay_worker.settings import ConnectorSettings
+from kvrelay_worker.settings import GOAL_SETTINGS, ConnectorSettings
 
-_INTERNAL = {"control_dir", "hosts_registry", "owns_handoffs", "engine_index"}
+_INTERNAL = {"control_dir", "hosts_registry", "owns_handoffs", "engine_index", *GOAL_SETTINGS}
 SETTING_TYPES = {
     field.name: field.type
     for field in msgspec.structs.fields(ConnectorSettings)

@@ -1,6 +1,7 @@
 """The connector under `kvrelay worker`, whose front end reaches it over a private Unix socket."""
 
 import asyncio
+import math
 import multiprocessing
 import time
 from collections.abc import AsyncIterator
@@ -12,6 +13,7 @@ from kvrelay.errors import SetupError
 from kvrelay.net import rpc
 from kvrelay.net.network import PRIVATE
 from kvrelay.net.outbox import Outbox
+from kvrelay.scheduling.pace import tokens_per_s
 from kvrelay.tasks import until_first
 from kvrelay.v1 import control_pb2 as pb
 from kvrelay.v1.control_pb2_grpc import ControlServiceServicer, add_ControlServiceServicer_to_server
@@ -117,6 +119,11 @@ def _merge(engine: Member, front: pb.FrontReport) -> Member:
     member.worker.ClearField("models")
     member.worker.MergeFrom(front.worker)
     member.status.MergeFrom(front.status)
+    status = member.status
+    status.queued_tokens = engine.status.queued_tokens + front.status.queued_tokens
+    status.saturated = (
+        status.queued_tokens > (tokens_per_s(status) or math.inf) * status.pace.ttft_goal_s
+    )
     for name in "fallbacks", "local_prefills", "failed_loans":
         for reason in set(getattr(engine.status, name)) & set(getattr(front.status, name)):
             getattr(member.status, name)[reason] += getattr(engine.status, name)[reason]

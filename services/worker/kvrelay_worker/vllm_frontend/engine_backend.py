@@ -81,7 +81,7 @@ class EngineBackend:
         self.keys = keys
         role = ROLES_BY_NAME[settings.role]
         config = self._engine.vllm_config
-        self.status = FrontEndStatus(role, settings.max_requests, settings.max_backlog_seconds)
+        self.status = FrontEndStatus(role, settings.max_requests)
         connector = settings.connector.for_engine(index, config.parallel_config.world_size)
         self._connector = ConnectorClient(connector.control_socket, self.status.rates)
         cache = config.cache_config
@@ -95,9 +95,12 @@ class EngineBackend:
         )
         forbidden = why_no_prefill(config)
         policy = Policy.of(settings.min_remote_tokens, settings.on_handoff_failure, forbidden)
+        served.needs_prefill_worker = policy.needs_prefill_worker
         self._dispatcher = Dispatcher(self.status, policy, served.failure_domain)
         # vLLM keeps one block as a placeholder.
-        budget = PinBudget(int((num_blocks - 1) * connector.max_pinned_fraction))
+        budget = PinBudget(
+            int((num_blocks - 1) * connector.max_pinned_fraction), lambda: self.member().status.pace
+        )
         self._prefiller = Prefiller(self._own, interceptor, self._borrower, budget)
         self._lending = Lending(self._own, interceptor, budget)
         self._must_borrow = settings.borrow == "always"
@@ -132,16 +135,18 @@ class EngineBackend:
         num_tokens = len(prompt.get("prompt_token_ids") or ())
         admitted = on_end.enter_context(self._interceptor.admit(sampling_params.n, num_tokens))
 
+        if self._own.heeds_priority:
+            request.priority = options.get("priority") or 0
         index = calls.total()
         name = _BEAM_SUFFIX.sub("", request_id)
         is_beam_step = name != request_id and name in calls
         calls[name] += 1
         options |= {"request_id": request_id, "data_parallel_rank": self._index}
         stream = TokenStream(self._engine, request.journal, prompt, sampling_params)
-        token_prompt = TokenPrompt(self._own, stream, options, is_beam_step)
+        token_prompt = TokenPrompt(self._own, stream, options, is_beam_step, request.arrived_unix_s)
         stopper = Stopper(self._own, request, token_prompt)
         generation = EngineGeneration(self._own, token_prompt, stopper)
-        meter = OutputMeter(request, index, token_prompt, sampling_params)
+        meter = OutputMeter(request, index, token_prompt, sampling_params, self._own.goals)
         return self._outputs(request, token_prompt, generation, meter, admitted, on_end)
 
     async def _outputs(
@@ -154,7 +159,10 @@ class EngineBackend:
         on_end: ExitStack,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Runs the dispatcher, and answers its failures, of which vLLM would make a 500."""
-        kv = PromptKv(self._own, self._prefills, self._borrower, request, prompt, generation)
+        must_hand_off = request.always_hand_off or self._served.needs_prefill_worker
+        kv = PromptKv(
+            self._own, self._prefills, self._borrower, request, prompt, generation, must_hand_off
+        )
         arrival = None
         if request.start.journal or request.start.stands_by:
             arrival = PromptArrival(self._own, self.status, request, prompt, kv)

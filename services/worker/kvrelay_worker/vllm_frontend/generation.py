@@ -52,7 +52,11 @@ class EngineGeneration:
         The prompt is read at once, since prefill's token may join the stream before the coroutine
         runs.
         """
-        asked = KvRequest(pull=pull)
+        asked = KvRequest(
+            pull=pull,
+            arrived_unix_s=self._prompt.arrived_unix_s,
+            is_interrupted=self._stream.has_tokens,
+        )
         self._is_spare = asked.pull.HasField("spare_from")
         prompt, params = self._stream.remaining(asked.pull.takes_token)
         return self._submit(prompt, copy.copy(params), asked)
@@ -115,9 +119,7 @@ class EngineGeneration:
                 params.structured_outputs = StructuredOutputsParams(regex="a")
         # Drop a client's transfer parameters: it must not choose the peer that this worker dials.
         extra = {name: v for name, v in (params.extra_args or {}).items() if name != TRANSFER}
-        if asked.ListFields():
-            extra[TRANSFER] = to_params(asked)
-        params.extra_args = extra or None
+        params.extra_args = extra | {TRANSFER: to_params(asked)}
         self._running = self._own.client.generate(prompt, params, **self._prompt.options)
         self.first_output = None
         self.first_output = await self._next_output()

@@ -29,6 +29,7 @@ from kvrelay_worker import machines, other_connectors, vllm_versions
 from kvrelay_worker.ascend.defaults import apply_npu_defaults
 from kvrelay_worker.settings import ConnectorSettings
 from kvrelay_worker.vllm_patches import front_end
+from kvrelay_worker.vllm_patches.pacing import PACING_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -126,6 +127,7 @@ def prepare_engine(args: Namespace, role: str, settings: ConnectorSettings) -> N
     _give_own_seed(args, settings.worker_id)
     if "VLLM_PLUGINS" in os.environ:  # The ranks need it, whichever others are allowed.
         os.environ["VLLM_PLUGINS"] += ",kvrelay"
+    os.environ[PACING_VARIABLE] = "1"
     _add_connector(args, role, settings)
     if args.enable_sleep_mode and current_platform.is_cuda_alike():
         # Recipes set it for this allocator. No route that reaches a worker can put it to sleep.

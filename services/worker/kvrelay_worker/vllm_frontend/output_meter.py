@@ -7,6 +7,7 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.metrics.stats import RequestStateStats
 
+from kvrelay.scheduling.goals import Goals
 from kvrelay.v1.worker_pb2 import PromptUsage
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.request.usage_meter import UsageMeter
@@ -20,14 +21,19 @@ class OutputMeter:
     """
 
     def __init__(
-        self, request: RelayedRequest, index: int, prompt: TokenPrompt, params: SamplingParams
+        self,
+        request: RelayedRequest,
+        index: int,
+        prompt: TokenPrompt,
+        params: SamplingParams,
+        goals: Goals,
     ) -> None:
         self._began_s = request.began_s
         self._prompt = prompt
         self._is_streamed = params.output_kind is RequestOutputKind.DELTA
         usage = PromptUsage(index=index, queued_s=time.monotonic() - self._began_s)
         usage.max_tokens = min(max(0, params.max_tokens or 0), 1 << 31)
-        self._meter = UsageMeter(usage, params.n, self._is_streamed, request.report_usage)
+        self._meter = UsageMeter(usage, params.n, self._is_streamed, request.report_usage, goals)
 
     def add(self, output: RequestOutput) -> None:
         meter = self._meter

@@ -9,6 +9,8 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
 from kvrelay.fleet.reasons import Fallback
+from kvrelay.scheduling.goals import Goals
+from kvrelay.scheduling.pace import goals_of
 from kvrelay.v1.control_pb2 import KvRequest
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_worker.frontend.connector_client import ConnectorClient
@@ -44,16 +46,19 @@ class OwnEngine:
         namespace = prompt.get("cache_salt"), adapter, media.identity(prompt)
         return self.guess.hashes(prompt["prompt_token_ids"], namespace)
 
+    @property
+    def heeds_priority(self) -> bool:
+        """As in vLLM, a client's priority counts only if the operator has chosen that policy."""
+        return bool(self.client.vllm_config.scheduler_config.policy == "priority")
+
+    @property
+    def goals(self) -> Goals:
+        return goals_of(self.connector.member.status.pace)
+
     def most_blocks(self, num_tokens: int) -> int:
         """How many blocks a sequence of that length takes, if it shares and drops none."""
         sizes = self.worker.layout.group_block_sizes or [self.guess.block_size]
         return sum(-(-num_tokens // size) if size else 1 for size in sizes)
-
-    def note_computed(self, first: RequestOutput) -> None:
-        """Measures the engine's pace, from the first output of a prompt that it has prefilled."""
-        if stats := first.metrics:
-            num_tokens = len(first.prompt_token_ids or ()) - (first.num_cached_tokens or 0)
-            self.rates.computed(num_tokens, stats.first_token_ts - stats.scheduled_ts)
 
     def set_cached_tokens(self, output: RequestOutput, cached_tokens: int) -> None:
         """Corrects an output's usage after a handoff, whose tokens vLLM takes for cache hits."""

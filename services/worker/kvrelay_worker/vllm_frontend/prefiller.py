@@ -1,11 +1,13 @@
 """Computes a prompt for a decode worker, on a worker with its own engine."""
 
 import math
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from vllm.outputs import RequestOutput
 
+from kvrelay.scheduling.order import QueuedPrompt
 from kvrelay.v1.control_pb2 import KvRequest, PinRequest
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNSPECIFIED, Handoff, Role
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
@@ -37,7 +39,15 @@ class Prefiller:
         self, request: PrefillRequest, on_end: ExitStack, early: Early
     ) -> PrefillResponse:
         """Computes the prompt, and pins it until `on_end` is closed. Raises EngineRefusal."""
-        await self._budget.reserve(self._own.most_blocks(len(request.token_ids)), on_end)
+        arrived_unix_s = time.time() - request.age_s
+        queued = QueuedPrompt(
+            arrived_unix_s, len(request.token_ids), is_interrupted=request.is_interrupted
+        )
+        if self._own.heeds_priority:
+            queued.priority = request.priority
+        num_blocks = self._own.most_blocks(queued.num_tokens)
+        if not await self._budget.reserve(queued, num_blocks, on_end, request.may_decline):
+            return PrefillResponse(is_declined=True)
         spare = self._whose_copy_is_spare(request)
 
         def began(handoff: Handoff) -> None:
@@ -47,11 +57,16 @@ class Prefiller:
             if not early.done():  # After a failed loan, the prompt is begun a second time.
                 early.set_result(response)
 
-        with refusing(self._own.client), self._interceptor.admit(1, len(request.token_ids)):
-            output = await self._borrow_and_compute(request, spare == ROLE_PREFILL, on_end, began)
+        with (
+            refusing(self._own.client),
+            self._interceptor.admit(1, len(request.token_ids)),
+            self._budget.computing(),
+        ):
+            output = await self._borrow_and_compute(
+                request, arrived_unix_s, spare == ROLE_PREFILL, on_end, began
+            )
         if not (handoff := read_handoff(output.kv_transfer_params)):
             raise EngineRefusal(500, "its engine pinned nothing")
-        self._own.note_computed(output)
         stats = output.metrics
         has_token = self._sends_token(request, handoff)
         return PrefillResponse(
@@ -76,6 +91,7 @@ class Prefiller:
     async def _borrow_and_compute(
         self,
         request: PrefillRequest,
+        arrived_unix_s: float,
         is_spare: bool,
         on_end: ExitStack,
         began: Callable[[Handoff], None],
@@ -101,8 +117,11 @@ class Prefiller:
             on_end.callback(own.connector.cancel, pin.handoff_id)
             params = first_token.sampling_params(request)
             options = options_of(request, pin.handoff_id, self._interceptor, own.index)
+            asked = KvRequest(
+                prefill=pin, arrived_unix_s=arrived_unix_s, is_interrupted=request.is_interrupted
+            )
             with own.connector.on_announcement(pin.handoff_id, began):
-                outputs.append(await own.run(prompt, params, options, KvRequest(prefill=pin), loan))
+                outputs.append(await own.run(prompt, params, options, asked, loan))
 
         fields = {field.name: getattr(request, field.name) for field in request.DESCRIPTOR.fields}
         if not await self._borrower.borrow(

@@ -9,6 +9,7 @@ from typing import Any
 from vllm.outputs import RequestOutput
 
 from kvrelay.fleet.reasons import Fallback
+from kvrelay.scheduling.placement import first_token_hold_s
 from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillResponse
 from kvrelay_worker.frontend.loans.borrower import Borrower
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, Prefilled, PullFailed
@@ -34,6 +35,7 @@ class PromptKv:
         request: RelayedRequest,
         prompt: TokenPrompt,
         generation: EngineGeneration,
+        must_hand_off: bool,
     ) -> None:
         self._own = own
         self._prefills = prefills
@@ -42,6 +44,7 @@ class PromptKv:
         self._timeline = request.timeline
         self._prompt = prompt
         self._generation = generation
+        self._must_hand_off = must_hand_off
 
     @contextlib.asynccontextmanager
     async def prefill_on(self, peer: PrefillPeer) -> AsyncIterator[RemotePrefill[RequestOutput]]:
@@ -49,6 +52,7 @@ class PromptKv:
         cached_share = facts.cached_tokens / max(1, facts.num_tokens)
         lenders = self._borrower.lenders_with_self(self._lenders, cached_share)
         fields = self._prompt.prefill_fields() | {"lenders": lenders}
+        fields["may_decline"] = not self._must_hand_off
         ahead = PullAhead(self._own.connector, self._start_from, self._generation.abort)
         async with (
             contextlib.aclosing(ahead),
@@ -58,13 +62,13 @@ class PromptKv:
             if self._prompt.stream.is_finished():
                 yield RemotePrefill(None, first_output)
             else:
-                yield RemotePrefill(functools.partial(self.pull, prefilled, ahead), first_output)
+                pull = functools.partial(self.pull, prefilled, ahead)
+                tokens_to_pull = 0 if ahead.has_begun else facts.num_tokens - facts.cached_tokens
+                yield RemotePrefill(pull, first_output, self._hold_s(tokens_to_pull))
 
     async def compute(self) -> None:
         if not await self.borrow(self.pull):
             await self._generation.start()
-            if first := self._generation.first_output:
-                self._own.note_computed(first)
 
     async def pull(self, prefilled: Prefilled, ahead: PullAhead | None = None) -> None:
         """Pulls whatever was not pulled ahead, and waits for an output. Raises PullFailed."""
@@ -93,6 +97,12 @@ class PromptKv:
         return await self._borrower.borrow(
             self._lenders, fields, facts.cached_tokens, origin, pull, must
         )
+
+    def _hold_s(self, tokens_to_pull: int) -> float:
+        step_s = self._own.connector.member.status.pace.longest_step_s
+        age_s = time.time() - self._prompt.arrived_unix_s
+        pull_s = self._own.rates.pull_s(tokens_to_pull)
+        return first_token_hold_s(age_s, pull_s, step_s, self._own.goals)
 
     def _start_from(self, response: PrefillResponse) -> Coroutine[Any, Any, None]:
         """Starts the generation with a pull of the response's handoff."""

@@ -1,6 +1,7 @@
 """What a decode worker with its own engine knows of a prompt: one call of vLLM's `generate`."""
 
 import functools
+import time
 from typing import Any
 
 from vllm.sampling_params import SamplingParams
@@ -20,11 +21,17 @@ class TokenPrompt:
     """The dispatcher's Prompt. It grows by each token that another engine has sampled."""
 
     def __init__(
-        self, own: OwnEngine, stream: TokenStream, options: dict[str, Any], is_beam_step: bool
+        self,
+        own: OwnEngine,
+        stream: TokenStream,
+        options: dict[str, Any],
+        is_beam_step: bool,
+        arrived_unix_s: float,
     ) -> None:
         """`options` are the other arguments that `generate` was called with."""
         self.stream = stream
         self.options = options
+        self.arrived_unix_s = arrived_unix_s
         self.adapter = getattr(options.get("lora_request"), "lora_name", "")
         # `is_valid` sets one of these. The parameters then have the model's generation config.
         self.checked_params: SamplingParams | None = None
@@ -88,6 +95,8 @@ class TokenPrompt:
             "token_ids": prompt["prompt_token_ids"],
             "cache_salt": prompt.get("cache_salt"),
             "priority": self.options.get("priority"),
+            "age_s": time.time() - self.arrived_unix_s,
+            "is_interrupted": self.stream.has_tokens,
             "adapter": self.adapter,
             "media": self._media,
             "sampling": first_token.sampling_fields(params) if wants_token else None,

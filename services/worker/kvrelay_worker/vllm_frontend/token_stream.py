@@ -61,6 +61,11 @@ class TokenStream:
         self._choices: list[Choice] = []
         self._latest = self.blank_output()
 
+    @property
+    def has_tokens(self) -> bool:
+        """Whether another engine has sampled some, so that its client now waits in mid-answer."""
+        return bool(self._known or self.num_past_tokens)
+
     def resume(self) -> Iterator[RequestOutput]:
         """The journal's new outputs, unless they must be replayed. Raises Diverged."""
         if not (past := self._journal.pasts.get(self._index)):

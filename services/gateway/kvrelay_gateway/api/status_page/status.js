@@ -78,6 +78,7 @@ function plots(name, trends) {
     plot("Requests a second", String, trends, {faint: t.requests_per_s, down: failures}),
     plot("First token", duration, trends, {first_token: t.first_token_ms}),
     plot("Between tokens", duration, trends, {pull: t.token_gap_ms}),
+    plot("Met both goals", value => `${value}%`, trends, {faint: t.goals_met_percent}),
     plot("Requests at prefill", String, trends, {prefill: t.prefill_requests}),
     plot("Requests at decode", String, trends, {decode: t.decode_requests}));
 }

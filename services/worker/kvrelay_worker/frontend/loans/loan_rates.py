@@ -33,17 +33,15 @@ class _Pace:
 
 
 class LoanRates:
-    """This worker's measured time to compute a token, to pull one, and to hear from a lender."""
+    """This worker's measured time to pull a token and to hear from a lender."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._asked_at = clock()
-        self._compute = _Pace()
+        # How fast the engine computes prompts, by its own model. 0: unknown.
+        self.tokens_per_s = 0.0
         self._pull = _Pace()
         self._wait = _Pace()
-
-    def computed(self, num_tokens: int, seconds: float) -> None:
-        self._compute.add(num_tokens, seconds)
 
     def pulled(self, num_tokens: int, seconds: float) -> None:
         self._pull.add(num_tokens, seconds)
@@ -54,7 +52,10 @@ class LoanRates:
         self._asked_at = self._clock()
 
     def compute_s(self, num_tokens: int) -> float:
-        return self._compute.of(num_tokens)
+        return num_tokens / self.tokens_per_s if self.tokens_per_s else 0
+
+    def pull_s(self, num_tokens: int) -> float:
+        return self._pull.of(num_tokens)
 
     def min_tokens(self) -> float:
         """The fewest tokens for which a loan pays: 0 until that is known, and infinite if none."""
@@ -62,7 +63,7 @@ class LoanRates:
             self._pull = _Pace()
             self._wait = _Pace()
             self._asked_at = self._clock()
-        if not (compute_s := self._compute.of(1)):
+        if not (compute_s := self.compute_s(1)):
             return 0
         saved_s = compute_s - self._pull.of(1)
         return self._wait.of(1) / saved_s if saved_s > 0 else math.inf

@@ -43,6 +43,10 @@ class PrefillError(PeerError):
         self.is_loss = was_taken and reason is Fallback.PREFILL_UNREACHABLE
 
 
+class Declined(Exception):
+    """The prefill worker has no room until slow pulls end. See PrefillRequest.may_decline."""
+
+
 class PullFailed(PeerError):
     """The engine did not get a handoff's KV, and has generated nothing. It is counted already."""
 
@@ -158,4 +162,6 @@ class PrefillClient:
             raise PrefillError(reason, rpc.cause_of(error), was_taken) from None
         if not isinstance(response, PrefillResponse):
             raise PrefillError(Fallback.PREFILL_FAILED, "the call ended without a handoff")
+        if response.is_declined:
+            raise Declined
         return response

@@ -34,11 +34,17 @@ class RelayedRequest:
     ) -> None:
         self.start = start
         self.began_s = time.monotonic()
+        # When it reached its gateway, by this machine's clock.
+        self.arrived_unix_s = time.time() - start.age_s
         # Its answer goes to vLLM's store, and is still made after its client has left.
         self.is_background = False
         self.headers = [(header.name, header.value) for header in start.headers]
         self.always_hand_off = (openai_api.HANDOFF_HEADER, b"always") in self.headers
         self.no_peer_reason = _REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER)
+        # vLLM's, once it has read the request. None if the engine does not heed priorities.
+        self.priority: int | None = None
+        # It has twice the worker's --max-requests: its stream has begun, or it outranks others.
+        self.may_overfill = bool(start.journal)
         self.journal = journal
         self.departure = Departure(self._moved)
         self.standby = Standby(journal, start.stands_by)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from prometheus_client import Histogram
 
+from kvrelay.scheduling.goals import Goals, gaps_meet_goal
 from kvrelay.telemetry.metrics import GAP_BOUNDS_S
 from kvrelay.v1.worker_pb2 import PromptUsage
 from kvrelay_worker.frontend.request.timeline import BUCKETS_S
@@ -27,6 +28,7 @@ class UsageMeter:
         num_choices: int,
         is_streamed: bool,
         report: Callable[[PromptUsage], bool],
+        goals: Goals,
     ) -> None:
         """`report` returns whether it has sent the usage."""
         self.usage = usage
@@ -40,6 +42,9 @@ class UsageMeter:
         self._gap_counts = [0] * (len(GAP_BOUNDS_S) + 1)
         self._gaps_total_s = 0.0
         self._report_at_s = 0.0
+        self._goals = goals
+        self._num_gaps = 0
+        self._num_slow_gaps = 0
 
     def num_tokens(self, choice: int) -> int:
         return self._tokens[choice]
@@ -56,6 +61,9 @@ class UsageMeter:
         if num_gaps > 0 and sum(self._tokens) + count > self.num_past:
             self._gap_counts[bisect.bisect_left(GAP_BOUNDS_S, span_s / num_gaps)] += num_gaps
             self._gaps_total_s += span_s
+            self._num_gaps += num_gaps
+            if span_s / num_gaps > self._goals.itl_s:
+                self._num_slow_gaps += num_gaps
             if self._is_streamed:
                 _INTER_TOKEN.observe(span_s)
         self._tokens[choice] += count
@@ -72,6 +80,8 @@ class UsageMeter:
         usage.finish_reasons[:] = self._reasons
         usage.gap_counts[:] = self._gap_counts
         usage.gaps_total_s = self._gaps_total_s
+        usage.ttft_goal_s = self._goals.ttft_s
+        usage.misses_itl_goal = not gaps_meet_goal(self._num_gaps, self._num_slow_gaps)
         usage.last_token_s = max(self._latest_s)
         if self._report(usage):
             self._gap_counts = [0] * len(self._gap_counts)

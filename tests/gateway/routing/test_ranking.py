@@ -7,8 +7,8 @@ import pytest
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.routing.body import read_model_and_prefix
 from kvrelay_gateway.routing.fleet import Fleet
-from kvrelay_worker.frontend.backlog import Backlog
-from tests.gateway.routing.test_routing import member
+from kvrelay_gateway.routing.load import RequestLoad
+from tests.gateway.routing.test_routing import fleet_of, member
 from tests.support.front import PATH, until
 
 NAMES = "d1", "d2", "p1", "p2"
@@ -19,8 +19,8 @@ def turn(*texts, **fields):
     return read_model_and_prefix(json.dumps({"messages": messages, **fields}).encode())[1]
 
 
-def fleet_with_a_conversation_on_the_second_pair(policy="cache-aware"):
-    fleet = Fleet(policy=policy)
+def fleet_with_a_conversation_on_the_second_pair():
+    fleet = Fleet()
     fleet.apply(WatchWorkersResponse(members=map(member, NAMES)))
     fleet.remember(turn("a", "b").hashes, fleet.workers["d2"], "p2")
     return fleet
@@ -52,20 +52,64 @@ def test_cache_is_worth_a_short_wait_and_not_a_long_one(requests, tokens, expect
     assert chosen(fleet, turn("a", "b")) == expected
 
 
-def test_full_decode_worker_and_saturated_prefill_worker_lose_despite_their_cache():
+def test_full_decode_worker_loses_despite_its_cache():
     fleet = fleet_with_a_conversation_on_the_second_pair()
     fleet.workers["d2"].total_tokens, fleet.workers["d2"].free_tokens = 100_000, 2000
-    fleet.workers["p2"].saturated = True
-    assert chosen(fleet, turn("a", "b")) == ("d1", "p1")
+    assert chosen(fleet, turn("a", "b")) == ("d1", "p2")
+
+
+def paced(name, queued_tokens=0, tokens_per_s=1000):
+    one = member(name, running=int(queued_tokens > 0))
+    one.status.queued_tokens = queued_tokens
+    one.status.pace.ttft_goal_s = 2
+    one.status.pace.prefill_tokens_per_s = one.status.pace.mixed_tokens_per_s = tokens_per_s
+    return one
 
 
 @pytest.mark.parametrize(
-    ("policy", "expected"), [("least-loaded", ["d1", "d1"]), ("round-robin", ["d1", "d2"])]
+    ("prefill_queue", "decode_queue", "decode_rate", "is_in_place"),
+    [
+        (0, 0, 9000, False),
+        (400, 0, 1000, False),
+        (5000, 0, 1000, True),
+        (5000, 6000, 1000, False),
+        (5000, 0, 100, False),
+    ],
+    ids=["idle", "short queue", "long queue", "both have one", "its streams leave little time"],
 )
-def test_other_policies_ignore_the_cache(policy, expected):
-    fleet = fleet_with_a_conversation_on_the_second_pair(policy)
-    fleet.workers["d2"].in_flight = 1
-    assert [chosen(fleet, turn("a", "b"))[0] for _ in range(2)] == expected
+def test_prompt_is_handed_off_unless_prefill_is_behind_and_decode_is_sooner(
+    prefill_queue, decode_queue, decode_rate, is_in_place
+):
+    fleet = fleet_of(paced("d", decode_queue, decode_rate), paced("p", prefill_queue))
+    assert fleet.choose("m", turn("a")).is_prefill_slower == is_in_place
+
+
+def test_burst_on_a_fleet_that_knows_no_speed_yet_does_not_all_go_to_prefill():
+    fleet = fleet_of(paced("d", tokens_per_s=0), paced("p", 5000, tokens_per_s=0))
+    assert fleet.choose("m", turn("a")).is_prefill_slower
+
+
+def test_decode_worker_that_must_hand_off_or_is_attached_never_gets_a_prompt_in_place():
+    needy = paced("d")
+    needy.worker.needs_prefill_worker = True
+    for decode in needy, member("d"):
+        assert not fleet_of(decode, paced("p", 10**6)).choose("m", turn("a")).is_prefill_slower
+
+
+@pytest.mark.parametrize(("queued_tokens", "expected"), [(0, "d2"), (1, "d1")])
+def test_slow_worker_is_passed_over_unless_it_is_idle(queued_tokens, expected):
+    fleet = fleet_of(paced("d1", 100), paced("d2", queued_tokens, tokens_per_s=10))
+    assert fleet.choose("m", turn("a")).decode.worker.id == expected
+
+
+def test_burst_between_two_heartbeats_is_spread_by_its_tokens():
+    fleet = fleet_of(paced("d1"), paced("d2"))
+    picked = []
+    for prefix in turn("long " * 8), turn("x"), turn("y"), turn("z"):
+        placement = fleet.choose("m", prefix)
+        RequestLoad(fleet, placement)
+        picked.append(placement.decode.worker.id)
+    assert picked == ["d1", "d2", "d2", "d2"]
 
 
 def test_memory_is_bounded_by_the_workers_cache_and_over_all_workers(monkeypatch):
@@ -90,20 +134,7 @@ def test_memory_counts_a_workers_tier():
     assert len(view.prefixes) == 100
 
 
-def test_backlog_is_saturated_by_its_own_pace():
-    now = 0
-    backlog = Backlog(10, lambda: now)
-    with backlog.holding(10**6):
-        assert not backlog.saturated
-        now += 1000
-    now += 5000  # Idle time is no part of the pace.
-    with backlog.holding(9000):
-        assert not backlog.saturated
-        with backlog.holding(2000):
-            assert (backlog.tokens, backlog.saturated) == (11_000, True)
-
-
-async def test_gateway_learns_who_prefilled_and_says_when_all_are_saturated(front):
+async def test_gateway_learns_who_prefilled_and_tells_each_requests_age(front):
     starts = []
 
     async def app(scope, receive, send):
@@ -119,11 +150,8 @@ async def test_gateway_learns_who_prefilled_and_says_when_all_are_saturated(fron
         prefill.worker.ClearField("identity")
     fleet.workers["d"].worker.transports.append("tcp")
     fleet.apply(WatchWorkersResponse(members=prefills))
-    for name in None, None, None, "p2", "p1":
-        if name:
-            fleet.workers[name].saturated = True
+    for _ in range(3):
         await front.http.post(PATH, json={"prompt": "word " * 500})
-    seen = [(start.prefill_peers[0].id, start.prefill_saturated) for start in starts]
-    assert seen[:4] == [("p1", False), ("p2", False), ("p2", False), ("p1", False)]
-    assert seen[4][1]
+    assert [start.prefill_peers[0].id for start in starts] == ["p1", "p2", "p2"]
+    assert all(start.age_s > 0 for start in starts)
     await until(lambda: not any(view.tokens_in_flight for view in fleet.workers.values()))
