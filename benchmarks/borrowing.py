@@ -124,8 +124,9 @@ class _Worker:
             _Cache(num_blocks),
             CacheGuess(replay.block_size, num_blocks, lambda: replay.now_s),
         )
-        status = FrontEndStatus(self.member.status.role, 0, 0)
+        status = FrontEndStatus(self.member.status.role, 0)
         self.rates = status.rates = _Rates(lambda: replay.now_s)
+        self.rates.tokens_per_s = _PREFILL_RATE
         self.borrower = Borrower(self, status, policy, lambda: worker)
 
     @contextlib.asynccontextmanager
@@ -152,9 +153,8 @@ class _Worker:
         self.guess.remember(blocks)
         await self.borrower.borrow(lenders, fields | {"media": blocks}, guessed, Origin(), pull)
         cached = max([own, *lent])
-        pulled, computed = (cached - own) * self._size, call.prompt_tokens - cached * self._size
+        pulled = (cached - own) * self._size
         self.rates.pulled(pulled, pulled / _PULL_RATE)
-        self.rates.computed(computed, computed / _PREFILL_RATE)
         return cached, len(lent) * _LENDER_S + pulled / _PULL_RATE
 
     def release(self, blocks, is_spare):

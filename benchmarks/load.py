@@ -36,11 +36,6 @@ def cold_prompt(length, number):
 
 
 async def send(server, prompts, max_tokens, at_once=1, headers=None):
-    return await replay(server, [(0, prompt, max_tokens) for prompt in prompts], at_once, headers)
-
-
-async def replay(server, requests, at_once=None, headers=None):
-    """Each request is its time in seconds from now, its prompt, and the length of its answer."""
     result = await benchmark(
         task_type=TaskType.GENERATION,
         endpoint_type="openai",
@@ -49,8 +44,7 @@ async def replay(server, requests, at_once=None, headers=None):
         model_id="model",
         model_name="model",
         tokenizer=None,
-        input_requests=[SampleRequest(p, len(p), n, timestamp=at_s) for at_s, p, n in requests],
-        self_timed=True,
+        input_requests=[SampleRequest(prompt, len(prompt), max_tokens) for prompt in prompts],
         logprobs=None,
         request_rate=float("inf"),
         burstiness=1,

@@ -20,8 +20,9 @@ _CHUNKED = [*_FLAGS, *stacks.chunks_of(_CHUNK)]
 def _start_slow_fleet(stack, folder, link):
     (folder := folder / "slow").mkdir()
     fleet = stack.enter_context(contextlib.closing(Fleet(folder)))
-    fleet.add_meddled_prefill_worker("prefill", SMOL, vllm_flags=_CHUNKED).pace = link
-    fleet.add_worker("decode", SMOL, vllm_flags=_FLAGS)
+    goals = stacks.LOOSE_GOALS
+    fleet.add_meddled_prefill_worker("prefill", SMOL, goals, vllm_flags=_CHUNKED).pace = link
+    fleet.add_worker("decode", SMOL, goals, _FLAGS)
     fleet.wait_for("prefill", "decode")
     return fleet
 

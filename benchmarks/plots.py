@@ -1,4 +1,4 @@
-"""The docs' two pictures, drawn from the benchmarks' tables."""
+"""The docs' picture, drawn from the benchmarks' tables."""
 
 import matplotlib.pyplot as plt
 
@@ -6,8 +6,6 @@ import matplotlib.pyplot as plt
 def draw(tables, folder):
     """Saves each picture whose tables are all there, and returns the paths."""
     figures = {}
-    if curves := [t for t in tables.values() if "requests offered" in t[0][0]]:
-        figures["goodput.png"] = _goodput(curves)
     if {"first-token", "transfers"} <= tables.keys():
         figures["performance.png"] = _hops(tables)
     for name, figure in figures.items():
@@ -25,15 +23,6 @@ def _lines(panel, table, **labels):
         panel.plot(places, values, marker="o", label=name, color=_colour(name))
     panel.set(xlim=0, ylim=0, **labels)
     panel.legend(fontsize="small")
-
-
-def _goodput(curves):
-    figure = plt.figure(figsize=(10, 3.2), layout="constrained")
-    for panel, table in zip(figure.subplots(1, len(curves), squeeze=False)[0], curves, strict=True):
-        trace, _, offered = table[0][0].partition(": ")
-        title = f"{trace}: SmolLM2-135M, two CPU cores"
-        _lines(panel, table, title=title, xlabel=offered, ylabel="served within the limits")
-    return figure
 
 
 def _hops(tables):

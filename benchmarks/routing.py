@@ -20,12 +20,12 @@ from kvrelay_registry.server import open_registry
 _CONVERSATIONS, _AT_ONCE, _BLOCK_TOKENS, _TOKEN_S = 96, 16, 16, 20e-6
 _ROUNDS = 3
 _FOUR = "cache-aware, 4 gateways"
+_BLIND = "blind to caches"
 _SET_UPS = {
-    "cache-aware": ("cache-aware",),
-    _FOUR: ("cache-aware", 4),
-    "least-loaded": ("least-loaded",),
-    "round-robin": ("round-robin",),
-    "one shared cache": ("round-robin", 1, True),
+    "cache-aware": {},
+    _FOUR: {"num_gateways": 4},
+    _BLIND: {"is_blind": True},
+    "one shared cache": {"is_blind": True, "shares_one_cache": True},
 }
 
 
@@ -71,17 +71,19 @@ async def _converse(session, urls, numbers):
             await asyncio.sleep(draw.uniform(0, 0.05))
 
 
-async def _computed(policy, num_gateways=1, shares_one_cache=False):
+async def _computed(is_blind=False, num_gateways=1, shares_one_cache=False):
     engines = _Engines(shares_one_cache)
     async with contextlib.AsyncExitStack() as stack:
         enter = stack.enter_async_context
         registry = await enter(open_registry(Address(LOOPBACK, 0)))
         members = [await enter(decode_worker(f"decode-{n}", engines)) for n in range(2)]
         members += [member(f"prefill-{n}") for n in range(4)]
-        settings = GatewaySettings([registry.address], routing=policy)
+        settings = GatewaySettings([registry.address])
         gateways = [await enter(open_gateway(settings)) for _ in range(num_gateways)]
         await asyncio.sleep(0.5)  # For the registry's empty snapshot.
         for gateway in gateways:
+            if is_blind:
+                gateway.fleet.remember = lambda *_, **__: None
             gateway.fleet.apply(WatchWorkersResponse(members=members))
         session, numbers = await enter(aiohttp.ClientSession()), iter(range(_CONVERSATIONS))
         urls = [f"http://{gateway.http_address}/v1/chat/completions" for gateway in gateways]
@@ -93,7 +95,7 @@ async def _computed(policy, num_gateways=1, shares_one_cache=False):
 def run(folder):
     thousands, shares = {}, {}
     for name, arguments in _SET_UPS.items():
-        rounds = (uvloop.run(_computed(*arguments)) for _ in range(_ROUNDS))
+        rounds = (uvloop.run(_computed(**arguments)) for _ in range(_ROUNDS))
         thousands[name], shares[name] = zip(*rounds, strict=True)
     what, one, four = "Prefill tokens computed", thousands["cache-aware"], thousands[_FOUR]
     shared = thousands["one shared cache"]

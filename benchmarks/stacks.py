@@ -1,4 +1,4 @@
-"""Three ways to serve a model with two engines. Each starts in an ExitStack, and gives a Server.
+"""Two ways to serve a model with two engines. Each starts in an ExitStack, and gives a Server.
 
 Its `engines` are the two engines' processes: prefill's first, if they have roles.
 """
@@ -11,6 +11,8 @@ from harness.fleet import Fleet, PlainServer
 from harness.processes import free_port
 
 NIXL = "NixlConnector with vllm-router"
+# No step is cut short and no token held back, so that each hop's own cost shows.
+LOOSE_GOALS = ["--ttft-slo-ms", 600_000, "--itl-slo-ms", 60_000]
 
 
 def chunks_of(num_tokens):
@@ -27,6 +29,7 @@ def one_core_each(server):
 def start_kvrelay(stack, folder, model, prefill_flags, decode_flags, own_flags=()):
     fleet = stack.enter_context(contextlib.closing(Fleet(folder)))
     roles = {"prefill": prefill_flags, "decode": decode_flags}
+    own_flags = [*LOOSE_GOALS, *own_flags]
     fleet.engines = [fleet.add_worker(role, model, own_flags, roles[role]) for role in roles]
     fleet.wait_for(*roles)
     return fleet
@@ -57,13 +60,3 @@ def assert_nixl_moved_kv(router):
     lines = router.decode.http.get("/metrics").text.splitlines()
     (hits,) = (line for line in lines if line.startswith("vllm:external_prefix_cache_hits_total"))
     assert float(hits.split()[-1]), "NixlConnector's decode engine computed its prompts itself"
-
-
-def start_plain(stack, folder, model, flags):
-    servers = [
-        stack.enter_context(contextlib.closing(PlainServer(model, folder, flags))) for _ in range(2)
-    ]
-    urls = (server.wait_until_ready().url for server in servers)
-    router = start_router(stack, folder, "--worker-urls", *urls, policy="power_of_two")
-    router.engines = [server.process for server in servers]
-    return router

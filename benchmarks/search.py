@@ -1,0 +1,70 @@
+"""Finds each stack's best settings and its capacity for one trace and goals, in virtual time."""
+
+import functools
+import itertools
+from statistics import mean
+
+from benchmarks import modelled
+from kvrelay.scheduling.capacity import Outcome, highest_load
+
+# The gap goal in steps of one stream, and the first-token goal in long prompts.
+BALANCED, TIGHT_GAP = (4, 4), (1.5, 8)
+
+
+class Case:
+    """A stack here is a function of `modelled`, with its settings given by `functools.partial`."""
+
+    def __init__(self, calls, strictness, hardware=modelled.LLAMA_70B, num_engines=8):
+        self.calls, self.hardware, self.num_engines = calls, hardware, num_engines
+        self.goals = modelled.goals_for(hardware, calls, *strictness)
+        # No schedule can serve more requests a second than this.
+        self.ceiling = num_engines / mean(modelled.work_s(hardware, call) for call in calls)
+
+    def outcome(self, stack, per_s):
+        fleet = stack(self.hardware, self.goals, self.num_engines)
+        requests = fleet.run(modelled.at_rate(self.calls, per_s))
+        columns = ((r.arrival.at_s, r.ttft_s, r.met_gap_goal) for r in requests)
+        return Outcome.of(*zip(*columns, strict=True), self.goals)
+
+    def passes(self, stack, per_s):
+        return self.outcome(stack, per_s).passes(self.goals)
+
+    def throughput(self, stack):
+        """Requests a second, when twice as many come as it could ever serve."""
+        return 2 * self.ceiling / self.outcome(stack, 2 * self.ceiling).stretch
+
+    def best(self, stacks):
+        """The stack that carries the most, and how much. Each need only beat the best so far."""
+        best, most = stacks[0], 0
+        for stack in stacks:
+            passes = functools.partial(self.passes, stack)
+            lows = [1.015 * most] if most else [self.ceiling / part for part in (2, 6, 18)]
+            for low, high in zip(lows, [self.ceiling, *lows], strict=False):
+                if found := highest_load(passes, low, high):
+                    best, most = stack, found
+                    break
+        return best, most
+
+    def plain(self, **more):
+        options = itertools.product(("tokens", "requests"), self._chunks())
+        return [functools.partial(modelled.peer, router=r, chunk=n, **more) for r, n in options]
+
+    def nixl(self):
+        most = self.hardware.max_step_tokens
+        counts = sorted(range(1, self.num_engines), key=lambda n: abs(n - 0.7 * self.num_engines))
+        options = itertools.product(counts, (most // 4, most))
+        return [functools.partial(modelled.peer, num_prefill=k, chunk=n) for k, n in options]
+
+    def kvrelay(self, counts, **more):
+        return [functools.partial(modelled.kvrelay, num_prefill=k, **more) for k in counts]
+
+    def _chunks(self):
+        """Below the largest that keeps the gap goal, and vLLM's own defaults."""
+        too_large = (
+            n
+            for n in itertools.count(1)
+            if modelled.lone_prompt_s(self.hardware, n) > self.goals.itl_s
+        )
+        fills, most = next(too_large), self.hardware.max_step_tokens
+        parts = 0.7, 0.8, 0.6, 0.5, 0.4, 0.3, 0.9
+        return [*(round(fills * part) for part in parts), most // 4, most]
