@@ -26,6 +26,8 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
+    # Or each of a run's thousand processes would compile kvrelay again.
+    "PYTHONDONTWRITEBYTECODE": "",
 }
 # More would not fit a small machine's memory.
 MAX_ENGINES = 6

@@ -14,6 +14,7 @@ from tests.support.ranks import RankProcess  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--npu", action="store_true", help="run the transport contract on real NPUs")
+    parser.addoption("--first-cases", action="store_true", help="run one case of each test")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -72,6 +73,11 @@ async def front(start_front):
 
 def pytest_collection_modifyitems(config, items):
     """The quick tests go first, so that a plain mistake shows in seconds."""
+    if config.getoption("--first-cases"):
+        firsts = {}
+        for item in items:
+            firsts.setdefault((item.path, item.originalname), item)
+        items[:] = firsts.values()
     sharing = {item.path for item in items if "_starting_plain" in item.fixturenames}
     config.files_that_share_engines = sharing
     items.sort(key=lambda item: ("e2e" in item.path.parts, item.path not in sharing))

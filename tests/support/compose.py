@@ -3,9 +3,7 @@
 import contextlib
 import json
 import os
-import re
 import secrets
-import shlex
 import shutil
 import sys
 import tempfile
@@ -22,20 +20,6 @@ def services_of(*files, **variables):
     flags = (word for file in files for word in ("-f", ROOT / "deploy" / file))
     command = tool("docker-compose"), *flags, "config", "--format", "json"
     return json.loads(run(*command, env=SECRETS | variables))["services"]
-
-
-def image_of(service):
-    """The variables, entry point and health check of its Dockerfile."""
-    if "build" not in service:
-        return {}, [], service["healthcheck"]["test"][1:]
-    text = Path(service["build"]["context"], service["build"]["dockerfile"]).read_text()
-    assert re.findall("^USER (.*)", text, re.M)[-1] == "10001"
-    pairs = [p for line in re.findall("^ENV (.*)", text, re.M) for p in shlex.split(line)]
-    lists = (
-        json.loads(re.search(rf"^{word}.* (\[.*)", text, re.M)[1])
-        for word in ("ENTRYPOINT", "HEALTHCHECK")
-    )
-    return dict(pair.split("=") for pair in pairs), *lists
 
 
 class Network(contextlib.ExitStack):
@@ -90,9 +74,9 @@ class Network(contextlib.ExitStack):
 
 
 class ComposeFleet(Network):
-    """With `images`, kvrelay's services run in those, and can read the folders in `shared`."""
+    """kvrelay's services run in their `images`, and can read the folders in `shared`."""
 
-    def __init__(self, folder, images=None, shared=(), **variables):
+    def __init__(self, folder, images, shared=(), **variables):
         # A folder stands in for the volume that Redis and the registry share.
         volume = Path(tempfile.mkdtemp(prefix="kvrelay-redis-"))
         volume.chmod(0o755)
@@ -125,7 +109,7 @@ class ComposeFleet(Network):
         service = self._services[name]
         given = {k: v for k, v in service.get("environment", {}).items() if v is not None}
         arguments = service.get("command") or ()
-        if self._images and "build" in service:
+        if "build" in service:
             image = Path(service["build"]["dockerfile"]).parent.name
             config, variables = self._images.config(image), {}
             flags = [f"--env={k}={v}" for k, v in (given | {"VLLM_NO_USAGE_STATS": 1}).items()]
@@ -134,8 +118,7 @@ class ComposeFleet(Network):
             start = self._images.command(image, *config["Entrypoint"], *arguments, flags=flags)
             check = self._images.command(image, *config["Healthcheck"]["Test"][1:], flags=flags)
         else:
-            variables, entry_point, check = image_of(service)
-            variables, start = variables | given, [*entry_point, *arguments]
+            variables, start, check = given, arguments, service["healthcheck"]["test"][1:]
         process = Process(self.command(name, variables, start), self._folder / f"{name}.log")
         self.callback(process.kill)
         return process, self.command(name, variables, check)

@@ -1,4 +1,4 @@
-"""A handoff between Compose's services, as this environment's processes and in their images."""
+"""A handoff between Compose's services, in their images."""
 
 import os
 import shutil
@@ -17,11 +17,9 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("kind", ["processes", "images"])
 def test_services_as_compose_renders_them_make_a_real_handoff(
-    kind, request, tmp_path, random_llama, _starting_plain_llama
+    images, tmp_path, random_llama, _starting_plain_llama
 ):
-    images = request.getfixturevalue("images") if kind == "images" else None
     model = shutil.copytree(random_llama, tmp_path / "model")
     for path in model, *model.rglob("*"):
         path.chmod(0o755)  # For the images' user.

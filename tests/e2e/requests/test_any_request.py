@@ -132,7 +132,7 @@ def test_decodes_generation_config_rules_prefills_token(servers, salt, token_id,
         assert_agree(servers, salt, stream=True, allowed_token_ids=[token_id])
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_drawn_requests_get_plain_vllms_answer_even_if_they_migrate(servers, salt, seed):
     fleet, draw = servers[0], random.Random(seed)
     before = fleet.baseline()

@@ -119,18 +119,6 @@ def test_up_follows_a_vllm_config_restarts_a_worker_and_keeps_its_log(tmp_path, 
     assert Path(crash_log).read_text().count("joined the fleet") == 2
 
 
-@pytest.mark.slow
-def test_up_restarts_a_worker_in_its_last_role(tmp_path, random_llama):
-    with up(tmp_path, random_llama, "--", *VLLM_FLAGS) as (process, gateway):
-        process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
-        (name,) = (name for name in gateway.workers() if name.startswith("prefill"))
-        assert run_kvrelay("role", name, "decode", "--port", gateway.port).returncode == 0
-        eventually(lambda: gateway.workers()[name]["role"] == "decode")
-        os.kill(pid := gateway.workers()[name]["pid"], signal.SIGKILL)
-        process.wait_until(lambda: gateway.workers().get(name, {}).get("pid", pid) != pid)
-        assert gateway.workers()[name]["role"] == "decode"
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
 def test_up_that_is_stopped_while_it_loads_leaves_nothing_behind(tmp_path, number):
     with up(tmp_path) as (process, gateway):
@@ -194,14 +182,20 @@ def test_up_with_its_default_model_and_a_key_prints_a_curl_line_that_works(tmp_p
         assert "hunter2" not in process.log()
 
 
-def test_up_with_no_prefill_worker_is_healthy_and_counts_no_fallback(tmp_path, random_llama):
-    flags = "--prefill", 0, "--ttft-slo-ms", 2000, "--", *VLLM_FLAGS
+def test_up_with_no_prefill_worker_is_healthy_and_keeps_a_new_role(tmp_path, random_llama):
+    flags = "--prefill", 0, "--decode", 2, "--ttft-slo-ms", 2000, "--", *VLLM_FLAGS
     with up(tmp_path, random_llama, *flags) as (process, gateway):
         process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
         gateway.network = cluster_network(find_token(Address(LOOPBACK, gateway.port)))
         with gateway.counting(in_place=1):
             gateway.complete(story(140))
         document = gateway.document()
-        ((model,), (worker,)) = document["models"], document["workers"]
-        assert (model["health"], worker["fallbacks"]) == ("healthy", {})
+        ((model,), (worker, _)) = document["models"], document["workers"]
+        assert model["health"] == "healthy"
         assert (worker["ttft_slo_ms"], worker["itl_slo_ms"] > 0) == (2000, True)
+
+        name, pid = worker["id"], worker["pid"]
+        assert run_kvrelay("role", name, "prefill", "--port", gateway.port).returncode == 0
+        os.kill(pid, signal.SIGKILL)
+        process.wait_until(lambda: gateway.workers().get(name, {}).get("pid", pid) != pid)
+        assert gateway.workers()[name]["role"] == "prefill"

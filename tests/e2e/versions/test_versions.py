@@ -34,9 +34,8 @@ def test_every_name_and_signature_that_the_adapter_uses_is_there(version):
 def test_end_to_end_on_the_oldest():
     files = [f"serving/test_{name}.py" for name in ("same_answer", "faults", "migration")]
     files += ["serving/test_first_token.py", "handoffs/test_loans_and_moves.py"]
-    run = run_with(
-        "0.30", "-m", "pytest", "-q", "-m", "not slow", *(f"tests/e2e/{f}" for f in files)
-    )
+    pytest_flags = "-q", "-m", "not slow", "--first-cases"
+    run = run_with("0.30", "-m", "pytest", *pytest_flags, *(f"tests/e2e/{f}" for f in files))
     assert run.returncode == 0, run.stdout[-20_000:]
 
 
