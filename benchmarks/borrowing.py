@@ -1,27 +1,33 @@
-"""Prompt tokens computed for a trace, by stand-in engines whose caches fill.
+"""Prompt tokens computed for a trace, by modelled engines whose caches fill, in virtual time.
 
-Time is simulated. kvrelay's side is its real routing, borrower and guesses, called in this process.
-The other side is the real vllm-router, which holds each request for as long as it would run.
+kvrelay's side is its real routing, borrower and guesses, called in this process. The other side is
+the real vllm-router, which holds each request for as long as its prompt takes.
 """
 
 import asyncio
 import contextlib
-import heapq
+import dataclasses
 import itertools
 import math
+import multiprocessing
 import random
-from collections import Counter, OrderedDict
+from concurrent.futures import ProcessPoolExecutor
+from statistics import fmean
 
 import aiohttp
 import uvloop
 from aiohttp import web
 
-from benchmarks import traces
+from benchmarks import modelled, traces
 from benchmarks.measure import Result, Row, start_router
 from benchmarks.stand_in import member
-from benchmarks.traces import Call
 from harness.processes import free_port
 from kvrelay.net.addresses import LOOPBACK
+from kvrelay.replay.cache import PrefixCache
+from kvrelay.replay.engine import Engine
+from kvrelay.replay.trace import MOONCAKE_BLOCK_TOKENS, Arrival
+from kvrelay.scheduling.pull_time import PullTimer
+from kvrelay.scheduling.step_time import StepShape
 from kvrelay.serving_api.openai_api import BYTES_PER_TOKEN
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, Handoff, Origin
@@ -31,229 +37,216 @@ from kvrelay_gateway.routing.load import RequestLoad
 from kvrelay_gateway.routing.prefix import Prefix
 from kvrelay_worker.frontend.loans.borrower import Borrower
 from kvrelay_worker.frontend.loans.cache_guess import CacheGuess
-from kvrelay_worker.frontend.loans.loan_rates import LoanRates
 from kvrelay_worker.frontend.loans.spare_copies import spare_copy
 from kvrelay_worker.frontend.peers.prefill_client import Prefilled
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 
-# Each pool has this many workers, each like a model of 70 billion weights on four H100s.
-_POOL, _CACHE_TOKENS, _PREFILL_RATE, _STEP_S = 8, 640_000, 20_000, 0.025
-# 320 KiB a token, at 25 GB/s. A lender answers within two steps.
-_PULL_RATE, _LENDER_S = 76_000, 2 * _STEP_S
+_POOL = 8
+_HARDWARE = dataclasses.replace(modelled.LLAMA_70B, cache_tokens=640_000, noise=0)
+# A lender answers within two steps.
+_LENDER_S = 2 * _HARDWARE.step_s(StepShape(16, 200_000))
+_TOKEN_S = modelled.lone_prompt_s(_HARDWARE, _HARDWARE.max_step_tokens) / _HARDWARE.max_step_tokens
 _AGENT_BLOCK = 128
 # vllm-router's defaults first. It is given its best result.
 _ROUTER_SETTINGS = (0.3, 64), (0.3, 4), (0.6, 4), (0.1, 8)
 
 
-class _Cache:
-    """Like vLLM's: blocks in use stay, and of the others the oldest goes first, by its tail."""
-
-    def __init__(self, num_blocks):
-        self._size, self._free, self._users = num_blocks, OrderedDict(), Counter()
-
-    def num_cached(self, blocks):
-        return sum(
-            1 for _ in itertools.takewhile(lambda b: b in self._free or b in self._users, blocks)
-        )
-
-    def hold(self, blocks):
-        self._users.update(blocks)
-        for block in blocks:
-            self._free.pop(block, None)
-        while self._free and len(self._free) + len(self._users) > self._size:
-            self._free.popitem(last=False)
-
-    def release(self, blocks, spare_from=None):
-        for block in reversed(blocks):
-            self._users[block] -= 1
-            if not self._users[block]:
-                del self._users[block]
-                self._free[block] = None
-        for block in () if spare_from is None else blocks[spare_from:]:
-            if block in self._free:
-                self._free.move_to_end(block, last=False)
-
-
-class _Replay:
-    """Runs calls, and the events that they set off, in the order of simulated time."""
+class _Pools(modelled.Peer):
+    """Eight engines of each role. All stacks have vLLM's own order, so only routing differs."""
 
     def __init__(self, block_size):
-        self.block_size, self.now_s, self.computed, self.waited_s = block_size, 0, 0, 0
-        self._events, self._order, self._busy_until = [], itertools.count(), Counter()
+        hardware = dataclasses.replace(_HARDWARE, block_tokens=block_size)
+        planner = modelled.FixedChunks(hardware.max_step_tokens)
+        engines = [Engine(planner, hardware, n < _POOL) for n in range(2 * _POOL)]
+        super().__init__(engines, itl_s=math.inf)
+        self.block_size = block_size
 
-    async def run(self, calls, serve):
-        for call in calls:
-            self._start(serve(call), call.at_s)
-        while self._events:
-            self.now_s, _, course = heapq.heappop(self._events)
-            with contextlib.suppress(StopAsyncIteration):
-                self._start(course, await anext(course))  # A course yields when it goes on.
-        total = sum(call.prompt_tokens for call in calls)
-        return self.computed / total, self.waited_s / len(calls)
+    def hand_off(self, request, last_chunk):
+        return request.decoder.hardware.pull_s(last_chunk)
 
-    def whole_blocks(self, call):
-        return call.blocks[: (call.prompt_tokens - 1) // self.block_size]
-
-    def compute(self, name, call, num_cached, ready_s=0):
-        """Queues the rest of the prompt on a worker, and returns when that ends."""
-        tokens = call.prompt_tokens - num_cached * self.block_size
-        end_s = max(self._busy_until[name], self.now_s + ready_s) + tokens / _PREFILL_RATE
-        self._busy_until[name], self.computed = end_s, self.computed + tokens
-        self.waited_s += end_s - call.at_s
-        return end_s
-
-    def _start(self, course, at_s):
-        heapq.heappush(self._events, (at_s, next(self._order), course))
+    def measure(self, calls):
+        """The share of the prompts' tokens that were computed, and the mean time to the first."""
+        requests = self.run(calls)
+        computed = sum(request.computed_tokens for request in requests)
+        return computed / sum(c.prompt_tokens for c in calls), fmean(r.ttft_s for r in requests)
 
 
-class _Rates(LoanRates):
+class _Timer(PullTimer):
     def waited(self, seconds):
         super().waited(_LENDER_S)
 
 
-class _Worker:
-    """The real front end's decisions, before a stand-in cache. Its tokens are ids of blocks."""
+class _FrontEnd:
+    """The real front end's decisions, before a modelled engine. Its tokens are ids of blocks."""
 
-    def __init__(self, name, replay, workers, policy, has_spares):
-        self._has_spares = has_spares
-        self.member, self._workers, self._size = member(name), workers, replay.block_size
-        worker, num_blocks = self.member.worker, _CACHE_TOKENS // replay.block_size
-        worker.lends, worker.layout.block_size = True, replay.block_size
+    def __init__(self, name, engine, replay, policy):
+        self.engine, self.member, self._replay = engine, member(name), replay
+        size = replay.block_size
+        num_blocks = _HARDWARE.cache_tokens // size
+        self.member.worker.lends, self.member.worker.layout.block_size = True, size
         self.member.status.total_blocks = self.member.status.free_blocks = num_blocks
-        self.cache, self.guess = (
-            _Cache(num_blocks),
-            CacheGuess(replay.block_size, num_blocks, lambda: replay.now_s),
-        )
+        self.member.status.pace.prefill_tokens_per_s = 1 / _TOKEN_S
+        self.member.worker.needs_prefill_worker = True
+        self.guess = CacheGuess(size, num_blocks, replay.now_s)
         status = FrontEndStatus(self.member.status.role, 0)
-        self.rates = status.rates = _Rates(lambda: replay.now_s)
-        self.rates.tokens_per_s = _PREFILL_RATE
-        self.borrower = Borrower(self, status, policy, lambda: worker)
+        self._timer = status.pull_timer = _Timer(replay.now_s)
+        self.borrower = Borrower(self, status, policy, lambda: self.member)
 
     @contextlib.asynccontextmanager
     async def call(self, peer, fields, timeout_s):
         """In the place of a PrefillClient."""
-        lender, blocks = self._workers[peer.id], fields["media"]
-        lent, response = blocks[: lender.cache.num_cached(blocks)], pb.PrefillResponse()
-        if len(lent) * self._size >= fields["loan"].min_tokens:
-            response.handoff.CopyFrom(Handoff(num_tokens=len(lent) * self._size))
-            lender.cache.hold(lent)
-            lender.release(lent, fields["loan"].copy_is_spare)
+        lender, blocks = self._replay.by_name[peer.id], fields["media"]
+        lent, response = blocks[: lender.engine.cache.num_cached(blocks)], pb.PrefillResponse()
+        if (num_tokens := len(lent) * self.guess.block_size) >= fields["loan"].min_tokens:
+            response.handoff.CopyFrom(Handoff(num_tokens=num_tokens))
+            lender.engine.cache.hold(lent)
+            lender.engine.cache.release(lent)
+            if fields["loan"].copy_is_spare:
+                lender.mark_spare(lent)
         yield Prefilled(response, lambda: None)
 
-    async def borrow(self, call, blocks, lenders):
-        """Returns the blocks that it need not compute, and how long it took to get them."""
-        own, lent = self.cache.num_cached(blocks), []
+    async def borrow(self, request, lenders):
+        """Returns how long it took."""
+        call, blocks = request.arrival, self.engine.prompt_blocks(request.arrival)
 
         async def pull(loan):
-            lent.append(loan.response.handoff.num_tokens // self._size)
+            request.borrowed_tokens = loan.response.handoff.num_tokens
 
         # A real request's tokens would say what `media` does here.
         fields = {"token_ids": range(call.prompt_tokens), "cache_salt": "", "adapter": ""}
         guessed = self.guess.cached_tokens(blocks, call.prompt_tokens)
         self.guess.remember(blocks)
-        await self.borrower.borrow(lenders, fields | {"media": blocks}, guessed, Origin(), pull)
-        cached = max([own, *lent])
-        pulled = (cached - own) * self._size
-        self.rates.pulled(pulled, pulled / _PULL_RATE)
-        return cached, len(lent) * _LENDER_S + pulled / _PULL_RATE
+        if not await self.borrower.borrow(
+            lenders, fields | {"media": blocks}, guessed, Origin(), pull
+        ):
+            return 0
+        pulled = max(0, request.borrowed_tokens - self.engine.cached_tokens(call))
+        self._timer.pulled(pulled, _HARDWARE.pull_s(pulled))
+        return _LENDER_S + _HARDWARE.pull_s(pulled)
 
-    def release(self, blocks, is_spare):
-        is_spare = is_spare and self._has_spares
-        self.cache.release(
-            blocks, self.guess.mark_spare(blocks) // self._size if is_spare else None
+    def mark_spare(self, blocks):
+        if self._replay.has_spares:
+            num_shared = self.guess.mark_spare(blocks) // self.guess.block_size
+            self.engine.cache.evict_first(blocks[num_shared:])
+
+
+class _Kvrelay(_Pools):
+    def __init__(self, block_size, runner, policy, has_spares=True):
+        super().__init__(block_size)
+        self.has_spares, self._loop = has_spares, runner.get_loop()
+        names = (
+            f"{'prefill' if e.is_prefill else 'decode'}-{n}" for n, e in enumerate(self.engines)
         )
+        self.by_name = {
+            name: _FrontEnd(name, engine, self, policy)
+            for name, engine in zip(names, self.engines, strict=True)
+        }
+        self._fronts = {front.engine: front for front in self.by_name.values()}
+        self._gateway = Fleet(self.now_s)
+        self._gateway.apply(WatchWorkersResponse(members=[f.member for f in self._fronts.values()]))
+        # For each request, its count in the gateway's load, and the role whose copy is spare.
+        self._loads, self._spares = {}, {}
+
+    def now_s(self):
+        return self.clock.now_s
+
+    def route(self, arrival):
+        text = _text(arrival, self.block_size, self.block_size * BYTES_PER_TOKEN).encode()
+        self._choice = choice = self._gateway.choose("model", Prefix.of([text], "model"))
+        return (self.by_name[view.worker.id].engine for view in (choice.prefills[0], choice.decode))
+
+    def borrow(self, request):
+        prefill, decode = self._fronts[request.prefiller], self._fronts[request.decoder]
+        self._loads[request] = RequestLoad(self._gateway, self._choice)
+        call, named = request.arrival, self._choice.lenders
+        lenders = [pb.Lender(peer={"id": view.worker.id}, share=share) for view, share in named]
+        cached = decode.guess.cached_tokens(prefill.engine.prompt_blocks(call), call.prompt_tokens)
+        lenders = decode.borrower.lenders_with_self(lenders, cached / call.prompt_tokens)
+        if prefill.borrower.min_tokens() < math.inf:
+            self._spares[request] = spare_copy(prefill.guess.keeps_s(), decode.guess.keeps_s())
+        return self._loop.run_until_complete(prefill.borrow(request, lenders))
+
+    def prefilled(self, request, last_chunk):
+        super().prefilled(request, last_chunk)
+        self._loads[request].prefilled(self._fronts[request.prefiller].member.worker.id)
+        if request.arrival.answer_tokens <= 1:
+            self._loads[request].ended()
+        else:
+            blocks = request.decoder.prompt_blocks(request.arrival)
+            self._fronts[request.decoder].guess.remember(blocks)
+
+    def released(self, engine, request):
+        blocks = engine.prompt_blocks(request.arrival)
+        if not engine.is_prefill:
+            blocks += request.answer_blocks
+            self._fronts[engine].guess.remember(blocks)
+            self._loads[request].ended()
+        if self._spares.get(request) == (ROLE_PREFILL if engine.is_prefill else ROLE_DECODE):
+            self._fronts[engine].mark_spare(blocks)
 
 
-async def _kvrelay(calls, block_size, policy, has_spares=True):
-    replay, workers = _Replay(block_size), {}
-    for name in (f"{role}-{n}" for role in ("prefill", "decode") for n in range(_POOL)):
-        workers[name] = _Worker(name, replay, workers, policy, has_spares)
-    fleet = Fleet(lambda: replay.now_s)
-    fleet.apply(WatchWorkersResponse(members=[worker.member for worker in workers.values()]))
-
-    async def serve(call):
-        text = _text(call, block_size, block_size * BYTES_PER_TOKEN).encode()
-        choice = fleet.choose("model", Prefix.of([text], "model"))
-        load, blocks = RequestLoad(fleet, choice), replay.whole_blocks(call)
-        name = choice.prefills[0].worker.id
-        prefill, decode = workers[name], workers[choice.decode.worker.id]
-        lenders = [pb.Lender(peer={"id": v.worker.id}, share=share) for v, share in choice.lenders]
-        share = decode.guess.cached_tokens(blocks, call.prompt_tokens) / call.prompt_tokens
-        lenders = decode.borrower.lenders_with_self(lenders, share)
-        loans_pay = prefill.borrower.min_tokens() < math.inf
-        spare = loans_pay and spare_copy(prefill.guess.keeps_s(), decode.guess.keeps_s())
-        num_cached, loan_s = await prefill.borrow(call, blocks, lenders)
-        prefill.cache.hold(blocks)
-        yield replay.compute(name, call, num_cached, loan_s)
-        load.prefilled(name)
-        prefill.release(blocks, spare == ROLE_PREFILL)
-        unknown = (object() for _ in range(call.answer_tokens // block_size + 1))
-        whole = (*blocks, *(call.answer_blocks or unknown))
-        decode.cache.hold(whole)
-        decode.guess.remember(blocks)
-        yield replay.now_s + call.answer_tokens * _STEP_S
-        decode.guess.remember(whole)
-        decode.release(whole, spare == ROLE_DECODE)
-        load.ended()
-
-    return await replay.run(calls, serve)
-
-
-async def _pooled(calls, block_size):
+class _Pooled(_Pools):
     """One cache as large as all sixteen, which has every prompt and answer only once."""
-    replay, cache = _Replay(block_size), _Cache(2 * _POOL * _CACHE_TOKENS // block_size)
-    turns = itertools.cycle(range(_POOL))
 
-    async def serve(call):
-        blocks = replay.whole_blocks(call)
-        cached, whole = cache.num_cached(blocks), (*blocks, *call.answer_blocks)
-        cache.hold(whole)
-        yield replay.compute(next(turns), call, cached) + call.answer_tokens * _STEP_S
-        cache.release(whole)
-
-    return await replay.run(calls, serve)
+    def __init__(self, block_size):
+        super().__init__(block_size)
+        cache = PrefixCache(2 * _POOL * _HARDWARE.cache_tokens // block_size)
+        for engine in self.engines:
+            engine.cache = cache
 
 
-async def _router(calls, block_size, folder, threshold, imbalance):
-    """Only the prefill workers' caches count, since nothing there reads a decode worker's."""
-    replay, arrived = _Replay(block_size), asyncio.Queue()
-    ports = [free_port() for _ in range(_POOL)]
-    caches = {port: _Cache(_CACHE_TOKENS // block_size) for port in ports}
+class _Router(_Pools):
+    """The real vllm-router picks the prefill engine. No decode engine's cache is read."""
 
-    async def answer(request):
+    def __init__(self, block_size, runner, stack, folder, threshold, imbalance):
+        super().__init__(block_size)
+        self._run = runner.get_loop().run_until_complete
+        self._ports = {free_port(): engine for engine in self.pool(is_prefill=True)}
+        self._arrived, self._held = asyncio.Queue(), {}
+        flags = ["--cache-threshold", threshold, "--balance-abs-threshold", imbalance]
+        flags += ["--worker-urls", *(f"http://{LOOPBACK}:{port}" for port in self._ports)]
+        self._run(self._start(stack, folder, flags))
+
+    async def _start(self, stack, folder, flags):
+        await (server := web.ServerRunner(web.Server(self._answer))).setup()
+        stack.callback(lambda: self._run(server.cleanup()))
+        for port in self._ports:
+            await web.TCPSite(server, LOOPBACK, port).start()
+        router = await asyncio.to_thread(start_router, stack, folder, *flags, policy="cache_aware")
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
+        self._session = aiohttp.ClientSession(router.url, connector=connector, timeout=timeout)
+        stack.callback(lambda: self._run(self._session.close()))
+
+    async def _answer(self, request):
         if request.path.endswith("/render"):  # The router has a worker tokenize each prompt.
             token_ids = list((await request.json())["prompt"].encode())
             return web.json_response([{"token_ids": token_ids}])
         if request.method == "POST":
-            arrived.put_nowait(
-                (request.transport.get_extra_info("sockname")[1], done := asyncio.Event())
-            )
+            port = request.transport.get_extra_info("sockname")[1]
+            self._arrived.put_nowait((self._ports[port], done := asyncio.Event()))
             await done.wait()
         return web.json_response({})
 
-    async def serve(call):
-        body = {"model": "model", "prompt": _text(call, block_size, 16)}
-        asked = asyncio.ensure_future(session.post(f"{router.url}/v1/completions", json=body))
-        (port, done), blocks = await arrived.get(), replay.whole_blocks(call)
-        cached = caches[port].num_cached(blocks)
-        caches[port].hold(blocks)
-        yield replay.compute(port, call, cached)
-        caches[port].release(blocks)
-        done.set()
-        await (await asked).read()
+    def route(self, arrival):
+        async def ask():
+            body = {"model": "model", "prompt": _text(arrival, self.block_size, 16)}
+            async with self._session.post("/v1/completions", json=body) as reply:
+                await reply.read()
 
-    async with contextlib.AsyncExitStack() as stack:
-        await (runner := web.ServerRunner(web.Server(answer))).setup()
-        stack.push_async_callback(runner.cleanup)
-        for port in ports:
-            await web.TCPSite(runner, LOOPBACK, port).start()
-        flags = ["--cache-threshold", threshold, "--balance-abs-threshold", imbalance]
-        flags += ["--worker-urls", *(f"http://{LOOPBACK}:{port}" for port in ports)]
-        router = await asyncio.to_thread(start_router, stack, folder, *flags, policy="cache_aware")
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
-        session = aiohttp.ClientSession(connector=connector, timeout=timeout)
-        await stack.enter_async_context(session)
-        return await replay.run(calls, serve)
+        async def until_routed():
+            asked = asyncio.create_task(ask())
+            engine, done = await self._arrived.get()
+            self._held[id(arrival)] = asked, done
+            return engine
+
+        _, decoder = super().route(arrival)
+        return self._run(until_routed()), decoder
+
+    def prefilled(self, request, last_chunk):
+        super().prefilled(request, last_chunk)
+        asked, done = self._held.pop(id(request.arrival))
+        done.set()
+        self._run(asked)
 
 
 def _text(call, block_size, block_chars):
@@ -269,7 +262,7 @@ def agents(fullness):
     """
     draw, calls, ids = random.Random(0), [], itertools.count(100)
     # A context is 4,096 tokens of a shared prompt, and on average 22,000 more.
-    for _ in range(round(fullness * _POOL * _CACHE_TOKENS / 22_000)):
+    for _ in range(round(fullness * _POOL * _HARDWARE.cache_tokens / 22_000)):
         at_s = draw.uniform(0, 600)
         for _ in range(2):
             system = draw.randrange(3) * 32
@@ -278,28 +271,44 @@ def agents(fullness):
                 blocks += itertools.islice(ids, draw.randint(2, 16))
                 answer = tuple(itertools.islice(ids, draw.randint(1, 4)))
                 size, length = len(blocks) * _AGENT_BLOCK + 1, len(answer) * _AGENT_BLOCK
-                calls.append(Call(at_s, size, length, tuple(blocks), answer))
+                calls.append(Arrival(at_s, size, length, 0, tuple(blocks), answer))
                 blocks, at_s = [*blocks, *answer], at_s + draw.uniform(15, 25)
-    return calls
+    return sorted(calls)
+
+
+def _measure(calls, size, folder):
+    """Each stack's share of tokens computed, and its time to the first token."""
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+
+        def router(settings):
+            with contextlib.ExitStack() as stack:
+                return _Router(size, runner, stack, folder, *settings).measure(calls)
+
+        return (
+            _Kvrelay(size, runner, "auto").measure(calls),
+            _Kvrelay(size, runner, "auto", has_spares=False).measure(calls),
+            _Kvrelay(size, runner, "never").measure(calls),
+            min(map(router, _ROUTER_SETTINGS)),
+            _Pooled(size).measure(calls),
+        )
 
 
 def run(folder, paths):
-    found = traces.of_kind(paths, ".jsonl").items()
-    loads = {name: (traces.read_mooncake(path), traces.MOONCAKE_BLOCK, 1) for name, path in found}
+    found = traces.read(paths, ".jsonl").items()
+    loads = {name: (calls, MOONCAKE_BLOCK_TOKENS, 1) for name, calls in found}
     for fullness in 0.5, 1, 1.5:
         bound = 0.5 if fullness == 1 else 1
         loads[f"agents, {fullness:.0%} full"] = agents(fullness), _AGENT_BLOCK, bound
     names = "kvrelay", "No spare copies", "`--borrow never`", "vllm-router", "One pooled cache"
     rows, table = [], [["% of prompt tokens computed (seconds to the first token)", *names]]
-    for name, (calls, size, bound) in loads.items():
-        ours, alone = (uvloop.run(_kvrelay(calls, size, policy)) for policy in ("auto", "never"))
-        by_age = uvloop.run(_kvrelay(calls, size, "auto", has_spares=False))
-        theirs = min(uvloop.run(_router(calls, size, folder, *s)) for s in _ROUTER_SETTINGS)
-        pooled = uvloop.run(_pooled(calls, size))
-        cells = (
-            f"{share * 100:.1f} ({s:.2f})" for share, s in (ours, by_age, alone, theirs, pooled)
-        )
-        table.append([name, *cells])
-        what = f"Prompt tokens computed, {name}"
-        rows.append(Row(what, ours[0] * 100, "vllm-router", theirs[0] * 100, "%", at_most=bound))
+    # Forked processes would all hand out the same free ports.
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        longest_first = sorted(loads, key=lambda name: -len(loads[name][0]))
+        futures = {name: pool.submit(_measure, *loads[name][:2], folder) for name in longest_first}
+        for name, (*_, bound) in loads.items():
+            found = futures[name].result()
+            table.append([name, *(f"{share * 100:.1f} ({s:.2f})" for share, s in found)])
+            ours, theirs = (100 * found[column][0] for column in (0, 3))
+            what = f"Prompt tokens computed, {name}"
+            rows.append(Row(what, ours, "vllm-router", theirs, "%", at_most=bound))
     return Result(rows, {"borrowing": table})

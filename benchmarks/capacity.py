@@ -1,6 +1,5 @@
 """The highest load that meets both goals, for eight modelled engines in virtual time."""
 
-import dataclasses
 import itertools
 import random
 from concurrent.futures import ProcessPoolExecutor
@@ -56,21 +55,22 @@ def _unaided(name, case, plain, theirs):
 def _without_bursts(name, calls):
     draw = random.Random(0)
     times_s = itertools.accumulate(draw.expovariate(1) for _ in calls)
-    calls = [dataclasses.replace(c, at_s=at_s) for c, at_s in zip(calls, times_s, strict=True)]
+    calls = [c._replace(at_s=at_s) for c, at_s in zip(calls, times_s, strict=True)]
     case = Case(calls, BALANCED)
     ours, theirs = (case.best(stacks)[1] for stacks in (case.kvrelay([0]), case.plain()))
     return Row(f"{name}, Poisson arrivals", ours, _PLAIN, theirs, "/s", at_least=_NO_LOSS)
 
 
 def run(folder, paths):
-    loaded = {name: traces.read_azure(path) for name, path in traces.of_kind(paths, ".csv").items()}
+    loaded = traces.read(paths, ".csv", ".jsonl")
     if not loaded:
-        print("It needs an Azure trace: see --traces.")
+        print("It needs a trace: see --traces.")
         return Result()
     with ProcessPoolExecutor() as pool:
-        cases = itertools.product(loaded, _GOALS)
+        azure = {name: calls for name, calls in loaded.items() if not calls[0].blocks}
+        cases = [(n, g) for n in loaded for g in _GOALS if n in azure or g == "balanced"]
         compared = [pool.submit(_compare, name, loaded[name], goals) for name, goals in cases]
-        even = list(pool.map(_without_bursts, loaded, loaded.values()))
+        even = list(pool.map(_without_bursts, azure, azure.values()))
         rows, capacities, prices = zip(*(future.result() for future in compared), strict=True)
     peers = ["Plain", "Plain, shortest first", "NixlConnector"]
     ours = ["kvrelay, in place", "kvrelay, with handoffs", "Its prefill workers"]

@@ -2,9 +2,13 @@
 
 import numpy as np
 
+from kvrelay.cli.options import DEFAULT_MIN_REMOTE_TOKENS
+from kvrelay.replay.engine import Engine, Hardware
+from kvrelay.replay.fleet import Replay
+from kvrelay.replay.trace import sped_up
 from kvrelay.scheduling.goals import Goals
-from kvrelay.scheduling.replay import Arrival, Engine, Hardware, Replay
-from kvrelay.scheduling.step_planner import StepPlan
+from kvrelay.scheduling.placement import cost_tokens
+from kvrelay.scheduling.step_planner import StepLimits, StepPlan, StepPlanner
 from kvrelay.scheduling.step_time import StepShape, attention_pairs
 
 
@@ -49,20 +53,21 @@ def goals_for(hardware, calls, gap_steps, first_prompts):
     return Goals(ttft_s, gap_steps * hardware.step_s(StepShape(1)))
 
 
-def work_s(hardware, call):
-    """The least engine time that a call can take, when every step is full."""
-    prompt, answer, many = call.prompt_tokens, call.answer_tokens, 10_000
-    context_tokens = answer * (prompt + answer / 2)
-    shape = answer, context_tokens, prompt, attention_pairs(0, prompt)
-    return hardware.step_s(StepShape(*(many * size for size in shape))) / many
+def least_work_s(hardware, calls):
+    """The least engine time that each call can take: every step is full, and no cache forgets."""
+    seen, many = set(), 10_000
+    for call in calls:
+        prompt, answer = call.prompt_tokens, call.answer_tokens
+        cached = min(prompt - 1, len(seen.intersection(call.blocks)) * hardware.block_tokens)
+        seen.update(call.blocks)
+        context_tokens = answer * (prompt + answer / 2)
+        shape = answer, context_tokens, prompt - cached, attention_pairs(cached, prompt - cached)
+        yield hardware.step_s(StepShape(*(many * size for size in shape))) / many
 
 
 def at_rate(calls, per_s):
     """The calls with their bursts, sped up to that mean rate."""
-    scale = len(calls) / per_s / (calls[-1].at_s - calls[0].at_s)
-    return [
-        Arrival((c.at_s - calls[0].at_s) * scale, c.prompt_tokens, c.answer_tokens) for c in calls
-    ]
+    return sped_up(calls, per_s * (calls[-1].at_s - calls[0].at_s) / len(calls))
 
 
 class FixedChunks:
@@ -73,6 +78,9 @@ class FixedChunks:
 
     def note_arrival(self, num_tokens):
         """It derives nothing."""
+
+    def note_handoff(self, now_s):
+        """Its steps are all alike."""
 
     def learn(self, shape, seconds, plan):
         """It learns nothing."""
@@ -96,25 +104,43 @@ class Peer(Replay):
 
     def route(self, arrival):
         def load(engine):
-            return engine.queued_tokens * (self.router == "tokens"), engine.num_requests
+            tokens = engine.queued_tokens * (self.router != "requests")
+            if self.router == "cache":
+                tokens = cost_tokens(tokens, -engine.cached_tokens(arrival))
+            return tokens, engine.num_requests
 
-        decoder = min(self.decoders, key=load)
-        return min(self.prefillers, key=load, default=decoder), decoder
+        decoder = min(self.pool(is_prefill=False), key=load)
+        return min(self.pool(is_prefill=True), key=load, default=decoder), decoder
+
+    def borrow(self, request):
+        return 0
+
+    def lead_s(self, decoder):
+        return 0
 
     def hand_off(self, request, last_chunk):
         request.held_until_s = float("inf")  # Its first token is the decode engine's.
-        return self._hardware.pull_s(request.arrival.prompt_tokens)
+        arrival, decoder = request.arrival, request.decoder
+        return decoder.hardware.pull_s(arrival.prompt_tokens - decoder.cached_tokens(arrival))
+
+
+def kvrelay_engines(hardware, given, num_engines, num_prefill):
+    """They have yet to learn their speed."""
+    planners = (
+        StepPlanner(given, StepLimits(hardware.max_step_tokens)) for _ in range(num_engines)
+    )
+    return [Engine(planner, hardware, n < num_prefill) for n, planner in enumerate(planners)]
 
 
 def kvrelay(hardware, goals, num_engines, num_prefill=0, is_told=True):
-    given = goals if is_told else Goals()
-    return Replay.of_kvrelay(num_prefill, num_engines - num_prefill, hardware, goals, given)
+    engines = kvrelay_engines(hardware, goals if is_told else Goals(), num_engines, num_prefill)
+    return Replay(engines, goals.itl_s, DEFAULT_MIN_REMOTE_TOKENS)
 
 
 def peer(hardware, goals, num_engines, chunk, router="tokens", shortest_first=False, num_prefill=0):
-    engines = [
-        Engine(FixedChunks(chunk, shortest_first), n < num_prefill) for n in range(num_engines)
-    ]
-    replay = Peer(engines, hardware, goals)
+    planner = FixedChunks(chunk, shortest_first)
+    replay = Peer(
+        [Engine(planner, hardware, n < num_prefill) for n in range(num_engines)], goals.itl_s
+    )
     replay.router = router
     return replay

@@ -5,10 +5,21 @@ import itertools
 from statistics import mean
 
 from benchmarks import modelled
-from kvrelay.scheduling.capacity import Outcome, highest_load
+from kvrelay.replay.outcome import Outcome
 
 # The gap goal in steps of one stream, and the first-token goal in long prompts.
 BALANCED, TIGHT_GAP = (4, 4), (1.5, 8)
+_PRECISION = 1.015
+
+
+def highest_load(passes, low, high):
+    """The highest load between the two that passes, or 0 if not even `low` does."""
+    if not passes(low):
+        return 0
+    while high > _PRECISION * low:
+        middle = (low * high) ** 0.5
+        low, high = (middle, high) if passes(middle) else (low, middle)
+    return low
 
 
 class Case:
@@ -18,27 +29,25 @@ class Case:
         self.calls, self.hardware, self.num_engines = calls, hardware, num_engines
         self.goals = modelled.goals_for(hardware, calls, *strictness)
         # No schedule can serve more requests a second than this.
-        self.ceiling = num_engines / mean(modelled.work_s(hardware, call) for call in calls)
+        self.ceiling = num_engines / mean(modelled.least_work_s(hardware, calls))
 
     def outcome(self, stack, per_s):
         fleet = stack(self.hardware, self.goals, self.num_engines)
-        requests = fleet.run(modelled.at_rate(self.calls, per_s))
-        columns = ((r.arrival.at_s, r.ttft_s, r.met_gap_goal) for r in requests)
-        return Outcome.of(*zip(*columns, strict=True), self.goals)
+        return Outcome.of_replay(fleet.run(modelled.at_rate(self.calls, per_s)), self.goals)
 
     def passes(self, stack, per_s):
         return self.outcome(stack, per_s).passes(self.goals)
 
     def throughput(self, stack):
         """Requests a second, when twice as many come as it could ever serve."""
-        return 2 * self.ceiling / self.outcome(stack, 2 * self.ceiling).stretch
+        return len(self.calls) / self.outcome(stack, 2 * self.ceiling).serving_s
 
     def best(self, stacks):
         """The stack that carries the most, and how much. Each need only beat the best so far."""
         best, most = stacks[0], 0
         for stack in stacks:
             passes = functools.partial(self.passes, stack)
-            lows = [1.015 * most] if most else [self.ceiling / part for part in (2, 6, 18)]
+            lows = [_PRECISION * most] if most else [self.ceiling / part for part in (2, 6, 18)]
             for low, high in zip(lows, [self.ceiling, *lows], strict=False):
                 if found := highest_load(passes, low, high):
                     best, most = stack, found
@@ -46,7 +55,8 @@ class Case:
         return best, most
 
     def plain(self, **more):
-        options = itertools.product(("tokens", "requests"), self._chunks())
+        routers = ("cache", "tokens") if self.calls[0].blocks else ("tokens", "requests")
+        options = itertools.product(routers, self._chunks())
         return [functools.partial(modelled.peer, router=r, chunk=n, **more) for r, n in options]
 
     def nixl(self):

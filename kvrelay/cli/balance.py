@@ -1,123 +1,218 @@
-"""`kvrelay balance`: measures each model's load, and advises or changes its workers' roles."""
+"""`kvrelay balance`: says how many workers of each role a load needs, and changes their roles."""
 
 import contextlib
+import json
 import time
-from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
 
 from kvrelay.cli import options
+from kvrelay.cli.advice import advice, explain
+from kvrelay.cli.live_load import LiveLoad, live_load
 from kvrelay.cli.role import change_role
 from kvrelay.cli.source import FleetSource, source
+from kvrelay.cli.trace_file import read_trace_file
+from kvrelay.cli.warm_up import needs_warm_up, warm_up
 from kvrelay.errors import SetupError
-from kvrelay.fleet.balancer import Balancer
-from kvrelay.fleet.demand import PREFILL_SHARE, Reading
+from kvrelay.fleet.recent_load import DEFAULT_WINDOW_S, MAX_WINDOW_S
+from kvrelay.fleet.role_change import Listed, role_changes
+from kvrelay.replay.sizing import MAX_LIVE_ARRIVALS, Sizing, Split
+from kvrelay.replay.speeds import Speeds, paced_workers
+from kvrelay.replay.trace import MAX_ARRIVALS, Arrival, fitting, sped_up
+from kvrelay.scheduling.goals import Goals
 
 _READ_INTERVAL_S = 1.0
+# If less of the load than this is known, it is first measured for this long.
+_MEASURE_S = 10.0
+# With --apply, it rests this many times as long as it has computed.
+_REST_FACTOR = 3
+
+
+class _NoAdvice(Exception):
+    """Says why a model's load cannot be replayed."""
+
+
+@dataclass(frozen=True)
+class _Question:
+    goals: Goals
+    speed_up: float
+    max_arrivals: int
+
+    def sizing(self, workers: Sequence[Listed], arrivals: Sequence[Arrival]) -> Sizing:
+        """Raises _NoAdvice."""
+        present = Split.of(workers)
+        if not present.decode:
+            raise _NoAdvice("needs a decode worker")
+        if not arrivals:
+            raise _NoAdvice("no load")
+        if not (speeds := Speeds.of(workers, arrivals)):
+            raise _NoAdvice("they have not yet timed enough prompts and streams")
+        goals = speeds.goals_for(arrivals, self.goals)
+        return Sizing(sped_up(arrivals, self.speed_up), speeds, goals, present, self.max_arrivals)
 
 
 @click.command()
 @source
-@options.option("--apply", is_flag=True, help="Keep running, and change roles to follow the load.")
+@options.option(
+    "--trace",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Answer for this trace, in Azure's CSV or Mooncake's JSON lines.",
+    show_default="the live load",
+)
 @options.option(
     "--window-seconds",
-    type=click.FloatRange(2, 3600),
-    default=10.0,
-    help="How long it measures the load before it says or changes anything.",
+    type=options.NumberRange(2, MAX_WINDOW_S),
+    help="How much of the live load it replays.",
+    show_default=str(DEFAULT_WINDOW_S),
 )
 @options.option(
-    "--max-gap-ms",
-    type=click.FloatRange(min=0, min_open=True),
-    help="The mean time between two tokens that decode workers should keep to.",
-    show_default="no goal",
+    "--speed-up",
+    type=options.NumberRange(1e-6, 1e6),
+    default=1.0,
+    help="Answer for requests that come this many times as fast.",
 )
-def balance(apply: bool, window_seconds: float, max_gap_ms: float | None, **where: Any) -> None:
-    """Say how many workers of each role each model's load wants, and why."""
+@options.option(
+    "--ttft-slo-ms",
+    type=options.GOAL,
+    help="The goal for the time to the first token.",
+    show_default="the workers'",
+)
+@click.option(
+    "--itl-slo-ms",
+    "--max-gap-ms",
+    envvar=["KVRELAY_ITL_SLO_MS", "KVRELAY_MAX_GAP_MS"],
+    show_envvar=True,
+    type=options.GOAL,
+    help="The goal for a request's p99 time between tokens.",
+    show_default="the workers'",
+)
+@options.option("--apply", is_flag=True, help="Change roles, and keep following a live load.")
+@options.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
+def balance(
+    trace: Path | None,
+    window_seconds: float | None,
+    speed_up: float,
+    ttft_slo_ms: float | None,
+    itl_slo_ms: float | None,
+    apply: bool,
+    as_json: bool,
+    **where: Any,
+) -> None:
+    """Say how many workers of each role meet the goals."""
+    if trace and window_seconds:
+        raise SetupError("--window-seconds is for the live load, and --trace is replayed whole")
+    if apply and as_json:
+        raise SetupError("--json cannot go with --apply, which reports each change as text")
+    traced = read_trace_file(trace) if trace else None
     fleet = FleetSource(**where)
-    max_gap_s = max_gap_ms and max_gap_ms / 1000
-    balancers: dict[str, Balancer] = defaultdict(lambda: Balancer(window_seconds, max_gap_s))
-    if not (models := _read(fleet, balancers)):
-        raise SetupError("no worker tells its rates; attached ones do not")
-    click.echo(f"Measuring for {window_seconds:g} s.")
-    if apply:
-        with contextlib.suppress(KeyboardInterrupt):
-            _follow(fleet, balancers)
-        return
-    first_s = time.monotonic()
-    while time.monotonic() - first_s < window_seconds + _READ_INTERVAL_S:
-        time.sleep(_READ_INTERVAL_S)
-        models = _read(fleet, balancers)
-    for model in models:
-        click.echo(f"\n{explain(model, balancers[model])}")
-
-
-def explain(model: str, balancer: Balancer) -> str:
-    """Describes a model's load, and the split of prefill and decode workers that suits it."""
-    num_prefill = len(balancer.pool("prefill"))
-    num_decode = len(balancer.pool("decode"))
-    has = f"{model} has {num_prefill} prefill and {num_decode} decode"
-    total = num_prefill + num_decode
-    if not (demand := balancer.demand()):
-        return f"{has} workers. They changed while it measured, so try again."
-    if not (demand.prefill_rate or demand.limits):
-        return f"{has} workers, and no load."
-    lines = [f"{has} workers."]
-    if demand.prefill_rate:
-        lines.append(
-            f"Prefill: {demand.prompt_rate:,.0f} prompt tokens/s"
-            f" / {demand.prefill_rate:,.0f} that a busy worker computes"
-            f" / {PREFILL_SHARE} for bursts = {demand.prefill_workers:.2f} workers."
-        )
+    goals = Goals((ttft_slo_ms or 0) / 1000, (itl_slo_ms or 0) / 1000)
+    question = _Question(goals, speed_up, MAX_ARRIVALS if trace else MAX_LIVE_ARRIVALS)
+    if not _read(fleet):
+        raise SetupError("no ready worker tells its speed; attached ones do not")
+    if traced:
+        answers = [_for_trace(fleet, model, traced, question, apply) for model in _read(fleet)]
     else:
-        lines.append("Prefill: no prefill worker computed anything.")
-    if limits := sorted(demand.limits.items(), key=lambda limit: limit[1]):
-        lines.append(
-            f"Decode: {demand.sequences:,.1f} sequences / {limits[0][1]:,.1f} that a worker holds"
-            f" = {demand.decode_workers:.2f} workers."
-        )
-        lines.append(f"  It holds {', '.join(f'{n:,.1f} by {name}' for name, n in limits)}.")
-    else:
-        lines.append("Decode: no decode worker computed anything.")
-    if total > 1:
-        best = demand.best_split(total)
-        lines.append(
-            f"The load wants {best} prefill and {total - best} decode workers."
-            f" The tighter pool would be {demand.strain(best, total - best):.0%} full."
-        )
-    return "\n  ".join(lines)
+        load = live_load(fleet)
+        window_s = window_seconds or DEFAULT_WINDOW_S
+        # The registry has no history, so a window that was asked for must first pass.
+        must_wait = fleet.registry and window_seconds
+        _measure(fleet, load, window_s if must_wait else min(window_s, _MEASURE_S))
+        if apply:
+            with contextlib.suppress(KeyboardInterrupt):
+                _follow(fleet, load, window_s, question)
+            return
+        answers = [
+            _answer(model, workers, load.trace(model, window_s), question)
+            for model, workers in _read(fleet).items()
+        ]
+    click.echo(json.dumps(answers, indent=2) if as_json else "\n\n".join(map(explain, answers)))
 
 
-def _read(fleet: FleetSource, balancers: dict[str, Balancer]) -> list[str]:
-    """Gives each model's balancer a reading, and returns the models. Raises SetupError."""
-    by_model = defaultdict(list)
+def _read(fleet: FleetSource) -> dict[str, list[Listed]]:
+    """Each model's workers. Raises SetupError."""
     document = fleet.read()
     if not document["registry_reachable"]:
         raise SetupError("the registry is down, so the workers' figures are out of date")
-    for worker in document["workers"]:
-        if worker["state"] == "ready" and worker["endpoint"] and worker["work"]:
-            by_model[worker["models"][0]].append(worker)
-    for model, workers in by_model.items():
-        balancers[model].add(Reading(time.monotonic(), workers))
-    return sorted(by_model)
+    return paced_workers(document["workers"])
 
 
-def _follow(fleet: FleetSource, balancers: dict[str, Balancer]) -> None:
+def _measure(fleet: FleetSource, load: LiveLoad, seconds: float) -> None:
+    """Waits that long, unless so much of a model's load is known already."""
+    for model in () if fleet.registry else _read(fleet):
+        arrivals = load.trace(model, seconds + _MEASURE_S)
+        if arrivals and arrivals[-1].at_s - arrivals[0].at_s >= seconds:
+            return
+    click.echo(f"Measuring for {seconds:g} s.", err=True)
+    time.sleep(seconds)
+
+
+def _answer(
+    model: str, workers: Sequence[Listed], arrivals: Sequence[Arrival], question: _Question
+) -> dict[str, Any]:
+    answer = {"model": model, "workers": Split.of(workers)._asdict()}
+    try:
+        return answer | advice(question.sizing(workers, arrivals))
+    except _NoAdvice as why:
+        return answer | {"no_advice": str(why)}
+
+
+def _for_trace(
+    fleet: FleetSource, model: str, traced: list[Arrival], question: _Question, apply: bool
+) -> dict[str, Any]:
+    workers = _read(fleet).get(model, [])
+    limit = max((worker["max_model_len"] for worker in workers), default=0)
+    if not (arrivals := fitting(traced, limit)):
+        raise SetupError(f"no prompt of the trace fits {model}'s --max-model-len of {limit:,}")
+    if not fleet.registry and needs_warm_up(workers, arrivals):
+        click.echo(f"Sending {model} a few requests, since it has timed too few steps.", err=True)
+        warm_up(fleet.gateway, workers, arrivals)
+        workers = _read(fleet).get(model, workers)
+    answer = _answer(model, workers, arrivals, question)
+    if apply and (better := answer.get("better_roles")):
+        _change_roles(fleet, workers, better["prefill"])
+    return answer | {"too_long": len(traced) - len(arrivals)}
+
+
+def _follow(fleet: FleetSource, load: LiveLoad, window_s: float, question: _Question) -> None:
     """Keeps changing roles to follow the load.
 
     An outage or a refused change is reported once, and tried again.
     """
     last_error = ""
     while True:
-        time.sleep(_READ_INTERVAL_S)
+        began_s = time.process_time()
         try:
-            for model in _read(fleet, balancers):
-                for worker_id, role in balancers[model].changes():
-                    change_role(fleet, worker_id, role)
-                    click.echo(f"\n{time.strftime('%X')} {explain(model, balancers[model])}")
-                    click.echo(f"  {worker_id} is now a {role} worker.")
+            for model, workers in _read(fleet).items():
+                with contextlib.suppress(_NoAdvice):
+                    sizing = question.sizing(workers, load.trace(model, window_s))
+                    _take_better_roles(fleet, model, workers, sizing)
             last_error = ""
         except SetupError as error:
             if str(error) != last_error:
                 click.echo(f"{time.strftime('%X')} {error}", err=True)
             last_error = str(error)
+        time.sleep(max(_READ_INTERVAL_S, _REST_FACTOR * (time.process_time() - began_s)))
+
+
+def _take_better_roles(
+    fleet: FleetSource, model: str, workers: Sequence[Listed], sizing: Sizing
+) -> None:
+    better = sizing.better_roles()
+    if role_changes(workers, better.prefill):
+        click.echo(
+            f"{time.strftime('%X')} {model}: with {better.prefill} prefill and {better.decode}"
+            f" decode workers, {sizing.outcome(better).share_met:.0%} would meet the goals,"
+            f" and not {sizing.outcome(sizing.present).share_met:.0%}."
+        )
+        _change_roles(fleet, workers, better.prefill)
+
+
+def _change_roles(fleet: FleetSource, workers: Sequence[Listed], num_prefill: int) -> None:
+    for worker_id, role in role_changes(workers, num_prefill):
+        change_role(fleet, worker_id, role)
+        click.echo(f"  {worker_id} is now a {role} worker.")

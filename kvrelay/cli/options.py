@@ -1,5 +1,6 @@
 """Flags that several commands share, and the rule that gives every flag its variable."""
 
+import math
 import os
 import shlex
 from collections.abc import Callable
@@ -36,6 +37,16 @@ class _AddressesType(click.ParamType[list[Address]]):
             self.fail(str(error), param, ctx)
 
 
+class NumberRange(click.FloatRange):
+    """Click's range lets NaN through, since no comparison with it holds."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
+GOAL = NumberRange(0, 1e9, min_open=True)
 ADDRESS = _AddressType()
 ADDRESSES = _AddressesType()
 
@@ -91,7 +102,7 @@ def cluster(command: F) -> F:
         option("--cluster-mtls", is_flag=True, help="Admit only peers with a certificate."),
         option(
             "--peer-timeout-seconds",
-            type=click.FloatRange(min=3, max=3600),
+            type=NumberRange(min=3, max=3600),
             default=DEFAULT_PEER_TIMEOUT_S,
             help="How long a peer may be silent before it counts as dead.",
         ),
@@ -239,8 +250,7 @@ def goals(command: F) -> F:
         ),
         ("--ttft-slo-ms", "The goal for the time to the first token.", "from the engine's speed"),
     ):
-        amount = click.FloatRange(0, 1e9, min_open=True)
-        command = option(flag, type=amount, help=help_text, show_default=default)(command)
+        command = option(flag, type=GOAL, help=help_text, show_default=default)(command)
     return command
 
 

@@ -51,23 +51,24 @@ class FleetSource:
         cluster_token: str | None,
         **cluster: Any,
     ) -> None:
-        self._registry = None if gateway else registry
+        # If this is set, no gateway is asked.
+        self.registry = None if gateway else registry
         url = gateway or f"{LOOPBACK}:{port}"
         if "://" not in url:
             scheme = "https" if tls_ca else "http"
             url = f"{scheme}://{url}"
-        self._gateway = GatewayClient(
+        self.gateway = GatewayClient(
             url, Network(read_tokens("--api-key", api_key), ca=tls_ca or "")
         )
-        asked = self._registry[0] if self._registry else _address_of(url)
+        asked = self.registry[0] if self.registry else _address_of(url)
         self.cluster = cluster_network(token_for(asked, cluster_token), **cluster)
 
     def read(self) -> dict[str, Any]:
         """The document that /fleet serves. Raises SetupError."""
-        if self._registry:
-            fleet = fleet_document(*read_registry(self._registry, self.cluster))
+        if self.registry:
+            fleet = fleet_document(*read_registry(self.registry, self.cluster))
         else:
-            fleet = self._gateway.fleet()
+            fleet = self.gateway.fleet()
         # Only a gateway remembers lost workers.
         return {"models": model_health(fleet), "lost_workers": []} | fleet
 

@@ -3,6 +3,7 @@
 import json
 import ssl
 import urllib.error
+import urllib.parse
 import urllib.request
 from collections.abc import Mapping
 from http.client import HTTPException
@@ -10,6 +11,7 @@ from typing import Any
 
 from kvrelay.errors import SetupError
 from kvrelay.net.network import Network
+from kvrelay.replay.trace import Arrival, read_trace
 
 
 class GatewayClient:
@@ -41,6 +43,15 @@ class GatewayClient:
         timeout_s: float = 5,
     ) -> tuple[int, Any]:
         """POSTs `body`, or else GETs. Returns the status and the JSON, or raises SetupError."""
+        status, reply = self._exchange(path, body, headers, timeout_s)
+        try:
+            return status, json.loads(reply)
+        except ValueError as error:
+            raise SetupError(self._why_no_answer(path, error)) from None
+
+    def _exchange(
+        self, path: str, body: object, headers: Mapping[str, str] | None, timeout_s: float
+    ) -> tuple[int, bytes]:
         data = None if body is None else json.dumps(body).encode()
         try:
             request = urllib.request.Request(
@@ -51,7 +62,7 @@ class GatewayClient:
             except urllib.error.HTTPError as error:
                 response = error
             with response:
-                return response.status, json.load(response)
+                return response.status, response.read()
         except (OSError, ValueError, HTTPException) as error:
             cause = error.reason if isinstance(error, urllib.error.URLError) else error
             raise SetupError(self._why_no_answer(path, cause)) from None
@@ -77,3 +88,11 @@ class GatewayClient:
         if status != 200 or not isinstance(document, dict) or "workers" not in document:
             raise SetupError(f"{self.url} is not a kvrelay gateway: /fleet gave status {status}")
         return document
+
+    def trace(self, model: str, window_s: float) -> list[Arrival]:
+        """The model's load in the last `window_s`, which /trace serves. Raises SetupError."""
+        query = urllib.parse.urlencode({"model": model, "seconds": window_s})
+        status, reply = self._exchange(f"/trace?{query}", None, None, timeout_s=10)
+        if status != 200:
+            raise SetupError(f"{self.url}/trace gave status {status}")
+        return read_trace(reply.decode().splitlines())

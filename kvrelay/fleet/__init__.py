@@ -1,1 +1,1 @@
-"""What the services know of a fleet: its workers' roles, pairing, health and balance."""
+"""What the services know of a fleet: its workers' roles, pairing, health and load."""

@@ -110,12 +110,27 @@ def worker_document(member: pb.Member) -> dict[str, Any]:
         "local_prefills": dict(sorted(status.local_prefills.items())),
         "migrations": dict(sorted(status.migrations.items())),
         "work": _work(status.work) if status.HasField("work") else None,
+        "speed": _speed(member) if status.HasField("pace") else None,
         "last_pull": _pull(status.last_pull) if status.HasField("last_pull") else None,
     }
 
 
 def _work(work: pb.EngineWork) -> dict[str, float]:
     return {field.name: getattr(work, field.name) for field in work.DESCRIPTOR.fields}
+
+
+def _speed(member: pb.Member) -> dict[str, Any]:
+    """What else `kvrelay.replay.speeds` needs to model the worker."""
+    pace = member.status.pace
+    return {
+        "step_time": list(pace.step_time),
+        "deviation": pace.deviation,
+        "pull_token_s": member.status.pull_token_s,
+        "max_step_tokens": pace.max_step_tokens,
+        "is_timed": pace.is_timed,
+        "given_goals": list(pace.given_goals),
+        "min_remote_tokens": member.worker.min_remote_tokens,
+    }
 
 
 def _pull(pull: pb.PullSummary) -> dict[str, Any]:

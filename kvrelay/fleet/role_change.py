@@ -46,6 +46,17 @@ def decoders_to_keep(worker: Listed, workers: Sequence[Listed]) -> list[Listed]:
     return list(kept.values())
 
 
+def role_changes(workers: Sequence[Listed], num_prefill: int) -> list[tuple[str, str]]:
+    """The id and new role of each worker that must change, for so many of one model's to prefill.
+
+    They are picked by id and not by load, so that two balancers make the same changes.
+    """
+    more = num_prefill - sum(worker["role"] == "prefill" for worker in workers)
+    role = "prefill" if more > 0 else "decode"
+    able = sorted(w["id"] for w in workers if w["role"] != role and not w["role_refusal"])
+    return [(worker_id, role) for worker_id in able[: abs(more)]]
+
+
 def _kind(member: Member) -> Hashable:
     w = member.worker
     flags = frozenset(w.answer_flags.items())

@@ -7,6 +7,7 @@ from kvrelay.scheduling.step_time import StepTime
 # A derived gap goal is this many steps with no work, and a first-token goal this many long prompts.
 _BARE_STEPS = 4
 _LONG_PROMPTS = 4
+LONG_PROMPT_QUANTILE = 0.95
 # Nobody needs less than these without asking for it.
 _MIN_ITL_S = 0.025
 _MIN_TTFT_S = 1.0

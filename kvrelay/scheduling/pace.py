@@ -16,6 +16,10 @@ def pace_of(planner: StepPlanner, streams: Streams) -> Pace:
         prefill_tokens_per_s=planner.prompt_rate(Streams(), has_streams=False),
         mixed_tokens_per_s=planner.prompt_rate(streams, has_streams=True),
         longest_step_s=max(planner.timer.recent_steps_s),
+        deviation=planner.timer.deviation,
+        max_step_tokens=planner.limits.max_tokens,
+        is_timed=planner.limits.is_timed,
+        given_goals=planner.given,
     )
 
 

@@ -11,10 +11,16 @@ _SHORT_QUEUE_GOALS = 0.25
 _SHORT_QUEUE_TOKENS = 2048
 # A decode worker may have this much more load than the least loaded at no cost.
 _FREE_IMBALANCE = 1.25
+# Equal workers' models differ this much by chance.
+_SAME_SPEED = 0.6
 # After a handoff, the second token needs the step in which the pull ends, and then its own.
 _STEPS_TO_SECOND_TOKEN = 2
+# On a busy engine, a pull also waits for the step that is running, and for one to start it.
+STEPS_BEFORE_PULL = 2
 # A held token is sent this early in its goal, to reach its client in time.
 _HOLD_GOAL_SHARE = 0.95
+# However slow a handoff is, its prefill keeps half of the first-token goal.
+_MAX_LEAD_GOALS = 0.5
 
 
 def cost_tokens(queued_tokens: float, uncached_tokens: float) -> float:
@@ -23,8 +29,13 @@ def cost_tokens(queued_tokens: float, uncached_tokens: float) -> float:
 
 
 def rate_among_peers(tokens_per_s: float, num_requests: int, best_tokens_per_s: float) -> float:
-    """An idle worker counts as fast as any, or one that once was slow would never learn better."""
-    return (tokens_per_s if num_requests else 0) or best_tokens_per_s or 1
+    """The pace by which workers of one role are ranked. Both rates are for an engine alone.
+
+    The pace beside streams changes too fast to say when a long queue will end. An idle worker
+    counts as fast as any, or one that once was slow would never learn better.
+    """
+    is_slower = num_requests and 0 < tokens_per_s < _SAME_SPEED * best_tokens_per_s
+    return tokens_per_s if is_slower else best_tokens_per_s or 1
 
 
 def useful_cached_tokens(
@@ -51,9 +62,22 @@ def is_sooner_in_place(
     return decode_cost < prefill_cost * speed_ratio
 
 
-def first_token_hold_s(age_s: float, pull_s: float, step_s: float, goals: Goals) -> float:
+def second_token_s(pull_s: float, step_s: float, is_busy: bool) -> float:
+    """How long after its prefill a prompt that is handed off gets its second token."""
+    return pull_s + (_STEPS_TO_SECOND_TOKEN + is_busy * STEPS_BEFORE_PULL) * step_s
+
+
+def prefill_lead_s(second_token_s: float, goals: Goals) -> float:
+    """How long before its deadline a prefill must end, if its token will be held for the next."""
+    if second_token_s <= goals.itl_s:
+        return 0
+    lead_s = second_token_s - goals.itl_s + (1 - _HOLD_GOAL_SHARE) * goals.ttft_s
+    return min(lead_s, _MAX_LEAD_GOALS * goals.ttft_s)
+
+
+def first_token_hold_s(age_s: float, second_token_s: float, goals: Goals) -> float:
     """How long the first token may wait for the second, if their gap would be too long."""
-    if pull_s + _STEPS_TO_SECOND_TOKEN * step_s <= goals.itl_s:
+    if second_token_s <= goals.itl_s:
         return 0
     if age_s > goals.ttft_s:  # It is late already, so only its gaps can still be good.
         return goals.ttft_s

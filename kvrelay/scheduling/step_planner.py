@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvrelay.scheduling.goals import Goals
+from kvrelay.scheduling.goals import LONG_PROMPT_QUANTILE, Goals
 from kvrelay.scheduling.order import QueuedPrompt, serving_order
 from kvrelay.scheduling.step_time import StepShape, StepTimer
 
@@ -18,9 +18,8 @@ _RESERVE = 0.15
 # Beside streams, a step has at most twice the prompt tokens of any before it, or this many.
 _FIRST_CHUNK = 16
 # Once a prompt has waited this many goals, throughput counts more than a gap goal that nobody gave.
-_SWAMPED_GOALS = 10
+_SWAMPED_GOALS = 6
 _PROMPTS_KEPT = 200
-_LONG_PROMPT_QUANTILE = 0.95
 
 
 @dataclass(frozen=True)
@@ -54,19 +53,24 @@ class StepPlan:
 
 
 class StepPlanner:
-    def __init__(self, given: Goals, limits: StepLimits) -> None:
-        self.timer = StepTimer()
-        self._given = given
-        self._limits = limits
+    def __init__(self, given: Goals, limits: StepLimits, timer: StepTimer | None = None) -> None:
+        self.timer = timer or StepTimer()
+        self.given = given
+        self.limits = limits
         self._recent_lengths: deque[int] = deque(maxlen=_PROMPTS_KEPT)
         self._long_prompt_tokens = 0
+        self._handed_s = -math.inf
 
     def note_arrival(self, num_tokens: int) -> None:
         """Keeps track of how long a long prompt is, for a derived first-token goal."""
-        if not self._given.ttft_s:
+        if not self.given.ttft_s:
             self._recent_lengths.append(num_tokens)
             lengths = sorted(self._recent_lengths)
-            self._long_prompt_tokens = lengths[int(_LONG_PROMPT_QUANTILE * len(lengths))]
+            self._long_prompt_tokens = lengths[int(LONG_PROMPT_QUANTILE * len(lengths))]
+
+    def note_handoff(self, now_s: float) -> None:
+        """While handoffs keep coming, steps stay short, since each waits for several of them."""
+        self._handed_s = now_s
 
     def learn(self, shape: StepShape, seconds: float, plan: StepPlan) -> None:
         self.timer.learn(shape, seconds, plan.is_full and shape.streams > 0)
@@ -74,13 +78,13 @@ class StepPlanner:
     def goals(self, streams: Streams) -> Goals:
         model = self.timer.model
         streams_s = model.streams_s(streams.running, streams.context_tokens)
-        return self._given.completed(model, self._long_prompt_tokens, streams_s)
+        return self.given.completed(model, self._long_prompt_tokens, streams_s)
 
     def prompt_rate(self, streams: Streams, has_streams: bool) -> float:
         """Prompt tokens a second, beside streams or with none. 0 until that is known."""
         model = self.timer.model
         room_s = self._room_s(self.goals(streams), streams, has_streams)
-        num_tokens = min(self._limits.max_tokens, max(1, model.tokens_within(room_s, 0)))
+        num_tokens = min(self.limits.max_tokens, max(1, model.tokens_within(room_s, 0)))
         step_s = model.streams_s(streams.running, streams.context_tokens)
         step_s += model.prompt_s(0, int(num_tokens))
         return num_tokens / step_s if self.timer.knows_prompts else 0
@@ -90,7 +94,7 @@ class StepPlanner:
     ) -> StepPlan:
         """Plans a step that begins at `start_s`, once those in flight have ended."""
         model = self.timer.model
-        limits = self._limits
+        limits = self.limits
         goals = self.goals(streams)
         streams_s = model.streams_s(streams.running, streams.context_tokens)
         # Even on an idle engine, the first prompt to end will slow those behind it.
@@ -102,8 +106,9 @@ class StepPlanner:
         )
 
         longest_wait_s = now_s - min((prompt.arrived_s for prompt in prompts), default=now_s)
-        is_swamped = not self._given.itl_s and longest_wait_s > _SWAMPED_GOALS * goals.ttft_s
-        keeps_gaps = streams.running > 0 and not is_swamped
+        is_swamped = not self.given.itl_s and longest_wait_s > _SWAMPED_GOALS * goals.ttft_s
+        expects_streams = streams.running > 0 or now_s - self._handed_s < goals.ttft_s
+        keeps_gaps = expects_streams and not is_swamped
         room_s = self._room_s(goals, streams, keeps_gaps) if limits.is_timed else math.inf
         room_tokens = limits.max_tokens - streams.step_tokens
         if streams.running and limits.is_timed:
@@ -141,7 +146,7 @@ class StepPlanner:
         model = self.timer.model
         limit_s = _MAX_STEP_SHARE * goals.ttft_s
         if has_streams:
-            limit_s = min(limit_s, goals.itl_s / self._limits.steps_per_token)
+            limit_s = min(limit_s, goals.itl_s / self.limits.steps_per_token)
         # A goal that a step with no work already misses must not stop all prompts.
         limit_s = max(limit_s / self.timer.margin, 1.25 * model.base_s)
         room_s = limit_s - model.streams_s(streams.running, streams.context_tokens)
@@ -149,7 +154,7 @@ class StepPlanner:
 
     def _trim_to_padding(self, plan: StepPlan, last: QueuedPrompt, streams: Streams) -> None:
         """Shortens the step to a graph's size, or it would take as long as the next size."""
-        sizes = self._limits.padded_sizes
+        sizes = self.limits.padded_sizes
         num_tokens = streams.step_tokens + sum(plan.chunks.values())
         if sizes and sizes[0] < num_tokens < sizes[-1]:
             excess = num_tokens - sizes[bisect.bisect(sizes, num_tokens) - 1]

@@ -87,9 +87,14 @@ class StepTimer:
         self._variance = 0.05**2
 
     @property
+    def deviation(self) -> float:
+        """How far full steps stray from their predictions, as a share of those."""
+        return math.sqrt(self._variance)
+
+    @property
     def margin(self) -> float:
         """Almost no full step takes longer than its prediction times this."""
-        return min(_MAX_MARGIN, self._mean_ratio + _MARGIN_DEVIATIONS * math.sqrt(self._variance))
+        return min(_MAX_MARGIN, self._mean_ratio + _MARGIN_DEVIATIONS * self.deviation)
 
     @property
     def knows_prompts(self) -> bool:
@@ -116,6 +121,23 @@ class StepTimer:
         steps.append([size / seconds for size in (1, *shape)])
         if is_news or self._num_steps % _REFIT_STEPS == 0:
             self.model = _fit(np.array([*self._decode_steps, *self._prompt_steps]))
+
+
+class KnownSteps(StepTimer):
+    """Stands for the timer of an engine that has learned its model already, in a replay."""
+
+    def __init__(self, model: StepTime, deviation: float, most_prompt_tokens: int) -> None:
+        super().__init__()
+        self.model = model
+        self.most_prompt_tokens = most_prompt_tokens
+        self._variance = deviation**2
+
+    @property
+    def knows_prompts(self) -> bool:
+        return True
+
+    def learn(self, shape: StepShape, seconds: float, was_full: bool) -> None:
+        self.recent_steps_s.append(seconds)
 
 
 def _fit(rows: np.ndarray) -> StepTime:

@@ -1,5 +1,6 @@
 """The OpenAI-style HTTP routes, headers and error bodies that gateways and workers share."""
 
+import contextlib
 from http import HTTPStatus
 
 import msgspec
@@ -41,3 +42,16 @@ def last_events(path: str, error: bytes) -> bytes:
     if path in (RESPONSES, MESSAGES):
         return b'event: error\ndata: {"type":"error",%s\n\n' % error[1:]
     return b"data: %s\n\n%s" % (error, DONE)
+
+
+class _Urgency(msgspec.Struct):
+    priority: int = 0
+
+
+def priority_of(headers: Headers, body: bytes) -> int | None:
+    """A request's priority, as vLLM will read it. None if the body cannot be read."""
+    with contextlib.suppress(KeyError, ValueError):
+        return int(dict(headers)[b"x-vllm-priority"])
+    with contextlib.suppress(ValueError, RecursionError):
+        return msgspec.json.decode(body, type=_Urgency).priority
+    return None

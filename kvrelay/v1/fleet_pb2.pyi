@@ -503,6 +503,8 @@ class Worker(_message.Message):
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     FAILURE_DOMAIN_FIELD_NUMBER: _builtins.int
     NEEDS_PREFILL_WORKER_FIELD_NUMBER: _builtins.int
+    MIN_REMOTE_TOKENS_FIELD_NUMBER: _builtins.int
+    HEEDS_PRIORITY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -541,6 +543,10 @@ class Worker(_message.Message):
     """
     needs_prefill_worker: _builtins.bool
     """As a decode worker it hands every prompt off, or must fail one that it cannot."""
+    min_remote_tokens: _builtins.int
+    """As a decode worker it computes a prompt itself if it lacks fewer tokens."""
+    heeds_priority: _builtins.bool
+    """Its vLLM has the priority policy, so a request's "priority" counts."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that clients may put in a request's "model"."""
@@ -604,10 +610,12 @@ class Worker(_message.Message):
         protocol_version: _builtins.int = ...,
         failure_domain: _builtins.str = ...,
         needs_prefill_worker: _builtins.bool = ...,
+        min_remote_tokens: _builtins.int = ...,
+        heeds_priority: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "identity", b"identity", "layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "answer_flags", b"answer_flags", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "failure_domain", b"failure_domain", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "models", b"models", "moves_requests", b"moves_requests", "needs_prefill_worker", b"needs_prefill_worker", "npu_devices", b"npu_devices", "pid", b"pid", "protocol_version", b"protocol_version", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "answer_flags", b"answer_flags", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "failure_domain", b"failure_domain", "heeds_priority", b"heeds_priority", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "min_remote_tokens", b"min_remote_tokens", "models", b"models", "moves_requests", b"moves_requests", "needs_prefill_worker", b"needs_prefill_worker", "npu_devices", b"npu_devices", "pid", b"pid", "protocol_version", b"protocol_version", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -800,6 +808,8 @@ class WorkerStatus(_message.Message):
     STARVATIONS_FIELD_NUMBER: _builtins.int
     HAS_DECODED_FIELD_NUMBER: _builtins.int
     PACE_FIELD_NUMBER: _builtins.int
+    PULL_TOKEN_S_FIELD_NUMBER: _builtins.int
+    PROMPTS_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     running_requests: _builtins.int
     """Requests queued or running now."""
@@ -832,6 +842,8 @@ class WorkerStatus(_message.Message):
     """How often that lasted a pin's lease, so that it took blocks back from handoffs."""
     has_decoded: _builtins.bool
     """It is or has been a decode worker, and so may hold what a client's next request names."""
+    pull_token_s: _builtins.float
+    """How long its pulls take for each token. 0: unknown."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Handoffs that were wanted and failed, by reason."""
@@ -871,6 +883,8 @@ class WorkerStatus(_message.Message):
     def pace(self) -> Global___Pace:
         """Unset: unknown, as for an attached worker."""
 
+    @_builtins.property
+    def prompts(self) -> Global___RecentPrompts: ...
     def __init__(
         self,
         *,
@@ -901,14 +915,88 @@ class WorkerStatus(_message.Message):
         starvations: _builtins.int = ...,
         has_decoded: _builtins.bool = ...,
         pace: Global___Pace | None = ...,
+        pull_token_s: _builtins.float = ...,
+        prompts: Global___RecentPrompts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull", "pace", b"pace", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull", "pace", b"pace", "prompts", b"prompts", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "borrowed_blocks", b"borrowed_blocks", "failed_loans", b"failed_loans", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "has_decoded", b"has_decoded", "is_starved", b"is_starved", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pace", b"pace", "pinned_blocks", b"pinned_blocks", "pulled_ahead_blocks", b"pulled_ahead_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "starvations", b"starvations", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "borrowed_blocks", b"borrowed_blocks", "failed_loans", b"failed_loans", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "has_decoded", b"has_decoded", "is_starved", b"is_starved", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pace", b"pace", "pinned_blocks", b"pinned_blocks", "prompts", b"prompts", "pull_token_s", b"pull_token_s", "pulled_ahead_blocks", b"pulled_ahead_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "starvations", b"starvations", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class RecentPrompts(_message.Message):
+    """The prompts that a decode worker answers. From these, anyone who follows the
+    registry knows the whole fleet's load, whichever gateways sent it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNNING_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
+    NUM_ENDED_FIELD_NUMBER: _builtins.int
+    CHANGED_UNIX_S_FIELD_NUMBER: _builtins.int
+    num_ended: _builtins.int
+    """How many have ended in all, by which a reader knows the new ones."""
+    changed_unix_s: _builtins.float
+    """When a prompt last came or ended, by the worker's clock."""
+    @_builtins.property
+    def running(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptSizes]: ...
+    @_builtins.property
+    def ended(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptSizes]:
+        """Those that ended in the last seconds, in that order."""
+
+    def __init__(
+        self,
+        *,
+        running: _abc.Iterable[Global___PromptSizes] | None = ...,
+        ended: _abc.Iterable[Global___PromptSizes] | None = ...,
+        num_ended: _builtins.int = ...,
+        changed_unix_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_unix_s", b"changed_unix_s", "ended", b"ended", "num_ended", b"num_ended", "running", b"running"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecentPrompts: _TypeAlias = RecentPrompts  # noqa: Y015
+
+@_typing.final
+class PromptSizes(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ARRIVED_UNIX_S_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    ANSWER_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_CHOICES_FIELD_NUMBER: _builtins.int
+    arrived_unix_s: _builtins.float
+    """When it reached its gateway, by the worker's clock."""
+    prompt_tokens: _builtins.int
+    cached_tokens: _builtins.int
+    """Those that a prefix cache held. Known once it has ended."""
+    answer_tokens: _builtins.int
+    """For each choice. While it runs, this is the limit."""
+    num_choices: _builtins.int
+    def __init__(
+        self,
+        *,
+        arrived_unix_s: _builtins.float = ...,
+        prompt_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        answer_tokens: _builtins.int = ...,
+        num_choices: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "arrived_unix_s", b"arrived_unix_s", "cached_tokens", b"cached_tokens", "num_choices", b"num_choices", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromptSizes: _TypeAlias = PromptSizes  # noqa: Y015
 
 @_typing.final
 class Pace(_message.Message):
@@ -923,6 +1011,10 @@ class Pace(_message.Message):
     PREFILL_TOKENS_PER_S_FIELD_NUMBER: _builtins.int
     MIXED_TOKENS_PER_S_FIELD_NUMBER: _builtins.int
     LONGEST_STEP_S_FIELD_NUMBER: _builtins.int
+    DEVIATION_FIELD_NUMBER: _builtins.int
+    MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    IS_TIMED_FIELD_NUMBER: _builtins.int
+    GIVEN_GOALS_FIELD_NUMBER: _builtins.int
     ttft_goal_s: _builtins.float
     """Given or derived. See kvrelay.scheduling.goals.Goals."""
     itl_goal_s: _builtins.float
@@ -934,9 +1026,18 @@ class Pace(_message.Message):
     mixed_tokens_per_s: _builtins.float
     longest_step_s: _builtins.float
     """The longest of its recent steps."""
+    deviation: _builtins.float
+    """The relative deviation of a full step's time from `step_time`."""
+    max_step_tokens: _builtins.int
+    """The most tokens in a step, and whether it may cut a step to a length of time."""
+    is_timed: _builtins.bool
     @_builtins.property
     def step_time(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The coefficients of kvrelay.scheduling.step_time.StepTime, in their order."""
+
+    @_builtins.property
+    def given_goals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The fields of Goals as the operator gave them, in their order. 0: not given."""
 
     def __init__(
         self,
@@ -948,10 +1049,14 @@ class Pace(_message.Message):
         prefill_tokens_per_s: _builtins.float = ...,
         mixed_tokens_per_s: _builtins.float = ...,
         longest_step_s: _builtins.float = ...,
+        deviation: _builtins.float = ...,
+        max_step_tokens: _builtins.int = ...,
+        is_timed: _builtins.bool = ...,
+        given_goals: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["itl_goal_s", b"itl_goal_s", "longest_step_s", b"longest_step_s", "mixed_tokens_per_s", b"mixed_tokens_per_s", "overdue_s", b"overdue_s", "prefill_tokens_per_s", b"prefill_tokens_per_s", "step_time", b"step_time", "ttft_goal_s", b"ttft_goal_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deviation", b"deviation", "given_goals", b"given_goals", "is_timed", b"is_timed", "itl_goal_s", b"itl_goal_s", "longest_step_s", b"longest_step_s", "max_step_tokens", b"max_step_tokens", "mixed_tokens_per_s", b"mixed_tokens_per_s", "overdue_s", b"overdue_s", "prefill_tokens_per_s", b"prefill_tokens_per_s", "step_time", b"step_time", "ttft_goal_s", b"ttft_goal_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -842,7 +842,9 @@ class PrefillRequest(_message.Message):
     first of them, so that the caller can pull each chunk as it is computed.
     """
     age_s: _builtins.float
-    """See Start.age_s, and KvRequest."""
+    """See Start.age_s, and KvRequest. The caller adds the time that it will hold
+    the first token for, so that the prefill is due that much sooner.
+    """
     is_interrupted: _builtins.bool
     may_decline: _builtins.bool
     """The caller can compute the prompt itself, and would rather do so than wait

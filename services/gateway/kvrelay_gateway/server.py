@@ -19,6 +19,7 @@ from kvrelay_gateway.api.pages import Pages
 from kvrelay_gateway.api.uvicorn_adapter import UvicornServer
 from kvrelay_gateway.monitoring.metrics import gateway_metrics
 from kvrelay_gateway.monitoring.monitor import Monitor
+from kvrelay_gateway.monitoring.wanted import WorkersWanted
 from kvrelay_gateway.relay.pool import RelayPool
 from kvrelay_gateway.routing.fleet import Fleet
 
@@ -75,7 +76,10 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         monitor = Monitor(fleet, settings.unlogged_paths)
         pool = RelayPool(fleet, settings.cluster, monitor.count_background)
         admission = Admission(settings.max_requests, settings.request_memory_mib << 20)
-        metrics = gateway_metrics(monitor, admission.num_requests, lambda: reader.is_watching)
+        wanted = WorkersWanted(monitor.recent_load, fleet.members, lambda: reader.is_watching)
+        metrics = gateway_metrics(
+            monitor, wanted, admission.num_requests, lambda: reader.is_watching
+        )
         stack.push_async_callback(pool.close)
         stack.push_async_callback(tasks.cancel)
 
@@ -92,7 +96,9 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         app = HttpApp(pool, monitor, admission, pages, settings.public)
         http_server = UvicornServer(app, settings.public, stop_s)
         following = tasks.spawn(
-            until_first(reader.watch(fleet.apply), pool.maintain(), monitor.sample_trends())
+            until_first(
+                reader.watch(monitor.hear), pool.maintain(), monitor.sample_trends(), wanted.keep()
+            )
         )
         serving = asyncio.create_task(http_server.serve([listener]))
         try:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 @options.redis_url
 @options.option(
     "--lease-seconds",
-    type=click.FloatRange(min=1),
+    type=options.NumberRange(min=1),
     default=DEFAULT_LEASE_S,
     help="How long a silent worker stays in the fleet.",
 )

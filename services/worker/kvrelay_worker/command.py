@@ -35,7 +35,7 @@ from kvrelay_worker.settings import (
 )
 from kvrelay_worker.transports.base import DEFAULT_PULL_TIMEOUT_S
 
-_SECONDS = click.FloatRange(min=0, min_open=True)
+_SECONDS = options.NumberRange(min=0, min_open=True)
 
 
 @click.command(cls=options.EngineCommand)
@@ -75,7 +75,7 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
 )
 @options.option(
     "--drain-seconds",
-    type=click.FloatRange(min=0),
+    type=options.NumberRange(min=0),
     default=30.0,
     help="How long to go on with running requests after SIGTERM.",
 )
@@ -91,19 +91,19 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
 @options.max_requests(DEFAULT_MAX_REQUESTS)
 @options.option(
     "--max-pinned-fraction",
-    type=click.FloatRange(0, 1, min_open=True),
+    type=options.NumberRange(0, 1, min_open=True),
     default=DEFAULT_MAX_PINNED_FRACTION,
     help="How much of its KV cache may be pinned at once, for handoffs and loans.",
 )
 @options.option(
     "--max-step-seconds",
-    type=click.FloatRange(5, 86_400),
+    type=options.NumberRange(5, 86_400),
     default=120.0,
     help="If its engine has work and ends no step for this long, the worker exits.",
 )
 @options.option(
     "--tier-gib",
-    type=click.FloatRange(min=0),
+    type=options.NumberRange(min=0),
     help="How much KV an offloading connector holds, for routing.",
     show_default="what vLLM's flags say",
 )

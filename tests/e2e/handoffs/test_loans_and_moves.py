@@ -193,12 +193,19 @@ def test_two_balancers_give_a_busy_prefill_pool_one_more_worker(fleet, tmp_path)
 
     def load():
         while not done.is_set():
-            fleet.complete(story(100), max_tokens=1, stream=True, cache_salt=uuid.uuid4().hex)
+            fleet.complete(story(400), max_tokens=1, stream=True, cache_salt=uuid.uuid4().hex)
 
-    with fleet.slowed(), ThreadPoolExecutor(4) as pool, contextlib.ExitStack() as stack:
+    with ThreadPoolExecutor(4) as pool, contextlib.ExitStack() as stack:
         stack.callback(done.set)
         clients = [pool.submit(load) for _ in range(4)]
-        assert "The load wants 2 prefill and 1 decode" in run_kvrelay(*command).stdout
+        eventually(lambda: len(fleet.http.get("/trace").text.splitlines()) > 100, 30)
+        (answer,) = json.loads(run_kvrelay(*command, "--json").stdout)
+        assert answer["load"]["mean_prompt_tokens"] > 300
+        # If that load came at once, one prefill worker would serve a quarter of it in time.
+        work_s = (
+            400 * answer["load"]["requests"] / fleet.workers()["prefill"]["prompt_tokens_per_s"]
+        )
+        command += ["--speed-up", 1000, "--ttft-slo-ms", 1000 * work_s / 4]
         copies = [Process([*KVRELAY, *command, "--apply"], tmp_path / name) for name in "ab"]
         for copy in copies:
             stack.callback(copy.close)

@@ -102,6 +102,12 @@ def test_slow_worker_is_passed_over_unless_it_is_idle(queued_tokens, expected):
     assert fleet.choose("m", turn("a")).decode.worker.id == expected
 
 
+def test_equal_workers_are_ranked_by_their_queues_whatever_their_streams_leave_just_now():
+    shorter, longer = paced("d1", 9000, tokens_per_s=900), paced("d2", 9500)
+    shorter.status.pace.mixed_tokens_per_s = 300
+    assert fleet_of(shorter, longer).choose("m", turn("a")).decode.worker.id == "d1"
+
+
 def test_burst_between_two_heartbeats_is_spread_by_its_tokens():
     fleet = fleet_of(paced("d1"), paced("d2"))
     picked = []

@@ -1,74 +1,79 @@
-"""What `kvrelay balance` makes of readings of a fleet."""
+"""`kvrelay balance`, on a real gateway and registry whose workers report a speed and a load."""
+
+import asyncio
+import json
 
 import pytest
+from click.testing import CliRunner
 
-from kvrelay.cli.balance import explain
-from kvrelay.fleet.balancer import Balancer
-from kvrelay.fleet.demand import Reading
-
-
-def reading(at_s, roles, prefill_busy=0.5, batch=10, backlog_rate=0, fixed=()):
-    """`roles` has a letter for each worker. All of one role have worked alike since time 0.
-
-    A busy prefill worker computes 1,000 tokens a second. A decode step takes 50 ms, and each
-    sequence fills a hundredth of the cache.
-    """
-    busy_s, steps, workers = at_s * prefill_busy, at_s * 20, []
-    prefills = {"steps": busy_s, "busy_s": busy_s, "tokens": busy_s * 1000}
-    decodes = {"steps": steps, "busy_s": at_s, "tokens": steps * batch}
-    for n, letter in enumerate(roles):
-        is_prefill = letter == "p"
-        work = prefills if is_prefill else decodes
-        worker = {"id": f"w{n}", "incarnation": n, "role": "prefill" if is_prefill else "decode"}
-        worker |= {"work": work | {"sequence_steps": work["steps"] * (is_prefill or batch)}}
-        worker |= {"queued_tokens": at_s * backlog_rate * is_prefill, "waiting_sequences": 0}
-        worker |= {"total_blocks": 100, "free_blocks": 100 - batch, "max_sequences": 128}
-        workers.append(worker | {"role_refusal": "it is attached" if n in fixed else None})
-    return Reading(at_s, workers)
+from kvrelay.cli.main import cli
+from kvrelay.replay.trace import Arrival, write_trace
+from tests.support.paced import join_paced, recent, steady
 
 
-def balancer_after(roles, max_gap_s=None, **load):
-    balancer = Balancer(10, max_gap_s)
-    for at_s in range(11):
-        assert balancer.demand() is None
-        balancer.add(reading(at_s, roles, **load))
-    return balancer
+async def balance(front, *arguments):
+    if "--registry" not in arguments:
+        arguments += "--gateway", front.gateway.http_address
+    return await asyncio.to_thread(CliRunner().invoke, cli, ["balance", *map(str, arguments)])
 
 
-def test_it_shows_its_arithmetic():
-    balancer = balancer_after("ppdd", 0.1, prefill_busy=1, backlog_rate=50, batch=9)
-    assert explain("m", balancer).split("\n  ") == [
-        "m has 2 prefill and 2 decode workers.",
-        "Prefill: 2,100 prompt tokens/s / 1,000 that a busy worker computes / 0.7 for bursts"
-        " = 3.00 workers.",
-        "Decode: 18.0 sequences / 18.0 that a worker holds = 1.00 workers.",
-        "  It holds 18.0 by the gap between tokens, 90.0 by its KV cache, 128.0 by --max-num-seqs.",
-        "The load wants 3 prefill and 1 decode workers. The tighter pool would be 100% full.",
-    ]
+async def answer_of(front, *arguments):
+    result = await balance(front, "--json", *arguments)
+    assert result.exit_code == 0, result.output
+    (answer,) = json.loads(result.stdout)
+    return answer
+
+
+async def test_it_says_what_the_live_load_needs(front):
+    await join_paced(front, ["d1", "d2"], recent(steady(19)))
+    text = (await balance(front)).stdout
+    assert "m has 0 prefill and 2 decode workers." in text
+    assert "570 requests in 29.9 s" in text
+    assert "Goals: 1,000 ms to the first token, and 50 ms between tokens." in text
+    assert "The load wants 0 prefill and 3 decode workers." in text
+
+
+async def test_flags_ask_about_other_goals_and_another_load(front):
+    await join_paced(front, ["d1", "d2"], recent(steady(19)))
+    assert (await answer_of(front, "--speed-up", 0.2))["wanted"] == {"prefill": 0, "decode": 1}
+    for flag in "--itl-slo-ms", "--max-gap-ms":
+        tight = await answer_of(front, flag, 16)
+        assert (tight["itl_slo_ms"], tight["handoffs_pay"]) == (16, True)
+
+
+async def test_queued_prompts_count_and_the_registry_alone_is_enough(front):
+    await join_paced(front, ["d", "p"], recent([Arrival(0, 1000, 20)] * 136, running=True))
+    answer = await answer_of(front, "--registry", front.registry_address, "--window-seconds", 2)
+    assert answer["load"]["requests"] == 136
+    assert sum(answer["wanted"].values()) >= 13
+
+
+async def test_trace_takes_the_live_loads_place_less_what_is_too_long(front, tmp_path):
+    await join_paced(front, ["d"])
+    (tmp_path / "load").write_bytes(write_trace([*steady(19), Arrival(30, 40_000, 1)]))
+    answer = await answer_of(front, "--trace", tmp_path / "load")
+    assert (answer["wanted"], answer["too_long"]) == ({"prefill": 0, "decode": 3}, 1)
 
 
 @pytest.mark.parametrize(
-    ("roles", "load", "changes"),
-    [
-        ("ppdd", {"prefill_busy": 1}, [("w2", "prefill")]),
-        ("ppdd", {"prefill_busy": 1, "fixed": [2]}, [("w3", "prefill")]),
-        ("ppdd", {"prefill_busy": 0.1, "batch": 90}, [("w0", "decode")]),
-        ("ppdd", {"prefill_busy": 0.4, "batch": 1}, []),
-        ("ppdd", {"prefill_busy": 0.7, "batch": 43}, []),
-        ("pd", {"prefill_busy": 1, "backlog_rate": 9000}, []),
-    ],
-    ids=["prefill", "fixed role", "decode", "light load", "small gain", "last decode worker"],
+    ("steps", "load", "why"), [(100, None, "no load"), (3, steady(1), "not yet timed enough")]
 )
-def test_roles_change_only_under_strain_and_for_a_clear_gain(roles, load, changes):
-    assert balancer_after(roles, **load).changes() == changes
+async def test_it_says_why_it_has_no_advice(front, steps, load, why):
+    await join_paced(front, ["d"], load and recent(load), steps=steps)
+    assert why in (await balance(front, "--window-seconds", 2)).stdout
 
 
-def test_change_that_another_copy_made_starts_the_measuring_again():
-    balancer, load = balancer_after("ppdddd", prefill_busy=1), {"prefill_busy": 1}
-    assert balancer.changes()
-    for at_s in range(11, 21):
-        balancer.add(reading(at_s, "pppddd", **load))
-        assert balancer.changes() == []
-    assert "changed while it measured" in explain("m", balancer)
-    balancer.add(reading(21, "pppddd", **load))
-    assert balancer.changes() == [("w3", "prefill")]
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "no ready worker tells its speed"),
+        (["--trace", "missing.csv"], "cannot read the trace missing.csv"),
+        (["--trace", "a", "--window-seconds", 5], "--window-seconds is for the live load"),
+        (["--apply", "--json"], "--json cannot go with --apply"),
+        (["--ttft-slo-ms", "nan"], "nan is not a number"),
+    ],
+)
+async def test_what_it_cannot_answer_is_refused_by_name(front, arguments, cause):
+    await front.add_worker("attached")
+    result = await balance(front, *arguments)
+    assert result.exit_code and cause in f"{result.output}{result.exception}"

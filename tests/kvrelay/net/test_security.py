@@ -285,7 +285,7 @@ async def test_api_key_guards_all_but_probes_scrapes_and_the_empty_page(start_fr
         {"authorization": "one"},
         {"x-api-key": ""},
     ):
-        for path in "/fleet", "/trends", "/tokenizer_info", "/v1/models":
+        for path in "/fleet", "/trends", "/trace", "/tokenizer_info", "/v1/models":
             assert (await front.http.get(path, headers=headers)).status_code == 401
         assert (await front.http.post(PATH, json={}, headers=headers)).status_code == 401
     await refused(asyncio.to_thread(front.grpc.models), Code.UNAUTHENTICATED)

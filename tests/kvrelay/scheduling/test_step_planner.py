@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvrelay.scheduling.goals import Goals
 from kvrelay.scheduling.order import QueuedPrompt
-from kvrelay.scheduling.placement import first_token_hold_s
+from kvrelay.scheduling.placement import first_token_hold_s, prefill_lead_s, second_token_s
 from kvrelay.scheduling.step_planner import StepLimits, StepPlan, StepPlanner, Streams
 from kvrelay.scheduling.step_time import StepShape, StepTime, attention_pairs
 
@@ -79,8 +79,8 @@ def test_streams_that_leave_no_time_hold_a_prompt_up_only_until_it_is_overdue():
 
 def test_only_a_derived_gap_goal_gives_way_when_the_engine_is_swamped():
     derived, given_goal = trained(Goals(ttft_s=2)), trained()
-    assert chunk_of(derived, now_s=21) > 10 * chunk_of(derived, now_s=19)
-    assert chunk_of(given_goal, now_s=21) == chunk_of(given_goal, now_s=19)
+    assert chunk_of(derived, now_s=13) > 10 * chunk_of(derived, now_s=11)
+    assert chunk_of(given_goal, now_s=13) == chunk_of(given_goal, now_s=11)
 
 
 def test_goal_that_no_step_can_meet_stops_no_prompt():
@@ -99,7 +99,21 @@ def test_derived_goals_follow_the_speed_and_the_prompts_and_never_limit_the_batc
     ("age_s", "pull_s", "hold_s"), [(1, 0.01, 0), (1, 0.1, 0.9), (1.95, 0.1, 0), (3, 0.1, 2)]
 )
 def test_first_token_is_held_only_to_save_the_gap_and_never_past_its_goal(age_s, pull_s, hold_s):
-    assert first_token_hold_s(age_s, pull_s, 0.01, GOALS) == pytest.approx(hold_s)
+    wait_s = second_token_s(pull_s, 0.01, is_busy=False)
+    assert first_token_hold_s(age_s, wait_s, GOALS) == pytest.approx(hold_s)
+
+
+def test_prefill_is_due_sooner_only_if_its_token_will_be_held():
+    idle_s, busy_s = (second_token_s(0, 0.02, is_busy) for is_busy in (False, True))
+    assert prefill_lead_s(idle_s, GOALS) == 0
+    assert prefill_lead_s(busy_s, GOALS) == pytest.approx(0.03 + 0.1)
+    assert prefill_lead_s(60, GOALS) == 1
+
+
+def test_engine_with_no_streams_keeps_its_steps_short_while_handoffs_come():
+    planner = trained()
+    planner.note_handoff(10)
+    assert chunk_of(planner, Streams(), now_s=12.1) > 10 * chunk_of(planner, Streams(), now_s=11.9)
 
 
 SIZES = st.sampled_from([0, 1, 48, 8192])

@@ -10,19 +10,20 @@ import pytest
 from harness.app_backend import serving
 from kvrelay.net import rpc
 from kvrelay.scheduling.order import QueuedPrompt
+from kvrelay.scheduling.pull_time import PullTimer
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import (
     ROLE_DECODE,
     ROLE_PREFILL,
     ROLE_UNSPECIFIED,
     Handoff,
+    Member,
     Origin,
     Worker,
 )
 from kvrelay_gateway.routing.prefix import Prefix
 from kvrelay_worker.frontend.loans.borrower import Borrower
 from kvrelay_worker.frontend.loans.cache_guess import CacheGuess
-from kvrelay_worker.frontend.loans.loan_rates import LoanRates
 from kvrelay_worker.frontend.loans.spare_copies import spare_copy
 from kvrelay_worker.frontend.peers.pin_budget import PinBudget
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, PullFailed
@@ -42,31 +43,30 @@ class Clock:
         return self.now_s
 
 
-def measure(rates, compute_s, pull_s, wait_s=0.1, samples=3):
-    """The first two are for 1,000 tokens."""
+def measure(timer, pull_s, wait_s=0.1, samples=3):
+    """`pull_s` is for 1,000 tokens, which take a second to compute."""
     for _ in range(samples):
-        rates.tokens_per_s = 1000 / compute_s
-        rates.pulled(1000, pull_s)
-        rates.waited(wait_s)
-    return rates
+        timer.pulled(1000, pull_s)
+        timer.waited(wait_s)
+    return timer
 
 
 @pytest.mark.parametrize(
-    ("compute_s", "pull_s", "samples", "min_tokens"),
-    [(1, 0.5, 3, 200), (1, 1.1, 3, math.inf), (1, 1.1, 2, 0)],
+    ("pull_s", "samples", "min_tokens"),
+    [(0.5, 3, 200), (1.1, 3, math.inf), (1.1, 2, 0)],
     ids=["it must save the wait", "slow link", "too few samples"],
 )
-def test_loan_pays_by_the_measured_rates(compute_s, pull_s, samples, min_tokens):
-    rates = measure(LoanRates(), compute_s, pull_s, samples=samples)
-    assert rates.min_tokens() == pytest.approx(min_tokens)
+def test_loan_pays_by_the_measured_rates(pull_s, samples, min_tokens):
+    timer = measure(PullTimer(), pull_s, samples=samples)
+    assert timer.min_loan_tokens(1000) == pytest.approx(min_tokens)
 
 
 def test_worker_that_stopped_borrowing_tries_again_after_a_minute():
-    rates = measure(LoanRates(clock := Clock()), 1, 2)
+    timer = measure(PullTimer(clock := Clock()), 2)
     clock.now_s = 59
-    assert rates.min_tokens() == math.inf
+    assert timer.min_loan_tokens(1000) == math.inf
     clock.now_s = 61
-    assert rates.min_tokens() == 0
+    assert timer.min_loan_tokens(1000) == 0
 
 
 class Lender(Peer):
@@ -83,10 +83,13 @@ class Lender(Peer):
         return pb.PrefillResponse(handoff=handoff)
 
 
-async def borrow(*scripts, policy="auto", share=1, cached_tokens=0, rates=None, **options):
+async def borrow(*scripts, policy="auto", share=1, cached_tokens=0, pull_s=0, **options):
     """Returns whether it borrowed, the lenders that were asked, and its failed loans."""
     status, worker = FrontEndStatus(ROLE_PREFILL, 10), Worker(id="self", lends=True)
-    worker.layout.block_size, status.rates = 16, rates or status.rates
+    worker.layout.block_size = 16
+    described = Member(worker=worker, status={"pace": {"mixed_tokens_per_s": 1000}})
+    if pull_s:
+        measure(status.pull_timer, pull_s)
     peers, lenders = list(map(Lender, scripts)), []
 
     async def pull(loan):
@@ -102,7 +105,7 @@ async def borrow(*scripts, policy="auto", share=1, cached_tokens=0, rates=None, 
             where = {"id": str(name), "incarnation": str(name), "endpoint": endpoint}
             lenders.append(pb.Lender(peer=where, share=share, will_decode=name == 1))
         stack.push_async_callback((prefills := PrefillClient(20, rpc.OPEN)).aclose)
-        borrower = Borrower(prefills, status, policy, lambda: worker)
+        borrower = Borrower(prefills, status, policy, lambda: described)
         worked = await borrower.borrow(lenders, FIELDS, cached_tokens, Origin(), pull, **options)
         await until(lambda: not any(peer.pins for peer in peers))
     return worked, [p.request for p in peers if p.calls], dict(status.message().failed_loans)
@@ -138,14 +141,13 @@ async def test_lender_is_told_the_salt_the_adapter_and_whether_its_copy_is_spare
     [
         ({"policy": "never"}, False),
         ({"share": 0.4, "cached_tokens": 32}, False),
-        ({"rates": (1, 2)}, False),
-        ({"rates": (1, 2), "policy": "always"}, True),
-        ({"rates": (1, 2), "policy": "never", "must": True}, True),
+        ({"pull_s": 2}, False),
+        ({"pull_s": 2, "policy": "always"}, True),
+        ({"pull_s": 2, "policy": "never", "must": True}, True),
     ],
 )
 async def test_nobody_is_asked_for_a_loan_that_would_not_pay(options, worked):
-    rates = measure(LoanRates(), *options["rates"]) if "rates" in options else None
-    has_worked, asked, _ = await borrow("ok", **options | {"rates": rates})
+    has_worked, asked, _ = await borrow("ok", **options)
     assert (has_worked, len(asked)) == (worked, worked)
 
 

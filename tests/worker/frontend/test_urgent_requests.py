@@ -1,6 +1,7 @@
-"""A worker at --max-requests refuses the least urgent first, behind a real gateway."""
+"""A worker or a gateway at --max-requests refuses the least urgent first."""
 
 import asyncio
+import contextlib
 import json
 
 import pytest
@@ -14,9 +15,8 @@ class Waiting:
 
     async def __call__(self, scope, receive, send):
         request, fields = scope["relayed"], json.loads((await receive())["body"])
-        if self.heeds_priority:
-            request.priority = fields["priority"]
-        with request.counting_prompt():
+        ranked = self.status.priorities.holding(fields["priority"])
+        with request.counting_prompt(), ranked if self.heeds_priority else contextlib.nullcontext():
             self.count += 1
             await self.may_end.wait()
         await send({"type": "http.response.start", "status": 200, "headers": []})
@@ -34,10 +34,12 @@ class Waiting:
     ],
     ids=["its own limit", "twice at most", "by its header", "unreadable", "priorities are off"],
 )
+@pytest.mark.parametrize(("at_worker", "at_gateway"), [(2, 100), (100, 2)])
 async def test_request_counts_only_those_as_urgent(
-    front, heeds_priority, priorities, header, statuses
+    start_front, at_worker, at_gateway, heeds_priority, priorities, header, statuses
 ):
-    app, tasks = await front.add_worker("d", app=Waiting(heeds_priority), max_requests=2), []
+    front, app, tasks = await start_front(max_requests=at_gateway), Waiting(heeds_priority), []
+    await front.add_worker("d", "m", app, at_worker, {"heeds_priority": heeds_priority})
     for number, priority in enumerate([5, 5, *priorities]):
         headers = {"X-Vllm-Priority": header} if header and number > 1 else {}
         post = front.http.post(PATH, json={"priority": priority}, headers=headers)

@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
+from kvrelay.scheduling.priorities import OVERFILL, Priorities
 from kvrelay.serving_api.limits import MAX_BODY_BYTES
-from kvrelay.serving_api.openai_api import Headers
+from kvrelay.serving_api.openai_api import Headers, priority_of
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.routing.fleet import Fleet
+from kvrelay_gateway.routing.target import Request
 
 DEFAULT_MAX_REQUESTS = 16_384
 DEFAULT_MEMORY_MIB = 2048
@@ -38,20 +41,22 @@ class Admission:
 
     def __init__(self, max_requests: int, memory_bytes: int) -> None:
         self._max_requests = max_requests
-        self._free_requests = max_requests
+        self._num_requests = 0
+        self._priorities = Priorities()
         self._memory_bytes = memory_bytes
         self._free_bytes = memory_bytes
 
     def num_requests(self) -> int:
-        return self._max_requests - self._free_requests
+        return self._num_requests
 
     @contextlib.contextmanager
     def request(self, headers: Headers) -> Iterator[Hold]:
         """Admits a request for the length of the block, or raises ApiError.
 
-        It yields the function with which the request reserves memory for its body.
+        It yields the function with which the request reserves memory for its body. While
+        priorities count, one past the limit may be read, and `ranked` then decides.
         """
-        if not self._free_requests:
+        if self._num_requests >= self._max_requests * (OVERFILL if self._priorities else 1):
             raise _full()
         own_bytes = COST_OF_REQUEST + sum(_COST_OF_HEADER + len(n) + len(v) for n, v in headers)
         held_bytes = 0
@@ -67,13 +72,22 @@ class Admission:
             held_bytes += more_bytes
             self._free_bytes -= more_bytes
 
-        self._free_requests -= 1
+        self._num_requests += 1
         try:
             hold(0)
             yield hold
         finally:
-            self._free_requests += 1
+            self._num_requests -= 1
             self._free_bytes += held_bytes
+
+    def ranked(self, request: Request, fleet: Fleet) -> contextlib.AbstractContextManager[None]:
+        """Keeps a request that has been read, if it is urgent enough. Raises ApiError."""
+        if not fleet.heeds_priority:
+            return contextlib.nullcontext()
+        priority = priority_of(request.headers, request.body)
+        if not self._priorities.is_within(self._max_requests, self._num_requests - 1, priority):
+            raise _full()
+        return self._priorities.holding(priority or 0)
 
 
 def _full() -> ApiError:

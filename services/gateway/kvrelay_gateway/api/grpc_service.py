@@ -127,7 +127,8 @@ class GrpcService:
                 body = await _read_body(context, method, hold)
                 request = Request("POST", path, headers, body)
                 client = _GrpcWriter(context, method.to_message if method.streams else None)
-                await forward(request, client, self.pool, self.monitor, entry)
+                with self.admission.ranked(request, self.pool.fleet):
+                    await forward(request, client, self.pool, self.monitor, entry)
                 if client.status != HTTPStatus.OK:
                     raise _WorkerError(client.status, client.unsent)
                 if not method.streams:

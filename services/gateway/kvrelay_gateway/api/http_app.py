@@ -124,8 +124,9 @@ class HttpApp:
             body = await _read_body(receive, hold) if method == "POST" else b""
             if body is not None:
                 request = Request(method, path, headers, body, scope["query_string"])
-                work = forward(request, client, self.pool, self.monitor, entry)
-                await client.cancel_if_lost(work)
+                with self.admission.ranked(request, self.pool.fleet):
+                    work = forward(request, client, self.pool, self.monitor, entry)
+                    await client.cancel_if_lost(work)
         return None
 
     async def _list_models(

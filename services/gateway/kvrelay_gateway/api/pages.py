@@ -4,13 +4,15 @@ import time
 from dataclasses import dataclass
 from http import HTTPStatus
 from importlib import resources
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import parse_qsl
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from kvrelay.discovery.reader import RegistryReader
+from kvrelay.fleet.recent_load import MAX_WINDOW_S
+from kvrelay.replay.trace import write_trace
 from kvrelay_gateway.api.admission import Admission
 from kvrelay_gateway.api.own_reply import Reply
 from kvrelay_gateway.errors import ApiError
@@ -18,7 +20,8 @@ from kvrelay_gateway.monitoring.monitor import Monitor
 
 # Probes, browsers and Prometheus send no key.
 OPEN_PAGES = ("/", "/health", "/ready", "/ping", "/load", "/metrics", "/targets")
-PAGES = (*OPEN_PAGES, "/fleet", "/trends")
+PAGES = (*OPEN_PAGES, "/fleet", "/trends", "/trace")
+_Window = Annotated[float, msgspec.Meta(gt=0, le=MAX_WINDOW_S)]
 
 
 def _status_page() -> bytes:
@@ -48,6 +51,9 @@ class Pages:
             return Reply(_STATUS_PAGE, content_type="text/html; charset=utf-8")
         if path == "/metrics":
             return Reply(generate_latest(self.metrics), content_type=CONTENT_TYPE_LATEST)
+        if path == "/trace":
+            trace = self._trace(dict(parse_qsl(query.decode("latin-1"))))
+            return Reply(trace, content_type="application/jsonl")
         return Reply(msgspec.json.encode(await self._document(path, query)))
 
     async def _document(self, path: str, query: bytes) -> Any:
@@ -78,6 +84,19 @@ class Pages:
         if down := fleet.down_models():
             return {"status": "ready", "down": down}
         return {"status": "ready"}
+
+    def _trace(self, query: dict[str, str]) -> bytes:
+        """A model's recent load, over all gateways, as a trace. Raises ApiError."""
+        fleet = self.monitor.fleet
+        if not (model := fleet.first_name(query.get("model", ""))):
+            raise ApiError(HTTPStatus.NOT_FOUND, "Name one of the fleet's models, as ?model=NAME.")
+        try:
+            window_s = msgspec.convert(query.get("seconds", MAX_WINDOW_S), _Window, strict=False)
+        except ValueError:
+            message = f"`seconds` must be a number over 0, and at most {MAX_WINDOW_S}."
+            raise ApiError(HTTPStatus.BAD_REQUEST, message, "seconds") from None
+        since_s = time.monotonic() - window_s
+        return write_trace(self.monitor.recent_load.arrivals(model, fleet.members(), since_s))
 
     def _targets(self) -> list[dict[str, Any]]:
         """The workers' metrics addresses, for Prometheus's `http_sd_configs`.

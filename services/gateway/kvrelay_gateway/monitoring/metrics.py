@@ -13,9 +13,11 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from kvrelay.fleet.health import DOWN, HEALTHY
+from kvrelay.replay.sizing import Split
 from kvrelay.telemetry.metrics import WorkersCollector
 from kvrelay_gateway.monitoring.monitor import Monitor
 from kvrelay_gateway.monitoring.pools import Pools, pools_by_model
+from kvrelay_gateway.monitoring.wanted import WorkersWanted
 
 # Workers export vLLM's series too, with their own roles.
 _LABELS = ["model_name", "role"]
@@ -29,14 +31,17 @@ _GAUGES: dict[str, Callable[[Pools], float]] = {
 
 
 def gateway_metrics(
-    monitor: Monitor, num_requests: Callable[[], int], is_watching: Callable[[], bool]
+    monitor: Monitor,
+    wanted: WorkersWanted,
+    num_requests: Callable[[], int],
+    is_watching: Callable[[], bool],
 ) -> CollectorRegistry:
     """Collects all that /metrics shows in one Prometheus registry."""
     registry = CollectorRegistry()
     fleet = monitor.fleet
     ProcessCollector(registry=registry)
     registry.register(WorkersCollector(fleet.members))
-    for collector in _Health(monitor), _Goals(monitor), _VllmSeries(monitor):
+    for collector in _Health(monitor, wanted), _Goals(monitor), _VllmSeries(monitor):
         registry.register(collector)
     for name, text, read in (
         ("requests", "Requests that the gateway holds.", num_requests),
@@ -48,10 +53,11 @@ def gateway_metrics(
 
 
 class _Health(Collector):
-    """Exports the count of responses, and each model's health."""
+    """Exports the count of responses, and each model's health and workers."""
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, wanted: WorkersWanted) -> None:
         self._monitor = monitor
+        self._wanted = wanted
 
     def collect(self) -> Iterator[Metric]:
         responses = CounterMetricFamily(
@@ -72,12 +78,22 @@ class _Health(Collector):
         workers = GaugeMetricFamily(
             "kvrelay_model_workers", "The model's workers that are ready.", labels=["model", "role"]
         )
+        wanted = GaugeMetricFamily(
+            "kvrelay_workers_wanted",
+            "The fewest workers with which the whole fleet's recent load would meet the goals.",
+            labels=["model", "role"],
+        )
         for model in self._monitor.fleet_document()["models"]:
             up.add_metric([model["name"]], model["health"] != DOWN)
             healthy.add_metric([model["name"]], model["health"] == HEALTHY)
-            for role in "prefill", "decode":
-                workers.add_metric([model["name"], role], model[f"{role}_workers"])
-        yield from (responses, up, healthy, workers)
+            present = Split(model["prefill_workers"], model["decode_workers"])
+            for family, split in (
+                (workers, present),
+                (wanted, self._wanted.of(model["name"], present)),
+            ):
+                for role, count in split._asdict().items():
+                    family.add_metric([model["name"], role], count)
+        yield from (responses, up, healthy, workers, wanted)
 
 
 class _Goals(Collector):

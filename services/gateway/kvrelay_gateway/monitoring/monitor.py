@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from http import HTTPStatus
@@ -10,12 +11,13 @@ from typing import Any
 
 from kvrelay.fleet.document import fleet_document, worker_document
 from kvrelay.fleet.health import model_health
+from kvrelay.fleet.recent_load import RecentLoad
 from kvrelay.serving_api.openai_api import Headers
 from kvrelay.serving_api.routes import Route
 from kvrelay.telemetry import logs
 from kvrelay.telemetry.metrics import model_of
 from kvrelay.v1.fleet_pb2 import Worker
-from kvrelay.v1.registry_pb2 import ListHandoffsResponse
+from kvrelay.v1.registry_pb2 import ListHandoffsResponse, WatchWorkersResponse
 from kvrelay.v1.worker_pb2 import PromptUsage
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.monitoring import trends
@@ -37,6 +39,8 @@ class Monitor:
     def __init__(self, fleet: Fleet, unlogged_paths: str | None = None) -> None:
         self.fleet = fleet
         self.trends = trends.Trends()
+        # The whole fleet's, from the workers' heartbeats.
+        self.recent_load = RecentLoad()
         # The latest requests that generate, and the latest of those that failed. Newest first.
         self.history: deque[HistoryEntry] = deque(maxlen=HISTORY_LENGTH)
         self.failures: deque[HistoryEntry] = deque(maxlen=HISTORY_LENGTH // 3)
@@ -83,9 +87,15 @@ class Monitor:
         """Counts the tokens of a request that a worker finished after its client had left."""
         self.traffic_of(worker).count(usage)
 
+    def hear(self, change: WatchWorkersResponse) -> None:
+        """Takes a message of the registry's watch."""
+        self.fleet.apply(change)
+        self.recent_load.hear(change.members, time.monotonic())
+
     async def sample_trends(self) -> None:
         while True:
             await asyncio.sleep(trends.INTERVAL_S)
+            self.recent_load.forget((view.member for view in self.fleet.views()), time.monotonic())
             self.trends.sample(self.traffic_by_model(), pools_by_model(self.fleet.views()))
 
     def fleet_document(self, handoffs: ListHandoffsResponse | None = None) -> dict[str, Any]:

@@ -56,6 +56,8 @@ class Fleet:
         self.departures = Departures(clock)
         # vLLM's CORS and root path settings, from the latest decode worker to report any.
         self.http_settings = HttpSettings()
+        # Whether any worker has vLLM's priority policy.
+        self.heeds_priority = False
         # The first name of each model, by all its names. It outlasts the workers, so that a model
         # that has lost them all gets a 503, which clients retry, and not a 404.
         self.first_names: dict[str, str] = {}
@@ -92,6 +94,7 @@ class Fleet:
                 self.first_names |= dict.fromkeys(view.models, model_of(member.worker))
                 if view.role == ROLE_DECODE and member.worker.HasField("http"):
                     self.http_settings = member.worker.http
+                self.heeds_priority = any(w.worker.heeds_priority for w in self.views())
                 self._candidates.clear()
             self.departures.joined(member.worker.id)
             self.workers[member.worker.id] = view

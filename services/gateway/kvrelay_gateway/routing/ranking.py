@@ -56,5 +56,5 @@ def _cost(worker: WorkerView, prefix: Prefix) -> float:
 
 
 def _rates(workers: list[WorkerView]) -> dict[WorkerView, float]:
-    best = max(worker.tokens_per_s for worker in workers)
-    return {w: placement.rate_among_peers(w.tokens_per_s, w.load, best) for w in workers}
+    best = max(worker.lone_tokens_per_s for worker in workers)
+    return {w: placement.rate_among_peers(w.lone_tokens_per_s, w.load, best) for w in workers}

@@ -66,7 +66,9 @@ class WorkerView:
         self.ready = status.state == WORKER_STATE_READY and self.takes_calls
         self.has_decoded = self.takes_calls and (status.has_decoded or self.role == ROLE_DECODE)
         self.draining = status.state == WORKER_STATE_DRAINING
+        # How fast it computes prompts now, and how fast it would with no streams.
         self.tokens_per_s = tokens_per_s(status)
+        self.lone_tokens_per_s = status.pace.prefill_tokens_per_s
         # Both are 0 for an attached worker, which cannot tell.
         self.total_tokens = status.total_blocks * block_size
         self.free_tokens = status.free_blocks * block_size

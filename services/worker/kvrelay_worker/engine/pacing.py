@@ -86,6 +86,8 @@ class Pacer:
     def note_arrival(self, request: Request) -> None:
         if not request.abort_immediately:
             self._planner.note_arrival(request.num_prompt_tokens)
+        if self._will_pull(request) and not self._asked_of(request).HasField("prefill"):
+            self._planner.note_handoff(self._clock())
 
     def _schedule(
         self, schedule: Callable[..., SchedulerOutput], *args: Any, **kwargs: Any

@@ -9,12 +9,11 @@ from typing import Any
 from kvrelay.net import rpc
 from kvrelay.net.network import PRIVATE
 from kvrelay.net.outbox import Outbox
-from kvrelay.scheduling.pace import tokens_per_s
+from kvrelay.scheduling.pull_time import PullTimer
 from kvrelay.tasks import until_first
 from kvrelay.v1 import control_pb2 as pb
 from kvrelay.v1.control_pb2_grpc import ControlServiceStub
 from kvrelay.v1.fleet_pb2 import Handoff, Member, WorkerStatus
-from kvrelay_worker.frontend.loans.loan_rates import LoanRates
 from kvrelay_worker.frontend.peers.prefill_client import Prefilled
 
 _CHECK_INTERVAL_S = 0.25
@@ -26,15 +25,16 @@ _OUTCOME_TIMEOUT_S = 30.0
 class ConnectorClient:
     """Sends the connector reports and commands, and hears of its pulls, pins and liveness."""
 
-    def __init__(self, socket_path: Path, rates: LoanRates) -> None:
-        self._rates = rates
+    def __init__(self, socket_path: Path, pull_timer: PullTimer) -> None:
+        self._pull_timer = pull_timer
         # The whole worker, as the connector last described it.
         self.member = Member()
         # Set while someone waits for that to be described again.
         self._next_member: asyncio.Event | None = None
         self._socket_path = socket_path
         self._unanswered_checks = 0
-        self._num_waiting = 0
+        # The requests that wait for an output of the engine.
+        self.num_waiting = 0
         self._steps = 0
         self._stalled_checks = 0
         self._outbox: Outbox[pb.AttachRequest] = Outbox()
@@ -70,11 +70,11 @@ class ConnectorClient:
 
         A healthy engine steps even while its requests all wait.
         """
-        self._num_waiting += 1
+        self.num_waiting += 1
         try:
             yield
         finally:
-            self._num_waiting -= 1
+            self.num_waiting -= 1
 
     def stalled_s(self) -> float:
         """How long the engine has had work, and has begun no new step."""
@@ -110,7 +110,8 @@ class ConnectorClient:
                 outcome: pb.PullOutcome = await ended
         # A pull ahead waits for prefill, so its time says nothing of the transfer rate.
         if not (outcome.failure or prefilled.response.is_early):
-            self._rates.pulled(handoff.num_tokens - outcome.cached_tokens, outcome.pull_ms / 1000)
+            num_tokens = handoff.num_tokens - outcome.cached_tokens
+            self._pull_timer.pulled(num_tokens, outcome.pull_ms / 1000)
         return outcome
 
     async def loan(self, handoff_id: str, submit: Coroutine[Any, Any, object]) -> Handoff | None:
@@ -146,7 +147,7 @@ class ConnectorClient:
         while True:
             latest = report()
             quiet_checks += 1
-            self._stalled_checks = self._stalled_checks + 1 if self._num_waiting else 0
+            self._stalled_checks = self._stalled_checks + 1 if self.num_waiting else 0
             is_due = self.member.status.pinned_blocks or quiet_checks >= _MAX_QUIET_CHECKS
             if self._unanswered_checks:
                 self._unanswered_checks += 1
@@ -170,7 +171,6 @@ class ConnectorClient:
                 drain_and_exit(response.exit_error)
             if response.HasField("member"):
                 self.member = response.member
-                self._rates.tokens_per_s = tokens_per_s(self.member.status)
                 self._unanswered_checks = 0
                 if self._next_member:
                     self._next_member.set()

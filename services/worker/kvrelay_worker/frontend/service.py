@@ -22,7 +22,6 @@ from kvrelay_worker.frontend.backend import Backend, Early, EngineRefusal
 from kvrelay_worker.frontend.migration.journal import Journal
 from kvrelay_worker.frontend.peers.prefill_client import TAKEN
 from kvrelay_worker.frontend.prompt_news import PromptNews
-from kvrelay_worker.frontend.request.admission import num_less_urgent
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.role_switch import RoleSwitch
 
@@ -201,9 +200,9 @@ class WorkerService(WorkerServiceServicer):
         status = self._status
         if request.start.stands_by:  # Its old worker still serves it, so a refusal costs nothing.
             return status.has_room() and not status.is_leaving
-        if not status.has_room(request.may_overfill):
-            num_ahead = status.running_requests - num_less_urgent(request, self._requests)
-            request.may_overfill |= num_ahead < status.max_requests
+        if status.priorities and not status.has_room():
+            priority = openai_api.priority_of(request.headers, request.start.body)
+            request.may_overfill |= status.outranks_enough(priority)
         return status.has_room(request.may_overfill)
 
     def _has_key(self, request: RelayedRequest) -> bool:
@@ -216,7 +215,7 @@ class WorkerService(WorkerServiceServicer):
         # A loan is always admitted: it computes nothing, and moves off a draining worker need it.
         if request.HasField("loan"):
             return await self._from_engine(request, context, on_end)
-        if not status.has_room():
+        if not status.has_room(may_overfill=status.outranks_enough(request.priority)):
             why = "it is draining" if status.closed else "it is at --max-requests"
             raise EngineRefusal(429, why)
         num_tokens = len(request.token_ids) or len(request.http.body) // openai_api.BYTES_PER_TOKEN

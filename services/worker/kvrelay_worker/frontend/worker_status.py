@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from kvrelay.fleet import roles
 from kvrelay.fleet.reasons import FailedLoan, Fallback, LocalPrefill, Migration
+from kvrelay.scheduling.priorities import OVERFILL, Priorities
+from kvrelay.scheduling.pull_time import PullTimer
 from kvrelay.v1.fleet_pb2 import (
     ROLE_DECODE,
     WORKER_STATE_DRAINING,
@@ -13,8 +15,8 @@ from kvrelay.v1.fleet_pb2 import (
     Role,
     WorkerStatus,
 )
-from kvrelay_worker.frontend.loans.loan_rates import LoanRates
 from kvrelay_worker.frontend.peers.peer_health import PeerHealth
+from kvrelay_worker.frontend.prompt_log import PromptLog
 
 Reason = Fallback | LocalPrefill | Migration | FailedLoan
 
@@ -26,7 +28,10 @@ class FrontEndStatus:
         self.role = role
         # It still does an earlier role's work, for callers that have not heard of the change.
         self._roles_had = {role}
-        self.rates = LoanRates()
+        self.pull_timer = PullTimer()
+        self.prompts = PromptLog()
+        # Of the prompts that it holds, if its engine heeds priorities.
+        self.priorities = Priorities()
         # Those of the prompts that it is computing for decode workers.
         self._queued_tokens = 0
         self.max_requests = max_requests
@@ -55,12 +60,13 @@ class FrontEndStatus:
         return self.draining or not roles.decodes(self.role)
 
     def has_room(self, may_overfill: bool = False) -> bool:
-        """Whether another request fits under --max-requests, or else under twice that.
-
-        A stream that has begun can no longer be turned away cleanly, even for a more urgent one.
-        """
-        limit = 2 * self.max_requests if may_overfill else self.max_requests
+        """Whether another request fits under --max-requests, or else under twice that."""
+        limit = OVERFILL * self.max_requests if may_overfill else self.max_requests
         return not self.closed and self.running_requests < limit
+
+    def outranks_enough(self, priority: int | None) -> bool:
+        """Whether a request would fit under --max-requests but for less urgent ones."""
+        return self.priorities.is_within(self.max_requests, self.running_requests, priority)
 
     def drain_and_exit(self, error: str) -> None:
         self.draining = True
@@ -100,6 +106,8 @@ class FrontEndStatus:
             running_requests=self.running_requests,
             queued_tokens=self._queued_tokens,
             avoided_peers=self.peers.avoided(),
+            prompts=self.prompts.message(),
+            pull_token_s=self.pull_timer.pull_s(1),
             pulls=self._pulls,
             pulled_blocks=self._pulled_blocks,
             fallbacks={reason: n for reason, n in counts if isinstance(reason, Fallback)},

@@ -83,19 +83,21 @@ class EngineBackend:
         config = self._engine.vllm_config
         self.status = FrontEndStatus(role, settings.max_requests)
         connector = settings.connector.for_engine(index, config.parallel_config.world_size)
-        self._connector = ConnectorClient(connector.control_socket, self.status.rates)
+        self._connector = ConnectorClient(connector.control_socket, self.status.pull_timer)
         cache = config.cache_config
         num_blocks = cache.num_gpu_blocks // config.parallel_config.data_parallel_size_local
         guess = CacheGuess(cache.block_size, num_blocks if cache.enable_prefix_caching else 0)
         room = FreeRoom(self._connector.fresh_status)
-        self._own = OwnEngine(self._engine, index, self._connector, guess, self.status.rates, room)
-        self._prefills = prefills
-        self._borrower = Borrower(
-            prefills, self.status, settings.borrow, lambda: self.member().worker
+        self._own = OwnEngine(
+            self._engine, index, self._connector, guess, self.status.pull_timer, room
         )
+        self._prefills = prefills
+        self._borrower = Borrower(prefills, self.status, settings.borrow, self.member)
         forbidden = why_no_prefill(config)
         policy = Policy.of(settings.min_remote_tokens, settings.on_handoff_failure, forbidden)
         served.needs_prefill_worker = policy.needs_prefill_worker
+        served.min_remote_tokens = policy.min_remote_tokens
+        served.heeds_priority = self._own.heeds_priority
         self._dispatcher = Dispatcher(self.status, policy, served.failure_domain)
         # vLLM keeps one block as a placeholder.
         budget = PinBudget(
@@ -135,8 +137,7 @@ class EngineBackend:
         num_tokens = len(prompt.get("prompt_token_ids") or ())
         admitted = on_end.enter_context(self._interceptor.admit(sampling_params.n, num_tokens))
 
-        if self._own.heeds_priority:
-            request.priority = options.get("priority") or 0
+        self._note_priority(options.get("priority") or 0, on_end)
         index = calls.total()
         name = _BEAM_SUFFIX.sub("", request_id)
         is_beam_step = name != request_id and name in calls
@@ -147,7 +148,13 @@ class EngineBackend:
         stopper = Stopper(self._own, request, token_prompt)
         generation = EngineGeneration(self._own, token_prompt, stopper)
         meter = OutputMeter(request, index, token_prompt, sampling_params, self._own.goals)
+        if not (request.start.journal or request.start.stands_by or is_beam_step):
+            on_end.enter_context(meter.logged_in(self.status.prompts, num_tokens))
         return self._outputs(request, token_prompt, generation, meter, admitted, on_end)
+
+    def _note_priority(self, priority: int, on_end: ExitStack) -> None:
+        if self._own.heeds_priority:
+            on_end.enter_context(self.status.priorities.holding(priority))
 
     async def _outputs(
         self,
@@ -202,7 +209,9 @@ class EngineBackend:
     ) -> PrefillResponse:
         if request.HasField("loan"):
             return await self._lending.lend(request, on_end)
-        return await self._prefiller.compute(request, on_end, early)
+        with ExitStack() as computing:
+            self._note_priority(request.priority, computing)
+            return await self._prefiller.compute(request, on_end, early)
 
     async def stay_in_fleet(self, worker: Worker) -> None:
         async def until_dead() -> None:

@@ -1,14 +1,18 @@
 """Feeds vLLM's outputs to a UsageMeter, and gives the last one the times of the whole prompt."""
 
+import contextlib
 import dataclasses
 import time
+from collections.abc import Iterator
 
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.metrics.stats import RequestStateStats
 
 from kvrelay.scheduling.goals import Goals
+from kvrelay.v1.fleet_pb2 import PromptSizes
 from kvrelay.v1.worker_pb2 import PromptUsage
+from kvrelay_worker.frontend.prompt_log import PromptLog
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.request.usage_meter import UsageMeter
 from kvrelay_worker.vllm_frontend.token_prompt import TokenPrompt
@@ -30,10 +34,28 @@ class OutputMeter:
     ) -> None:
         self._began_s = request.began_s
         self._prompt = prompt
+        self._num_choices = params.n
         self._is_streamed = params.output_kind is RequestOutputKind.DELTA
         usage = PromptUsage(index=index, queued_s=time.monotonic() - self._began_s)
         usage.max_tokens = min(max(0, params.max_tokens or 0), 1 << 31)
         self._meter = UsageMeter(usage, params.n, self._is_streamed, request.report_usage, goals)
+
+    @contextlib.contextmanager
+    def logged_in(self, log: PromptLog, num_tokens: int) -> Iterator[None]:
+        """Lists the prompt in the worker's load, and at the block's end its answer's length."""
+        usage = self._meter.usage
+        sizes = PromptSizes(
+            arrived_unix_s=self._prompt.arrived_unix_s,
+            prompt_tokens=num_tokens,
+            answer_tokens=usage.max_tokens,
+            num_choices=self._num_choices,
+        )
+        with log.running(sizes):
+            try:
+                yield
+            finally:
+                sizes.cached_tokens = usage.cached_tokens
+                sizes.answer_tokens = max(map(self._meter.num_tokens, range(self._num_choices)))
 
     def add(self, output: RequestOutput) -> None:
         meter = self._meter

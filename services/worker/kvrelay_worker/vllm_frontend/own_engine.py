@@ -11,11 +11,11 @@ from vllm.sampling_params import SamplingParams
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.scheduling.goals import Goals
 from kvrelay.scheduling.pace import goals_of
+from kvrelay.scheduling.pull_time import PullTimer
 from kvrelay.v1.control_pb2 import KvRequest
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_worker.frontend.connector_client import ConnectorClient
 from kvrelay_worker.frontend.loans.cache_guess import CacheGuess
-from kvrelay_worker.frontend.loans.loan_rates import LoanRates
 from kvrelay_worker.frontend.migration.moves import FreeRoom
 from kvrelay_worker.frontend.peers.prefill_client import Prefilled, PullFailed
 from kvrelay_worker.transfer_params import TRANSFER, pull_request, to_params
@@ -31,7 +31,7 @@ class OwnEngine:
     index: int
     connector: ConnectorClient
     guess: CacheGuess
-    rates: LoanRates
+    pull_timer: PullTimer
     free_room: FreeRoom
 
     @property

@@ -9,7 +9,7 @@ from typing import Any
 from vllm.outputs import RequestOutput
 
 from kvrelay.fleet.reasons import Fallback
-from kvrelay.scheduling.placement import first_token_hold_s
+from kvrelay.scheduling import placement
 from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillResponse
 from kvrelay_worker.frontend.loans.borrower import Borrower
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, Prefilled, PullFailed
@@ -54,6 +54,9 @@ class PromptKv:
         fields = self._prompt.prefill_fields() | {"lenders": lenders}
         fields["may_decline"] = not self._must_hand_off
         ahead = PullAhead(self._own.connector, self._start_from, self._generation.abort)
+        if self._prompt.stream.is_streamed:
+            second_token_s = self._second_token_s(ahead, tokens_to_pull=0)
+            fields["age_s"] += placement.prefill_lead_s(second_token_s, self._own.goals)
         async with (
             contextlib.aclosing(ahead),
             self._prefills.prefill(peer, fields, self._timeline, ahead.begin) as prefilled,
@@ -64,7 +67,7 @@ class PromptKv:
             else:
                 pull = functools.partial(self.pull, prefilled, ahead)
                 tokens_to_pull = 0 if ahead.has_begun else facts.num_tokens - facts.cached_tokens
-                yield RemotePrefill(pull, first_output, self._hold_s(tokens_to_pull))
+                yield RemotePrefill(pull, first_output, self._hold_s(ahead, tokens_to_pull))
 
     async def compute(self) -> None:
         if not await self.borrow(self.pull):
@@ -98,11 +101,17 @@ class PromptKv:
             self._lenders, fields, facts.cached_tokens, origin, pull, must
         )
 
-    def _hold_s(self, tokens_to_pull: int) -> float:
-        step_s = self._own.connector.member.status.pace.longest_step_s
+    def _hold_s(self, ahead: PullAhead, tokens_to_pull: int) -> float:
         age_s = time.time() - self._prompt.arrived_unix_s
-        pull_s = self._own.rates.pull_s(tokens_to_pull)
-        return first_token_hold_s(age_s, pull_s, step_s, self._own.goals)
+        second_token_s = self._second_token_s(ahead, tokens_to_pull)
+        return placement.first_token_hold_s(age_s, second_token_s, self._own.goals)
+
+    def _second_token_s(self, ahead: PullAhead, tokens_to_pull: int) -> float:
+        connector = self._own.connector
+        pull_s = self._own.pull_timer.pull_s(tokens_to_pull)
+        step_s = connector.member.status.pace.longest_step_s
+        num_others = connector.num_waiting - ahead.has_begun
+        return placement.second_token_s(pull_s, step_s, is_busy=num_others > 0)
 
     def _start_from(self, response: PrefillResponse) -> Coroutine[Any, Any, None]:
         """Starts the generation with a pull of the response's handoff."""

@@ -7,7 +7,8 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from kvrelay.fleet.reasons import FailedLoan, Fallback
-from kvrelay.v1.fleet_pb2 import Origin, Worker
+from kvrelay.scheduling.pace import tokens_per_s
+from kvrelay.v1.fleet_pb2 import Member, Origin
 from kvrelay.v1.worker_pb2 import Lender, LoanTerms, PrefillPeer
 from kvrelay_worker.frontend.peers.peer_health import PeerHealth
 from kvrelay_worker.frontend.peers.prefill_client import (
@@ -43,27 +44,27 @@ class Borrower:
         prefills: PrefillClient,
         status: FrontEndStatus,
         policy: str,
-        worker: Callable[[], Worker],
+        member: Callable[[], Member],
     ) -> None:
-        """`policy` is the value of --borrow, and `worker` describes this worker."""
+        """`policy` is the value of --borrow, and `member` describes this worker."""
         self._prefills = prefills
         self._status = status
         self._policy = policy
-        self._worker = worker
+        self._member = member
         self._lenders = PeerHealth()
 
     def min_tokens(self, must: bool = False) -> float:
         """The fewest tokens, beyond those cached here, worth a loan. Infinite if none would be."""
-        worker = self._worker()
+        member = self._member()
         policy = "always" if must else self._policy
-        if not worker.lends or policy == "never":
+        if not member.worker.lends or policy == "never":
             return math.inf
-        measured = self._status.rates.min_tokens() if policy == "auto" else 0
-        return max(worker.layout.block_size, measured)
+        measured = self._status.pull_timer.min_loan_tokens(tokens_per_s(member.status))
+        return max(member.worker.layout.block_size, measured if policy == "auto" else 0)
 
     def lenders_with_self(self, others: Sequence[Lender], share: float) -> list[Lender]:
         """Whom prefill may borrow from: `others`, and this worker, which has `share` cached."""
-        worker = self._worker()
+        worker = self._member().worker
         if not worker.lends:
             return []
         peer = PrefillPeer(id=worker.id, incarnation=worker.incarnation, endpoint=worker.endpoint)
@@ -80,13 +81,13 @@ class Borrower:
     ) -> bool:
         """Runs `pull` on the first loan that it gets, and returns whether that worked.
 
-        `fields` are the prompt's PrefillRequest. With `must`, it borrows whatever the rates say.
+        `fields` are the prompt's PrefillRequest. With `must`, it borrows whether or not that pays.
         """
         num_tokens = len(fields["token_ids"])
         min_tokens = cached_tokens + self.min_tokens(must)
         if min_tokens >= num_tokens:
             return False
-        others = (one for one in lenders if one.peer.id != self._worker().id)
+        others = (one for one in lenders if one.peer.id != self._member().worker.id)
         usable = (one for one in others if not self._lenders.avoids(one.peer))
         for lender in worth_asking(usable, num_tokens, min_tokens):
             terms = LoanTerms(
@@ -112,16 +113,17 @@ class Borrower:
         pull: Callable[[Prefilled], Awaitable[None]],
     ) -> None:
         """Asks one peer for a loan, and runs `pull` on it. Raises PrefillError or PullFailed."""
-        rates = self._status.rates
+        timer = self._status.pull_timer
         started_s = time.monotonic()
-        timeout_s = max(_MIN_WAIT_S, rates.compute_s(len(fields["token_ids"])))
+        compute_s = len(fields["token_ids"]) / (tokens_per_s(self._member().status) or math.inf)
+        timeout_s = max(_MIN_WAIT_S, compute_s)
         async with AsyncExitStack() as stack:
             try:
                 loan = await stack.enter_async_context(self._prefills.call(peer, fields, timeout_s))
             except PrefillError:
-                rates.waited(time.monotonic() - started_s)
+                timer.waited(time.monotonic() - started_s)
                 raise
-            rates.waited(time.monotonic() - started_s)
+            timer.waited(time.monotonic() - started_s)
             if not loan.response.HasField("handoff"):
                 raise PrefillError(Fallback.PREFILL_REFUSED, "it has too little of the prompt")
             await pull(loan)

@@ -41,8 +41,6 @@ class RelayedRequest:
         self.headers = [(header.name, header.value) for header in start.headers]
         self.always_hand_off = (openai_api.HANDOFF_HEADER, b"always") in self.headers
         self.no_peer_reason = _REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER)
-        # vLLM's, once it has read the request. None if the engine does not heed priorities.
-        self.priority: int | None = None
         # It has twice the worker's --max-requests: its stream has begun, or it outranks others.
         self.may_overfill = bool(start.journal)
         self.journal = journal

@@ -1,4 +1,4 @@
-"""Whether pulling a prefix beats computing it, by what this worker has measured. No I/O."""
+"""How long a worker's pulls take, and so whether pulling a prefix beats computing it."""
 
 import math
 import time
@@ -14,7 +14,7 @@ _LAPSE_S = 60.0
 
 
 @dataclass
-class _Pace:
+class _Average:
     """A moving average of seconds for each unit."""
 
     units: float = 0
@@ -32,16 +32,22 @@ class _Pace:
         return units * self.seconds / self.units if self.samples >= _MIN_SAMPLES else 0
 
 
-class LoanRates:
-    """This worker's measured time to pull a token and to hear from a lender."""
+def min_loan_tokens(tokens_per_s: float, pull_token_s: float, wait_s: float) -> float:
+    """The fewest tokens for which a loan pays: 0 if the speed is unknown, and infinite if none."""
+    if not tokens_per_s:
+        return 0
+    saved_s = 1 / tokens_per_s - pull_token_s
+    return wait_s / saved_s if saved_s > 0 else math.inf
+
+
+class PullTimer:
+    """A worker's measured time to pull a token, and to hear from a lender."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._asked_at = clock()
-        # How fast the engine computes prompts, by its own model. 0: unknown.
-        self.tokens_per_s = 0.0
-        self._pull = _Pace()
-        self._wait = _Pace()
+        self._pull = _Average()
+        self._wait = _Average()
 
     def pulled(self, num_tokens: int, seconds: float) -> None:
         self._pull.add(num_tokens, seconds)
@@ -51,19 +57,13 @@ class LoanRates:
         self._wait.add(1, seconds)
         self._asked_at = self._clock()
 
-    def compute_s(self, num_tokens: int) -> float:
-        return num_tokens / self.tokens_per_s if self.tokens_per_s else 0
-
     def pull_s(self, num_tokens: int) -> float:
         return self._pull.of(num_tokens)
 
-    def min_tokens(self) -> float:
-        """The fewest tokens for which a loan pays: 0 until that is known, and infinite if none."""
+    def min_loan_tokens(self, tokens_per_s: float) -> float:
+        """For an engine that computes prompts at that speed."""
         if self._clock() - self._asked_at > _LAPSE_S:
-            self._pull = _Pace()
-            self._wait = _Pace()
+            self._pull = _Average()
+            self._wait = _Average()
             self._asked_at = self._clock()
-        if not (compute_s := self.compute_s(1)):
-            return 0
-        saved_s = compute_s - self._pull.of(1)
-        return self._wait.of(1) / saved_s if saved_s > 0 else math.inf
+        return min_loan_tokens(tokens_per_s, self._pull.of(1), self._wait.of(1))
