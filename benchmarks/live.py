@@ -131,19 +131,15 @@ class Comparison:
     # A line for each load that was tried, under HEADING.
     runs: list = field(default_factory=list)
 
-    def rows(self, stretch, case, prefill_counts, least_gain):
+    def rows(self, what, case, prefill_counts, least_gain):
         """Runs each stack at the settings that are best in simulation."""
-        engines, rows, capacities = self.engines, [], []
-        for name, counts in prefill_counts.items():
-            what = f"{stretch}, {name}"
-            live, simulated = self._capacity(what, case, engines.kvrelay, case.kvrelay(counts))
-            rows.append(Row(what, live, "its simulation", simulated, "/s", at_least=0.9))
-            capacities.append(live)
-        theirs, _ = self._capacity(f"{stretch}, {_PLAIN}", case, engines.plain, case.plain())
-        gain = Row(
-            f"{stretch}, kvrelay", max(capacities), _PLAIN, theirs, "/s", at_least=least_gain
-        )
-        return [*rows, gain]
+        engines = self.engines
+        ours, simulated = self._capacity(what, case, engines.kvrelay, case.kvrelay(prefill_counts))
+        theirs, _ = self._capacity(_PLAIN, case, engines.plain, case.plain())
+        return [
+            Row(what, ours, "its simulation", simulated, "/s", at_least=0.9),
+            Row(what, ours, _PLAIN, theirs, "/s", at_least=least_gain),
+        ]
 
     def forecast_row(self):
         error = max(abs(met - forecast) for _, _, met, forecast, _ in self.runs if forecast != "")

@@ -26,6 +26,6 @@ def run(folder, paths):
     case = Case(calls, BALANCED, _learned_hardware(engines, calls), _ENGINES)
     comparison = live.Comparison(engines)
     name = f"Goals of {case.goals.ttft_s:.1f} s and {1000 * case.goals.itl_s:.0f} ms"
-    rows = comparison.rows(name, case, {"in place": [0]}, least_gain=1)
+    rows = comparison.rows(name, case, [0], least_gain=1)
     runs = [live.HEADING, *comparison.runs]
     return Result([*rows, comparison.forecast_row()], {"real_model-runs": runs})

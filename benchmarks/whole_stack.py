@@ -6,8 +6,9 @@ from benchmarks.search import BALANCED, Case
 from harness.models import save_random_llama
 
 _ENGINES, _CALLS = 4, 1000
-# By the request that each begins with. The policy was tuned on neither.
-_STRETCHES = 1000, 6500
+# The request that each begins with, and kvrelay's counts of prefill workers on it. The policy was
+# tuned on neither.
+_STRETCHES = {"in place": (6500, [0]), "with handoffs": (1000, range(1, _ENGINES))}
 # The bytes of one token's KV: a layer of four heads of 32 floats, for keys and for values.
 _TOKEN_BYTES = 1024
 _FLAGS = [
@@ -15,7 +16,6 @@ _FLAGS = [
     *("--hf-overrides", '{"max_position_embeddings": 2048}'),
     *("--kv-cache-memory-bytes", modelled.PADDED.cache_tokens * _TOKEN_BYTES),
 ]
-_PREFILL_COUNTS = {"in place": [0], "with handoffs": range(1, _ENGINES)}
 
 
 def run(folder, paths):
@@ -23,8 +23,10 @@ def run(folder, paths):
         return Result()
     model = save_random_llama(folder / "model", layers=1)
     comparison, rows = live.Comparison(live.Engines(folder, model, _FLAGS, _ENGINES)), []
-    for start in _STRETCHES:
+    for name, (start, prefill_counts) in _STRETCHES.items():
         case = Case(live.stretch_of(calls, start, _CALLS), BALANCED, modelled.PADDED, _ENGINES)
-        rows += comparison.rows(f"From request {start:,}", case, _PREFILL_COUNTS, least_gain=1.8)
+        rows += comparison.rows(
+            f"From request {start:,}, {name}", case, prefill_counts, least_gain=1.8
+        )
     runs = [live.HEADING, *comparison.runs]
     return Result([*rows, comparison.forecast_row()], {"whole_stack-runs": runs})

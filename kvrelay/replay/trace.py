@@ -7,6 +7,7 @@ import csv
 import datetime
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, NamedTuple
 
@@ -18,6 +19,8 @@ from kvrelay.errors import SetupError
 MOONCAKE_BLOCK_TOKENS = 512
 MAX_ARRIVALS = 200_000
 _COLUMNS = "timestamp", "contexttokens", "generatedtokens"
+# As in 4808, 4808.0 or 4.808E+03, but not 4.000, whose point may mark thousands.
+_WHOLE_NUMBER = re.compile(r"\d{1,9}(\.0)?|\d(\.\d+)?[eE]\+?0?[0-8]")
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 31)]
 
 
@@ -81,7 +84,7 @@ def fitting(arrivals: Iterable[Arrival], max_model_len: int) -> list[Arrival]:
 
 
 def _from_json(numbered: Iterable[tuple[int, str]]) -> Iterator[Arrival]:
-    decode = msgspec.json.Decoder(_Line).decode
+    decode = msgspec.json.Decoder(_Line, strict=False).decode
     for number, text in numbered:
         try:
             line = decode(text)
@@ -127,6 +130,6 @@ def _seconds(text: str) -> float:
 
 
 def _count(text: str) -> int:
-    if not (text.isdecimal() and len(text) < 10):
+    if not (_WHOLE_NUMBER.fullmatch(text) and float(text).is_integer()):
         raise ValueError(f"{text!r} is no count of tokens, such as 4808")
-    return int(text)
+    return int(float(text))

@@ -51,7 +51,8 @@ class PromptKv:
         facts = self._prompt.facts()
         cached_share = facts.cached_tokens / max(1, facts.num_tokens)
         lenders = self._borrower.lenders_with_self(self._lenders, cached_share)
-        fields = self._prompt.prefill_fields() | {"lenders": lenders}
+        fields = self._prompt.prefill_fields()
+        fields["lenders"] = lenders
         fields["may_decline"] = not self._must_hand_off
         ahead = PullAhead(self._own.connector, self._start_from, self._generation.abort)
         if self._prompt.stream.is_streamed:
