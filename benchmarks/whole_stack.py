@@ -8,7 +8,7 @@ from harness.models import save_random_llama
 _ENGINES, _CALLS = 4, 1000
 # The request that each begins with, and kvrelay's counts of prefill workers on it. The policy was
 # tuned on neither.
-_STRETCHES = {"in place": (6500, [0]), "with handoffs": (1000, range(1, _ENGINES))}
+_STRETCHES = {"in place": (6500, [0]), "with handoffs": (3000, range(1, _ENGINES))}
 # The bytes of one token's KV: a layer of four heads of 32 floats, for keys and for values.
 _TOKEN_BYTES = 1024
 _FLAGS = [

@@ -15,6 +15,8 @@ from kvrelay.scheduling.step_time import StepShape, StepTimer
 _MAX_STEP_SHARE = 0.25
 # Of the time that streams leave in a step, this is kept for delays outside the engine.
 _RESERVE = 0.15
+# While handoffs come, the front end has more to do, and streams join steps after they are planned.
+_HANDOFFS_RESERVE = 0.35
 # Beside streams, a step has at most twice the prompt tokens of any before it, or this many.
 _FIRST_CHUNK = 16
 # Once a prompt has waited this many goals, throughput counts more than a gap goal that nobody gave.
@@ -107,9 +109,10 @@ class StepPlanner:
 
         longest_wait_s = now_s - min((prompt.arrived_s for prompt in prompts), default=now_s)
         is_swamped = not self.given.itl_s and longest_wait_s > _SWAMPED_GOALS * goals.ttft_s
-        expects_streams = streams.running > 0 or now_s - self._handed_s < goals.ttft_s
-        keeps_gaps = expects_streams and not is_swamped
-        room_s = self._room_s(goals, streams, keeps_gaps) if limits.is_timed else math.inf
+        gets_handoffs = now_s - self._handed_s < goals.ttft_s
+        keeps_gaps = (streams.running > 0 or gets_handoffs) and not is_swamped
+        reserve = _HANDOFFS_RESERVE if gets_handoffs else _RESERVE
+        room_s = self._room_s(goals, streams, keeps_gaps, reserve) if limits.is_timed else math.inf
         room_tokens = limits.max_tokens - streams.step_tokens
         if streams.running and limits.is_timed:
             room_tokens = min(room_tokens, max(_FIRST_CHUNK, 2 * self.timer.most_prompt_tokens))
@@ -141,7 +144,9 @@ class StepPlanner:
         _drop_what_vllm_cannot_cap(plan)
         return plan
 
-    def _room_s(self, goals: Goals, streams: Streams, has_streams: bool) -> float:
+    def _room_s(
+        self, goals: Goals, streams: Streams, has_streams: bool, reserve: float = _RESERVE
+    ) -> float:
         """How much time prompts may add to a step. It is negative if the streams alone are slow."""
         model = self.timer.model
         limit_s = _MAX_STEP_SHARE * goals.ttft_s
@@ -150,7 +155,7 @@ class StepPlanner:
         # A goal that a step with no work already misses must not stop all prompts.
         limit_s = max(limit_s / self.timer.margin, 1.25 * model.base_s)
         room_s = limit_s - model.streams_s(streams.running, streams.context_tokens)
-        return room_s * (1 - _RESERVE) if has_streams else room_s
+        return room_s * (1 - reserve) if has_streams else room_s
 
     def _trim_to_padding(self, plan: StepPlan, last: QueuedPrompt, streams: Streams) -> None:
         """Shortens the step to a graph's size, or it would take as long as the next size."""
