@@ -109,6 +109,8 @@ class StepPlanner:
 
         longest_wait_s = now_s - min((prompt.arrived_s for prompt in prompts), default=now_s)
         is_swamped = not self.given.itl_s and longest_wait_s > _SWAMPED_GOALS * goals.ttft_s
+        # If no further prompt has room, a long step only leaves later ones with no prompt to carry.
+        is_swamped = is_swamped and not all(prompt.has_begun for prompt in prompts)
         gets_handoffs = now_s - self._handed_s < goals.ttft_s
         keeps_gaps = (streams.running > 0 or gets_handoffs) and not is_swamped
         reserve = _HANDOFFS_RESERVE if gets_handoffs else _RESERVE

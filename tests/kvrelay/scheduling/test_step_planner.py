@@ -83,6 +83,12 @@ def test_only_a_derived_gap_goal_gives_way_when_the_engine_is_swamped():
     assert chunk_of(given_goal, now_s=13) == chunk_of(given_goal, now_s=11)
 
 
+def test_swamped_engine_with_room_for_no_more_prompts_keeps_its_steps_short():
+    planner, last = trained(Goals(ttft_s=2)), QueuedPrompt(0, 50_000, has_begun=True)
+    early, late = (planner.plan([last], Streams(8, 8000, 8), at_s, at_s) for at_s in (11, 13))
+    assert late.chunks == early.chunks
+
+
 def test_goal_that_no_step_can_meet_stops_no_prompt():
     assert chunk_of(trained(Goals(0.001, 0.001)), Streams()) > 0
 
