@@ -235,7 +235,8 @@ class _Router(_Pools):
 
         async def until_routed():
             asked = asyncio.create_task(ask())
-            engine, done = await self._arrived.get()
+            # Each held request takes two sockets, so a queue that grows can use them all up.
+            engine, done = await asyncio.wait_for(self._arrived.get(), 60)
             self._held[id(arrival)] = asked, done
             return engine
 
@@ -256,14 +257,14 @@ def _text(call, block_size, block_chars):
 
 
 def agents(fullness):
-    """Agents that add a tool's result to their context at each of 30 turns, ten minutes long.
+    """Agents that add a tool's result to their context at each of 30 turns, a minute apart.
 
     There are so many that their contexts take `fullness` times the room of the prefill caches.
     """
     draw, calls, ids = random.Random(0), [], itertools.count(100)
     # A context is 4,096 tokens of a shared prompt, and on average 22,000 more.
     for _ in range(round(fullness * _POOL * _HARDWARE.cache_tokens / 22_000)):
-        at_s = draw.uniform(0, 600)
+        at_s = draw.uniform(0, 1800)
         for _ in range(2):
             system = draw.randrange(3) * 32
             blocks = list(range(system, system + 32))
@@ -272,7 +273,7 @@ def agents(fullness):
                 answer = tuple(itertools.islice(ids, draw.randint(1, 4)))
                 size, length = len(blocks) * _AGENT_BLOCK + 1, len(answer) * _AGENT_BLOCK
                 calls.append(Arrival(at_s, size, length, 0, tuple(blocks), answer))
-                blocks, at_s = [*blocks, *answer], at_s + draw.uniform(15, 25)
+                blocks, at_s = [*blocks, *answer], at_s + draw.uniform(45, 75)
     return sorted(calls)
 
 
