@@ -11,8 +11,9 @@ from benchmarks.link import Link
 from harness.meddler import MEDDLER_HOST, Meddler
 from kvrelay.net.addresses import Address
 from kvrelay.net.network import cluster_network
-from kvrelay_worker.kv.cache import Cache, CacheTensor
+from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.kv.plan import Plan
+from kvrelay_worker.kv.tensor import CacheTensor
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import RankSettings
 from kvrelay_worker.transports.grants import Grant, Grants

@@ -1,5 +1,6 @@
 """Whether a prefill worker's KV can serve a decode worker."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, MutableSequence
 
@@ -8,7 +9,9 @@ from google.protobuf.message import Message
 from kvrelay.v1.fleet_pb2 import Layout, Worker
 
 # Layout fields that follow from others. A mismatch names one only if no other field differs.
-_CONSEQUENCES = ("pages", "stops_short", "more_left_out")
+_CONSEQUENCES = ("pages", "stage_starts", "group_row_tokens", "stops_short", "more_left_out")
+# These only say what a plan can bridge.
+_ABILITIES = ("splits_by_head", "has_one_head", "splits_by_token", "pages_without_drafter")
 
 
 def mismatch(prefill: Worker, decode: Worker) -> str | None:
@@ -47,23 +50,53 @@ def value_of(worker: Worker, field: str) -> str:
 
 def layout_mismatch(prefill: Layout, decode: Layout) -> str | None:
     """The first field that keeps decode from using KV in prefill's layout, or None."""
-    ignored = {"pages_without_drafter"}
+    bridged = set(_ABILITIES)
     if lacks_drafter(prefill, decode) and prefill.pages == decode.pages_without_drafter:
-        ignored |= {"pages", "page_format", "speculative_method"}
-        if prefill.num_kv_heads == 1:  # Then only the drafter has heads to split.
-            ignored.add("num_kv_heads")
-    fields = [field for field in _differences(prefill, decode) if field not in ignored]
-    if "tensor_parallel_size" in fields:
-        if not (prefill.num_kv_heads and decode.num_kv_heads):
-            return "tensor_parallel_size"
-        fields.remove("tensor_parallel_size")
-    # Where every group hands off one block, `block_size` is only the first group's own.
-    if (prefill.splits_by_token and decode.splits_by_token) or "group_block_sizes" not in fields:
-        fields = [field for field in fields if field not in ("block_size", "group_block_sizes")]
-    if "head_position" in fields and not (prefill.head_position and decode.head_position):
-        fields.remove("head_position")  # With one head, the head axis's place has no effect.
+        bridged |= {"pages", "page_format", "speculative_method"}
+    if prefill.stage_starts and decode.stage_starts:
+        bridged |= {"pipeline_parallel_size", "stage_starts"}
+    has_one_head = prefill.has_one_head and decode.has_one_head
+    has_context = prefill.context_parallel_size or decode.context_parallel_size
+    if has_one_head or (prefill.splits_by_head and decode.splits_by_head and not has_context):
+        bridged.add("tensor_parallel_size")
+    if part_tokens(prefill, decode) is not None:
+        bridged |= {"block_size", "group_block_sizes", "group_row_tokens"}
+        if has_one_head:
+            bridged |= {"context_parallel_size", "context_run_tokens"}
+    if not (prefill.head_position and decode.head_position):
+        bridged.add("head_position")  # With one head, the head axis's place has no effect.
+    fields = [field for field in _differences(prefill, decode) if field not in bridged]
     causes = [field for field in fields if field not in _CONSEQUENCES]
     return next(iter(causes or fields), None)
+
+
+def context_of(layout: Layout) -> tuple[int, int]:
+    """Over how many ranks a block's tokens are dealt out, and in runs of what length."""
+    return layout.context_parallel_size or 1, layout.context_run_tokens or 1
+
+
+def part_tokens(prefill: Layout, decode: Layout) -> tuple[int, ...] | None:
+    """For each group, the tokens in the largest parts that both layouts' blocks consist of.
+
+    It is 0 where whole blocks match. The result is None if some group's cannot be cut.
+    """
+    layouts = prefill, decode
+    if len(prefill.group_block_sizes) != len(decode.group_block_sizes):
+        return None
+    runs = [layout.context_run_tokens for layout in layouts]
+    sizes = []
+    for group in range(len(decode.group_block_sizes)):
+        rows = {one.group_row_tokens[group] if one.group_row_tokens else 0 for one in layouts}
+        blocks = {(one.group_block_sizes[group], context_of(one)) for one in layouts}
+        if len(blocks) == len(rows) == 1:
+            sizes.append(0)
+            continue
+        size = math.gcd(*rows, *runs)
+        splits_rows = prefill.splits_by_token and decode.splits_by_token
+        if 0 in rows or not (splits_rows or rows == {size}):
+            return None
+        sizes.append(size)
+    return tuple(sizes)
 
 
 def lacks_drafter(prefill: Layout, decode: Layout) -> bool:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/datadist.proto\x12\nkvrelay.v1\"7\n\x05Hello\x12\x12\n\ncluster_id\x18\x01 \x01(\x04\x12\r\n\x05proof\x18\x02 \x01(\x0c\x12\x0b\n\x03npu\x18\x03 \x01(\t\"/\n\x06Parcel\x12\x11\n\tfirst_row\x18\x01 \x01(\r\x12\x12\n\nsize_bytes\x18\x02 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/datadist.proto\x12\nkvrelay.v1\"H\n\x05Hello\x12\x12\n\ncluster_id\x18\x01 \x01(\x04\x12\r\n\x05proof\x18\x02 \x01(\x0c\x12\x0b\n\x03npu\x18\x03 \x01(\t\x12\x0f\n\x07is_busy\x18\x04 \x01(\x08\"/\n\x06Parcel\x12\x11\n\tfirst_row\x18\x01 \x01(\r\x12\x12\n\nsize_bytes\x18\x02 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,7 +32,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.datadist_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_HELLO']._serialized_start=41
-  _globals['_HELLO']._serialized_end=96
-  _globals['_PARCEL']._serialized_start=98
-  _globals['_PARCEL']._serialized_end=145
+  _globals['_HELLO']._serialized_end=113
+  _globals['_PARCEL']._serialized_start=115
+  _globals['_PARCEL']._serialized_end=162
 # @@protoc_insertion_point(module_scope)

@@ -3,11 +3,12 @@
 isort:skip_file
 The messages of the `datadist` transport. Frames are as in tcp.proto.
 
-llm_datadist does not check who answers at an address, and never tells the
-source that a reader has gone. So before it links, the claimant's rank connects to
-the source's presence port, and each sends one Hello. The connection
-then stays open as long as the link. When it ends, the source unlinks
-that cluster, and only then closes its own side.
+llm_datadist does not check who answers at an address, and never tells a rank
+that its peer has gone. So before it links, a rank connects to the other's
+presence port, unless the two are connected already, and each sends one Hello.
+A rank that has linked sends the byte 1. The connection stays open as long as
+the link. A rank closes its side only after it has unlinked, and the other
+then does the same.
 """
 
 from google.protobuf import descriptor as _descriptor
@@ -30,26 +31,30 @@ class Hello(_message.Message):
     CLUSTER_ID_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
     NPU_FIELD_NUMBER: _builtins.int
+    IS_BUSY_FIELD_NUMBER: _builtins.int
     cluster_id: _builtins.int
     """The sender's own."""
     proof: _builtins.bytes
-    """From the reader: HMAC-SHA256, under the cluster token's password, of both
+    """From the caller: HMAC-SHA256, under the cluster token's password, of both
     cluster ids in decimal, its own first, with a space between.
     """
     npu: _builtins.str
-    """From the source: its NPU, as server id, slash, device id. Empty: unknown.
+    """In the answer: its NPU, as server id, slash, device id. Empty: unknown.
     The library cannot link two ranks on one NPU.
     """
+    is_busy: _builtins.bool
+    """In the answer: it has a connection with the caller, or is making one."""
     def __init__(
         self,
         *,
         cluster_id: _builtins.int = ...,
         proof: _builtins.bytes = ...,
         npu: _builtins.str = ...,
+        is_busy: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_id", b"cluster_id", "npu", b"npu", "proof", b"proof"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_id", b"cluster_id", "is_busy", b"is_busy", "npu", b"npu", "proof", b"proof"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

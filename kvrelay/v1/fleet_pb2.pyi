@@ -178,7 +178,6 @@ class Layout(_message.Message):
     KV_DTYPE_FIELD_NUMBER: _builtins.int
     PAGE_FORMAT_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
-    NUM_KV_HEADS_FIELD_NUMBER: _builtins.int
     HEAD_POSITION_FIELD_NUMBER: _builtins.int
     PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
     GROUP_BLOCK_SIZES_FIELD_NUMBER: _builtins.int
@@ -186,13 +185,17 @@ class Layout(_message.Message):
     SPLITS_BY_TOKEN_FIELD_NUMBER: _builtins.int
     STOPS_SHORT_FIELD_NUMBER: _builtins.int
     MORE_LEFT_OUT_FIELD_NUMBER: _builtins.int
-    CONTEXT_PARALLELISM_FIELD_NUMBER: _builtins.int
     PAGES_WITHOUT_DRAFTER_FIELD_NUMBER: _builtins.int
     MEANING_FIELD_NUMBER: _builtins.int
+    SPLITS_BY_HEAD_FIELD_NUMBER: _builtins.int
+    HAS_ONE_HEAD_FIELD_NUMBER: _builtins.int
+    STAGE_STARTS_FIELD_NUMBER: _builtins.int
+    GROUP_ROW_TOKENS_FIELD_NUMBER: _builtins.int
+    CONTEXT_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
+    CONTEXT_RUN_TOKENS_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """The first of `group_block_sizes` that is not 0."""
     tensor_parallel_size: _builtins.int
-    """May differ between a pair if `num_kv_heads` is set."""
     kv_dtype: _builtins.str
     """The cache's element type, such as "float32"."""
     page_format: _builtins.str
@@ -201,13 +204,7 @@ class Layout(_message.Message):
     """
     pages: _builtins.str
     """Hex SHA-256 over each cache tensor's name, group, shape and memory order,
-    less its count of heads if `num_kv_heads` is set.
-    """
-    num_kv_heads: _builtins.int
-    """The model's KV heads, over all ranks. A tensor that every rank holds whole,
-    as with MLA, does not count, and it is 1 if there is no other. Ranks hold equal runs of
-    them in order, or each head is on a run of ranks if there are more ranks.
-    0: pages cannot be split by head.
+    less the counts of heads, rows and tokens that a plan can bridge.
     """
     head_position: _builtins.int
     """Where heads come in a page's memory order, from 1. 0: a rank has one head."""
@@ -216,23 +213,28 @@ class Layout(_message.Message):
     speculative_method: _builtins.str
     """The method of speculation, if its drafter keeps KV in this cache."""
     splits_by_token: _builtins.bool
-    """The order of tokens within a page is known, so block sizes may differ
-    between a pair. `pages` then leaves the count of tokens out too.
-    """
+    """The order of tokens within a row is known, so `group_row_tokens` may differ."""
     stops_short: _builtins.bool
     """Prefill leaves out the prompt's last token, so it samples no first token."""
     more_left_out: _builtins.int
     """With `stops_short`: how many more tokens it leaves out, for a drafter that
     reads several tokens ahead.
     """
-    context_parallelism: _builtins.str
-    """Set if context parallelism deals a block's tokens out to ranks: over how
-    many, and in runs of what length, as in "8x128".
-    """
     pages_without_drafter: _builtins.str
     """With `speculative_method`: what `pages` would be with no drafter. By this,
     such a worker can pull from one that has none.
     """
+    splits_by_head: _builtins.bool
+    """Ranks hold equal runs of each tensor's heads in order, or each head is on a
+    run of ranks if there are more ranks. So `tensor_parallel_size` may differ.
+    """
+    has_one_head: _builtins.bool
+    """Every tensor has one head, as with MLA. So context parallelism may differ."""
+    context_parallel_size: _builtins.int
+    """Set if context parallelism deals a block's tokens out to ranks: over how
+    many, and in runs of what length.
+    """
+    context_run_tokens: _builtins.int
     @_builtins.property
     def group_block_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens in one block, for each KV cache group. 0: a handoff has one block
@@ -245,6 +247,18 @@ class Layout(_message.Message):
         of the layers' cache specs, such as a state's types, and the settings behind them.
         """
 
+    @_builtins.property
+    def stage_starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The first layer of each pipeline stage, from 0. With these, pipelines may
+        differ. Empty: the layers' names do not tell.
+        """
+
+    @_builtins.property
+    def group_row_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each KV cache group, the tokens in one of the rows that a kernel keeps
+        a block as. With these, block sizes may differ. 0: a block cannot be cut.
+        """
+
     def __init__(
         self,
         *,
@@ -253,7 +267,6 @@ class Layout(_message.Message):
         kv_dtype: _builtins.str = ...,
         page_format: _builtins.str = ...,
         pages: _builtins.str = ...,
-        num_kv_heads: _builtins.int = ...,
         head_position: _builtins.int = ...,
         pipeline_parallel_size: _builtins.int = ...,
         group_block_sizes: _abc.Iterable[_builtins.int] | None = ...,
@@ -261,13 +274,18 @@ class Layout(_message.Message):
         splits_by_token: _builtins.bool = ...,
         stops_short: _builtins.bool = ...,
         more_left_out: _builtins.int = ...,
-        context_parallelism: _builtins.str = ...,
         pages_without_drafter: _builtins.str = ...,
         meaning: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        splits_by_head: _builtins.bool = ...,
+        has_one_head: _builtins.bool = ...,
+        stage_starts: _abc.Iterable[_builtins.int] | None = ...,
+        group_row_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        context_parallel_size: _builtins.int = ...,
+        context_run_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "context_parallelism", b"context_parallelism", "group_block_sizes", b"group_block_sizes", "head_position", b"head_position", "kv_dtype", b"kv_dtype", "meaning", b"meaning", "more_left_out", b"more_left_out", "num_kv_heads", b"num_kv_heads", "page_format", b"page_format", "pages", b"pages", "pages_without_drafter", b"pages_without_drafter", "pipeline_parallel_size", b"pipeline_parallel_size", "speculative_method", b"speculative_method", "splits_by_token", b"splits_by_token", "stops_short", b"stops_short", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "context_parallel_size", b"context_parallel_size", "context_run_tokens", b"context_run_tokens", "group_block_sizes", b"group_block_sizes", "group_row_tokens", b"group_row_tokens", "has_one_head", b"has_one_head", "head_position", b"head_position", "kv_dtype", b"kv_dtype", "meaning", b"meaning", "more_left_out", b"more_left_out", "page_format", b"page_format", "pages", b"pages", "pages_without_drafter", b"pages_without_drafter", "pipeline_parallel_size", b"pipeline_parallel_size", "speculative_method", b"speculative_method", "splits_by_head", b"splits_by_head", "splits_by_token", b"splits_by_token", "stage_starts", b"stage_starts", "stops_short", b"stops_short", "tensor_parallel_size", b"tensor_parallel_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -327,27 +345,24 @@ class DatadistEndpoint(_message.Message):
     CLUSTER_ID_FIELD_NUMBER: _builtins.int
     PRESENCE_PORT_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
-    NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     cluster_id: _builtins.int
     """The rank's id in llm_datadist. New at every start."""
     presence_port: _builtins.int
     """The port, on the same host, that takes the frames in datadist.proto."""
     rows: _builtins.str
-    """A hex SHA-256 over how pages share rows of memory, and the size of the pool.
-    llm_datadist checks neither, so the reader does.
+    """A hex SHA-256 over how pages share rows of memory. llm_datadist does not
+    check that, so the reader does.
     """
-    num_blocks: _builtins.int
     def __init__(
         self,
         *,
         cluster_id: _builtins.int = ...,
         presence_port: _builtins.int = ...,
         rows: _builtins.str = ...,
-        num_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_id", b"cluster_id", "num_blocks", b"num_blocks", "presence_port", b"presence_port", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_id", b"cluster_id", "presence_port", b"presence_port", "rows", b"rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

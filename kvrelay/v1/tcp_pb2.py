@@ -25,19 +25,23 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import fleet_pb2 as kvrelay_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14kvrelay/v1/tcp.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"\xf1\x01\n\x0bReadRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12&\n\x06\x62locks\x18\x03 \x03(\x0b\x32\x16.kvrelay.v1.BlockTable\x12\x12\n\nfirst_head\x18\x04 \x01(\r\x12\x11\n\tnum_heads\x18\x05 \x01(\r\x12\x11\n\ttransport\x18\x06 \x01(\t\x12\x16\n\x0ewants_metadata\x18\x07 \x01(\x08\x12\x13\n\x0bpart_tokens\x18\x08 \x01(\r\x12\r\n\x05proof\x18\t \x01(\x0c\x12 \n\x05\x63heck\x18\n \x01(\x0b\x32\x11.kvrelay.v1.Check\"$\n\x05\x43heck\x12\x0c\n\x04\x66ull\x18\x01 \x01(\x08\x12\r\n\x05phase\x18\x02 \x01(\r\"\xbc\x01\n\x0cReadResponse\x12&\n\x06status\x18\x01 \x01(\x0e\x32\x16.kvrelay.v1.ReadStatus\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x11\n\tnum_spans\x18\x03 \x01(\x04\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x15\n\rnixl_metadata\x18\x05 \x01(\x0c\x12\x14\n\x0c\x64\x65vice_index\x18\x06 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x08 \x01(\x06\x12\x0b\n\x03key\x18\t \x01(\x0cJ\x04\x08\x07\x10\x08*V\n\nReadStatus\x12\x1b\n\x17READ_STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eREAD_STATUS_OK\x10\x01\x12\x17\n\x13READ_STATUS_REFUSED\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14kvrelay/v1/tcp.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"\xe9\x01\n\x0bReadRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12&\n\x06\x62locks\x18\x03 \x03(\x0b\x32\x16.kvrelay.v1.BlockTable\x12 \n\x05share\x18\x0b \x01(\x0b\x32\x11.kvrelay.v1.Share\x12\x11\n\ttransport\x18\x06 \x01(\t\x12\x16\n\x0ewants_metadata\x18\x07 \x01(\x08\x12\r\n\x05proof\x18\t \x01(\x0c\x12 \n\x05\x63heck\x18\n \x01(\x0b\x32\x11.kvrelay.v1.CheckJ\x04\x08\x04\x10\x05J\x04\x08\x05\x10\x06J\x04\x08\x08\x10\t\"\x90\x01\n\x05Share\x12\x13\n\x0b\x66irst_layer\x18\x01 \x01(\r\x12\x17\n\x0flayers_left_out\x18\x02 \x01(\r\x12\r\n\x05start\x18\x03 \x01(\r\x12\x0c\n\x04stop\x18\x04 \x01(\r\x12\r\n\x05units\x18\x05 \x01(\r\x12\x18\n\x10is_readers_first\x18\x06 \x01(\x08\x12\x13\n\x0bpart_tokens\x18\x07 \x03(\r\"\x84\x01\n\x05Pages\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x04\x12\x1a\n\x12\x62lock_stride_bytes\x18\x02 \x01(\x04\x12\x14\n\x0cpart_offsets\x18\x03 \x03(\x04\x12\x0f\n\x07offsets\x18\x04 \x03(\x04\x12\x13\n\x0bpiece_bytes\x18\x05 \x01(\x04\x12\x12\n\nnum_blocks\x18\x06 \x01(\r\"$\n\x05\x43heck\x12\x0c\n\x04\x66ull\x18\x01 \x01(\x08\x12\r\n\x05phase\x18\x02 \x01(\r\"\xde\x01\n\x0cReadResponse\x12&\n\x06status\x18\x01 \x01(\x0e\x32\x16.kvrelay.v1.ReadStatus\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x11\n\tnum_spans\x18\x03 \x01(\x04\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x15\n\rnixl_metadata\x18\x05 \x01(\x0c\x12\x14\n\x0c\x64\x65vice_index\x18\x06 \x01(\r\x12 \n\x05pages\x18\n \x03(\x0b\x32\x11.kvrelay.v1.Pages\x12\x10\n\x08\x63hecksum\x18\x08 \x01(\x06\x12\x0b\n\x03key\x18\t \x01(\x0cJ\x04\x08\x07\x10\x08*V\n\nReadStatus\x12\x1b\n\x17READ_STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eREAD_STATUS_OK\x10\x01\x12\x17\n\x13READ_STATUS_REFUSED\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.tcp_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_READSTATUS']._serialized_start=533
-  _globals['_READSTATUS']._serialized_end=619
+  _globals['_READSTATUS']._serialized_start=841
+  _globals['_READSTATUS']._serialized_end=927
   _globals['_READREQUEST']._serialized_start=61
-  _globals['_READREQUEST']._serialized_end=302
-  _globals['_CHECK']._serialized_start=304
-  _globals['_CHECK']._serialized_end=340
-  _globals['_READRESPONSE']._serialized_start=343
-  _globals['_READRESPONSE']._serialized_end=531
+  _globals['_READREQUEST']._serialized_end=294
+  _globals['_SHARE']._serialized_start=297
+  _globals['_SHARE']._serialized_end=441
+  _globals['_PAGES']._serialized_start=444
+  _globals['_PAGES']._serialized_end=576
+  _globals['_CHECK']._serialized_start=578
+  _globals['_CHECK']._serialized_end=614
+  _globals['_READRESPONSE']._serialized_start=617
+  _globals['_READRESPONSE']._serialized_end=839
 # @@protoc_insertion_point(module_scope)

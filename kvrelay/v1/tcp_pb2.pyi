@@ -7,14 +7,16 @@ port for each rank. No gRPC service is involved.
 In a fleet with a cluster token or an authority, the connection speaks TLS 1.3.
 A frame is the four bytes "KVR1", a 32-bit big-endian length, and one message.
 The claimant's rank sends a ReadRequest, and the owner's a ReadResponse. What
-is read is, for each cache tensor in layout order, each requested block of its
-group in request order, in memory order.
+is read is, for each cache tensor of the share in layout order, each requested
+block of its group in request order, row by row, in memory order. The response
+comes only once the device has written those blocks.
 
 Over `tcp`, those `size_bytes` bytes follow, outside of TLS, as one AES-256-GCM
 message and its 16-byte tag. The key is the response's, the nonce is 0, and the
-associated data is the request. Otherwise `num_spans` pairs of little-endian
-64-bit numbers follow, each an address and a size. The claimant's rank reads
-that memory itself, and then sends one byte.
+associated data is the request. Over `local`, `num_spans` pairs of little-endian
+64-bit numbers follow, each an address and a size. There and over `nixl`, the
+claimant's rank reads the memory itself, and then sends the byte 1. While a
+`nixl` read makes progress, it sends the byte 0 now and then.
 
 A request with `check` moves no blocks: its response holds their checksum, and
 nothing follows. The owner's ranks answer those, on any transport.
@@ -70,32 +72,25 @@ class ReadRequest(_message.Message):
     HANDOFF_ID_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
-    FIRST_HEAD_FIELD_NUMBER: _builtins.int
-    NUM_HEADS_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     WANTS_METADATA_FIELD_NUMBER: _builtins.int
-    PART_TOKENS_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
     CHECK_FIELD_NUMBER: _builtins.int
     handoff_id: _builtins.str
     secret: _builtins.bytes
-    first_head: _builtins.int
-    """The run of this rank's own heads to read. A count of 0: whole pages."""
-    num_heads: _builtins.int
     transport: _builtins.str
-    """The transport's name."""
+    """The transport's name. Empty: the reader wants only the response."""
     wants_metadata: _builtins.bool
-    """Asks for ReadResponse.nixl_metadata."""
-    part_tokens: _builtins.int
-    """Cuts each block into parts of this many tokens, and makes `blocks` count
-    those parts through the pool. 0: whole blocks. See Layout.splits_by_token.
-    """
+    """Asks for ReadResponse.nixl_metadata and ReadResponse.pages."""
     proof: _builtins.bytes
     """HMAC-SHA256 of `secret` under the cluster token's password. Empty if there is no token."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.BlockTable]:
         """For each KV cache group, the handoff's blocks to read. None may repeat."""
 
+    @_builtins.property
+    def share(self) -> Global___Share: ...
     @_builtins.property
     def check(self) -> Global___Check: ...
     def __init__(
@@ -104,21 +99,101 @@ class ReadRequest(_message.Message):
         handoff_id: _builtins.str = ...,
         secret: _builtins.bytes = ...,
         blocks: _abc.Iterable[_fleet_pb2.BlockTable] | None = ...,
-        first_head: _builtins.int = ...,
-        num_heads: _builtins.int = ...,
+        share: Global___Share | None = ...,
         transport: _builtins.str = ...,
         wants_metadata: _builtins.bool = ...,
-        part_tokens: _builtins.int = ...,
         proof: _builtins.bytes = ...,
         check: Global___Check | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "share", b"share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "check", b"check", "first_head", b"first_head", "handoff_id", b"handoff_id", "num_heads", b"num_heads", "part_tokens", b"part_tokens", "proof", b"proof", "secret", b"secret", "transport", b"transport", "wants_metadata", b"wants_metadata"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "check", b"check", "handoff_id", b"handoff_id", "proof", b"proof", "secret", b"secret", "share", b"share", "transport", b"transport", "wants_metadata", b"wants_metadata"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReadRequest: _TypeAlias = ReadRequest  # noqa: Y015
+
+@_typing.final
+class Share(_message.Message):
+    """What a read takes of each block. `kv/share.py` explains the fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_LAYER_FIELD_NUMBER: _builtins.int
+    LAYERS_LEFT_OUT_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    UNITS_FIELD_NUMBER: _builtins.int
+    IS_READERS_FIRST_FIELD_NUMBER: _builtins.int
+    PART_TOKENS_FIELD_NUMBER: _builtins.int
+    first_layer: _builtins.int
+    layers_left_out: _builtins.int
+    """Counted back from the end, so that an empty message takes every layer."""
+    start: _builtins.int
+    """The stretch of the model's heads. With 0 units: all that the rank holds."""
+    stop: _builtins.int
+    units: _builtins.int
+    is_readers_first: _builtins.bool
+    @_builtins.property
+    def part_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        first_layer: _builtins.int = ...,
+        layers_left_out: _builtins.int = ...,
+        start: _builtins.int = ...,
+        stop: _builtins.int = ...,
+        units: _builtins.int = ...,
+        is_readers_first: _builtins.bool = ...,
+        part_tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_layer", b"first_layer", "is_readers_first", b"is_readers_first", "layers_left_out", b"layers_left_out", "part_tokens", b"part_tokens", "start", b"start", "stop", b"stop", "units", b"units"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Share: _TypeAlias = Share  # noqa: Y015
+
+@_typing.final
+class Pages(_message.Message):
+    """Where a share lies in every block of one tensor. A piece begins at the address,
+    plus the block's id times the stride, plus its part's offset, plus its own.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    BLOCK_STRIDE_BYTES_FIELD_NUMBER: _builtins.int
+    PART_OFFSETS_FIELD_NUMBER: _builtins.int
+    OFFSETS_FIELD_NUMBER: _builtins.int
+    PIECE_BYTES_FIELD_NUMBER: _builtins.int
+    NUM_BLOCKS_FIELD_NUMBER: _builtins.int
+    address: _builtins.int
+    block_stride_bytes: _builtins.int
+    piece_bytes: _builtins.int
+    num_blocks: _builtins.int
+    @_builtins.property
+    def part_offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        address: _builtins.int = ...,
+        block_stride_bytes: _builtins.int = ...,
+        part_offsets: _abc.Iterable[_builtins.int] | None = ...,
+        offsets: _abc.Iterable[_builtins.int] | None = ...,
+        piece_bytes: _builtins.int = ...,
+        num_blocks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_stride_bytes", b"block_stride_bytes", "num_blocks", b"num_blocks", "offsets", b"offsets", "part_offsets", b"part_offsets", "piece_bytes", b"piece_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pages: _TypeAlias = Pages  # noqa: Y015
 
 @_typing.final
 class Check(_message.Message):
@@ -158,6 +233,7 @@ class ReadResponse(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     NIXL_METADATA_FIELD_NUMBER: _builtins.int
     DEVICE_INDEX_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     status: Global___ReadStatus.ValueType
@@ -176,6 +252,8 @@ class ReadResponse(_message.Message):
     """
     key: _builtins.bytes
     """For `tcp`: random, and for this read alone."""
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pages]: ...
     def __init__(
         self,
         *,
@@ -185,12 +263,13 @@ class ReadResponse(_message.Message):
         pid: _builtins.int = ...,
         nixl_metadata: _builtins.bytes = ...,
         device_index: _builtins.int = ...,
+        pages: _abc.Iterable[Global___Pages] | None = ...,
         checksum: _builtins.int = ...,
         key: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "device_index", b"device_index", "key", b"key", "nixl_metadata", b"nixl_metadata", "num_spans", b"num_spans", "pid", b"pid", "size_bytes", b"size_bytes", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "device_index", b"device_index", "key", b"key", "nixl_metadata", b"nixl_metadata", "num_spans", b"num_spans", "pages", b"pages", "pid", b"pid", "size_bytes", b"size_bytes", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,5 +25,6 @@ class Scheduler(Real):
             ] == 4:
                 self.running.remove(request)
                 self._preempt_request(request, time.monotonic())
-                self.prev_step_scheduled_req_ids.clear()
+                # vLLM 0.35 no longer has it.
+                getattr(self, "prev_step_scheduled_req_ids", set()).clear()
         return super().schedule(*arguments, **options)

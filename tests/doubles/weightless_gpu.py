@@ -1,4 +1,4 @@
-"""A GPU that holds nothing and computes nothing, on which vLLM 0.35 can lay out any model's cache.
+"""A GPU that holds nothing and computes nothing, on which vLLM 0.36 can lay out any model's cache.
 
 vLLM's own code reads the flags, builds the model's layers, picks their attention backends and plans
 the cache. Every tensor is on torch's meta device, so it has a shape and strides but no memory.
@@ -98,8 +98,11 @@ def install():
     transformers.AutoConfig.register(named.model_type, named)
 
 
-def lay_out(config):
-    """The first rank's KV tensors by layer, and vLLM's KVCacheConfig."""
+def lay_out(config, cuts_blocks=True):
+    """The first rank's KV tensors by layer, and vLLM's KVCacheConfig.
+
+    A GPU's kernel may keep a block as several rows, unless `cuts_blocks` is off.
+    """
     from vllm.config import set_current_vllm_config
     from vllm.platforms import current_platform
     from vllm.utils.torch_utils import set_default_torch_dtype
@@ -112,7 +115,7 @@ def lay_out(config):
         with set_default_torch_dtype(config.model_config.dtype):
             _build_layers(config)
         current_platform.update_block_size_for_backend(config)
-        executor = _Executor(config)
+        executor = _Executor(config, cuts_blocks)
         EngineCore._initialize_kv_caches(MagicMock(model_executor=executor), config)
     return executor.tensors, executor.cache_config
 
@@ -150,7 +153,8 @@ def _build_layers(config):
 class _Executor:
     """What vLLM's engine asks of its ranks while it plans the cache."""
 
-    def __init__(self, config):
+    def __init__(self, config, cuts_blocks):
+        self._cuts_blocks = cuts_blocks
         self.vllm_config = config
         self.compile_or_warm_up_model = list
         # Each stage is described as if it held every layer.
@@ -185,6 +189,8 @@ class _Executor:
         attn_utils.AttentionGroup.create_metadata_builders = lambda *_, **__: None
         attn_utils.get_attn_cg_support = MagicMock()
         *_, kernel_block_sizes = attn_utils.init_attn_backend(self.cache_config, config, meta)
+        if not self._cuts_blocks:
+            kernel_block_sizes = [group.block_size for group in self.cache_config.kv_cache_groups]
         layout = config.cache_config.get_resolved_kv_cache_layout()
         self.tensors = attn_utils.allocate_kv_cache(
             self.cache_config, meta, layout, kernel_block_sizes

@@ -32,8 +32,8 @@ def seeds():
     for transport in "tcp", "local":
         for fields in (
             {},
-            {"num_heads": 1},
-            {"part_tokens": 4},
+            {"share": {"stop": 1, "units": 2, "first_layer": 1}},
+            {"share": {"part_tokens": [2]}},
             {"check": {"phase": 3}},
             {"check": {"full": True}},
         ):

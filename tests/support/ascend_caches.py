@@ -34,6 +34,7 @@ class AscendCache:
         self._random = np.random.default_rng([seed, size, rank])
         self.total_heads, allocate = MODELS[model]
         heads, first = max(1, self.total_heads // size), rank * self.total_heads // size
+        self._first_head = first
         self.views = [view for views in allocate(self, heads) for view in views]
         for number, view in enumerate(self.views):
             shape = list(view.array.shape)
@@ -76,7 +77,10 @@ class AscendCache:
             tensor_of(f"t{n}", v.array, rows_per_block=v.rows, head_axis=v.head_axis)
             for n, v in enumerate(self.views)
         )
-        grouped = (replace(t, group=v.group) for t, v in zip(tensors, self.views, strict=True))
+        heads = {"total_heads": self.total_heads, "first_head": self._first_head}
+        grouped = (
+            replace(t, group=v.group, **heads) for t, v in zip(tensors, self.views, strict=True)
+        )
         return Cache(tuple(grouped), self.num_blocks)
 
 

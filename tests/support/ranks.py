@@ -15,12 +15,12 @@ from unittest import mock
 import numpy as np
 import psutil
 
-from kvrelay_worker.kv.cache import Cache, CacheTensor
+from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.kv.plan import Plan
+from kvrelay_worker.kv.tensor import CacheTensor
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import PullError, RankSettings
-from kvrelay_worker.transports.datadist import link as datadist_link
-from kvrelay_worker.transports.datadist import regions
+from kvrelay_worker.transports.datadist import partners, regions
 from kvrelay_worker.transports.datadist.library import Library
 from kvrelay_worker.transports.grants import Grant, Grants
 from tests.support.ascend_caches import ALIGNMENT, AscendCache
@@ -138,7 +138,7 @@ def start(name, layout, num_blocks, seed, settings):
     stop()
     here.buffers = list(map(HostBuffer, initial_buffers(layout, num_blocks, seed)))
     addresses = [buffer.address for buffer in here.buffers]
-    cache = describe(layout, num_blocks, addresses, "npu" if name == "datadist" else "cpu")
+    cache = describe(layout, num_blocks, addresses, "npu" if "datadist" in name else "cpu")
     if here.on_npu:
         cache = _move_to_torch(cache, read())
     return _start(name, cache, f"handoff {seed}", 1, settings)
@@ -196,13 +196,12 @@ def pull(endpoint, seed, *plans):
         here.links[seed] = here.transport.connect(endpoint)
         here.stack.callback(here.links[seed].close)
 
-    def run(blocks, wait_for_device):
-        wait_for_device()
+    def run(blocks):
         plan = Plan((tuple(blocks[0]),), (tuple(blocks[1]),))
         here.links[seed].pull_blocks(f"handoff {seed}", b"secret", plan)
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(run, plans, [here.transport.fence() for _ in plans]))
+        list(pool.map(run, plans))
 
 
 def freeze(pid):
@@ -259,7 +258,7 @@ def count_written(blocks):
 
 
 def shorten_handshakes():
-    here.stack.enter_context(mock.patch.object(datadist_link, "LINK_TIMEOUT_MS", 500))
+    here.stack.enter_context(mock.patch.object(partners, "LINK_TIMEOUT_MS", 500))
 
 
 def serve_nixl_reads(serves):
@@ -310,9 +309,8 @@ def may_read_each_other(source, destination):
 def run_code(code):
     """For the tests that look inside the doubles."""
     import llm_datadist
-    import torch_npu
 
-    return eval(code, {"lib": llm_datadist, "torch_npu": torch_npu, "here": here})
+    return eval(code, {"lib": llm_datadist, "here": here})
 
 
 class RankProcess:

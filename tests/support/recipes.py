@@ -1,6 +1,6 @@
 """Puts published recipes through kvrelay's checks of settings, cache kinds and pairing.
 
-`python -m tests.support.recipes gpu`, with vLLM 0.35 on the path, prints a line of JSON for each
+`python -m tests.support.recipes gpu`, with vLLM 0.36 on the path, prints a line of JSON for each
 recipe. Numbers after that pick recipes by their place in the file.
 """
 
@@ -8,6 +8,7 @@ import copy
 import json
 import multiprocessing
 import os
+import re
 import shlex
 import sys
 import tempfile
@@ -56,6 +57,7 @@ def _without_files(args, model, folder):
     args.load_format, args.tokenizer_mode, args.config_format = "dummy", "auto", "hf"
     args.quantization = args.revision = args.tokenizer_revision = None
     args.model_loader_extra_config, args.reasoning_parser, args.reasoning_config = {}, "", None
+    args.engram_config = None  # No configuration at hand has the tables that it places.
     args.seed = 0  # It stands for the weights.
     args.moe_backend = args.kernel_config.moe_backend = "auto"
     if (speculation := args.speculative_config or {}).get("model"):
@@ -89,13 +91,16 @@ def _start(recipe, role, folder):
     from kvrelay_worker.vllm_frontend import launch
     from kvrelay_worker.vllm_model import check_supported, loaded_config_digest, model_identity
     from kvrelay_worker.vllm_rank import tensors
+    from kvrelay_worker.vllm_rank.layout import describe_layout
 
     os.environ.update(recipe.get(f"{role}_env", {}))
-    os.environ.pop("VLLM_USE_V2_MODEL_RUNNER", None)  # 0.35 has only one.
+    os.environ.pop("VLLM_USE_V2_MODEL_RUNNER", None)  # 0.36 has only one.
     model = MODELS[recipe["model"]]
     flags = recipe[role]
     for text in recipe.get("outdated", ()):
         flags = flags.replace(text, "")
+    if "vllm-ascend" in recipe["source"]:  # No GPU has these types. Both roles lose them alike.
+        flags = re.sub(r"--\S*(kv-cache-dtype|indexer_kv_dtype) int8", "", flags)
     args = launch.parse_flags(_save(folder / "model", model), shlex.split(flags))
     _without_files(args, model, folder)
     if "vllm-ascend" in recipe["source"]:
@@ -104,16 +109,34 @@ def _start(recipe, role, folder):
     config = AsyncEngineArgs.from_cli_args(args).create_engine_config(
         UsageContext.OPENAI_API_SERVER
     )
-    caches, cache_config = weightless_gpu.lay_out(config)
+    # vllm-ascend's sparse kernels take its blocks of 128 whole.
+    is_sparse_on_npu = "vllm-ascend" in recipe["source"] and "index_topk" in model
+    is_sparse_on_npu = is_sparse_on_npu and config.cache_config.block_size == 128
+    caches, cache_config = weightless_gpu.lay_out(config, cuts_blocks=not is_sparse_on_npu)
     check_supported(config, cache_config)
     tensors.StagedDevice = lambda *_: None
     with set_current_vllm_config(config):
-        cache = tensors.describe_cache(caches, config, cache_config)
-        rank = RankInfo(tensors.describe_layout(cache, config, cache_config), {})
+        cache = tensors.describe_cache(caches, config, cache_config, rank=0)
+        layout, layers = describe_layout(cache, config, cache_config)
+    size = config.parallel_config.tensor_parallel_size
+    ranks = [RankInfo(layout, stage, {}) for stage in _stages(layers, config) for _ in range(size)]
     worker = Worker(identity=model_identity(config, loaded_config_digest(config), ["none"]))
-    worker.MergeFrom(combine_ranks([rank] * config.parallel_config.world_size))
+    worker.MergeFrom(combine_ranks(ranks))
     worker.transports.append("tcp")
     return worker.SerializeToString()
+
+
+def _stages(layers, config):
+    """The stand-in builds every layer on one rank. This deals them out as vLLM would."""
+    from vllm.distributed.utils import get_pp_indices
+
+    count = config.parallel_config.pipeline_parallel_size
+    num_layers = config.model_config.get_total_num_hidden_layers()
+    stages = [range(*get_pp_indices(num_layers, stage, count)) for stage in range(count)]
+    return [
+        [x for x in layers if (num_layers - 1 if x.is_drafters else x.number) in stage]
+        for stage in stages
+    ]
 
 
 def _try(*arguments):
@@ -138,6 +161,8 @@ def verdict(recipe):
     from kvrelay.fleet.pairing import mismatch
     from kvrelay.v1.fleet_pb2 import Worker
 
+    if MODELS[recipe["model"]].get("missing"):
+        return {"not built": "its configuration is not at hand"}
     (architecture,) = MODELS[recipe["model"]].get("architectures", [None])
     if not ModelRegistry._try_load_model_cls(architecture):  # Once, and not in each process.
         return {"not built": "vLLM does not have the model"}

@@ -11,7 +11,7 @@ import click
 
 from kvrelay.cli import options
 from kvrelay.cli.engine import require_engine
-from kvrelay.errors import SetupError
+from kvrelay.errors import SetupError, first_line
 from kvrelay.net.addresses import (
     Address,
     host_to_advertise,
@@ -23,7 +23,7 @@ from kvrelay.net.network import TOKEN_VARIABLE
 from kvrelay.serving_api import server_flags
 from kvrelay.serving_api.vllm_flags import take, take_model
 from kvrelay.tasks import run_service
-from kvrelay_worker import transports
+from kvrelay_worker import supported_vllm, transports
 from kvrelay_worker.handoff.configure import convert_setting, new_worker_id
 from kvrelay_worker.settings import (
     DEFAULT_MAX_PINNED_FRACTION,
@@ -83,7 +83,7 @@ _SECONDS = options.NumberRange(min=0, min_open=True)
     "--pull-timeout-seconds",
     type=_SECONDS,
     default=DEFAULT_PULL_TIMEOUT_S,
-    help="How long a pull may stall (tcp) or take (nixl, datadist).",
+    help="How long a pull may make no progress.",
 )
 @options.verify
 @options.on_handoff_failure
@@ -184,7 +184,14 @@ def _run_attached(settings: WorkerSettings, url: str, model: str | None) -> None
 def _run_engine(settings: WorkerSettings, model: str, vllm_flags: list[str]) -> None:
     settings = _with_server_flags(settings, vllm_flags)
     require_engine()
-    from kvrelay_worker.vllm_frontend.engine_worker import serve
+    try:
+        from kvrelay_worker.vllm_frontend.engine_worker import serve
+    except ImportError as error:
+        import vllm
+
+        for warning in supported_vllm.warnings(vllm.__version__):
+            raise SetupError(f"{warning} ({first_line(error)})") from None
+        raise
 
     run_service(settings.role, serve(settings, model, vllm_flags))
 

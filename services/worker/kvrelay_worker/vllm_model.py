@@ -3,6 +3,7 @@
 import re
 
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvrelay.errors import SetupError
@@ -12,7 +13,10 @@ from kvrelay_worker.kv.identity import config_digest
 from kvrelay_worker.vllm_groups import Group, Keeps, cache_groups
 
 # Speculation whose drafter keeps no KV, so that only decode needs the setting.
-_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator")
+_WITHOUT_KV = (
+    *("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator"),
+    *("single_forward", "double_forward"),
+)
 # Speculation whose drafter keeps KV in the cache, which moves with the model's.
 _WITH_KV = ("draft_model", "eagle", "eagle3", "mtp", "dflash", "dspark")
 
@@ -86,18 +90,29 @@ def has_unsettled_state(config: VllmConfig) -> bool:
     return bool(config.speculative_config or config.cache_config.use_replayssm)
 
 
-def total_kv_heads(config: VllmConfig) -> int:
-    """The KV heads over all ranks, for Layout.num_kv_heads. 0 if pages cannot be split by head."""
-    models = [config.model_config]
+def layer_number(layer_name: str) -> int | None:
+    """A layer's place in its model, if its name tells."""
+    return next((int(word) for word in layer_name.split(".") if word.isdecimal()), None)
+
+
+def total_kv_heads(config: VllmConfig, layer_name: str) -> int:
+    """An attention layer's KV heads over all ranks. 0 if it is a drafter's with other ranks."""
+    if not is_drafters(config, layer_name):
+        return int(config.model_config.get_total_num_kv_heads())
     speculation = config.speculative_config
-    if speculative_method(config):
-        models.append(speculation.draft_model_config)
-        ranks = speculation.draft_parallel_config.tensor_parallel_size
-        if ranks != config.parallel_config.tensor_parallel_size:
-            return 0
-    # Every rank has all of an MLA model's KV. A plan has one run of heads for all the rest.
-    totals = {model.get_total_num_kv_heads() for model in models if not model.use_mla} or {1}
-    return int(totals.pop()) if len(totals) == 1 else 0
+    ranks = speculation.draft_parallel_config.tensor_parallel_size
+    is_alike = ranks == config.parallel_config.tensor_parallel_size
+    return int(speculation.draft_model_config.get_total_num_kv_heads()) if is_alike else 0
+
+
+def hands_out_idle_blocks(config: VllmConfig) -> bool:
+    """Whether vLLM frees a block only once the device has done every step that used it.
+
+    A consumer's scheduler does, going by each step's output. But a drafter may run after that, and
+    other platforms bring schedulers of their own.
+    """
+    is_consumer = config.kv_transfer_config.is_kv_consumer
+    return bool(is_consumer and current_platform.is_cuda_alike() and not config.speculative_config)
 
 
 def loaded_config_digest(config: VllmConfig) -> str:

@@ -10,17 +10,6 @@ import vllm
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
-OLDEST = (0, 30)
-NEWEST = (0, 35)
-
-
-def warnings(version: str = vllm.__version__) -> list[str]:
-    """A warning for the log if this release of vLLM is untested, or else none."""
-    numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
-    if OLDEST <= numbers <= NEWEST:
-        return []
-    return [f"vLLM {version} is untested: kvrelay supports 0.{OLDEST[1]} to 0.{NEWEST[1]}"]
-
 
 def cli_args() -> Any:
     """The module with the server's argument parser, which 0.35 has moved."""

@@ -8,6 +8,10 @@ Where the library's source promises nothing, it does the worst. A failed pull go
 its link is removed, and for good if that removal fails. A handshake waits for a silent peer for
 ever, whatever its timeout. A connection that breaks gives LLM_FAILED, the library's catch-all.
 
+Two ranks have one HCCL link, which takes time to make and carries pulls both ways. A rank that
+links while it has none destroys the other's. With HIXL, a link serves only its maker, and a rank
+must listen.
+
 Logic device n is physical device n + 4, as in the npu-smi beside this file.
 """
 
@@ -20,6 +24,7 @@ import os
 import socket
 import socketserver
 import threading
+import time
 from collections import defaultdict
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -49,6 +54,7 @@ _ITEM_BYTES = dict(zip(DataType, (1, 1, 2, 2, 4), strict=True))
 faults = defaultdict(list)
 calls = []
 instance = None
+_LINKING_S = 0.05
 
 
 class LLMException(RuntimeError):
@@ -79,6 +85,8 @@ def _integers(values, kinds=(list, tuple)):
 
 
 class LLMConfig:
+    transfer_backend = ""
+
     def generate_options(self):
         """An attribute that is misspelt is dropped without a word."""
         options = {}
@@ -89,6 +97,7 @@ class LLMConfig:
             ("enable_cache_manager", "llm.EnableCacheManager", bool),
             ("enable_remote_cache_accessible", "llm.EnableRemoteCacheAccessible", bool),
             ("local_comm_res", "llm.LocalCommRes", str),
+            ("transfer_backend", "llm.TransferBackend", str),
         ):
             if hasattr(self, name):
                 value = _typed(getattr(self, name), [kind])
@@ -157,6 +166,8 @@ class _Link:
     dead: bool = False
     # The thread that is writing the latest pull's bytes.
     writer: threading.Thread | None = None
+    # With HCCL: the connection on which the peer reads from this rank.
+    served: socket.socket | None = None
 
     def ask(self, *request):
         _send(self.stream, request)
@@ -179,6 +190,9 @@ class _Link:
     def abort(self):
         with contextlib.suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
+        if self.served:
+            with contextlib.suppress(OSError):
+                self.served.shutdown(socket.SHUT_RDWR)
         if self.writer:
             self.writer.join()
         with contextlib.suppress(OSError), self.connection:
@@ -194,41 +208,47 @@ def _send(stream, value, data=b""):
     stream.flush()
 
 
+def _serve_reads(engine, connection, caches):
+    """The source's own code never hears of a read. Only `caches` can be reached."""
+    with contextlib.suppress(OSError), connection.makefile("rwb") as stream:
+        for line in stream:
+            operation, spans = json.loads(line)
+            if operation == "table":
+                table = {c.model_id: (c.tensor_addrs, c.cache_desc.tensor_bytes) for c in caches}
+                _send(stream, table)
+                continue
+            live = [c for c in caches if c.cache_id in engine.caches]
+            ranges = [(a, a + c.cache_desc.tensor_bytes) for c in live for a in c.tensor_addrs]
+            inside = all(any(lo <= at <= hi - size for lo, hi in ranges) for at, size in spans)
+            _send(stream, inside, b"".join(ctypes.string_at(*span) for span in spans if inside))
+
+
 class _Peer(socketserver.StreamRequestHandler):
-    """Answers one client's link. The source's own code never hears of a read."""
+    """Answers a rank that links. With HCCL, this one reads from it on a second connection."""
 
     disable_nagle_algorithm = True
 
     def handle(self):
         engine = self.server.engine
         with contextlib.suppress(OSError):
-            for line in self.rfile:
-                operation, argument = json.loads(line)
-                if operation == "link":
-                    client, npu = argument
-                    # Only what is registered by now can be reached through this link.
-                    caches = [c for c in engine.caches.values() if c.remote_accessible]
-                    # A link is a communicator of two ranks, and one device is one rank.
-                    if works := engine.can_link() and npu != engine.npu:
-                        engine.clients[client] = self
-                    _send(self.wfile, engine.cluster_id if works else None)
-                elif engine.clients.get(client) is not self:
-                    return
-                elif operation == "unlink":
-                    del engine.clients[client]
-                    _send(self.wfile, True)
-                elif operation == "table":
-                    table = {
-                        c.model_id: (c.tensor_addrs, c.cache_desc.tensor_bytes) for c in caches
-                    }
-                    _send(self.wfile, table)
-                else:
-                    self._read(argument, [c for c in caches if c.cache_id in engine.caches])
-
-    def _read(self, spans, caches):
-        ranges = [(a, a + c.cache_desc.tensor_bytes) for c in caches for a in c.tensor_addrs]
-        inside = all(any(lo <= at and at + size <= hi for lo, hi in ranges) for at, size in spans)
-        _send(self.wfile, inside, b"".join(ctypes.string_at(*span) for span in spans if inside))
+            client, npu, uses_hixl, is_forced, back = json.loads(
+                self.rfile.readline() or _hung_up()
+            )
+            caches = engine.accessible_caches()
+            status = "SUCCESS"
+            # A link is a communicator of two ranks, and one device is one rank.
+            if not engine.can_link() or npu == engine.npu or uses_hixl != engine.uses_hixl:
+                status = "LINK_FAILED"
+            elif client in engine.links and not (uses_hixl or is_forced):
+                status = "ALREADY_LINK"
+            elif not uses_hixl:
+                engine.destroy(client)
+                time.sleep(_LINKING_S)
+                reading = socket.create_connection(tuple(back))
+                engine.links[client] = _Link(reading.makefile("rwb"), reading, served=self.request)
+            _send(self.wfile, [status, engine.cluster_id])
+            if status == "SUCCESS":
+                _serve_reads(engine, self.request, caches)
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -240,7 +260,7 @@ class LLMDataDist:
         _typed(role, [LLMRole])
         self.cluster_id = _typed(cluster_id, [int], 64)
         self.options = self._server = None
-        self.caches, self.links, self.clients = {}, {}, {}
+        self.caches, self.links = {}, {}
         self._running_calls = []
         # An unlink holds this while it waits for its link's pull, and every pull needs it to start.
         self.links_mutex = threading.Lock()
@@ -261,7 +281,11 @@ class LLMDataDist:
         self._physical_id = str(4 + int(visible[int(options["ge.exec.deviceId"])]))
         # The server's id and the device's. With no table, the library finds them itself.
         self.npu = [options.get("llm.listenIpInfo", "").rpartition(":")[0], self._physical_id]
-        if table := options.get("llm.LocalCommRes"):
+        self.uses_hixl = options.get("llm.TransferBackend") == "hixl"
+        if self.uses_hixl:
+            _require("llm.listenIpInfo" in options, "HIXL needs listen_ip_info")
+            _require(json.loads(options["llm.LocalCommRes"])["version"] == "1.3", "version")
+        elif table := options.get("llm.LocalCommRes"):
             self.npu = _read_one_device_table(json.loads(table))
         _raise_fault("init")
         if address := options.get("llm.listenIpInfo"):
@@ -291,12 +315,20 @@ class LLMDataDist:
             for link in self.links.values():
                 link.abort()
             self.links.clear()
-            self.clients.clear()
             self.caches.clear()
             if self._server:
                 self._server.shutdown()
                 self._server.server_close()
             instance = self.options = None
+
+    def accessible_caches(self):
+        return [cache for cache in self.caches.values() if cache.remote_accessible]
+
+    def destroy(self, cluster_id):
+        if link := self.links.get(cluster_id):
+            with self.links_mutex, link.mutex:
+                self.links.pop(cluster_id, None)
+                link.abort()
 
     def can_link(self):
         addresses = [a for cache in self.caches.values() for a in cache.tensor_addrs]
@@ -339,7 +371,8 @@ class LLMDataDist:
         return max(statuses), statuses
 
     def _link(self, cluster, timeout_ms):
-        if cluster.remote_cluster_id in self.links:
+        is_first = cluster.remote_cluster_id not in self.links
+        if self.uses_hixl and not is_first:
             _fail("ALREADY_LINK")
         if len(self.links) >= 512:
             _fail("CLUSTER_NUM_EXCEED_LIMIT")
@@ -351,30 +384,28 @@ class LLMDataDist:
             _fail("TIMEOUT" if isinstance(error, TimeoutError) else "LINK_FAILED")
         connection.settimeout(None)
         link = _Link(connection.makefile("rwb"), connection)
-        try:
-            reported_id = link.ask("link", [self.cluster_id, self.npu])
-        except OSError:
-            _fail("FAILED")
-        if reported_id is None or not self.can_link():
-            _fail("LINK_FAILED")
+        with socket.create_server((connection.getsockname()[0], 0)) as back:
+            try:
+                hello = self.cluster_id, self.npu, self.uses_hixl, is_first, back.getsockname()
+                status, reported_id = link.ask(*hello)
+            except OSError:
+                _fail("FAILED")
+            if status != "SUCCESS" or not self.can_link():
+                _fail("LINK_FAILED" if status == "SUCCESS" else status)
+            if self.uses_hixl:
+                self.links[cluster.remote_cluster_id] = link  # Whoever has answered.
+                return
+            link.served, _ = back.accept()
+        link.served.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        reads = self, link.served, self.accessible_caches()
+        threading.Thread(target=_serve_reads, args=reads, daemon=True).start()
         # Filed under the id that the peer reports, whoever the caller meant.
+        self.destroy(reported_id)
         self.links[reported_id] = link
 
     def _unlink(self, cluster, force):
-        link = self.links.get(cluster.remote_cluster_id)
-        if force:
-            self.clients.pop(cluster.remote_cluster_id, None)
-        elif link is None:
-            _fail("NOT_YET_LINK")
-        if link:
-            with self.links_mutex, link.mutex:
-                try:
-                    if not force:
-                        link.ask("unlink", None)
-                except OSError:
-                    _fail("UNLINK_FAILED")  # And the local link stays.
-                del self.links[cluster.remote_cluster_id]
-                link.abort()
+        assert force, "the other way waits for the peer with no limit"
+        self.destroy(cluster.remote_cluster_id)
 
 
 def _raise_fault(name):

@@ -2,19 +2,4 @@
 
 from types import SimpleNamespace
 
-calls = []
-
-
-class Event:
-    def record(self):
-        calls.append("record")
-
-    def synchronize(self):
-        calls.append("synchronize")
-
-
-npu = SimpleNamespace(
-    Event=Event,
-    current_device=lambda: 0,
-    set_device=lambda ordinal: calls.append(f"set_device({ordinal})"),
-)
+npu = SimpleNamespace(current_device=lambda: 0)

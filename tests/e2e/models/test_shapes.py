@@ -141,14 +141,6 @@ def test_adapter_whose_files_are_replaced_stays_the_one_that_was_loaded(tmp_path
     assert [card["root"] for card in cards[1:]] == list(map(str, paths))
 
 
-def test_pipeline_parallelism(start, random_llama, salt):
-    traced = ["--no-enforce-eager", "--compilation-config", '{"mode": 2, "backend": "eager"}']
-    two_stages = [], ["--pipeline-parallel-size", 2, *traced]
-    fleet, plain = start(random_llama, {"prefill": two_stages, "decode": two_stages})
-    for num_tokens, blocks in (33, 1), (150, 4):
-        assert_handed_off(fleet, plain, story(num_tokens), blocks, cache_salt=salt)
-
-
 def test_data_parallel_engines_are_workers_of_their_own(start, random_llama, salt):
     two_engines = [], ["--data-parallel-size", 2]
     fleet, plain = start(random_llama, {"prefill": two_engines, "decode": two_engines})

@@ -11,6 +11,7 @@ from kvrelay.v1.fleet_pb2 import COVERAGE_FULL
 from kvrelay.v1.tcp_pb2 import Check
 from kvrelay_worker.kv.checksum import checksum
 from kvrelay_worker.kv.plan import Plan
+from kvrelay_worker.kv.share import WHOLE, Share, Stretch
 from kvrelay_worker.transports import TRANSPORTS, Transports
 from kvrelay_worker.transports.base import ChecksumMismatch, RankSettings
 from kvrelay_worker.transports.checker import wanted_coverage
@@ -31,8 +32,8 @@ def test_some_heads_of_a_wide_rank_match_a_narrow_one_until_any_page_differs(ord
     narrow.kv[:, [3, 0]] = wide.kv[:, [1, 5], 3:]
 
     def agree(check):
-        theirs = checksum(wide.cache, ((1, 5),), range(3, 6), 0, check)
-        return theirs == checksum(narrow.cache, ((3, 0),), None, 0, check)
+        theirs = checksum(wide.cache, ((1, 5),), Share(stretch=Stretch(1, 2, 2)), check)
+        return theirs == checksum(narrow.cache, ((3, 0),), WHOLE, check)
 
     assert all(map(agree, CHECKS))
     for layer, block in np.ndindex(3, 2):
@@ -45,9 +46,9 @@ def test_blocks_of_unequal_size_match_by_their_parts():
     large, small = ArrayCache(2, seed=1, tokens=8), ArrayCache(4, seed=2, tokens=4)
     small.kv[:, 3], small.kv[:, 1] = large.kv[:, 1, :, :4], large.kv[:, 1, :, 4:]
     for check in CHECKS:
-        theirs = checksum(large.cache, ((2, 3),), None, 4, check)
-        assert checksum(small.cache, ((3, 1),), None, 4, check) == theirs
-        assert checksum(small.cache, ((1, 3),), None, 4, check) != theirs
+        theirs = checksum(large.cache, ((2, 3),), Share(part_tokens=(4,)), check)
+        assert checksum(small.cache, ((3, 1),), Share(part_tokens=(4,)), check) == theirs
+        assert checksum(small.cache, ((1, 3),), Share(part_tokens=(4,)), check) != theirs
 
 
 def test_sample_sees_any_64_kib_that_are_wrong_and_full_sees_one_bit():
@@ -55,7 +56,7 @@ def test_sample_sees_any_64_kib_that_are_wrong_and_full_sees_one_bit():
     page = cache.kv[0, 1, 0, 0]
 
     def checksums():
-        return [checksum(cache.cache, ((1,),), None, 0, check) for check in CHECKS]
+        return [checksum(cache.cache, ((1,),), WHOLE, check) for check in CHECKS]
 
     right = checksums()
     for start in range(0, len(page) - 16_384, 3999):

@@ -111,8 +111,8 @@ def test_mismatch_names_the_field(fields, expected):
     ],
 )
 def test_tensor_parallelism_may_differ_where_pages_split_by_head(fields, expected):
-    prefill = Layout(tensor_parallel_size=2, num_kv_heads=4, **fields)
-    decode = Layout(tensor_parallel_size=1, num_kv_heads=4, head_position=1)
+    prefill = Layout(tensor_parallel_size=2, splits_by_head=True, **fields)
+    decode = Layout(tensor_parallel_size=1, splits_by_head=True, head_position=1)
     assert mismatch(*(Worker(layout=x, transports=["tcp"]) for x in (prefill, decode))) == expected
 
 

@@ -26,7 +26,8 @@ class NotFound(grpc.RpcError):
 
 
 def layout(block_size):
-    return Layout(group_block_sizes=[block_size], tensor_parallel_size=1, splits_by_token=True)
+    sizes = {"group_block_sizes": [block_size], "group_row_tokens": [block_size]}
+    return Layout(tensor_parallel_size=1, splits_by_token=True, **sizes)
 
 
 def copies(plans):
@@ -64,7 +65,8 @@ class Prefill:
     def pull_blocks(self, handoff, plan, transports):
         if self.fault:
             raise self.fault
-        parts = self.layout.group_block_sizes[0] // plan.part_tokens if plan.part_tokens else 1
+        block_size = self.layout.group_block_sizes[0]
+        parts = block_size // (plan.share.part_tokens_of(0) or block_size)
         assert {part // parts for part in plan.source[0]} <= set(self.readable)
         self.pulled.append(plan)
 
@@ -74,7 +76,7 @@ class Prefill:
     def pull_ahead(self, *arguments):
         plans = self.plans(positions(self.layout, NUM_TOKENS), *arguments)
         order = PullOrder("r", self.handoff, plans, ["wire"], "claimant", is_ahead=True)
-        return pull_until_pinned(self, order, RankSettings(), threading.Event())
+        return pull_until_pinned(self, order, plans[0], RankSettings(), threading.Event())
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)

@@ -52,6 +52,7 @@ async def sides():
     pins.expect(Pin("p", "h", b"digest", 8))
     pins.grant("p", ((1, 2),))
     prefill.start_step(pins.take_orders())
+    prefill.end_step()
     pin = pins.finish("p", ((1, 2),))
     worker = Worker(
         id="p",
@@ -82,6 +83,7 @@ async def test_rank_reports_a_pull_only_once_the_owner_has_confirmed_it(sides):
     np.testing.assert_array_equal(sides.destination.kv[:, [3, 0]], sides.source.kv[:, [1, 2]])
     assert result.size_bytes == sides.source.kv[:, [1, 2]].nbytes
     sides.prefill.start_step(sides.pins.take_orders())
+    sides.prefill.end_step()
     assert sides.prefill.take_unpinned() == {"p"}
     assert (await pull(sides)).failure is Fallback.PULL_FAILED
 
@@ -163,7 +165,8 @@ def peer():
     by_name = {name: Mock(**{"connect.return_value": getattr(it, name)}) for name in ORDER}
     owner = Worker(data_endpoints=[DataEndpoint(transport=name) for name in ORDER])
     handoff = Handoff(owner=owner, owner_endpoint=f"{LOOPBACK}:1")
-    with contextlib.closing(Peer(handoff, Mock(by_name=by_name), rpc.OPEN, lambda: it.now_s)) as p:
+    it.transports = Mock(by_name=by_name, size_bytes=lambda plan: 1e9, are_automatic=False)
+    with contextlib.closing(Peer(handoff, it.transports, rpc.OPEN, lambda: it.now_s)) as p:
         it.pull = lambda: p.pull_blocks(handoff, Plan((), ()), ORDER)
         yield it
 
@@ -190,3 +193,17 @@ def test_pull_that_must_not_go_on_fails_and_only_the_transports_fault_moves_the_
         peer.pull()
     assert not peer.tcp.pull_blocks.called
     assert peer.pull() == then
+
+
+@pytest.mark.parametrize(
+    ("fast_s", "is_automatic", "expected"),
+    [(2, True, "fffttttt"), (0.5, True, "ffftttff"), (0.1, True, "f" * 8), (2, False, "f" * 8)],
+)
+def test_auto_settles_on_the_transport_that_is_really_faster(peer, fast_s, is_automatic, expected):
+    def taking(seconds):
+        return lambda *_: setattr(peer, "now_s", peer.now_s + seconds)
+
+    peer.transports.are_automatic = is_automatic
+    peer.fast.pull_blocks.side_effect = taking(fast_s)
+    peer.tcp.pull_blocks.side_effect = taking(1)
+    assert "".join(peer.pull()[0] for _ in expected) == expected

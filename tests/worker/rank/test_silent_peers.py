@@ -45,6 +45,7 @@ async def sides():
         contextlib.closing(Rank(["tcp"], settings, destination.cache)) as decode,
     ):
         prefill.start_step([Grant("h", b"secret", ((1,),))])
+        prefill.end_step()
         endpoints = [prefill.transports.registrations["tcp"].endpoint]
 
         def handoff(name):

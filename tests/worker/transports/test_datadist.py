@@ -3,13 +3,13 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 import json
 import os
 import signal
 import socket
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import pytest
@@ -19,7 +19,8 @@ from kvrelay.errors import SetupError
 from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.net.network import Network
 from kvrelay_worker import transports
-from kvrelay_worker.kv.cache import Cache, CacheTensor
+from kvrelay_worker.kv.cache import Cache
+from kvrelay_worker.kv.tensor import CacheTensor
 from kvrelay_worker.transports.base import (
     PullError,
     RankSettings,
@@ -27,11 +28,12 @@ from kvrelay_worker.transports.base import (
     TransportFailed,
     Unusable,
 )
-from kvrelay_worker.transports.datadist import DatadistTransport, presence
+from kvrelay_worker.transports.datadist import DatadistTransport
+from kvrelay_worker.transports.datadist.partners import Partners
 from kvrelay_worker.transports.datadist.regions import Unfit, find_regions
 from kvrelay_worker.transports.threaded_server import ThreadedServer
 from tests.support import ranks
-from tests.support.caches import ArrayCache
+from tests.support.caches import ArrayCache, layout_of
 from tests.support.ranks import ALIGNMENT
 
 SEPARATE, ONE_BUFFER = "separate K and V", "K and V in one buffer"
@@ -48,7 +50,7 @@ class Pair(ranks.Pair):
     def links(self):
         """How many links the source and the destination hold."""
         return (
-            self.source(ranks.run_code, "len(lib.instance.clients)"),
+            self.source(ranks.run_code, "len(lib.instance.links)"),
             self.destination(ranks.run_code, "len(lib.instance.links)"),
         )
 
@@ -56,7 +58,7 @@ class Pair(ranks.Pair):
 @pytest.fixture
 def pair(rank_processes):
     pair = Pair("datadist", *rank_processes, ONE_BUFFER)
-    pair.destination(ranks.run_code, "lib.faults.clear(), torch_npu.calls.clear()")
+    pair.destination(ranks.run_code, "lib.faults.clear()")
     pair.calls()
     return pair
 
@@ -74,10 +76,43 @@ def test_link_is_made_at_first_use_and_kept(pair):
     assert (pair.calls(), pair.links()) == (["link", "pull", "pull"], (1, 1))
 
 
-def test_pull_waits_for_the_devices_earlier_work(pair):
+@pytest.mark.parametrize(("name", "num_links"), [("datadist", 1), ("datadist:hixl", 2)])
+def test_ranks_that_pull_from_each_other_at_once_link_once_and_go_on_after_a_failure(
+    rank_processes, name, num_links
+):
+    def both_ways():
+        with ThreadPoolExecutor(2) as pool:
+            back = pair.registration.endpoint, 0, *[([0], [7])] * 20
+            done = pool.submit(pair.source, ranks.pull, *back)
+            pair.pull(*[([1], [1])] * 20)
+            done.result()
+        calls = "(list(lib.calls), lib.calls.clear())[0]"
+        return [call for rank in rank_processes for call in rank(ranks.run_code, calls)]
+
+    for _ in range(5):  # Either may have the larger cluster id, and either may be first.
+        pair = Pair(name, *rank_processes, ONE_BUFFER)
+        for rank in rank_processes:
+            rank(ranks.run_code, "lib.calls.clear()")
+        assert sorted(both_ways()) == ["link"] * num_links + ["pull"] * 40
+        assert (pair.source(ranks.read)[0][7] == pair.expected[0][0]).all()
+    pair.inject("pull", "LLM_TIMEOUT")
+    with pytest.raises(PullError):
+        pair.pull(([1], [1]))
+    assert pair.links() == (0, 0)
+    assert both_ways().count("link") == num_links
+
+
+def test_hixl_is_given_the_endpoints_that_vllm_ascend_has_loaded(rank_processes):
+    given = '{"version": "1.3", "endpoint_list": []}'
+    before = rank_processes[1](ranks.set_variable, "ASCEND_LOCAL_COMM_RES", given)
+    try:
+        pair = Pair("datadist:hixl", *rank_processes, ONE_BUFFER)
+    finally:
+        rank_processes[1](ranks.set_variable, "ASCEND_LOCAL_COMM_RES", before)
+    options = [rank(ranks.run_code, "lib.instance.options") for rank in rank_processes]
+    assert [o["llm.LocalCommRes"] for o in options] == ['{"version": "1.3"}', given]
+    assert {o["llm.TransferBackend"] for o in options} == {"hixl"}
     pair.pull(([1], [1]))
-    calls = pair.destination(ranks.run_code, "torch_npu.calls")
-    assert calls == ["record", "set_device(0)", "synchronize"]
 
 
 def test_rank_is_described_to_the_library_without_a_rank_table(pair):
@@ -205,13 +240,7 @@ def mute(pair):
     """The endpoint of a peer that greets a reader, and then leaves the library's handshake open."""
     endpoint = copy.deepcopy(pair.endpoint)
     endpoint.datadist.cluster_id += 1
-    serve = functools.partial(
-        presence.serve,
-        cluster_id=endpoint.datadist.cluster_id,
-        npu="",
-        unlink=Mock(),
-        network=Network(),
-    )
+    serve = Partners(Mock(cluster_id=endpoint.datadist.cluster_id, npu=""), Network()).serve
     with (
         contextlib.closing(ThreadedServer(Address(LOOPBACK, 0), serve)) as greeter,
         socket.create_server((LOOPBACK, 0)) as listener,
@@ -292,7 +321,7 @@ def test_closed_link_is_gone_on_both_sides(pair):
 def test_source_unlinks_a_reader_that_has_died(pair):
     pair.pull(([1], [1]))
     pair.destination.kill()
-    eventually(lambda: pair.source(ranks.run_code, "len(lib.instance.clients)") == 0)
+    eventually(lambda: pair.source(ranks.run_code, "len(lib.instance.links)") == 0)
 
 
 def test_closing_unlinks_then_unregisters_then_finalizes(pair):
@@ -315,9 +344,11 @@ def test_missing_library_says_where_it_comes_from(monkeypatch):
         DatadistTransport(RankSettings(), Mock()).register(cache_of(SEPARATE), None)
 
 
-def test_npu_chooses_datadist_by_itself():
+def test_npu_chooses_datadist_by_itself(monkeypatch):
     assert transports.choose("auto", cache_of(SEPARATE, "npu"), Network()) == ["datadist", "tcp"]
     assert transports.choose("auto", cache_of(SEPARATE, "cpu"), Network()) == ["local", "tcp"]
+    monkeypatch.setenv("ASCEND_LOCAL_COMM_RES", '{"version": "1.3"}')
+    assert transports.choose("auto", cache_of(SEPARATE, "npu"), Network())[0] == "datadist:hixl"
 
 
 @pytest.mark.parametrize(
@@ -331,7 +362,7 @@ def test_tensors_that_share_rows_are_registered_once(layout, expected):
 
 def test_rows_digest_tells_the_two_dense_layouts_apart_but_not_two_pools():
     separate, one_buffer = cache_of(SEPARATE), cache_of(ONE_BUFFER)
-    assert separate.pages_digest() == one_buffer.pages_digest()
+    assert layout_of([separate]) == layout_of([one_buffer])
     assert find_regions(separate).digest != find_regions(one_buffer).digest
     moved = [dataclasses.replace(t, address=(1 << 50) - t.address) for t in separate.tensors]
     regions = find_regions(Cache(tuple(moved), 99, "npu"))

@@ -67,9 +67,7 @@ def test_last_rank_gets_its_heads_of_the_blocks_and_no_other_byte_changes(
         for block, their_block in zip(OURS[view.group], THEIRS[view.group], strict=True):
             view.block(block)[:] = right.block(their_block)
     prefill, decode = (
-        Layout(
-            tensor_parallel_size=n, num_kv_heads=expected.total_heads, group_block_sizes=[TOKENS]
-        )
+        Layout(tensor_parallel_size=n, splits_by_head=True, group_block_sizes=[TOKENS])
         for n in (prefill_size, decode_size)
     )
     plans = plan_pull(prefill, THEIRS[:1], decode, OURS[:1], range(3 * TOKENS))[rank]

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
@@ -16,6 +17,7 @@ from kvrelay.errors import SetupError
 from kvrelay.net.network import Network
 from kvrelay_worker import transports
 from kvrelay_worker.kv.plan import Plan
+from kvrelay_worker.transports import descriptors, nixl_agent
 from kvrelay_worker.transports.base import RankSettings, TransportFailed
 from kvrelay_worker.transports.grants import Grant, Grants
 from kvrelay_worker.transports.nixl_agent import Agent
@@ -29,11 +31,11 @@ pytestmark = pytest.mark.slow
 def start():
     with contextlib.ExitStack() as stack:
 
-        def start(setting, cache):
+        def start(setting, cache, **settings):
             grants = Grants()
             grants.grant(Grant("h", b"secret", (tuple(range(8)),)))
             names = transports.choose(setting, cache, Network())
-            started = transports.Transports(names, RankSettings(), cache, grants)
+            started = transports.Transports(names, RankSettings(**settings), cache, grants)
             stack.callback(started.close)
             return started
 
@@ -115,3 +117,35 @@ def test_pulls_from_one_peer_overlap_and_the_failure_of_one_spares_the_others(st
             future.add_done_callback(lambda _: failed.set())
         assert sorted(str(future.exception()) for future in pulls) == ["None", "None", "broken"]
     pull(4)
+
+
+def test_read_that_makes_progress_outlasts_the_timeout(start, monkeypatch):
+    source, destination = ArrayCache(8, seed=1), ArrayCache(8, seed=2)
+    endpoint = start("nixl", source.cache, pull_timeout_s=0.5).registrations["nixl"].endpoint
+    reader = start("nixl", destination.cache, pull_timeout_s=0.5).by_name["nixl"]
+    poll, posted = Agent._poll, []
+
+    def ending_in_turn(agent, name, handle):
+        """As on a slow link, each of its six batches ends 0.2 s after the last."""
+        answer = poll(agent, name, handle)
+        if name == "transfer":
+            posted.append(handle)
+        is_due = time.monotonic() > began_s + 0.2 * (posted.index(handle) + 1)
+        return answer if is_due else (nixl_agent._State.RUNNING, "")
+
+    monkeypatch.setattr(descriptors, "BATCH_BYTES", 4 * source.kv[0, 0].nbytes)
+    monkeypatch.setattr(Agent, "_poll", ending_in_turn)
+    every, began_s = (tuple(range(8)),), time.monotonic()
+    with contextlib.closing(reader.connect(endpoint)) as made:
+        made.pull_blocks("h", b"secret", Plan(every, every))
+    assert len(posted) == 6
+    np.testing.assert_array_equal(destination.kv, source.kv)
+
+
+def test_auto_keeps_nixl_off_plain_tcp(start, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    array = ArrayCache(8)
+    start("nixl", array.cache)
+    assert "UCX_TLS" not in os.environ
+    start("nixl", array.cache, is_named=False)
+    assert os.environ["UCX_TLS"] == "^tcp"

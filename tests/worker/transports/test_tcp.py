@@ -14,6 +14,7 @@ from harness.processes import eventually, free_port
 from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay_worker.kv.plan import Plan, to_tables
+from kvrelay_worker.kv.share import Share, Stretch
 from kvrelay_worker.rank.orders import Revocation
 from kvrelay_worker.rank.rank import Rank
 from kvrelay_worker.transports.base import ChecksumMismatch, PullError, RankSettings
@@ -210,9 +211,9 @@ def test_malformed_frame_closes_only_its_own_connection(make_pair, data):
     pair.assert_pulls([1], [1])
 
 
-@pytest.mark.parametrize("fields", [{"source_heads": range(1, 3)}, {"part_tokens": 2}])
-def test_heads_or_parts_outside_the_handoff_are_refused(make_pair, fields):
-    plan = Plan(((1,),), ((1,),), **fields)  # The part numbered 1 is in block 0.
+@pytest.mark.parametrize("share", [Share(stretch=Stretch(1, 3, 2)), Share(part_tokens=(2,))])
+def test_heads_or_parts_outside_the_handoff_are_refused(make_pair, share):
+    plan = Plan(((1,),), ((1,),), share=share)  # The part numbered 1 is in block 0.
     with pytest.raises(PullError, match="refused"):
         make_pair().link.pull_blocks("h", SECRET, plan)
 

@@ -27,7 +27,10 @@ STALLED = list(range(1, 501))
 
 # `make test-full` installs NIXL.
 @pytest.fixture(
-    params=[pytest.param(n, marks=[pytest.mark.slow] * (n == "nixl")) for n in TRANSPORTS]
+    params=[
+        pytest.param(n, marks=[pytest.mark.slow] * (n == "nixl"))
+        for n in [*TRANSPORTS, "datadist:hixl"]
+    ]
 )
 def make_pair(request, rank_processes):
     if request.config.getoption("--npu") and request.param != "datadist":

@@ -16,9 +16,11 @@ import torch
 from harness.meddler import MEDDLER_HOST, Meddler
 from harness.processes import free_port
 from kvrelay.v1.tcp_pb2 import Check
-from kvrelay_worker.kv.cache import Cache, CacheTensor
+from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.kv.checksum import checksum
 from kvrelay_worker.kv.plan import Plan
+from kvrelay_worker.kv.share import WHOLE, Share, Stretch
+from kvrelay_worker.kv.tensor import CacheTensor
 from kvrelay_worker.transports import TRANSPORTS
 from kvrelay_worker.transports.base import PullError, RankSettings
 from kvrelay_worker.transports.connection import Connection
@@ -28,10 +30,11 @@ from kvrelay_worker.vllm_rank.staging import StagedDevice
 from tests.support.caches import ORDERS
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+SECOND_HALF = Share(stretch=Stretch(1, 2, 2))
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 
 
-def make_cache(order, heads, device, dtype, staged):
+def make_cache(order, heads, device, dtype, staged, first_head=0):
     """Returns the logical view, as bytes, and its description. A buffer holds under three pages."""
     sizes = {"L": 3, "B": 12, "H": heads, "N": 16, "C": 64}
     with torch.inference_mode():
@@ -44,6 +47,7 @@ def make_cache(order, heads, device, dtype, staged):
         CacheTensor.from_strides("t", 0, p.data_ptr(), p.shape, p.stride(), p.element_size(), 1, 1)
         for p in parts
     ]
+    tensors = [dataclasses.replace(t, total_heads=4, first_head=first_head) for t in tensors]
     cache = Cache(tuple(tensors), 12, device)
     if staged:
         cache = dataclasses.replace(cache, device=StagedDevice(tensors, parts, 12, heads * 2500))
@@ -60,26 +64,27 @@ def linked(name, source, destination, **settings):
     ):
         endpoint = server.register(source, grants).endpoint
         client.register(destination, None)
-        client.fence()()
+        source.fence()()
+        destination.fence()()
         with contextlib.closing(client.connect(endpoint)) as link:
             yield lambda plan: link.pull_blocks("h", b"secret", plan)
 
 
 def assert_moves_two_of_four_heads(name, order, dtype, theirs, ours):
     (source, source_cache), (kv, cache) = (
-        make_cache(order, heads, side[0], dtype, side[1])
+        make_cache(order, heads, side[0], dtype, side[1], first_head=4 - heads)
         for heads, side in ((4, theirs), (2, ours))
     )
     expected = kv.cpu().clone()
     expected[:, [9, 1, 2, 0, 5]] = source.cpu()[:, [1, 2, 3, 7, 11], 2:]
     with linked(name, source_cache, cache) as pull:
-        pull(Plan(((1, 2, 3, 7, 11),), ((9, 1, 2, 0, 5),), source_heads=range(2, 4)))
+        pull(Plan(((1, 2, 3, 7, 11),), ((9, 1, 2, 0, 5),), share=SECOND_HALF))
     assert torch.equal(kv.cpu(), expected)
     # A device sums its own pages, so a full check compares only with another device's.
     for check in [Check(phase=12_345)] + [Check(full=True)] * (theirs[1] == ours[1]):
-        right = checksum(source_cache, ((1, 2, 3),), range(2, 4), 0, check)
-        assert checksum(cache, ((9, 1, 2),), None, 0, check) == right
-        assert checksum(cache, ((9, 1, 0),), None, 0, check) != right
+        right = checksum(source_cache, ((1, 2, 3),), SECOND_HALF, check)
+        assert checksum(cache, ((9, 1, 2),), WHOLE, check) == right
+        assert checksum(cache, ((9, 1, 0),), WHOLE, check) != right
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -98,12 +103,12 @@ def test_staged_and_direct_sides_agree_on_every_byte(order, device):
 def test_full_check_on_the_device_sees_any_bit_and_brings_no_page_to_the_host(order, device):
     kv, cache = make_cache(order, 2, device, torch.bfloat16, True)
     blocks, draw = ((1, 7, 2, 11, 4),), random.Random(0)
-    assert len(cache.device.page_sums(blocks, None)) == 3 * 5 * 8
+    assert len(cache.device.page_sums(blocks, WHOLE)) == 3 * 5 * 8
     cache.device.send = None
 
     def check():
         cache.device.fence()()
-        return checksum(cache, blocks, None, 0, Check(full=True))
+        return checksum(cache, blocks, WHOLE, Check(full=True))
 
     right = check()
     with torch.inference_mode():
@@ -155,13 +160,13 @@ def test_silent_peers_that_hold_every_copy_stream_delay_no_other_transfer(device
     with ThreadPoolExecutor(9) as pool, contextlib.ExitStack() as stack:
         stack.callback(over.set)
         for _ in range(8):
-            pool.submit(stalled, silent_peer, every, None)
+            pool.submit(stalled, silent_peer, every, WHOLE)
         time.sleep(0.5)
 
         def pull_and_check():
             with linked("tcp", source_cache, cache) as pull:
                 pull(Plan(every, every))
-            return {checksum(c, every, None, 0, Check(phase=1)) for c in (source_cache, cache)}
+            return {checksum(c, every, WHOLE, Check(phase=1)) for c in (source_cache, cache)}
 
         assert len(pool.submit(pull_and_check).result(5)) == 1
     assert torch.equal(kv, source)
@@ -183,7 +188,7 @@ def test_failed_pull_returns_only_once_the_device_has_done_its_writes(monkeypatc
         theirs.sendall(bytes(60_000))
         theirs.shutdown(socket.SHUT_WR)
         with pytest.raises(ConnectionError):
-            cache.device.receive(Connection(ours).receive_raw, (tuple(range(12)),), None)
+            cache.device.receive(Connection(ours).receive_raw, (tuple(range(12)),), WHOLE)
     assert max(done) == len(queued) > 0
 
 

@@ -22,7 +22,11 @@ HCCN_TOOL = "/usr/local/Ascend/driver/tools/hccn_tool"
 DEVICE_FILES = Path("/dev")
 
 _TOOL_TIMEOUT_S = 30.0
-_UNSUPPORTED_CHIPS = {"950": "it needs the hixl backend", "310": "llm_datadist does not run on it"}
+_UNSUPPORTED_CHIPS = {"950": "use datadist:hixl", "310": "llm_datadist does not run on it"}
+# vllm-ascend sets it in each rank, from the files at a connector's `ascend_local_comm_res_path`.
+_HIXL_VARIABLE = "ASCEND_LOCAL_COMM_RES"
+# With this, the library finds the NPU's endpoints itself.
+_HIXL_BY_ITSELF = '{"version": "1.3"}'
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,21 @@ class _NoAnswer(Exception):
 
 class _Unsupported(SetupError):
     """The NPU is of a kind that the datadist transport cannot use."""
+
+
+def needs_hixl() -> bool:
+    """Whether this machine's NPUs can link only by HIXL, or have been set up for that."""
+    return bool(os.environ.get(_HIXL_VARIABLE)) or any("950" in chip.name for chip in _chips())
+
+
+def hixl_resources(hints: DeviceHints) -> str:
+    """What describes a rank's NPU to HIXL. Raises SetupError."""
+    if hints != DeviceHints():
+        raise SetupError(
+            "HIXL takes no --device-ids, --device-ips, --rank-table or --hccn-tool;"
+            f" describe the NPU with {_HIXL_VARIABLE}, or not at all"
+        )
+    return os.environ.get(_HIXL_VARIABLE) or _HIXL_BY_ITSELF
 
 
 def describe_device(

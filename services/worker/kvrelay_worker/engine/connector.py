@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import vllm
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
@@ -30,7 +31,7 @@ from kvrelay.fleet.protocol import PROTOCOL_VERSION
 from kvrelay.scheduling.goals import Goals
 from kvrelay.telemetry import logs
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_READY, Worker, WorkerStatus
-from kvrelay_worker import transports, vllm_versions
+from kvrelay_worker import supported_vllm, transports, vllm_versions
 from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
 from kvrelay_worker.engine.pacing import Pacer, why_untimed
@@ -49,13 +50,15 @@ from kvrelay_worker.rank.rank import Rank
 from kvrelay_worker.vllm_groups import bytes_per_token, cache_groups, has_latest_state
 from kvrelay_worker.vllm_model import (
     check_supported,
+    hands_out_idle_blocks,
     has_unsettled_state,
     loaded_config_digest,
     model_identity,
 )
 from kvrelay_worker.vllm_patches.cpu_engine import patch_cpu_engine
 from kvrelay_worker.vllm_patches.loaders import loaded_weights
-from kvrelay_worker.vllm_rank.tensors import describe_cache, describe_layout
+from kvrelay_worker.vllm_rank.layout import describe_layout
+from kvrelay_worker.vllm_rank.tensors import describe_cache
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +122,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             else StandaloneMode(self._settings, self._fleet_role)
         )
         if role is base.KVConnectorRole.SCHEDULER:
-            for note in notes + vllm_versions.warnings():
+            for note in notes + supported_vllm.warnings(vllm.__version__):
                 log.warning("%s", note)
         self._groups = cache_groups(vllm_config, kv_cache_config)
         self._on_shutdown = contextlib.ExitStack()
@@ -134,7 +137,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: object) -> Any:
-        """Asks for cache memory that NIXL can register. Only vLLM 0.35 calls this."""
+        """Asks for cache memory that NIXL can register. vLLM calls this from 0.35."""
         return vllm_versions.registering_access()
 
     @classmethod
@@ -175,15 +178,15 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         rank = stage_start + get_tensor_model_parallel_rank()
         with self._reporting_errors():
             self._weights_digest = loaded_weights(config)
-            cache = describe_cache(kv_caches, config, cache_config)
+            cache = describe_cache(kv_caches, config, cache_config, rank - stage_start)
             settings = self._settings.for_rank(rank)
             names = transports.choose(self._settings.transport, cache, settings.network)
-            self._rank = Rank(names, settings, cache)
+            self._rank = Rank(names, settings, cache, hands_out_idle_blocks(config))
         self._on_shutdown.callback(self._rank.close)
         if cache.device_type == "cpu":
             patch_cpu_engine()
         registrations = self._rank.transports.registrations
-        self._rank_info = RankInfo(describe_layout(cache, config, cache_config), registrations)
+        self._rank_info = RankInfo(*describe_layout(cache, config, cache_config), registrations)
         if rank == 0:
             is_ascend_name = self._kv_transfer_config.kv_connector in ASCEND_NAMES
             why = ", as there is no NPU" if is_ascend_name and cache.device_type != "npu" else ""
@@ -221,8 +224,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         """Does nothing, since peers read the blocks in place."""
 
     def wait_for_save(self) -> None:
-        if self.has_connector_metadata():
-            self._rank.end_step(self._get_connector_metadata().orders)
+        self._rank.end_step()
 
     # In the scheduler's process.
 

@@ -47,10 +47,10 @@ class Loans:
         blocks, num_tokens = self._cache.hold(handoff_id, request, asked.min_cached_tokens)
         if num_tokens:
             self._owner.expect(new_pin(self._worker, request, asked, num_tokens))
-            self._owner.grant(request.request_id, blocks)
+            self._owner.grant(request.request_id, blocks, is_being_written=False)
             pin = self._owner.finish(request.request_id, blocks)
         if pin:
-            # vLLM caches a block before the device has written it.
+            # The ranks hear of the grant only with the next step.
             announce = functools.partial(self._mailbox.send, self._record(pin))
             self._receipts.after_next_step(announce)
         else:

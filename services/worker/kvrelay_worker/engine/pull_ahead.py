@@ -90,6 +90,7 @@ class Chunks:
         if num_tokens < request.num_prompt_tokens:  # The last chunk comes with the pin.
             tables = self._cache_manager.get_block_ids(request.request_id)
             blocks = settled_blocks(self._groups, tuple(map(tuple, tables)), num_tokens)
+            self._owner.settle(request.request_id, blocks)
             advance = functools.partial(self._owner.advance, request.request_id, blocks)
             self._receipts.after_next_step(advance)
 

@@ -1,4 +1,4 @@
-"""Lets the scheduler wait until a step's KV can be read, which vLLM does not tell it."""
+"""Lets the scheduler wait until every rank serves a step's grants, which vLLM does not tell it."""
 
 import itertools
 from collections import Counter
@@ -8,7 +8,7 @@ from kvrelay_worker.rank.orders import Order, ReceiptOrder
 
 
 class Receipts:
-    """Runs actions once every rank has sent a receipt: word that a step's KV is in memory."""
+    """Runs actions once every rank has sent a receipt: word that it has a step's orders."""
 
     def __init__(self, num_ranks: int) -> None:
         self._num_ranks = num_ranks

@@ -132,9 +132,9 @@ class SchedulerHooks:
         # Steps stop counting while starvation lasts, so that the front end sees a hung engine.
         if not self._starvation.is_overdue:
             self._mailbox.steps += 1
-        self._chunks.scheduled(step)
         for request_id in filter(self._owner.is_computing, step.num_scheduled_tokens):
             self._owner.grant(request_id, _as_blocks(self._cache_manager.get_block_ids(request_id)))
+        self._chunks.scheduled(step)
         givers = self._owner, self._receipts, self._claimant, self._guard
         return [order for giver in givers for order in giver.take_orders()]
 

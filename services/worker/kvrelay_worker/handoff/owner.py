@@ -25,7 +25,7 @@ from typing import Protocol
 
 from kvrelay.v1.fleet_pb2 import Origin
 from kvrelay_worker.kv.cache import Blocks
-from kvrelay_worker.rank.orders import Order, Revocation
+from kvrelay_worker.rank.orders import Order, Revocation, Settlement
 from kvrelay_worker.transports.grants import Grant
 
 # No renewal keeps a pin beyond the longer of these, since its claimant may itself be waiting for
@@ -145,7 +145,7 @@ class Owner:
         pin = self._by_request.get(request_id)
         return pin is not None and pin.state is State.COMPUTING
 
-    def grant(self, request_id: str, blocks: Blocks) -> None:
+    def grant(self, request_id: str, blocks: Blocks, is_being_written: bool = True) -> None:
         """Tells the ranks of the blocks with the step that computes them, ahead of the pin.
 
         The step after the pin may start only after the first read arrives. A claimant reads no
@@ -154,10 +154,15 @@ class Owner:
         with self._lock:
             pin = self._by_request[request_id]
             if pin.state is State.COMPUTING:
-                self._orders.append(Grant(pin.handoff_id, pin.secret, blocks))
+                self._orders.append(Grant(pin.handoff_id, pin.secret, blocks, is_being_written))
+
+    def settle(self, request_id: str, blocks: Blocks) -> None:
+        """Tells the ranks, after the step's grant, which blocks that step completes."""
+        with self._lock:
+            self._orders.append(Settlement(self._by_request[request_id].handoff_id, blocks))
 
     def advance(self, request_id: str, computed: Blocks) -> None:
-        """Offers these blocks to a claimant that pulls ahead: every rank has their KV in memory."""
+        """Offers these blocks to a claimant that pulls ahead, once every rank serves them."""
         with self._lock:
             pin = self._by_request.get(request_id)
             if pin and pin.computed is not None:

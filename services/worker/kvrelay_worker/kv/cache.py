@@ -1,13 +1,15 @@
-"""Where one rank's KV lies in memory, worked out from addresses and strides."""
+"""Where one rank's KV lies in memory, and which bytes of it a read takes."""
 
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from kvrelay_worker.kv.share import WHOLE, Share
+from kvrelay_worker.kv.tensor import CacheTensor
 
 # For each KV cache group, a list of block ids.
 Blocks = tuple[tuple[int, ...], ...]
@@ -22,120 +24,37 @@ Source = Callable[[Bytes], object]
 SampleOffsets = Callable[[int, int, int], NDArray[np.int64]]
 # A checksum samples successive tensors at this many different offsets, as some may be unused.
 NUM_SAMPLE_OFFSETS = 4
+# Waits, on any thread, until the device has done the work that was queued before it was made.
+Fence = Callable[[], None]
+_SHARES_KEPT = 64
 
 
-@dataclass(frozen=True)
-class WithoutDrafter:
-    """These heads of the model's own tensors, and nothing of its drafter's."""
-
-    heads: range | None
+def no_wait() -> None:
+    """The fence of work that is done."""
 
 
-# What a read takes of each block: a range of KV heads, numbered within one rank, or None for all.
-Heads = range | WithoutDrafter | None
+@dataclass(frozen=True, eq=False)
+class View:
+    """What a read takes of each page of one tensor."""
 
-
-@dataclass(frozen=True)
-class Axis:
-    """One dimension of a page."""
-
-    # The axis's index in the tensor's shape, which may differ from its order in memory.
-    index: int
-    size: int
-    stride_bytes: int
-
-
-@dataclass(frozen=True)
-class CacheTensor:
-    """One tensor of a paged KV cache. A page is the part of this tensor that one block holds."""
-
-    name: str
-    group: int
-    address: int
-    block_stride_bytes: int
-    item_bytes: int
-    # The page's axes in memory order, outermost first.
-    axes: tuple[Axis, ...]
-    # The logical index of the axis that counts heads. None: pages cannot be split by head.
-    head_axis: int | None = None
-    # The index of the axis that counts tokens. None unless the backend's packing is known.
-    token_axis: int | None = None
-    # Every tensor-parallel rank holds the same bytes, so a read of any heads takes whole pages.
-    is_replicated: bool = False
-    # It belongs to the drafter of speculative decoding.
-    is_drafters: bool = False
-
-    @classmethod
-    def from_strides(
-        cls,
-        name: str,
-        group: int,
-        address: int,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        item_bytes: int,
-        rows_per_block: int = 1,
-        head_axis: int | None = None,
-    ) -> "CacheTensor":
-        """Describes a tensor whose first axis counts blocks, with strides in elements.
-
-        A kernel may split each block into `rows_per_block` rows of that axis.
-        """
-        sizes = (rows_per_block, *shape[1:])
-        axes = [
-            Axis(index, size, stride * item_bytes)
-            for index, (size, stride) in enumerate(zip(sizes, strides, strict=True))
-            if size > 1  # The stride of an axis of size 1 means nothing.
-        ]
-        axes.sort(key=lambda axis: -axis.stride_bytes)
-        block_stride_bytes = strides[0] * rows_per_block * item_bytes
-        return cls(name, group, address, block_stride_bytes, item_bytes, tuple(axes), head_axis)
+    tensor: CacheTensor
+    # Tensors of one shape share this array, of the pieces' offsets in a page or a part.
+    offsets: NDArray[np.int64]
+    piece_bytes: int
+    part_offsets: tuple[int, ...]
 
     @property
-    def num_heads(self) -> int:
-        return next((axis.size for axis in self.axes if axis.index == self.head_axis), 1)
+    def size_bytes(self) -> int:
+        return len(self.offsets) * self.piece_bytes
 
-    def cut(self, part_tokens: int) -> tuple["CacheTensor", int, int]:
-        """Cuts each page by tokens. Returns the first part, the count of parts and their stride."""
-        (axis,) = (axis for axis in self.axes if axis.index == self.token_axis)
-        if axis.size % part_tokens:
-            raise ValueError(f"a block of {axis.size} tokens has no parts of {part_tokens}")
-        axes = tuple(replace(a, size=part_tokens) if a is axis else a for a in self.axes)
-        return replace(self, axes=axes), axis.size // part_tokens, part_tokens * axis.stride_bytes
-
-    def is_in(self, heads: Heads) -> bool:
-        """Whether a read of these heads takes this tensor."""
-        return not (self.is_drafters and isinstance(heads, WithoutDrafter))
-
-    def pieces(self, heads: Heads = None) -> tuple[NDArray[np.int64], int]:
-        """The offsets of the contiguous pieces in a page, and the size that they all have."""
-        if isinstance(heads, WithoutDrafter):
-            heads = heads.heads
-        if self.is_replicated:
-            heads = None
-        if heads is not None and (self.head_axis is None or heads.stop > self.num_heads):
-            raise ValueError(f"{self.name} has no heads {heads.start} to {heads.stop - 1}")
-        return _pieces(self.axes, self.item_bytes, self.head_axis, heads)
-
-
-@cache
-def _pieces(
-    axes: tuple[Axis, ...], item_bytes: int, head_axis: int | None, heads: range | None
-) -> tuple[NDArray[np.int64], int]:
-    outer = []
-    size_bytes = item_bytes
-    offsets = np.zeros(1, np.int64)
-    for axis in axes:
-        if heads is not None and axis.index == head_axis:
-            offsets += heads.start * axis.stride_bytes
-            axis = replace(axis, size=len(heads))
-        if axis.size > 1:
-            outer.append(axis)
-    while outer and outer[-1].stride_bytes == size_bytes:
-        size_bytes *= outer.pop().size
-    for axis in outer:
-        offsets = np.add.outer(offsets, np.arange(axis.size) * axis.stride_bytes).ravel()
-    return offsets, size_bytes
+    def starts(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The offsets of these blocks or parts from the tensor's address."""
+        if len(self.part_offsets) == 1:
+            return ids * self.tensor.block_stride_bytes
+        block, part = np.divmod(ids, len(self.part_offsets))
+        starts: NDArray[np.int64] = np.take(self.part_offsets, part)
+        starts += block * self.tensor.block_stride_bytes
+        return starts
 
 
 class Device(Protocol):
@@ -144,13 +63,13 @@ class Device(Protocol):
     def select(self) -> None:
         """Makes this the calling thread's current device."""
 
-    def fence(self) -> Callable[[], None]:
-        """See `Transport.fence`."""
+    def fence(self) -> Fence:
+        """See `Cache.fence`."""
 
-    def send(self, sink: Sink, blocks: Blocks, heads: Heads) -> None:
+    def send(self, sink: Sink, blocks: Blocks, share: Share) -> None:
         """Gives `sink` the blocks' bytes, in the order of `Cache.spans`."""
 
-    def receive(self, source: Source, blocks: Blocks, heads: Heads) -> None:
+    def receive(self, source: Source, blocks: Blocks, share: Share) -> None:
         """Fills the blocks with what a peer's `send` sent. No write outlasts the call."""
 
     def allocate(self, size_bytes: int) -> int:
@@ -159,7 +78,7 @@ class Device(Protocol):
     def pack(
         self,
         blocks: Blocks,
-        heads: Heads,
+        share: Share,
         address: int,
         max_bytes: int,
         ship: Callable[[int], None],
@@ -169,17 +88,17 @@ class Device(Protocol):
     def unpack(
         self,
         blocks: Blocks,
-        heads: Heads,
+        share: Share,
         address: int,
         max_bytes: int,
         fetch: Callable[[int], None],
     ) -> None:
         """Fills the blocks from a peer's `pack`. `fetch` must bring each part to the address."""
 
-    def sample(self, blocks: Blocks, heads: Heads, offsets: SampleOffsets) -> bytes:
+    def sample(self, blocks: Blocks, share: Share, offsets: SampleOffsets) -> bytes:
         """The items at these offsets in each page of the blocks, in the order of `send`."""
 
-    def page_sums(self, blocks: Blocks, heads: Heads) -> bytes:
+    def page_sums(self, blocks: Blocks, share: Share) -> bytes:
         """A hash of each page of the blocks, computed on the device, in the order of `send`."""
 
 
@@ -194,77 +113,55 @@ class Cache:
     device_index: int = 0
     # None for host memory.
     device: Device | None = None
-    # The same memory as `tensors`, with a token axis. Empty if the backend's packing is unknown.
-    by_token: tuple[CacheTensor, ...] = ()
+    # The same memory as it is packed, if that is not as `tensors` say. A read of parts uses this.
+    as_packed: tuple[CacheTensor, ...] = ()
 
-    def pages_digest(self, heads: Heads = None) -> str:
-        """A digest of the pages' layout, equal for two caches that store each head alike."""
-        pages = []
-        for t in (t for t in self.by_token or self.tensors if t.is_in(heads)):
-            # The token axis gives True and not its size, so that block sizes may differ.
-            axes = [
-                (a.index, a.index == t.token_axis or a.size)
-                for a in t.axes
-                if a.index != t.head_axis
+    def fence(self) -> Fence:
+        """For the work that this thread has queued so far. A CPU's is done as its call returns."""
+        return self.device.fence() if self.device else no_wait
+
+    @functools.cached_property
+    def views(self) -> Callable[[Share], list[View]]:
+        """Gives each tensor that a read takes. It raises ValueError if there is no such share."""
+
+        @functools.lru_cache(_SHARES_KEPT)
+        def views(share: Share) -> list[View]:
+            tensors = (share.part_tokens and self.as_packed) or self.tensors
+            return [
+                View(t, *t.pieces(share), t.part_offsets(share)) for t in tensors if t.is_in(share)
             ]
-            pages.append((t.name, t.group, t.item_bytes, axes))
-        return hashlib.sha256(repr(pages).encode()).hexdigest()
 
-    def head_position(self) -> int:
-        """The head axis's place in a page's memory order, from 1. 0 if there is no such axis."""
-        first = next((t for t in self.tensors if not t.is_replicated), self.tensors[0])
-        return next((n for n, axis in enumerate(first.axes, 1) if axis.index == first.head_axis), 0)
+        return views
 
-    def parts_per_block(self, part_tokens: int) -> int:
-        """Into how many parts of `part_tokens` a block is cut. 1 if `part_tokens` is 0."""
-        return self._cuts(part_tokens)[0][1]
+    def parts_per_block(self, share: Share) -> dict[int, int]:
+        """For each group that a read takes, into how many parts its blocks are cut."""
+        return {view.tensor.group: len(view.part_offsets) for view in self.views(share)}
 
-    def size_bytes(self, blocks: Blocks, heads: Heads = None, part_tokens: int = 0) -> int:
-        pages = (
-            (t.pieces(heads), len(blocks[t.group])) for t, _, _ in self._cuts(part_tokens, heads)
-        )
-        return sum(len(offsets) * size_bytes * count for (offsets, size_bytes), count in pages)
+    def size_bytes(self, blocks: Blocks, share: Share = WHOLE) -> int:
+        return sum(view.size_bytes * len(blocks[view.tensor.group]) for view in self.views(share))
 
-    def check(self, blocks: Blocks, part_tokens: int = 0) -> None:
+    def check(self, blocks: Blocks, share: Share = WHOLE) -> None:
         """Raises ValueError if a block id is outside the pool."""
-        limit = self.num_blocks * self.parts_per_block(part_tokens)
-        if any(group and not 0 <= min(group) <= max(group) < limit for group in blocks):
-            raise ValueError(f"a block is outside the pool of {self.num_blocks}")
+        for group, parts in self.parts_per_block(share).items():
+            ids = blocks[group]
+            if ids and not 0 <= min(ids) <= max(ids) < self.num_blocks * parts:
+                raise ValueError(f"a block is outside the pool of {self.num_blocks}")
 
-    def spans(self, blocks: Blocks, heads: Heads = None, part_tokens: int = 0) -> Spans:
-        """The blocks' memory, by tensor, then block, then piece, with neighbours merged.
-
-        With `part_tokens`, each id names a part of a block, with that many tokens in it.
-        """
+    def spans(self, blocks: Blocks, share: Share = WHOLE) -> Spans:
+        """The blocks' memory, by tensor, then block, then piece, with neighbours merged."""
         starts = []
         sizes = []
-        for tensor, pages in self.pages(blocks, heads, part_tokens):
-            offsets, size_bytes = tensor.pieces(heads)
-            starts.append(np.add.outer(pages, offsets).ravel())
-            sizes.append(size_bytes)
+        for view, pages in self.pages(blocks, share):
+            starts.append(np.add.outer(pages, view.offsets).ravel())
+            sizes.append(view.piece_bytes)
         return _merge(np.concatenate(starts), np.repeat(sizes, [len(s) for s in starts]))
 
-    def pages(
-        self, blocks: Blocks, heads: Heads, part_tokens: int
-    ) -> Iterator[tuple[CacheTensor, NDArray[np.int64]]]:
-        """Each tensor, with the addresses of its pages in these blocks."""
-        self.check(blocks, part_tokens)
-        parts = self.parts_per_block(part_tokens)
-        places = [np.divmod(np.asarray(group, np.int64), parts) for group in blocks]
-        for tensor, _, part_stride_bytes in self._cuts(part_tokens, heads):
-            block, part = places[tensor.group]
-            yield (
-                tensor,
-                tensor.address + block * tensor.block_stride_bytes + part * part_stride_bytes,
-            )
-
-    def _cuts(self, part_tokens: int, heads: Heads = None) -> list[tuple[CacheTensor, int, int]]:
-        """`CacheTensor.cut` of each tensor that the read takes. With no parts, whole pages."""
-        if not part_tokens:
-            return [(tensor, 1, 0) for tensor in self.tensors if tensor.is_in(heads)]
-        if not self.by_token:
-            raise ValueError("these pages cannot be split by token")
-        return [tensor.cut(part_tokens) for tensor in self.by_token if tensor.is_in(heads)]
+    def pages(self, blocks: Blocks, share: Share) -> Iterator[tuple[View, NDArray[np.int64]]]:
+        """Each tensor that the read takes, with the addresses of its pages in these blocks."""
+        self.check(blocks, share)
+        ids = [np.asarray(group, np.int64) for group in blocks]
+        for view in self.views(share):
+            yield view, view.tensor.address + view.starts(ids[view.tensor.group])
 
     def extents(self) -> list[tuple[int, int]]:
         """The first address and the size of each stretch of memory that the tensors lie in."""

@@ -13,31 +13,30 @@ from numpy.typing import NDArray
 
 from kvrelay.v1.tcp_pb2 import Check
 from kvrelay_worker.kv import host_memory
-from kvrelay_worker.kv.cache import NUM_SAMPLE_OFFSETS, Blocks, Cache, Heads, Sink
+from kvrelay_worker.kv.cache import NUM_SAMPLE_OFFSETS, Blocks, Cache, Sink
+from kvrelay_worker.kv.share import Share
 
 _WORD_BYTES = 8
 _STRETCH_WORDS = 4096
 
 
-def checksum(cache: Cache, blocks: Blocks, heads: Heads, part_tokens: int, check: Check) -> int:
+def checksum(cache: Cache, blocks: Blocks, share: Share, check: Check) -> int:
     """A hash of the blocks' bytes: of all of them, or of the sample that `check` asks for."""
     hashed: Any = xxhash.xxh3_64()
     if cache.device and check.full:
-        hashed.update(cache.device.page_sums(blocks, heads))
+        hashed.update(cache.device.page_sums(blocks, share))
     elif cache.device:
-        hashed.update(cache.device.sample(blocks, heads, functools.partial(_sampled, check.phase)))
+        hashed.update(cache.device.sample(blocks, share, functools.partial(_sampled, check.phase)))
     elif check.full:
-        host_memory.send(cache, hashed.update, blocks, heads, part_tokens)
+        host_memory.send(cache, hashed.update, blocks, share)
     else:
-        _add_sample(hashed.update, cache, blocks, heads, part_tokens, check.phase)
+        _add_sample(hashed.update, cache, blocks, share, check.phase)
     return int(hashed.intdigest())
 
 
-def _add_sample(
-    sink: Sink, cache: Cache, blocks: Blocks, heads: Heads, part_tokens: int, phase: int
-) -> None:
+def _add_sample(sink: Sink, cache: Cache, blocks: Blocks, share: Share, phase: int) -> None:
     tensors = [
-        (pages, *tensor.pieces(heads)) for tensor, pages in cache.pages(blocks, heads, part_tokens)
+        (pages, view.offsets, view.piece_bytes) for view, pages in cache.pages(blocks, share)
     ]
     # A word that lies in two pieces is read in smaller items.
     item_bytes = math.gcd(_WORD_BYTES, *(size_bytes for _, _, size_bytes in tensors))

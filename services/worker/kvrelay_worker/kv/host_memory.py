@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_worker.kv.cache import Blocks, Cache, Heads, Sink, Source
+from kvrelay_worker.kv.cache import Blocks, Cache, Sink, Source
+from kvrelay_worker.kv.share import Share
 
 # Larger batches fall out of the core's own cache, and smaller ones take the GIL more often.
 _BATCH_BYTES = 1 << 20
@@ -23,15 +24,15 @@ _WORD_BYTES = 8
 Addresses = NDArray[np.int64]
 
 
-def send(cache: Cache, sink: Sink, blocks: Blocks, heads: Heads, part_tokens: int) -> None:
+def send(cache: Cache, sink: Sink, blocks: Blocks, share: Share) -> None:
     """Gives `sink` the blocks' bytes, as `Device.send` does."""
-    for addresses, size_bytes in _pieces(cache, blocks, heads, part_tokens):
+    for addresses, size_bytes in _pieces(cache, blocks, share):
         gather(sink, addresses, size_bytes)
 
 
-def receive(cache: Cache, source: Source, blocks: Blocks, heads: Heads, part_tokens: int) -> None:
+def receive(cache: Cache, source: Source, blocks: Blocks, share: Share) -> None:
     """Fills the blocks from `source`, as `Device.receive` does."""
-    for addresses, size_bytes in _pieces(cache, blocks, heads, part_tokens):
+    for addresses, size_bytes in _pieces(cache, blocks, share):
         for memory, places in _batches(addresses, size_bytes):
             if isinstance(places, slice):
                 source(memory[places].view(np.uint8))
@@ -47,13 +48,11 @@ def gather(sink: Sink, addresses: Addresses, size_bytes: int) -> None:
         sink(memory[places].view(np.uint8))
 
 
-def _pieces(
-    cache: Cache, blocks: Blocks, heads: Heads, part_tokens: int
-) -> Iterator[tuple[Addresses, int]]:
+def _pieces(cache: Cache, blocks: Blocks, share: Share) -> Iterator[tuple[Addresses, int]]:
     """The blocks' pieces in the order of `Cache.spans`, as runs of pieces of one size."""
-    tensors = ((*t.pieces(heads), pages) for t, pages in cache.pages(blocks, heads, part_tokens))
-    for size_bytes, run in itertools.groupby(tensors, key=lambda tensor: tensor[1]):
-        addresses = [np.add.outer(pages, offsets).ravel() for offsets, _, pages in run]
+    tensors = cache.pages(blocks, share)
+    for size_bytes, run in itertools.groupby(tensors, key=lambda tensor: tensor[0].piece_bytes):
+        addresses = [np.add.outer(pages, view.offsets).ravel() for view, pages in run]
         yield np.concatenate(addresses), size_bytes
 
 

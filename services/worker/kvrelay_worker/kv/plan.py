@@ -1,17 +1,21 @@
-"""Plans which blocks and heads each claimant rank copies from which owner rank. No I/O."""
+"""Plans which blocks, layers and heads each claimant rank copies from which owner rank. No I/O."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from kvrelay.fleet.pairing import lacks_drafter, layout_mismatch
+from kvrelay.fleet.pairing import context_of, lacks_drafter, layout_mismatch, part_tokens
 from kvrelay.v1.fleet_pb2 import BlockTable, Layout
-from kvrelay_worker.kv.cache import Blocks, Heads, WithoutDrafter
+from kvrelay_worker.kv.cache import Blocks
+from kvrelay_worker.kv.share import ALL_LAYERS, DRAFTER_LAYER, WHOLE, Share, Stretch
 
 # What vLLM puts in a block table for tokens whose state it does not keep.
 _NO_BLOCK = 0
 # The block size of a group of which a handoff has one block, whatever its length.
 ONE_BLOCK = 0
+# For each group, its (source, destination) blocks or parts.
+_Pairs = list[list[tuple[int, int]]]
 
 
 class PlanError(Exception):
@@ -25,19 +29,11 @@ class Plan:
     source: Blocks
     destination: Blocks
     source_rank: int = 0
-    source_heads: range | None = None
-    destination_heads: Heads = None
-    # Set if the block sizes differ. Each id then names a part of a block, with this many tokens.
-    part_tokens: int = 0
+    share: Share = WHOLE
 
     @property
     def num_blocks(self) -> int:
         return sum(map(len, self.source))
-
-    @property
-    def all_heads(self) -> Heads:
-        """The heads that all of one rank's plans fill together."""
-        return WithoutDrafter(None) if isinstance(self.destination_heads, WithoutDrafter) else None
 
 
 def num_ranks(layout: Layout) -> int:
@@ -45,37 +41,30 @@ def num_ranks(layout: Layout) -> int:
 
 
 def plan_pull(
-    source_layout: Layout,
+    source: Layout,
     source_tables: Blocks,
-    destination_layout: Layout,
+    destination: Layout,
     destination_tables: Blocks,
     tokens: range,
 ) -> list[list[Plan]]:
     """For each destination rank, the copies that give it the KV of the positions in `tokens`."""
-    block_sizes = destination_layout.group_block_sizes
-    if layout_mismatch(source_layout, destination_layout) or not (
-        len(source_tables) == len(destination_tables) == len(block_sizes)
+    num_groups = len(destination.group_block_sizes)
+    if layout_mismatch(source, destination) or not (
+        len(source_tables) == len(destination_tables) == num_groups
     ):
         raise PlanError("the layouts differ")
-    part_tokens = 0
-    if destination_layout.splits_by_token and block_sizes != source_layout.group_block_sizes:
-        theirs = source_layout.group_block_sizes[0]
-        ours = block_sizes[0]
-        part_tokens = math.gcd(theirs, ours)
-        source_tables = _in_parts(source_tables, theirs // part_tokens)
-        destination_tables = _in_parts(destination_tables, ours // part_tokens)
-    groups = zip(source_tables, destination_tables, block_sizes, strict=True)
-    pairs = [_block_pairs(a, b, part_tokens or size, tokens) for a, b, size in groups]
-    blocks = _with_pairs(Plan((), ()), pairs)
-    source = blocks.source
-    destination = blocks.destination
-    skips_drafter = lacks_drafter(source_layout, destination_layout)
+    cuts = part_tokens(source, destination) or ()
+    copies = _copies(source, source_tables, destination, destination_tables, tokens, cuts)
     plans_by_rank = []
-    for rank in range(num_ranks(destination_layout)):
+    for rank in range(num_ranks(destination)):
+        stage, tensor_rank = divmod(rank, destination.tensor_parallel_size)
         plans = []
-        for source_rank, source_heads, heads in _shares(source_layout, destination_layout, rank):
-            filled = WithoutDrafter(heads) if skips_drafter else heads
-            plans.append(Plan(source, destination, source_rank, source_heads, filled, part_tokens))
+        for source_stage, layers in _source_stages(source, destination, stage):
+            for source_rank, stretch in _source_ranks(source, destination, tensor_rank):
+                ends = source_rank % context_of(source)[0], tensor_rank % context_of(destination)[0]
+                source_rank += source_stage * source.tensor_parallel_size
+                share = Share(layers, stretch, cuts if any(cuts) else ())
+                plans.append(replace(copies[ends], source_rank=source_rank, share=share))
         plans_by_rank.append(plans)
     return plans_by_rank
 
@@ -88,9 +77,9 @@ def positions(layout: Layout, num_tokens: int) -> Blocks:
 
 def with_source(plan: Plan, layout: Layout, tables: Blocks) -> Plan:
     """Resolves a plan made from `positions` to real blocks, as far as the tables go so far."""
-    parts = layout.group_block_sizes[0] // plan.part_tokens if plan.part_tokens else 1
     groups = []
-    for pairs, table in zip(_pairs(plan), tables, strict=True):
+    for group, (pairs, table) in enumerate(zip(_pairs(plan), tables, strict=True)):
+        parts = _parts_per_block(layout, group, plan.share.part_tokens_of(group))
         blocks = dict(enumerate(table, start=1))
         found = ((blocks.get(n // parts, _NO_BLOCK), n % parts, to) for n, to in pairs)
         groups.append({(b * parts + part, to) for b, part, to in found if b != _NO_BLOCK})
@@ -142,11 +131,37 @@ def tokens_left_out(layout: Layout) -> int:
     return layout.stops_short + layout.more_left_out
 
 
-def _in_parts(tables: Blocks, parts: int) -> Blocks:
-    """Replaces each block id with the ids of that block's parts."""
-    return tuple(
-        tuple(b * parts + part for b in table for part in range(parts)) for table in tables
-    )
+def _copies(
+    source: Layout,
+    source_tables: Blocks,
+    destination: Layout,
+    destination_tables: Blocks,
+    tokens: range,
+    cuts: tuple[int, ...],
+) -> dict[tuple[int, int], Plan]:
+    """The blocks to copy, by the two ends' context-parallel ranks. With none, both are 0."""
+    ends = itertools.product(range(context_of(source)[0]), range(context_of(destination)[0]))
+    copies: dict[tuple[int, int], _Pairs] = {pair: [[] for _ in cuts] for pair in ends}
+    for group, part_size in enumerate(cuts):
+        theirs = source_tables[group]
+        ours = destination_tables[group]
+        block_size = destination.group_block_sizes[group]
+        if tokens.start % (block_size or 1):
+            # The block would be a shared one from the prefix cache, which must not be written.
+            raise PlanError("the cached prefix ends inside a block")
+        if not part_size:
+            pairs = _block_pairs(theirs, ours, block_size, tokens)
+            for rank in range(context_of(destination)[0]):
+                copies[rank, rank][group] = pairs
+            continue
+        starts = range(tokens.start, tokens.stop, part_size)
+        for (their_rank, their_part), (rank, part) in zip(
+            _parts(source, group, theirs, starts),
+            _parts(destination, group, ours, starts),
+            strict=True,
+        ):
+            copies[their_rank, rank][group].append((their_part, part))
+    return {ends: _with_pairs(Plan((), ()), groups) for ends, groups in copies.items()}
 
 
 def _block_pairs(
@@ -156,9 +171,6 @@ def _block_pairs(
     if block_size == ONE_BLOCK:
         block_size = 1
         tokens = range(1)
-    if tokens.start % block_size:
-        # The block would be a shared one from the prefix cache, which must not be written.
-        raise PlanError("the cached prefix ends inside a block")
     first = tokens.start // block_size
     end = -(-tokens.stop // block_size)
     if min(len(theirs), len(ours)) < end:
@@ -169,36 +181,66 @@ def _block_pairs(
     return pairs
 
 
-def _shares(
+def _parts(
+    layout: Layout, group: int, table: tuple[int, ...], starts: range
+) -> Iterator[tuple[int, int]]:
+    """The context-parallel rank and the id of the part that begins at each of these tokens.
+
+    Context parallelism deals a block's tokens out to the ranks, a run to each in turn.
+    """
+    block_size = layout.group_block_sizes[group]
+    num_parts = _parts_per_block(layout, group, starts.step)
+    num_ranks, run_tokens = context_of(layout)
+    for token in starts:
+        position, in_block = divmod(token, block_size)
+        if position >= len(table) or table[position] == _NO_BLOCK:
+            raise PlanError(f"a block table has no block for token {token}")
+        run, in_run = divmod(in_block, run_tokens)
+        turn, rank = divmod(run, num_ranks)
+        yield rank, table[position] * num_parts + (turn * run_tokens + in_run) // starts.step
+
+
+def _parts_per_block(layout: Layout, group: int, part_size: int) -> int:
+    """On each rank."""
+    return layout.group_block_sizes[group] // context_of(layout)[0] // part_size if part_size else 1
+
+
+def _source_stages(source: Layout, destination: Layout, stage: int) -> Iterator[tuple[int, range]]:
+    """The source's pipeline stages that hold this stage's layers, with those layers."""
+    end = DRAFTER_LAYER if lacks_drafter(source, destination) else ALL_LAYERS.stop
+    if source.stage_starts == destination.stage_starts:
+        yield stage, range(end)
+        return
+    first, stop = (*destination.stage_starts, end)[stage : stage + 2]
+    for number, held in enumerate(itertools.pairwise((*source.stage_starts, end))):
+        if layers := range(max(first, held[0]), min(stop, held[1])):
+            yield number, layers
+
+
+def _source_ranks(
     source: Layout, destination: Layout, rank: int
-) -> list[tuple[int, range | None, range | None]]:
-    """The source ranks that hold this rank's heads, with the heads' places on each side."""
+) -> Iterator[tuple[int, Stretch | None]]:
+    """The tensor-parallel ranks of a source stage that hold what this one needs."""
     theirs = source.tensor_parallel_size
     ours = destination.tensor_parallel_size
-    if theirs == ours:
-        return [(rank, None, None)]
-    stage, rank = divmod(rank, ours)
-    total = source.num_kv_heads  # The destination may count those of a drafter.
-    wanted = _heads_of(rank, ours, total)
-    # Where several ranks hold one head, the readers spread out over them.
-    copies = max(1, theirs // total)
-    shares = []
-    for source_rank in range(rank % copies, theirs, copies):
-        held = _heads_of(source_rank, theirs, total)
-        if both := range(max(held.start, wanted.start), min(held.stop, wanted.stop)):
-            shares.append(
-                (stage * theirs + source_rank, _within(both, held), _within(both, wanted))
-            )
-    return shares
-
-
-def _heads_of(rank: int, tensor_parallel_size: int, total: int) -> range:
-    first = rank * total // tensor_parallel_size
-    return range(first, first + max(1, total // tensor_parallel_size))
-
-
-def _within(part: range, whole: range) -> range | None:
-    return None if part == whole else range(part.start - whole.start, part.stop - whole.start)
+    context_ranks, _ = context_of(source)
+    is_same_context = context_of(source) == context_of(destination)
+    if theirs == ours and is_same_context:
+        yield rank, None
+    elif context_ranks > 1 or not is_same_context:
+        # Every rank has all the heads, of some tokens. Readers spread over the sets of such ranks.
+        first = rank * theirs // ours // context_ranks * context_ranks
+        holders = [rank % context_ranks] if is_same_context else range(context_ranks)
+        yield from ((first + holder, None) for holder in holders)
+    else:
+        units = math.lcm(theirs, ours)
+        first = rank * units // ours
+        stop = first + units // ours
+        for holder in range(theirs):
+            start = max(first, holder * units // theirs)
+            end = min(stop, (holder + 1) * units // theirs)
+            if start < end:
+                yield holder, Stretch(start, end, units, is_readers_first=start == first)
 
 
 def to_tables(blocks: Blocks) -> list[BlockTable]:

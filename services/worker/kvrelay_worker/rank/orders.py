@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import Handoff
+from kvrelay_worker.kv.cache import Blocks
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports.grants import Grant
 
@@ -15,6 +16,14 @@ class Revocation:
     handoff_id: str
     # The request whose blocks vLLM is holding. None if they were never pinned.
     pinned_request_id: str | None
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """Follows a Grant: no step after this one will write to these of its blocks."""
+
+    handoff_id: str
+    blocks: Blocks
 
 
 @dataclass(frozen=True)
@@ -42,12 +51,12 @@ class FailOrder:
 
 @dataclass(frozen=True)
 class ReceiptOrder:
-    """Report this number once the KV of this step, and of all before it, is in memory."""
+    """Report this number with the step's output, to show that the rank has its other orders."""
 
     number: int
 
 
-Order = Grant | Revocation | PullOrder | FailOrder | ReceiptOrder
+Order = Grant | Settlement | Revocation | PullOrder | FailOrder | ReceiptOrder
 
 
 @dataclass(frozen=True)

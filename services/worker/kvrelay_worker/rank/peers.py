@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from kvrelay.net import rpc
@@ -13,6 +14,7 @@ from kvrelay.v1.owner_pb2 import PingRequest
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
 from kvrelay_worker.backoff import Backoff
 from kvrelay_worker.kv.plan import Plan
+from kvrelay_worker.rank.transport_speeds import TransportSpeeds
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import Link, PeerSilent, TransportFailed, Unusable
 
@@ -48,10 +50,17 @@ class Peer:
             (e.transport, e.rank): transports.checker(e) for e in handoff.owner.data_endpoints
         }
         self._pauses: dict[Link, Backoff] = {}
+        self._transports = transports
+        self._speeds: dict[int, TransportSpeeds] = defaultdict(TransportSpeeds)
 
     def pull_blocks(self, handoff: Handoff, plan: Plan, transports: Sequence[str]) -> str:
         """Pulls a plan's blocks and checks them. Returns the name of the transport that worked."""
+        if self._transports.are_automatic:
+            transports = self._speeds[plan.source_rank].best_first(transports)
+        began_s = self._clock()
         name = self._pull(handoff, plan, transports)
+        size_bytes = self._transports.size_bytes(plan)
+        self._speeds[plan.source_rank].note(name, size_bytes, self._clock() - began_s)
         self._checkers[name, plan.source_rank].verify(handoff.id, handoff.secret, plan)
         return name
 

@@ -31,14 +31,17 @@ class Rest:
 
 
 def pull_until_pinned(
-    peer: Peer, order: PullOrder, settings: RankSettings, closing: threading.Event
+    peer: Peer,
+    order: PullOrder,
+    wanted: list[Plan],
+    settings: RankSettings,
+    closing: threading.Event,
 ) -> Rest:
     """Pulls each chunk as the owner computes it, and returns what is left once all are pinned.
 
     Raises NeverPinned or PullError.
     """
     handoff = order.handoff
-    wanted = order.plans[settings.rank]
     done = [without(plan, plan) for plan in wanted]  # Empty plans.
     known_blocks = 0
     while not closing.is_set():
@@ -47,7 +50,7 @@ def pull_until_pinned(
         ready = [with_source(plan, handoff.owner.layout, tables) for plan in wanted]
         new = list(map(without, ready, done))
         if progress.is_pinned:
-            if ready[0].num_blocks < wanted[0].num_blocks:
+            if sum(plan.num_blocks for plan in ready) < sum(plan.num_blocks for plan in wanted):
                 raise PullError("the owner has not pinned every block that is needed")
             return Rest(new, progress.next_token)
         try:

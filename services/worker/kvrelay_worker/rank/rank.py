@@ -13,7 +13,7 @@ import grpc
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.telemetry import logs
 from kvrelay.v1.owner_pb2 import ConfirmPullRequest
-from kvrelay_worker.kv.cache import Cache
+from kvrelay_worker.kv.cache import Cache, Fence, no_wait
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.rank.orders import (
     FailOrder,
@@ -22,10 +22,12 @@ from kvrelay_worker.rank.orders import (
     PullResult,
     ReceiptOrder,
     Revocation,
+    Settlement,
 )
 from kvrelay_worker.rank.peers import Peer, Peers
 from kvrelay_worker.rank.pull_ahead import NeverPinned, Rest, pull_until_pinned
 from kvrelay_worker.rank.pull_threads import PullThreads
+from kvrelay_worker.rank.step_fences import StepFences
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import PeerSilent, PullError, RankSettings, StillWriting
 from kvrelay_worker.transports.grants import Grant, Grants
@@ -47,11 +49,20 @@ class _NoConfirmation(PeerSilent):
 class Rank:
     """Carries out the scheduler's orders, and reports how they end.
 
-    vLLM calls the public methods on the model's thread, so none of them waits for a peer.
+    vLLM calls the public methods on the model's thread, so none waits for a peer or the device.
     """
 
-    def __init__(self, names: Sequence[str], settings: RankSettings, cache: Cache) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        settings: RankSettings,
+        cache: Cache,
+        gets_idle_blocks: bool = False,
+    ) -> None:
+        """With `gets_idle_blocks`, no step that may still run uses a block that vLLM hands out."""
         self._cache = cache
+        self._gets_idle_blocks = gets_idle_blocks
+        self._fences = StepFences(cache)
         self._settings = settings
         self._grants = Grants()
         self.transports = Transports(
@@ -73,7 +84,11 @@ class Rank:
         for order in orders:
             match order:
                 case Grant():
-                    self._grants.grant(order)
+                    fences = self._fences
+                    fence = fences.current if order.is_being_written else fences.earlier
+                    self._grants.grant(order, fence)
+                case Settlement():
+                    self._grants.settle(order.handoff_id, order.blocks)
                 case Revocation():
                     self._grants.revoke(order.handoff_id)
                     self._revoked.append((order, time.monotonic() + _READ_GRACE_S))
@@ -84,17 +99,12 @@ class Rank:
                 case ReceiptOrder():
                     self._receipts.append(order.number)
 
-    def end_step(self, orders: Sequence[Order]) -> None:
-        """Waits until the step's KV is in memory, if its output may lead to a pin."""
-        if any(isinstance(order, Grant) for order in orders):
-            self.transports.fence()()
+    def end_step(self) -> None:
+        self._fences.end_step()
 
     def take_receipts(self) -> list[int]:
-        """The receipts that this step asked for. It first waits until its KV is in memory."""
         receipts = self._receipts
         self._receipts = []
-        if receipts:
-            self.transports.fence()()
         return receipts
 
     def take_unpinned(self) -> set[str]:
@@ -139,7 +149,9 @@ class Rank:
         self.transports.close()
 
     def _start_pull(self, order: PullOrder) -> None:
-        run = functools.partial(self._run, order, self.transports.fence())
+        # An earlier step may still be using the blocks, for their last request. This one is not.
+        fence = no_wait if self._gets_idle_blocks else self._fences.earlier
+        run = functools.partial(self._run, order, fence)
         # A pull ahead mostly waits for its owner, so it must not take an ordinary one's thread.
         pool = order.handoff.owner.incarnation
         if order.is_ahead:
@@ -149,9 +161,7 @@ class Rank:
         except PullError as error:
             self._results.put(self._failed(order, error))
 
-    def _run(
-        self, order: PullOrder, wait_for_device: Callable[[], None], queued: QueuedPull
-    ) -> None:
+    def _run(self, order: PullOrder, wait_for_device: Fence, queued: QueuedPull) -> None:
         """Runs a pull, on a pull thread. It always reports, or vLLM would keep the blocks."""
         owner_id = order.handoff.owner.id
         started = time.perf_counter()
@@ -159,7 +169,7 @@ class Rank:
         result = PullResult(order.request_id, Fallback.PULL_FAILED)
         try:
             with queued:
-                wait_for_device()  # The engine may still be writing the blocks for their last user.
+                wait_for_device()
                 result = self._pull(order)
         except PullError as error:
             result = self._failed(order, error)
@@ -178,28 +188,26 @@ class Rank:
         log.warning("a pull from %s failed: %s", order.handoff.owner.id, error)
         if not isinstance(error, StillWriting):
             return PullResult(order.request_id, error.reason)
-        num_blocks = self._count_blocks(order.plans[self._settings.rank][0])
+        num_blocks = self._count_blocks(order.plans[self._settings.rank])
         log.warning("its read may still write, so %d blocks are kept out of use", num_blocks)
         self._quarantine[order.request_id] = error.has_ended
         return PullResult(order.request_id, error.reason, quarantined_blocks=num_blocks)
 
     def _pull(self, order: PullOrder) -> PullResult:
         handoff = order.handoff
-        plans = order.plans[self._settings.rank]
+        plans = [plan for plan in order.plans[self._settings.rank] if self._cache.views(plan.share)]
         with self._peers.use(handoff) as peer:
             rest = Rest(plans)
             if order.is_ahead:
-                rest = pull_until_pinned(peer, order, self._settings, self._closing)
+                rest = pull_until_pinned(peer, order, plans, self._settings, self._closing)
             used = [peer.pull_blocks(handoff, plan, order.transports) for plan in rest.plans]
             # vLLM caches the blocks as soon as this rank reports, so the owner's word comes first.
             self._confirm(peer, order)
-        plan = plans[0]
-        size_bytes = self._cache.size_bytes(plan.destination, plan.all_heads, plan.part_tokens)
         return PullResult(
             order.request_id,
-            size_bytes=size_bytes,
+            size_bytes=sum(map(self.transports.size_bytes, plans)),
             transport=used[-1],
-            ahead_blocks=plan.num_blocks - rest.plans[0].num_blocks,
+            ahead_blocks=plans[0].num_blocks - rest.plans[0].num_blocks,
             next_token=rest.next_token,
         )
 
@@ -218,7 +226,13 @@ class Rank:
                 raise _NoConfirmation("it did not confirm the pull in time") from None
             raise
 
-    def _count_blocks(self, plan: Plan) -> int:
-        """How many blocks a plan writes to. Between unequal block sizes, its ids name parts."""
-        parts = self._cache.parts_per_block(plan.part_tokens)
-        return sum(len({part // parts for part in group}) for group in plan.destination)
+    def _count_blocks(self, plans: list[Plan]) -> int:
+        """How many blocks the plans write to. Their ids may name parts of blocks."""
+        return len(
+            {
+                part // count
+                for plan in plans
+                for group, count in self._cache.parts_per_block(plan.share).items()
+                for part in plan.destination[group]
+            }
+        )

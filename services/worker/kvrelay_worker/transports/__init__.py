@@ -10,7 +10,9 @@ from dataclasses import replace
 from kvrelay.errors import SetupError
 from kvrelay.net.network import Network
 from kvrelay.v1.fleet_pb2 import DataEndpoint
+from kvrelay_worker.ascend.devices import needs_hixl
 from kvrelay_worker.kv.cache import Cache
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports.base import RankSettings, Registration, Transport
 from kvrelay_worker.transports.checker import Checker, wanted_coverage
 from kvrelay_worker.transports.datadist import DatadistTransport
@@ -23,6 +25,7 @@ from kvrelay_worker.transports.tcp import TcpTransport
 log = logging.getLogger(__name__)
 
 AUTO = "auto"
+_HIXL = "datadist:hixl"
 # llm_datadist occupies the data port. If that port is fixed, the ReadServer is this far above.
 _CHECK_PORT_OFFSET = 200
 TRANSPORTS: dict[str, Callable[[RankSettings, ReadServer], Transport]] = {
@@ -36,11 +39,11 @@ TRANSPORTS: dict[str, Callable[[RankSettings, ReadServer], Transport]] = {
 def check_name(setting: str) -> None:
     """Raises SetupError unless --transport is `auto`, or lists known transports once each."""
     names = setting.split(",")
-    known = "|".join([*TRANSPORTS, r"nixl:\w+"])
+    known = "|".join([*TRANSPORTS, r"nixl:\w+", _HIXL])
     if setting != AUTO and len({n for n in names if re.fullmatch(known, n)}) < len(names):
         raise SetupError(
             f"unknown transport {setting!r}; choose from {', '.join([AUTO, *TRANSPORTS])},"
-            " or nixl:BACKEND, or list several as in nixl,tcp"
+            f" {_HIXL} or nixl:BACKEND, or list several as in nixl,tcp"
         )
 
 
@@ -54,7 +57,7 @@ def choose(setting: str, cache: Cache, network: Network) -> list[str]:
     if network.ca:  # The operator has asked for TLS, and a device's own links do not encrypt.
         return ["tcp"]
     if cache.device_type == "npu":
-        return ["datadist", "tcp"]
+        return [_HIXL if needs_hixl() else "datadist", "tcp"]
     has_nixl = cache.device_type == "cuda" and importlib.util.find_spec("nixl")
     return ["nixl", "tcp"] if has_nixl else ["tcp"]
 
@@ -69,7 +72,9 @@ class Transports:
         self.registrations: dict[str, Registration] = {}
         self._settings = settings
         self._cache = cache
-        offset = _CHECK_PORT_OFFSET if settings.port and "datadist" in names else 0
+        # The operator has named none, so each peer gets whichever proves fastest.
+        self.are_automatic = not settings.is_named
+        offset = _CHECK_PORT_OFFSET if settings.port and {"datadist", _HIXL} & {*names} else 0
         reads = ReadServer(replace(settings, port=settings.port + offset))
         with contextlib.ExitStack() as stack:
             stack.callback(reads.close)
@@ -91,9 +96,8 @@ class Transports:
                     registration.endpoint.coverage = wanted_coverage(settings.verify, name, cache)
             self.close = stack.pop_all().close
 
+    def size_bytes(self, plan: Plan) -> int:
+        return self._cache.size_bytes(plan.destination, plan.share)
+
     def checker(self, peer: DataEndpoint) -> Checker:
         return Checker(peer, self._cache, self._settings)
-
-    def fence(self) -> Callable[[], None]:
-        """See `Transport.fence`. Any transport will do, as all use the rank's one device."""
-        return next(iter(self.by_name.values())).fence()

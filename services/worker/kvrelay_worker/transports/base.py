@@ -112,9 +112,6 @@ class Transport(Protocol):
         Raises SetupError for a cache that the transport cannot move.
         """
 
-    def fence(self) -> Callable[[], None]:
-        """Returns a function that waits, on any thread, for the device's work queued so far."""
-
     def connect(self, peer: DataEndpoint) -> Link:
         """Makes a link without I/O. The link dials at its first pull, and again after a failure."""
 

@@ -39,14 +39,13 @@ class Checker(ReadLink):
 
     def verify(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
         """Compares the pulled blocks' checksum with the source's. Raises PullError."""
-        if not (self._coverage and plan.num_blocks):
+        if not (self._coverage and self._size_bytes(plan)):
             return
         check = Check(full=self._coverage == COVERAGE_FULL, phase=secrets.randbits(32))
-        place = (plan.destination, plan.destination_heads, plan.part_tokens)
         ours = []
 
         def check_ours() -> None:
-            ours.append(checksum(self._cache, *place, check))
+            ours.append(checksum(self._cache, plan.destination, plan.share, check))
 
         with self._read(handoff_id, secret, plan, check, meanwhile=check_ours) as read:
             theirs = read.response.checksum

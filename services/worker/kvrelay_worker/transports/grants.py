@@ -1,12 +1,12 @@
-"""Which blocks a rank may serve, and to whom."""
+"""Which blocks a rank may serve, to whom, and when the device has written them."""
 
 import contextlib
 import hmac
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from kvrelay_worker.kv.cache import Blocks
+from kvrelay_worker.kv.cache import Blocks, Fence, no_wait
 
 
 class Refused(Exception):
@@ -20,19 +20,32 @@ class Grant:
     handoff_id: str
     secret: bytes = field(repr=False)
     blocks: Blocks
+    # The step that brings the grant writes to the blocks. If not, only earlier steps did.
+    is_being_written: bool = False
 
-    def covers(self, secret: bytes, blocks: Blocks, parts: int) -> bool:
-        """Whether this grant allows the read. In `blocks`, each block is cut into `parts` ids."""
-        return (
-            hmac.compare_digest(self.secret, secret)
-            and len(blocks) == len(self.blocks)
+
+@dataclass
+class _Granted:
+    grant: Grant
+    # For the last step that wrote to any of the blocks.
+    fence: Fence
+    # By group and id: the blocks that an earlier step completed, with that step's fence.
+    settled: dict[tuple[int, int], Fence]
+
+    def fences(self, secret: bytes, blocks: Blocks, parts: Mapping[int, int]) -> set[Fence]:
+        """What a read of the groups in `parts` must wait for. Raises Refused."""
+        grant = self.grant
+        if not hmac.compare_digest(grant.secret, secret) or len(blocks) != len(grant.blocks):
+            raise Refused
+        fences = set()
+        for group, count in parts.items():
+            wanted = {part // count for part in blocks[group]}
             # Without repeats, a read is never larger than the handoff.
-            and all(len(set(wanted)) == len(wanted) for wanted in blocks)
-            and all(
-                {n // parts for n in wanted} <= set(own)
-                for wanted, own in zip(blocks, self.blocks, strict=True)
-            )
-        )
+            has_repeats = len(set(blocks[group])) < len(blocks[group])
+            if has_repeats or not wanted.issubset(grant.blocks[group]):
+                raise Refused
+            fences |= {self.settled.get((group, block), self.fence) for block in wanted}
+        return fences
 
 
 class Grants:
@@ -40,12 +53,22 @@ class Grants:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._grants: dict[str, Grant] = {}
+        self._grants: dict[str, _Granted] = {}
         self._reads: dict[str, list[Callable[[], None]]] = {}
 
-    def grant(self, grant: Grant) -> None:
+    def grant(self, grant: Grant, fence: Fence = no_wait) -> None:
         with self._lock:
-            self._grants[grant.handoff_id] = grant
+            earlier = self._grants.get(grant.handoff_id)
+            settled = earlier.settled if earlier else {}
+            self._grants[grant.handoff_id] = _Granted(grant, fence, settled)
+
+    def settle(self, handoff_id: str, blocks: Blocks) -> None:
+        """Notes that no later step writes to these blocks, so that their reads wait for none."""
+        with self._lock:
+            if granted := self._grants.get(handoff_id):
+                for group, ids in enumerate(blocks):
+                    for block in ids:
+                        granted.settled.setdefault((group, block), granted.fence)
 
     def revoke(self, handoff_id: str) -> None:
         """Refuses new reads of the handoff; those in flight go on. Safe to call twice."""
@@ -67,16 +90,21 @@ class Grants:
         handoff_id: str,
         secret: bytes,
         blocks: Blocks,
-        parts: int,
+        parts: Mapping[int, int],
         interrupt: Callable[[], None],
     ) -> Iterator[None]:
-        """Keeps the blocks from being freed during a read. Raises Refused without a grant."""
+        """Waits for the blocks, and keeps them from being freed during a read. Raises Refused.
+
+        `parts` says, for each group that is read, into how many ids a block is cut.
+        """
         with self._lock:
-            grant = self._grants.get(handoff_id)
-            if grant is None or not grant.covers(secret, blocks, parts):
+            if not (granted := self._grants.get(handoff_id)):
                 raise Refused
+            fences = granted.fences(secret, blocks, parts)
             self._reads.setdefault(handoff_id, []).append(interrupt)
         try:
+            for wait in fences:
+                wait()
             yield
         finally:
             with self._lock:

@@ -62,7 +62,7 @@ class _Link(reads.ReadLink):
         response = read.response
         source = reads.receive_addresses(connection, response)
         try:
-            read_process(response.pid, source, self._destination(plan))
+            read_process(response.pid, source, self._cache.spans(plan.destination, plan.share))
         except OSError as error:
             if error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
                 raise Unusable(_FORBIDDEN) from None

@@ -10,17 +10,18 @@ import os
 import secrets
 import threading
 import time
-from collections import Counter
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from kvrelay.errors import SetupError, first_line
-from kvrelay_worker.kv.cache import Cache, Spans
+from kvrelay_worker.kv.cache import Cache
+from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports.base import PullError, StillWriting, TransportFailed
+from kvrelay_worker.transports.descriptors import Numbering
 
 MEMORY_TYPES = {"cpu": "DRAM", "cuda": "VRAM"}
 # The sleep between two polls of a read. It also lets the engine's thread have the GIL.
@@ -41,11 +42,26 @@ class _State(Enum):
     UNKNOWN = auto()
 
 
+_ENDED = _State.DONE, _State.DISCONNECTED
+
+
+@dataclass
+class _Remote:
+    """What is kept for a remote agent."""
+
+    # How many links and reads need it.
+    users: int = 0
+    # NIXL's prepared lists of pieces: this cache's, and the remote one's.
+    lists: dict[Numbering, tuple[Any, Any]] = field(default_factory=dict)
+    # When a batch from it last ended. Its reads queue behind each other, so any counts for all.
+    progressed_s: float = 0
+
+
 @dataclass(eq=False)
 class _StalledRead:
     """A read whose pull has failed, and that may still write."""
 
-    handle: Any
+    handles: list[Any]
     remote: str
     ended: threading.Event = field(default_factory=threading.Event)
 
@@ -82,8 +98,7 @@ class Agent:
         self._device = cache.device
         self._this_thread = threading.local()
         self._lock = threading.RLock()
-        # How many links and reads need each remote agent.
-        self._users: Counter[str] = Counter()
+        self._remotes: dict[str, _Remote] = defaultdict(_Remote)
         self._stalled: list[_StalledRead] = []
         self._driver: threading.Thread | None = None
         self._closed = threading.Event()
@@ -95,13 +110,13 @@ class Agent:
         with self._lock:
             name = self._call("add_remote_agent", metadata)
             remote: str = name.decode() if isinstance(name, bytes) else name
-            self._users[remote] += 1
+            self._remotes[remote].users += 1
             return remote
 
     def keep_remote(self, remote: str) -> None:
         """Counts one more user of a remote agent that has one. Each calls `remove_remote`."""
         with self._lock:
-            self._users[remote] += 1
+            self._remotes[remote].users += 1
 
     def remove_remote(self, remote: str) -> None:
         """Counts one user fewer, and removes the remote agent after the last.
@@ -109,17 +124,30 @@ class Agent:
         Once it is removed, NIXL can no longer report on its reads.
         """
         with self._lock, contextlib.suppress(PullError):
-            self._users[remote] -= 1
-            if not self._users[remote]:
-                del self._users[remote]
+            self._remotes[remote].users -= 1
+            if not self._remotes[remote].users:
+                for lists in self._remotes.pop(remote).lists.values():
+                    for prepared in lists:
+                        self._call("release_dlist_handle", prepared)
                 self._call("remove_remote_agent", remote)
 
-    def descriptors(self, spans: Spans, device_index: int) -> Any:
-        rows = np.column_stack((spans, np.full(len(spans), device_index))).astype(np.uint64)
-        return self._call("get_xfer_descs", rows, self._memory_type)
+    def prepare(self, remote: str, numbering: Numbering, plan: Plan) -> Iterator[Any]:
+        """NIXL's handle for each batch of a read. The caller must `keep_remote` meanwhile."""
+        with self._lock:
+            lists = self._remotes[remote].lists
+            if numbering not in lists:
+                lists[numbering] = (
+                    self._call("prep_xfer_dlist", "", numbering.ours.rows, self._memory_type),
+                    self._call("prep_xfer_dlist", remote, numbering.theirs.rows, self._memory_type),
+                )
+            our_list, their_list = lists[numbering]
+        for ours, theirs in numbering.batches(plan):
+            yield self._call("make_prepped_xfer", "READ", our_list, ours, their_list, theirs)
 
-    def read(self, remote: str, theirs: Any, ours: Any, timeout_s: float) -> None:
-        """Copies from a remote agent's memory into this one's, and waits for the end.
+    def read(
+        self, remote: str, batches: Iterable[Any], timeout_s: float, keep_alive: Callable[[], None]
+    ) -> None:
+        """Runs the batches, until all have ended or none has for `timeout_s`.
 
         Raises PullError, which is a StillWriting unless the read is known to have ended.
         """
@@ -127,18 +155,52 @@ class Agent:
             # Or a peer that allows reads and never serves them would tie up the whole cache.
             if any(read.remote == remote for read in self._stalled):
                 raise TransportFailed("an earlier NIXL read from it has not ended")
-            handle = self._call("initialize_xfer", "READ", ours, theirs, remote)
-        state, detail = self._poll("transfer", handle)
-        deadline = time.monotonic() + timeout_s
-        while state is _State.RUNNING and time.monotonic() < deadline:
-            time.sleep(POLL_S)
-            state, detail = self._poll("check_xfer_state", handle)
-        if state in (_State.RUNNING, _State.UNKNOWN):
-            cause = "NIXL's read timed out" if state is _State.RUNNING else detail
-            raise StillWriting(cause, self._watch(handle, remote).is_set)
-        self._call("release_xfer_handle", handle)
-        if state is not _State.DONE:
-            raise TransportFailed(detail)
+        running: deque[Any] = deque()
+        try:
+            self._run(self._remotes[remote], iter(batches), running, timeout_s, keep_alive)
+        except Exception as error:
+            if unended := [handle for handle in running if not self._release_if_ended(handle)]:
+                raise StillWriting(str(error), self._watch(unended, remote).is_set) from None
+            raise
+
+    def _run(
+        self,
+        remote: _Remote,
+        batches: Iterator[Any],
+        running: deque[Any],
+        timeout_s: float,
+        keep_alive: Callable[[], None],
+    ) -> None:
+        """Starts every batch before it waits for any, so that the wire never waits for the GIL."""
+        began_s = time.monotonic()
+        told_s = began_s
+        while (handle := next(batches, None)) or running:
+            if handle:
+                running.append(handle)
+                state, detail = self._poll("transfer", handle)
+            else:
+                handle = running[0]
+                state, detail = self._poll("check_xfer_state", handle)
+                if state is _State.RUNNING:
+                    if time.monotonic() - max(began_s, remote.progressed_s) > timeout_s:
+                        raise TransportFailed("NIXL's read timed out")
+                    time.sleep(POLL_S)
+            if state in _ENDED:
+                running.remove(handle)
+                self._call("release_xfer_handle", handle)
+                remote.progressed_s = time.monotonic()
+            if state in (_State.DISCONNECTED, _State.UNKNOWN):
+                raise TransportFailed(detail)
+            if remote.progressed_s - told_s > min(1, timeout_s / 4):
+                told_s = remote.progressed_s
+                keep_alive()
+
+    def _release_if_ended(self, handle: Any) -> bool:
+        state, _ = self._poll("check_xfer_state", handle)
+        if state in _ENDED:
+            with contextlib.suppress(PullError):
+                self._call("release_xfer_handle", handle)
+        return state in _ENDED
 
     def progress(self) -> None:
         """Does this side's share of the reads in flight. Without RDMA, a source has one too."""
@@ -163,11 +225,11 @@ class Agent:
         with contextlib.suppress(PullError):
             self._call("deregister_memory", self._registered)
 
-    def _watch(self, handle: Any, remote: str) -> threading.Event:
+    def _watch(self, handles: list[Any], remote: str) -> threading.Event:
         """Keeps polling a stalled read, and returns the event that is set when it ends."""
         with self._lock:
             self.keep_remote(remote)
-            read = _StalledRead(handle, remote)
+            read = _StalledRead(handles, remote)
             self._stalled.append(read)
         self.keep_progressing()
         return read.ended
@@ -176,11 +238,10 @@ class Agent:
         while not self._closed.wait(_SLOW_POLL_S):
             with self._lock, contextlib.suppress(PullError):
                 for read in list(self._stalled):
-                    state, _ = self._poll("check_xfer_state", read.handle)
-                    if state in (_State.DONE, _State.DISCONNECTED):
+                    read.handles = [h for h in read.handles if not self._release_if_ended(h)]
+                    if not read.handles:
                         self._stalled.remove(read)
                         read.ended.set()
-                        self._call("release_xfer_handle", read.handle)
                         self.remove_remote(read.remote)
                 self.progress()
 

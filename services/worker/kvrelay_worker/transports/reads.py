@@ -12,9 +12,10 @@ from kvrelay.net.addresses import Address
 from kvrelay.serving_api.limits import MAX_BLOCKS
 from kvrelay.v1 import tcp_pb2 as pb
 from kvrelay.v1.fleet_pb2 import DataEndpoint
-from kvrelay_worker.kv.cache import Blocks, Cache, Heads, Spans
+from kvrelay_worker.kv.cache import Blocks, Cache, Spans
 from kvrelay_worker.kv.checksum import checksum
 from kvrelay_worker.kv.plan import Plan, from_tables, to_tables
+from kvrelay_worker.kv.share import ALL_LAYERS, Share, Stretch
 from kvrelay_worker.transports.base import PeerSilent, PullError, RankSettings, Registration
 from kvrelay_worker.transports.connection import Connection, FrameError
 from kvrelay_worker.transports.grants import Grants, Refused
@@ -23,6 +24,7 @@ from kvrelay_worker.transports.threaded_server import ThreadedServer, interrupt
 # The source closes a connection that is idle for this long. The reader then opens another.
 _IDLE_TIMEOUT_S = 300.0
 _SPAN_BYTES = 16
+DONE = b"\1"
 # A peer's addresses must be below this, so that adding a size cannot overflow 64 bits.
 _MAX_ADDRESS = 1 << 62
 
@@ -35,10 +37,7 @@ class Read:
     request: pb.ReadRequest
     response: pb.ReadResponse
     blocks: Blocks
-    heads: Heads
-
-    def spans(self, cache: Cache) -> Spans:
-        return cache.spans(self.blocks, self.heads, self.request.part_tokens)
+    share: Share
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class ReadServer:
 
     def __init__(self, settings: RankSettings) -> None:
         self._settings = settings
-        self._answers: dict[str, Answer] = {}
+        self._answers: dict[str, Answer] = {"": _only_respond}
         self._server: ThreadedServer | None = None
 
     def offer(self, name: str, answer: Answer, cache: Cache, grants: Grants) -> DataEndpoint:
@@ -101,24 +100,22 @@ class ReadServer:
         if sum(len(table.block_ids) or 1 for table in request.blocks) > MAX_BLOCKS:
             raise Refused
         blocks = from_tables(request.blocks)
-        part_tokens = request.part_tokens
-        heads = range(request.first_head, request.first_head + request.num_heads) or None
+        share = _share_of(request.share)
         try:
             answer = self._check if request.HasField("check") else self._answers[request.transport]
-            parts = self._cache.parts_per_block(part_tokens)
-            size_bytes = self._cache.size_bytes(blocks, heads, part_tokens)
+            parts = self._cache.parts_per_block(share)
+            size_bytes = self._cache.size_bytes(blocks, share)
         except (LookupError, ValueError):
             raise Refused from None
+        if not size_bytes:
+            raise Refused
         cut_off = functools.partial(interrupt, connection.socket)
         with self._grants.reading(request.handoff_id, request.secret, blocks, parts, cut_off):
             response = pb.ReadResponse(status=pb.READ_STATUS_OK, size_bytes=size_bytes)
-            answer(Read(connection, request, response, blocks, heads))
+            answer(Read(connection, request, response, blocks, share))
 
     def _check(self, read: Read) -> None:
-        request = read.request
-        read.response.checksum = checksum(
-            self._cache, read.blocks, read.heads, request.part_tokens, request.check
-        )
+        read.response.checksum = checksum(self._cache, read.blocks, read.share, read.request.check)
         read.connection.send_frame(read.response)
 
 
@@ -137,10 +134,6 @@ class ReadTransport:
             return Registration()
         return Registration(self._reads.offer(self.name, self._answer, cache, grants))
 
-    def fence(self) -> Callable[[], None]:
-        # A CPU's work is done when its call returns.
-        return self._cache.device.fence() if self._cache.device else lambda: None
-
     def close(self) -> None:
         self._reads.close()
 
@@ -157,12 +150,11 @@ class ReadLink:
         self._peer = Address.parse(peer.address)
         self._cache = cache
         self._timeout_s = settings.pull_timeout_s
-        self._wants_metadata = False
         # Idle connections, at most one for each thread that reads. Append and pop need no lock.
         self._kept: list[Connection] = []
 
     def pull_blocks(self, handoff_id: str, secret: bytes, plan: Plan) -> None:
-        if plan.num_blocks:
+        if self._size_bytes(plan):
             with self._read(handoff_id, secret, plan) as read:
                 self._take(read, plan)
 
@@ -177,17 +169,14 @@ class ReadLink:
     ) -> Iterator[Allowed]:
         """Asks for a read, and yields once it is allowed. Keeps the connection if nothing fails."""
         expected = self._size_bytes(plan)
-        heads = plan.source_heads or range(0)
         request = pb.ReadRequest(
             handoff_id=handoff_id,
             secret=secret,
             proof=self._settings.network.proof(secret),
             blocks=to_tables(plan.source),
-            first_head=heads.start,
-            num_heads=len(heads),
-            part_tokens=plan.part_tokens,
+            share=_message_of(plan.share),
             transport=self._endpoint.transport,
-            wants_metadata=self._wants_metadata,
+            wants_metadata=self._wants_metadata(plan),
             check=check,
         )
         try:
@@ -212,11 +201,11 @@ class ReadLink:
             self._kept.pop().close()
 
     def _size_bytes(self, plan: Plan) -> int:
-        self._cache.check(plan.destination, plan.part_tokens)
-        return self._cache.size_bytes(plan.destination, plan.destination_heads, plan.part_tokens)
+        self._cache.check(plan.destination, plan.share)
+        return self._cache.size_bytes(plan.destination, plan.share)
 
-    def _destination(self, plan: Plan) -> Spans:
-        return self._cache.spans(plan.destination, plan.destination_heads, plan.part_tokens)
+    def _wants_metadata(self, plan: Plan) -> bool:
+        return False
 
     def _take(self, read: Allowed, plan: Plan) -> None:
         raise NotImplementedError
@@ -230,6 +219,35 @@ class ReadLink:
             return _ask_on(self._kept.pop(), request, meanwhile)
         connection = Connection.dial(self._peer, self._settings.network.tls, self._timeout_s)
         return _ask_on(connection, request, meanwhile)
+
+
+class Permission(ReadLink):
+    """Precedes a read that its source will not see. It returns once the blocks may be read."""
+
+    def __init__(self, peer: DataEndpoint, cache: Cache, settings: RankSettings) -> None:
+        super().__init__(DataEndpoint(address=peer.check_address), cache, settings)
+
+    def _take(self, read: Allowed, plan: Plan) -> None:
+        """The response is all."""
+
+
+def _only_respond(read: Read) -> None:
+    read.connection.send_frame(read.response)
+
+
+def _message_of(share: Share) -> pb.Share:
+    return pb.Share(
+        first_layer=share.layers.start,
+        layers_left_out=ALL_LAYERS.stop - share.layers.stop,
+        part_tokens=share.part_tokens,
+        **vars(share.stretch) if share.stretch else {},
+    )
+
+
+def _share_of(share: pb.Share) -> Share:
+    layers = range(share.first_layer, ALL_LAYERS.stop - share.layers_left_out)
+    stretch = Stretch(share.start, share.stop, share.units, share.is_readers_first)
+    return Share(layers, stretch if share.units else None, tuple(share.part_tokens))
 
 
 def _ask_on(
@@ -246,7 +264,7 @@ def _ask_on(
 
 def send_addresses(read: Read, cache: Cache) -> None:
     """At the source: sends the response, and then the spans of memory that the read covers."""
-    spans = read.spans(cache)
+    spans = cache.spans(read.blocks, read.share)
     read.response.num_spans = len(spans)
     read.connection.send_frame(read.response)
     read.connection.send(spans.astype("<i8").tobytes())
@@ -268,4 +286,4 @@ def receive_addresses(connection: Connection, response: pb.ReadResponse) -> Span
 
 def say_done(connection: Connection) -> None:
     """Tells the source that the reader has its bytes."""
-    connection.send(b"\1")
+    connection.send(DONE)

@@ -27,10 +27,9 @@ class TcpTransport(ReadTransport):
         read.response.key = sealer.key
         read.connection.send_frame(read.response)
         if self._cache.device:
-            self._cache.device.send(sealer.send, read.blocks, read.heads)
+            self._cache.device.send(sealer.send, read.blocks, read.share)
         else:
-            part_tokens = read.request.part_tokens
-            host_memory.send(self._cache, sealer.send, read.blocks, read.heads, part_tokens)
+            host_memory.send(self._cache, sealer.send, read.blocks, read.share)
         sealer.finish()
 
 
@@ -52,9 +51,8 @@ class _Link(ReadLink):
     def _take(self, read: Allowed, plan: Plan) -> None:
         opener = Opener(read.connection, read.request, read.response.key)
         blocks = plan.destination
-        heads = plan.destination_heads
         if self._cache.device:
-            self._cache.device.receive(opener.receive, blocks, heads)
+            self._cache.device.receive(opener.receive, blocks, plan.share)
         else:
-            host_memory.receive(self._cache, opener.receive, blocks, heads, plan.part_tokens)
+            host_memory.receive(self._cache, opener.receive, blocks, plan.share)
         opener.finish()

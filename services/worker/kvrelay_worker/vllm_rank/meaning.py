@@ -5,8 +5,6 @@ field of vLLM's cache descriptions and of the settings behind them, and fails on
 """
 
 import dataclasses
-import hashlib
-from collections import defaultdict
 from typing import Any
 
 from vllm import envs
@@ -15,7 +13,6 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 
 from kvrelay_worker.vllm_groups import Group, Keeps
-from kvrelay_worker.vllm_model import is_drafters
 from kvrelay_worker.vllm_rank.state_pages import shapes_without_draft_room
 
 # The fields of a layer's KVCacheSpec that may differ. Any other is compared, known or not.
@@ -34,7 +31,7 @@ FREE_SPEC_FIELDS = {
 # For each part of vLLM's configuration, the settings that change KV and that no spec shows.
 COMPARED_SETTINGS = {
     "model_config": ("quantization_config", "model_class_overrides", "code_revision"),
-    "cache_config": ("swa_bounded_replay",),
+    "cache_config": ("swa_bounded_replay", "sliding_window_cache_dtype"),
     "attention_config": ("backend_per_kind", "indexer_kv_dtype", "use_non_causal"),
     "lora_config": (
         *("target_modules", "enable_embedding_modules", "enable_tower_connector_lora"),
@@ -46,37 +43,30 @@ COMPARED_SETTINGS = {
     ),
 }
 COMPARED_VARIABLES = ("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT",)
-_MAX_VALUE_LENGTH = 80
 
 
-def cache_meaning(config: VllmConfig, groups: list[Group]) -> dict[str, str]:
-    """The settings that give the cache's bytes their meaning, for Layout.meaning.
-
-    A drafter's layers are left out, as they decide only how good drafts are.
-    """
-    by_layer: dict[str, dict[str, str]] = defaultdict(dict)
-    for group in groups:
-        for layer, spec in group.specs.items():
-            if not is_drafters(config, layer):
-                for name, value in _spec_fields(spec, config).items():
-                    by_layer[name][layer] = _text(value)
-    meaning = {name: _over_layers(values) for name, values in by_layer.items()}
-    meaning |= _changed_settings(config)
+def settings_meaning(config: VllmConfig, groups: list[Group]) -> dict[str, str]:
+    """The settings that give the cache's bytes their meaning, for Layout.meaning."""
+    meaning = _changed_settings(config)
     meaning |= {name: "on" for name in COMPARED_VARIABLES if getattr(envs, name)}
     if any(group.keeps is Keeps.RECURRENT_STATE for group in groups):
         meaning["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS" if is_conv_state_dim_first() else "SD"
     if config.cache_config.cache_dtype.startswith("fp8"):  # Devices differ in what that is.
         meaning["fp8_dtype"] = _text(current_platform.fp8_dtype())
-    return {name: _short(value) for name, value in meaning.items()}
+    return meaning
 
 
-def _spec_fields(spec: Any, config: VllmConfig) -> dict[str, object]:
-    names = [field.name for field in dataclasses.fields(spec) if field.name not in FREE_SPEC_FIELDS]
+def spec_meaning(spec: Any, config: VllmConfig, is_split: bool) -> dict[str, str]:
+    """The same for one layer. If it `is_split` by head, its tensors tell a state's shapes."""
+    free = FREE_SPEC_FIELDS | ({"shapes", "num_heads"} if is_split else set())
+    if hasattr(spec, "shapes"):  # These follow from a state's shapes, but count its draft room.
+        free |= {"component_specs"}
+    names = [field.name for field in dataclasses.fields(spec) if field.name not in free]
     values = {name: getattr(spec, name) for name in names} | {"spec": type(spec).__name__}
     if "shapes" in values:
         values["shapes"] = shapes_without_draft_room(spec, config.num_speculative_tokens)
     # A worker's record is in every handoff, so it says nothing of what is unset.
-    return {name: value for name, value in values.items() if value not in (None, False)}
+    return {name: _text(value) for name, value in values.items() if value not in (None, False)}
 
 
 def _changed_settings(config: VllmConfig) -> dict[str, str]:
@@ -92,13 +82,6 @@ def _changed_settings(config: VllmConfig) -> dict[str, str]:
     return changed
 
 
-def _over_layers(values: dict[str, str]) -> str:
-    """A field's values over all layers, and if they differ a hash of which layer has which."""
-    distinct = sorted(set(values.values()))
-    which = f" #{_hash(sorted(values.items()))}" if len(distinct) > 1 else ""
-    return " or ".join(distinct) + which
-
-
 def _text(value: object) -> str:
     """A value as text that is the same for equal values, in whatever order they were typed."""
     if isinstance(value, dict):
@@ -106,11 +89,3 @@ def _text(value: object) -> str:
     if isinstance(value, list | set):
         return ", ".join(sorted(map(_text, value)))
     return str(getattr(value, "name", value)).replace("torch.", "")
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}… #{_hash(text)}"
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

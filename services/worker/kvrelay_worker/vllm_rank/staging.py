@@ -21,12 +21,14 @@ import torch
 from kvrelay_worker.kv.cache import (
     NUM_SAMPLE_OFFSETS,
     Blocks,
-    CacheTensor,
-    Heads,
+    Cache,
+    Fence,
     SampleOffsets,
     Sink,
     Source,
 )
+from kvrelay_worker.kv.share import Share
+from kvrelay_worker.kv.tensor import CacheTensor
 
 # The pool's buffers take 64 MiB in all, unless a page is larger than a buffer.
 _NUM_COPY_STREAMS = 4
@@ -35,9 +37,10 @@ _BUFFER_BYTES = 8 << 20
 # hands for this long, a transfer makes a temporary one, whose buffers are small and pageable.
 _MAX_POOL_WAIT_S = 0.25
 _TEMPORARY_BUFFER_BYTES = 1 << 20
-# KV is copied as integers, since some torch operations refuse some 8-bit floats.
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORD_BYTES = 4
+# KV is copied as the widest of these that fits, since some torch operations refuse some 8-bit
+# floats. An Ascend NPU would index 16-bit integers on its slow CPU, and not on its AI cores.
+_COPY_TYPES = {_WORD_BYTES: torch.int32, 2: torch.bfloat16, 1: torch.int8}
 
 
 @dataclass(frozen=True)
@@ -93,8 +96,8 @@ class StagedDevice:
     ) -> None:
         self._place = parts[0].device
         self._api = torch.get_device_module(self._place)
-        self._tensors = list(zip(tensors, parts, strict=True))
-        self._num_blocks = num_blocks
+        self._cache = Cache(tuple(tensors), num_blocks)
+        self._parts = {id(tensor): part for tensor, part in zip(tensors, parts, strict=True)}
         page_bytes = max(t.item_bytes * math.prod(axis.size for axis in t.axes) for t in tensors)
         self._buffer_bytes = max(buffer_bytes, page_bytes)
         self._temporary_buffer_bytes = max(min(buffer_bytes, _TEMPORARY_BUFFER_BYTES), page_bytes)
@@ -108,15 +111,20 @@ class StagedDevice:
     def select(self) -> None:
         self._api.set_device(self._place)
 
-    def fence(self) -> Callable[[], None]:
-        event = self._api.Event()
+    def fence(self) -> Fence:
+        # A wait that spins would stall the engine's all-reduces. A CPU's events take no option.
+        event = self._api.Event(**{} if self._api is torch.cpu else {"blocking": True})
         event.record()
-        wait: Callable[[], None] = event.synchronize
+
+        def wait() -> None:
+            self.select()  # Or a new thread would open a context on the machine's first device.
+            event.synchronize()
+
         return wait
 
-    def send(self, sink: Sink, blocks: Blocks, heads: Heads) -> None:
+    def send(self, sink: Sink, blocks: Blocks, share: Share) -> None:
         with self._copy_stream() as copy_stream:
-            gathered: list[tuple[Callable[[], None], torch.Tensor]] = []
+            gathered: list[tuple[Fence, torch.Tensor]] = []
 
             def send_oldest() -> None:
                 wait, data = gathered.pop(0)
@@ -124,7 +132,7 @@ class StagedDevice:
                 sink(data.numpy())
 
             for number, batch in enumerate(
-                self._batches(blocks, heads, len(copy_stream.buffers[0]))
+                self._batches(blocks, share, len(copy_stream.buffers[0]))
             ):
                 buffer = copy_stream.buffers[number % 2]
                 for copy in batch:
@@ -135,11 +143,11 @@ class StagedDevice:
             if gathered:
                 send_oldest()
 
-    def receive(self, source: Source, blocks: Blocks, heads: Heads) -> None:
+    def receive(self, source: Source, blocks: Blocks, share: Share) -> None:
         with self._copy_stream() as copy_stream:
             scattered = [self.fence()] * 2
             for number, batch in enumerate(
-                self._batches(blocks, heads, len(copy_stream.buffers[0]))
+                self._batches(blocks, share, len(copy_stream.buffers[0]))
             ):
                 buffer = copy_stream.buffers[number % 2]
                 scattered[number % 2]()
@@ -155,14 +163,14 @@ class StagedDevice:
     def pack(
         self,
         blocks: Blocks,
-        heads: Heads,
+        share: Share,
         address: int,
         max_bytes: int,
         ship: Callable[[int], None],
     ) -> None:
         with self._copy_stream():
             buffer = self._allocated[address - self._allocated.data_ptr() :]
-            for batch in self._batches(blocks, heads, max_bytes):
+            for batch in self._batches(blocks, share, max_bytes):
                 for copy in batch:
                     copy.gather(buffer)
                 self.fence()()
@@ -171,24 +179,24 @@ class StagedDevice:
     def unpack(
         self,
         blocks: Blocks,
-        heads: Heads,
+        share: Share,
         address: int,
         max_bytes: int,
         fetch: Callable[[int], None],
     ) -> None:
         with self._copy_stream():
             buffer = self._allocated[address - self._allocated.data_ptr() :]
-            for batch in self._batches(blocks, heads, max_bytes):
+            for batch in self._batches(blocks, share, max_bytes):
                 fetch(batch[-1].end)
                 for copy in batch:
                     copy.scatter(buffer)
                 self.fence()()
 
-    def sample(self, blocks: Blocks, heads: Heads, offsets: SampleOffsets) -> bytes:
+    def sample(self, blocks: Blocks, share: Share, offsets: SampleOffsets) -> bytes:
         with self._copy_stream():
             places: dict[tuple[int, int, int, int], list[torch.Tensor]] = {}
             samples = []
-            for number, (rows, ids) in enumerate(self._pages(blocks, heads)):
+            for number, (rows, ids) in enumerate(self._pages(blocks, share)):
                 count = ids.shape[1]
                 width = rows.shape[1]
                 item = rows.element_size()
@@ -201,9 +209,9 @@ class StagedDevice:
                     samples.append(rows[ids[:, in_page], in_row].flatten().view(torch.uint8))
             return bytes(torch.cat(samples).cpu().numpy())
 
-    def page_sums(self, blocks: Blocks, heads: Heads) -> bytes:
+    def page_sums(self, blocks: Blocks, share: Share) -> bytes:
         with self._copy_stream():
-            batches = self._batches(blocks, heads, self._buffer_bytes)
+            batches = self._batches(blocks, share, self._buffer_bytes)
             sums = [copy.page_sums(self._weights) for batch in batches for copy in batch]
             return bytes(torch.cat(sums).cpu().numpy())
 
@@ -243,40 +251,40 @@ class StagedDevice:
         ]
         return _CopyStream(self._api.Stream(), buffers)
 
-    def _pages(self, blocks: Blocks, heads: Heads) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def _pages(self, blocks: Blocks, share: Share) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each tensor's memory as dense rows, and for each block the ids of these heads' rows.
 
         On an NPU, indexing a strided view would copy the whole tensor, which the engine is writing.
         """
-        ids: dict[tuple[int, int, int, int], torch.Tensor] = {}
-        for tensor, part in self._tensors:
-            if not tensor.is_in(heads):
-                continue
-            offsets, piece_bytes = tensor.pieces(heads)
+        ids: dict[tuple[object, ...], torch.Tensor] = {}
+        for view in self._cache.views(share):
+            tensor = view.tensor
             stride_bytes = tensor.block_stride_bytes
-            row_bytes = math.gcd(piece_bytes, stride_bytes, int(np.gcd.reduce(offsets)))
-            # Tensors of one shape share their array of offsets.
-            key = tensor.group, id(offsets), piece_bytes, stride_bytes
+            in_page = int(np.gcd.reduce(view.offsets))
+            row_bytes = math.gcd(view.piece_bytes, stride_bytes, in_page, *view.part_offsets)
+            key = tensor.group, id(view.offsets), view.piece_bytes, stride_bytes, view.part_offsets
             if key not in ids:
-                in_page = np.add.outer(offsets, np.arange(0, piece_bytes, row_bytes)).ravel()
-                pages = np.array(blocks[tensor.group], np.int64) * stride_bytes
-                ids[key] = torch.tensor(
-                    np.add.outer(pages, in_page) // row_bytes, device=self._place
-                )
-            end = (self._num_blocks - 1) * stride_bytes + int(offsets.max()) + piece_bytes
-            width = row_bytes // tensor.item_bytes
-            integers = part.view(_INTEGERS[tensor.item_bytes])
-            yield integers.as_strided((end // row_bytes, width), (width, 1)), ids[key]
+                starts = view.starts(np.array(blocks[tensor.group], np.int64))
+                rows = np.add.outer(view.offsets, np.arange(0, view.piece_bytes, row_bytes))
+                row_ids = np.add.outer(starts, rows.ravel()) // row_bytes
+                ids[key] = torch.tensor(row_ids, device=self._place)
+            last_part = (self._cache.num_blocks - 1) * stride_bytes + max(view.part_offsets)
+            end = last_part + int(view.offsets.max()) + view.piece_bytes
+            part = self._parts[id(tensor)]
+            memory = part.as_strided((end // part.element_size(),), (1,))
+            item_bytes = math.gcd(_WORD_BYTES, tensor.address, row_bytes)
+            items = memory.view(_COPY_TYPES[item_bytes])
+            yield items.view(-1, row_bytes // item_bytes), ids[key]
 
-    def _batches(self, blocks: Blocks, heads: Heads, buffer_bytes: int) -> Iterator[list[_Copy]]:
+    def _batches(self, blocks: Blocks, share: Share, buffer_bytes: int) -> Iterator[list[_Copy]]:
         """Splits a transfer into batches that each fit a buffer, in the order of `Cache.spans`."""
         batch: list[_Copy] = []
-        for rows, left in self._pages(blocks, heads):
+        for rows, left in self._pages(blocks, share):
             page_bytes = left.shape[1] * rows.shape[1] * rows.element_size()
             while len(left):
                 used = batch[-1].end if batch else 0
                 count = min(len(left), (buffer_bytes - used) // page_bytes)
-                if not count or used % rows.element_size():
+                if not count or used % _WORD_BYTES:
                     yield batch
                     batch = []
                     continue

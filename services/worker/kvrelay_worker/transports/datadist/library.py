@@ -16,10 +16,17 @@ from kvrelay.v1.fleet_pb2 import NpuDevice
 from kvrelay_worker.kv.cache import Cache
 from kvrelay_worker.transports.datadist.regions import RegionSet
 from kvrelay_worker.transports.datadist.slots import MODEL_ID, ROW_BYTES, Slots
-from kvrelay_worker.transports.datadist.statuses import NO_ANSWER, Action, action_for, explain
+from kvrelay_worker.transports.datadist.statuses import (
+    NO_ANSWER,
+    SUCCESS,
+    Action,
+    action_for,
+    explain,
+)
 
 log = logging.getLogger(__name__)
 
+HIXL = "hixl"
 _BUSY_DELAYS_S = (0.05, 0.2, 0.8)
 # With TLS between the NPUs, the vendor asks for 2 s at least.
 LINK_TIMEOUT_MS = 5000
@@ -41,12 +48,15 @@ def _load(name: str) -> Any:
 class Library:
     """A process's only llm_datadist instance. After `start`, any thread may link and pull."""
 
-    def __init__(self, cache: Cache, host_ip: str) -> None:
+    def __init__(self, cache: Cache, host_ip: str, uses_hixl: bool) -> None:
+        # Whether one link serves both ranks of a pair. With HIXL, it serves only its maker.
+        self.shares_links = not uses_hixl
         self._api = _load("llm_datadist")
-        self._torch = _load("torch_npu").npu
         self._cache = cache
         self._host_ip = host_ip
-        self.ordinal: int = cache.device_index if self._on_npu else self._torch.current_device()
+        self.ordinal: int = (
+            cache.device_index if self._on_npu else _load("torch_npu").npu.current_device()
+        )
         # Random, so that a peer's link to an earlier run of this rank never matches this run.
         self.cluster_id = 1 + secrets.randbits(62)
         # The status with which the library failed for good, if it has.
@@ -80,6 +90,10 @@ class Library:
         config.enable_cache_manager = True
         config.enable_remote_cache_accessible = True
         config.local_comm_res = table
+        if not self.shares_links:
+            if not hasattr(config, "transfer_backend"):
+                raise SetupError("this CANN's llm_datadist has no HIXL links; install CANN 9.1")
+            config.transfer_backend = HIXL
         if listen:
             config.listen_ip_info = str(listen)
         role = api.LLMRole.PROMPT if listen else api.LLMRole.DECODER
@@ -93,7 +107,7 @@ class Library:
             self._register(MODEL_ID, [slots.address], (slots.num_rows, ROW_BYTES))
         except api.LLMException as error:
             self.close()
-            where = f"NPU {device.device_id} at {device.device_ip}" if table else "its NPU"
+            where = f"NPU {device.device_id} at {device.device_ip}" if self.npu else "its NPU"
             cause = f"{error.status_code.name}, {first_line(error)}"
             raise SetupError(f"llm_datadist did not start on {where}: {cause}") from None
 
@@ -109,17 +123,6 @@ class Library:
         self._registered[model_id] = self._engine.cache_manager.register_blocks_cache(
             description, list(addresses), key, remote_accessible=True
         )
-
-    def fence(self) -> Callable[[], None]:
-        """See `Transport.fence`. The library's own streams do not wait for torch's."""
-        event = self._torch.Event()
-        event.record()
-
-        def wait() -> None:
-            self._torch.set_device(self.ordinal)
-            event.synchronize()
-
-        return wait
 
     def link(self, cluster_id: int, peer: Address, timeout_ms: int) -> str:
         """Links to a peer, and returns the status.
@@ -217,4 +220,4 @@ class Library:
             return str(error.status_code.name)
         # Linking does not raise: it returns an overall status, and a status for each cluster.
         overall, each = result or (None, ())
-        return str(next((status.name for status in (*each, overall) if status), "LLM_SUCCESS"))
+        return str(next((status.name for status in (*each, overall) if status), SUCCESS))

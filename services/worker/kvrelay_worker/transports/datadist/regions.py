@@ -8,7 +8,8 @@ tensors that share rows become one region, which is registered once, as bytes.
 import hashlib
 from dataclasses import dataclass
 
-from kvrelay_worker.kv.cache import Cache, CacheTensor
+from kvrelay_worker.kv.cache import Cache
+from kvrelay_worker.kv.tensor import CacheTensor
 from kvrelay_worker.transports.datadist.slots import ALIGNMENT_BYTES, MAX_BUFFER_BYTES
 
 # The library's limits, less what the staging buffer takes of them.
@@ -55,10 +56,17 @@ def find_regions(cache: Cache) -> Regions:
     if cache.device_type != "cpu" and size_bytes > _MAX_DEVICE_BYTES:
         raise Unfit("it is over llm_datadist's limit of 50 GB; see --kv-cache-memory-bytes")
     rows = [
-        (t.name, firsts[t].name, t.address - firsts[t].address, t.block_stride_bytes, t.axes)
+        (
+            t.name,
+            firsts[t].name,
+            t.address - firsts[t].address,
+            t.block_stride_bytes,
+            t.axes,
+            t.page_text(),
+        )
         for t in cache.tensors
     ]
-    return Regions(regions, hashlib.sha256(repr((rows, cache.pages_digest())).encode()).hexdigest())
+    return Regions(regions, hashlib.sha256(repr(rows).encode()).hexdigest())
 
 
 def _first_of_row(cache: Cache) -> dict[CacheTensor, CacheTensor]:

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvrelay.errors import SetupError
-from kvrelay_worker.kv.cache import Blocks, Cache, Heads, paired
+from kvrelay_worker.kv.cache import Blocks, Cache, paired
+from kvrelay_worker.kv.share import Share
 
 # Both ends of a read must agree on these. See datadist.proto.
 MODEL_ID = 1000
@@ -84,15 +85,14 @@ class Slots:
         self,
         slot: Slot,
         blocks: Blocks,
-        heads: Heads,
-        part_tokens: int,
+        share: Share,
         ship: Callable[[int], None],
     ) -> None:
         """See `Device.pack`."""
         if self._cache.device:
-            self._cache.device.pack(blocks, heads, slot.address, SLOT_BYTES, ship)
+            self._cache.device.pack(blocks, share, slot.address, SLOT_BYTES, ship)
             return
-        for size_bytes, copies in self._host_parts(slot, blocks, heads, part_tokens):
+        for size_bytes, copies in self._host_parts(slot, blocks, share):
             for in_cache, in_slot, count in copies:
                 ctypes.memmove(in_slot, in_cache, count)
             ship(size_bytes)
@@ -101,24 +101,23 @@ class Slots:
         self,
         slot: Slot,
         blocks: Blocks,
-        heads: Heads,
-        part_tokens: int,
+        share: Share,
         fetch: Callable[[int], None],
     ) -> None:
         """See `Device.unpack`."""
         if self._cache.device:
-            self._cache.device.unpack(blocks, heads, slot.address, SLOT_BYTES, fetch)
+            self._cache.device.unpack(blocks, share, slot.address, SLOT_BYTES, fetch)
             return
-        for size_bytes, copies in self._host_parts(slot, blocks, heads, part_tokens):
+        for size_bytes, copies in self._host_parts(slot, blocks, share):
             fetch(size_bytes)
             for in_cache, in_slot, count in copies:
                 ctypes.memmove(in_cache, in_slot, count)
 
     def _host_parts(
-        self, slot: Slot, blocks: Blocks, heads: Heads, part_tokens: int
+        self, slot: Slot, blocks: Blocks, share: Share
     ) -> Iterator[tuple[int, list[list[int]]]]:
         """Each part's size, and its copies as (address in the cache, in the slot, size)."""
-        spans = self._cache.spans(blocks, heads, part_tokens)
+        spans = self._cache.spans(blocks, share)
         if not (total_bytes := int(spans[:, 1].sum())):
             return
         spans, stream = paired(spans, np.array([[0, total_bytes]]), SLOT_BYTES)

@@ -26,7 +26,7 @@ def serve(slots: Slots, timeout_s: float, read: reads.Read) -> None:
             connection.receive(1)
 
         connection.send_frame(read.response)
-        slots.pack(slot, read.blocks, read.heads, read.request.part_tokens, ship)
+        slots.pack(slot, read.blocks, read.share, ship)
     connection.send_frame(Parcel())
 
 
@@ -53,9 +53,8 @@ class StagedReader(reads.ReadLink):
                 self._pull_rows(range(first, first + count), ours)
                 reads.say_done(connection)
 
-            place = plan.destination, plan.destination_heads, plan.part_tokens
             try:
-                self._slots.unpack(slot, *place, fetch)
+                self._slots.unpack(slot, plan.destination, plan.share, fetch)
             except StillWriting as error:
                 slot.is_lost = True
                 raise TransportFailed(str(error)) from None

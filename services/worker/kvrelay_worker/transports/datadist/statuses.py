@@ -21,12 +21,13 @@ class Action(Enum):
     GIVE_UP = auto()
 
 
+SUCCESS = "LLM_SUCCESS"
 # Not the library's: it stands for a call of `link_clusters` that has not returned.
 NO_ANSWER = "no answer"
 _FIX = "the two workers' configuration needs mending"
 _NETWORK = "check the network between the NPUs, and that their addresses are current"
 _ACTIONS = {
-    "LLM_SUCCESS": (Action.NONE, ""),
+    SUCCESS: (Action.NONE, ""),
     NO_ANSWER: (Action.FAIL, "the peer has left the handshake unfinished"),
     "LLM_TIMEOUT": (Action.UNLINK, "the link will be rebuilt"),
     "LLM_NOT_YET_LINK": (Action.LINK, "the peer has no link under its cluster id"),
