@@ -34,6 +34,11 @@ _MAX_LOG_BYTES = 64 << 20
 _prctl = ctypes.CDLL(None).prctl
 
 
+def stop_with_parent() -> None:
+    """Has this process sent SIGTERM when the one that started it dies."""
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+
+
 @dataclass(eq=False)
 class Child:
     """One run of a service's process, with its log file."""
@@ -107,7 +112,7 @@ class Supervisor:
                 # Ctrl-C reaches only this process, which stops the others in order.
                 start_new_session=True,
                 # Even if this process is killed, they stop.
-                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0),
+                preexec_fn=stop_with_parent,
             )
         self.children.append(Child(name, process, log_path, log_offset))
         return self.children[-1]

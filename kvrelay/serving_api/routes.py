@@ -47,7 +47,7 @@ _OTHER_POSTS = (
 )
 _GETS = (
     *(MODELS, "/health_generate", "/kv_event_sources", "/server_info", "/is_sleeping"),
-    *("/is_paused", "/weight_info", "/get_world_size"),
+    *("/is_paused", "/weight_info", "/get_world_size", "/inference/v1/render_fingerprint"),
 )
 _OPEN_GETS = ("/version", "/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc")
 _FORMS = ("/v1/audio/transcriptions", "/v1/audio/translations")

@@ -25,7 +25,7 @@ OF_BOTH = (
     *("disable-uvicorn-access-log", "disable-access-log-for-endpoints"),
 )
 
-_NO_SUPERVISOR = "each engine is a worker of its own; watch the gateway's /ready"
+_NO_SUPERVISOR = "each front end watches its own engine; see --max-step-seconds"
 _OWN_GRPC = "the gateway has a gRPC API of its own, at kvrelay's --grpc-port"
 REFUSED = {
     "uds": "the gateway listens on TCP; use --host 127.0.0.1",
@@ -35,9 +35,7 @@ REFUSED = {
     "ssl-ciphers": "the gateway offers ECDHE with AES-GCM or ChaCha20; for others, use a proxy",
     "h11-max-incomplete-event-size": f"the gateway's limit is {limits.MAX_HEADER_BYTES >> 10} KiB",
     "h11-max-header-count": f"the gateway's limit is {limits.MAX_HEADERS}",
-    "api-server-count": "a worker has one front end; for more, start more workers",
     "headless-client-handshake-address": "each worker starts the engines that it serves",
-    "data-parallel-supervisor-port": _NO_SUPERVISOR,
     "dp-supervisor-probe-interval-s": _NO_SUPERVISOR,
     "dp-supervisor-probe-timeout-s": _NO_SUPERVISOR,
     "dp-supervisor-probe-failure-threshold": _NO_SUPERVISOR,
@@ -55,9 +53,8 @@ _REFUSED_VARIABLES = {
 
 def refuse_unsupported(given: Values, environment: Mapping[str, str]) -> None:
     """Raises SetupError for the first setting that can take no effect under kvrelay."""
-    for name, values in given.items():
-        is_one_server = name == "api-server-count" and values in (["0"], ["1"])
-        if name in REFUSED and not is_one_server:
+    for name in given:
+        if name in REFUSED:
             raise SetupError(f"vLLM's --{name} is not supported: {REFUSED[name]}")
     for name, why in _REFUSED_VARIABLES.items():
         if environment.get(name, "").strip().lower() not in ("", "0", "false"):

@@ -1,5 +1,6 @@
 import pytest
 
+from kvrelay.errors import SetupError
 from kvrelay_worker.other_connectors import combine, offloading_connector, tier_bytes
 
 
@@ -18,15 +19,23 @@ NIXL, STORE = connector("NixlConnector"), connector("AscendStoreConnector", "kv_
 
 @pytest.mark.parametrize(
     "theirs",
-    [NIXL, connector("MooncakeConnectorV1"), connector("LMCacheConnectorV1", "kv_consumer")],
+    [
+        NIXL,
+        connector("OnesOwn", kvrelay_treat_as="handoff"),
+        connector("MooncakeConnectorV2"),
+        connector("MooncakePullConnector"),
+        connector("LMCacheConnectorV1", "kv_consumer"),
+    ],
 )
 def test_handoff_connector_is_replaced(theirs):
     for given in theirs, multi(theirs):
         assert combine(OURS, [given]) == (OURS, [theirs["kv_connector"]])
 
 
-@pytest.mark.parametrize("kept", [STORE, connector("LMCacheConnectorV1"), connector("OnesOwn")])
-def test_any_other_runs_after_ours_and_a_failed_load_stays_a_failure(kept):
+@pytest.mark.parametrize(
+    "kept", [STORE, connector("LMCacheConnectorV1"), connector("OnesOwn", kvrelay_treat_as="cache")]
+)
+def test_cache_runs_after_ours_and_a_failed_load_stays_a_failure(kept):
     given = multi(kept | {"engine_id": "1"}, NIXL) | {"kv_load_failure_policy": "recompute"}
     combined, replaced = combine(OURS, [given])
     assert combined["kv_connector_extra_config"] == {"connectors": [OURS, kept]}
@@ -35,7 +44,10 @@ def test_any_other_runs_after_ours_and_a_failed_load_stays_a_failure(kept):
 
 
 def test_of_a_replaced_connectors_settings_only_what_vllm_ascend_needs_is_kept():
-    needed = {"dspark_aux_hidden_state_layer_ids": [1, 2]}
+    needed = {
+        "dspark_aux_hidden_state_layer_ids": [1, 2],
+        "ascend_local_comm_res_path": "/etc/hixlep",
+    }
     combined, _ = combine(
         OURS, [connector("MooncakeConnectorV1", prefill={"tp_size": 8}, **needed)]
     )
@@ -47,3 +59,12 @@ def test_offloading_size_becomes_a_child_of_that_capacity():
     (_, child) = combine(OURS, [tier])[0]["kv_connector_extra_config"]["connectors"]
     assert child["kv_connector"] == "OffloadingConnector"
     assert tier_bytes([multi(NIXL, tier)]) == 3 << 29
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [({}, "does not know OnesOwn"), ({"kvrelay_treat_as": "tier"}, "not 'tier'")],
+)
+def test_unknown_connector_is_not_taken_for_a_cache(extra, cause):
+    with pytest.raises(SetupError, match=cause):
+        combine(OURS, [multi(NIXL, connector("OnesOwn", **extra))])

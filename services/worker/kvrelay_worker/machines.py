@@ -4,6 +4,7 @@ An engine may span machines. Its first machine is the worker, and the others are
 Data-parallel engines may be on several machines too, and then each machine's are its own workers.
 """
 
+import copy
 from argparse import Namespace
 
 from kvrelay.errors import SetupError
@@ -36,12 +37,46 @@ def serve_local_engines(args: Namespace) -> None:
         raise SetupError("--data-parallel-size-local 0 has no engine: run `kvrelay gateway` there")
     if args.headless and not spans_machines(args):
         raise SetupError("--headless needs --nnodes, or the --data-parallel flags of one machine")
+    if args.data_parallel_multi_port_external_lb:
+        args.api_server_count = num_local_engines(args)
     # The gateway balances the load, so every way of balancing it comes to the same.
     args.headless = is_follower(args)
     args.data_parallel_multi_port_external_lb = False
     is_external = args.data_parallel_external_lb or args.data_parallel_rank is not None
     has_others = args.data_parallel_size > 1 and spans_machines(args)
     args.data_parallel_hybrid_lb = has_others and not (is_external or args.headless)
+
+
+def num_local_engines(args: Namespace) -> int:
+    if args.data_parallel_external_lb or args.data_parallel_rank is not None:
+        return 1
+    return int(args.data_parallel_size_local or max(1, args.data_parallel_size // args.nnodes))
+
+
+def as_own_server(args: Namespace, index: int, shares_experts: bool) -> Namespace:
+    """The arguments with which a process runs just one of this machine's data-parallel engines."""
+    own = copy.deepcopy(args)
+    num_devices = args.tensor_parallel_size * args.pipeline_parallel_size
+    devices = slice(index * num_devices, (index + 1) * num_devices)
+    own.device_ids = args.device_ids or list(range(devices.stop))
+    for name in "device_ids", "numa_bind_nodes", "numa_bind_cpus":
+        if values := getattr(own, name):
+            setattr(own, name, values[devices])
+    own.data_parallel_start_rank = None
+    own.data_parallel_hybrid_lb = False
+    own.nnodes = 1
+    own.node_rank = 0
+    if shares_experts:
+        first = args.data_parallel_start_rank or args.node_rank * num_local_engines(args)
+        own.data_parallel_rank = first + index
+        own.data_parallel_size_local = 1
+        own.data_parallel_external_lb = True
+        if args.nnodes > 1:
+            own.data_parallel_address = args.data_parallel_address or args.master_addr
+    else:  # vLLM then refuses a rank, as such engines have nothing to say to each other.
+        own.data_parallel_size = 1
+        own.data_parallel_size_local = None
+    return own
 
 
 def _machines_per_engine(args: Namespace) -> int:

@@ -1,7 +1,7 @@
 """A worker's settings: those of its front end, and those of the connector in its engine."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -148,3 +148,17 @@ class WorkerSettings:
     connector: ConnectorSettings
     unlogged_paths: str | None = None
     borrow: str = "auto"
+
+    def for_own_front_end(self, index: int, num_ranks: int) -> "WorkerSettings":
+        """For a data-parallel engine whose front end has a process to itself."""
+        connector = msgspec.structs.replace(
+            self.connector.for_engine(index, num_ranks),
+            control_dir=str(Path(self.connector.control_dir, str(index))),
+            engine_index=0,
+        )
+        return replace(
+            self,
+            grpc_port=self.grpc_port + index if self.grpc_port else 0,
+            metrics_port=self.metrics_port + index if self.metrics_port else 0,
+            connector=connector,
+        )

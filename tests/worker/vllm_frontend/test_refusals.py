@@ -65,7 +65,7 @@ def test_request_ids_that_may_repeat_are_refused(monkeypatch):
     ("flags", "cause"),
     [
         (["--ssl-certf", "c.pem"], "--ssl-certfile can take no effect"),
-        (["-asc", "2"], "--api-server-count is not supported"),
+        (["--enable-elastic"], "--enable-elastic-ep is not supported"),
         (["--shutdown-time", "5"], "give vLLM's --shutdown-timeout by its whole name"),
         (["--dtype", "float32", "stray"], "stray belongs to no flag"),
     ],

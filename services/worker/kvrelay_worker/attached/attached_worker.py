@@ -8,6 +8,7 @@ from kvrelay.net.addresses import parse_addresses
 from kvrelay_worker.attached.server_backend import ServerBackend
 from kvrelay_worker.attached.vllm_server import VllmServer
 from kvrelay_worker.frontend.lifecycle import run_front_end
+from kvrelay_worker.frontend.local_engines import LocalEngines
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
 from kvrelay_worker.settings import WorkerSettings
 
@@ -20,4 +21,4 @@ async def serve(settings: WorkerSettings, url: str, folder: str | None) -> None:
         open_replicas(parse_addresses(settings.connector.registry), network) as replicas,
     ):
         backend = ServerBackend(settings, server, prefills, Membership(replicas), folder)
-        await run_front_end(settings, [backend])
+        await run_front_end(settings, [backend], LocalEngines(1))

@@ -19,6 +19,7 @@ from kvrelay.v1 import worker_pb2
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from kvrelay_worker.frontend.backend import Backend
+from kvrelay_worker.frontend.local_engines import LocalEngines
 from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.settings import WorkerSettings
 
@@ -26,12 +27,16 @@ log = logging.getLogger(__name__)
 
 # Time for gateways to hear that this worker is draining.
 _DRAIN_NOTICE_S = 1.5
+_REPORT_INTERVAL_S = 0.5
 
 
-async def run_front_end(settings: WorkerSettings, backends: Sequence[Backend]) -> None:
+async def run_front_end(
+    settings: WorkerSettings, backends: Sequence[Backend], engines: LocalEngines, first: int = 0
+) -> None:
     """Serves the backends until they have drained. Raises SetupError if one cannot go on.
 
-    Under data parallelism there are several backends, and each is a worker of its own.
+    Under data parallelism there are several backends, and each is a worker of its own. They are
+    the `engines` from number `first` on, and other processes serve any others.
     """
     host = settings.connector.host
     advertised = settings.connector.advertise_host
@@ -53,8 +58,9 @@ async def run_front_end(settings: WorkerSettings, backends: Sequence[Backend]) -
             endpoint = str(Address(advertised, address.port))
             worker = Worker(endpoint=endpoint, metrics_endpoint=metrics_endpoint, pid=os.getpid())
             worker.max_silence_ms = round(settings.max_step_seconds * 1000)
-            running += [backend.stay_in_fleet(worker), _report_health(server, backend, settings)]
-        await until_first(*running, _drain_on_signal(backends, settings.drain_seconds))
+            reporting = _report(server, backend, engines, first + index, network.peer_timeout_s)
+            running += [backend.stay_in_fleet(worker), reporting]
+        await until_first(*running, _drain_on_signal(backends, engines, settings.drain_seconds))
     for backend in backends:
         if backend.status.exit_error:
             raise SetupError(backend.status.exit_error)
@@ -75,19 +81,30 @@ def _metrics(worker_id: str, backends: Sequence[Backend]) -> CollectorRegistry:
     return registry
 
 
-async def _report_health(server: rpc.Server, backend: Backend, settings: WorkerSettings) -> None:
+async def _report(
+    server: rpc.Server, backend: Backend, engines: LocalEngines, index: int, max_silence_s: float
+) -> None:
+    """Shares this engine's state. Each port's health is that of all the worker's engines."""
     while True:
-        answers = backend.silent_s() < settings.connector.peer_timeout_seconds
-        await server.set_serving(answers and not backend.status.draining)
-        await asyncio.sleep(1)
+        status = backend.status
+        if status.draining:
+            engines.drain()
+        # It counts as busy until it is closed, so that no other engine leaves before that.
+        is_idle = status.closed and not status.running_requests
+        is_idle = is_idle and not backend.member().status.pinned_blocks
+        engines.report(index, backend.silent_s() < max_silence_s, not is_idle)
+        await server.set_serving(engines.are_serving)
+        await asyncio.sleep(_REPORT_INTERVAL_S / (2 if status.draining else 1))
 
 
-async def _drain_on_signal(backends: Sequence[Backend], drain_s: float) -> None:
+async def _drain_on_signal(
+    backends: Sequence[Backend], engines: LocalEngines, drain_s: float
+) -> None:
     """Waits for SIGTERM, SIGINT or a Drain call, and then for the running requests."""
 
     async def drain_call() -> None:
-        while not any(backend.status.draining for backend in backends):
-            await asyncio.sleep(0.5)
+        while not engines.are_draining:
+            await asyncio.sleep(_REPORT_INTERVAL_S / 2)
 
     await until_first(stop_signal(), drain_call())
     log.info("draining for up to %g s; signal again to stop at once", drain_s)
@@ -102,8 +119,7 @@ async def _drain_on_signal(backends: Sequence[Backend], drain_s: float) -> None:
         idle_checks = 0
         # Twice, so that the connector's count of pins is newer than the last request's end.
         while idle_checks < 2 and time.monotonic() < deadline:
-            busy = (b.status.running_requests or b.member().status.pinned_blocks for b in backends)
-            idle_checks = 0 if any(busy) else idle_checks + 1
             await asyncio.sleep(0.3)
+            idle_checks = idle_checks + 1 if engines.are_idle else 0
 
     await until_first(drained(), stop_signal())

@@ -1,5 +1,6 @@
 """Wires together a worker that runs its own engine, and runs it until it is told to stop."""
 
+import functools
 import hashlib
 import logging
 import secrets
@@ -15,16 +16,20 @@ from vllm.platforms import current_platform
 
 from kvrelay.cli.options import DEFAULT_MIN_REMOTE_TOKENS
 from kvrelay.errors import SetupError
+from kvrelay.net.addresses import Address
 from kvrelay.net.network import Network
 from kvrelay.v1.fleet_pb2 import HttpSettings, Worker
+from kvrelay_worker import machines
 from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.frontend.lifecycle import run_front_end
+from kvrelay_worker.frontend.local_engines import LocalEngines, serving_probes
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
 from kvrelay_worker.kv.identity import adapter_digest
 from kvrelay_worker.settings import WorkerSettings
 from kvrelay_worker.vllm_frontend import launch
 from kvrelay_worker.vllm_frontend.engine_backend import EngineBackend
 from kvrelay_worker.vllm_frontend.follower import follow
+from kvrelay_worker.vllm_frontend.front_end_processes import run_in_processes
 from kvrelay_worker.vllm_frontend.interceptor import Interceptor
 
 log = logging.getLogger(__name__)
@@ -42,15 +47,59 @@ _ANSWER_FLAGS = (
 
 
 async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str]) -> None:
-    # Loading blocks the loop, so only an exception can interrupt it.
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.default_int_handler)
+    _interrupt_on_signals()
     args = launch.parse_flags(model, vllm_flags)
-    connector = settings.connector
-    launch.prepare_engine(args, settings.role, connector)
     if args.headless:
+        launch.prepare_engine(args, settings.role, settings.connector)
         follow(args, settings)
         return
+    count = machines.num_local_engines(args)
+    engines = LocalEngines(count)
+    async with AsyncExitStack() as stack:
+        if port := args.data_parallel_supervisor_port:
+            address = Address(settings.connector.host, port)
+            await stack.enter_async_context(serving_probes(address, engines))
+        if min(count, args.api_server_count or 1) == 1:
+            await _serve_engines(settings, args, engines, first=0)
+            return
+        log.info("each of the %d engines here gets a front end of its own", count)
+        shares_experts = launch.has_experts(args, settings.connector)
+        launch.bind_to_loopback_unless_spanning(args, settings.connector)
+        num_ranks = args.tensor_parallel_size * args.pipeline_parallel_size
+        front_ends = [
+            functools.partial(
+                _serve_in_own_process,
+                settings.for_own_front_end(index, num_ranks),
+                machines.as_own_server(args, index, shares_experts),
+                engines,
+                first=index,
+            )
+            for index in range(count)
+        ]
+        await run_in_processes(settings.role, front_ends, engines)
+
+
+def _interrupt_on_signals() -> None:
+    """Loading blocks the loop, so only an exception can interrupt it."""
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.default_int_handler)
+
+
+async def _serve_in_own_process(
+    settings: WorkerSettings, args: Namespace, engines: LocalEngines, first: int
+) -> None:
+    _interrupt_on_signals()
+    Path(settings.connector.control_dir).mkdir(mode=0o700)
+    launch.load_plugins(args)
+    await _serve_engines(settings, args, engines, first)
+
+
+async def _serve_engines(
+    settings: WorkerSettings, args: Namespace, engines: LocalEngines, first: int
+) -> None:
+    """Runs one front end, for the engines that `args` start. They are `engines` from `first` on."""
+    connector = settings.connector
+    launch.prepare_engine(args, settings.role, connector)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         engine = await enter(launch.start_engine(args, connector))
@@ -58,7 +107,7 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
         app = await enter(launch.openai_app(args, interceptor))
         prefills = PrefillClient(settings.prefill_timeout_seconds, connector.network())
         await enter(aclosing(prefills))
-        served = _describe(args, model, interceptor)
+        served = _describe(args, interceptor)
         served.why_role_is_fixed = _why_role_is_fixed(settings.role, engine.vllm_config)
         _check_no_prefill(settings, engine.vllm_config)
         keys = Network(tuple(filter(None, args.api_key or [envs.VLLM_API_KEY])))
@@ -66,13 +115,13 @@ async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str])
             EngineBackend(settings, interceptor, index, app, prefills, served, keys)
             for index in range(engine.vllm_config.parallel_config.data_parallel_size_local)
         ]
-        await run_front_end(settings, backends)
+        await run_front_end(settings, backends, engines, first)
 
 
-def _describe(args: Namespace, model: str, interceptor: Interceptor) -> Worker:
+def _describe(args: Namespace, interceptor: Interceptor) -> Worker:
     adapters = {name: adapter_digest(a.lora_path) for name, a in interceptor.adapters.items()}
     return Worker(
-        models=[*(args.served_model_name or [model]), *adapters],
+        models=[*(args.served_model_name or [args.model]), *adapters],
         adapters=adapters,
         max_model_len=interceptor.engine.model_config.max_model_len,
         http=HttpSettings(

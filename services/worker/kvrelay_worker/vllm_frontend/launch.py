@@ -49,6 +49,7 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
     cli_args = vllm_versions.cli_args()
     parser = cli_args.make_arg_parser(FlexibleArgumentParser(prog="kvrelay worker MODEL --"))
     parser.error = refuse
+    parser.set_defaults(data_parallel_supervisor_port=None)  # No port is opened unasked.
     args: Namespace = parser.parse_args([f for f in flags if not _is_unset_switch(f, parser)])
     _check_server_flags(args, parser, flags)
     args.model = model
@@ -61,16 +62,28 @@ def parse_flags(model: str, flags: Sequence[str]) -> Namespace:
     if current_platform.is_cpu():
         _apply_cpu_defaults(args, parser, flags)
     try:
-        vllm_versions.configure_logging(args)
+        load_plugins(args)
         cli_args.validate_parsed_serve_args(args)
-        if args.tool_parser_plugin:
-            ToolParserManager.import_tool_parser(args.tool_parser_plugin)
-        if args.reasoning_parser_plugin:
-            ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
         vllm_versions.validate_server_args(args)
     except (KeyError, TypeError, ValueError) as error:
         refuse(whole_message(error))
     return args
+
+
+def load_plugins(args: Namespace) -> None:
+    """Sets this process up for vLLM's logging flags, and for the parsers that flags name."""
+    vllm_versions.configure_logging(args)
+    if args.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+    if args.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+
+
+def has_experts(args: Namespace, settings: ConnectorSettings) -> bool:
+    try:
+        return bool(AsyncEngineArgs.from_cli_args(args).create_model_config().is_moe)
+    except Exception as error:
+        raise SetupError(why_not_started(args.model, settings, error)) from None
 
 
 def _is_unset_switch(flag: str, parser: Any) -> bool:
@@ -138,6 +151,10 @@ def prepare_engine(args: Namespace, role: str, settings: ConnectorSettings) -> N
         apply_npu_defaults(args, current_platform.device_type, AsyncEngineArgs)
     except Exception as error:  # It is the first to read the model's configuration.
         raise SetupError(why_not_started(args.model, settings, error)) from None
+    bind_to_loopback_unless_spanning(args, settings)
+
+
+def bind_to_loopback_unless_spanning(args: Namespace, settings: ConnectorSettings) -> None:
     if machines.spans_machines(args):
         os.environ.setdefault("VLLM_HOST_IP", settings.advertise_host)
     else:  # vLLM's own sockets have no guard.
@@ -156,6 +173,10 @@ def _add_connector(args: Namespace, role: str, settings: ConnectorSettings) -> N
     tier_gib = settings.tier_gib or other_connectors.tier_bytes(theirs) / (1 << 30)
     # The front end keeps pins under the cap, by making prompts wait before they are computed.
     settings = msgspec.structs.replace(settings, max_pinned_fraction=1.0, tier_gib=tier_gib)
+    if other_connectors.wants_checksums(theirs):
+        if settings.verify not in ("auto", "full"):
+            raise SetupError(f"enable_kv_checksum asks for --verify full, not {settings.verify}")
+        settings = msgspec.structs.replace(settings, verify="full")
     ours = {
         "kv_connector": "KVRelayConnector",
         "kv_connector_module_path": "kvrelay_worker.engine.connector",
