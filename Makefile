@@ -18,7 +18,7 @@ VLLM_TESTS := tests/worker/engine tests/worker/vllm_frontend tests/worker/vllm_r
 PARALLEL := --numprocesses 3 --dist loadfile
 QUICK := -m "quick or not slow"
 
-test: .venv/.dev engine redis .venv/vllm-0.35 .venv/.nixl
+test: .venv/.dev engine redis .venv/vllm-0.36 .venv/.nixl
 	$(BIN)/pytest --ignore tests/e2e $(PARALLEL) $(QUICK)
 	$(BIN)/pytest tests/e2e $(QUICK)
 
@@ -37,7 +37,7 @@ test-full-packages: all-test-tools
 test-full-%: all-test-tools
 	$(BIN)/pytest tests/e2e/$*
 
-all-test-tools: .venv/.dev engine redis rdma .venv/.nixl .venv/vllm-0.30 .venv/vllm-0.35 \
+all-test-tools: .venv/.dev engine redis rdma .venv/.nixl .venv/vllm-0.30 .venv/vllm-0.36 \
 		.venv/tools .venv/kubernetes .venv/prometheus .venv/lm-eval .venv/base-image .venv/image-wheels
 	@command -v chromium >/dev/null || $(INSTALL) chromium chromium chromium chromium
 	@command -v ip >/dev/null || $(INSTALL) iproute2 iproute iproute2 iproute2
@@ -57,7 +57,7 @@ fuzz: .venv/.dev
 	$(BIN)/python -m tests.fuzz -max_total_time=$(SECONDS)
 
 # ARGS may name some of its parts. With --publish it rewrites the figures in docs/.
-bench: .venv/.dev engine redis rdma .venv/peers
+bench: .venv/.dev engine redis rdma .venv/peers .venv/.nixl
 	$(PIP) --requirement benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -138,8 +138,8 @@ rdma:
 .venv/vllm-0.30: | .venv/.installed
 	$(PIP) --no-deps --require-hashes --target $@ --requirement requirements-oldest-vllm.txt
 
-.venv/vllm-0.35: | .venv/.installed
-	$(PIP) --no-deps --no-compile --target $@ vllm==0.35.0
+.venv/vllm-0.36: | .venv/.installed
+	$(PIP) --no-deps --no-compile --target $@ vllm==0.36.0 meteorjson==3.13.0
 
 .venv/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvrelay needs Python 3.11 or later; name one with PYTHON=")'

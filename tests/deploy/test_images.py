@@ -44,13 +44,16 @@ def test_worker_locks_memory_and_writes_its_home_as_the_charts_user_for_rdma(ima
         assert images.run("worker", *only, "sh", "-c", script, flags=flags) == result
 
 
-def test_compose_gives_each_worker_its_own_gpu():
+def test_compose_gives_each_worker_its_own_gpu_and_what_nvlink_needs():
     plain = services_of("compose.yaml")
     services = services_of("compose.yaml", "compose.gpu.yaml", DECODE_GPU="3")
     for name, gpu in ("prefill", "0"), ("decode", "3"):
         service = services[name]
         (device,) = service["deploy"]["resources"]["reservations"]["devices"]
-        assert (device["device_ids"], service["ulimits"]) == ([gpu], {"memlock": -1})
+        assert service["environment"]["CUDA_VISIBLE_DEVICES"] == gpu
+        assert (device["count"], service["pid"], service["ipc"]) == (-1, "host", "host")
+        assert service["ulimits"] == {"memlock": -1}
+        assert len(service["volumes"]) == len(plain[name]["volumes"]) + 1
         pin = (ROOT / "kvrelay/engines/cuda.txt").read_text().strip().removeprefix("vllm==")
         assert service["build"]["args"] == {"BASE": f"vllm/vllm-openai:v{pin}", "EXTRAS": "nixl"}
         assert service["command"] == plain[name]["command"]

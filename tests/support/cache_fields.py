@@ -19,11 +19,12 @@ COMPARED_IN_SPECS = """dtype dtypes shapes head_size head_size_v kv_quant_mode c
     tokens_per_state num_head_slots state_content_bytes kv_head_major_slots alignment
     state_alignment model_version cache_role is_index_group_leader sliding_window rswa_window
     attention_chunk_size sink_len non_causal bounded_replay mamba_type num_heads tp_replicated
-    max_tp_shards dcp_sharded"""
+    max_tp_shards dcp_sharded component_specs num_kernel_states"""
 
 DESCRIPTIONS = {
     "They hold the specs": """kv_cache_specs kv_cache_groups kv_cache_spec unprojected_specs spec
-        pipeline_stages layer_names layers manager_config manager_cls params""",
+        pipeline_stages layer_names layers manager_config manager_cls params
+        global_kv_cache_groups""",
     "The layout has them, from the groups or from the tensors' strides": """block_size
         kv_cache_layout kv_cache_tensors kv_tp_replicas dcp_sharded""",
     "Where a pool lies and how large it is": """num_blocks size offset layer_stride block_stride
@@ -32,7 +33,8 @@ DESCRIPTIONS = {
         blocks_per_request hisparse_host_num_blocks hisparse_host_block_stride
         hisparse_shared_host_pool""",
     "Which blocks the prefix cache keeps": """prefix_cache_retention_interval hash_block_size
-        cache_hit_alignment_tokens needs_kv_cache_zeroing enable_prefix_caching""",
+        cache_hit_alignment_tokens needs_kv_cache_zeroing enable_prefix_caching
+        same_step_hits prefill_chunk_alignment""",
     "A drafter decides only how good its drafts are": """is_eagle_group is_draft
         num_speculative_tokens num_lookahead_tokens max_in_flight_steps""",
     "It follows from swa_bounded_replay, which is compared": "rebuilt_by_replay",
@@ -86,7 +88,8 @@ SETTINGS = {
         split_k_reduction mm_encoder_tp_mode mm_encoder_attn_backend mm_encoder_fp8_scale_path
         mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin VLLM_CPU_ATTN_SPLIT_KV
         VLLM_USE_DIRECT_DCP_KV_GATHER VLLM_ROCM_AITER_MLA_ASM_PADDING VLLM_ROCM_AITER_MLA_DCP_VERIFY
-        VLLM_ROCM_AITER_FLYDSL_SPARSE_MLA_MIN_TOKENS""",
+        VLLM_ROCM_AITER_FLYDSL_SPARSE_MLA_MIN_TOKENS flashinfer_paged_backend
+        mm_encoder_fp8_scale_save_every_wrap""",
 }
 _CONFIGS = "Model", "Cache", "Attention", "Mamba", "LoRA", "MultiModal"
 

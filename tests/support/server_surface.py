@@ -23,6 +23,7 @@ IN_WORKER = {
     *("allowed-origins", "allowed-methods", "allowed-headers", "allow-credentials", "root-path"),
     *("middleware", "enable-request-id-headers", "disable-fastapi-docs", "enable-offline-docs"),
     *("model-tag", "config", "headless", "enable-flash-late-interaction", "mm-tensor-refs-config"),
+    *("endpoint-plugin-stop-timeout", "api-server-count", "data-parallel-supervisor-port"),
 }
 
 
@@ -45,7 +46,7 @@ def server_flag_names():
     """All but the engine's flags and those of the OpenAI layer, both of which a worker runs."""
     cli_args = vllm_versions.cli_args()
     run = (dataclasses.fields(kind) for kind in (AsyncEngineArgs, cli_args.BaseFrontendArgs))
-    with mock.patch.object(current_platform, "device_type", "cpu"):  # 0.35 has no CPU build.
+    with mock.patch.object(current_platform, "device_type", "cpu"):  # 0.36 has no CPU build.
         names = vars(cli_args.make_arg_parser(FlexibleArgumentParser()).parse_args([])).keys()
     return {name.replace("_", "-") for name in names - {f.name for fields in run for f in fields}}
 

@@ -201,7 +201,7 @@ def hook_problems():
         if name in OWN_HOOKS:
             continue
         if theirs is None:
-            if name not in NEW_HOOKS or vllm.__version__.startswith("0.35"):
+            if name not in NEW_HOOKS or vllm.__version__.startswith("0.36"):
                 yield f"vLLM has no hook {name}"
         elif type(theirs) is not type(ours):
             yield f"the hook {name} is a {type(theirs).__name__}"

@@ -16,7 +16,7 @@ from tests.doubles import async_cpu
 from tests.support.handoffs import assert_handed_off
 from tests.support.tools import ROOT
 
-NEWEST = ROOT / ".venv/vllm-0.35"
+NEWEST = ROOT / ".venv/vllm-0.36"
 
 
 def newest_with_cpu_kernels(folder):
@@ -43,5 +43,5 @@ def test_handoff_with_asynchronous_scheduling(tmp_path, random_llama, plain_llam
             )
         assert fleet.workers()["decode"]["pulled_ahead_blocks"]
         for process in map(fleet.processes.get, ["prefill", "decode"]):
-            assert "(v0.35.0)" in process.log()
+            assert "(v0.36.0)" in process.log()
             assert "Batch queue is enabled" in process.log()  # Only when it is asynchronous.

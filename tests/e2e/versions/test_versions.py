@@ -22,7 +22,7 @@ def test_every_name_and_signature_that_the_adapter_uses_is_in_the_installed_vllm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["0.30", "0.35"])
+@pytest.mark.parametrize("version", ["0.30", "0.36"])
 def test_every_name_and_signature_that_the_adapter_uses_is_there(version):
     run = run_with(version, "-m", "tests.support.vllm_surface")
     found, *problems = run.stdout.rpartition("vLLM\n")[2].splitlines() or [run.stderr]
@@ -40,8 +40,20 @@ def test_end_to_end_on_the_oldest():
 
 
 def test_any_other_version_gets_a_warning():
-    from kvrelay_worker.vllm_versions import warnings
+    from kvrelay_worker.supported_vllm import warnings
 
-    versions = "0.29.1", "0.30.0", "0.35.0rc1+cpu", "0.36.0", "1.0.0", "dev"
-    assert [v for v in versions if not warnings(v)] == ["0.30.0", "0.35.0rc1+cpu"]
-    assert "vLLM 0.36.0 is untested" in warnings("0.36.0")[0]
+    versions = "0.29.1", "0.30.0", "0.36.0rc1+cpu", "0.37.0", "1.0.0", "dev"
+    assert [v for v in versions if not warnings(v)] == ["0.30.0", "0.36.0rc1+cpu"]
+    assert "vLLM 0.37.0 is untested" in warnings("0.37.0")[0]
+
+
+def test_vllm_that_is_too_old_to_import_is_named_with_the_one_to_install(tmp_path, random_llama):
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm/__init__.py").write_text('__version__ = "0.23.0"')
+    arguments = "worker", random_llama, "--role", "decode"
+    run = run_nested(
+        [sys.executable, "-m", "kvrelay", *map(str, arguments)],
+        environment(PYTHONPATH=str(tmp_path)),
+    )
+    assert "vLLM 0.23.0 is untested" in run.stderr and "vllm-ascend 0.35" in run.stderr
+    assert "Traceback" not in run.stderr

@@ -1,6 +1,6 @@
 """Published prefill/decode recipes, through kvrelay's checks of settings, cache kinds and pairing.
 
-vLLM 0.35 builds each role's model with no weights, on a stand-in for a GPU. Nothing is computed.
+vLLM 0.36 builds each role's model with no weights, on a stand-in for a GPU. Nothing is computed.
 """
 
 import json
@@ -13,18 +13,17 @@ import pytest
 from tests.support import recipes
 from tests.support.tools import ROOT
 
-NO_MODEL = "vLLM does not have the model"
+NO_MODEL, NO_CONFIG = "vLLM does not have the model", "its configuration is not at hand"
 # Every recipe that is not accepted, by its model, with words of the reason.
 NOT_ACCEPTED = {
     "ascend": [
         ("DeepSeek-V4-Pro", "layout.group_block_sizes"),
-        ("DeepSeek-V3.1", "layout.pipeline_parallel_size"),
+        *[("GLM-5.3-Flash", NO_CONFIG)] * 2,
     ],
     "gpu": [
-        ("Kimi-K3", "layout.tensor_parallel_size"),
-        ("DeepSeek-V4-Pro", "--api-server-count"),
-        ("A.X-K2", NO_MODEL),
-        ("Motif-3", NO_MODEL),
+        ("DeepSeek-V4-Pro", "VLLM_USE_RUST_FRONTEND"),
+        ("A.X-K2", NO_CONFIG),
+        ("Motif-3", NO_CONFIG),
         ("Solar-Open2", NO_MODEL),
     ],
 }
@@ -32,8 +31,8 @@ NOT_ACCEPTED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("hardware", NOT_ACCEPTED)
-def test_nine_in_ten_are_accepted_and_the_rest_refused_by_name(hardware):
-    path = os.pathsep.join([str(ROOT / ".venv/vllm-0.35"), os.environ.get("PYTHONPATH", "")])
+def test_19_in_20_are_accepted_and_the_rest_refused_by_name(hardware):
+    path = os.pathsep.join([str(ROOT / ".venv/vllm-0.36"), os.environ.get("PYTHONPATH", "")])
     quiet = {"VLLM_LOGGING_LEVEL": "CRITICAL", "HF_HUB_OFFLINE": "1"}
     output = subprocess.check_output(
         [sys.executable, "-m", recipes.__name__, hardware],
@@ -55,6 +54,6 @@ def test_nine_in_ten_are_accepted_and_the_rest_refused_by_name(hardware):
         assert name in model and words in reason
         assert name in page
     accepted = len(published) - len(others)
-    runnable = len(published) - sum(reason == NO_MODEL for _, reason in others)
-    assert accepted >= 0.9 * len(published)
+    runnable = len(published) - sum(reason in (NO_MODEL, NO_CONFIG) for _, reason in others)
+    assert accepted >= 0.95 * runnable
     assert f"| {len(published)} | {runnable} | {accepted} |" in page
