@@ -23,6 +23,7 @@ from kvrelay_worker.transports.base import PullError, RankSettings
 from kvrelay_worker.transports.datadist import partners, regions
 from kvrelay_worker.transports.datadist.library import Library
 from kvrelay_worker.transports.grants import Grant, Grants
+from kvrelay_worker.transports.reads import Permission
 from tests.support.ascend_caches import ALIGNMENT, AscendCache
 
 DOUBLES = Path(__file__).parents[1] / "doubles/ascend"
@@ -215,18 +216,20 @@ def pull_and_freeze(endpoint, seed, blocks, pid):
     """Freezes the source once it has allowed the read. Returns whether the pull failed."""
     pull(endpoint, seed)
     link = here.links[seed]
-    with contextlib.ExitStack() as stack:
-        if take := getattr(link, "_take", None):
+    name = "_take" if hasattr(link, "_take") else "_pull_directly"
+    take = getattr(link, name)
 
-            def freeze_and_take(*arguments):
-                time.sleep(0.2)  # The source's addresses follow its answer.
-                freeze(pid)
-                take(*arguments)
+    def freeze_and_take(*arguments):
+        time.sleep(0.2)  # The source's addresses follow its answer.
+        freeze(pid)
+        take(*arguments)
 
-            stack.enter_context(mock.patch.object(link, "_take", freeze_and_take))
-        else:
-            freeze(pid)
+    with mock.patch.object(link, name, freeze_and_take):
         return try_pull(endpoint, seed, blocks)
+
+
+def skip_permissions():
+    here.stack.enter_context(mock.patch.object(Permission, "pull_blocks"))
 
 
 def try_pull(endpoint, seed, blocks):

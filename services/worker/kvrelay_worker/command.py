@@ -1,5 +1,6 @@
 """The `kvrelay worker` command."""
 
+import importlib
 import os
 import tempfile
 from dataclasses import fields, replace
@@ -187,9 +188,7 @@ def _run_engine(settings: WorkerSettings, model: str, vllm_flags: list[str]) -> 
     try:
         from kvrelay_worker.vllm_frontend.engine_worker import serve
     except ImportError as error:
-        import vllm
-
-        for warning in supported_vllm.warnings(vllm.__version__):
+        for warning in supported_vllm.warnings(importlib.import_module("vllm").__version__):
             raise SetupError(f"{warning} ({first_line(error)})") from None
         raise
 

@@ -60,11 +60,11 @@ async def test_page_shows_the_fleet_its_pins_and_its_requests_and_names_stay_tex
     )
     await front.registry.PublishHandoff(registry_pb2.PublishHandoffRequest(handoff=handoff))
     await visit(page, front)
-    for text in "pull_failed", request_id, "pinner", "41, 7", f"{MARKUP} is degraded.":
+    for text in "pull_failed", request_id, "pinner", "41, 7", f"d{MARKUP} ready":
         await expect(page.locator("body")).to_contain_text(text)
     for text in "lender_busy", "9 blocks borrowed", "(a loan)":
         await expect(page.locator("body")).to_contain_text(text)
-    await expect(page.locator(".plots svg")).to_have_count(5)
+    await expect(page.locator(".plots svg")).to_have_count(6)
     assert (await page.locator("img").count(), await page.title()) == (0, "kvrelay")
 
 

@@ -122,8 +122,10 @@ def test_every_flag_has_a_variable():
     commands = [cli.get_command(context, name) for name in cli.list_commands(context)]
     assert len(commands) >= 6
     for parameter in (parameter for command in commands for parameter in command.params):
-        name = parameter.opts[0].removeprefix("--").replace("-", "_").upper()
-        assert parameter.envvar == f"KVRELAY_{name}"
+        names = [
+            f"KVRELAY_{o.removeprefix('--').replace('-', '_').upper()}" for o in parameter.opts
+        ]
+        assert parameter.envvar in (names[0], names)
 
 
 def test_vllm_flags_come_after_two_dashes_or_from_a_variable(monkeypatch):

@@ -137,6 +137,7 @@ def test_library_alone_would_silently_copy_the_wrong_bytes(rank_processes):
         pair.pull(([2], [2]))
     pair.endpoint.datadist.rows = pair.destination(ranks.run_code, "here.transport._regions.digest")
     pair.destination(ranks.close_link, pair.seed)
+    pair.destination(ranks.skip_permissions)
     pair.destination(ranks.pull, pair.endpoint, pair.seed, ([2], [2]))
     held = ranks.initial_buffers(SEPARATE, 8, pair.seed)[0]
     assert (pair.destination(ranks.read)[0][2] == held[1][:128]).all()

@@ -214,8 +214,10 @@ def test_malformed_frame_closes_only_its_own_connection(make_pair, data):
 @pytest.mark.parametrize("share", [Share(stretch=Stretch(1, 3, 2)), Share(part_tokens=(2,))])
 def test_heads_or_parts_outside_the_handoff_are_refused(make_pair, share):
     plan = Plan(((1,),), ((1,),), share=share)  # The part numbered 1 is in block 0.
+    link = make_pair().link
+    link._size_bytes = lambda plan: 1  # An honest reader would not ask.
     with pytest.raises(PullError, match="refused"):
-        make_pair().link.pull_blocks("h", SECRET, plan)
+        link.pull_blocks("h", SECRET, plan)
 
 
 def test_32_peers_that_make_first_contact_at_once_all_get_their_blocks():
