@@ -21,8 +21,8 @@ from kvrelay.errors import SetupError
 Checks = Iterator[tuple[str, Callable[[], str] | str]]
 
 _ENGINE_PROBE = (
-    "import vllm; from kvrelay_worker.vllm_versions import warnings;"
-    "print('', vllm.__version__, *warnings(), sep=chr(0))"
+    "import vllm; from kvrelay_worker.supported_vllm import warnings;"
+    "print('', vllm.__version__, *warnings(vllm.__version__), sep=chr(0))"
 )
 
 

@@ -29,15 +29,16 @@ from tests.support.certificates import Authority
 
 
 @contextlib.contextmanager
-def up(folder, *arguments):
+def up(folder, *arguments, **variables):
     gateway = Gateway(free_port())
     command = [*KVRELAY, "up", "--port", gateway.port, *arguments]
-    with contextlib.closing(Process(command, folder / "up.log")) as process:
+    with contextlib.closing(Process(command, folder / "up.log", **variables)) as process:
         yield process, gateway
 
 
 def test_up_serves_survives_its_prefill_worker_and_leaves_nothing_behind(tmp_path, plain, salt):
-    with up(tmp_path, "--", *VLLM_FLAGS) as (process, gateway):
+    # On a new machine, vLLM would take a minute to compile a few of its sampler's lines.
+    with up(tmp_path, "--", *VLLM_FLAGS, TORCH_COMPILE_DISABLE="1") as (process, gateway):
         process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
         output, descendants = process.log(), process.descendants()
         gateway.network = cluster_network(find_token(Address(LOOPBACK, gateway.port)))
