@@ -69,7 +69,12 @@ def run(folder, paths):
     with ProcessPoolExecutor() as pool:
         azure = {name: calls for name, calls in loaded.items() if not calls[0].blocks}
         cases = [(n, g) for n in loaded for g in _GOALS if n in azure or g == "balanced"]
-        compared = [pool.submit(_compare, name, loaded[name], goals) for name, goals in cases]
+        # Those with prefix caches take longest, so they begin first.
+        begun = {
+            (name, goals): pool.submit(_compare, name, loaded[name], goals)
+            for name, goals in sorted(cases, key=lambda case: case[0] in azure)
+        }
+        compared = [begun[case] for case in cases]
         even = list(pool.map(_without_bursts, azure, azure.values()))
         rows, capacities, prices = zip(*(future.result() for future in compared), strict=True)
     peers = ["Plain", "Plain, shortest first", "NixlConnector"]
