@@ -28,7 +28,7 @@ STALLED = list(range(1, 501))
 # `make test-full` installs NIXL.
 @pytest.fixture(
     params=[
-        pytest.param(n, marks=[pytest.mark.slow] * (n == "nixl"))
+        pytest.param(n, marks=[pytest.mark.slow] * (n in ("nixl", "datadist:hixl")))
         for n in [*TRANSPORTS, "datadist:hixl"]
     ]
 )
