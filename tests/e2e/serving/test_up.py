@@ -183,6 +183,7 @@ def test_up_with_its_default_model_and_a_key_prints_a_curl_line_that_works(tmp_p
         assert "hunter2" not in process.log()
 
 
+@pytest.mark.slow
 def test_up_with_no_prefill_worker_is_healthy_and_keeps_a_new_role(tmp_path, random_llama):
     flags = "--prefill", 0, "--decode", 2, "--ttft-slo-ms", 2000, "--", *VLLM_FLAGS
     with up(tmp_path, random_llama, *flags) as (process, gateway):
