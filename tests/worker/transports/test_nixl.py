@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -110,8 +110,8 @@ def test_pulls_from_one_peer_overlap_and_the_failure_of_one_spares_the_others(st
         assert failed.wait(5)
         read(*arguments)
 
-    with monkeypatch.context() as patch, ThreadPoolExecutor(3) as pool:
-        patch.setattr(Agent, "read", read_together)
+    with monkeypatch.context() as patched, ThreadPoolExecutor(3) as pool:
+        patched.setattr(Agent, "read", read_together)
         pulls = [pool.submit(pull, block) for block in range(3)]
         for future in pulls:
             future.add_done_callback(lambda _: failed.set())
@@ -142,8 +142,9 @@ def test_read_that_makes_progress_outlasts_the_timeout(start, monkeypatch):
     np.testing.assert_array_equal(destination.kv, source.kv)
 
 
-def test_auto_keeps_nixl_off_plain_tcp(start, monkeypatch):
-    monkeypatch.setattr(os, "environ", {})
+@patch.dict(os.environ)
+def test_auto_keeps_nixl_off_plain_tcp(start):
+    os.environ.pop("UCX_TLS", None)
     array = ArrayCache(8)
     start("nixl", array.cache)
     assert "UCX_TLS" not in os.environ
