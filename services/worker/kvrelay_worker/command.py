@@ -188,8 +188,8 @@ def _run_engine(settings: WorkerSettings, model: str, vllm_flags: list[str]) -> 
     try:
         from kvrelay_worker.vllm_frontend.engine_worker import serve
     except ImportError as error:
-        for warning in supported_vllm.warnings(importlib.import_module("vllm").__version__):
-            raise SetupError(f"{warning} ({first_line(error)})") from None
+        if warnings := supported_vllm.warnings(importlib.import_module("vllm").__version__):
+            raise SetupError(f"{warnings[0]} ({first_line(error)})") from None
         raise
 
     run_service(settings.role, serve(settings, model, vllm_flags))

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 
 # A smaller pull's time is mostly its round trips.
-MIN_TIMED_BYTES = 8 << 20
+_MIN_TIMED_BYTES = 8 << 20
 # `tcp` is not expected to pass this, so a transport that does is not compared with it.
 _FAST_BYTES_PER_S = 4e9
 # A pull may also wait for a step or a link, so a transport counts at the best of several.
@@ -19,7 +19,7 @@ class TransportSpeeds:
         self._rates: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_KEPT))
 
     def note(self, name: str, size_bytes: int, seconds: float) -> None:
-        if size_bytes >= MIN_TIMED_BYTES and seconds > 0:
+        if size_bytes >= _MIN_TIMED_BYTES and seconds > 0:
             self._rates[name].append(size_bytes / seconds)
 
     def best_first(self, names: Sequence[str]) -> list[str]:

@@ -16,6 +16,7 @@ from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.transports.base import RankSettings, Registration, Transport
 from kvrelay_worker.transports.checker import Checker, wanted_coverage
 from kvrelay_worker.transports.datadist import DatadistTransport
+from kvrelay_worker.transports.datadist.transport import HIXL_TRANSPORT
 from kvrelay_worker.transports.grants import Grants
 from kvrelay_worker.transports.local import LocalTransport
 from kvrelay_worker.transports.nixl import NixlTransport
@@ -25,7 +26,6 @@ from kvrelay_worker.transports.tcp import TcpTransport
 log = logging.getLogger(__name__)
 
 AUTO = "auto"
-_HIXL = "datadist:hixl"
 # llm_datadist occupies the data port. If that port is fixed, the ReadServer is this far above.
 _CHECK_PORT_OFFSET = 200
 TRANSPORTS: dict[str, Callable[[RankSettings, ReadServer], Transport]] = {
@@ -39,11 +39,11 @@ TRANSPORTS: dict[str, Callable[[RankSettings, ReadServer], Transport]] = {
 def check_name(setting: str) -> None:
     """Raises SetupError unless --transport is `auto`, or lists known transports once each."""
     names = setting.split(",")
-    known = "|".join([*TRANSPORTS, r"nixl:\w+", _HIXL])
+    known = "|".join([*TRANSPORTS, r"nixl:\w+", HIXL_TRANSPORT])
     if setting != AUTO and len({n for n in names if re.fullmatch(known, n)}) < len(names):
         raise SetupError(
             f"unknown transport {setting!r}; choose from {', '.join([AUTO, *TRANSPORTS])},"
-            f" {_HIXL} or nixl:BACKEND, or list several as in nixl,tcp"
+            f" {HIXL_TRANSPORT} or nixl:BACKEND, or list several as in nixl,tcp"
         )
 
 
@@ -57,7 +57,7 @@ def choose(setting: str, cache: Cache, network: Network) -> list[str]:
     if network.ca:  # The operator has asked for TLS, and a device's own links do not encrypt.
         return ["tcp"]
     if cache.device_type == "npu":
-        return [_HIXL if needs_hixl() else "datadist", "tcp"]
+        return [HIXL_TRANSPORT if needs_hixl() else "datadist", "tcp"]
     has_nixl = cache.device_type == "cuda" and importlib.util.find_spec("nixl")
     return ["nixl", "tcp"] if has_nixl else ["tcp"]
 
@@ -74,7 +74,9 @@ class Transports:
         self._cache = cache
         # The operator has named none, so each peer gets whichever proves fastest.
         self.are_automatic = not settings.is_named
-        offset = _CHECK_PORT_OFFSET if settings.port and {"datadist", _HIXL} & {*names} else 0
+        offset = (
+            _CHECK_PORT_OFFSET if settings.port and {"datadist", HIXL_TRANSPORT} & {*names} else 0
+        )
         reads = ReadServer(replace(settings, port=settings.port + offset))
         with contextlib.ExitStack() as stack:
             stack.callback(reads.close)

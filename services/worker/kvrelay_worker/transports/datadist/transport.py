@@ -23,6 +23,7 @@ from kvrelay_worker.transports.threaded_server import ThreadedServer
 
 log = logging.getLogger(__name__)
 
+HIXL_TRANSPORT = f"datadist:{HIXL}"
 # The port of presence.py is this far above a fixed data port, clear of other ranks' data ports.
 _PRESENCE_PORT_OFFSET = 100
 
@@ -33,7 +34,7 @@ class DatadistTransport:
     def __init__(self, settings: RankSettings, reads: ReadServer) -> None:
         self._reads = reads
         self._settings = settings
-        self._name = f"datadist:{HIXL}" if settings.backend else "datadist"
+        self._name = HIXL_TRANSPORT if settings.backend else "datadist"
         self._on_close = contextlib.ExitStack()
 
     def register(self, cache: Cache, grants: Grants | None) -> Registration:
