@@ -5,11 +5,12 @@ import itertools
 from statistics import mean
 
 from benchmarks import modelled
-from kvrelay.replay.outcome import Outcome
+from kvrelay.replay.outcome import MAX_WAIT_GOALS, MIN_SHARE_MET, Outcome
 
 # The gap goal in steps of one stream, and the first-token goal in long prompts.
 BALANCED, TIGHT_GAP = (4, 4), (1.5, 8)
 _PRECISION = 1.015
+_CHECK_EVERY = 500
 
 
 def highest_load(passes, low, high):
@@ -36,7 +37,22 @@ class Case:
         return Outcome.of_replay(fleet.run(modelled.at_rate(self.calls, per_s)), self.goals)
 
     def passes(self, stack, per_s):
-        return self.outcome(stack, per_s).passes(self.goals)
+        """It stops a run as soon as that can no longer pass."""
+        fleet, requests = stack(self.hardware, self.goals, self.num_engines), []
+        for request in fleet.play(modelled.at_rate(self.calls, per_s)):
+            requests.append(request)
+            if len(requests) % _CHECK_EVERY == 0 and self._has_failed(requests, fleet.clock.now_s):
+                return False
+        return Outcome.of_replay(requests, self.goals).passes(self.goals)
+
+    def _has_failed(self, requests, now_s):
+        goal_s = self.goals.ttft_s
+        waits_s = [(r.first_token_s or now_s) - r.arrival.at_s for r in requests]
+        missed = sum(
+            s > goal_s or not r.met_gap_goal for s, r in zip(waits_s, requests, strict=True)
+        )
+        best_share = 1 - missed / len(self.calls)
+        return best_share < MIN_SHARE_MET or max(waits_s) > MAX_WAIT_GOALS * goal_s
 
     def throughput(self, stack):
         """Requests a second, when twice as many come as it could ever serve."""

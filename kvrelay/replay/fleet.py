@@ -3,7 +3,7 @@
 import functools
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kvrelay.replay.clock import Clock
@@ -54,12 +54,14 @@ class Replay:
             engine.fleet = self
 
     def run(self, arrivals: Sequence[Arrival]) -> list[Request]:
-        requests = []
+        return list(self.play(arrivals))
+
+    def play(self, arrivals: Sequence[Arrival]) -> Iterator[Request]:
+        """Yields each request as it arrives. They have all ended once the iterator has."""
         for arrival in arrivals:
             self.clock.run_until(arrival.at_s)
-            requests.append(self._arrive(arrival))
+            yield self._arrive(arrival)
         self.clock.run_until(math.inf)
-        return requests
 
     def pool(self, is_prefill: bool) -> list[Engine]:
         return [engine for engine in self.engines if engine.is_prefill == is_prefill]
