@@ -24,6 +24,9 @@ class AppBackend:
     async def answer(self, request):
         await asgi.play(lambda scope, *io: self._app(scope | {"relayed": request}, *io), request)
 
+    def member(self):
+        return fleet_pb2.Member()
+
     def is_dead(self):
         return self._app.is_dead
 

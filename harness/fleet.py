@@ -277,10 +277,11 @@ class Fleet(Gateway):
     def add_meddled_decode_worker(self, name, model, flags=(), **options):
         """Returns the meddler between it and the gateway."""
         port = free_port()
+        meddler = self._stack.enter_context(contextlib.closing(Meddler(port)))
         self.add_worker(
             name, model, ["--advertise-host", MEDDLER_HOST, "--grpc-port", port, *flags], **options
         )
-        return self._stack.enter_context(contextlib.closing(Meddler(port)))
+        return meddler
 
     def wait_for(self, *names):
         self.processes["gateway"].wait_until(lambda: self.answers("/health"))

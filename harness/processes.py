@@ -33,7 +33,7 @@ ENVIRONMENT = {
 MAX_ENGINES = 6
 KVRELAY = [sys.executable, "-m", "kvrelay"]
 # No import reads these, so engines that differ only in them can share a fork server.
-_READ_LATE = ("KVRELAY_", "OTEL_BSP_", "VLLM_NIXL_", "ASCEND_RT_")
+_READ_LATE = ("KVRELAY_", "TEST_", "OTEL_BSP_", "VLLM_NIXL_", "ASCEND_RT_")
 _LOW_PORTS = itertools.count(random.SystemRandom().randrange(15_000, 30_000))
 
 

@@ -23,12 +23,28 @@ def run_service(name: str, main: Coroutine[Any, Any, None]) -> None:
         uvloop.run(main)
 
 
+class StopSignals:
+    """Counts SIGINT and SIGTERM, from now on."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._changed = asyncio.Event()
+        for number in signal.SIGINT, signal.SIGTERM:
+            asyncio.get_running_loop().add_signal_handler(number, self._note)
+
+    async def wait_for(self, count: int) -> None:
+        while self._count < count:
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _note(self) -> None:
+        self._count += 1
+        self._changed.set()
+
+
 async def stop_signal() -> None:
     """Returns at SIGINT or SIGTERM."""
-    received = asyncio.Event()
-    for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, received.set)
-    await received.wait()
+    await StopSignals().wait_for(1)
 
 
 async def until_first(*vital: Coroutine[Any, Any, object]) -> None:

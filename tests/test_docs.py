@@ -33,6 +33,8 @@ def test_every_flag_is_listed_with_its_commands():
         for parameter in cli.get_command(context, name).params
         if isinstance(parameter, click.Option)
     }
+    inherited = {p.opts[0] for p in cli.get_command(context, "up").get_params(context)} - {"--help"}
+    flags |= {(flag, "up") for flag in inherited if flag.startswith("--")}
     rows = table_rows("configuration.md", "Flags")
     rows = [(flag, names.replace("queries", QUERIES)) for flag, names in rows]
     assert {(flag, name) for flag, names in rows for name in names.split(", ")} == flags

@@ -28,6 +28,17 @@ def drain(worker_id: str, **where: Any) -> None:
         except grpc.RpcError as error:
             raise SetupError(f"cannot reach {worker_id}: {rpc.cause_of(error)}") from None
     click.echo(f"{worker_id} is draining. Running requests: {worker['running_requests']}.")
-    while any(w["incarnation"] == worker["incarnation"] for w in fleet.read()["workers"]):
-        time.sleep(0.5)
+    _wait_until_gone(fleet, worker["incarnation"])
     click.echo(f"{worker_id} has left the fleet.")
+
+
+def _wait_until_gone(fleet: FleetSource, incarnation: str) -> None:
+    has_told = False
+    while listed := [w for w in fleet.read()["workers"] if w["incarnation"] == incarnation]:
+        if (count := listed[0]["stranded_requests"]) and not has_told:
+            click.echo(
+                f"No other worker can go on with {count} of them, so it lets them finish,"
+                " however long that takes."
+            )
+            has_told = True
+        time.sleep(0.5)

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from kvrelay.net.addresses import LOOPBACK, Address, parse_addresses
+from kvrelay.cli.variables import REMOVED_FLAGS, variable_of
+from kvrelay.net.addresses import LOOPBACK, Address, parse_addresses, read_host
 from kvrelay.net.network import DEFAULT_PEER_TIMEOUT_S
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,9 +64,8 @@ class _Secret(click.Option):
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
     """A click option that a variable can also set: --some-flag has KVRELAY_SOME_FLAG."""
-    variable = "KVRELAY_" + flag.removeprefix("--").replace("-", "_").upper()
     settings.setdefault("show_default", True)
-    return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
+    return click.option(flag, *names, envvar=variable_of(flag), show_envvar=True, **settings)
 
 
 def port(flag: str, help: str, default: int = 0) -> Callable[[F], F]:
@@ -206,8 +206,8 @@ def max_requests(default: int) -> Callable[[F], F]:
     )
 
 
-def host(command: F) -> F:
-    return option("--host", default=LOOPBACK, help="The address to listen on.")(command)
+def host(text: str = "The address to listen on.") -> Callable[[F], F]:
+    return option("--host", type=read_host, metavar="HOST", default=LOOPBACK, help=text)
 
 
 def http_port(command: F) -> F:
@@ -280,10 +280,15 @@ class EngineCommand(click.Command):
         try:
             rest = super().parse_args(ctx, args)
         except click.NoSuchOption as error:
-            cure = f"{ctx.command_path} ... -- {error.option_name} ..."
-            ctx.fail(f"{error.format_message()}\nvLLM's flags go after two dashes: {cure}")
+            ctx.fail(f"{error.format_message()}\n{self.cure(ctx, error.option_name)}")
         ctx.params["vllm_flags"] = flags
         return rest
+
+    def cure(self, ctx: click.Context, flag: str) -> str:
+        """What to do about a flag that this command does not have."""
+        if flag in REMOVED_FLAGS:
+            return f"That flag is gone: {REMOVED_FLAGS[flag]}."
+        return f"vLLM's flags go after two dashes: {ctx.command_path} ... -- {flag} ..."
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- VLLM_FLAGS]"]

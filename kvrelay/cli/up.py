@@ -22,24 +22,22 @@ from kvrelay.cli.role import change_role
 from kvrelay.cli.sample import show_sample
 from kvrelay.cli.source import FleetSource
 from kvrelay.cli.supervisor import REGISTRY, Supervisor
-from kvrelay.cli.up_flags import KEY_VARIABLE, GatewayFlags, sort_flags
+from kvrelay.cli.up_command import PER_PROCESS, UpCommand
+from kvrelay.cli.up_flags import GatewayFlags, sort_flags
+from kvrelay.cli.variables import variable_of
 from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
-from kvrelay.net.addresses import LOOPBACK, Address, is_wildcard, reserve_ports
+from kvrelay.net.addresses import LOOPBACK, Address, own_host, reserve_ports
 from kvrelay.net.network import TOKEN_VARIABLE, Network, public_network
 from kvrelay.net.up_token import sharing_token
+from kvrelay.serving_api.server_flags import KEY_VARIABLE
 from kvrelay.serving_api.vllm_flags import with_config
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# Several processes cannot share what these name, so they are not passed on.
-_PER_PROCESS = {
-    *("KVRELAY_GRPC_PORT", "KVRELAY_METRICS_PORT", "KVRELAY_OWNER_PORT", "KVRELAY_DATA_PORT"),
-    *("KVRELAY_ADVERTISE_HOST", "KVRELAY_DEVICE_IDS", "KVRELAY_DEVICE_IPS", "KVRELAY_ATTACH"),
-}
 _COUNT = click.IntRange(min=1)
 
 
-@click.command(cls=options.EngineCommand)
+@click.command(cls=UpCommand)
 @click.argument("model", required=False, envvar="KVRELAY_MODEL")
 @options.option(
     "--prefill", type=click.IntRange(min=0), metavar="N", default=1, help="Prefill workers."
@@ -47,7 +45,7 @@ _COUNT = click.IntRange(min=1)
 @options.option("--decode", type=_COUNT, metavar="M", default=1, help="Decode workers.")
 @options.option("--prefill-flags", metavar="FLAGS", help="More vLLM flags, for prefill alone.")
 @options.option("--decode-flags", metavar="FLAGS", help="More vLLM flags, for decode alone.")
-@options.option("--host", default=LOOPBACK, help="The gateway's address. The rest is on loopback.")
+@options.host("The gateway's address. The rest is on loopback.")
 @options.http_port
 @options.grpc_port
 @options.port("--registry-port", "The registry's port.")
@@ -96,7 +94,7 @@ def up(
     cluster_flags = options.cluster_from_variables() | {"cluster_token": token}
     fleet = FleetSource(None, port, [registry], None, None, **cluster_flags)
     require_engine()
-    host = LOOPBACK if is_wildcard(gateway.host) else gateway.host
+    host = own_host(gateway.host)
     url = f"{'https' if public.cert else 'http'}://{Address(host, port)}"
     client = GatewayClient(url, Network(public.tokens, ca=public.cert), check_hostname=False)
     common = {"registry": registry, "cluster_token": token}
@@ -156,7 +154,7 @@ def _check_without_prefill(flags: Mapping[str, Any]) -> None:
 
 def _environment(**flags: object) -> dict[str, str]:
     """Gives a service its flags as variables, since a command line shows secrets to every user."""
-    dropped = {*_PER_PROCESS, KEY_VARIABLE}
+    dropped = {*map(variable_of, PER_PROCESS), KEY_VARIABLE}
     inherited = {name: value for name, value in os.environ.items() if name not in dropped}
     return inherited | {f"KVRELAY_{n.upper()}": str(v) for n, v in flags.items() if v is not None}
 

@@ -8,10 +8,10 @@ from typing import Any
 from kvrelay.cli import options
 from kvrelay.default_model import DEFAULT_MODEL
 from kvrelay.errors import SetupError
+from kvrelay.net.addresses import read_host
 from kvrelay.serving_api import server_flags, vllm_flags
 from kvrelay.serving_api.vllm_flags import Values, one_value
 
-KEY_VARIABLE = "VLLM_API_KEY"
 _NAMES = (*server_flags.OF_GATEWAY, *server_flags.OF_BOTH)
 
 
@@ -43,14 +43,15 @@ def sort_flags(
     refused, _ = vllm_flags.take(flags, server_flags.REFUSED)
     server_flags.refuse_unsupported(refused, os.environ)
     given, flags = vllm_flags.take(flags, _NAMES)
-    if (key := os.environ.get(KEY_VARIABLE)) is not None:
+    if (key := os.environ.get(server_flags.KEY_VARIABLE)) is not None:
         given.setdefault("api-key", [key])
     for name, (theirs, value) in _as_own(given).items():
         if not options.is_given(name):
             gateway = replace(gateway, **{name: value})
-        elif theirs in typed and value != getattr(gateway, name):
-            # A value from a --config file is no conflict: `up`'s own flag overrides it.
+        elif (theirs in typed or name == "api_key") and value != getattr(gateway, name):
+            # `up`'s own flag overrides a --config file, but no key may be dropped in silence.
             ours = name.replace("_", "-")
+            theirs += f" or {server_flags.KEY_VARIABLE}" * (name == "api_key")
             raise SetupError(f"--{ours} differs from vLLM's --{theirs}; give only one of them")
     return model or DEFAULT_MODEL, gateway, flags
 
@@ -61,6 +62,8 @@ def _as_own(given: Values) -> dict[str, tuple[str, Any]]:
     own: dict[str, tuple[str, Any]] = {
         ours: (theirs, one_value(given, theirs)) for ours, theirs in same.items() if theirs in given
     }
+    if "host" in own:
+        own["host"] = "host", read_host(own["host"][1])
     if "port" in given:
         port = one_value(given, "port")
         if not port.isdecimal() or int(port) > 65535:

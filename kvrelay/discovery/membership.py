@@ -14,7 +14,7 @@ from kvrelay.fleet.protocol import why_foreign
 from kvrelay.net import rpc
 from kvrelay.telemetry.logs import OutageLog
 from kvrelay.v1 import registry_pb2 as pb
-from kvrelay.v1.fleet_pb2 import Member
+from kvrelay.v1.fleet_pb2 import Member, Worker
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Unwelcome(SetupError):
 def _urgent_part(member: Member) -> tuple[object, ...]:
     """What decides whether a worker gets requests at all. The rest is load and counters."""
     status = member.status
-    return member.worker.incarnation, status.state, status.role
+    return member.worker, status.state, status.role
 
 
 class Membership:
@@ -39,7 +39,8 @@ class Membership:
         self.replicas = replicas
         # While this is false, handoffs do not wait for the registry.
         self.reachable = True
-        self._has_joined = False
+        # The worker as it last joined. A heartbeat carries only its status.
+        self._joined_as: Worker | None = None
         # What was last sent, even in a call that failed. A registry whose store is down fails a
         # join and still lists the worker, which must therefore leave.
         self._reported: Member | None = None
@@ -50,6 +51,11 @@ class Membership:
         self._max_interval_s = _MAX_INTERVAL_S
         self._min_interval_s = 0.0
         self._outage = OutageLog(log)
+
+    @property
+    def has_joined(self) -> bool:
+        """Whether a registry has admitted the worker. An outage does not undo that."""
+        return self._joined_as is not None
 
     async def keep(self, describe: Callable[[], Member | None]) -> None:
         """Reports what `describe` returns to the registry, and leaves when it is cancelled.
@@ -79,7 +85,7 @@ class Membership:
     async def _report(self, member: Member) -> None:
         self._reported = member
         try:
-            if not (self._has_joined and await self._heartbeat(member)):
+            if not (self._joined_as == member.worker and await self._heartbeat(member)):
                 await self._join(member)
         except grpc.aio.AioRpcError as error:
             cause = rpc.cause_of(error)
@@ -123,7 +129,8 @@ class Membership:
         registry = f"the registry at {self.replicas.address}"
         if why := why_foreign(registry, response.protocol_version):
             raise Unwelcome(why)
-        self._has_joined = True
+        self._joined_as = Worker()
+        self._joined_as.CopyFrom(member.worker)
         self._min_interval_s = 0.0
         if not request.age_ms:
             self._joined_incarnation = member.worker.incarnation
@@ -138,4 +145,4 @@ class Membership:
             with contextlib.suppress(grpc.aio.AioRpcError):  # The lease ends it anyway.
                 await self.replicas.stub.Leave(request, timeout=REGISTRY_TIMEOUT_S)
             self._reported = None
-            self._has_joined = False
+            self._joined_as = None

@@ -11,21 +11,31 @@ from kvrelay.scheduling.pace import tokens_per_s
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import ListHandoffsResponse
 
+# A worker that is still loading is listed under its id and this.
+STARTING_SUFFIX = ":starting"
+
 
 def fleet_document(
     members: Iterable[pb.Member], listing: ListHandoffsResponse | None
 ) -> dict[str, Any]:
     """Describes the workers and the live handoffs. `listing` is None if the registry is down."""
     listed = listing or ListHandoffsResponse()
-    members = sorted(members, key=_by_id)
+    everyone = sorted(members, key=_by_id)
+    members = [m for m in everyone if m.status.state != pb.WORKER_STATE_STARTING]
+    starting = [m for m in everyone if m.status.state == pb.WORKER_STATE_STARTING]
     refusals = role_refusals(members)
     return {
         "workers": [worker_document(m) | {"role_refusal": refusals[m.worker.id]} for m in members],
+        "starting_workers": [_starting(member) for member in starting],
         "unpaired": _unpaired(members),
         "handoffs": [_handoff(handoff) for handoff in listed.handoffs],
         "total_handoffs": max(listed.total, len(listed.handoffs)),
         "registry_reachable": listing is not None,
     }
+
+
+def _starting(member: pb.Member) -> dict[str, Any]:
+    return worker_document(member) | {"id": member.worker.id.removesuffix(STARTING_SUFFIX)}
 
 
 def _unpaired(members: list[pb.Member]) -> list[dict[str, Any]]:
@@ -86,6 +96,7 @@ def worker_document(member: pb.Member) -> dict[str, Any]:
         "tensor_parallel_size": worker.layout.tensor_parallel_size,
         "max_sequences": worker.max_sequences or None,
         "running_requests": status.running_requests,
+        "stranded_requests": status.stranded_requests,
         "waiting_sequences": status.waiting_sequences,
         "queued_tokens": status.queued_tokens,
         "saturated": status.saturated,

@@ -1,5 +1,6 @@
 """Whether a prefill worker's KV can serve a decode worker."""
 
+import hashlib
 import math
 import re
 from collections.abc import Iterator, Mapping, MutableSequence
@@ -36,6 +37,12 @@ def kind_of(worker: Worker) -> bytes:
         transports=worker.transports,
     )
     return kind.SerializeToString(deterministic=True)
+
+
+def model_version(worker: Worker) -> str:
+    """A short name for its weights and configuration. Workers of one version give one answer."""
+    identity = worker.identity.SerializeToString(deterministic=True)
+    return hashlib.sha256(identity).hexdigest()[:8] if identity else ""
 
 
 def value_of(worker: Worker, field: str) -> str:

@@ -3,12 +3,20 @@
 import contextlib
 import errno
 import ipaddress
+import logging
 import socket
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvrelay.errors import SetupError
 
+log = logging.getLogger(__name__)
+
 LOOPBACK = "127.0.0.1"
+# As for `vllm serve`, the first is every IPv4 address, and the second every address of both kinds.
+ANY_IPV4 = "0.0.0.0"
+ANY = "::"
+_DIAL_TIMEOUT_S = 1.0
 
 
 class Address(NamedTuple):
@@ -24,7 +32,7 @@ class Address(NamedTuple):
             raise ValueError(f"{text!r} is not HOST:PORT")
         if int(port) > 65535:
             raise ValueError(f"{text!r} has a port above 65535")
-        return cls(host.strip("[]"), int(port))
+        return cls(read_host(host), int(port))
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -35,8 +43,21 @@ def parse_addresses(text: str) -> list[Address]:
     return [Address.parse(part) for part in text.split(",")]
 
 
+def read_host(text: str) -> str:
+    """A host in its usual spelling, without brackets. With no IPv6 here, ANY becomes ANY_IPV4."""
+    host = text.strip().strip("[]") or ANY_IPV4
+    with contextlib.suppress(ValueError):
+        host = str(ipaddress.ip_address(host))
+    return ANY_IPV4 if host == ANY and not socket.has_dualstack_ipv6() else host
+
+
 def is_wildcard(host: str) -> bool:
-    return host in ("0.0.0.0", "::")
+    return host in (ANY_IPV4, ANY)
+
+
+def own_host(host: str) -> str:
+    """Where this machine reaches a service of its own that listens on `host`."""
+    return LOOPBACK if is_wildcard(host) else host
 
 
 def is_loopback(host: str) -> bool:
@@ -50,7 +71,9 @@ def listen(address: Address) -> socket.socket:
     """Opens a listening socket, or raises SetupError with the cause."""
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
-        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        return socket.create_server(
+            address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address.host == ANY
+        )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SetupError(f"port {address.port} on {address.host} is already in use") from None
@@ -61,6 +84,35 @@ def reserve_ports(host: str, *ports: int) -> list[int]:
     """Checks that each port is free now, and replaces each 0 with a free one."""
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(listen(Address(host, p))).getsockname()[1] for p in ports]
+
+
+@contextlib.contextmanager
+def holding_ipv6(address: Address) -> Iterator[None]:
+    """Keeps a server that binds ANY_IPV4 in the block off IPv6. gRPC would take both kinds."""
+    with contextlib.ExitStack() as stack:
+        if address.host == ANY_IPV4:
+            with contextlib.suppress(OSError):  # There is no IPv6, or another holds that port.
+                holder = stack.enter_context(socket.socket(socket.AF_INET6))
+                holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                holder.bind((ANY, address.port))
+        yield
+
+
+def check_advertised(host: str, advertised: Address) -> None:
+    """Dials the address that peers will be given for a port that is open on `host`.
+
+    Raises SetupError if nothing listens there. With no answer at all it only warns, since peers
+    may have a name or a route that this machine lacks.
+    """
+    try:
+        socket.create_connection(advertised, _DIAL_TIMEOUT_S).close()
+    except ConnectionRefusedError:
+        raise SetupError(
+            f"nothing listens at {advertised}, which this worker would advertise, since its --host"
+            f" is {host}; change --advertise-host, or listen on every address with --host {ANY}"
+        ) from None
+    except OSError as error:
+        log.warning("cannot reach this worker's own address, %s: %s", advertised, error)
 
 
 def is_another_machine(peer: Address) -> bool:
@@ -79,7 +131,9 @@ def host_to_advertise(host: str, peer: Address) -> str:
     if not is_wildcard(host):
         return host
     try:
-        family, kind, _, _, target = socket.getaddrinfo(*peer, type=socket.SOCK_DGRAM)[0]
+        found = socket.getaddrinfo(*peer, type=socket.SOCK_DGRAM)
+        usable = (one for one in found if host == ANY or one[0] == socket.AF_INET)
+        family, kind, _, _, target = next(usable, found[0])
         with socket.socket(family, kind) as probe:
             probe.connect(target)
             return str(probe.getsockname()[0])

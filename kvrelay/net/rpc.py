@@ -10,7 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvrelay.errors import SetupError
-from kvrelay.net.addresses import Address, reserve_ports
+from kvrelay.net.addresses import Address, holding_ipv6, reserve_ports
 from kvrelay.net.network import Network
 from kvrelay.serving_api.limits import MAX_MESSAGE_BYTES
 
@@ -19,6 +19,8 @@ Options = list[tuple[str, Any]]
 
 # No token and no TLS.
 OPEN = Network()
+# The health service that says whether a restart is needed, and not whether to send requests.
+LIVENESS = "liveness"
 
 # The last three are what a caller without TLS gets from a server with it.
 _FAILED_HANDSHAKE = re.compile("handshake|SSL|socket closed|reset by peer|end of", re.IGNORECASE)
@@ -122,10 +124,15 @@ class _Method:
         return self._method.future(*args, metadata=self._metadata, **kwargs)
 
 
+def is_failed_handshake(error: Any) -> bool:
+    details = str(error.details())
+    return details.startswith("failed to connect") and bool(_FAILED_HANDSHAKE.search(details))
+
+
 def cause_of(error: Any) -> str:
     """Why a call to a service of the fleet failed, with the likely cause of a failed handshake."""
     details = str(error.details() or error.code().name)
-    if details.startswith("failed to connect") and _FAILED_HANDSHAKE.search(details):
+    if is_failed_handshake(error):
         return (
             f"the connection was not accepted, as when the cluster tokens or TLS differ: {details}"
         )
@@ -177,35 +184,38 @@ class Server:
             [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
 
-    async def start(self, address: Address) -> Address:
+    async def start(self, address: Address, is_ready: bool = True) -> Address:
         """Starts serving, and returns the address with port 0 replaced.
 
         Raises SetupError if the port is busy.
         """
-        reserve_ports(*address)  # gRPC's own error does not say why a bind failed.
+        # gRPC's own error does not say why a bind failed.
+        address = Address(address.host, *reserve_ports(*address))
+        with holding_ipv6(address):
+            self._bind(address)
+        await self.set_health(is_ready)
+        await self._server.start()
+        return address
+
+    def _bind(self, address: Address) -> None:
         if not (tls := self._network.tls):
-            port = self._server.add_insecure_port(str(address))
+            self._server.add_insecure_port(str(address))
         elif tls.cert:
             ca = tls.ca if tls.mutual else None
             credentials = grpc.ssl_server_credentials([(tls.key, tls.cert)], ca, tls.mutual)
-            port = self._server.add_secure_port(str(address), credentials)
+            self._server.add_secure_port(str(address), credentials)
         else:
             raise SetupError("to serve TLS, give --cluster-tls-cert and --cluster-tls-key too")
-        await self._start()
-        return Address(address.host, port)
 
     async def start_unix(self, path: str) -> None:
         self._server.add_insecure_port(f"unix:{path}")
-        await self._start()
-
-    async def _start(self) -> None:
-        await self.set_serving(True)
         await self._server.start()
 
-    async def set_serving(self, serving: bool) -> None:
+    async def set_health(self, is_ready: bool, is_alive: bool = True) -> None:
         statuses = health_pb2.HealthCheckResponse
-        for service in "", *self._services:
-            await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+        verdicts = dict.fromkeys(["", *self._services], is_ready) | {LIVENESS: is_alive}
+        for service, passes in verdicts.items():
+            await self._health.set(service, statuses.SERVING if passes else statuses.NOT_SERVING)
 
     async def stop(self, grace_s: float = 0) -> None:
         await self._server.stop(grace_s)

@@ -10,6 +10,9 @@ CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 MODELS = "/v1/models"
+LOAD_ADAPTER = "/v1/load_lora_adapter"
+UNLOAD_ADAPTER = "/v1/unload_lora_adapter"
+OPENAPI = "/openapi.json"
 
 # With the value "always", the request is handed off however short or cached its prompt is.
 HANDOFF_HEADER = b"x-kvrelay-handoff"

@@ -4,7 +4,16 @@ import re
 import zlib
 from dataclasses import dataclass
 
-from kvrelay.serving_api.openai_api import CHAT, COMPLETIONS, MESSAGES, MODELS, RESPONSES
+from kvrelay.serving_api.openai_api import (
+    CHAT,
+    COMPLETIONS,
+    LOAD_ADAPTER,
+    MESSAGES,
+    MODELS,
+    OPENAPI,
+    RESPONSES,
+    UNLOAD_ADAPTER,
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,6 @@ class Route:
 TOKENIZER_INFO = Route("/tokenizer_info", "GET")
 _STORED = Route(RESPONSES + "/{id}", "GET")
 _CANCEL = Route(RESPONSES + "/{id}/cancel")
-_STATIC = Route("/static/{file}", "GET", is_open=True)
 
 _COHERE = "/cohere/v2/chat"
 _GENERATING = (
@@ -39,6 +47,7 @@ _GENERATING = (
 )
 _OTHER_POSTS = (
     *("/tokenize", "/detokenize", f"{MESSAGES}/count_tokens", "/is_scaling_elastic_ep"),
+    *(LOAD_ADAPTER, UNLOAD_ADAPTER),
     *(f"{path}/render" for path in (COMPLETIONS, CHAT, RESPONSES, MESSAGES, _COHERE)),
     *(f"{path}/derender" for path in (COMPLETIONS, CHAT)),
     # A worker has these only if its model can pool as well as generate.
@@ -49,7 +58,7 @@ _GETS = (
     *(MODELS, "/health_generate", "/kv_event_sources", "/server_info", "/is_sleeping"),
     *("/is_paused", "/weight_info", "/get_world_size", "/inference/v1/render_fingerprint"),
 )
-_OPEN_GETS = ("/version", "/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc")
+_OPEN_GETS = ("/version", OPENAPI)
 _FORMS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
 _BY_PATH = {
@@ -65,12 +74,9 @@ _BY_PATH = {
 }
 # An attached worker puts the path in a URL, so no part may be "..", nor hold a "?".
 _STORED_PATH = re.compile(RESPONSES + r"/(\w[\w.:-]*)(/cancel)?", re.ASCII)
-_STATIC_PATH = re.compile(r"/static/\w[\w.-]*", re.ASCII)
 
 _REASONS = {
-    "would change one engine's adapters; restart the workers with other --lora-modules": (
-        *("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/adapters"),
-    ),
+    f"would change one engine's adapters; use {LOAD_ADAPTER}": ("/adapters",),
     "would clear one engine's cache; a new `cache_salt` gives a request a cold one": (
         *("/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache"),
     ),
@@ -105,7 +111,7 @@ def relayed(path: str) -> Route | None:
         return route
     if stored := _STORED_PATH.fullmatch(path):
         return _CANCEL if stored[2] else _STORED
-    return _STATIC if _STATIC_PATH.fullmatch(path) else None
+    return None
 
 
 def stored_id(path: str) -> str:

@@ -10,6 +10,7 @@ from kvrelay.serving_api import limits
 from kvrelay.serving_api.vllm_flags import Values, one_value
 from kvrelay.telemetry.logs import EVERY_PATH
 
+KEY_VARIABLE = "VLLM_API_KEY"
 # `kvrelay up` gives these to its gateway, as the flag on the right. A worker refuses them.
 OF_GATEWAY = {
     "host": "--host",
@@ -43,7 +44,6 @@ REFUSED = {
     "enable-fault-tolerance": "a worker whose engine fails exits, and its streams move",
 }
 _REFUSED_VARIABLES = {
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "name the adapters with --lora-modules",
     "VLLM_USE_RUST_FRONTEND": "a worker runs vLLM's Python front end",
     "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "a worker whose engine dies exits, to be restarted",
     # A prompt goes to the engine anew while its failed pull may still hold blocks under its id.

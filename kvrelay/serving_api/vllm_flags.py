@@ -49,12 +49,12 @@ def with_config(flags: Sequence[str]) -> list[str]:
     path = Path(one_value(taken, "config"))
     try:
         with path.open("rb") as file:
-            config = yaml.safe_load(file) or {}
+            config = yaml.safe_load(file)
     except OSError as error:
         raise SetupError(f"cannot read --config {path}: {error.strerror}") from None
     except yaml.YAMLError as error:
         raise SetupError(f"--config {path} is not YAML: {error}") from None
-    if not isinstance(config, dict):
+    if not (config and isinstance(config, dict)):
         raise SetupError(f"--config {path} must have lines such as `max-model-len: 4096`")
     return [word for name, value in config.items() for word in _as_flag(name, value)] + others
 

@@ -52,7 +52,7 @@ class Span:
             self.traceparent = f"00-{own.trace_id:032x}-{own.span_id:016x}-{own.trace_flags:02x}"
 
     def end(
-        self, end_s: float | None = None, failed: bool = False, **attributes: str | int
+        self, end_s: float | None = None, failed: bool = False, **attributes: str | float
     ) -> None:
         """Ends the span now, or at the Unix time `end_s`. Safe to call twice."""
         if span := self._span:
@@ -63,6 +63,11 @@ class Span:
             if failed:
                 span.set_status(StatusCode.ERROR)
             span.end(_nanoseconds(end_s))
+
+
+def trace_id(traceparent: str) -> str:
+    """The id by which a trace is looked up. Empty if there is no trace."""
+    return traceparent[3:35]
 
 
 def _nanoseconds(seconds: float | None) -> int | None:

@@ -320,10 +320,13 @@ class AttachResponse(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     EXIT_ERROR_FIELD_NUMBER: _builtins.int
     ANNOUNCEMENTS_FIELD_NUMBER: _builtins.int
+    HAS_JOINED_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """With `member`: how many steps the engine has begun."""
     exit_error: _builtins.str
     """If set, the worker must drain and then exit, giving this as its error."""
+    has_joined: _builtins.bool
+    """The registry has admitted the worker."""
     @_builtins.property
     def member(self) -> _fleet_pb2.Member:
         """The whole worker, in answer to each report."""
@@ -346,10 +349,11 @@ class AttachResponse(_message.Message):
         steps: _builtins.int = ...,
         exit_error: _builtins.str = ...,
         announcements: _abc.Iterable[_fleet_pb2.Handoff] | None = ...,
+        has_joined: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["announcements", b"announcements", "exit_error", b"exit_error", "member", b"member", "outcomes", b"outcomes", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["announcements", b"announcements", "exit_error", b"exit_error", "has_joined", b"has_joined", "member", b"member", "outcomes", b"outcomes", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

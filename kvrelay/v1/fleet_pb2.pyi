@@ -56,6 +56,8 @@ class _WorkerStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkerSta
     """Takes new requests."""
     WORKER_STATE_DRAINING: _WorkerState.ValueType  # 2
     """Finishes what it has, takes nothing new, and then leaves."""
+    WORKER_STATE_STARTING: _WorkerState.ValueType  # 3
+    """No worker yet, but a notice that one is loading its model. It has an id of its own."""
 
 class WorkerState(_WorkerState, metaclass=_WorkerStateEnumTypeWrapper): ...
 
@@ -64,6 +66,8 @@ WORKER_STATE_READY: WorkerState.ValueType  # 1
 """Takes new requests."""
 WORKER_STATE_DRAINING: WorkerState.ValueType  # 2
 """Finishes what it has, takes nothing new, and then leaves."""
+WORKER_STATE_STARTING: WorkerState.ValueType  # 3
+"""No worker yet, but a notice that one is loading its model. It has an id of its own."""
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
 class _Coverage:
@@ -447,8 +451,42 @@ class HttpSettings(_message.Message):
 Global___HttpSettings: _TypeAlias = HttpSettings  # noqa: Y015
 
 @_typing.final
+class AdapterChange(_message.Message):
+    """One load or unload of a LoRA adapter, which every worker of the model must follow."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANGED_UNIX_US_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    IS_3D_FIELD_NUMBER: _builtins.int
+    changed_unix_us: _builtins.int
+    """Of two changes to one name, the later counts."""
+    path: _builtins.str
+    """As the client gave it. Empty: the adapter was unloaded."""
+    digest: _builtins.str
+    """See Worker.adapters."""
+    is_3d: _builtins.bool
+    """vLLM's is_3d_lora_weight."""
+    def __init__(
+        self,
+        *,
+        changed_unix_us: _builtins.int = ...,
+        path: _builtins.str = ...,
+        digest: _builtins.str = ...,
+        is_3d: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_unix_us", b"changed_unix_us", "digest", b"digest", "is_3d", b"is_3d", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterChange: _TypeAlias = AdapterChange  # noqa: Y015
+
+@_typing.final
 class Worker(_message.Message):
-    """What stays fixed while a worker runs."""
+    """What stays fixed while a worker runs. When its adapters change, it joins again."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -492,6 +530,27 @@ class Worker(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AdapterChangesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___AdapterChange: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___AdapterChange | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
@@ -520,6 +579,8 @@ class Worker(_message.Message):
     NEEDS_PREFILL_WORKER_FIELD_NUMBER: _builtins.int
     MIN_REMOTE_TOKENS_FIELD_NUMBER: _builtins.int
     HEEDS_PRIORITY_FIELD_NUMBER: _builtins.int
+    CHANGES_ADAPTERS_FIELD_NUMBER: _builtins.int
+    ADAPTER_CHANGES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -562,6 +623,8 @@ class Worker(_message.Message):
     """As a decode worker it computes a prompt itself if it lacks fewer tokens."""
     heeds_priority: _builtins.bool
     """Its vLLM has the priority policy, so a request's "priority" counts."""
+    changes_adapters: _builtins.bool
+    """Its operator lets clients load and unload adapters."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that clients may put in a request's "model"."""
@@ -596,6 +659,10 @@ class Worker(_message.Message):
         as its tool parser: for each name, a short hash of its value.
         """
 
+    @_builtins.property
+    def adapter_changes(self) -> _containers.MessageMap[_builtins.str, Global___AdapterChange]:
+        """By the adapter's name, the last change that it has followed."""
+
     def __init__(
         self,
         *,
@@ -627,10 +694,12 @@ class Worker(_message.Message):
         needs_prefill_worker: _builtins.bool = ...,
         min_remote_tokens: _builtins.int = ...,
         heeds_priority: _builtins.bool = ...,
+        changes_adapters: _builtins.bool = ...,
+        adapter_changes: _abc.Mapping[_builtins.str, Global___AdapterChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "identity", b"identity", "layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "answer_flags", b"answer_flags", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "failure_domain", b"failure_domain", "heeds_priority", b"heeds_priority", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "min_remote_tokens", b"min_remote_tokens", "models", b"models", "moves_requests", b"moves_requests", "needs_prefill_worker", b"needs_prefill_worker", "npu_devices", b"npu_devices", "pid", b"pid", "protocol_version", b"protocol_version", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_changes", b"adapter_changes", "adapters", b"adapters", "answer_flags", b"answer_flags", "changes_adapters", b"changes_adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "failure_domain", b"failure_domain", "heeds_priority", b"heeds_priority", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "min_remote_tokens", b"min_remote_tokens", "models", b"models", "moves_requests", b"moves_requests", "needs_prefill_worker", b"needs_prefill_worker", "npu_devices", b"npu_devices", "pid", b"pid", "protocol_version", b"protocol_version", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -825,6 +894,7 @@ class WorkerStatus(_message.Message):
     PACE_FIELD_NUMBER: _builtins.int
     PULL_TOKEN_S_FIELD_NUMBER: _builtins.int
     PROMPTS_FIELD_NUMBER: _builtins.int
+    STRANDED_REQUESTS_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     running_requests: _builtins.int
     """Requests queued or running now."""
@@ -859,6 +929,8 @@ class WorkerStatus(_message.Message):
     """It is or has been a decode worker, and so may hold what a client's next request names."""
     pull_token_s: _builtins.float
     """How long its pulls take for each token. 0: unknown."""
+    stranded_requests: _builtins.int
+    """While it drains: the requests that no other worker could go on with, which it lets finish."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Handoffs that were wanted and failed, by reason."""
@@ -932,10 +1004,11 @@ class WorkerStatus(_message.Message):
         pace: Global___Pace | None = ...,
         pull_token_s: _builtins.float = ...,
         prompts: Global___RecentPrompts | None = ...,
+        stranded_requests: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_pull", b"last_pull", "pace", b"pace", "prompts", b"prompts", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "borrowed_blocks", b"borrowed_blocks", "failed_loans", b"failed_loans", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "has_decoded", b"has_decoded", "is_starved", b"is_starved", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pace", b"pace", "pinned_blocks", b"pinned_blocks", "prompts", b"prompts", "pull_token_s", b"pull_token_s", "pulled_ahead_blocks", b"pulled_ahead_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "starvations", b"starvations", "state", b"state", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_peers", b"avoided_peers", "borrowed_blocks", b"borrowed_blocks", "failed_loans", b"failed_loans", "fallbacks", b"fallbacks", "free_blocks", b"free_blocks", "has_decoded", b"has_decoded", "is_starved", b"is_starved", "last_pull", b"last_pull", "local_prefills", b"local_prefills", "migrations", b"migrations", "pace", b"pace", "pinned_blocks", b"pinned_blocks", "prompts", b"prompts", "pull_token_s", b"pull_token_s", "pulled_ahead_blocks", b"pulled_ahead_blocks", "pulled_blocks", b"pulled_blocks", "pulled_bytes", b"pulled_bytes", "pulls", b"pulls", "quarantined_blocks", b"quarantined_blocks", "queued_tokens", b"queued_tokens", "role", b"role", "running_requests", b"running_requests", "saturated", b"saturated", "starvations", b"starvations", "state", b"state", "stranded_requests", b"stranded_requests", "total_blocks", b"total_blocks", "transport_bytes", b"transport_bytes", "waiting_sequences", b"waiting_sequences", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1168,19 +1241,23 @@ class Origin(_message.Message):
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    DECODE_WORKER_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Made by the gateway."""
     traceparent: _builtins.str
     """A W3C traceparent. Empty: the request is not traced."""
+    decode_worker_id: _builtins.str
+    """The decode worker that the gateway gave it to."""
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
         traceparent: _builtins.str = ...,
+        decode_worker_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_worker_id", b"decode_worker_id", "request_id", b"request_id", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,6 +20,44 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class ChangeAdapterRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    CHANGE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    @_builtins.property
+    def change(self) -> _fleet_pb2.AdapterChange: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        change: _fleet_pb2.AdapterChange | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["change", b"change"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChangeAdapterRequest: _TypeAlias = ChangeAdapterRequest  # noqa: Y015
+
+@_typing.final
+class ChangeAdapterResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChangeAdapterResponse: _TypeAlias = ChangeAdapterResponse  # noqa: Y015
+
+@_typing.final
 class SetRoleRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -136,7 +174,7 @@ class Stage(_message.Message):
     FAILED_FIELD_NUMBER: _builtins.int
     PEER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """"render", "prefill", "queue", "pull", "local_prefill" or "decode"."""
+    """"render", "prefill_queue", "prefill", "queue", "pull", "local_prefill" or "decode"."""
     start_ms: _builtins.float
     """Since the request reached the worker."""
     duration_ms: _builtins.float
@@ -349,6 +387,7 @@ class Start(_message.Message):
     STANDS_BY_FIELD_NUMBER: _builtins.int
     PREFIX_HASHES_FIELD_NUMBER: _builtins.int
     AGE_S_FIELD_NUMBER: _builtins.int
+    CONVERSATION_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     path: _builtins.str
     """One of the routes that gateways relay; any other gets a 404."""
@@ -377,6 +416,8 @@ class Start(_message.Message):
     """
     age_s: _builtins.float
     """How long ago the request reached the gateway. Its deadline counts from then."""
+    conversation: _builtins.int
+    """The conversation as gateways recognise it. It is passed on likewise. 0: unknown."""
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
     @_builtins.property
@@ -412,10 +453,11 @@ class Start(_message.Message):
         stands_by: _builtins.bool = ...,
         prefix_hashes: _abc.Iterable[_builtins.int] | None = ...,
         age_s: _builtins.float = ...,
+        conversation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_s", b"age_s", "body", b"body", "headers", b"headers", "journal", b"journal", "lenders", b"lenders", "lost_workers", b"lost_workers", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "prefix_hashes", b"prefix_hashes", "query", b"query", "stands_by", b"stands_by", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_s", b"age_s", "body", b"body", "conversation", b"conversation", "headers", b"headers", "journal", b"journal", "lenders", b"lenders", "lost_workers", b"lost_workers", "method", b"method", "no_peer_reason", b"no_peer_reason", "origin", b"origin", "path", b"path", "prefill_peers", b"prefill_peers", "prefill_saturated", b"prefill_saturated", "prefix_hashes", b"prefix_hashes", "query", b"query", "stands_by", b"stands_by", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -429,8 +471,10 @@ class CachedPrompt(_message.Message):
 
     PREFIX_HASHES_FIELD_NUMBER: _builtins.int
     PREFILLED_BY_FIELD_NUMBER: _builtins.int
+    CONVERSATION_FIELD_NUMBER: _builtins.int
     prefilled_by: _builtins.str
     """The prefill worker that has it too. Empty: none."""
+    conversation: _builtins.int
     @_builtins.property
     def prefix_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -438,10 +482,11 @@ class CachedPrompt(_message.Message):
         *,
         prefix_hashes: _abc.Iterable[_builtins.int] | None = ...,
         prefilled_by: _builtins.str = ...,
+        conversation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefilled_by", b"prefilled_by", "prefix_hashes", b"prefix_hashes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "prefilled_by", b"prefilled_by", "prefix_hashes", b"prefix_hashes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -457,6 +502,7 @@ class Command(_message.Message):
     CREDIT_BYTES_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
     GO_ON_FIELD_NUMBER: _builtins.int
+    HAS_SUCCESSOR_FIELD_NUMBER: _builtins.int
     exchange_id: _builtins.int
     """Chosen by the gateway, and never reused on one Relay call. A cancel or
     credit for an exchange that has ended is ignored.
@@ -469,6 +515,10 @@ class Command(_message.Message):
     """After `leaving`: another worker is ready, so stop generating and send `moved`."""
     go_on: _builtins.bytes
     """After `stands_by`: the request is this worker's now. This is the rest of its journal."""
+    has_successor: _builtins.bool
+    """To a worker that drains, at each change: whether another could go on with the request.
+    Until it hears that one could, it lets the request finish, however long that takes.
+    """
     @_builtins.property
     def start(self) -> Global___Start: ...
     def __init__(
@@ -480,12 +530,13 @@ class Command(_message.Message):
         credit_bytes: _builtins.int = ...,
         stop: _builtins.bool = ...,
         go_on: _builtins.bytes = ...,
+        has_successor: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "credit_bytes", b"credit_bytes", "go_on", b"go_on", "kind", b"kind", "start", b"start", "stop", b"stop"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "credit_bytes", b"credit_bytes", "go_on", b"go_on", "has_successor", b"has_successor", "kind", b"kind", "start", b"start", "stop", b"stop"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "credit_bytes", b"credit_bytes", "exchange_id", b"exchange_id", "go_on", b"go_on", "kind", b"kind", "start", b"start", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "credit_bytes", b"credit_bytes", "exchange_id", b"exchange_id", "go_on", b"go_on", "has_successor", b"has_successor", "kind", b"kind", "start", b"start", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "cancel", "credit_bytes", "stop", "go_on"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "cancel", "credit_bytes", "stop", "go_on", "has_successor"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -832,7 +883,7 @@ class PrefillRequest(_message.Message):
     priority: _builtins.int
     """vLLM's request priority: lower runs first."""
     adapter: _builtins.str
-    """The LoRA adapter's name. Empty: none. INVALID_ARGUMENT if it is not loaded."""
+    """The digest of the LoRA adapter's files. Empty: none. INVALID_ARGUMENT if it is not loaded."""
     caller_keeps_s: _builtins.float
     """How many seconds an unused block stays in the caller's prefix cache. From
     this the owner decides whose copy is spare. Unset: the caller does not lend.

@@ -61,6 +61,11 @@ class WorkerServiceStub:
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.KeepDecodingRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.KeepDecodingResponse.FromString,
                 _registered_method=True)
+        self.ChangeAdapter = channel.unary_unary(
+                '/kvrelay.v1.WorkerService/ChangeAdapter',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.ChangeAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.ChangeAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -120,6 +125,14 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ChangeAdapter(self, request, context):
+        """Follows a change that a client made on another worker, unless it has followed a later one.
+        Safe to retry. FAILED_PRECONDITION: it may not, or it could not load those very files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -147,6 +160,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.KeepDecoding,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.KeepDecodingRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.KeepDecodingResponse.SerializeToString,
+            ),
+            'ChangeAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.ChangeAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.ChangeAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.ChangeAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -286,6 +304,33 @@ class WorkerService:
             '/kvrelay.v1.WorkerService/KeepDecoding',
             kvrelay_dot_v1_dot_worker__pb2.KeepDecodingRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.KeepDecodingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/ChangeAdapter',
+            kvrelay_dot_v1_dot_worker__pb2.ChangeAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.ChangeAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -66,6 +66,10 @@ class WorkerServiceStub:
     decode worker, so that its caller can safely take another one away.
     ABORTED: it is no decode worker, or it is draining.
     """
+    ChangeAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ChangeAdapterRequest, _worker_pb2.ChangeAdapterResponse]
+    """Follows a change that a client made on another worker, unless it has followed a later one.
+    Safe to retry. FAILED_PRECONDITION: it may not, or it could not load those very files.
+    """
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -104,6 +108,10 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """Sends one response and then stays open. While it does, the worker remains a
     decode worker, so that its caller can safely take another one away.
     ABORTED: it is no decode worker, or it is draining.
+    """
+    ChangeAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.ChangeAdapterRequest, _worker_pb2.ChangeAdapterResponse]  # type: ignore[assignment]
+    """Follows a change that a client made on another worker, unless it has followed a later one.
+    Safe to retry. FAILED_PRECONDITION: it may not, or it could not load those very files.
     """
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -170,6 +178,16 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         """Sends one response and then stays open. While it does, the worker remains a
         decode worker, so that its caller can safely take another one away.
         ABORTED: it is no decode worker, or it is draining.
+        """
+
+    @_abc_1.abstractmethod
+    def ChangeAdapter(
+        self,
+        request: _worker_pb2.ChangeAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ChangeAdapterResponse, _abc.Awaitable[_worker_pb2.ChangeAdapterResponse]]:
+        """Follows a change that a client made on another worker, unless it has followed a later one.
+        Safe to retry. FAILED_PRECONDITION: it may not, or it could not load those very files.
         """
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

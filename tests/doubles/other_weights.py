@@ -9,7 +9,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 # A file of weights.
-SOURCE = "KVRELAY_TEST_WEIGHTS"
+SOURCE = "TEST_WEIGHTS"
 
 
 class ReplacedAfterLoading:

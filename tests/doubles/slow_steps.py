@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 FLAGS = ["--worker-extension-cls", f"{__name__}.Loaded"]
-VARIABLE = "KVRELAY_TEST_SLOW_FILE"
+VARIABLE = "TEST_SLOW_FILE"
 _STEP_S = 0.1
 
 

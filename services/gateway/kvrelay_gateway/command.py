@@ -3,14 +3,17 @@
 import asyncio
 import gc
 import logging
+import os
 import resource
 from typing import Any
 
 import click
 
 from kvrelay.cli import options
+from kvrelay.errors import SetupError
 from kvrelay.net.addresses import Address
 from kvrelay.net.network import cluster_network, public_network, token_for
+from kvrelay.serving_api.server_flags import KEY_VARIABLE
 from kvrelay.tasks import run_service, stop_signal, until_first
 from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, DEFAULT_MEMORY_MIB
 from kvrelay_gateway.server import GatewaySettings, open_gateway
@@ -22,7 +25,7 @@ _COLLECT_INTERVAL_S = 5
 
 @click.command()
 @options.registry
-@options.host
+@options.host()
 @options.http_port
 @options.grpc_port
 @options.drain_seconds(30)
@@ -60,7 +63,7 @@ def gateway(
 ) -> None:
     """Run the HTTP and gRPC front door."""
     cluster = cluster_network(token_for(registry[0], cluster_token), **cluster_flags)
-    public = public_network(api_key, tls_cert, tls_key, tls_client_ca)
+    public = public_network(_with_vllms_key(api_key), tls_cert, tls_key, tls_client_ca)
     public.check_public_host(host, insecure)
     settings = GatewaySettings(
         registry,
@@ -86,6 +89,15 @@ def gateway(
             await until_first(running.run(), _collect_garbage(), stop_signal())
 
     run_service("gateway", serve())
+
+
+def _with_vllms_key(own_keys: str | None) -> str | None:
+    """Takes vLLM's variable as the key, as `vllm serve` would. Raises SetupError on a conflict."""
+    if not (vllms := os.environ.get(KEY_VARIABLE)):
+        return own_keys
+    if own_keys is not None and vllms not in map(str.strip, own_keys.split(",")):
+        raise SetupError(f"{KEY_VARIABLE} is not among the keys of --api-key; add it, or unset it")
+    return own_keys or vllms
 
 
 async def _collect_garbage() -> None:

@@ -35,7 +35,7 @@ class Registry:
 
     async def _report_health(self) -> None:
         while True:
-            await self._server.set_serving(self._watch.store_is_up)
+            await self._server.set_health(self._watch.store_is_up)
             await asyncio.sleep(0.2)
 
 

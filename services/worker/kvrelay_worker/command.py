@@ -15,9 +15,11 @@ from kvrelay.cli.engine import require_engine
 from kvrelay.errors import SetupError, first_line
 from kvrelay.net.addresses import (
     Address,
+    check_advertised,
     host_to_advertise,
     is_another_machine,
     is_loopback,
+    listen,
     reserve_ports,
 )
 from kvrelay.net.network import TOKEN_VARIABLE
@@ -34,6 +36,7 @@ from kvrelay_worker.settings import (
     ConnectorSettings,
     WorkerSettings,
 )
+from kvrelay_worker.start_notice import starting
 from kvrelay_worker.transports.base import DEFAULT_PULL_TIMEOUT_S
 
 _SECONDS = options.NumberRange(min=0, min_open=True)
@@ -50,7 +53,7 @@ _SECONDS = options.NumberRange(min=0, min_open=True)
 )
 @options.registry
 @options.option("--worker-id", help="Its name in the fleet.", show_default="ROLE-RANDOM")
-@options.host
+@options.host()
 @options.option(
     "--advertise-host",
     help="The address at which others reach it.",
@@ -78,13 +81,13 @@ _SECONDS = options.NumberRange(min=0, min_open=True)
     "--drain-seconds",
     type=options.NumberRange(min=0),
     default=30.0,
-    help="How long to go on with running requests after SIGTERM.",
+    help="How long to go on after SIGTERM with requests that another worker could take.",
 )
 @options.option(
     "--pull-timeout-seconds",
     type=_SECONDS,
     default=DEFAULT_PULL_TIMEOUT_S,
-    help="How long a pull may make no progress.",
+    help="How long a pull may stall, or one call of datadist may take.",
 )
 @options.verify
 @options.on_handoff_failure
@@ -137,6 +140,9 @@ def worker(
         settings = WorkerSettings(**own, connector=connector)
         ports = settings.grpc_port, settings.metrics_port, connector.owner_port, connector.data_port
         reserve_ports(connector.host, *ports)
+        with listen(Address(connector.host, settings.grpc_port)) as listener:
+            advertised = Address(connector.advertise_host, listener.getsockname()[1])
+            check_advertised(connector.host, advertised)
         if attach and not vllm_flags:
             _run_attached(settings, attach, model)
         elif model and not attach:
@@ -179,20 +185,22 @@ def _run_attached(settings: WorkerSettings, url: str, model: str | None) -> None
             raise SetupError(f"{flag} needs a worker with its own engine, and not --attach")
     from kvrelay_worker.attached.attached_worker import serve
 
-    run_service(settings.role, serve(settings, url, model))
+    with starting(settings, model or "") as notice:
+        run_service(settings.role, serve(settings, url, model, notice))
 
 
 def _run_engine(settings: WorkerSettings, model: str, vllm_flags: list[str]) -> None:
     settings = _with_server_flags(settings, vllm_flags)
     require_engine()
-    try:
-        from kvrelay_worker.vllm_frontend.engine_worker import serve
-    except ImportError as error:
-        if warnings := supported_vllm.warnings(importlib.import_module("vllm").__version__):
-            raise SetupError(f"{warnings[0]} ({first_line(error)})") from None
-        raise
-
-    run_service(settings.role, serve(settings, model, vllm_flags))
+    named, _ = take(vllm_flags, ["served-model-name"])
+    with starting(settings, [*named.get("served-model-name", ()), model][0]) as notice:
+        try:
+            from kvrelay_worker.vllm_frontend.engine_worker import serve
+        except ImportError as error:
+            if warnings := supported_vllm.warnings(importlib.import_module("vllm").__version__):
+                raise SetupError(f"{warnings[0]} ({first_line(error)})") from None
+            raise
+        run_service(settings.role, serve(settings, model, vllm_flags, notice))
 
 
 def _with_server_flags(settings: WorkerSettings, vllm_flags: list[str]) -> WorkerSettings:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from kvrelay.errors import SetupError
-from kvrelay.net.addresses import LOOPBACK, is_wildcard, parse_addresses
+from kvrelay.net.addresses import ANY, ANY_IPV4, LOOPBACK, is_wildcard, parse_addresses
 from kvrelay.net.network import (
     DEFAULT_PEER_TIMEOUT_S,
     TOKEN_VARIABLE,
@@ -93,6 +93,11 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
         self.network().check_host(self.host, self.insecure)
         if is_wildcard(self.advertise_host):
             raise SetupError(f"no peer can dial {self.advertise_host}; advertise another address")
+        if self.host == ANY_IPV4 and ":" in self.advertise_host:
+            raise SetupError(
+                f"nothing would listen at {self.advertise_host}, since {ANY_IPV4} is only IPv4;"
+                f" for IPv6 too, set --host {ANY}"
+            )
 
     def for_engine(self, index: int, num_ranks: int) -> "ConnectorSettings":
         """The settings of one data-parallel engine: a worker of its own, on the next ports."""

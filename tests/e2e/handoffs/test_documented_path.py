@@ -31,8 +31,8 @@ def calls(tmp_path_factory, random_llama):
     """Every call in a new fleet's first request, which is for a stream of a long prompt."""
     folder = tmp_path_factory.mktemp("traced")
     log = folder / "calls"
-    traced = {"PYTHONPATH": str(ROOT / "tests/support/tracing"), "KVRELAY_TEST_CALLS": str(log)}
-    names = {name: {"KVRELAY_TEST_SERVICE": name} for name in ("gateway", "prefill", "decode")}
+    traced = {"PYTHONPATH": str(ROOT / "tests/support/tracing"), "TEST_CALLS": str(log)}
+    names = {name: {"TEST_SERVICE": name} for name in ("gateway", "prefill", "decode")}
     with contextlib.closing(Fleet(folder, variables_of=names, **traced)) as fleet:
         fleet.add_worker("prefill", random_llama, vllm_flags=SLOW_CHUNKS)
         fleet.add_worker("decode", random_llama)

@@ -17,7 +17,7 @@ from tests.support.bfloat16 import BFLOAT16
 from tests.support.handoffs import assert_handed_off
 
 # It patches whatever imports it, so only ranks do.
-DOUBLE, SOURCE = "tests.doubles.other_weights", "KVRELAY_TEST_WEIGHTS"
+DOUBLE, SOURCE = "tests.doubles.other_weights", "TEST_WEIGHTS"
 
 
 @pytest.fixture

@@ -136,6 +136,20 @@ def test_tool_call(fleet, plain, salt):
     assert choice.finish_reason == expected["finish_reason"]
 
 
+def test_chat_in_openais_form(fleet, plain, salt):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]},
+        {"role": "assistant", "content": "I will look.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "Rain"}]},
+    ]
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
+    options = GREEDY | {"logprobs": True, "top_logprobs": 2, "tools": tools, "cache_salt": salt}
+    with fleet.counting(pulls=1):
+        answer = fleet.grpc.chat(messages, timeout=60, **options)
+    assert_equal([answer], plain.chat(messages, **options))
+
+
 def test_other_fields_of_the_http_api_pass_through(fleet, salt):
     with fleet.counting(pulls=1):
         options = {"return_token_ids": True, "allowed_token_ids": [100], "cache_salt": salt}

@@ -1,6 +1,8 @@
 """Each setting of `vllm serve` takes effect, or is refused by name. No process is started."""
 
 import codecs
+import contextlib
+import os
 import shlex
 import sys
 from types import SimpleNamespace
@@ -12,6 +14,7 @@ from kvrelay.cli import up
 from kvrelay.cli.main import cli
 from kvrelay.serving_api import server_flags
 from kvrelay.serving_api.vllm_flags import with_config
+from kvrelay_gateway import command as gateway_command
 from kvrelay_worker import command
 from tests.support.certificates import Authority
 from tests.support.tools import ROOT
@@ -34,6 +37,9 @@ def run(monkeypatch, tmp_path):
         monkeypatch.setattr(module, "require_engine", lambda: None)
     monkeypatch.setattr(up, "reserve_ports", lambda host, *ports: ports)
     monkeypatch.setattr(up, "Launcher", lambda _, services, *__: stop(*services))
+    monkeypatch.setattr(command, "starting", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(gateway_command, "run_service", stop)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # `up` passes flags on in it.
     worker = SimpleNamespace(serve=stop)
     monkeypatch.setitem(sys.modules, "kvrelay_worker.vllm_frontend.engine_worker", worker)
 
@@ -73,6 +79,21 @@ def test_key_in_vllms_variable_guards_the_gateway(run):
     assert ["VLLM_API_KEY" in worker.environment for worker in workers] == [False, False]
 
 
+def test_up_passes_the_services_own_flags_on(run):
+    _, gateway, _, decode = run("up --max-pinned-fraction 0.5 --request-memory-mib 99")
+    assert settings_of(decode)["max_pinned_fraction"] == "0.5"
+    assert settings_of(gateway)["request_memory_mib"] == "99"
+
+
+def test_variables_that_kubernetes_sets_for_services_are_no_mistake(run):
+    links = {"KVRELAY_GATEWAY_SERVICE_HOST": "::1", "KVRELAY_GATEWAY_PORT": "tcp://[::1]:80"}
+    assert len(run("up", KVRELAY_GATEWAY_PORT_80_TCP_PROTO="tcp", **links)) == 4
+
+
+def test_help_has_whole_summaries(run):
+    assert "..." not in run("--help").partition("Commands:")[2]
+
+
 @pytest.mark.parametrize("start", ["up m", "worker m --role decode"])
 @pytest.mark.parametrize("name", server_flags.REFUSED)
 def test_flag_that_can_take_no_effect_is_refused_and_documented(run, tmp_path, start, name):
@@ -93,7 +114,7 @@ def test_worker_refuses_what_only_a_gateway_can_follow(run, name):
     [("", 30), ("-- --shutdown-timeout 5", 5), ("--drain-seconds 9 -- --shutdown_timeout=5", 9)],
 )
 def test_worker_drains_for_vllms_shutdown_timeout(run, flags, drain_s):
-    settings, _, _ = run(f"worker m --role decode {flags}")
+    settings, *_ = run(f"worker m --role decode {flags}")
     assert settings.drain_seconds == drain_s
 
 
@@ -110,7 +131,18 @@ def test_worker_drains_for_vllms_shutdown_timeout(run, flags, drain_s):
         ("up -- --ssl-cert-reqs 1", {}, "must be 0, or else 2"),
         ("up -- --config none.yaml", {}, "cannot read --config none.yaml: No such file"),
         ("up --decode-flags '\"'", {}, "--decode-flags: No closing quotation"),
-        ("up", {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}, "name the adapters with"),
+        ("up", {"VLLM_USE_RUST_FRONTEND": "True"}, "runs vLLM's Python front end"),
+        ("up -- --config /dev/null", {}, "must have lines such as"),
+        ("up --api-key a", {"VLLM_API_KEY": "b"}, "VLLM_API_KEY; give only one"),
+        ("gateway --api-key a", {"VLLM_API_KEY": "b"}, "add it, or unset it"),
+        ("gateway", {"KVRELAY_APIKEY": "a"}, "did you mean KVRELAY_API_KEY?"),
+        ("registry", {"kvrelay_redis_url": "a"}, "did you mean KVRELAY_REDIS_URL?"),
+        ("up", {"KVRELAY_ZZZ": "1"}, "KVRELAY_ZZZ is no setting of kvrelay; unset it"),
+        ("up", {"KVRELAY_ROUTING": "a"}, "no longer a setting; unset it, and give --ttft-slo-ms"),
+        ("up --max-backlog-seconds 1", {}, "That flag is gone: give --ttft-slo-ms"),
+        ("up --data-port 1", {}, "Start it with `kvrelay worker`"),
+        ("worker m --role decode --host 0.0.0.0 --insecure --advertise-host ::1", {}, "only IPv4"),
+        ("worker m --role decode --advertise-host 127.0.0.3", {}, "nothing listens at 127.0.0.3:"),
     ],
 )
 def test_error_names_its_cause_and_its_cure(run, line, variables, cure):

@@ -1,6 +1,6 @@
 """With this folder on PYTHONPATH, each call of a gateway's or a worker's function is logged.
 
-It is logged, with its callers, for as long as the file $KVRELAY_TEST_CALLS exists. A profiler would
+It is logged, with its callers, for as long as the file $TEST_CALLS exists. A profiler would
 miss threads and forks, so a call to the logger is compiled into each function instead.
 """
 
@@ -19,7 +19,7 @@ _get_code = _Loader.get_code
 
 def _log_call():
     try:
-        log = os.open(os.environ["KVRELAY_TEST_CALLS"], os.O_WRONLY | os.O_APPEND)
+        log = os.open(os.environ["TEST_CALLS"], os.O_WRONLY | os.O_APPEND)
     except (KeyError, FileNotFoundError):
         return
     stack, frame = [], sys._getframe(1)
@@ -28,7 +28,7 @@ def _log_call():
         if frame.f_globals.get("__name__", "").startswith(_PACKAGES):
             stack.append(frame.f_code.co_qualname)
         frame = frame.f_back
-    call = [time.monotonic(), os.environ["KVRELAY_TEST_SERVICE"], path, stack]
+    call = [time.monotonic(), os.environ["TEST_SERVICE"], path, stack]
     os.write(log, json.dumps(call).encode() + b"\n")
     os.close(log)
 

@@ -96,6 +96,9 @@ class Attempts:
                 self._request, placement, self._journal, self._losses.count, self._origin
             )
         exchange.on_leaving = functools.partial(self._prepare_move, placement.decode, exchange)
+        if not self._target.stored_id:  # Or only this worker has what the request needs.
+            can_go_on = self._pool.fleet.can_go_on
+            exchange.has_equal = functools.partial(can_go_on, model=self._target.model)
         return exchange
 
     def note_response(self, response: Response) -> None:
@@ -126,7 +129,7 @@ class Attempts:
         if has_streamed and exchange.journal is None:
             raise self._migration_error("its stream cannot move")
         if exchange.journal:  # An answer that is not streamed has one only if it was moving.
-            self._journal_writer = view.worker
+            self._journal_writer = exchange.worker
             self._journal += exchange.journal
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kvrelay.serving_api.openai_api import Headers, is_event_stream
 from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_gateway.relay.losses import Attempt
 from kvrelay_gateway.routing.load import RequestLoad
 
@@ -60,10 +61,13 @@ class Exchange:
     def __init__(
         self,
         exchange_id: int,
+        worker: Worker,
         send: Callable[[pb.Command], None],
         on_close: Callable[[int], None],
         load: RequestLoad,
     ) -> None:
+        # As it was when it got the request, whose adapter may have been replaced since.
+        self.worker = worker
         self.status = 0
         self.headers: Headers = []
         self.is_stream = False
@@ -76,6 +80,9 @@ class Exchange:
         # For a move: this worker wants to hand the request on, or is ready to take it over.
         self.on_leaving: Callable[[], None] = lambda: None
         self.on_ready: Callable[[], None] = lambda: None
+        # For a drain: whether a worker is ready that computes what the given one does.
+        self.has_equal: Callable[[Worker], bool] = lambda _: False
+        self._has_successor = False
         self._id = exchange_id
         self._send = send
         self._on_close = on_close
@@ -145,6 +152,14 @@ class Exchange:
     def go_on(self, rest_of_journal: bytes) -> None:
         """Tells a worker that stands by to go on, with the part of the journal that it lacks."""
         self._send(pb.Command(exchange_id=self._id, go_on=rest_of_journal))
+
+    def tell_of_successor(self) -> None:
+        """Tells a worker that drains whether another could go on with the request, at a change."""
+        can_resume = self.journal is not None or not self.is_stream
+        has_successor = can_resume and self.has_equal(self.worker)
+        if has_successor != self._has_successor:
+            self._has_successor = has_successor
+            self._send(pb.Command(exchange_id=self._id, has_successor=has_successor))
 
     def close(self) -> None:
         """Cancels the request if the worker is still on it. Its sender must call this, once."""

@@ -9,7 +9,7 @@ import functools
 import time
 from dataclasses import dataclass
 
-from kvrelay.v1.fleet_pb2 import Origin
+from kvrelay.v1.fleet_pb2 import Origin, Worker
 from kvrelay_gateway.relay.exchange import Exchange
 from kvrelay_gateway.relay.pool import RelayPool
 from kvrelay_gateway.routing.fleet import Placement
@@ -56,7 +56,7 @@ class Successor:
         self.dismiss()
         if leaving.journal is None or self._target.stored_id:
             return
-        if not (placement := self._choose(view)):
+        if not (placement := self._choose(view, leaving.worker)):
             return
         journal = earlier_journal + leaving.journal
         exchange = self._pool.send(
@@ -81,11 +81,13 @@ class Successor:
             self._standby.exchange.close()
         self._standby = None
 
-    def _choose(self, leaving: WorkerView) -> Placement | None:
+    def _choose(self, leaving: WorkerView, old: Worker) -> Placement | None:
         now_s = time.monotonic()
         skipped = [view for view, at_s in self._asked_at_s.items() if now_s - at_s < _ASK_AGAIN_S]
         target = self._target
-        if placement := self._pool.fleet.successor(leaving, target.model, target.prefix, skipped):
+        if placement := self._pool.fleet.successor(
+            leaving, old, target.model, target.prefix, skipped
+        ):
             self._asked_at_s[placement.decode] = now_s
         return placement
 

@@ -16,6 +16,7 @@ from kvrelay.serving_api.openai_api import MODELS, Headers
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Origin, Worker
+from kvrelay_gateway.relay.adapters import AdapterKeeper
 from kvrelay_gateway.relay.exchange import WINDOW_BYTES, Exchange, Response, WorkerLost
 from kvrelay_gateway.relay.stream import RelayStream
 from kvrelay_gateway.routing.fleet import Fleet, Placement
@@ -39,6 +40,7 @@ class RelayPool:
         self.closed = False
         self._streams: dict[WorkerView, RelayStream] = {}
         self._tasks = Tasks()
+        self.adapters = AdapterKeeper(fleet, network, self._tasks)
 
     def send(
         self,
@@ -61,9 +63,11 @@ class RelayPool:
             origin=origin,
             stands_by=stands_by,
             prefix_hashes=placement.prefix.hashes,
+            conversation=placement.prefix.conversation,
             prefill_saturated=placement.is_prefill_slower,
             age_s=time.monotonic() - request.arrived_s,
         )
+        start.origin.decode_worker_id = placement.decode.worker.id
         for name, value in request.headers:
             start.headers.add(name=name, value=value)
         for w in (view.worker for view in placement.prefills):
@@ -99,7 +103,10 @@ class RelayPool:
         return replace(response, headers=others + size, body=body)
 
     async def maintain(self) -> None:
-        """Retires the streams to workers that are gone or now prefill, and reopens broken ones."""
+        """Retires the streams to workers that are gone or now prefill, and reopens broken ones.
+
+        It also tells workers what they cannot see: others' adapters, and who could succeed them.
+        """
         while True:
             await asyncio.sleep(_MAINTAIN_INTERVAL_S)
             self.fleet.forget_unlisted()
@@ -107,7 +114,11 @@ class RelayPool:
                 if view not in self.fleet or view.role != ROLE_DECODE:
                     self._streams.pop(view).retire()
                 elif not self.closed:
-                    self._stream_to(view)
+                    stream = self._stream_to(view)
+                    if view.draining:
+                        stream.tell_of_successors()
+            if not self.closed:
+                self.adapters.tell_workers()
 
     async def close(self) -> None:
         self.closed = True
@@ -125,8 +136,10 @@ class RelayPool:
         """Takes an event of no exchange: a background request's usage, or a cached prompt."""
         if event.HasField("usage"):
             self._on_background(view.worker, event.usage)
-        elif hashes := list(event.cached_prompt.prefix_hashes):
-            self.fleet.remember(hashes, view, event.cached_prompt.prefilled_by)
+        elif event.HasField("cached_prompt"):
+            prompt = event.cached_prompt
+            self.fleet.remember(list(prompt.prefix_hashes), view, prompt.prefilled_by)
+            self.fleet.conversations.note(prompt.conversation, view.version)
 
     def _stream_to(self, view: WorkerView) -> RelayStream:
         stream = self._streams.get(view)

@@ -50,10 +50,16 @@ class RelayStream:
     def open(self, start: pb.Start, body: bytes, load: RequestLoad) -> Exchange:
         """Queues a request for the worker, and returns the exchange for its response."""
         exchange_id = next(self._ids)
-        self._exchanges[exchange_id] = Exchange(exchange_id, self._outbox.put, self._forget, load)
+        self._exchanges[exchange_id] = Exchange(
+            exchange_id, self._view.worker, self._outbox.put, self._forget, load
+        )
         self._unsent[exchange_id] = start, body
         self._outbox.put(exchange_id)
         return self._exchanges[exchange_id]
+
+    def tell_of_successors(self) -> None:
+        for exchange in self._exchanges.values():
+            exchange.tell_of_successor()
 
     def retire(self) -> None:
         """Ends the call after its last exchange. It no longer affects the worker's health."""

@@ -2,6 +2,7 @@
 
 from http import HTTPStatus
 from json import detect_encoding
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from kvrelay.serving_api.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_LOOSE_BODY_BYTES
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.routing.prefix import Prefix
+from kvrelay_gateway.routing.prompt_text import PromptText
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = np.zeros(256, np.int8)
@@ -16,6 +18,11 @@ _DEPTH_STEPS[list(b"[{")] = 1
 _DEPTH_STEPS[list(b"]}")] = -1
 _BATCH_BYTES = 1 << 18
 _MAX_NAME_BYTES = 1 << 14
+# Reading more messages than this, one by one, would hold up every stream.
+_MAX_OBJECTS_READ = 20_000
+# Every worker lists these in the registry.
+_MAX_ADAPTER_NAME = 256
+_MAX_ADAPTER_PATH = 1024
 _ABSENT = msgspec.Raw()
 
 
@@ -37,6 +44,12 @@ class _Previous(msgspec.Struct):
     previous_response_id: str | None = None
 
 
+class _Adapter(msgspec.Struct):
+    lora_name: Annotated[str, msgspec.Meta(min_length=1, max_length=_MAX_ADAPTER_NAME)]
+    lora_path: Annotated[str, msgspec.Meta(max_length=_MAX_ADAPTER_PATH)] = ""
+
+
+_read_adapter = msgspec.json.Decoder(_Adapter).decode
 _read_previous = msgspec.json.Decoder(_Previous).decode
 _read_fields = msgspec.json.Decoder(_Fields).decode
 _read_name = msgspec.json.Decoder(str | None).decode
@@ -49,16 +62,17 @@ def read_model_and_prefix(body: bytes) -> tuple[str | None, Prefix]:
     """
     _check_structure(body)
     try:
-        fields = msgspec.structs.astuple(_read_fields(body))
-        name, cache_salt, *parts = (memoryview(raw) for raw in fields)
-        model = _read_name(name[:_MAX_NAME_BYTES] or b"null") or ""
+        name, cache_salt, *fields = msgspec.structs.astuple(_read_fields(body))
+        model = _read_name(memoryview(name)[:_MAX_NAME_BYTES] or b"null") or ""
     except ValueError as error:
         if len(body) > MAX_LOOSE_BODY_BYTES:
             message = f"The request's body is not a JSON object with a model's name: {error}."
             raise ApiError(HTTPStatus.BAD_REQUEST, message) from None
         # vLLM has the last word, as it also takes NaN, lone surrogates and UTF-16.
         return None, Prefix(size_bytes=len(body))
-    return model, Prefix.of(parts, (model, bytes(cache_salt[:_MAX_NAME_BYTES])))
+    namespace = model, bytes(memoryview(cache_salt)[:_MAX_NAME_BYTES])
+    text = PromptText(fields, is_read_closely=body.count(b"{") <= _MAX_OBJECTS_READ)
+    return model, Prefix.of(text.parts, namespace, text.opening, sum(map(len, fields)))
 
 
 def read_previous_id(body: bytes) -> str:
@@ -67,6 +81,14 @@ def read_previous_id(body: bytes) -> str:
         return _read_previous(body).previous_response_id or ""
     except ValueError:
         return ""
+
+
+def read_adapter_name(body: bytes) -> str:
+    """The adapter that a request loads or unloads. Raises ApiError."""
+    try:
+        return _read_adapter(body).lora_name
+    except ValueError as error:
+        raise ApiError(HTTPStatus.BAD_REQUEST, f"The request names no adapter: {error}.") from None
 
 
 def _check_structure(body: bytes) -> None:

@@ -1,5 +1,6 @@
 """Chooses the workers that serve a request: it filters them, and takes the best ranked."""
 
+import contextlib
 import functools
 import itertools
 import time
@@ -10,10 +11,19 @@ from http import HTTPStatus
 from kvrelay.fleet.pairing import mismatch, shares_adapter
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.telemetry.metrics import model_of
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, HttpSettings, Member, Worker
+from kvrelay.v1.fleet_pb2 import (
+    ROLE_DECODE,
+    ROLE_PREFILL,
+    WORKER_STATE_STARTING,
+    HttpSettings,
+    Member,
+    Worker,
+)
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.routing import ranking
+from kvrelay_gateway.routing.adapters import LatestChanges
+from kvrelay_gateway.routing.conversations import Conversations
 from kvrelay_gateway.routing.departures import Departures
 from kvrelay_gateway.routing.fit import length_limit, shortfall
 from kvrelay_gateway.routing.lenders import Lender, lenders_for
@@ -53,7 +63,11 @@ class Fleet:
         self.workers: dict[str, WorkerView] = {}
         # Also those that it has dropped, as a last resort: its store may only have been wiped.
         self._known: dict[str, WorkerView] = {}
+        # The notices of workers that are still loading.
+        self.starting: dict[str, Member] = {}
         self.departures = Departures(clock)
+        self.conversations = Conversations()
+        self.adapters = LatestChanges()
         # vLLM's CORS and root path settings, from the latest decode worker to report any.
         self.http_settings = HttpSettings()
         # Whether any worker has vLLM's priority policy.
@@ -75,39 +89,69 @@ class Fleet:
     def apply(self, change: WatchWorkersResponse) -> None:
         """Applies a message of the registry's watch: a snapshot, or the changes since the last."""
         listed = {member.worker.id for member in change.members}
-        removed = self.workers.keys() - listed if change.snapshot else change.removed_ids
+        removed = (
+            {*self.workers, *self.starting} - listed if change.snapshot else change.removed_ids
+        )
         for worker_id in removed:
+            self.starting.pop(worker_id, None)
             if view := self.workers.pop(worker_id, None):
                 view.unlisted_at = self._clock()
                 self.departures.left(view.member)
-        for member in change.members:
-            view = self._known.get(member.worker.id)
-            if view and view.worker.incarnation == member.worker.incarnation:
-                before = view.role, view.ready
-                view.update(member)
-                view.forget_reported(self._clock())
-                if (view.role, view.ready) != before:
-                    self._candidates.clear()
-            else:
-                view = WorkerView(member)
-                self._known[member.worker.id] = view
-                self.first_names |= dict.fromkeys(view.models, model_of(member.worker))
-                if view.role == ROLE_DECODE and member.worker.HasField("http"):
-                    self.http_settings = member.worker.http
-                self.heeds_priority = any(w.worker.heeds_priority for w in self.views())
+        described = [self._take(member) for member in change.members]
+        if any(described):
+            self._review_workers()
+
+    def _take(self, member: Member) -> bool:
+        """Takes one member's record. Returns whether more than its status is new."""
+        worker = member.worker
+        if member.status.state == WORKER_STATE_STARTING:
+            self.starting[worker.id] = member
+            return False
+        self.departures.joined(worker.id)
+        view = self._known.get(worker.id)
+        is_described = not view or view.worker != worker
+        if view and view.worker.incarnation == worker.incarnation:
+            before = view.role, view.ready
+            if is_described:
+                self._drop_names(view, view.adapters.difference(worker.adapters))
+                view.describe(worker)
+            view.update(member)
+            view.forget_reported(self._clock())
+            if (view.role, view.ready) != before:
                 self._candidates.clear()
-            self.departures.joined(member.worker.id)
-            self.workers[member.worker.id] = view
+        else:
+            view = WorkerView(member)
+            self._known[worker.id] = view
+        self.workers[worker.id] = view
+        if is_described:
+            self.first_names |= dict.fromkeys(view.models, model_of(worker))
+            if view.role == ROLE_DECODE and worker.HasField("http"):
+                self.http_settings = worker.http
+        return is_described
+
+    def _drop_names(self, unloader: WorkerView, adapters: Iterable[str]) -> None:
+        """An adapter that its last worker has unloaded gets a 404 again."""
+        for name in adapters:
+            if not any(name in w.models for w in self.decoders() if w is not unloader):
+                self.first_names.pop(name, None)
+
+    def _review_workers(self) -> None:
+        """Renews all that follows from which workers there are."""
+        self.heeds_priority = any(w.worker.heeds_priority for w in self.views())
+        self.adapters = LatestChanges(view.worker for view in self.views())
+        self._candidates.clear()
 
     def forget_unlisted(self) -> None:
         """Drops unlisted workers, except those that answer and, briefly, those not yet tried."""
+        num_known = len(self._known)
         for worker_id in self._known.keys() - self.workers.keys():
             view = self._known[worker_id]
             is_recent = self._clock() - (view.unlisted_at or 0) < _UNLISTED_GRACE_S
             may_be_alive = is_recent if view.answers is None else view.answers
             if not (view.ready and may_be_alive):
                 del self._known[worker_id]
-                self._candidates.clear()
+        if len(self._known) < num_known:
+            self._review_workers()
 
     def members(self) -> list[Member]:
         return [view.member for view in self.workers.values()]
@@ -161,7 +205,8 @@ class Fleet:
         """Picks a decode worker that is not in `tried`, and prefill workers. Raises ApiError.
 
         `model` is "" if the request names none, and None if it is too malformed to tell.
-        In a migration, the new worker must have the same weights as `like`, the lost one.
+        In a migration, the new worker must have the same weights as `like`, the lost one. Else it
+        has the version that the conversation has had so far, if one of those is left to try.
         """
 
         def is_long_enough(view: WorkerView) -> bool:
@@ -179,16 +224,21 @@ class Fleet:
             return ranking.for_decode(prefix, views, computes)
 
         holders = self._holders_of(prefix)
+        candidates = self.serving(model)
+        if not like and len(candidates.by_version) > 1:
+            same = candidates.by_version.get(self.conversations.version_of(prefix) or "")
+            if same and any(will_do(w) and w not in tried for w in same.all):
+                candidates = same
 
         def best_first(computes: bool) -> list[WorkerView]:
-            return self.serving(model).best_first(
-                holders, functools.partial(rank, computes), will_do
-            )
+            return candidates.best_first(holders, functools.partial(rank, computes), will_do)
 
         ranked = best_first(computes=not self._prefillers())
         if not ranked:
             of_model = f" for `{model}`" if model in self.first_names else ""
-            raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"No decode worker{of_model} is ready.")
+            alike = " with the same weights" if like and self.serving(model).all else ""
+            message = f"No decode worker{of_model}{alike} is ready."
+            raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message)
         placement = self.pair(ranked[0], model, prefix)
         if not self._prefillers() or (
             placement.prefills and ranking.has_short_queue(placement.prefills[0])
@@ -218,12 +268,15 @@ class Fleet:
     def successor(
         self,
         leaving: WorkerView,
+        old: Worker,
         model: str | None,
         prefix: Prefix,
         skipped: Collection[WorkerView],
     ) -> Placement | None:
-        """Picks a decode worker that can take a running request over with its KV, if any can."""
-        old = leaving.worker
+        """Picks a decode worker that can take a running request over with its KV, if any can.
+
+        `old` is the leaving worker as it was when it got the request.
+        """
 
         def rank(views: list[WorkerView]) -> list[WorkerView]:
             able = [
@@ -242,6 +295,15 @@ class Fleet:
             return None
         placement = self.pair(ranked[0], model, prefix)
         return replace(placement, lenders=[(leaving, 1.0)] if old.lends else [])
+
+    def can_go_on(self, old: Worker, model: str | None) -> bool:
+        """Whether a ready worker could go on with a request of `old`, if only by computing it."""
+        with contextlib.suppress(ApiError):
+            views = self.serving(model).all
+            return any(
+                w.answers is not False and _computes_alike(w.worker, old, model) for w in views
+            )
+        return False
 
     def remember(self, hashes: Sequence[int], decode: WorkerView, prefill_id: str = "") -> None:
         """Notes that these workers have a prompt's KV now, whichever gateway sent it."""
@@ -262,7 +324,10 @@ class Fleet:
                 raise ApiError(HTTPStatus.BAD_REQUEST, message, "model")
             # Any worker serves the only model, and any gives vLLM's own error for a bad request.
             self._candidates[key] = Candidates(
-                w for w in decoders if not model or model in w.models
+                w
+                for w in decoders
+                if not model
+                or (model in w.models and model not in self.adapters.missed_by(w.worker))
             )
         return self._candidates[key]
 

@@ -24,7 +24,9 @@ class RequestLoad:
 
     def prefilled(self, worker_id: str) -> None:
         """Notes that the decode worker and this prefill worker have the prompt cached now."""
-        self._fleet.remember(self._placement.prefix.hashes, self._placement.decode, worker_id)
+        placement = self._placement
+        self._fleet.remember(placement.prefix.hashes, placement.decode, worker_id)
+        self._fleet.conversations.note(placement.prefix.conversation, placement.decode.version)
         self._dequeue()
 
     def ended(self) -> None:

@@ -4,6 +4,7 @@ Only a shortlist is scored: the workers that last had a prompt like this one, an
 turn. The least loaded of a few is almost as good a choice as the least loaded of all.
 """
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -51,6 +52,11 @@ class Candidates:
         self.all = list(views)
         self._members = frozenset(self.all)
         self._turn = 0
+
+    @functools.cached_property
+    def by_version(self) -> dict[str, "Candidates"]:
+        versions = {view.version for view in self.all}
+        return {one: Candidates(w for w in self.all if w.version == one) for one in versions}
 
     def best_first(
         self,

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
 
 from kvrelay.serving_api import routes
-from kvrelay.serving_api.openai_api import RESPONSES, Headers
-from kvrelay_gateway.routing.body import read_model_and_prefix, read_previous_id
+from kvrelay.serving_api.openai_api import LOAD_ADAPTER, RESPONSES, UNLOAD_ADAPTER, Headers
+from kvrelay_gateway.routing.body import read_adapter_name, read_model_and_prefix, read_previous_id
 from kvrelay_gateway.routing.prefix import NO_PREFIX, Prefix
 
 
@@ -34,6 +34,8 @@ class Target:
     generates: bool = False
     # The stored response that it needs, which only one worker has. Empty: none.
     stored_id: str = ""
+    # The LoRA adapter that it loads or unloads. Empty: none.
+    adapter: str = ""
 
 
 def read_target(request: Request) -> Target:
@@ -47,5 +49,8 @@ def read_target(request: Request) -> Target:
     if route.is_form:
         return Target(None, generates=True)
     model, prefix = read_model_and_prefix(request.body)
+    if request.path in (LOAD_ADAPTER, UNLOAD_ADAPTER):
+        name = read_adapter_name(request.body)
+        return Target(model if request.path == LOAD_ADAPTER else name, adapter=name)
     previous_id = read_previous_id(request.body) if request.path == RESPONSES else ""
     return Target(model, prefix, route.generates, previous_id)

@@ -4,12 +4,18 @@ from collections import deque
 from collections.abc import Sequence
 from enum import IntEnum
 
-from kvrelay.fleet.pairing import kind_of
+from kvrelay.fleet.pairing import kind_of, model_version
 from kvrelay.fleet.prefix_memory import PrefixMemory
 from kvrelay.fleet.protocol import PROTOCOL_VERSION
 from kvrelay.scheduling.pace import tokens_per_s
 from kvrelay.serving_api.routes import response_id_prefix
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, WORKER_STATE_DRAINING, WORKER_STATE_READY, Member
+from kvrelay.v1.fleet_pb2 import (
+    ROLE_DECODE,
+    WORKER_STATE_DRAINING,
+    WORKER_STATE_READY,
+    Member,
+    Worker,
+)
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
 
 # A request shows in a heartbeat that comes this long after it was sent.
@@ -30,10 +36,10 @@ class WorkerView:
     """One incarnation of a worker, and what this gateway knows of its load and its cache."""
 
     def __init__(self, member: Member) -> None:
-        self.worker = member.worker
-        self.models = frozenset(member.worker.models)
-        self.adapters = frozenset(member.worker.adapters)
-        self.kind = kind_of(member.worker)
+        self.describe(member.worker)
+        self.version = model_version(member.worker)
+        # Why it has not followed a client's change of an adapter. Empty: it has, or soon will.
+        self.adapter_error = ""
         self.is_foreign = member.worker.protocol_version != PROTOCOL_VERSION
         self.response_id_prefix = response_id_prefix(member.worker.id)
         self.prefixes = PrefixMemory()
@@ -53,6 +59,13 @@ class WorkerView:
         # When the registry dropped it, though it had not said that it was leaving.
         self.unlisted_at: float | None = None
         self.update(member)
+
+    def describe(self, worker: Worker) -> None:
+        """Takes what it has joined with. It joins again when its adapters change."""
+        self.worker = worker
+        self.models = frozenset(worker.models)
+        self.adapters = frozenset(worker.adapters)
+        self.kind = kind_of(worker)
 
     def update(self, member: Member) -> None:
         """Takes the worker's latest status from the registry."""

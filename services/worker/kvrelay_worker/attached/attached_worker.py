@@ -11,14 +11,19 @@ from kvrelay_worker.frontend.lifecycle import run_front_end
 from kvrelay_worker.frontend.local_engines import LocalEngines
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
 from kvrelay_worker.settings import WorkerSettings
+from kvrelay_worker.start_notice import StartNotice
 
 
-async def serve(settings: WorkerSettings, url: str, folder: str | None) -> None:
+async def serve(
+    settings: WorkerSettings, url: str, folder: str | None, notice: StartNotice
+) -> None:
+    engines = LocalEngines(1)
     network = settings.connector.network()
     async with (
+        notice.until(lambda: engines.have_joined),
         aclosing(VllmServer(url)) as server,
         aclosing(PrefillClient(settings.prefill_timeout_seconds, network)) as prefills,
         open_replicas(parse_addresses(settings.connector.registry), network) as replicas,
     ):
         backend = ServerBackend(settings, server, prefills, Membership(replicas), folder)
-        await run_front_end(settings, [backend], LocalEngines(1))
+        await run_front_end(settings, [backend], engines)

@@ -18,7 +18,7 @@ from kvrelay.fleet.roles import ROLES_BY_NAME
 from kvrelay.net.addresses import is_loopback
 from kvrelay.serving_api import routes
 from kvrelay.tasks import until_first
-from kvrelay.v1.fleet_pb2 import Layout, Member, ModelIdentity, Worker
+from kvrelay.v1.fleet_pb2 import AdapterChange, Layout, Member, ModelIdentity, Worker
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay_worker.attached import bodies, weights
 from kvrelay_worker.attached.json_prompt import JsonPrompt, Refused
@@ -175,6 +175,12 @@ class ServerBackend:
 
     def member(self) -> Member:
         return Member(worker=self._worker, status=self.status.message())
+
+    def has_joined(self) -> bool:
+        return self._membership.has_joined
+
+    async def change_adapter(self, name: str, change: AdapterChange) -> None:
+        raise EngineRefusal(403, "an attached worker serves no adapters")
 
     def is_dead(self) -> bool:
         return False  # A server that dies breaks its connections, which says as much.

@@ -36,7 +36,7 @@ def spare_from(asked: PinRequest | PullRequest) -> int | None:
 def digest_of(worker: Worker, request: Request, num_tokens: int) -> bytes:
     """The handoff digest of a request's first `num_tokens`, which may include generated ones."""
     lora = request.lora_request
-    adapter = f"{lora.lora_name}\0{adapter_digest(_folder_of(lora.lora_path))}" if lora else ""
+    adapter = adapter_digest(_folder_of(lora.lora_path)) if lora else ""
     token_ids = request.all_token_ids[:num_tokens]
     media = [item for item in media_of(request) if item[1] < num_tokens]
     return handoff_digest(worker.identity, token_ids, request.cache_salt or "", adapter, media)

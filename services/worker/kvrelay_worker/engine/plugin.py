@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from kvrelay_worker.ascend.old_connectors import ASCEND_NAMES
 from kvrelay_worker.vllm_patches.loaders import watch_loaders
 from kvrelay_worker.vllm_patches.pacing import watch_schedulers
+from kvrelay_worker.vllm_patches.start_errors import watch_start_errors
 
 _CONNECTOR = ("kvrelay_worker.engine.connector", "KVRelayConnector")
 
@@ -25,6 +26,7 @@ def register() -> None:
             KVConnectorFactory.register_connector(name, *_CONNECTOR)
     watch_loaders()
     watch_schedulers()
+    watch_start_errors()
 
 
 def _ascend_names_in_other_plugins() -> set[str]:

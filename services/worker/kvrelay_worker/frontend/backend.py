@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Protocol
 
 from kvrelay.net.network import Network
-from kvrelay.v1.fleet_pb2 import Member, Worker
+from kvrelay.v1.fleet_pb2 import AdapterChange, Member, Worker
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
@@ -15,7 +15,7 @@ Early = asyncio.Future[PrefillResponse]
 
 
 class EngineRefusal(Exception):
-    """The engine did not prefill a prompt. The HTTP status says whose fault that is."""
+    """The engine did not do what a peer asked. The HTTP status says whose fault that is."""
 
     def __init__(self, http_status: int, message: str) -> None:
         super().__init__(message)
@@ -43,7 +43,13 @@ class Backend(Protocol):
         """Adds what it knows to `worker`, and keeps that listed. Raises SetupError if it cannot."""
 
     def member(self) -> Member:
-        """The worker as the fleet sees it. Its id is empty until it has joined."""
+        """The worker as the fleet sees it. Its id is empty until its engine has described it."""
+
+    def has_joined(self) -> bool:
+        """Whether the registry has admitted it."""
+
+    async def change_adapter(self, name: str, change: AdapterChange) -> None:
+        """Loads or unloads an adapter as another worker has. Raises EngineRefusal."""
 
     def is_dead(self) -> bool: ...
 

@@ -29,6 +29,7 @@ class ConnectorClient:
         self._pull_timer = pull_timer
         # The whole worker, as the connector last described it.
         self.member = Member()
+        self.has_joined = False
         # Set while someone waits for that to be described again.
         self._next_member: asyncio.Event | None = None
         self._socket_path = socket_path
@@ -148,7 +149,8 @@ class ConnectorClient:
             latest = report()
             quiet_checks += 1
             self._stalled_checks = self._stalled_checks + 1 if self.num_waiting else 0
-            is_due = self.member.status.pinned_blocks or quiet_checks >= _MAX_QUIET_CHECKS
+            awaits_news = self.member.status.pinned_blocks or not self.has_joined
+            is_due = awaits_news or quiet_checks >= _MAX_QUIET_CHECKS
             if self._unanswered_checks:
                 self._unanswered_checks += 1
             elif latest != sent or is_due or self._next_member:
@@ -167,6 +169,7 @@ class ConnectorClient:
 
     async def _read(self, call: Any, drain_and_exit: Callable[[str], None]) -> None:
         async for response in call:
+            self.has_joined = response.has_joined
             if response.exit_error:
                 drain_and_exit(response.exit_error)
             if response.HasField("member"):

@@ -89,8 +89,8 @@ class Dispatcher:
             await self._compute_here(plan, parts, request)
         elif self._policy.recomputes:
             started_s = time.time()
-            await parts.kv.compute()
-            request.timeline.add("local_prefill", started_s, failed=True)
+            times = await parts.kv.compute()
+            request.timeline.add_local_prefill(started_s, times, "", is_fallback=True)
         else:
             raise self._cannot_recompute(last_failure)
 
@@ -128,8 +128,8 @@ class Dispatcher:
         # Only this engine can say whether a refusal is the client's error, which is no fallback.
         if is_allowed or plan.reason is Fallback.PREFILL_REFUSED:
             started_s = time.time()
-            await parts.kv.compute()
-            request.timeline.add("local_prefill", started_s, None, plan.reason, is_fallback)
+            times = await parts.kv.compute()
+            request.timeline.add_local_prefill(started_s, times, plan.reason, is_fallback)
         self._status.count(plan.reason)
         if not is_allowed:
             raise self._cannot_recompute(plan.reason)

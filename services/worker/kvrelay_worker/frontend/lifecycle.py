@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 
 from prometheus_client import REGISTRY, CollectorRegistry
@@ -13,13 +13,13 @@ from kvrelay.errors import SetupError
 from kvrelay.fleet.roles import role_name
 from kvrelay.net import rpc
 from kvrelay.net.addresses import Address
-from kvrelay.tasks import stop_signal, until_first
+from kvrelay.tasks import StopSignals, until_first
 from kvrelay.telemetry.metrics import LabelledCollector, WorkersCollector, serving_metrics
 from kvrelay.v1 import worker_pb2
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from kvrelay_worker.frontend.backend import Backend
-from kvrelay_worker.frontend.local_engines import LocalEngines
+from kvrelay_worker.frontend.local_engines import EngineState, LocalEngines
 from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.settings import WorkerSettings
 
@@ -53,7 +53,7 @@ async def run_front_end(
             )
             stack.push_async_callback(server.stop)
             port = settings.grpc_port + index if settings.grpc_port else 0
-            address = await server.start(Address(host, port))
+            address = await server.start(Address(host, port), is_ready=False)
             log.info("%s is serving at %s", settings.connector.worker_id, address)
             endpoint = str(Address(advertised, address.port))
             worker = Worker(endpoint=endpoint, metrics_endpoint=metrics_endpoint, pid=os.getpid())
@@ -92,34 +92,49 @@ async def _report(
         # It counts as busy until it is closed, so that no other engine leaves before that.
         is_idle = status.closed and not status.running_requests
         is_idle = is_idle and not backend.member().status.pinned_blocks
-        engines.report(index, backend.silent_s() < max_silence_s, not is_idle)
-        await server.set_serving(engines.are_serving)
+        state = EngineState(
+            answers=backend.silent_s() < max_silence_s,
+            has_joined=backend.has_joined(),
+            is_busy=not is_idle,
+            has_stranded_requests=bool(status.stranded),
+        )
+        engines.report(index, state)
+        await server.set_health(engines.are_serving, engines.are_alive)
         await asyncio.sleep(_REPORT_INTERVAL_S / (2 if status.draining else 1))
 
 
 async def _drain_on_signal(
     backends: Sequence[Backend], engines: LocalEngines, drain_s: float
 ) -> None:
-    """Waits for SIGTERM, SIGINT or a Drain call, and then for the running requests."""
+    """Waits for SIGTERM, SIGINT or a Drain call, and then for the running requests.
 
-    async def drain_call() -> None:
-        while not engines.are_draining:
-            await asyncio.sleep(_REPORT_INTERVAL_S / 2)
-
-    await until_first(stop_signal(), drain_call())
-    log.info("draining for up to %g s; signal again to stop at once", drain_s)
+    Only a second signal cuts that short: Kubernetes sends the first even to a worker that drains.
+    """
+    signals = StopSignals()
+    await until_first(signals.wait_for(1), _until(lambda: engines.are_draining))
+    log.info("draining for up to %g s; a second signal stops it at once", drain_s)
     for backend in backends:
         backend.status.draining = True
+    stopped = signals.wait_for(2), _until(lambda: engines.must_stop)
+    await until_first(_drain(backends, engines, drain_s), *stopped)
 
-    async def drained() -> None:
-        deadline = time.monotonic() + drain_s
-        await asyncio.sleep(min(drain_s, _DRAIN_NOTICE_S))
-        for backend in backends:
-            backend.status.closed = True
-        idle_checks = 0
-        # Twice, so that the connector's count of pins is newer than the last request's end.
-        while idle_checks < 2 and time.monotonic() < deadline:
-            await asyncio.sleep(0.3)
-            idle_checks = idle_checks + 1 if engines.are_idle else 0
 
-    await until_first(drained(), stop_signal())
+async def _drain(backends: Sequence[Backend], engines: LocalEngines, drain_s: float) -> None:
+    deadline = time.monotonic() + drain_s
+    await asyncio.sleep(min(drain_s, _DRAIN_NOTICE_S))
+    for backend in backends:
+        backend.status.closed = True
+    idle_checks = 0
+    # Twice, so that the connector's count of pins is newer than the last request's end.
+    while idle_checks < 2 and time.monotonic() < deadline:
+        await asyncio.sleep(0.3)
+        idle_checks = idle_checks + 1 if engines.are_idle else 0
+    if drain_s and not idle_checks and engines.have_stranded_requests:
+        log.warning("no other worker can go on with some requests, so it lets them finish")
+        await _until(lambda: not engines.have_stranded_requests)
+        await asyncio.sleep(_REPORT_INTERVAL_S)  # For their last events to leave.
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await asyncio.sleep(_REPORT_INTERVAL_S / 2)

@@ -8,6 +8,7 @@ import multiprocessing
 import time
 from collections.abc import AsyncIterator
 from http import HTTPStatus
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -18,21 +19,40 @@ _MAX_SILENCE_S = 10.0
 _PROBE_PATHS = "/health", "/ready", "/readyz"
 
 
+class EngineState(NamedTuple):
+    """By default, that of an engine that has ended."""
+
+    answers: bool = False
+    has_joined: bool = False
+    is_busy: bool = False
+    # It has requests that no other worker could go on with.
+    has_stranded_requests: bool = False
+
+
 class LocalEngines:
     """It lies in shared memory, so the processes that are spawned with it all see one state."""
 
     def __init__(self, count: int) -> None:
         memory = multiprocessing.get_context("spawn")
         self._answering_until_s = memory.RawArray("d", count)
+        self._have_joined = memory.RawArray("b", count)
         self._are_busy = memory.RawArray("b", count)
+        self._are_stranded = memory.RawArray("b", count)
         self._is_draining = memory.RawValue("b")
+        self._must_stop = memory.RawValue("b")
 
-    def report(self, index: int, answers: bool, is_busy: bool) -> None:
-        self._answering_until_s[index] = time.monotonic() + _MAX_SILENCE_S * answers
-        self._are_busy[index] = is_busy
+    def report(self, index: int, state: EngineState) -> None:
+        self._answering_until_s[index] = time.monotonic() + _MAX_SILENCE_S * state.answers
+        self._have_joined[index] = state.has_joined
+        self._are_busy[index] = state.is_busy
+        self._are_stranded[index] = state.has_stranded_requests
 
     def drain(self) -> None:
         self._is_draining.value = True
+
+    def stop(self) -> None:
+        """Ends the drain at once."""
+        self._must_stop.value = True
 
     @property
     def have_started(self) -> bool:
@@ -43,8 +63,20 @@ class LocalEngines:
         return bool(min(self._answering_until_s) > time.monotonic())
 
     @property
+    def have_joined(self) -> bool:
+        return all(self._have_joined)
+
+    @property
     def are_serving(self) -> bool:
-        return self.are_alive and not self.are_draining
+        return self.are_alive and self.have_joined and not self.are_draining
+
+    @property
+    def must_stop(self) -> bool:
+        return bool(self._must_stop.value)
+
+    @property
+    def have_stranded_requests(self) -> bool:
+        return any(self._are_stranded)
 
     @property
     def are_draining(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from kvrelay.v1.worker_pb2 import PrefillPeer
+from kvrelay_worker.frontend.request.timeline import EngineTimes
 from kvrelay_worker.local_prefill import PromptFacts
 
 # One of vLLM's outputs, or on an attached worker the server's whole answer.
@@ -39,8 +40,8 @@ class KvSource(Protocol[Output]):
     def prefill_on(self, peer: PrefillPeer) -> AbstractAsyncContextManager[RemotePrefill[Output]]:
         """Has a peer compute the prompt. Leaving the block ends its pin. Raises PrefillError."""
 
-    async def compute(self) -> None:
-        """Starts the generation with no handoff, and returns at its first output."""
+    async def compute(self) -> EngineTimes | None:
+        """Starts the generation with no handoff, and returns any times at its first output."""
 
 
 class Generation(Protocol[Output]):

@@ -3,9 +3,9 @@
 Any gateway can then send a conversation's next turn to the workers that have its KV.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from kvrelay.v1.worker_pb2 import CachedPrompt, Event
+from kvrelay.v1.worker_pb2 import CachedPrompt, Event, Start
 
 # Sends an event to one gateway.
 Emit = Callable[[Event], None]
@@ -17,12 +17,16 @@ class PromptNews:
     def __init__(self) -> None:
         self._gateways: set[Emit] = set()
 
-    def tell(self, sender: Emit, prefix_hashes: Sequence[int], prefilled_by: str) -> None:
+    def tell(self, sender: Emit, start: Start, prefilled_by: str) -> None:
         """Tells the other gateways of a prompt. From now on, its sender hears of theirs."""
-        if prefix_hashes:
+        if start.prefix_hashes or start.conversation:
             self._gateways.add(sender)
             for emit in self._gateways - {sender}:
-                prompt = CachedPrompt(prefix_hashes=prefix_hashes, prefilled_by=prefilled_by)
+                prompt = CachedPrompt(
+                    prefix_hashes=start.prefix_hashes,
+                    prefilled_by=prefilled_by,
+                    conversation=start.conversation,
+                )
                 emit(Event(cached_prompt=prompt))
 
     def forget(self, gateway: Emit) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 
@@ -14,7 +15,7 @@ from kvrelay.net.outbox import Outbox
 from kvrelay.serving_api import openai_api, routes
 from kvrelay.tasks import Tasks, until_first
 from kvrelay.telemetry import logs
-from kvrelay.telemetry.tracing import Span
+from kvrelay.telemetry.tracing import Span, trace_id
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
@@ -32,6 +33,8 @@ _SILENCE_CHECK_S = 0.5
 _LEAVING_INTERVAL_S = 0.5
 # The share of the peer timeout that an engine may be silent for. The rest is for noticing it.
 _MAX_SILENT_SHARE = 0.7
+# A status travels in a header, which has a limit.
+_MAX_CAUSE = 500
 _CODES = {
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     502: grpc.StatusCode.UNAVAILABLE,
@@ -74,18 +77,23 @@ class WorkerService(WorkerServiceServicer):
             exchange_id = command.exchange_id
             backend = self._backend
             if request := running.get(exchange_id):
-                request.obey(command)
+                if not command.HasField("has_successor"):
+                    request.obey(command)
+                elif command.has_successor:
+                    self._status.stranded.discard(request)
+                else:
+                    self._status.stranded.add(request)
             elif command.HasField("start"):
                 journal = Journal(command.start.journal, backend.sees_tokens)
                 request = RelayedRequest(
                     exchange_id, command.start, outbox.put, journal, backend.is_dead
                 )
                 running[exchange_id] = request
-                hashes = command.start.prefix_hashes
-                request.on_prefilled = functools.partial(self._news.tell, outbox.put, hashes)
+                request.on_prefilled = functools.partial(self._news.tell, outbox.put, command.start)
                 self._requests.add(request)
+                self._status.stranded.add(request)
                 task = self._tasks.spawn(self._answer(request))
-                task.add_done_callback(lambda _: self._requests.remove(running.pop(exchange_id)))
+                task.add_done_callback(lambda _: self._forget(running.pop(exchange_id)))
 
         async def read() -> None:
             async for message in requests:
@@ -139,12 +147,13 @@ class WorkerService(WorkerServiceServicer):
         logs.REQUEST_ID.set(request_id)
         span = Span("lender" if is_loan else "prefill worker", request.origin.traceparent)
         request.origin.traceparent = span.traceparent
+        began_s = time.monotonic()
         try:
             with contextlib.ExitStack() as on_end:
                 await context.send_initial_metadata([TAKEN])
                 response = await self._prefill(request, context, on_end)
                 await context.write(response)
-                span.end(request_id=request_id, tokens=len(request.token_ids))
+                self._record_prefill(request, response, span, time.monotonic() - began_s)
                 if response.HasField("handoff"):
                     await asyncio.Future()  # The call holds the pin until its caller ends it.
         except EngineRefusal as refusal:
@@ -169,6 +178,19 @@ class WorkerService(WorkerServiceServicer):
     ) -> None:
         await self._role_switch.keep_decoding(context)
 
+    async def ChangeAdapter(
+        self, request: pb.ChangeAdapterRequest, context: rpc.Context
+    ) -> pb.ChangeAdapterResponse:
+        try:
+            await self._backend.change_adapter(request.name, request.change)
+        except EngineRefusal as refusal:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal)[:_MAX_CAUSE])
+        return pb.ChangeAdapterResponse()
+
+    def _forget(self, request: RelayedRequest) -> None:
+        self._requests.remove(request)
+        self._status.stranded.discard(request)
+
     def _is_silent(self) -> bool:
         return self._backend.silent_s() >= self._peer_timeout_s * _MAX_SILENT_SHARE
 
@@ -192,9 +214,33 @@ class WorkerService(WorkerServiceServicer):
             log.exception("%s failed", start.path)
         request.give_up()  # Which does nothing if the response is whole.
         if self._is_logged(start.path):
-            times = {f"{s.name}_ms": round(s.duration_ms, 1) for s in request.timeline.stages}
-            fields = logs.about(start.origin.request_id, status=request.status, **times)
+            stages = request.timeline.stages
+            fields = logs.about(
+                start.origin.request_id,
+                trace_id=trace_id(request.timeline.origin.traceparent),
+                status=request.status,
+                prefill=",".join(dict.fromkeys(stage.peer for stage in stages if stage.peer)),
+                **{f"{stage.name}_ms": round(stage.duration_ms, 1) for stage in stages},
+            )
             log.info("served %s", route.name, extra=fields)
+
+    def _record_prefill(
+        self, request: pb.PrefillRequest, response: pb.PrefillResponse, span: Span, took_s: float
+    ) -> None:
+        """Ends a Prefill call's span, and for a prompt that it computed, writes its log line."""
+        origin = request.origin
+        fields: dict[str, str | float] = {
+            "decode": origin.decode_worker_id,
+            "tokens": len(request.token_ids),
+        }
+        if response.compute_s:
+            fields["waited_ms"] = round(1000 * max(0, took_s - response.compute_s), 1)
+            fields["computed_ms"] = round(1000 * response.compute_s, 1)
+        worker_id = self._backend.member().worker.id
+        span.end(None, False, request_id=origin.request_id, worker=worker_id, **fields)
+        if self._is_logged("") and not (request.HasField("loan") or response.is_declined):
+            trace = trace_id(origin.traceparent)
+            log.info("prefilled", extra=logs.about(origin.request_id, trace_id=trace, **fields))
 
     def _has_room(self, request: RelayedRequest) -> bool:
         status = self._status

@@ -42,6 +42,8 @@ class FrontEndStatus:
         # If set, the worker fails with this once it has drained.
         self.exit_error = ""
         self.running_requests = 0
+        # The running requests that no gateway knows another worker for. They tell only in a drain.
+        self.stranded: set[object] = set()
         self._pulls = 0
         self._pulled_blocks = 0
         self._reasons: Counter[Reason] = Counter()
@@ -104,6 +106,7 @@ class FrontEndStatus:
             has_decoded=self.serves(ROLE_DECODE),
             state=WORKER_STATE_DRAINING if self.draining else WORKER_STATE_READY,
             running_requests=self.running_requests,
+            stranded_requests=len(self.stranded) if self.closed else 0,
             queued_tokens=self._queued_tokens,
             avoided_peers=self.peers.avoided(),
             prompts=self.prompts.message(),

@@ -8,7 +8,7 @@ import msgspec
 
 from kvrelay.errors import SetupError
 from kvrelay.fleet.roles import prefills, role_name
-from kvrelay.net.addresses import LOOPBACK, host_to_advertise, parse_addresses
+from kvrelay.net.addresses import LOOPBACK, host_to_advertise, parse_addresses, read_host
 from kvrelay.v1.fleet_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL, Role
 from kvrelay_worker.ascend import old_connectors
 from kvrelay_worker.settings import GOAL_SETTINGS, ConnectorSettings
@@ -66,6 +66,8 @@ def read_settings(
 def convert_setting(name: str, source: str, value: Any) -> Any:
     """Converts a value to its setting's type. An error names `source`: a key, variable or flag."""
     kind = SETTING_TYPES[name]
+    if name in ("host", "advertise_host") and isinstance(value, str):
+        value = read_host(value)
     if get_origin(kind) is tuple and isinstance(value, str):
         value = [item.strip() for item in value.split(",") if item.strip()]
     try:

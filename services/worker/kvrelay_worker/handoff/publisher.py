@@ -9,7 +9,7 @@ import grpc
 
 from kvrelay.discovery.replicas import REGISTRY_TIMEOUT_S, Replicas
 from kvrelay.net import rpc
-from kvrelay.net.addresses import Address
+from kvrelay.net.addresses import Address, check_advertised
 from kvrelay.tasks import Tasks, is_set_within
 from kvrelay.telemetry import logs
 from kvrelay.v1 import owner_pb2 as pb
@@ -116,7 +116,10 @@ class Publisher:
         network = self._settings.network()
         self._server = rpc.Server(pb.DESCRIPTOR, add, self._service, network)
         address = await self._server.start(Address(self._settings.host, self._settings.owner_port))
-        self._endpoint = str(Address(self._settings.advertise_host, address.port))
+        advertised = Address(self._settings.advertise_host, address.port)
+        if not self._settings.control_dir:  # `kvrelay worker` has checked before it loaded.
+            check_advertised(address.host, advertised)
+        self._endpoint = str(advertised)
 
     async def expire_pins(self) -> None:
         while True:

@@ -101,7 +101,9 @@ class WorkerMode(ControlServiceServicer):
     async def _write(self, context: rpc.Context) -> None:
         while True:
             response = pb.AttachResponse(steps=self._mailbox.steps)
-            for item in await self._outbox.take():
+            items = await self._outbox.take()
+            response.has_joined = self._membership.has_joined
+            for item in items:
                 if isinstance(item, Member):
                     response.member.CopyFrom(item)
                 elif isinstance(item, Handoff):

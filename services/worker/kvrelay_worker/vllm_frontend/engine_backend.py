@@ -17,10 +17,10 @@ from kvrelay.errors import SetupError
 from kvrelay.fleet.reasons import Migration
 from kvrelay.fleet.roles import ROLES_BY_NAME
 from kvrelay.net.network import Network
-from kvrelay.serving_api.openai_api import RESPONSES
+from kvrelay.serving_api.openai_api import RESPONSES, UNLOAD_ADAPTER
 from kvrelay.tasks import until_first
 from kvrelay.v1.control_pb2 import FrontReport
-from kvrelay.v1.fleet_pb2 import Member, Worker
+from kvrelay.v1.fleet_pb2 import AdapterChange, Member, Worker
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.frontend.backend import Early
@@ -72,7 +72,7 @@ class EngineBackend:
         served: Worker,
         keys: Network,
     ) -> None:
-        """`index` counts this machine's engines, and `served` names the models and adapters."""
+        """`index` counts this machine's engines, and `served` names the models."""
         self._interceptor = interceptor
         self._engine = interceptor.engine
         self._index = index
@@ -116,6 +116,8 @@ class EngineBackend:
             await stored_responses.create(self._app, request, self.member().worker.id)
         else:
             await asgi.play(self._app, request)
+        if request.start.path == UNLOAD_ADAPTER:
+            self._interceptor.adapters.note_unloads()
 
     def generate(
         self,
@@ -143,8 +145,15 @@ class EngineBackend:
         is_beam_step = name != request_id and name in calls
         calls[name] += 1
         options |= {"request_id": request_id, "data_parallel_rank": self._index}
+        adapter_digest = ""
+        if asked := options.get("lora_request"):
+            adapter = self._interceptor.adapters.use(asked, on_end)
+            options["lora_request"] = adapter.request
+            adapter_digest = adapter.digest
         stream = TokenStream(self._engine, request.journal, prompt, sampling_params)
-        token_prompt = TokenPrompt(self._own, stream, options, is_beam_step, request.arrived_unix_s)
+        token_prompt = TokenPrompt(
+            self._own, stream, options, adapter_digest, is_beam_step, request.arrived_unix_s
+        )
         stopper = Stopper(self._own, request, token_prompt)
         generation = EngineGeneration(self._own, token_prompt, stopper)
         meter = OutputMeter(request, index, token_prompt, sampling_params, self._own.goals)
@@ -224,7 +233,9 @@ class EngineBackend:
                 await asyncio.sleep(1)
 
         def report() -> FrontReport:
-            return FrontReport(worker=worker, status=self.status.message())
+            whole = FrontReport(worker=worker, status=self.status.message())
+            whole.worker.MergeFrom(self._interceptor.adapters.describe())
+            return whole
 
         worker.MergeFrom(self._served)
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
@@ -241,6 +252,12 @@ class EngineBackend:
 
     def member(self) -> Member:
         return self._connector.member
+
+    def has_joined(self) -> bool:
+        return self._connector.has_joined
+
+    async def change_adapter(self, name: str, change: AdapterChange) -> None:
+        await self._interceptor.adapters.follow(name, change)
 
     def is_dead(self) -> bool:
         return bool(self._engine.errored)

@@ -24,8 +24,8 @@ from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.frontend.lifecycle import run_front_end
 from kvrelay_worker.frontend.local_engines import LocalEngines, serving_probes
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
-from kvrelay_worker.kv.identity import adapter_digest
 from kvrelay_worker.settings import WorkerSettings
+from kvrelay_worker.start_notice import StartNotice
 from kvrelay_worker.vllm_frontend import launch
 from kvrelay_worker.vllm_frontend.engine_backend import EngineBackend
 from kvrelay_worker.vllm_frontend.follower import follow
@@ -46,16 +46,20 @@ _ANSWER_FLAGS = (
 )
 
 
-async def serve(settings: WorkerSettings, model: str, vllm_flags: Sequence[str]) -> None:
+async def serve(
+    settings: WorkerSettings, model: str, vllm_flags: Sequence[str], notice: StartNotice
+) -> None:
     _interrupt_on_signals()
     args = launch.parse_flags(model, vllm_flags)
     if args.headless:
+        notice.withdraw()
         launch.prepare_engine(args, settings.role, settings.connector)
         follow(args, settings)
         return
     count = machines.num_local_engines(args)
     engines = LocalEngines(count)
     async with AsyncExitStack() as stack:
+        await stack.enter_async_context(notice.until(lambda: engines.have_joined))
         if port := args.data_parallel_supervisor_port:
             address = Address(settings.connector.host, port)
             await stack.enter_async_context(serving_probes(address, engines))
@@ -105,6 +109,7 @@ async def _serve_engines(
         engine = await enter(launch.start_engine(args, connector))
         interceptor = Interceptor(engine, Path(connector.control_dir))
         app = await enter(launch.openai_app(args, interceptor))
+        interceptor.adapters.served = app.state.openai_serving_models
         prefills = PrefillClient(settings.prefill_timeout_seconds, connector.network())
         await enter(aclosing(prefills))
         served = _describe(args, interceptor)
@@ -119,10 +124,8 @@ async def _serve_engines(
 
 
 def _describe(args: Namespace, interceptor: Interceptor) -> Worker:
-    adapters = {name: adapter_digest(a.lora_path) for name, a in interceptor.adapters.items()}
     return Worker(
-        models=[*(args.served_model_name or [args.model]), *adapters],
-        adapters=adapters,
+        models=args.served_model_name or [args.model],
         max_model_len=interceptor.engine.model_config.max_model_len,
         http=HttpSettings(
             **{f.name: getattr(args, f.name) for f in HttpSettings.DESCRIPTOR.fields}

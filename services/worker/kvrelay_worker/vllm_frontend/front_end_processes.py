@@ -10,8 +10,8 @@ from typing import Any
 
 from kvrelay.cli.supervisor import stop_with_parent
 from kvrelay.errors import SetupError
-from kvrelay.tasks import run_service, stop_signal, until_first
-from kvrelay_worker.frontend.local_engines import LocalEngines
+from kvrelay.tasks import StopSignals, run_service, until_first
+from kvrelay_worker.frontend.local_engines import EngineState, LocalEngines
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +30,19 @@ async def run_in_processes(role: str, front_ends: Sequence[Serve], engines: Loca
             await asyncio.sleep(_POLL_S)
             for index, process in enumerate(processes):
                 if process.exitcode and engines.have_started:  # No drain need wait for it.
-                    engines.report(index, answers=False, is_busy=False)
+                    engines.report(index, EngineState())
 
     for process in processes:
         process.start()
+    signals = StopSignals()
     try:
-        await until_first(stop_signal(), until_ended(any))
+        await until_first(signals.wait_for(1), until_ended(any))
         engines.drain()
         failures = [process.exitcode for process in processes if process.exitcode]
         if engines.have_started:
-            await until_first(stop_signal(), until_ended(all))
+            await until_first(signals.wait_for(2), until_ended(all))
     finally:
+        engines.stop()
         for process in processes:
             process.terminate()
         await until_ended(all)

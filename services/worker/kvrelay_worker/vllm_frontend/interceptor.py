@@ -14,7 +14,7 @@ from typing import Any
 from vllm.engine.protocol import EngineClient
 from vllm.lora.request import LoRARequest
 
-from kvrelay_worker.vllm_frontend.adapters import private_copy
+from kvrelay_worker.vllm_frontend.adapters import Adapters
 from kvrelay_worker.vllm_patches.front_end import check_admission_with, skip_admission_check
 
 # The `generate` that serves the current HTTP request. Only a context variable can carry it through
@@ -36,9 +36,7 @@ class Interceptor:
 
     def __init__(self, engine: EngineClient, private_folder: Path) -> None:
         self.engine = engine
-        self._private_folder = private_folder
-        # What the engine has loaded, by name.
-        self.adapters: dict[str, LoRARequest] = {}
+        self.adapters = Adapters(engine, private_folder)
         self._admitted: set[Admitted] = set()
         skip_admission_check(engine)
 
@@ -47,14 +45,10 @@ class Interceptor:
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Passes one prompt on to `EngineBackend.generate`, with the request that it is of."""
-        if adapter := kwargs.get("lora_request"):
-            kwargs["lora_request"] = self.adapters[adapter.lora_name]
         return GENERATE.get()(*args, **kwargs)
 
     async def add_lora(self, adapter: LoRARequest) -> bool:
-        copy = private_copy(adapter, self._private_folder)
-        self.adapters[adapter.lora_name] = copy
-        return bool(await self.engine.add_lora(copy))
+        return await self.adapters.load(adapter)
 
     async def notify_kv_transfer_request_rejected(self, *args: Any, **kwargs: Any) -> None:
         """Does nothing, or vLLM would pass a client's transfer parameters to the connector."""

@@ -7,6 +7,7 @@ import os
 import random
 from argparse import Namespace
 from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -28,7 +29,7 @@ from kvrelay.serving_api import server_flags, vllm_flags
 from kvrelay_worker import machines, other_connectors, vllm_versions
 from kvrelay_worker.ascend.defaults import apply_npu_defaults
 from kvrelay_worker.settings import ConnectorSettings
-from kvrelay_worker.vllm_patches import front_end
+from kvrelay_worker.vllm_patches import front_end, start_errors
 from kvrelay_worker.vllm_patches.pacing import PACING_VARIABLE
 
 log = logging.getLogger(__name__)
@@ -141,6 +142,7 @@ def prepare_engine(args: Namespace, role: str, settings: ConnectorSettings) -> N
     if "VLLM_PLUGINS" in os.environ:  # The ranks need it, whichever others are allowed.
         os.environ["VLLM_PLUGINS"] += ",kvrelay"
     os.environ[PACING_VARIABLE] = "1"
+    os.environ[start_errors.FILE_VARIABLE] = str(_start_error_file(settings))
     _add_connector(args, role, settings)
     if args.enable_sleep_mode and current_platform.is_cuda_alike():
         # Recipes set it for this allocator. No route that reaches a worker can put it to sleep.
@@ -214,11 +216,17 @@ def _give_own_seed(args: Namespace, worker_id: str) -> None:
         args.seed = random.Random(f"{args.seed} {name}" if name else None).getrandbits(31)
 
 
+def _start_error_file(settings: ConnectorSettings) -> Path:
+    return Path(settings.control_dir, "start-error")
+
+
 def why_not_started(model: str, settings: ConnectorSettings, error: Exception) -> str:
     """A message for the user: the connector's own error if it left one, or else vLLM's."""
     if settings.error_file.exists():
         return settings.error_file.read_text()
-    if hasattr(error, "errors"):  # Pydantic's own text buries them in a dump of all the settings.
+    if _start_error_file(settings).exists():
+        error = Exception(_start_error_file(settings).read_text())
+    elif hasattr(error, "errors"):  # Pydantic's own text buries them in a dump of all the settings.
         causes = (cause["msg"].removeprefix("Value error, ") for cause in error.errors())
         error = Exception("\n".join(causes))
     return f"cannot load {model}: {whole_message(error)}"

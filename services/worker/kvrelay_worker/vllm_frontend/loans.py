@@ -41,16 +41,16 @@ class Lending:
             prompt = prompt_of(request)
             if request.loan.copy_is_spare:
                 pin.spare_from = own.guess.mark_spare(own.hashes(prompt, request.adapter))
+            options = options_of(request, pin.handoff_id, self._interceptor, own.index, loan)
             loan.callback(own.connector.cancel, pin.handoff_id)
-            handoff = await own.connector.loan(pin.handoff_id, self._ask(request, prompt, pin))
+            handoff = await own.connector.loan(pin.handoff_id, self._ask(prompt, options, pin))
         if not handoff:
             return PrefillResponse()
         return PrefillResponse(handoff=handoff, cached_tokens=handoff.num_tokens)
 
-    async def _ask(self, request: PrefillRequest, prompt: Any, pin: PinRequest) -> None:
+    async def _ask(self, prompt: Any, options: dict[str, Any], pin: PinRequest) -> None:
         """Asks the engine for the loan, by a request that it aborts and pins as it arrives."""
         engine = self._own.client
-        options = options_of(request, pin.handoff_id, self._interceptor, self._own.index)
         params = SamplingParams(max_tokens=1, extra_args={TRANSFER: to_params(KvRequest(loan=pin))})
         tasks = await engine.get_supported_tasks()
         core_request = engine.input_processor.process_inputs(

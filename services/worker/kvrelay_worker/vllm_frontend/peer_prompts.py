@@ -20,16 +20,18 @@ def prompt_of(request: PrefillRequest) -> dict[str, Any]:
 
 
 def options_of(
-    request: PrefillRequest, handoff_id: str, interceptor: Interceptor, engine_index: int
+    request: PrefillRequest,
+    handoff_id: str,
+    interceptor: Interceptor,
+    engine_index: int,
+    on_end: contextlib.ExitStack,
 ) -> dict[str, Any]:
     """The arguments of `generate` beside the prompt and its parameters. Raises EngineRefusal."""
-    adapter = interceptor.adapters.get(request.adapter)
-    if request.adapter and not adapter:
-        raise EngineRefusal(404, f"the adapter {request.adapter} is not loaded")
+    adapter = interceptor.adapters.use_same(request.adapter, on_end) if request.adapter else None
     return {
         "request_id": f"prefill-{handoff_id}",
         "priority": request.priority,
-        "lora_request": adapter,
+        "lora_request": adapter.request if adapter else None,
         "data_parallel_rank": engine_index,
     }
 

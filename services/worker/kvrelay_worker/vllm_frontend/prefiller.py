@@ -116,7 +116,7 @@ class Prefiller:
             )
             on_end.callback(own.connector.cancel, pin.handoff_id)
             params = first_token.sampling_params(request)
-            options = options_of(request, pin.handoff_id, self._interceptor, own.index)
+            options = options_of(request, pin.handoff_id, self._interceptor, own.index, on_end)
             asked = KvRequest(
                 prefill=pin, arrived_unix_s=arrived_unix_s, is_interrupted=request.is_interrupted
             )

@@ -16,6 +16,7 @@ from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, Prefille
 from kvrelay_worker.frontend.prompt import RemotePrefill
 from kvrelay_worker.frontend.pull_ahead import PullAhead
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
+from kvrelay_worker.frontend.request.timeline import EngineTimes
 from kvrelay_worker.local_prefill import local_reason
 from kvrelay_worker.transfer_params import pull_request
 from kvrelay_worker.vllm_frontend import first_token
@@ -70,9 +71,15 @@ class PromptKv:
                 tokens_to_pull = 0 if ahead.has_begun else facts.num_tokens - facts.cached_tokens
                 yield RemotePrefill(pull, first_output, self._hold_s(ahead, tokens_to_pull))
 
-    async def compute(self) -> None:
+    async def compute(self) -> EngineTimes | None:
         if not await self.borrow(self.pull):
             await self._generation.start()
+        output = self._generation.first_output
+        if not (output and output.metrics and output.metrics.first_token_ts):
+            return None
+        zero_s = time.time() - time.monotonic()  # vLLM stamps them by the monotonic clock.
+        stats = output.metrics
+        return EngineTimes(zero_s + stats.scheduled_ts, zero_s + stats.first_token_ts)
 
     async def pull(self, prefilled: Prefilled, ahead: PullAhead | None = None) -> None:
         """Pulls whatever was not pulled ahead, and waits for an output. Raises PullFailed."""

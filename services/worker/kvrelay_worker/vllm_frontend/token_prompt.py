@@ -25,6 +25,7 @@ class TokenPrompt:
         own: OwnEngine,
         stream: TokenStream,
         options: dict[str, Any],
+        adapter: str,
         is_beam_step: bool,
         arrived_unix_s: float,
     ) -> None:
@@ -32,7 +33,8 @@ class TokenPrompt:
         self.stream = stream
         self.options = options
         self.arrived_unix_s = arrived_unix_s
-        self.adapter = getattr(options.get("lora_request"), "lora_name", "")
+        # The digest of its LoRA adapter. Empty: it has none.
+        self.adapter = adapter
         # `is_valid` sets one of these. The parameters then have the model's generation config.
         self.checked_params: SamplingParams | None = None
         self.is_refused = False

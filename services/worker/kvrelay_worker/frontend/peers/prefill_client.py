@@ -109,7 +109,7 @@ class PrefillClient:
             except PrefillError as error:
                 timeline.add("prefill", started_s, None, error.reason, True, peer.id)
                 raise
-            timeline.add("prefill", started_s, None, peer.id, peer=peer.id)
+            timeline.add_prefill(started_s, prefilled.response.compute_s, peer.id)
             yield prefilled
 
     @contextlib.asynccontextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import NamedTuple
 
 from prometheus_client import Histogram
 
@@ -18,6 +19,13 @@ _STAGE = Histogram(
 )
 
 
+class EngineTimes(NamedTuple):
+    """When an engine began a prompt, and when it had the first token."""
+
+    scheduled_s: float
+    first_token_s: float
+
+
 class Timeline:
     """Records a request's stages. Times are in seconds since the epoch, as a trace wants them."""
 
@@ -28,7 +36,11 @@ class Timeline:
         self._span = Span("decode worker", origin.traceparent)
         self._is_closed = False
         # Goes with its calls to other workers, whose spans are then children of this one's.
-        self.origin = Origin(request_id=origin.request_id, traceparent=self._span.traceparent)
+        self.origin = Origin(
+            request_id=origin.request_id,
+            traceparent=self._span.traceparent,
+            decode_worker_id=origin.decode_worker_id,
+        )
 
     def rendered(self) -> None:
         """Ends the render stage: the request is now a prompt. Of a batch, the first counts."""
@@ -63,6 +75,25 @@ class Timeline:
                 )
             )
 
+    def add_prefill(self, started_s: float, compute_s: float, peer: str) -> None:
+        """Records a peer's prefill that has just ended: its wait, if known, and its computing."""
+        if compute_s:
+            began_s = max(started_s, time.time() - compute_s)
+            self.add("prefill_queue", started_s, began_s, peer, peer=peer)
+            started_s = began_s
+        self.add("prefill", started_s, None, peer, peer=peer)
+
+    def add_local_prefill(
+        self, started_s: float, times: EngineTimes | None, reason: str, is_fallback: bool
+    ) -> None:
+        """Records this worker's own prefill: its wait, if known, and its computing."""
+        if times:
+            self.add("queue", started_s, times.scheduled_s)
+            started_s = max(started_s, times.scheduled_s)
+        self.add(
+            "local_prefill", started_s, times.first_token_s if times else None, reason, is_fallback
+        )
+
     def add_pull(self, started_s: float, ended: asyncio.Future[PullOutcome]) -> None:
         """Records a pull that has just ended as two stages: its wait, and its transfer."""
         if not ended.cancelled():
@@ -78,4 +109,4 @@ class Timeline:
             self._is_closed = True
             if len(self.stages) > 1:
                 self.add("decode", self._latest_s)
-            self._span.end(request_id=self.origin.request_id)
+            self._span.end(request_id=self.origin.request_id, worker=self.origin.decode_worker_id)
