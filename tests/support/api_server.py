@@ -7,7 +7,7 @@ import ssl
 
 import httpx
 
-from harness.processes import Process, free_port
+from harness.processes import Process, eventually, free_port
 from tests.support.certificates import Authority
 from tests.support.tools import run, tool
 
@@ -74,6 +74,14 @@ class ApiServer(contextlib.ExitStack):
         response = self.http.request(method, path, json=body, headers=headers)
         assert response.is_success, response.text
         return response.json()
+
+    def define(self, *definitions):
+        """Adds kinds of custom resources, and waits until it serves them."""
+        for definition in definitions:
+            self.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+        for spec in (definition["spec"] for definition in definitions):
+            path = f"/apis/{spec['group']}/v1/{spec['names']['plural']}"
+            eventually(lambda path=path: self.call("GET", path), 30)
 
     def helm(self, *words):
         """It sees none of the user's own settings, so it can reach no other cluster."""

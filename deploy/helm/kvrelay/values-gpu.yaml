@@ -6,5 +6,5 @@ worker:
     limits: {nvidia.com/gpu: 1}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-  # For RDMA, turn this on, and ask for your cluster's RDMA resource above.
-  lockMemory: false
+  # It lists the cluster's nodes. If you may not, or use `helm template`, name the resource or set none.
+  rdma: auto

@@ -2,17 +2,39 @@
 {{ .Values.secrets.existing | default .Release.Name }}
 {{- end }}
 
+{{- define "kvrelay.fleetLabels" -}}
+app.kubernetes.io/name: kvrelay
+app.kubernetes.io/instance: {{ toJson .Release.Name }}
+{{- end }}
+
+{{/* A value as text. Helm reads numbers as floats, and would write 2000000 as 2e+06. */}}
+{{- define "kvrelay.text" -}}
+{{- if kindIs "string" . }}
+{{- . }}
+{{- else if and (kindIs "float64" .) (or (ge . 9007199254740992.0) (le . -9007199254740992.0)) }}
+{{- fail "a number of 16 digits or more loses some of them in Helm; put it in quotes" }}
+{{- else }}
+{{- toRawJson . }}
+{{- end }}
+{{- end }}
+
 {{/* Each of the rest takes a dict of `root`, the chart's context, and `name`, a component's. */}}
 
 {{- define "kvrelay.labels" -}}
-app.kubernetes.io/name: kvrelay
-app.kubernetes.io/instance: {{ .root.Release.Name }}
-app.kubernetes.io/component: {{ .name }}
+{{ include "kvrelay.fleetLabels" .root }}
+app.kubernetes.io/component: {{ toJson .name }}
 {{- end }}
 
+{{/* Also takes any further `labels`, and `annotations`. */}}
 {{- define "kvrelay.metadata" -}}
 name: {{ .root.Release.Name }}-{{ .name }}
 labels: {{- include "kvrelay.labels" . | nindent 2 }}
+  {{- range $name, $value := .labels }}
+  {{ toJson $name }}: {{ toJson $value }}
+  {{- end }}
+{{- with .annotations }}
+annotations: {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{/* Takes what kvrelay.pod takes. */}}
@@ -24,10 +46,10 @@ spec:
   {{- include "kvrelay.replicas" (merge (dict "apiVersion" "apps/v1" "kind" "Deployment") .) | nindent 2 }}
   {{- with .config.startupSeconds }}
   # A new pod may wait for an old one's device, and then for its image.
-  progressDeadlineSeconds: {{ add . ($.config.drainSeconds | default 0) 600 }}
+  progressDeadlineSeconds: {{ add . (include "kvrelay.graceSeconds" $.config) 600 }}
   {{- end }}
   strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    rollingUpdate: {{ toJson .config.rollout }}
   selector:
     matchLabels: {{- include "kvrelay.labels" . | nindent 6 }}
   template: {{- include "kvrelay.pod" . | nindent 4 }}
@@ -70,16 +92,29 @@ spec:
     matchLabels: {{- include "kvrelay.labels" . | nindent 6 }}
 {{- end }}
 
-{{/* Also takes `ports`, by name, and `type`. */}}
+{{/* Also takes `config`, the `apiVersion` and `kind` of what it scales, and its `metric`. */}}
+{{- define "kvrelay.autoscaler" -}}
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata: {{- include "kvrelay.metadata" . | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: {{ .apiVersion }}, kind: {{ .kind }}, name: {{ .root.Release.Name }}-{{ .name }}}
+  minReplicas: {{ .config.autoscaling.minReplicas }}
+  maxReplicas: {{ .config.autoscaling.maxReplicas }}
+  metrics: [{{ toJson .metric }}]
+  behavior: {{ toJson .config.autoscaling.behavior }}
+{{- end }}
+
+{{/* Also takes `config` and `ports`. */}}
 {{- define "kvrelay.service" -}}
 apiVersion: v1
 kind: Service
 metadata: {{- include "kvrelay.metadata" . | nindent 2 }}
 spec:
-  type: {{ .type | default "ClusterIP" }}
+  type: {{ .config.serviceType | default "ClusterIP" }}
+  {{- with .config.ipFamilyPolicy }}
+  ipFamilyPolicy: {{ . }}
+  {{- end }}
   selector: {{- include "kvrelay.labels" . | nindent 4 }}
-  ports:
-    {{- range $name, $port := .ports }}
-    - {name: {{ $name }}, port: {{ $port }}}
-    {{- end }}
+  ports: {{ toJson .ports }}
 {{- end }}

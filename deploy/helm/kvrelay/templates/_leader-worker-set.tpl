@@ -10,7 +10,7 @@ LeaderWorkerSet's controller gives each pod LWS_LEADER_ADDRESS and LWS_WORKER_IN
 {{- $taken = print $taken "|data-parallel-(size|size-local|rank|start-rank|address|hybrid-lb)|dp[lnrah]?" }}
 {{- end }}
 {{- range .config.vllmFlags }}
-{{- if regexMatch (printf "^--?(%s)(=|$)" $taken) (toString . | replace "_" "-") }}
+{{- if regexMatch (printf "^--?(%s)(=|$)" $taken) (replace "_" "-" .) }}
 {{- fail (printf "%s: the chart sets %s for a pool with several nodes; take it out of vllmFlags" $.name .) }}
 {{- end }}
 {{- end -}}
@@ -23,7 +23,7 @@ spec:
   startupPolicy: LeaderCreated
   rolloutStrategy:
     type: RollingUpdate
-    rollingUpdateConfiguration: {maxUnavailable: 0, maxSurge: 1}
+    rollingUpdateConfiguration: {{ toJson .config.rollout }}
   leaderWorkerTemplate:
     size: {{ $nodes }}
     # No rank can join an engine that is running.
@@ -34,8 +34,7 @@ spec:
     {{- $flags := list "--data-parallel-size" (mul $nodes $local | toString) "--data-parallel-size-local" (toString $local) "--data-parallel-address" "$(LWS_LEADER_ADDRESS)" "--data-parallel-hybrid-lb" }}
     {{- $_ := set $container "args" (concat $container.args $flags) }}
     {{- /* Kubernetes cannot multiply, so a shell does. It gets $$ as $. */}}
-    {{- $script := printf "exec kvrelay worker \"$@\" --data-parallel-start-rank $$((LWS_WORKER_INDEX * %d))" $local }}
-    {{- $_ := set $container "command" (list "sh" "-c" $script "sh") }}
+    {{- $_ := set $pod "shellFlags" (printf "--data-parallel-start-rank $$((LWS_WORKER_INDEX * %d))" $local) }}
     workerTemplate: {{- include "kvrelay.pod" $pod | nindent 6 }}
     {{- else }}
     {{- $flags := list "--nnodes" (toString $nodes) "--node-rank" "$(LWS_WORKER_INDEX)" "--master-addr" "$(LWS_LEADER_ADDRESS)" }}

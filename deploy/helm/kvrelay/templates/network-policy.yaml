@@ -4,16 +4,14 @@ kind: NetworkPolicy
 metadata: {{- include "kvrelay.metadata" (dict "root" . "name" "fleet") | nindent 2 }}
 spec:
   podSelector:
-    matchLabels: &fleet
-      app.kubernetes.io/name: kvrelay
-      app.kubernetes.io/instance: {{ .Release.Name }}
+    matchLabels: &fleet {{- include "kvrelay.fleetLabels" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
     # Any port, since NIXL picks its own.
     - from: [{podSelector: {matchLabels: *fleet}}]
     - from:
         - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: {{ .Values.networkPolicy.metricsNamespace }}}
+            matchLabels: {kubernetes.io/metadata.name: {{ toJson .Values.networkPolicy.metricsNamespace }}}
       ports: [{port: 9100}]
 ---
 {{- $gateway := dict "root" . "name" "gateway" }}

@@ -1,5 +1,13 @@
 {{- if .Values.redis.enabled }}
-{{- $context := dict "root" . "name" "redis" "config" .Values.redis "ports" (dict "redis" 6379) }}
+{{- $config := deepCopy .Values.redis }}
+{{- /* Kubernetes would wait five minutes for a lost node, and this pod has nothing to lose. */}}
+{{- $tolerations := $config.tolerations | default list }}
+{{- range list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
+{{- if not (contains . (toJson $tolerations)) }}
+{{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 10) }}
+{{- end }}
+{{- end }}
+{{- $context := dict "root" . "name" "redis" "config" (set $config "tolerations" $tolerations) "ports" (list (dict "name" "redis" "port" 6379 "appProtocol" "tcp")) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "kvrelay.metadata" $context | nindent 2 }}
@@ -13,9 +21,10 @@ spec:
     metadata:
       labels: {{- include "kvrelay.labels" $context | nindent 8 }}
       annotations:
-        checksum/token: {{ printf "pod %v" .Values.secrets.clusterToken | sha256sum }}
+        checksum/secrets: {{ include "kvrelay.secretChecksum" (dict "root" . "keys" (list "REDIS_PASSWORD")) | toJson }}
     spec:
       automountServiceAccountToken: false
+      enableServiceLinks: false
       {{- include "kvrelay.placement" $context | nindent 6 }}
       securityContext: {runAsNonRoot: true, runAsUser: 999, seccompProfile: {type: RuntimeDefault}}
       containers:
@@ -33,7 +42,7 @@ spec:
           env:
             - name: REDIS_PASSWORD
               valueFrom:
-                secretKeyRef: {name: {{ .Release.Name }}, key: REDIS_PASSWORD}
+                secretKeyRef: {name: {{ include "kvrelay.secret" . | toJson }}, key: REDIS_PASSWORD}
           readinessProbe:
             tcpSocket: {port: 6379}
           resources:
