@@ -15,6 +15,8 @@ x-service: &service
 
 x-worker: &worker
   <<: *service
+  # A worker lets the streams that no other can take finish, however long --drain-seconds is.
+  stop_grace_period: 30m
   build:
     context: ..
     dockerfile: services/worker/Dockerfile
@@ -23,6 +25,9 @@ x-worker: &worker
     <<: *environment
     KVRELAY_MODEL: ${KVRELAY_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     KVRELAY_VLLM_FLAGS: ${KVRELAY_VLLM_FLAGS:-}
+    KVRELAY_TTFT_SLO_MS:
+    KVRELAY_ITL_SLO_MS:
+    VLLM_ALLOW_RUNTIME_LORA_UPDATING:
     HF_TOKEN:
     OMP_NUM_THREADS:
   init: true
@@ -58,7 +63,8 @@ services:
       <<: *environment
       KVRELAY_API_KEY:
       KVRELAY_INSECURE:
-    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
+    # An IPv6 address goes in brackets.
+    ports: ["${PUBLISH_HOST:-127.0.0.1}:8000:8000", "${PUBLISH_HOST:-127.0.0.1}:8001:8001"]
 
   prefill:
     <<: *worker
