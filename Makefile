@@ -5,12 +5,16 @@ INSTALL := sh scripts/install-package.sh
 # The only proto that users' programs may depend on.
 PUBLIC_PROTO := protos/kvrelay/v1/gateway.proto
 
-.PHONY: run test test-fast test-full test-full-packages test-npu chaos fuzz bench lint format stubs
+.PHONY: run test test-fast test-full test-full-packages test-npu chaos fuzz bench lint format stubs package
 .PHONY: engine redis rdma image-tools all-test-tools
 
 # Serves the default model on port 8000. ARGS go to `kvrelay up`.
 run: engine
 	exec $(BIN)/kvrelay up $(ARGS)
+
+# Builds the three images for REGISTRY, and packages the chart in dist/. PUSH=1 pushes them.
+package:
+	@PATH="$$PATH:$(CURDIR)/.venv/tools/bin" sh scripts/package.sh
 
 # The folders whose tests import vLLM, but start no fleet.
 VLLM_TESTS := tests/worker/engine tests/worker/vllm_frontend tests/worker/vllm_rank
