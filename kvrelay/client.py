@@ -1,24 +1,23 @@
 """A small blocking client for the gateway's gRPC API."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable
 from typing import Any, Self
 
-import msgspec
-
+from kvrelay.client_requests import Message, Prompt, chat_request, generate_request
 from kvrelay.net import rpc
 from kvrelay.net.network import Network
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay.v1.gateway_pb2_grpc import GatewayServiceStub
-
-Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
-Message = pb.ChatMessage | Mapping[str, Any]
 
 
 class Client:
     """Calls the gateway whose gRPC address is `target` ("host:port").
 
     A keyword option is a field of `Sampling` or of the request message in gateway.proto, or
-    else any other field of the HTTP API. A failed call raises `grpc.RpcError`.
+    else of the HTTP API. One that would do nothing raises TypeError, and `extra_body` holds fields
+    to send unchecked. A failed call raises `grpc.RpcError`.
+
+    `timeout` is the seconds that a whole call may take, and `timeout_s` is its default.
 
     With `tls_ca`, a PEM file, it speaks TLS. `tls_cert` and `tls_key` are its own, for mutual TLS.
 
@@ -44,29 +43,36 @@ class Client:
         self._stub = GatewayServiceStub(self._channel)
         self._timeout_s = timeout_s
 
-    def generate(self, prompt: Prompt, **options: Any) -> pb.GenerateResponse:
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Any
+    ) -> pb.GenerateResponse:
         """Completes text or token ids, or a list of either."""
-        return self._stub.Generate(_generate_request(prompt, options), timeout=self._timeout_s)
+        request = generate_request(prompt, options, streams=False)
+        return self._stub.Generate(request, timeout=self._deadline_s(timeout))
 
     def generate_stream(
-        self, prompt: Prompt, **options: Any
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Any
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Streams a completion in chunks. Closing the generator cancels the request."""
-        request = pb.GenerateStreamRequest(request=_generate_request(prompt, options))
-        yield from _chunks(self._stub.GenerateStream(request, timeout=self._timeout_s))
+        request = pb.GenerateStreamRequest(request=generate_request(prompt, options, streams=True))
+        return _chunks(self._stub.GenerateStream, request, self._deadline_s(timeout))
 
-    def chat(self, messages: Iterable[Message], **options: Any) -> pb.ChatResponse:
-        return self._stub.Chat(_chat_request(messages, options), timeout=self._timeout_s)
+    def chat(
+        self, messages: Iterable[Message], *, timeout: float | None = None, **options: Any
+    ) -> pb.ChatResponse:
+        """Answers a chat. Messages and tools may have OpenAI's form, or gateway.proto's."""
+        request = chat_request(messages, options, streams=False)
+        return self._stub.Chat(request, timeout=self._deadline_s(timeout))
 
     def chat_stream(
-        self, messages: Iterable[Message], **options: Any
+        self, messages: Iterable[Message], *, timeout: float | None = None, **options: Any
     ) -> Generator[pb.ChatResponse, None, None]:
         """Streams a chat's answer in chunks. Closing the generator cancels the request."""
-        request = pb.ChatStreamRequest(request=_chat_request(messages, options))
-        yield from _chunks(self._stub.ChatStream(request, timeout=self._timeout_s))
+        request = pb.ChatStreamRequest(request=chat_request(messages, options, streams=True))
+        return _chunks(self._stub.ChatStream, request, self._deadline_s(timeout))
 
-    def models(self) -> list[str]:
-        response = self._stub.ListModels(pb.ListModelsRequest(), timeout=self._timeout_s)
+    def models(self, *, timeout: float | None = None) -> list[str]:
+        response = self._stub.ListModels(pb.ListModelsRequest(), timeout=self._deadline_s(timeout))
         return [model.id for model in response.models]
 
     def close(self) -> None:
@@ -78,47 +84,14 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _deadline_s(self, timeout: float | None) -> float | None:
+        return self._timeout_s if timeout is None else timeout
 
-def _chunks(call: Any) -> Generator[Any, None, None]:
+
+def _chunks(method: Any, request: Any, timeout_s: float | None) -> Generator[Any, None, None]:
+    call = method(request, timeout=timeout_s)
     try:
         for response in call:
             yield response.chunk
     finally:
         call.cancel()
-
-
-def _generate_request(prompt: Prompt, options: dict[str, Any]) -> pb.GenerateRequest:
-    request = pb.GenerateRequest(**_fields(pb.GenerateRequest, options))
-    is_single = isinstance(prompt, str) or (len(prompt) > 0 and isinstance(prompt[0], int))
-    prompts: Sequence[Any] = [prompt] if is_single else prompt
-    for item in prompts:
-        if isinstance(item, str):
-            request.prompts.append(item)
-        else:
-            request.prompt_token_ids.add(ids=item)
-    return request
-
-
-def _chat_request(messages: Iterable[Any], options: dict[str, Any]) -> pb.ChatRequest:
-    return pb.ChatRequest(messages=messages, **_fields(pb.ChatRequest, options))
-
-
-def _fields(request_type: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Sorts keyword options into the request's own fields, its sampling and its extra JSON."""
-    fields: dict[str, Any] = {}
-    extra = {}
-    for name, value in options.items():
-        if name == "stop" and isinstance(value, str):
-            value = [value]  # A repeated field would take it as one stop for each character.
-        elif name == "json_schema" and isinstance(value, Mapping):
-            value = msgspec.json.encode(value).decode()
-        if name in pb.Sampling.DESCRIPTOR.fields_by_name:
-            fields.setdefault("sampling", {})[name] = value
-        elif name in request_type.DESCRIPTOR.fields_by_name:
-            fields[name] = value
-        else:
-            extra[name] = value
-    if extra:
-        extra |= msgspec.json.decode(fields.get("extra_json") or "{}")
-        fields["extra_json"] = msgspec.json.encode(extra).decode()
-    return fields

@@ -1,11 +1,20 @@
 """The installed vLLM, and the oldest and the newest, which `make test-full` puts in `.venv`."""
 
+import json
 import sys
 
 import pytest
 
 from harness.processes import environment
+from kvrelay.client_options import (
+    CHAT_FIELDS,
+    GENERATE_FIELDS,
+    KEYWORDS,
+    MESSAGE_KEYS,
+    WITHOUT_EFFECT,
+)
 from tests.support.nested import run_nested
+from tests.support.request_fields import request_fields
 from tests.support.tools import ROOT
 
 
@@ -28,6 +37,26 @@ def test_every_name_and_signature_that_the_adapter_uses_is_there(version):
     found, *problems = run.stdout.rpartition("vLLM\n")[2].splitlines() or [run.stderr]
     assert found.startswith(f"{version}.0"), run.stderr
     assert problems == []
+
+
+@pytest.mark.slow
+def test_client_knows_exactly_the_fields_of_the_newest():
+    run = run_with("0.36", "-m", "tests.support.request_fields")
+    assert run.returncode == 0, run.stderr
+    fields = json.loads(run.stdout.splitlines()[-1])
+    assert unknown_to_the_client(fields) == set()
+    assert GENERATE_FIELDS - set(fields["generate"]) == CHAT_FIELDS - set(fields["chat"]) == set()
+    assert WITHOUT_EFFECT.keys() <= {*fields["generate"], *fields["chat"]}
+
+
+def test_client_knows_every_field_of_the_installed_vllm():
+    assert unknown_to_the_client(request_fields()) == set()
+
+
+def unknown_to_the_client(fields):
+    known = {kind: {*KEYWORDS[kind], *WITHOUT_EFFECT, "prompt"} for kind in KEYWORDS}
+    known["message"] = MESSAGE_KEYS
+    return {(kind, name) for kind in fields for name in fields[kind] if name not in known[kind]}
 
 
 @pytest.mark.slow

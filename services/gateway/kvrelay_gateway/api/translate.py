@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from kvrelay.serving_api.chat_messages import message_json
 from kvrelay.v1 import gateway_pb2 as pb
 from kvrelay_gateway.errors import ApiError
 
@@ -43,7 +44,7 @@ def chat_body(request: pb.ChatRequest, stream: bool) -> bytes:
     if "logprobs" in body:
         body["top_logprobs"] = body["logprobs"]
         body["logprobs"] = True
-    body["messages"] = [_message_json(message) for message in request.messages]
+    body["messages"] = [message_json(message) for message in request.messages]
     if request.tools:
         body["tools"] = [_tool_json(tool) for tool in request.tools]
     if request.tool_choice in ("auto", "none", "required"):
@@ -86,6 +87,11 @@ def _encode(body: Json, request: pb.GenerateRequest | pb.ChatRequest, stream: bo
     body["stream"] = stream
     extra = b"" if _is_empty(request.extra_json) else request.extra_json.encode()
     keys = _own_keys(extra, "extra_json") if extra else set()
+    if "stream" in keys:
+        cure = "The call decides that: in Python, generate_stream and chat_stream stream."
+        raise ApiError(HTTPStatus.BAD_REQUEST, f"`extra_json` may not set `stream`. {cure}")
+    if "messages" in keys and body.get("messages") == []:  # A ChatMessage holds only text.
+        del body["messages"]
     if repeated := sorted(body.keys() & keys):
         raise ApiError(HTTPStatus.BAD_REQUEST, f"`extra_json` may not set `{repeated[0]}`.")
     if stream and "stream_options" not in keys:
@@ -103,19 +109,6 @@ def _is_empty(text: str) -> bool:
 
 def _present(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value}
-
-
-def _message_json(message: pb.ChatMessage) -> Json:
-    calls = [
-        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-        for c in message.tool_calls
-    ]
-    return {"role": message.role, "content": message.content} | _present(
-        name=message.name,
-        tool_calls=calls,
-        tool_call_id=message.tool_call_id,
-        reasoning=message.reasoning,
-    )
 
 
 def _tool_json(tool: pb.Tool) -> Json:
