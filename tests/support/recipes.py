@@ -97,20 +97,21 @@ def _start(recipe, role, folder):
     os.environ.pop("VLLM_USE_V2_MODEL_RUNNER", None)  # 0.36 has only one.
     model = MODELS[recipe["model"]]
     flags = recipe[role]
+    is_on_npu = "ascend" in recipe["source"]
     for text in recipe.get("outdated", ()):
         flags = flags.replace(text, "")
-    if "vllm-ascend" in recipe["source"]:  # No GPU has these types. Both roles lose them alike.
+    if is_on_npu:  # No GPU has these types. Both roles lose them alike.
         flags = re.sub(r"--\S*(kv-cache-dtype|indexer_kv_dtype) int8", "", flags)
     args = launch.parse_flags(_save(folder / "model", model), shlex.split(flags))
     _without_files(args, model, folder)
-    if "vllm-ascend" in recipe["source"]:
+    if is_on_npu:
         _as_on_an_npu(args, model)
     launch.prepare_engine(args, role, ConnectorSettings(registry="r:1", worker_id=role))
     config = AsyncEngineArgs.from_cli_args(args).create_engine_config(
         UsageContext.OPENAI_API_SERVER
     )
     # vllm-ascend's sparse kernels take its blocks of 128 whole.
-    is_sparse_on_npu = "vllm-ascend" in recipe["source"] and "index_topk" in model
+    is_sparse_on_npu = is_on_npu and "index_topk" in model
     is_sparse_on_npu = is_sparse_on_npu and config.cache_config.block_size == 128
     caches, cache_config = weightless_gpu.lay_out(config, cuts_blocks=not is_sparse_on_npu)
     check_supported(config, cache_config)
