@@ -325,6 +325,7 @@ def test_only_a_pool_that_locks_memory_runs_as_root():
         ("secrets.redisUrl=redis://mine", "set redis.enabled=false"),
         ("worker.env.A.secretKeyRef.name=mine", "valueFrom"),
         ("worker.env.KVRELAY_VLLM_FLAGS=--a,pools.decode.vllmFlags={--b}", "move its flags"),
+        ("worker.finishSeconds=null", "use --reset-then-reuse-values"),
         ("httpRoute.enabled=true", "set httpRoute.parentRefs"),
         ("worker.autoscaling.enabled=true", "metrics.scrape=podMonitor"),
         (f"{SCALING},worker.autoscaling.target=64", "both a metric and a target"),

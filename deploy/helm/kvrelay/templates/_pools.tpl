@@ -1,6 +1,9 @@
 {{/* Every pool by its name, as JSON: the `worker` values with the pool's own over them. */}}
 {{- define "kvrelay.pools" -}}
 {{- $shared := .Values.worker }}
+{{- if not (hasKey $shared "finishSeconds") }}
+{{- fail "--reuse-values keeps an earlier chart's defaults; use --reset-then-reuse-values" }}
+{{- end }}
 {{- $pools := dict }}
 {{- range $name, $own := .Values.pools }}
 {{- $pool := mergeOverwrite (deepCopy $shared) (deepCopy $own) }}
