@@ -12,6 +12,11 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Something is amiss with {{ $labels.model }}. Run kvrelay status."}
+      - alert: KvrelayWorkersAreLost
+        expr: max by (model) (kvrelay_model_lost_workers) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.model }} has lost {{ $value }} workers, and none has replaced them. Run kvrelay status."}
       - alert: KvrelayRegistryIsLost
         expr: kvrelay_gateway_registry_up == 0
         for: 1m
@@ -36,11 +41,12 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "A gateway can use no decode worker. Run kvrelay doctor."}
+      # A full gateway refuses a request before it reads which of several models it is for.
       - alert: KvrelayRequestsFail
         expr: sum by (model) (rate(kvrelay_gateway_responses_total{status=~"5..|429"}[5m])) / sum by (model) (rate(kvrelay_gateway_responses_total[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
-        annotations: {summary: "Over 1% of the requests for {{ $labels.model }} fail or are turned away."}
+        annotations: {summary: "Over 1% of the requests{{ with $labels.model }} for {{ . }}{{ end }} fail or are turned away."}
       - alert: KvrelayBlocksAreDamaged
         expr: max by (worker) (increase(kvrelay_fallbacks_total{reason="checksum_mismatch"}[15m])) > 0
         labels: {severity: critical}

@@ -93,10 +93,12 @@ def _fleet_checks(source: FleetSource, api_key: str | None) -> Checks:
             raise SetupError(
                 f"{error}; start the fleet, or name it with --gateway or --registry"
             ) from None
+        if refusal := fleet["registry_refusal"]:
+            raise SetupError(f"the gateway cannot read it: {refusal}")
         if not fleet["registry_reachable"]:
-            raise SetupError(
-                "the gateway cannot read it; check the gateway's --registry and token, and Redis"
-            )
+            raise SetupError("the gateway cannot read it; check its --registry, and Redis")
+        if not fleet["models"] and fleet["starting_workers"]:
+            raise SetupError("its workers are still starting; wait for them")
         if not fleet["models"]:
             raise SetupError("it lists no worker; start one with `kvrelay worker --role decode`")
         return f"it lists {len(fleet['workers'])} workers"

@@ -69,8 +69,8 @@ class FleetSource:
             fleet = fleet_document(*read_registry(self.registry, self.cluster))
         else:
             fleet = self.gateway.fleet()
-        # Only a gateway remembers lost workers.
-        return {"models": model_health(fleet), "lost_workers": []} | fleet
+        # Only a gateway remembers lost workers, or can be refused while this command is not.
+        return {"models": model_health(fleet), "lost_workers": [], "registry_refusal": None} | fleet
 
 
 def _address_of(url: str) -> Address:

@@ -11,6 +11,7 @@ import click
 from kvrelay.cli import options
 from kvrelay.cli.source import FleetSource, source
 from kvrelay.errors import SetupError
+from kvrelay.fleet.health import names_of
 
 Columns = Mapping[str, Callable[[Any], object]]
 
@@ -19,12 +20,18 @@ def _reasons(counts: Mapping[str, int]) -> str:
     return ",".join(f"{reason}={count}" for reason, count in counts.items()) or "-"
 
 
+def _running(worker: dict[str, Any]) -> str:
+    stranded = worker["stranded_requests"]
+    return f"{worker['running_requests']}" + (f" ({stranded} stranded)" if stranded else "")
+
+
 _WORKER_COLUMNS: Columns = {
     "WORKER": lambda w: w["id"],
     "ROLE": lambda w: w["role"],
     "STATE": lambda w: w["state"],
     "MODEL": lambda w: next(iter(w["models"]), "-"),
-    "RUNNING": lambda w: w["running_requests"],
+    "VERSION": lambda w: w["model_version"] or "-",
+    "RUNNING": _running,
     "KV USED": lambda w: (
         f"{1 - w['free_blocks'] / w['total_blocks']:.0%}" if w["total_blocks"] else "-"
     ),
@@ -55,19 +62,21 @@ def status(as_json: bool, watch: bool, **where: Any) -> None:
     """Show each model's health, the workers and the live handoffs."""
     fleet = FleetSource(**where)
 
-    def text() -> str:
-        document = fleet.read()
+    def text(document: dict[str, Any]) -> str:
         if as_json:
             return json.dumps(document, indent=None if watch else 2)
         return _text(document)
 
     if not watch:
-        click.echo(text())
+        document = fleet.read()
+        click.echo(text(document))
+        if refusal := document["registry_refusal"]:
+            raise SetupError(f"the gateway cannot follow the fleet: {refusal}")
         return
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             try:
-                shown = text()
+                shown = text(fleet.read())
             except SetupError as error:
                 shown = json.dumps({"error": str(error)}) if as_json else str(error)
             if not as_json:
@@ -78,9 +87,16 @@ def status(as_json: bool, watch: bool, **where: Any) -> None:
 
 def _text(fleet: dict[str, Any]) -> str:
     parts = [_health(model) for model in fleet["models"]]
-    workers = [*fleet["workers"], *(w | {"state": "lost"} for w in fleet["lost_workers"])]
-    parts.append(_table(_WORKER_COLUMNS, workers) or "No workers.")
-    if fleet["registry_reachable"]:
+    if starting := fleet["starting_workers"]:
+        parts.append(f"Workers starting: {names_of([worker['id'] for worker in starting])}.")
+    lost = [worker | {"state": "lost"} for worker in fleet["lost_workers"]]
+    if workers := [*fleet["workers"], *starting, *lost]:
+        parts.append(_table(_WORKER_COLUMNS, workers))
+    elif fleet["registry_reachable"]:
+        parts.append("No workers.")
+    if fleet["registry_refusal"]:
+        parts.append("The registry refuses the gateway's cluster token or TLS settings.")
+    elif fleet["registry_reachable"]:
         parts.append(_table(_HANDOFF_COLUMNS, fleet["handoffs"]) or "No live handoffs.")
         if (total := fleet["total_handoffs"]) > len(fleet["handoffs"]):
             parts.append(f"These are {len(fleet['handoffs'])} of {total} live handoffs.")
@@ -93,7 +109,8 @@ def _text(fleet: dict[str, Any]) -> str:
 
 def _health(model: dict[str, Any]) -> str:
     pools = f"{model['prefill_workers']} prefill and {model['decode_workers']} decode workers ready"
-    return "\n  ".join([f"{model['name']} is {model['health']}: {pools}.", *model["problems"]])
+    headline = f"{model['name']} is {model['health']}: {pools}."
+    return "\n  ".join([headline, *model["problems"], *model["notes"]])
 
 
 def _table(columns: Columns, items: Sequence[Any]) -> str:

@@ -2,13 +2,17 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Callable
 
 import grpc
 
+from kvrelay.discovery.credentials import why_refused
 from kvrelay.discovery.replicas import Replicas
 from kvrelay.fleet.protocol import PROTOCOL_VERSION, why_foreign
 from kvrelay.net import rpc
+from kvrelay.net.network import Network
 from kvrelay.telemetry.logs import OutageLog
 from kvrelay.v1 import registry_pb2 as pb
 
@@ -17,6 +21,9 @@ log = logging.getLogger(__name__)
 _TIMEOUT_S = 2.0
 # A watch gets a message every 2 s. Pings would not find a replica whose event loop is stuck.
 _MAX_SILENCE_S = 10.0
+_REFUSAL_CHECK_INTERVAL_S = 5.0
+# A refusal comes at once. Only a registry that is out of reach takes longer.
+_REFUSAL_WAIT_S = 1.0
 
 
 class RegistryReader:
@@ -28,6 +35,8 @@ class RegistryReader:
         self.is_watching = False
         self._has_list = False
         self._outage = OutageLog(log)
+        self._refusal_check: asyncio.Future[str | None] | None = None
+        self._refusal_checked_s = -math.inf
 
     async def watch(self, apply: Callable[[pb.WatchWorkersResponse], None]) -> None:
         """Calls `apply` with each change to the fleet. It retries across the replicas forever."""
@@ -76,3 +85,18 @@ class RegistryReader:
         except grpc.aio.AioRpcError:
             return None
         return response
+
+    async def refusal(self, network: Network) -> str | None:
+        """Why the registry refuses these credentials. None if it does not, or does not answer.
+
+        Finding out blocks a thread, so callers share one check, and its result for a few seconds.
+        """
+        check = self._refusal_check
+        is_old = time.monotonic() - self._refusal_checked_s > _REFUSAL_CHECK_INTERVAL_S
+        if not check or (is_old and check.done()):
+            loop = asyncio.get_running_loop()
+            check = loop.run_in_executor(None, why_refused, self._replicas.address, network)
+            self._refusal_check = check
+            self._refusal_checked_s = time.monotonic()
+        await asyncio.wait([check], timeout=_REFUSAL_WAIT_S)
+        return check.result() if check.done() else None

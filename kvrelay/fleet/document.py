@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kvrelay.fleet import roles
-from kvrelay.fleet.pairing import kind_of, mismatch, value_of
+from kvrelay.fleet.pairing import kind_of, mismatch, model_version, value_of
 from kvrelay.fleet.role_change import role_refusals
 from kvrelay.scheduling.pace import tokens_per_s
 from kvrelay.v1 import fleet_pb2 as pb
@@ -84,6 +84,7 @@ def worker_document(member: pb.Member) -> dict[str, Any]:
         "incarnation": worker.incarnation,
         "protocol_version": worker.protocol_version,
         "models": list(worker.models),
+        "model_version": model_version(worker) or None,
         "hostname": worker.hostname,
         "pid": worker.pid,
         "endpoint": worker.endpoint,

@@ -58,6 +58,7 @@ _GETS = (
     *(MODELS, "/health_generate", "/kv_event_sources", "/server_info", "/is_sleeping"),
     *("/is_paused", "/weight_info", "/get_world_size", "/inference/v1/render_fingerprint"),
 )
+# A gateway asks for OPENAPI itself, and serves a document of its own in its place.
 _OPEN_GETS = ("/version", OPENAPI)
 _FORMS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 

@@ -25,6 +25,7 @@ WELL = {
     'kvrelay_model_up{model="a"}': "1x30",
     'kvrelay_model_up{model="b"}': "1x30",
     'kvrelay_model_healthy{model="b"}': "1x30",
+    'kvrelay_model_lost_workers{model="b"}': "0x17 1x1 0x12",
     'kvrelay_gateway_responses_total{model="a",status="200"}': "0+100000x30",
     'kvrelay_gateway_responses_total{model="b",status="200"}': "0+10x30",
     'kvrelay_gateway_responses_total{model="b",status="499"}': "0+10x30",
@@ -38,6 +39,7 @@ TROUBLES = [
     (None, {}),
     ("ModelIsDown", {f'kvrelay_model_{kind}{{model="b"}}': "0x30" for kind in ("up", "healthy")}),
     ("ModelIsDegraded", {'kvrelay_model_healthy{model="b"}': "0x30"}),
+    ("WorkersAreLost", {'kvrelay_model_lost_workers{model="b"}': "98x30"}),
     ("RegistryIsLost", {'kvrelay_gateway_registry_up{instance="g"}': "0x30"}),
     ("TargetIsLost", {'up{job="kvrelay-worker",instance="w"}': "0x30"}),
     (
@@ -48,6 +50,7 @@ TROUBLES = [
     ("NoGatewayIsScraped", {'kvrelay_gateway_requests{job="kvrelay-gateway",instance="g"}': "_"}),
     ("NoDecodeWorker", {'kvrelay_gateway_decode_workers{instance="g"}': "0x30"}),
     ("RequestsFail", {'kvrelay_gateway_responses_total{model="b",status="502"}': "0+1x30"}),
+    ("RequestsFail", {'kvrelay_gateway_responses_total{status="429"}': RISING}),
     ("BlocksAreDamaged", {'kvrelay_fallbacks_total{reason="checksum_mismatch"}': "0x15 1x15"}),
     ("HandoffsFail", {'kvrelay_fallbacks_total{reason="pull_failed"}': RISING}),
     ("StreamsCannotMove", {'kvrelay_migrations_total{reason="diverged"}': RISING}),

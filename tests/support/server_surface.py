@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from kvrelay.serving_api import routes, server_flags
-from kvrelay_gateway.api.pages import PAGES
+from kvrelay_gateway.api.own_routes import PAGES
 from kvrelay_worker import vllm_versions
 
 _DECLARERS = {"get", "post", "put", "patch", "delete", "websocket", "api_route", "add_api_route"}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+from http import HTTPStatus
 from typing import Protocol
 
 from kvrelay.serving_api.openai_api import DONE, Headers
@@ -41,10 +42,11 @@ async def forward(
         target = await asyncio.to_thread(read_target, request)
     entry.named_model = target.model or ""
     entry.model = pool.fleet.first_name(entry.named_model)
+    change = pool.adapters.admit(target) if target.adapter else None
     with contextlib.closing(Attempts(pool, request, target, entry.origin)) as attempts:
         while isinstance(chosen := await attempts.choose(), Placement):
             worker = chosen.decode.worker
-            entry.note_sent(worker.id)
+            entry.note_sent(chosen)
             exchange = attempts.send(chosen)
             exchange.on_usage = functools.partial(entry.note_usage, monitor.traffic_of(worker))
             try:
@@ -65,12 +67,15 @@ async def forward(
             finally:
                 entry.stages = exchange.stages
                 exchange.close()
+    if change and chosen.status == HTTPStatus.OK:
+        await pool.adapters.spread(change)
     await _pass_whole(chosen, client, entry)
 
 
 async def _pass_whole(response: Response, client: ClientWriter, entry: HistoryEntry) -> None:
     entry.status = response.status
     entry.is_whole = True
+    entry.note_answer(response.body)
     await client.start(response.status, response.headers)
     await client.write(response.body, is_last=True)
 

@@ -13,6 +13,7 @@ from kvrelay.net.network import Network
 from kvrelay.tasks import Tasks, until_first
 from kvrelay.v1 import gateway_pb2
 from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, DEFAULT_MEMORY_MIB, Admission
+from kvrelay_gateway.api.docs import Docs
 from kvrelay_gateway.api.grpc_service import GrpcService, server_options
 from kvrelay_gateway.api.http_app import HttpApp
 from kvrelay_gateway.api.pages import Pages
@@ -92,7 +93,7 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
             server_options(),
         )
         grpc_address = await grpc_server.start(Address(host, settings.grpc_port))
-        pages = Pages(monitor, metrics, admission, reader)
+        pages = Pages(monitor, metrics, admission, reader, settings.cluster, Docs(pool))
         app = HttpApp(pool, monitor, admission, pages, settings.public)
         http_server = UvicornServer(app, settings.public, stop_s)
         following = tasks.spawn(

@@ -121,6 +121,22 @@ async def test_root_path_may_be_there_or_not(front):
         assert (await front.http.get(f"{prefix}/ready")).status_code == 200
 
 
+@pytest.mark.parametrize("root", ["", "/", "/llm"])
+async def test_trailing_slash_leads_to_the_route_and_never_to_another_host(start_front, root):
+    front = await start_front(public=Network(("key",)))
+    await front.add_worker("d", app=Store("d"), described={"http": {"root_path": root}})
+    prefix = root.rstrip("/")
+    assert (await front.http.get("/health/")).headers["location"] == f"{prefix}/health"
+    assert (await front.http.get("/v1/models/")).status_code == 401
+    front.http.headers.update({"x-api-key": "key", "host": "other.example"})
+    moved = await front.http.post(f"{prefix}{PATH}//?a=%2F")
+    assert (moved.status_code, moved.headers["location"]) == (307, f"{prefix}{PATH}?a=%2F")
+    assert (await front.http.post(f"{PATH}/", follow_redirects=True)).text == f"d POST {PATH}?"
+    for path in "/nothing/", "//other.example/", "/%5Cother.example/", "//v1/models/":
+        url = f"http://{front.gateway.http_address}{path}"
+        assert (await front.http.get(url)).status_code == 404
+
+
 async def test_stored_response_is_found_on_a_worker_that_now_prefills(front):
     own = routes.response_id_prefix("d2") + "ab"
     await add_stores(front, Store("d1"))

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 
 import pytest
 from click.testing import CliRunner
@@ -10,7 +9,6 @@ from click.testing import CliRunner
 from kvrelay.cli import doctor
 from kvrelay.cli.status import status
 from kvrelay.scheduling.goals import Goals
-from kvrelay.telemetry import logs
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING
 from kvrelay.v1.registry_pb2 import LeaveRequest, WatchWorkersResponse
 from kvrelay.v1.worker_pb2 import PromptUsage
@@ -25,16 +23,6 @@ from tests.gateway.routing.test_routing import fleet_of, member
 from tests.gateway.test_forward import ERROR, Replying
 from tests.support.front import PATH, until
 from tests.support.metrics import Scrape
-
-
-@pytest.fixture
-def access_log(caplog):
-    caplog.set_level(logging.INFO, "kvrelay_gateway.access")
-    return lambda: [
-        logs.Formatter(as_json=False).format(record)
-        for record in caplog.records
-        if record.name == "kvrelay_gateway.access"
-    ]
 
 
 async def scrape(front):
@@ -69,8 +57,10 @@ def test_lost_model_is_missed_for_good_and_a_retired_one_for_a_while():
     fleet.apply(WatchWorkersResponse(snapshot=True, members=members))
     fleet.apply(WatchWorkersResponse(removed_ids=["d1", "d2"]))
     assert fleet.departures.missed_models() == ["lost", "retired"]
-    assert [gone.worker.id for gone, _ in fleet.departures.lost()] == ["d1"]
+    assert [loss.member.worker.id for loss, _ in fleet.departures.lost()] == ["d1"]
     now_s = 601
+    assert (fleet.departures.missed_models(), len(fleet.departures.lost())) == (["lost"], 1)
+    now_s = 3601
     assert (fleet.departures.missed_models(), fleet.departures.lost()) == (["lost"], [])
 
 
@@ -140,7 +130,8 @@ def test_moved_stream_is_counted_once_and_timed_from_its_first_arrival():
     for _ in range(2):
         trends.sample({"m": traffic}, pools_by_model([]))
     figures = trends.document()["models"]["m"]
-    assert (figures["first_token_ms"], figures["token_gap_ms"]) == ([1000, None], [425, None])
+    assert figures["first_token_p50_ms"] == [1000, None]
+    assert figures["token_gap_p99_ms"] == [500, None]
 
 
 def test_each_answer_is_judged_once_by_its_workers_goals_and_from_its_arrival():

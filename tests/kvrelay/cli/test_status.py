@@ -9,11 +9,17 @@ from click.testing import CliRunner
 from kvrelay.cli import doctor
 from kvrelay.cli.status import status
 from kvrelay.cli.web import GatewayClient
-from kvrelay.fleet.document import fleet_document
-from kvrelay.net.network import Network
+from kvrelay.discovery import reader
+from kvrelay.discovery.credentials import why_refused
+from kvrelay.fleet.document import STARTING_SUFFIX, fleet_document
+from kvrelay.fleet.pairing import model_version
+from kvrelay.net.network import Network, cluster_network
 from kvrelay.v1 import fleet_pb2, registry_pb2
+from kvrelay_gateway.server import GatewaySettings, open_gateway
+from kvrelay_registry.server import open_registry
 from tests.gateway.routing.test_routing import member
 from tests.support.certificates import Authority
+from tests.support.front import ANY_PORT
 
 NO_HANDOFFS = registry_pb2.ListHandoffsResponse()
 
@@ -54,6 +60,46 @@ def test_status_names_avoided_pairs_and_quarantined_blocks_only_if_there_are_any
     text = said(status, fleet_document([decode], NO_HANDOFFS))
     assert "Handoffs from p to d keep failing: pull_failed." in text
     assert "d keeps 20 blocks in quarantine" in text
+
+
+def test_rollout_shows_versions_starting_workers_and_stranded_requests_and_is_healthy(said):
+    old = member("d-old", weights="old", state=fleet_pb2.WORKER_STATE_DRAINING, running=5)
+    old.status.stranded_requests = 3
+    new = member("d-new", weights="new")
+    starting = member(f"d-next{STARTING_SUFFIX}", state=fleet_pb2.WORKER_STATE_STARTING)
+    text = said(status, fleet_document([old, new, starting], NO_HANDOFFS))
+    was, now = model_version(old.worker), model_version(new.worker)
+    assert text.startswith("m is healthy: 0 prefill and 1 decode workers ready.\n  It has 2 vers")
+    assert f"{was} on 0 prefill and 0 decode" in text and f"{now} on 0 prefill and 1 decode" in text
+    assert "The drain of d-old waits for 3 requests to finish" in text
+    assert f"d-old decode draining m {was} 5 (3 stranded) " in " ".join(text.split())
+
+    text = said(status, fleet_document([starting], NO_HANDOFFS))
+    assert text.startswith("Workers starting: d-next.") and "No workers" not in text
+    assert "still starting" in said(doctor.doctor, fleet_document([starting], NO_HANDOFFS))
+    assert "wait for d-next to start" in said(status, fleet_document([old, starting], NO_HANDOFFS))
+
+
+async def test_gateway_whose_token_is_refused_says_so_and_one_with_no_registry_does_not(
+    monkeypatch,
+):
+    checks = []
+    monkeypatch.setattr(reader, "why_refused", lambda *a: checks.append(a) or why_refused(*a))
+
+    async def ask(gateway, *flags):
+        flags = f"--gateway={gateway.http_address}", *flags
+        return await asyncio.to_thread(CliRunner().invoke, status, flags)
+
+    async with open_registry(ANY_PORT, network=cluster_network("r" * 16)) as registry:
+        settings = GatewaySettings([registry.address], cluster=cluster_network("g" * 16))
+        async with open_gateway(settings) as gateway:
+            shown, as_json = await ask(gateway), await ask(gateway, "--json")
+    assert shown.exit_code and as_json.exit_code and len(checks) == 1
+    assert "KVRELAY_CLUSTER_TOKEN" in str(shown.exception) and "is down" not in shown.output
+    assert "KVRELAY_CLUSTER_TOKEN" in json.loads(as_json.output)["registry_refusal"]
+    async with open_gateway(settings) as gateway:
+        shown = await ask(gateway)
+    assert (shown.exit_code, shown.output.startswith("The registry is down")) == (0, True)
 
 
 @pytest.mark.parametrize("count", [3, 300])

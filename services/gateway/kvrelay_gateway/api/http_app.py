@@ -5,12 +5,14 @@ import io
 import time
 from dataclasses import dataclass
 from http import HTTPStatus
+from urllib.parse import quote
 
 from kvrelay.net.network import Network
 from kvrelay.serving_api import limits, openai_api, routes
 from kvrelay_gateway.api.admission import Admission, Hold, cost_of_body
 from kvrelay_gateway.api.own_reply import Message, Receive, Reply, Send, gateway_headers, send_reply
-from kvrelay_gateway.api.pages import OPEN_PAGES, PAGES, Pages
+from kvrelay_gateway.api.own_routes import PAGES
+from kvrelay_gateway.api.pages import Pages
 from kvrelay_gateway.api.uvicorn_adapter import CONNECTION, Connection
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.forward import forward
@@ -52,21 +54,21 @@ class HttpApp:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         settings = self.pool.fleet.http_settings
         path = scope["path"]
-        if settings.root_path and path.startswith(settings.root_path + "/"):
-            path = path.removeprefix(settings.root_path)
+        root_path = settings.root_path.rstrip("/")
+        if root_path and path.startswith(root_path + "/"):
+            path = path.removeprefix(root_path)
         # Left in the scope, it would keep the request in a cycle until the collector runs.
         client = _HttpWriter(send, scope.pop(CONNECTION))
         reply = None
         try:
-            if route := routes.relayed(path):
+            if path not in PAGES and (route := routes.relayed(path)):
                 with self.monitor.request(
                     "http", route, scope["headers"], client.request_id
                 ) as entry:
                     self._check(scope, route.is_open)
                     reply = await self._relay(route, path, scope, receive, client, entry)
             else:
-                self._check(scope, path in OPEN_PAGES)
-                reply = await self._page(path, scope)
+                reply = await self._own_reply(path, scope, root_path)
         except ApiError as error:
             if client.started:
                 await client.write(openai_api.last_events(path, error.body()), is_last=True)
@@ -90,7 +92,14 @@ class HttpApp:
             if not (is_preflight or self.public.admits(shown)):
                 raise ApiError(HTTPStatus.UNAUTHORIZED, "The API key is missing or wrong.")
 
-    async def _page(self, path: str, scope: Message) -> Reply:
+    async def _own_reply(self, path: str, scope: Message, root_path: str) -> Reply:
+        """Answers any request that is not relayed. Raises ApiError."""
+        # The status page needs its slash, since its links are relative.
+        meant = "/" if path == root_path else path.rstrip("/") or "/"
+        route = PAGES.get(meant) or routes.relayed(meant)
+        self._check(scope, bool(route and route.is_open))
+        if meant != path and (route or meant in routes.REFUSALS):
+            return _redirect(root_path + meant, scope["query_string"])
         if path in routes.REFUSALS:
             raise ApiError(HTTPStatus.FORBIDDEN, routes.REFUSALS[path])
         if path not in PAGES:
@@ -140,6 +149,12 @@ class HttpApp:
         await client.start(response.status, response.headers)
         await client.write(response.body, is_last=True)
         return None
+
+
+def _redirect(path: str, query: bytes) -> Reply:
+    """A 307 to one of the gateway's routes. It names no host, so it cannot lead to another."""
+    location = b"/" + quote(path.lstrip("/")).encode() + (b"?" + query if query else b"")
+    return Reply(b"", HTTPStatus.TEMPORARY_REDIRECT, "text/plain", [(b"location", location)])
 
 
 def _wrong_method(path: str, scope: Message) -> ApiError:

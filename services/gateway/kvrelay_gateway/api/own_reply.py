@@ -1,7 +1,7 @@
 """Sends the responses that the gateway makes itself, with the headers that a worker's have."""
 
 import uuid
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
+HTML = "text/html; charset=utf-8"
 _ERROR_HEADERS: dict[int, Headers] = {
     HTTPStatus.UNAUTHORIZED: [(b"www-authenticate", b"Bearer")],
     HTTPStatus.REQUEST_TIMEOUT: [(b"connection", b"close")],
@@ -28,6 +29,7 @@ class Reply(NamedTuple):
     body: bytes
     status: int = HTTPStatus.OK
     content_type: str = "application/json"
+    headers: Sequence[tuple[bytes, bytes]] = ()
 
 
 def gateway_headers(status: int, request_id: str) -> Headers:
@@ -51,7 +53,7 @@ async def send_reply(
     async def app(scope: Message, receive: Receive, send: Send) -> None:
         kind = reply.content_type.encode()
         size = b"%d" % len(reply.body)
-        headers = [(b"content-type", kind), (b"content-length", size)]
+        headers = [(b"content-type", kind), (b"content-length", size), *reply.headers]
         await send({"type": "http.response.start", "status": reply.status, "headers": headers})
         await send({"type": "http.response.body", "body": reply.body})
 

@@ -1,4 +1,4 @@
-"""The routes that the gateway answers from what it knows, without asking a worker."""
+"""The routes that the gateway answers itself, for probes, Prometheus and operators."""
 
 import time
 from dataclasses import dataclass
@@ -12,25 +12,28 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 
 from kvrelay.discovery.reader import RegistryReader
 from kvrelay.fleet.recent_load import MAX_WINDOW_S
+from kvrelay.net.network import Network
 from kvrelay.replay.trace import write_trace
+from kvrelay.serving_api.openai_api import OPENAPI
 from kvrelay_gateway.api.admission import Admission
-from kvrelay_gateway.api.own_reply import Reply
+from kvrelay_gateway.api.docs import Docs
+from kvrelay_gateway.api.own_reply import HTML, Reply
+from kvrelay_gateway.api.own_routes import DOCS_FILES, DOCS_PAGES
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.monitoring.monitor import Monitor
+from kvrelay_gateway.monitoring.request_log import NUM_REMEMBERED
 
-# Probes, browsers and Prometheus send no key.
-OPEN_PAGES = ("/", "/health", "/ready", "/ping", "/load", "/metrics", "/targets")
-PAGES = (*OPEN_PAGES, "/fleet", "/trends", "/trace")
+_SCRIPTS = ("dom.js", "models.js", "requests.js", "status.js")
 _Window = Annotated[float, msgspec.Meta(gt=0, le=MAX_WINDOW_S)]
 
 
 def _status_page() -> bytes:
-    """The status page, with its style and script inlined so that it works under any path prefix."""
+    """The status page, with its style and scripts inlined so that it works under any prefix."""
     folder = resources.files("kvrelay_gateway.api") / "status_page"
-    page, style, script = (
-        (folder / f"status.{kind}").read_bytes() for kind in ("html", "css", "js")
-    )
-    return page.replace(b"/* status.css */", style).replace(b"/* status.js */", script)
+    style = (folder / "status.css").read_bytes()
+    scripts = b"".join((folder / name).read_bytes() for name in _SCRIPTS)
+    page = (folder / "status.html").read_bytes()
+    return page.replace(b"/* status.css */", style).replace(b"/* scripts */", scripts)
 
 
 _STATUS_PAGE = _status_page()
@@ -38,28 +41,34 @@ _STATUS_PAGE = _status_page()
 
 @dataclass
 class Pages:
-    """Answers the routes for probes, Prometheus and operators."""
+    """Answers the gateway's own routes. `cluster` has its credentials for the registry."""
 
     monitor: Monitor
     metrics: CollectorRegistry
     admission: Admission
     registry: RegistryReader
+    cluster: Network
+    docs: Docs
 
-    async def get(self, path: str, query: bytes) -> Reply:
+    async def get(self, path: str, query_string: bytes) -> Reply:
         """The reply for one of PAGES. Raises ApiError."""
+        query = dict(parse_qsl(query_string.decode("latin-1")))
         if path == "/":
-            return Reply(_STATUS_PAGE, content_type="text/html; charset=utf-8")
+            return Reply(_STATUS_PAGE, content_type=HTML)
         if path == "/metrics":
             return Reply(generate_latest(self.metrics), content_type=CONTENT_TYPE_LATEST)
         if path == "/trace":
-            trace = self._trace(dict(parse_qsl(query.decode("latin-1"))))
-            return Reply(trace, content_type="application/jsonl")
+            return Reply(self._trace(query), content_type="application/jsonl")
+        if path in (OPENAPI, *DOCS_PAGES, *DOCS_FILES):
+            return await self.docs.get(path)
         return Reply(msgspec.json.encode(await self._document(path, query)))
 
-    async def _document(self, path: str, query: bytes) -> Any:
+    async def _document(self, path: str, query: dict[str, str]) -> Any:
         match path:
             case "/ready" | "/ping":
-                return self._ready(dict(parse_qsl(query.decode("latin-1"))).get("model"))
+                return self._ready(query.get("model"))
+            case "/requests":
+                return self._requests(query.get("id", ""))
             case "/load":
                 return {"server_load": self.admission.num_requests()}
             case "/targets":
@@ -106,11 +115,23 @@ class Pages:
         endpoints = {member.worker.metrics_endpoint for member in self.monitor.fleet.members()}
         return [{"targets": [endpoint]} for endpoint in sorted(endpoints - {""})]
 
+    def _requests(self, wanted: str) -> dict[str, Any]:
+        if not wanted:
+            raise ApiError(HTTPStatus.BAD_REQUEST, "Name a request, as ?id=ID.", "id")
+        if not (found := self.monitor.requests.find(wanted)):
+            message = (
+                f"None of this gateway's last {NUM_REMEMBERED:,} requests has that id."
+                " Ask the other gateways, or search their logs."
+            )
+            raise ApiError(HTTPStatus.NOT_FOUND, message, "id")
+        return {"requests": found}
+
     async def _fleet(self) -> dict[str, Any]:
         handoffs = await self.registry.handoffs()
-        monitor = self.monitor
-        return monitor.fleet_document(handoffs) | {
-            "requests": [entry.document() for entry in monitor.history],
-            "failed_requests": [entry.document() for entry in monitor.failures],
+        refusal = await self.registry.refusal(self.cluster) if handoffs is None else None
+        return {
+            **self.monitor.fleet_document(handoffs),
+            **self.monitor.requests.document(),
+            "registry_refusal": refusal,
             "time_unix_ms": round(time.time() * 1000),
         }

@@ -1,22 +1,39 @@
-"""What the gateway records of one request, for its span, its log line and its row in /fleet."""
+"""What the gateway notes of one request while it runs, from which its RequestRecord is made."""
 
+import contextlib
+import itertools
 import random
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from http import HTTPStatus
-from typing import Any
+
+import msgspec
 
 from kvrelay.serving_api.openai_api import CLIENT_ID_HEADER, Headers
 from kvrelay.telemetry import logs
-from kvrelay.telemetry.tracing import Span
+from kvrelay.telemetry.tracing import Span, trace_id
 from kvrelay.v1.fleet_pb2 import Origin
 from kvrelay.v1.worker_pb2 import PromptUsage, Stage
+from kvrelay_gateway.monitoring.record import (
+    RequestRecord,
+    TimedStage,
+    once_each,
+    waiting_and_computing_ms,
+)
 from kvrelay_gateway.monitoring.traffic import CountedPrompt, Traffic
+from kvrelay_gateway.routing.fleet import Placement
 
 _TRACEPARENT_BYTES = 55
 # The most that is kept of any text that a client chose.
-_MAX_TEXT = 200
-_KV = {"pull": "pulled", "local_prefill": "local"}
+MAX_TEXT = 200
+
+
+class _Usage(msgspec.Struct):
+    completion_tokens: int
+
+
+class _Answer(msgspec.Struct):
+    usage: _Usage
 
 
 def new_request_id() -> str:
@@ -24,7 +41,7 @@ def new_request_id() -> str:
 
 
 class HistoryEntry:
-    """How one request went, with nothing of its prompt or its answer."""
+    """One running request's notes."""
 
     def __init__(self, api: str, route: str, headers: Headers, request_id: str) -> None:
         self.api = api
@@ -32,10 +49,10 @@ class HistoryEntry:
         self.request_id = request_id
         logs.REQUEST_ID.set(request_id)
         by_name = dict(headers)
-        self._client_id = by_name.get(CLIENT_ID_HEADER, b"")[:_MAX_TEXT].decode("latin-1")
+        self._client_id = by_name.get(CLIENT_ID_HEADER, b"")[:MAX_TEXT].decode("latin-1")
         parent = by_name.get(b"traceparent", b"")[:_TRACEPARENT_BYTES]
-        self._span = Span("gateway", parent.decode("ascii", "ignore"))
-        self.origin = Origin(request_id=request_id, traceparent=self._span.traceparent)
+        self.span = Span("gateway", parent.decode("ascii", "ignore"))
+        self.origin = Origin(request_id=request_id, traceparent=self.span.traceparent)
         # The model that it named, and the fleet's first name for that one. Empty: none.
         self.named_model = ""
         self.model = ""
@@ -49,20 +66,43 @@ class HistoryEntry:
         # How the last decode worker spent its time. Empty unless the response ended there.
         self.stages: Sequence[Stage] = ()
         self._prompts: dict[int, CountedPrompt] = {}
-        self._began_s = time.time()
-        self._sent_s = self._began_s
-        self._ended_s = self._began_s
+        self._answer_tokens: int | None = None
+        self._began_unix_s = time.time()
+        self._began_s = time.monotonic()
+        # When it arrived, or a worker last reported tokens.
+        self.heard_s = self._began_s
+        # Since its arrival: when it went to its first decode worker, and to its last.
+        self._first_sent_s = 0.0
+        self._sent_s = 0.0
         self._sent_to: list[str] = []
+        self._offered_prefill: str | None = None
 
-    def note_sent(self, worker_id: str) -> None:
-        self._sent_to.append(worker_id)
-        self._sent_s = time.time()
+    @property
+    def ids(self) -> tuple[str, ...]:
+        """All that it can be looked up by."""
+        return self.request_id, self._client_id, trace_id(self.span.traceparent)
+
+    def note_sent(self, placement: Placement) -> None:
+        self._sent_s = time.monotonic() - self._began_s
+        if not self._sent_to:
+            self._first_sent_s = self._sent_s
+        self._sent_to.append(placement.decode.worker.id)
+        may_hand_off = placement.prefills and not placement.is_prefill_slower
+        self._offered_prefill = placement.prefills[0].worker.id if may_hand_off else None
 
     def note_usage(self, traffic: Traffic, usage: PromptUsage) -> None:
         """Counts a worker's report on one of the request's prompts in its model's traffic."""
+        self.heard_s = time.monotonic()
         before = self._prompts.get(usage.index)
-        sent_s = self._sent_s - self._began_s
-        self._prompts[usage.index] = traffic.count(usage, before, sent_s)
+        is_beam_step = not before and self._is_beam_step(usage)
+        self._prompts[usage.index] = traffic.count(usage, before, self._sent_s, is_beam_step)
+
+    def note_answer(self, body: bytes) -> None:
+        """Reads a beam search's usage from its answer, since its steps do not add up to that."""
+        if len(self._prompts) > 1 and any(p.is_beam_step for p in self._prompts.values()):
+            with contextlib.suppress(msgspec.DecodeError):
+                usage = msgspec.json.decode(body, type=_Answer).usage
+                self._answer_tokens = usage.completion_tokens
 
     def outcome(self) -> str:
         """How it ended: "ok", "refused" (4xx), "failed" (5xx), or "left" if its client did."""
@@ -72,88 +112,94 @@ class HistoryEntry:
         has_all = self._prompts and all(prompt.is_finished for prompt in self._prompts.values())
         return "ok" if self.is_whole or (self.status and has_all) else "left"
 
-    def close(self) -> None:
-        self._ended_s = time.time()
-        status = int(self.status)
-        self._span.end(
-            failed=status >= 500, request_id=self.request_id, route=self.route, status=status
+    def record(self) -> RequestRecord:
+        """The record of a request that has just ended."""
+        duration_s = time.monotonic() - self._began_s
+        stages = self._reported_stages() or self._stages_from_usage(duration_s)
+        record = RequestRecord(
+            id=self.request_id,
+            client_request_id=self._client_id,
+            trace_id=trace_id(self.span.traceparent),
+            api=self.api,
+            route=self.route,
+            model=self.model,
+            status=int(self.status),
+            outcome=self.outcome(),
+            error=self.error[:MAX_TEXT],
+            began_unix_ms=round(self._began_unix_s * 1000),
+            duration_ms=_ms(duration_s),
+            decode_workers=self._sent_to,
+            prefill_workers=once_each([stage.peer for stage in stages]),
+            stages=stages,
+            gateway_ms=_ms(self._first_sent_s if self._sent_to else duration_s),
+            earlier_workers_ms=_ms(self._sent_s - self._first_sent_s),
         )
+        if not self.stages:
+            record.offered_prefill_worker = self._offered_prefill
+        if stages:
+            waiting_ms, computing_ms = waiting_and_computing_ms(stages)
+            record.waiting_ms = _tenths(record.gateway_ms + waiting_ms)
+            record.computing_ms = _tenths(computing_ms)
+        if self._prompts:
+            self._add_tokens(record)
+        return record
 
-    def log_fields(self) -> dict[str, object]:
-        """The fields of its line in the access log."""
-        stages = self.stages
-        prompts = self._prompts.values()
-        times: dict[str, float] = {}
-        for stage in stages:
-            name = f"{stage.name}_ms"
-            times[name] = round(times.get(name, 0) + stage.duration_ms, 1)
-        if prompts:
-            times["first_token_ms"] = round(1000 * min(p.first_token_s for p in prompts), 1)
-        return {
-            "client_request_id": self._client_id,
-            "api": self.api,
-            "model": self.named_model[:_MAX_TEXT] or self.model,
-            "status": int(self.status),
-            "outcome": self.outcome(),
-            "decode": ",".join(self._sent_to),
-            "prefill": _once_each(stage.peer for stage in stages),
-            "kv": _once_each(_KV[s.name] for s in stages if _gave_kv(s)),
-            "reason": _once_each(s.detail for s in stages if s.failed or s.name == "local_prefill"),
-            **self._token_counts(),
-            "finish": _once_each(r for p in prompts for r in p.finish_reasons.values()),
-            **times,
-            "duration_ms": self._duration_ms(),
-            "error": self.error[:_MAX_TEXT],
-        }
+    def record_so_far(self) -> RequestRecord:
+        record = self.record()
+        record.outcome = "running"
+        record.silent_ms = _ms(time.monotonic() - self.heard_s)
+        return record
 
-    def document(self) -> dict[str, Any]:
-        """Its row in /fleet."""
-        offset_ms = (self._sent_s - self._began_s) * 1000
-        stages = [
-            {
-                "name": stage.name,
-                "start_ms": round(offset_ms + stage.start_ms, 1),
-                "duration_ms": round(stage.duration_ms, 1),
-                "detail": stage.detail,
-                "failed": stage.failed,
-            }
-            for stage in self.stages
+    def _is_beam_step(self, usage: PromptUsage) -> bool:
+        """Whether this prompt asks for one token, and was made after the request's first one."""
+        if not self._prompts or usage.max_tokens != 1:
+            return False
+        first = next(iter(self._prompts.values()))
+        return 0 <= first.first_token_s - self._sent_s <= usage.queued_s
+
+    def _reported_stages(self) -> list[TimedStage]:
+        sent_ms = self._sent_s * 1000
+        return [
+            TimedStage(
+                s.name,
+                _tenths(sent_ms + s.start_ms),
+                _tenths(s.duration_ms),
+                s.detail,
+                s.failed,
+                s.peer,
+            )
+            for s in self.stages
         ]
-        return {
-            "id": self.request_id,
-            "route": self.route,
-            "model": self.model,
-            "status": int(self.status),
-            "outcome": self.outcome(),
-            "error": self.error[:_MAX_TEXT],
-            "began_unix_ms": round(self._began_s * 1000),
-            "duration_ms": self._duration_ms(),
-            "decode_workers": self._sent_to,
-            "stages": stages,
-            **self._token_counts(),
-        }
 
-    def _duration_ms(self) -> float:
-        return round((self._ended_s - self._began_s) * 1000, 1)
+    def _stages_from_usage(self, duration_s: float) -> list[TimedStage]:
+        """Coarse stages, for a request that has had a token, but that no worker has ended."""
+        if not (prompt := next(iter(self._prompts.values()), None)):
+            return []
+        if prompt.first_token_s < self._sent_s:  # That was on an earlier worker.
+            return [TimedStage("decode", _ms(self._sent_s), _ms(duration_s - self._sent_s))]
+        times_s = (
+            *(self._sent_s, self._sent_s + prompt.queued_s, prompt.scheduled_s),
+            *(prompt.first_token_s, duration_s),
+        )
+        names = "render", "queue", "prefill", "decode"
+        return [
+            TimedStage(name, _ms(start_s), _ms(max(0, end_s - start_s)))
+            for name, (start_s, end_s) in zip(names, itertools.pairwise(times_s), strict=True)
+        ]
 
-    def _token_counts(self) -> dict[str, int]:
-        """The token counts over all its prompts. Empty unless a worker has reported any."""
-        if not (prompts := self._prompts.values()):
-            return {}
-        return {
-            "prompt_tokens": sum(prompt.prompt_tokens for prompt in prompts),
-            "cached_tokens": sum(prompt.cached_tokens for prompt in prompts),
-            "completion_tokens": sum(prompt.generated_tokens for prompt in prompts),
-        }
-
-
-def _gave_kv(stage: Stage) -> bool:
-    """Whether this stage produced the prompt's KV.
-
-    A local prefill always does: it is marked as failed only to show that it was a fallback.
-    """
-    return stage.name == "local_prefill" or (stage.name == "pull" and not stage.failed)
+    def _add_tokens(self, record: RequestRecord) -> None:
+        prompts = self._prompts.values()
+        given = [prompt for prompt in prompts if not prompt.is_beam_step]
+        record.first_token_ms = _ms(min([prompt.first_token_s for prompt in given]))
+        record.prompt_tokens = sum([prompt.prompt_tokens for prompt in given])
+        record.cached_tokens = sum([prompt.cached_tokens for prompt in given])
+        record.completion_tokens = self._answer_tokens or sum([p.generated_tokens for p in prompts])
+        record.finish = ",".join(once_each([r for p in prompts for r in p.finish_reasons.values()]))
 
 
-def _once_each(words: Iterable[str]) -> str:
-    return ",".join(dict.fromkeys(filter(None, words)))
+def _ms(seconds: float) -> float:
+    return round(seconds * 10_000) / 10
+
+
+def _tenths(value: float) -> float:
+    return round(value * 10) / 10  # Several times as fast as round(value, 1).

@@ -78,6 +78,11 @@ class _Health(Collector):
         workers = GaugeMetricFamily(
             "kvrelay_model_workers", "The model's workers that are ready.", labels=["model", "role"]
         )
+        lost = GaugeMetricFamily(
+            "kvrelay_model_lost_workers",
+            "The model's workers that went without draining, and that none has replaced.",
+            labels=["model"],
+        )
         wanted = GaugeMetricFamily(
             "kvrelay_workers_wanted",
             "The fewest workers with which the whole fleet's recent load would meet the goals.",
@@ -86,6 +91,7 @@ class _Health(Collector):
         for model in self._monitor.fleet_document()["models"]:
             up.add_metric([model["name"]], model["health"] != DOWN)
             healthy.add_metric([model["name"]], model["health"] == HEALTHY)
+            lost.add_metric([model["name"]], model["lost_workers"])
             present = Split(model["prefill_workers"], model["decode_workers"])
             for family, split in (
                 (workers, present),
@@ -93,7 +99,7 @@ class _Health(Collector):
             ):
                 for role, count in split._asdict().items():
                     family.add_metric([model["name"], role], count)
-        yield from (responses, up, healthy, workers, wanted)
+        yield from (responses, up, healthy, workers, lost, wanted)
 
 
 class _Goals(Collector):

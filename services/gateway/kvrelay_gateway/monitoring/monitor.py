@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
@@ -21,14 +21,14 @@ from kvrelay.v1.registry_pb2 import ListHandoffsResponse, WatchWorkersResponse
 from kvrelay.v1.worker_pb2 import PromptUsage
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.monitoring import trends
-from kvrelay_gateway.monitoring.history import HistoryEntry
+from kvrelay_gateway.monitoring.history import MAX_TEXT, HistoryEntry
 from kvrelay_gateway.monitoring.pools import pools_by_model
+from kvrelay_gateway.monitoring.request_log import RequestLog
 from kvrelay_gateway.monitoring.traffic import Traffic
 from kvrelay_gateway.routing.fleet import Fleet
 
 log = logging.getLogger("kvrelay_gateway.access")
 
-HISTORY_LENGTH = 30
 # The status that counts a request whose client left, as in nginx.
 _CLIENT_LEFT = 499
 
@@ -41,9 +41,7 @@ class Monitor:
         self.trends = trends.Trends()
         # The whole fleet's, from the workers' heartbeats.
         self.recent_load = RecentLoad()
-        # The latest requests that generate, and the latest of those that failed. Newest first.
-        self.history: deque[HistoryEntry] = deque(maxlen=HISTORY_LENGTH)
-        self.failures: deque[HistoryEntry] = deque(maxlen=HISTORY_LENGTH // 3)
+        self.requests = RequestLog()
         # By API, route, model and status.
         self.responses: Counter[tuple[str, str, str, str]] = Counter()
         self._traffic: dict[str, Traffic] = {}
@@ -55,6 +53,8 @@ class Monitor:
     ) -> Iterator[HistoryEntry]:
         """Records the request when the block ends, however it does."""
         entry = HistoryEntry(api, route.name, headers, request_id)
+        if route.generates:
+            self.requests.running[request_id] = entry
         try:
             yield entry
         except ApiError as error:
@@ -65,7 +65,7 @@ class Monitor:
             entry.status = HTTPStatus.INTERNAL_SERVER_ERROR
             raise
         finally:
-            entry.close()
+            self.requests.running.pop(request_id, None)
             self._record(entry, route)
 
     def traffic_of(self, worker: Worker) -> Traffic:
@@ -76,11 +76,8 @@ class Monitor:
     def traffic_by_model(self) -> dict[str, Traffic]:
         """Each model's counts.
 
-        A model is listed before its first request, or Prometheus would see no increase for that
-        one.
+        A model is listed from when a worker joins, or Prometheus would miss its first request.
         """
-        for view in self.fleet.views():
-            self.traffic_of(view.worker)
         return self._traffic
 
     def count_background(self, worker: Worker, usage: PromptUsage) -> None:
@@ -89,7 +86,14 @@ class Monitor:
 
     def hear(self, change: WatchWorkersResponse) -> None:
         """Takes a message of the registry's watch."""
-        self.fleet.apply(change)
+        fleet = self.fleet
+        unlisted = [m for m in change.members if m.worker.id not in fleet.workers]
+        newcomers = [m for m in unlisted if not fleet.departures.is_missing(m.worker.id)]
+        fleet.apply(change)
+        for member in newcomers:
+            if member.worker.id in fleet.workers:  # It is not still starting.
+                fleet.departures.replace_one(member)
+                self.traffic_of(member.worker)
         self.recent_load.hear(change.members, time.monotonic())
 
     async def sample_trends(self) -> None:
@@ -99,29 +103,47 @@ class Monitor:
             self.trends.sample(self.traffic_by_model(), pools_by_model(self.fleet.views()))
 
     def fleet_document(self, handoffs: ListHandoffsResponse | None = None) -> dict[str, Any]:
-        """The fleet as the registry lists it, plus which workers answer and which were lost."""
+        """The fleet as the registry lists it, plus what only a gateway knows of it."""
         fleet = self.fleet
         departures = self.fleet.departures
-        document = fleet_document(fleet.members(), handoffs)
+        document = fleet_document([*fleet.members(), *fleet.starting.values()], handoffs)
         for worker in document["workers"]:
-            worker["answers"] = fleet.workers[worker["id"]].answers
+            view = fleet.workers[worker["id"]]
+            worker["answers"] = view.answers
+            worker["adapter_error"] = view.adapter_error or None
         document["lost_workers"] = [
-            worker_document(member) | {"lost_for_s": round(lost_for_s)}
-            for member, lost_for_s in departures.lost()
+            worker_document(loss.member)
+            | {"lost_for_s": round(age_s), "replaced": loss.is_replaced}
+            for loss, age_s in departures.lost()
         ]
-        document["models"] = model_health(document, departures.missed_models())
+        last_minute = {
+            model: self.trends.last_minute(model, traffic)
+            for model, traffic in self.traffic_by_model().items()
+        }
+        document["models"] = model_health(document, departures.missed_models(), last_minute)
         return document
 
     def _record(self, entry: HistoryEntry, route: Route) -> None:
-        outcome = entry.outcome()
-        status = _CLIENT_LEFT if outcome == "left" else int(entry.status)
+        """Counts a request that has ended, ends its span, and logs it."""
+        if entry.status == HTTPStatus.TOO_MANY_REQUESTS and not entry.model:
+            entry.model = self.fleet.first_name("")  # A full gateway reads no body.
+        record = entry.record()
+        status = _CLIENT_LEFT if record.outcome == "left" else record.status
         self.responses[entry.api, route.name, entry.model, str(status)] += 1
         if route.generates:
-            self.history.appendleft(entry)
-            if outcome == "failed":
-                self.failures.appendleft(entry)
-            if traffic := self._traffic.get(entry.model):
-                traffic.responses += 1
-                traffic.failures += outcome == "failed"
+            self.requests.add(record)
+            self._count(entry.model, status)
+        fields = record.fields(entry.named_model[:MAX_TEXT])
+        is_failure = record.outcome == "failed"
+        entry.span.end(None, is_failure, request_id=record.id, route=route.name, **fields)
         if self._is_logged(route.name) and log.isEnabledFor(logging.INFO):
-            log.info(route.name, extra=logs.about(entry.request_id, **entry.log_fields()))
+            log.info(route.name, extra=logs.about(record.id, trace_id=record.trace_id, **fields))
+
+    def _count(self, model: str, status: int) -> None:
+        """Counts a response for its model. A refusal for an unknown one counts for them all."""
+        is_refused = status == HTTPStatus.TOO_MANY_REQUESTS
+        models = list(self._traffic) if is_refused and not model else [model]
+        for traffic in filter(None, map(self._traffic.get, models)):
+            traffic.responses += 1
+            traffic.refusals += is_refused
+            traffic.failures += status >= HTTPStatus.INTERNAL_SERVER_ERROR

@@ -18,6 +18,8 @@ _REQUEST_S = (
     *(0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60),
     *(120, 240, 480, 960, 1920, 7680),
 )
+# Every time of two digits from 1 ms to 990 s. vLLM's buckets cannot tell 2.6 s from 5 s.
+FINE_BOUNDS_S = [digits * 10**power / 10_000 for power in range(6) for digits in range(10, 100)]
 _TOKENS = [step * 10**power for power in range(8) for step in (1, 2, 5)]
 _COUNTERS = (
     *("prompt_tokens", "prompt_tokens_cached", "generation_tokens"),
@@ -40,6 +42,8 @@ class CountedPrompt:
     scheduled_s: float
     first_token_s: float
     num_choices: int
+    # It is a later step of a beam search, so its token is not the request's first.
+    is_beam_step: bool
     generated_tokens: int = 0
     # By the index of each choice that has ended.
     finish_reasons: dict[int, str] = field(default_factory=dict)
@@ -56,9 +60,11 @@ class Traffic:
     """
 
     def __init__(self, max_model_len: int) -> None:
-        # Of HTTP requests and gRPC calls: those that ended, and those that the fleet failed.
+        # Of HTTP requests and gRPC calls: those that ended, and of them the 429s and the 5xx.
         self.responses = 0
+        self.refusals = 0
         self.failures = 0
+        self.first_tokens = Histogram(FINE_BOUNDS_S)
         # The prompts that were answered by a worker with goals, and how many of those met each.
         self.num_judged = 0
         self.goals_met = dict.fromkeys(("ttft", "itl", "both"), 0)
@@ -76,13 +82,17 @@ class Traffic:
         }
 
     def count(
-        self, usage: PromptUsage, before: CountedPrompt | None = None, sent_s: float = 0
+        self,
+        usage: PromptUsage,
+        before: CountedPrompt | None = None,
+        sent_s: float = 0,
+        is_beam_step: bool = False,
     ) -> CountedPrompt:
         """Counts what is new since `before`, which may be from a worker that has been lost.
 
         `sent_s` is when the request went to the worker that reports.
         """
-        prompt = before or self._begin(usage, sent_s)
+        prompt = before or self._begin(usage, sent_s, is_beam_step)
         generated = max(prompt.generated_tokens, sum(usage.generated_tokens))
         self.counters["generation_tokens"] += generated - prompt.generated_tokens
         prompt.generated_tokens = generated
@@ -93,7 +103,7 @@ class Traffic:
                 self._end(prompt, usage, choice, sent_s + usage.last_token_s)
         return prompt
 
-    def _begin(self, usage: PromptUsage, sent_s: float) -> CountedPrompt:
+    def _begin(self, usage: PromptUsage, sent_s: float, is_beam_step: bool) -> CountedPrompt:
         n = len(usage.generated_tokens)
         first_token_s = sent_s + usage.first_token_s
         for name in "prompt_tokens", "prefix_cache_queries":
@@ -101,6 +111,8 @@ class Traffic:
         for name in "prompt_tokens_cached", "prefix_cache_hits":
             self.counters[name] += n * usage.cached_tokens
         self.histograms["time_to_first_token_seconds"].observe(first_token_s, n)
+        if not is_beam_step:
+            self.first_tokens.observe(first_token_s)
         return CountedPrompt(
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
@@ -108,6 +120,7 @@ class Traffic:
             scheduled_s=sent_s + usage.scheduled_s,
             first_token_s=first_token_s,
             num_choices=n,
+            is_beam_step=is_beam_step,
         )
 
     def _end(self, prompt: CountedPrompt, usage: PromptUsage, choice: int, ended_s: float) -> None:
@@ -135,7 +148,7 @@ class Traffic:
             self.histograms[name].observe(max(0, value))
 
     def _judge(self, prompt: CountedPrompt, usage: PromptUsage) -> None:
-        if usage.ttft_goal_s:
+        if usage.ttft_goal_s and not prompt.is_beam_step:
             is_in_time = prompt.first_token_s <= usage.ttft_goal_s
             self.num_judged += 1
             self.goals_met["ttft"] += is_in_time
