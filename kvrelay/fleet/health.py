@@ -106,8 +106,8 @@ def _traffic_problems(minute: Document) -> Iterator[str]:
     failed = minute["failed"]
     if refused + failed >= max(_MIN_UNSERVED, _UNSERVED_SHARE * minute["requests"]):
         fates = {"refused for lack of room (429)": refused, "failed (5xx)": failed}
-        said = " and ".join(f"{count} {fate}" for fate, count in fates.items() if count)
-        yield f"Of {minute['requests']} requests in the last minute, the gateway has {said}."
+        said = ", ".join(f"{count} {fate}" for fate, count in fates.items() if count)
+        yield f"Of {minute['requests']} requests in the last minute: {said}."
     judged = minute["judged"]
     if judged >= _MIN_JUDGED and minute["met_both"] < _GOALS_SHARE * judged:
         yield (

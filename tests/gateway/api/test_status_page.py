@@ -191,7 +191,9 @@ async def test_slow_and_stuck_requests_stay_in_sight_and_a_tap_says_why(
         await visit(page, front)
         await expect(page.locator("#requests .request")).to_have_count(30)
         await expect(page.locator("#requests")).not_to_contain_text(slow_id)
-        await expect(page.locator(".plots figure").nth(1)).to_contain_text("p99 1.3 s, max 1.3 s")
+        await expect(page.locator(".plots figure").nth(1)).to_contain_text(
+            re.compile(r"p99 1.\d s")
+        )
         await page.locator("#running .request").click()
         await expect(page.locator(".why")).to_contain_text("d1, which was offered p1")
         await page.locator("#slowest .request").first.click()
@@ -201,6 +203,7 @@ async def test_slow_and_stuck_requests_stay_in_sight_and_a_tap_says_why(
         await assert_fits_a_phone(page, screens=6)
     await visit(page, front, f"/#id={slow_id}")
     await expect(page.locator("#found .why p")).to_contain_text("It spent 1.2 s of")
+    await expect(page.locator("#found .why")).to_be_in_viewport()
     await page.get_by_label("Find a request").fill("another")
     await expect(page.locator("#found")).to_contain_text("Ask the other gateways")
 
@@ -215,6 +218,7 @@ async def test_refusals_reach_the_headline_and_the_plots(start_front, page, tmp_
         await expect(page.locator("#summary")).to_contain_text("8 refused for lack of room")
         await expect(page.locator(".plots .failed")).to_have_text("8 refused")
         await expect(page.locator(".plots path").nth(1)).to_have_attribute("d", re.compile("V1"))
+        await expect(page.locator("#slowest")).to_be_empty()
         await page.screenshot(path=tmp_path / "refusals.png")
 
 

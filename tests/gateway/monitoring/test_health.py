@@ -76,8 +76,8 @@ def test_offline_engine_that_ends_is_no_loss():
     ("num_good", "num_bad", "how", "said"),
     [
         (0, 4, {"status": 429}, None),
-        (0, 5, {"status": 429}, "Of 5 requests in the last minute, the gateway has 5 refused"),
-        (495, 5, {"status": 502}, "Of 500 requests in the last minute, the gateway has 5 failed"),
+        (0, 5, {"status": 429}, "Of 5 requests in the last minute: 5 refused"),
+        (495, 5, {"status": 502}, "Of 500 requests in the last minute: 5 failed"),
         (496, 5, {"status": 502}, None),
         (0, 50, {"status": 400}, None),
         (0, 19, {"first_token_s": 2}, None),

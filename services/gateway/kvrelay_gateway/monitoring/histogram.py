@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import operator
 from collections.abc import Sequence
 
 
@@ -27,7 +28,7 @@ class Histogram:
     def merge(self, counts: Sequence[int], total: float) -> None:
         """Adds another histogram's counts and sum, if it has the same number of buckets."""
         if len(counts) == len(self.counts):
-            self.counts = [own + more for own, more in zip(self.counts, counts, strict=True)]
+            self.counts = list(map(operator.add, self.counts, counts))
             self.sum += total
 
     def buckets(self) -> list[tuple[str, int]]:

@@ -2,10 +2,10 @@
 
 import contextlib
 import itertools
+import math
 import random
 import time
 from collections.abc import Sequence
-from http import HTTPStatus
 
 import msgspec
 
@@ -17,7 +17,6 @@ from kvrelay.v1.worker_pb2 import PromptUsage, Stage
 from kvrelay_gateway.monitoring.record import (
     RequestRecord,
     TimedStage,
-    once_each,
     waiting_and_computing_ms,
 )
 from kvrelay_gateway.monitoring.traffic import CountedPrompt, Traffic
@@ -106,11 +105,13 @@ class HistoryEntry:
 
     def outcome(self) -> str:
         """How it ended: "ok", "refused" (4xx), "failed" (5xx), or "left" if its client did."""
-        if self.status >= HTTPStatus.BAD_REQUEST:
-            return "failed" if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "refused"
+        if self.status >= 400:
+            return "failed" if self.status >= 500 else "refused"
+        if self.is_whole:
+            return "ok"
         # Some clients hang up at a stream's last token, before its end.
         has_all = self._prompts and all(prompt.is_finished for prompt in self._prompts.values())
-        return "ok" if self.is_whole or (self.status and has_all) else "left"
+        return "ok" if self.status and has_all else "left"
 
     def record(self) -> RequestRecord:
         """The record of a request that has just ended."""
@@ -129,7 +130,7 @@ class HistoryEntry:
             began_unix_ms=round(self._began_unix_s * 1000),
             duration_ms=_ms(duration_s),
             decode_workers=self._sent_to,
-            prefill_workers=once_each([stage.peer for stage in stages]),
+            prefill_workers=list({stage.peer: None for stage in stages if stage.peer}),
             stages=stages,
             gateway_ms=_ms(self._first_sent_s if self._sent_to else duration_s),
             earlier_workers_ms=_ms(self._sent_s - self._first_sent_s),
@@ -188,13 +189,23 @@ class HistoryEntry:
         ]
 
     def _add_tokens(self, record: RequestRecord) -> None:
-        prompts = self._prompts.values()
-        given = [prompt for prompt in prompts if not prompt.is_beam_step]
-        record.first_token_ms = _ms(min([prompt.first_token_s for prompt in given]))
-        record.prompt_tokens = sum([prompt.prompt_tokens for prompt in given])
-        record.cached_tokens = sum([prompt.cached_tokens for prompt in given])
-        record.completion_tokens = self._answer_tokens or sum([p.generated_tokens for p in prompts])
-        record.finish = ",".join(once_each([r for p in prompts for r in p.finish_reasons.values()]))
+        prompt_tokens = 0
+        cached_tokens = 0
+        generated_tokens = 0
+        first_token_s = math.inf
+        reasons: dict[str, None] = {}
+        for prompt in self._prompts.values():
+            generated_tokens += prompt.generated_tokens
+            reasons |= dict.fromkeys(prompt.finish_reasons.values())
+            if not prompt.is_beam_step:
+                prompt_tokens += prompt.prompt_tokens
+                cached_tokens += prompt.cached_tokens
+                first_token_s = min(first_token_s, prompt.first_token_s)
+        record.first_token_ms = _ms(first_token_s)
+        record.prompt_tokens = prompt_tokens
+        record.cached_tokens = cached_tokens
+        record.completion_tokens = self._answer_tokens or generated_tokens
+        record.finish = ",".join(reasons)
 
 
 def _ms(seconds: float) -> float:

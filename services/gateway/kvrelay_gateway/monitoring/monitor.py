@@ -31,6 +31,7 @@ log = logging.getLogger("kvrelay_gateway.access")
 
 # The status that counts a request whose client left, as in nginx.
 _CLIENT_LEFT = 499
+_TOO_MANY_REQUESTS = 429
 
 
 class Monitor:
@@ -125,7 +126,7 @@ class Monitor:
 
     def _record(self, entry: HistoryEntry, route: Route) -> None:
         """Counts a request that has ended, ends its span, and logs it."""
-        if entry.status == HTTPStatus.TOO_MANY_REQUESTS and not entry.model:
+        if entry.status == _TOO_MANY_REQUESTS and not entry.model:
             entry.model = self.fleet.first_name("")  # A full gateway reads no body.
         record = entry.record()
         status = _CLIENT_LEFT if record.outcome == "left" else record.status
@@ -133,17 +134,24 @@ class Monitor:
         if route.generates:
             self.requests.add(record)
             self._count(entry.model, status)
+        is_logged = self._is_logged(route.name) and log.isEnabledFor(logging.INFO)
+        if not (is_logged or record.trace_id):
+            return
         fields = record.fields(entry.named_model[:MAX_TEXT])
-        is_failure = record.outcome == "failed"
-        entry.span.end(None, is_failure, request_id=record.id, route=route.name, **fields)
-        if self._is_logged(route.name) and log.isEnabledFor(logging.INFO):
-            log.info(route.name, extra=logs.about(record.id, trace_id=record.trace_id, **fields))
+        if record.trace_id:
+            entry.span.end(None, record.outcome == "failed", route=route.name, **fields)
+        if is_logged:
+            # As `log.info` would, but without its search of the stack for the caller.
+            extra = {"fields": fields}
+            log.handle(
+                log.makeRecord(log.name, logging.INFO, "", 0, route.name, (), None, None, extra)
+            )
 
     def _count(self, model: str, status: int) -> None:
         """Counts a response for its model. A refusal for an unknown one counts for them all."""
-        is_refused = status == HTTPStatus.TOO_MANY_REQUESTS
-        models = list(self._traffic) if is_refused and not model else [model]
-        for traffic in filter(None, map(self._traffic.get, models)):
-            traffic.responses += 1
-            traffic.refusals += is_refused
-            traffic.failures += status >= HTTPStatus.INTERNAL_SERVER_ERROR
+        is_refused = status == _TOO_MANY_REQUESTS
+        for name in self._traffic if is_refused and not model else (model,):
+            if traffic := self._traffic.get(name):
+                traffic.responses += 1
+                traffic.refusals += is_refused
+                traffic.failures += status >= 500

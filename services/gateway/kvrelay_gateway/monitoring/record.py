@@ -1,11 +1,17 @@
 """Where one request's time went: its row in /fleet, its log line and its span's fields. No I/O."""
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Sequence
 
 import msgspec
 
+_START = operator.attrgetter("start_ms")
 _QUEUES = ("prefill_queue", "queue")
 _KV = {"pull": "pulled", "local_prefill": "local"}
+_REPORTED = (
+    *("waiting_ms", "computing_ms", "first_token_ms"),
+    *("prompt_tokens", "cached_tokens", "completion_tokens", "finish"),
+)
 
 
 class TimedStage(msgspec.Struct, gc=False):
@@ -66,21 +72,10 @@ class RequestRecord(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     silent_ms: float | None = None
 
     def fields(self, named_model: str) -> dict[str, str | float]:
-        """The record as flat fields, for a log line or a span. Unknown ones are left out."""
-        times: dict[str, float] = {}
-        kv = []
-        reasons = []
-        for stage in self.stages:
-            name = f"{stage.name}_ms"
-            if name in times:
-                times[name] = round(times[name] + stage.duration_ms, 1)
-            else:
-                times[name] = stage.duration_ms
-            if stage.name in _KV and stage.is_work:
-                kv.append(_KV[stage.name])
-            if stage.failed or stage.name == "local_prefill":
-                reasons.append(stage.detail)
-        fields = {
+        """The record as flat fields, for a log line or a span. Both skip the empty ones."""
+        fields: dict[str, str | float] = {
+            "request_id": self.id,
+            "trace_id": self.trace_id,
             "client_request_id": self.client_request_id,
             "api": self.api,
             "model": named_model or self.model,
@@ -88,22 +83,37 @@ class RequestRecord(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
             "outcome": self.outcome,
             "decode": ",".join(self.decode_workers),
             "prefill": ",".join(self.prefill_workers),
-            "offered_prefill": self.offered_prefill_worker,
-            "kv": ",".join(once_each(kv)),
-            "reason": ",".join(once_each(reasons)),
-            "prompt_tokens": self.prompt_tokens,
-            "cached_tokens": self.cached_tokens,
-            "completion_tokens": self.completion_tokens,
-            "finish": self.finish,
-            "earlier_workers_ms": self.earlier_workers_ms or None,
-            **times,
-            "waiting_ms": self.waiting_ms,
-            "computing_ms": self.computing_ms,
-            "first_token_ms": self.first_token_ms,
-            "duration_ms": self.duration_ms,
-            "error": self.error,
         }
-        return {name: value for name, value in fields.items() if value is not None and value != ""}
+        if self.offered_prefill_worker:
+            fields["offered_prefill"] = self.offered_prefill_worker
+        if self.earlier_workers_ms:
+            fields["earlier_workers_ms"] = self.earlier_workers_ms
+        if self.stages:
+            fields |= _stage_fields(self.stages)
+        for name in _REPORTED:
+            if (value := getattr(self, name)) is not None:
+                fields[name] = value
+        fields["duration_ms"] = self.duration_ms
+        fields["error"] = self.error
+        return fields
+
+
+def _stage_fields(stages: Sequence[TimedStage]) -> dict[str, str | float]:
+    """Where the KV came from and why, and each kind of stage's total time."""
+    times: dict[str, float] = {}
+    sources: dict[str, None] = {}
+    reasons: dict[str, None] = {}
+    for stage in stages:
+        name = stage.name + "_ms"
+        if name in times:
+            times[name] = round(times[name] + stage.duration_ms, 1)
+        else:
+            times[name] = stage.duration_ms
+        if stage.name in _KV and stage.is_work:
+            sources[_KV[stage.name]] = None
+        if stage.detail and (stage.failed or stage.name == "local_prefill"):
+            reasons[stage.detail] = None
+    return {"kv": ",".join(sources), "reason": ",".join(reasons), **times}
 
 
 def waiting_and_computing_ms(stages: Sequence[TimedStage]) -> tuple[float, float]:
@@ -111,20 +121,17 @@ def waiting_and_computing_ms(stages: Sequence[TimedStage]) -> tuple[float, float
 
     A request's prompts run side by side, and it waits only while none of them is worked on.
     """
-    spans = sorted([(s.start_ms, s.start_ms + s.duration_ms, s.is_work) for s in stages])
     covered_ms = 0.0
     covered_until_ms = 0.0
     computing_ms = 0.0
     computing_until_ms = 0.0
-    for start_ms, end_ms, is_work in spans:
+    for stage in sorted(stages, key=_START):
+        start_ms = stage.start_ms
+        end_ms = start_ms + stage.duration_ms
         if end_ms > covered_until_ms:
             covered_ms += end_ms - max(start_ms, covered_until_ms)
             covered_until_ms = end_ms
-        if is_work and end_ms > computing_until_ms:
+        if end_ms > computing_until_ms and stage.is_work:
             computing_ms += end_ms - max(start_ms, computing_until_ms)
             computing_until_ms = end_ms
     return max(0.0, covered_ms - computing_ms), computing_ms
-
-
-def once_each(words: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(filter(None, words)))

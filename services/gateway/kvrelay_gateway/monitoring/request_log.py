@@ -61,9 +61,10 @@ class RequestLog:
         self._ended.appendleft(record)
         if record.outcome == "failed":
             self._failed.appendleft(record)
-        minute = self._minute()
-        self._longest.add(record, record.duration_ms, minute)
-        self._latest_to_begin.add(record, record.first_token_ms or record.duration_ms, minute)
+        if record.outcome != "refused":
+            minute = self._minute()
+            self._longest.add(record, record.duration_ms, minute)
+            self._latest_to_begin.add(record, record.first_token_ms or record.duration_ms, minute)
 
     def document(self) -> dict[str, object]:
         """Its part of /fleet. Of the running requests, it lists those that are longest silent."""

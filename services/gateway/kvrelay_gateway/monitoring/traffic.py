@@ -145,7 +145,7 @@ class Traffic:
             values["request_max_num_generation_tokens"] = max(usage.generated_tokens)
             self._judge(prompt, usage)
         for name, value in values.items():
-            self.histograms[name].observe(max(0, value))
+            self.histograms[name].observe(value if value > 0 else 0)
 
     def _judge(self, prompt: CountedPrompt, usage: PromptUsage) -> None:
         if usage.ttft_goal_s and not prompt.is_beam_step:

@@ -46,7 +46,7 @@ function plots({name, last_minute: minute}, trends) {
       plot("Met both goals", minute.judged ? `${Math.floor(100 * minute.met_both / minute.judged)}%` : "–",
         minute.judged > 0 && `of ${minute.judged}`, {faint: t.goals_met_percent}, 100),
       load("prefill"), load("decode")),
-    h("small", {}, `Figures are of this gateway's last minute. Plots span ${spanS} s, and a latency's grey line is its p99.`));
+    h("small", {}, `Figures are of this gateway's last minute. Plots span ${spanS}\u00a0s, and a latency's grey line is its p99.`));
 }
 
 const stateOf = w => "lost_for_s" in w ? "lost" : w.answers === false ? "silent" : w.state;

@@ -33,7 +33,7 @@ function why(r) {
   if (r.decode_workers.length && !r.stages.length) {
     const offered = "offered_prefill_worker" in r ? `, which was offered ${r.offered_prefill_worker} for its prefill,` : "";
     const worker = `${r.decode_workers.at(-1)}${offered}`;
-    if (isRunning) return `${worker} has reported no token yet. An answer that is not streamed has none until its end.`;
+    if (isRunning) return `${worker} has reported no token yet. None is reported of an unstreamed answer before its end, or by an attached worker.`;
     return `${worker} reported no stages.${r.outcome === "left" ? " Its log has them, under this id." : ""}`;
   }
   if (isRunning && r.silent_ms >= 2 * LONG_MS) return `It has had no token for ${duration(r.silent_ms)}.`;

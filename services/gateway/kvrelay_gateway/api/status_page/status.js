@@ -31,6 +31,10 @@ function reasonSection({workers}) {
   return [h("h2", {}, "Fallbacks, failed loans, local prefills and moved streams"), table(["Kind", "Reason", "Prompts", "On"], rows, "None.")];
 }
 
+function verdict({name, health, problems: [first, ...others]}) {
+  return `${name} is ${health}. ${first}${others.length ? ` See ${counted(others.length, "more problem")} below.` : ""}`;
+}
+
 function headline() {
   const ageMs = performance.now() - answeredAt;
   const warning = failure || (ageMs > STALE_MS ? "The gateway does not answer." : "");
@@ -41,7 +45,7 @@ function headline() {
   const startNews = starting.length ? ` ${counted(starting.length, "worker")} starting.` : "";
   if (refusal) return {tone: "down", text: "The registry refuses this gateway's cluster token or TLS settings."};
   if (!isReachable) return {tone: "down", text: "The registry is down, so this may be out of date."};
-  if (unwell.length) return {tone: unwell[0].health, text: unwell.map(m => `${m.name} is ${m.health}. ${m.problems[0]}`).join(" ")};
+  if (unwell.length) return {tone: unwell[0].health, text: unwell.map(verdict).join(" ")};
   if (models.length) return {tone: "healthy", text: (models.length > 1 ? "All models are healthy." : "The model is healthy.") + startNews};
   return startNews ? {tone: "degraded", text: startNews.trim()} : {tone: "down", text: "No worker has joined."};
 }
@@ -99,8 +103,8 @@ async function refresh() {
   draw();
 }
 
-async function keepRefreshing() {
-  await refresh().finally(() => setTimeout(keepRefreshing, REFRESH_MS));
+function keepRefreshing() {
+  refresh().finally(() => setTimeout(keepRefreshing, REFRESH_MS));
 }
 
 function toggle(target) {
@@ -110,16 +114,21 @@ function toggle(target) {
   draw();
 }
 
-function takeIdFromAddress() {
-  byId("lookup").value = new URLSearchParams(location.hash.slice(1)).get("id") ?? "";
+// A link to /#id=ID goes straight to that request.
+async function followLink() {
+  const id = new URLSearchParams(location.hash.slice(1)).get("id");
+  if (!id) return;
+  byId("lookup").value = id;
+  await refresh();
+  byId("search").scrollIntoView();
 }
 
 document.querySelector("main").onclick = ({target}) => toggle(target);
 document.querySelector("main").onkeydown = ({key, target}) => { if (key === "Enter" && target.matches(".request")) toggle(target); };
 for (const form of document.forms) form.onsubmit = () => { refresh(); return false; };
-onhashchange = takeIdFromAddress;
+onhashchange = followLink;
 byId("key").value = sessionStorage.getItem(KEY_ITEM) ?? "";
 patch(byId("legend"), legend());
-takeIdFromAddress();
+followLink();
 setInterval(drawHeadline, REFRESH_MS / 2);
 keepRefreshing();
