@@ -11,6 +11,7 @@ import pytest
 from harness.fleet import Fleet, PlainServer, Server
 from harness.models import story
 from harness.processes import KVRELAY, Process, environment, eventually, free_port
+from kvrelay.serving_api.routes import REFUSALS
 from tests.support import server_surface
 from tests.support.answers import comparable
 from tests.support.metrics import Scrape
@@ -44,7 +45,8 @@ def servers(tmp_path_factory, random_llama):
 def test_every_operation_of_a_plain_server_gets_its_status_and_headers(servers):
     fleet, plain = servers
     schema = plain.http.get("/openapi.json").json()
-    assert fleet.http.get("/openapi.json").json()["paths"].keys() == schema["paths"].keys()
+    left_out = schema["paths"].keys() - fleet.http.get("/openapi.json").json()["paths"].keys()
+    assert left_out == schema["paths"].keys() & REFUSALS.keys()
     calls = [(method, path) for path, methods in schema["paths"].items() for method in methods]
     assert len(calls) > 15 and all(server_surface.is_known(path) for _, path in calls)
     headers = {"origin": ORIGIN, "x-request-id": "mine"}
