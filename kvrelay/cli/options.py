@@ -265,18 +265,17 @@ def min_remote_tokens(command: F) -> F:
 
 
 class EngineCommand(click.Command):
-    """Passes what follows `--`, or else KVRELAY_VLLM_FLAGS, as the argument `vllm_flags`."""
+    """Passes KVRELAY_VLLM_FLAGS, and then what follows `--`, as the argument `vllm_flags`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            flags = shlex.split(os.environ.get("KVRELAY_VLLM_FLAGS", ""))
+        except ValueError as error:
+            ctx.fail(f"KVRELAY_VLLM_FLAGS: {error}")
         if "--" in args:
             dashes = args.index("--")
-            flags = args[dashes + 1 :]
+            flags += args[dashes + 1 :]
             args = args[:dashes]
-        else:
-            try:
-                flags = shlex.split(os.environ.get("KVRELAY_VLLM_FLAGS", ""))
-            except ValueError as error:
-                ctx.fail(f"KVRELAY_VLLM_FLAGS: {error}")
         try:
             rest = super().parse_args(ctx, args)
         except click.NoSuchOption as error:

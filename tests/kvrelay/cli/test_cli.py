@@ -128,14 +128,15 @@ def test_every_flag_has_a_variable():
         assert parameter.envvar in (names[0], names)
 
 
-def test_vllm_flags_come_after_two_dashes_or_from_a_variable(monkeypatch):
+def test_vllm_flags_come_after_two_dashes_and_from_a_variable(monkeypatch):
     def parsed(*arguments):
         params = cli.commands["up"].make_context("up", list(arguments)).params
         return params["port"], params["vllm_flags"]
 
     monkeypatch.setenv("KVRELAY_VLLM_FLAGS", "--hf-overrides '{\"a\": 1}'")
-    assert parsed("--port", "1", "--", "--port", "2") == (1, ["--port", "2"])
-    assert parsed() == (8000, ["--hf-overrides", '{"a": 1}'])
+    set_before = ["--hf-overrides", '{"a": 1}']
+    assert parsed("--port", "1", "--", "--port", "2") == (1, [*set_before, "--port", "2"])
+    assert parsed() == (8000, set_before)
 
 
 @pytest.mark.parametrize(
