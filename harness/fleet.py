@@ -39,6 +39,11 @@ MARKER = {"prompt": [100, 101], "max_tokens": 1, "prompt_logprobs": 0}
 _MARKER_COUNTER = "prompt_logprobs"
 
 
+def flags_for(model):
+    """A tiny model gets a small cache, since touching its memory is most of an engine's start."""
+    return VLLM_FLAGS + ["--kv-cache-memory-bytes", 64 << 20] * (model != DEFAULT_MODEL)
+
+
 def http_client(**options):
     # With more connections than it may keep, httpx can close one that a thread has just taken.
     limits = httpx.Limits(max_connections=100, max_keepalive_connections=100)
@@ -97,14 +102,14 @@ class PlainServer(Server):
         command += ["--model", model, "--host", "127.0.0.1", "--port", self.port]
         command += ["--revision", DEFAULT_MODEL_REVISION] * (model == DEFAULT_MODEL)
         log_path = folder / f"vllm-{self.port}.log"
-        self.process = EngineProcess([*command, *VLLM_FLAGS, *flags], log_path, **variables)
+        self.process = EngineProcess([*command, *flags_for(model), *flags], log_path, **variables)
 
     def wait_until_ready(self):
         self.process.wait_until(lambda: self.answers("/health"))
         return self
 
     def close(self):
-        self.process.close()
+        self.process.discard()
 
 
 class Gateway(Server):
@@ -248,7 +253,7 @@ class Fleet(Gateway):
         """The name starts with the role."""
         arguments = ["worker", model, "--role", name.partition("-")[0], "--worker-id", name]
         arguments += ["--registry", self.registry, "--min-remote-tokens", 0, *flags]
-        arguments += ["--", *VLLM_FLAGS, *vllm_flags]
+        arguments += ["--", *flags_for(model), *vllm_flags]
         return self._start(name, *arguments, kind=EngineProcess, **variables)
 
     def attach(self, name, url):
@@ -293,6 +298,8 @@ class Fleet(Gateway):
             for process in self.processes.values():
                 process.popen.terminate()
             time.sleep(0.1)
+        for process in self.processes.values():
+            process.discard()
         self._stack.close()
 
     def _start(self, name, *arguments, kind=Process, **variables):

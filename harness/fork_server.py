@@ -27,6 +27,11 @@ from pathlib import Path
 # None of kvrelay, which each program imports for itself. Some are not in every vLLM.
 _PRELOADED = """
     vllm.entrypoints.launchers.api_server.entry
+    vllm.entrypoints.anthropic.api_router
+    vllm.entrypoints.openai.chat_completion.api_router
+    vllm.entrypoints.openai.completion.api_router
+    vllm.entrypoints.openai.responses.api_router
+    vllm.entrypoints.scale_out.render.api_router
     vllm.v1.engine.async_llm
     vllm.v1.engine.core
     vllm.v1.executor.multiproc_executor

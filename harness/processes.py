@@ -7,8 +7,10 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -143,6 +145,16 @@ class Process:
             self.popen.wait(20)
         self.kill()
 
+    def discard(self):
+        """Ends it at once, for when nothing that is left needs to hear of that."""
+        if self.popen.poll() is None:
+            for process in [*self.descendants(), psutil.Process(self.popen.pid)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    # Python's tracker frees the others' shared memory, and then ends.
+                    if "resource_tracker" not in " ".join(process.cmdline()):
+                        process.kill()
+        self.popen.wait()
+
 
 class EngineProcess(Process):
     """A `python -m` command that imports vLLM. Within `forking`, it starts with that done."""
@@ -162,7 +174,12 @@ class EngineProcess(Process):
         """Not for measuring: forked engines share memory, and lack vLLM's own allocator."""
         cls._servers = {}
         try:
-            yield
+            # A discarded engine leaves its temporary files.
+            with (
+                tempfile.TemporaryDirectory(prefix="kv", ignore_cleanup_errors=True) as folder,
+                mock.patch.dict(ENVIRONMENT, TMPDIR=folder),
+            ):
+                yield
         finally:
             servers, cls._servers = cls._servers, None
             for server in servers.values():
@@ -177,6 +194,12 @@ class EngineProcess(Process):
         if (key := frozenset(early.items())) not in cls._servers:
             cls._servers[key] = ForkServer.launch(environment(**early))
         return cls._servers[key]
+
+    def discard(self):
+        if self._servers is None:
+            self.close()
+        else:
+            super().discard()
 
     def _start(self, command, log, variables):
         if self._servers is None:

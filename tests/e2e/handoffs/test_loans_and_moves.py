@@ -45,6 +45,29 @@ def test_next_turn_borrows_the_last_answer_and_computes_only_what_is_new(fleet, 
     assert not fleet.failed_loans()
 
 
+def test_claude_codes_turns_compute_no_more_than_on_one_server(fleet, plain_llama, salt):
+    def computed(server):
+        counts, messages = [], []
+        for turn in range(4):
+            header = f"x-anthropic-billing-header: cch={uuid.uuid4().hex[:5]};"
+            system = [{"type": "text", "text": text} for text in (header, salt)]
+            text = f"{turn}: " + "the following statement is an expression. " * 8
+            marked = {"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}
+            body = {"model": "model", "max_tokens": 1, "system": system}
+            body["messages"] = [*messages, {"role": "user", "content": [marked]}]
+            usage = server.http.post("/v1/messages", json=body).raise_for_status().json()["usage"]
+            counts.append(usage["input_tokens"] + usage["cache_creation_input_tokens"])
+            messages += [{"role": "user", "content": text}, {"role": "assistant", "content": "ok"}]
+        return counts
+
+    before = fleet.computed_tokens()
+    with fleet.counting(pulls=4):
+        computed(fleet)
+    # Decode computes each prompt's last token again.
+    assert fleet.computed_tokens() - before <= sum(computed(plain_llama)) + 4
+    assert len({row["decode_workers"][-1] for row in fleet.document()["requests"][:4]}) == 1
+
+
 def test_loan_is_a_pin_that_the_fleet_shows_and_no_other_salt_gets_it(fleet, salt):
     with fleet.counting(no_prefill_worker=1):
         fleet.ask_worker("decode-2", story(100), cache_salt=salt)

@@ -74,7 +74,7 @@ def test_one_trace_spans_every_service_under_the_clients_span(fleet, salt):
         # A quick pull can end before its claim is made.
         return found - {("kvrelay-registry", "registry.claim", "prefill worker")}
 
-    stages = "render", "prefill", "queue", "pull", "decode"
+    stages = "render", "prefill_queue", "prefill", "queue", "pull", "decode"
     expected = {
         ("kvrelay-gateway", "gateway", "client"),
         ("kvrelay-decode", "decode worker", "gateway"),
@@ -85,6 +85,11 @@ def test_one_trace_spans_every_service_under_the_clients_span(fleet, salt):
     with contextlib.suppress(AssertionError):
         eventually(lambda: tree() == expected)
     assert tree() == expected
+    for name in "gateway", "decode-1", "prefill-1":
+        (line,) = re.findall(rf'{{"time".*"trace_id": ?"{trace}".*', fleet.processes[name].log())
+        others = {"decode-1", "prefill-1"} - {name}
+        assert others <= set(json.loads(line).values())
+        assert json.loads(line).keys() & {"waited_ms", "prefill_queue_ms"}
 
 
 def test_logs_and_the_timeline_tell_of_a_fallback_under_its_requests_id(fleet, salt):

@@ -166,7 +166,7 @@ def test_error_in_the_engines_process_shows_its_whole_cause(tmp_path, random_lla
     with pytest.raises(Exception, match="\n") as raised:
         torch.load(model / "pytorch_model.bin", weights_only=True)
     error = error_of_up(model)
-    assert re.match(r"\S+ exited with status 1 \(log: \S+\): ", error)
+    assert error.startswith(f"cannot load {model}: ")
     assert error.endswith(str(raised.value).strip()) and "pid=" not in error, error
 
 
