@@ -47,12 +47,13 @@ class Client:
                     _, running = await asyncio.wait(running, timeout=wait_s)
                 if not running:
                     zero_s = time.monotonic() - arrival.at_s
-                tasks.append(asyncio.create_task(self._send(session, arrival)))
+                tasks.append(asyncio.create_task(self.send(session, arrival)))
                 running.add(tasks[-1])
             ttfts_s, gaps_met = zip(*await asyncio.gather(*tasks), strict=True)
         return Outcome.of([arrival.at_s for arrival in arrivals], ttfts_s, gaps_met, self._goals)
 
-    async def _send(self, session, arrival):
+    async def send(self, session, arrival):
+        """Returns the time to its first token, and whether it met the gap goal."""
         url = min(self._queued, key=lambda u: (self._queued[u] * self._by_tokens, self._running[u]))
         prompt = random.choices(range(100, 2000), k=arrival.prompt_tokens)
         body = {"prompt": prompt, "max_tokens": arrival.answer_tokens, "ignore_eos": True}

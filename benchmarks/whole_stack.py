@@ -11,7 +11,7 @@ _ENGINES, _CALLS = 4, 1000
 _STRETCHES = {"in place": (6500, [0]), "with handoffs": (3000, range(1, _ENGINES))}
 # The bytes of one token's KV: a layer of four heads of 32 floats, for keys and for values.
 _TOKEN_BYTES = 1024
-_FLAGS = [
+FLAGS = [
     *("--worker-cls", "benchmarks.padded.Worker", "--max-model-len", 2048),
     *("--hf-overrides", '{"max_position_embeddings": 2048}'),
     *("--kv-cache-memory-bytes", modelled.PADDED.cache_tokens * _TOKEN_BYTES),
@@ -22,7 +22,7 @@ def run(folder, paths):
     if not (calls := traces.azure_code(paths)):
         return Result()
     model = save_random_llama(folder / "model", layers=1)
-    comparison, rows = live.Comparison(live.Engines(folder, model, _FLAGS, _ENGINES)), []
+    comparison, rows = live.Comparison(live.Engines(folder, model, FLAGS, _ENGINES)), []
     for name, (start, prefill_counts) in _STRETCHES.items():
         case = Case(live.stretch_of(calls, start, _CALLS), BALANCED, modelled.PADDED, _ENGINES)
         rows += comparison.rows(

@@ -12,6 +12,7 @@ from kvrelay.net.addresses import LOOPBACK
 MEDDLER_HOST = "127.0.0.2"
 # Leaves a read's response frame whole, so that only block bytes are touched.
 _FRAME_BYTES = 128
+_EVENT_END = b"}\n\n"
 
 
 class Meddler:
@@ -104,10 +105,13 @@ class Meddler:
     def _meddle(self, sink, data):
         self.pace(sink, len(data))
         if self._events_left is not None:
-            self._events_left -= data.count(b"}\n\n")
-            if self._events_left < 0:
+            events = data.split(_EVENT_END)
+            if len(events) - 1 > self._events_left:
+                # One read may hold the last event that is to pass, too.
+                sink.sendall(_EVENT_END.join(events[: self._events_left + 1]))
                 self._events_left = None
                 raise ConnectionAbortedError
+            self._events_left -= len(events) - 1
         if self._fault is None or len(data) < 4096 or sink in self._damaged_clients:
             self._pass(sink, data)
             return

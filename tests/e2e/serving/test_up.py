@@ -14,7 +14,7 @@ import httpx
 import pytest
 import yaml
 
-from harness.fleet import VLLM_FLAGS, Gateway
+from harness.fleet import VLLM_FLAGS, Gateway, flags_for
 from harness.models import story
 from harness.processes import KVRELAY, Process, eventually, free_port, is_running, run_kvrelay
 from kvrelay import Client
@@ -27,6 +27,9 @@ from kvrelay.net.up_token import find_token
 from tests.support.answers import assert_same, text_of
 from tests.support.certificates import Authority
 
+# On a new machine, vLLM would take a minute to compile a few of its sampler's lines.
+NO_COMPILING = {"TORCH_COMPILE_DISABLE": "1"}
+
 
 @contextlib.contextmanager
 def up(folder, *arguments, **variables):
@@ -37,8 +40,7 @@ def up(folder, *arguments, **variables):
 
 
 def test_up_serves_survives_its_prefill_worker_and_leaves_nothing_behind(tmp_path, plain, salt):
-    # On a new machine, vLLM would take a minute to compile a few of its sampler's lines.
-    with up(tmp_path, "--", *VLLM_FLAGS, TORCH_COMPILE_DISABLE="1") as (process, gateway):
+    with up(tmp_path, "--", *VLLM_FLAGS, **NO_COMPILING) as (process, gateway):
         process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
         output, descendants = process.log(), process.descendants()
         gateway.network = cluster_network(find_token(Address(LOOPBACK, gateway.port)))
@@ -86,12 +88,14 @@ def test_up_follows_a_vllm_config_restarts_a_worker_and_keeps_its_log(tmp_path, 
     config = {"model": str(random_llama), "served-model-name": "prod", "port": port}
     config |= {"ssl-certfile": authority.cert, "ssl_keyfile": authority.key, "api-key": "hunter2"}
     config |= {"dtype": "float32", "max-model-len": 512, "disable-log-stats": False}
+    config |= {"kv-cache-memory-bytes": 64 << 20}
     (tmp_path / "prod.yaml").write_text(yaml.safe_dump(config))
     command = [*KVRELAY, "up", "--prefill-flags", "--max-model-len 256"]
     command += ["--", "--config", tmp_path / "prod.yaml"]
+    variables = NO_COMPILING | {"TMPDIR": str(tmp_path)}
     trust = ssl.create_default_context(cafile=authority.ca)
     with (
-        contextlib.closing(Process(command, tmp_path / "up.log", TMPDIR=str(tmp_path))) as process,
+        contextlib.closing(Process(command, tmp_path / "up.log", **variables)) as process,
         httpx.Client(base_url=f"https://127.0.0.1:{port}", verify=trust, trust_env=False) as http,
     ):
         process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
@@ -185,8 +189,8 @@ def test_up_with_its_default_model_and_a_key_prints_a_curl_line_that_works(tmp_p
 
 @pytest.mark.slow
 def test_up_with_no_prefill_worker_is_healthy_and_keeps_a_new_role(tmp_path, random_llama):
-    flags = "--prefill", 0, "--decode", 2, "--ttft-slo-ms", 2000, "--", *VLLM_FLAGS
-    with up(tmp_path, random_llama, *flags) as (process, gateway):
+    flags = "--prefill", 0, "--decode", 2, "--ttft-slo-ms", 2000, "--", *flags_for(random_llama)
+    with up(tmp_path, random_llama, *flags, **NO_COMPILING) as (process, gateway):
         process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
         gateway.network = cluster_network(find_token(Address(LOOPBACK, gateway.port)))
         with gateway.counting(in_place=1):
