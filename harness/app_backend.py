@@ -24,6 +24,9 @@ class AppBackend:
     async def answer(self, request):
         await asgi.play(lambda scope, *io: self._app(scope | {"relayed": request}, *io), request)
 
+    async def change_adapter(self, name, change):
+        await self._app.change_adapter(name, change)
+
     def member(self):
         return fleet_pb2.Member()
 

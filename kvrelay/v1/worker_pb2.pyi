@@ -224,6 +224,7 @@ class PromptUsage(_message.Message):
     GAP_COUNTS_FIELD_NUMBER: _builtins.int
     TTFT_GOAL_S_FIELD_NUMBER: _builtins.int
     MISSES_ITL_GOAL_FIELD_NUMBER: _builtins.int
+    IS_BEAM_STEP_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Its place among the request's prompts."""
     prompt_tokens: _builtins.int
@@ -246,6 +247,8 @@ class PromptUsage(_message.Message):
     """The worker's goal for the first token. 0: it has no goals yet."""
     misses_itl_goal: _builtins.bool
     """Whether the gaps so far have missed its goal for them."""
+    is_beam_step: _builtins.bool
+    """It is a later step of a beam search, and no prompt of the client's."""
     @_builtins.property
     def generated_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each choice, its tokens, and why it ended. Empty: it has not."""
@@ -271,10 +274,11 @@ class PromptUsage(_message.Message):
         gap_counts: _abc.Iterable[_builtins.int] | None = ...,
         ttft_goal_s: _builtins.float = ...,
         misses_itl_goal: _builtins.bool = ...,
+        is_beam_step: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reasons", b"finish_reasons", "first_token_s", b"first_token_s", "gap_counts", b"gap_counts", "gaps_total_s", b"gaps_total_s", "generated_tokens", b"generated_tokens", "index", b"index", "last_token_s", b"last_token_s", "max_tokens", b"max_tokens", "misses_itl_goal", b"misses_itl_goal", "prompt_tokens", b"prompt_tokens", "queued_s", b"queued_s", "scheduled_s", b"scheduled_s", "ttft_goal_s", b"ttft_goal_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reasons", b"finish_reasons", "first_token_s", b"first_token_s", "gap_counts", b"gap_counts", "gaps_total_s", b"gaps_total_s", "generated_tokens", b"generated_tokens", "index", b"index", "is_beam_step", b"is_beam_step", "last_token_s", b"last_token_s", "max_tokens", b"max_tokens", "misses_itl_goal", b"misses_itl_goal", "prompt_tokens", b"prompt_tokens", "queued_s", b"queued_s", "scheduled_s", b"scheduled_s", "ttft_goal_s", b"ttft_goal_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -146,6 +146,9 @@ def test_beam_search_needs_one_handoff(servers, salt):
     assert comparable(answer["choices"]) == comparable(
         plain.complete(story(70), **options)["choices"]
     )
+    row = fleet.document()["requests"][0]
+    for name in "prompt_tokens", "completion_tokens":
+        assert row[name] == answer["usage"][name]
 
 
 def test_stored_and_background_responses_work_through_any_gateway(servers, tmp_path):

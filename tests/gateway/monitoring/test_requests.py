@@ -122,6 +122,7 @@ async def test_beam_search_counts_as_its_answer_does_and_is_judged_once(front):
             usage = PromptUsage(index=index, prompt_tokens=147 + step, max_tokens=1, ttft_goal_s=2)
             usage.generated_tokens[:], usage.finish_reasons[:] = [1], ["length"]
             usage.queued_s, usage.first_token_s = step, step + 0.9
+            usage.is_beam_step = step > 0
             scope["relayed"].report_usage(usage)
         body = b'{"usage": {"prompt_tokens": 147, "completion_tokens": 8}}'
         await Replying(200, b"application/json", body)(scope, receive, send)

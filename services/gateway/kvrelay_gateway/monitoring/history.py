@@ -93,8 +93,7 @@ class HistoryEntry:
         """Counts a worker's report on one of the request's prompts in its model's traffic."""
         self.heard_s = time.monotonic()
         before = self._prompts.get(usage.index)
-        is_beam_step = not before and self._is_beam_step(usage)
-        self._prompts[usage.index] = traffic.count(usage, before, self._sent_s, is_beam_step)
+        self._prompts[usage.index] = traffic.count(usage, before, self._sent_s)
 
     def note_answer(self, body: bytes) -> None:
         """Reads a beam search's usage from its answer, since its steps do not add up to that."""
@@ -150,13 +149,6 @@ class HistoryEntry:
         record.outcome = "running"
         record.silent_ms = _ms(time.monotonic() - self.heard_s)
         return record
-
-    def _is_beam_step(self, usage: PromptUsage) -> bool:
-        """Whether this prompt asks for one token, and was made after the request's first one."""
-        if not self._prompts or usage.max_tokens != 1:
-            return False
-        first = next(iter(self._prompts.values()))
-        return 0 <= first.first_token_s - self._sent_s <= usage.queued_s
 
     def _reported_stages(self) -> list[TimedStage]:
         sent_ms = self._sent_s * 1000

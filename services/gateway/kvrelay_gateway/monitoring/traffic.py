@@ -82,17 +82,13 @@ class Traffic:
         }
 
     def count(
-        self,
-        usage: PromptUsage,
-        before: CountedPrompt | None = None,
-        sent_s: float = 0,
-        is_beam_step: bool = False,
+        self, usage: PromptUsage, before: CountedPrompt | None = None, sent_s: float = 0
     ) -> CountedPrompt:
         """Counts what is new since `before`, which may be from a worker that has been lost.
 
         `sent_s` is when the request went to the worker that reports.
         """
-        prompt = before or self._begin(usage, sent_s, is_beam_step)
+        prompt = before or self._begin(usage, sent_s)
         generated = max(prompt.generated_tokens, sum(usage.generated_tokens))
         self.counters["generation_tokens"] += generated - prompt.generated_tokens
         prompt.generated_tokens = generated
@@ -103,7 +99,7 @@ class Traffic:
                 self._end(prompt, usage, choice, sent_s + usage.last_token_s)
         return prompt
 
-    def _begin(self, usage: PromptUsage, sent_s: float, is_beam_step: bool) -> CountedPrompt:
+    def _begin(self, usage: PromptUsage, sent_s: float) -> CountedPrompt:
         n = len(usage.generated_tokens)
         first_token_s = sent_s + usage.first_token_s
         for name in "prompt_tokens", "prefix_cache_queries":
@@ -111,7 +107,7 @@ class Traffic:
         for name in "prompt_tokens_cached", "prefix_cache_hits":
             self.counters[name] += n * usage.cached_tokens
         self.histograms["time_to_first_token_seconds"].observe(first_token_s, n)
-        if not is_beam_step:
+        if not usage.is_beam_step:
             self.first_tokens.observe(first_token_s)
         return CountedPrompt(
             prompt_tokens=usage.prompt_tokens,
@@ -120,7 +116,7 @@ class Traffic:
             scheduled_s=sent_s + usage.scheduled_s,
             first_token_s=first_token_s,
             num_choices=n,
-            is_beam_step=is_beam_step,
+            is_beam_step=usage.is_beam_step,
         )
 
     def _end(self, prompt: CountedPrompt, usage: PromptUsage, choice: int, ended_s: float) -> None:

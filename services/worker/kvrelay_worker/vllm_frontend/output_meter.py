@@ -37,6 +37,7 @@ class OutputMeter:
         self._num_choices = params.n
         self._is_streamed = params.output_kind is RequestOutputKind.DELTA
         usage = PromptUsage(index=index, queued_s=time.monotonic() - self._began_s)
+        usage.is_beam_step = prompt.is_beam_step
         usage.max_tokens = min(max(0, params.max_tokens or 0), 1 << 31)
         self._meter = UsageMeter(usage, params.n, self._is_streamed, request.report_usage, goals)
 

@@ -41,7 +41,7 @@ class TokenPrompt:
         # When the first prefill worker to answer began to compute it, by the monotonic clock.
         self.prefill_began_s = 0.0
         self._own = own
-        self._is_beam_step = is_beam_step
+        self.is_beam_step = is_beam_step
         self._hashes: list[int] = []
 
     @property
@@ -69,7 +69,7 @@ class TokenPrompt:
             wants_prompt_logprobs=needs_whole_prompt(params) or returns_routed_experts(config),
             # Choices share one pull through the prefix cache.
             has_separate_choices=params.n > 1 and not can_share,
-            is_beam_step=self._is_beam_step and can_share,
+            is_beam_step=self.is_beam_step and can_share,
         )
 
     async def is_valid(self) -> bool:
