@@ -31,7 +31,7 @@ def why_refused(registry: Address, network: Network) -> str | None:
             if is_unknown or (is_there and rpc.is_failed_handshake(error)):
                 return (
                     f"the registry at {registry} refuses this service; give both the same"
-                    f" {TOKEN_VARIABLE} and --cluster-tls flags ({error.details()})"
+                    f" {TOKEN_VARIABLE}, --cluster-tls flags and release ({error.details()})"
                 )
     return None
 
