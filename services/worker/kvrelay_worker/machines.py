@@ -30,14 +30,15 @@ def shared_engine_name(args: Namespace) -> str | None:
 
 
 def serve_local_engines(args: Namespace) -> None:
-    """Has each machine's front end drive that machine's engines, however vLLM was told to."""
+    """Has each machine's front ends drive that machine's engines, however vLLM was told to."""
     if args.data_parallel_backend == "ray":
         raise SetupError("--data-parallel-backend ray is not supported: start each machine's part")
     if args.data_parallel_size_local == 0:
         raise SetupError("--data-parallel-size-local 0 has no engine: run `kvrelay gateway` there")
     if args.headless and not spans_machines(args):
         raise SetupError("--headless needs --nnodes, or the --data-parallel flags of one machine")
-    if args.data_parallel_multi_port_external_lb:
+    # As in `vllm serve`, since one Python process cannot stream what several accelerators make.
+    if args.api_server_count is None or args.data_parallel_multi_port_external_lb:
         args.api_server_count = num_local_engines(args)
     # The gateway balances the load, so every way of balancing it comes to the same.
     args.headless = is_follower(args)

@@ -5,6 +5,7 @@ Data-parallel engines may share a model's experts, so none of them is of use wit
 
 import contextlib
 import multiprocessing
+import secrets
 import time
 from collections.abc import AsyncIterator
 from http import HTTPStatus
@@ -33,6 +34,9 @@ class LocalEngines:
     """It lies in shared memory, so the processes that are spawned with it all see one state."""
 
     def __init__(self, count: int) -> None:
+        self.count = count
+        # It tells these engines from those of every other command.
+        self.name = secrets.token_hex(8)
         memory = multiprocessing.get_context("spawn")
         self._answering_until_s = memory.RawArray("d", count)
         self._have_joined = memory.RawArray("b", count)

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import logging
-import secrets
 import signal
 from argparse import Namespace
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from vllm.platforms import current_platform
 
 from kvrelay.cli.options import DEFAULT_MIN_REMOTE_TOKENS
 from kvrelay.errors import SetupError
-from kvrelay.net.addresses import Address
+from kvrelay.net.addresses import LOOPBACK, Address, reserve_ports
 from kvrelay.net.network import Network
 from kvrelay.v1.fleet_pb2 import HttpSettings, Worker
 from kvrelay_worker import machines
@@ -69,6 +68,9 @@ async def serve(
         log.info("each of the %d engines here gets a front end of its own", count)
         shares_experts = launch.has_experts(args, settings.connector)
         launch.bind_to_loopback_unless_spanning(args, settings.connector)
+        if args.data_parallel_rpc_port is None and not machines.spans_machines(args):
+            # With vLLM's fixed port, two workers on one machine would collide.
+            (args.data_parallel_rpc_port,) = reserve_ports(LOOPBACK, 0)
         num_ranks = args.tensor_parallel_size * args.pipeline_parallel_size
         front_ends = [
             functools.partial(
@@ -113,6 +115,7 @@ async def _serve_engines(
         prefills = PrefillClient(settings.prefill_timeout_seconds, connector.network())
         await enter(aclosing(prefills))
         served = _describe(args, interceptor)
+        served.failure_domain = _failure_domain(engine.vllm_config, engines)
         served.why_role_is_fixed = _why_role_is_fixed(settings.role, engine.vllm_config)
         _check_no_prefill(settings, engine.vllm_config)
         keys = Network(tuple(filter(None, args.api_key or [envs.VLLM_API_KEY])))
@@ -132,22 +135,18 @@ def _describe(args: Namespace, interceptor: Interceptor) -> Worker:
         ),
         may_store_responses=envs.VLLM_ENABLE_RESPONSES_API_STORE,
         answer_flags=_answer_flags(args),
-        failure_domain=_failure_domain(interceptor.engine.vllm_config),
     )
 
 
-def _failure_domain(config: VllmConfig) -> str:
+def _failure_domain(config: VllmConfig, engines: LocalEngines) -> str:
     """A name that is equal for workers that die together.
 
-    The engines of one process do, and so do all that share a model's experts.
+    The engines of one command do, and so do all that share a model's experts.
     """
     parallel = config.parallel_config
-    if (
-        config.model_config.is_moe
-        and parallel.data_parallel_size > parallel.data_parallel_size_local
-    ):
+    if config.model_config.is_moe and parallel.data_parallel_size > engines.count:
         return f"{parallel.data_parallel_master_ip}:{parallel.data_parallel_rpc_port}"
-    return secrets.token_hex(8)
+    return engines.name
 
 
 def _answer_flags(args: Namespace) -> dict[str, str]:
