@@ -243,7 +243,7 @@ def save_thinking_tokenizer(model, folder):
     return folder
 
 
-def save_random_idefics(folder):
+def save_random_idefics(folder, has_windows=False):
     """A model that takes images, each as 64 tokens. Most others need torchvision."""
     import torch
     import transformers
@@ -259,9 +259,12 @@ def save_random_idefics(folder):
     processor.save_pretrained(folder)
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "initializer_range": 0.2}
+    text = {"model_type": "llama", "vocab_size": len(tokenizer)} | sizes
+    if has_windows:
+        text |= {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
     config = transformers.Idefics3Config(
         vision_config={"image_size": 64, "patch_size": 8} | sizes,
-        text_config={"model_type": "llama", "vocab_size": len(tokenizer)} | sizes,
+        text_config=text,
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=0,
         scale_factor=1,

@@ -1,11 +1,13 @@
 """A fleet of one prefill worker and two decode workers, and a way to move its requests."""
 
 import contextlib
+import functools
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from harness.fleet import MARKER, Fleet
+from harness.models import story
 from harness.processes import eventually
 from kvrelay.cli.role import change_role
 from kvrelay.cli.source import FleetSource
@@ -14,8 +16,10 @@ from kvrelay.net import rpc
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.doubles import slow_steps
+from tests.support.answers import assert_same, joined
 
 NAMES = "prefill", "decode-1", "decode-2"
+MOVE_COUNTERS = {"moved", "pulls", "pulled_blocks", "cached_prompt"}
 
 
 class MovingFleet(Fleet):
@@ -114,3 +118,18 @@ class MovingFleet(Fleet):
     def _leave_and_return(self):
         self.requests_left = self.set_role("decode-1", "prefill")
         self.set_role("decode-1", "decode")
+
+
+def assert_moves(fleet, plain, salt, loans_may_fail=frozenset(), max_tokens=150):
+    """A stream and a whole answer each move with their KV, and end as the plain server's do."""
+
+    def asks(server):
+        kinds = enumerate([{"stream": True, "stream_options": {"include_usage": True}}, {}])
+        ask = functools.partial(server.complete, story(200), max_tokens=max_tokens, ignore_eos=True)
+        return [functools.partial(ask, **kind, cache_salt=f"{salt}{n}") for n, kind in kinds]
+
+    before = fleet.baseline()
+    (chunks, whole), expected = fleet.moved(*asks(fleet)), [ask() for ask in asks(plain)]
+    assert_same([joined(chunks), whole], [joined(expected[0]), expected[1]])
+    assert fleet.risen_since(before, {"moved": 2}).keys() <= MOVE_COUNTERS
+    assert fleet.failed_loans().keys() <= loans_may_fail
