@@ -12,7 +12,7 @@ from benchmarks.measure import ROOT
 # These share one table of targets and one plot, so they are published together.
 SPEED = "long_prompt", "first_token", "transfers", "front_door", "routing", "registry"
 # These replay traces.
-REPLAYS = "capacity", "whole_stack", "real_model", "borrowing", "balance"
+REPLAYS = "capacity", "whole_stack", "real_model", "borrowing", "balance", "autoscaling"
 PARTS = *SPEED, "preparing", "front_ends", "threshold", "moves", *REPLAYS
 
 

@@ -212,6 +212,22 @@ def test_annotations_leave_out_the_workers_unless_a_pool_scales_on_their_metrics
     assert scraped("metrics.scrape=podMonitor") == set()
 
 
+def test_each_front_end_of_a_data_parallel_pod_is_scraped():
+    flags = "worker.vllmFlags={-dp,3},pools.prefill.vllmFlags={--api-server-count=1}"
+    objects = render(
+        *TOKEN, "--set", f"{flags},metrics.scrape=podMonitor,networkPolicy.enabled=true"
+    )
+    ports = {
+        name: {p["name"]: p["containerPort"] for p in pod(objects, name)["containers"][0]["ports"]}
+        for name in ("prefill", "decode")
+    }
+    assert [list(one.values())[1:] for one in ports.values()] == [[9100], [9100, 9101, 9102]]
+    _, *endpoints = objects["PodMonitor", "r-fleet"]["spec"]["podMetricsEndpoints"]
+    assert [endpoint["port"] for endpoint in endpoints] == list(ports["decode"])[1:]
+    (allowed,) = objects["NetworkPolicy", "r-fleet"]["spec"]["ingress"][1]["ports"]
+    assert allowed == {"port": 9100, "endPort": 9102}
+
+
 def test_defaults_spread_over_nodes_and_redis_leaves_a_lost_one_soon():
     objects = render(*TOKEN)
     for name in "registry", "gateway", "decode":

@@ -1,7 +1,6 @@
 """Loans and moves with other models, other settings and full caches. Each starts its own fleet."""
 
 import contextlib
-import functools
 import json
 
 import grpc
@@ -12,16 +11,15 @@ from harness.fleet import PlainServer
 from harness.models import story
 from harness.processes import eventually
 from tests.doubles import async_cpu
-from tests.e2e.handoffs.test_loans_and_moves import LONG, STREAM, turn_one
+from tests.e2e.handoffs.test_loans_and_moves import STREAM, turn_one
 from tests.support.answers import assert_same, joined, text_of
-from tests.support.moving import MovingFleet
+from tests.support.moving import MovingFleet, assert_moves
 
 pytestmark = pytest.mark.slow
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 NGRAM |= {"prompt_lookup_min": 1}
 NO_CACHE = ["--no-enable-prefix-caching"]
-MOVE_COUNTERS = {"moved", "pulls", "pulled_blocks", "cached_prompt"}
 
 
 @pytest.fixture
@@ -35,19 +33,6 @@ def start(tmp_path):
             return fleet.wait_until_ready(), plain.wait_until_ready()
 
         yield start
-
-
-def assert_moves(fleet, plain, salt, loans_may_fail=frozenset()):
-    def asks(server):
-        kinds = enumerate([STREAM, LONG])
-        ask = functools.partial(server.complete, story(200))
-        return [functools.partial(ask, **kind, cache_salt=f"{salt}{n}") for n, kind in kinds]
-
-    before = fleet.baseline()
-    (chunks, whole), expected = fleet.moved(*asks(fleet)), [ask() for ask in asks(plain)]
-    assert_same([joined(chunks), whole], [joined(expected[0]), expected[1]])
-    assert fleet.risen_since(before, {"moved": 2}).keys() <= MOVE_COUNTERS
-    assert fleet.failed_loans().keys() <= loans_may_fail
 
 
 def assert_borrows(fleet, plain, salt):

@@ -142,7 +142,7 @@ def test_adapter_whose_files_are_replaced_stays_the_one_that_was_loaded(tmp_path
 
 
 def test_data_parallel_engines_are_workers_of_their_own(start, random_llama, salt):
-    two_engines = [], ["--data-parallel-size", 2]
+    two_engines = [], ["--data-parallel-size", 2, "--api-server-count", 1]
     fleet, plain = start(random_llama, {"prefill": two_engines, "decode": two_engines})
     eventually(lambda: len(fleet.workers()) == 4)
     for skip in range(4):

@@ -57,3 +57,17 @@
 {{- $engines := include "kvrelay.flag" (dict "flags" .vllmFlags "names" "data-parallel-size|dp") }}
 {{- .autoscaling.workersPerReplica | default (mul .nodes .dataParallelPerNode) | default $engines | default 1 }}
 {{- end }}
+
+{{/* How many front ends one pod of a pool has. Front end n serves its metrics at port 9100 + n. */}}
+{{- define "kvrelay.frontEnds" -}}
+{{- $isShared := eq (include "kvrelay.flag" (dict "flags" .vllmFlags "names" "api-server-count|asc")) "1" }}
+{{- $isShared | ternary 1 (.dataParallelPerNode | default (include "kvrelay.workersPerReplica" .)) }}
+{{- end }}
+
+{{- define "kvrelay.mostFrontEnds" -}}
+{{- $most := 1 }}
+{{- range include "kvrelay.pools" . | fromJson }}
+{{- $most = max $most (include "kvrelay.frontEnds" .) }}
+{{- end }}
+{{- $most }}
+{{- end }}

@@ -12,7 +12,7 @@ spec:
     - from:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: {{ toJson .Values.networkPolicy.metricsNamespace }}}
-      ports: [{port: 9100}]
+      ports: [{port: 9100, endPort: {{ include "kvrelay.mostFrontEnds" . | add 9099 }}}]
 ---
 {{- $gateway := dict "root" . "name" "gateway" }}
 apiVersion: networking.k8s.io/v1

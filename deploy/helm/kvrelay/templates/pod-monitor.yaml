@@ -40,7 +40,10 @@ spec:
       interval: {{ .interval }}
       relabelings: *targetLabels
       # A worker counts only its part of a request. Under another name, no sum counts that twice.
-      metricRelabelings:
+      metricRelabelings: &workerNames
         - {action: replace, sourceLabels: [__name__], regex: "vllm:(.*)", targetLabel: __name__, replacement: "vllm_worker:$1"}
+    {{- range untilStep 1 (include "kvrelay.mostFrontEnds" $ | int) 1 }}
+    - {port: metrics-{{ . }}, interval: {{ $.Values.metrics.interval }}, relabelings: *targetLabels, metricRelabelings: *workerNames}
+    {{- end }}
 {{- end }}
 {{- end }}

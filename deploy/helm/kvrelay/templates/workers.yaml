@@ -1,16 +1,19 @@
 {{- define "kvrelay.worker" }}
 {{- $live := "{command: [kvrelay, probe, worker, --live]}" }}
 {{- $args := list .model "--role" .role }}
-{{- /* A worker reads that variable only if its command line has no dashes. */}}
+{{- /* The chart reads the served name and the number of engines from vllmFlags alone. */}}
 {{- if not .env.KVRELAY_VLLM_FLAGS }}
 {{- $args = concat $args (list "--") .vllmFlags }}
 {{- else if or .vllmFlags (gt (int .nodes) 1) }}
-{{- fail "KVRELAY_VLLM_FLAGS has no effect beside vllmFlags, or on several nodes; move its flags to vllmFlags" }}
+{{- fail "KVRELAY_VLLM_FLAGS cannot stand beside vllmFlags, or on several nodes; move its flags to vllmFlags" }}
 {{- end }}
 args: {{ toJson $args }}
 ports:
   - {name: grpc, containerPort: 8200}
   - {name: metrics, containerPort: 9100}
+  {{- range untilStep 1 (include "kvrelay.frontEnds" . | int) 1 }}
+  - {name: metrics-{{ . }}, containerPort: {{ add 9100 . }}}
+  {{- end }}
 # It passes once the worker has joined the fleet, and until it drains.
 readinessProbe:
   exec: {command: [kvrelay, probe, worker]}
