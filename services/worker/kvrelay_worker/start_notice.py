@@ -14,6 +14,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
 from kvrelay.discovery.credentials import why_refused
 from kvrelay.discovery.membership import Membership, Unwelcome
@@ -35,12 +36,17 @@ _EXIT_TIMEOUT_S = 1.0
 class StartNotice:
     """The worker's end of the line to that child."""
 
-    def __init__(self, line: Connection) -> None:
+    def __init__(self, line: Connection, child: BaseProcess) -> None:
         self._line = line
+        self._child = child
 
     def withdraw(self) -> None:
+        """Waits for the child to leave the registry and to end."""
         with contextlib.suppress(OSError):  # The child has ended.
             self._line.send_bytes(b"")
+        self._child.join(_EXIT_TIMEOUT_S)
+        self._child.kill()
+        self._child.join()
 
     @contextlib.asynccontextmanager
     async def until(self, has_joined: Callable[[], bool]) -> AsyncIterator[None]:
@@ -49,7 +55,7 @@ class StartNotice:
         async def watch() -> None:
             while not has_joined():
                 await asyncio.sleep(_POLL_S)
-            self.withdraw()
+            await asyncio.to_thread(self.withdraw)
 
         task = asyncio.create_task(watch())
         try:
@@ -76,14 +82,12 @@ def starting(settings: WorkerSettings, model: str) -> Iterator[StartNotice]:
     child = context.Process(target=_run, args=(settings, member, theirs, ours))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     child.start()
-    notice = StartNotice(ours)
+    notice = StartNotice(ours, child)
     try:
         yield notice
     finally:
         refusal = ours.recv_bytes().decode() if ours.poll() else ""
         notice.withdraw()
-        child.join(_EXIT_TIMEOUT_S)
-        child.kill()
         if refusal:
             raise SetupError(refusal)
 
