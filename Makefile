@@ -6,7 +6,7 @@ INSTALL := sh scripts/install-package.sh
 PUBLIC_PROTO := protos/kvrelay/v1/gateway.proto
 
 .PHONY: run test test-fast test-full test-full-packages test-npu chaos fuzz bench lint format stubs package
-.PHONY: engine redis rdma image-tools all-test-tools
+.PHONY: engine engine-parts redis rdma image-tools all-test-tools
 
 # Serves the default model on port 8000. ARGS go to `kvrelay up`.
 run: engine
@@ -33,7 +33,12 @@ test-fast: .venv/.dev redis
 # Each folder of tests/e2e is a part, and all other tests are the part "packages".
 PARTS ?= packages $(notdir $(patsubst %/,%,$(dir $(wildcard tests/e2e/*/test_*.py))))
 
-test-full: $(addprefix test-full-,$(sort $(PARTS)))
+# Engines often wait, so "packages", which starts none, runs beside their parts.
+test-full: all-test-tools
+	$(MAKE) --keep-going --jobs 2 $(addprefix test-full-,$(filter packages,$(PARTS))) engine-parts
+
+engine-parts:
+	$(MAKE) --jobs 1 redis $(addprefix test-full-,$(sort $(filter-out packages,$(PARTS))))
 
 test-full-packages: all-test-tools
 	$(BIN)/pytest --ignore tests/e2e $(PARALLEL)

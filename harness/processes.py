@@ -1,6 +1,7 @@
 """Starting and stopping the processes that tests talk to."""
 
 import contextlib
+import getpass
 import itertools
 import os
 import random
@@ -31,6 +32,9 @@ ENVIRONMENT = {
     # Or each of a run's thousand processes would compile kvrelay again.
     "PYTHONDONTWRITEBYTECODE": "",
 }
+# For an engine that is not forked. Even an eager vLLM compiles a few of its sampler's lines, for
+# 10 s at their first use, and on a new machine for a minute.
+NO_COMPILING = {"TORCH_COMPILE_DISABLE": "1"}
 # More would not fit a small machine's memory.
 MAX_ENGINES = 6
 KVRELAY = [sys.executable, "-m", "kvrelay"]
@@ -179,6 +183,10 @@ class EngineProcess(Process):
                 tempfile.TemporaryDirectory(prefix="kv", ignore_cleanup_errors=True) as folder,
                 mock.patch.dict(ENVIRONMENT, TMPDIR=folder),
             ):
+                # What torch has compiled outlasts the run.
+                compiled = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+                compiled.mkdir(exist_ok=True)
+                Path(folder, compiled.name).symlink_to(compiled)
                 yield
         finally:
             servers, cls._servers = cls._servers, None
@@ -189,7 +197,6 @@ class EngineProcess(Process):
     def fork_server(cls, compiles=False, **variables):
         """One for each set of the variables that an import may read, such as PYTHONPATH."""
         early = {name: v for name, v in variables.items() if not name.startswith(_READ_LATE)}
-        # Even an eager vLLM compiles a few of its sampler's lines, for 10 s at their first use.
         early["TORCH_COMPILE_DISABLE"] = str(int(not compiles))
         if (key := frozenset(early.items())) not in cls._servers:
             cls._servers[key] = ForkServer.launch(environment(**early))

@@ -12,6 +12,7 @@ from kvrelay.discovery.replicas import REGISTRY_TIMEOUT_S, Replicas
 from kvrelay.errors import SetupError
 from kvrelay.fleet.protocol import why_foreign
 from kvrelay.net import rpc
+from kvrelay.tasks import is_set_within
 from kvrelay.telemetry.logs import OutageLog
 from kvrelay.v1 import registry_pb2 as pb
 from kvrelay.v1.fleet_pb2 import Member, Worker
@@ -50,12 +51,17 @@ class Membership:
         # The longest and the shortest time between heartbeats. The registry sets both.
         self._max_interval_s = _MAX_INTERVAL_S
         self._min_interval_s = 0.0
+        self._has_news = asyncio.Event()
         self._outage = OutageLog(log)
 
     @property
     def has_joined(self) -> bool:
         """Whether a registry has admitted the worker. An outage does not undo that."""
         return self._joined_as is not None
+
+    def check_now(self) -> None:
+        """Has `keep` look at the worker at once, so that news does not wait for two timers."""
+        self._has_news.set()
 
     async def keep(self, describe: Callable[[], Member | None]) -> None:
         """Reports what `describe` returns to the registry, and leaves when it is cancelled.
@@ -66,12 +72,13 @@ class Membership:
         sent_at = 0.0
         try:
             while True:
+                self._has_news.clear()
                 member = describe()
                 if member and self._is_due(member, sent, time.monotonic() - sent_at):
                     sent = member
                     sent_at = time.monotonic()
                     await self._report(member)
-                await asyncio.sleep(_CHECK_INTERVAL_S)
+                await is_set_within(self._has_news, _CHECK_INTERVAL_S)
         finally:
             await self.leave()
 

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from harness.fleet import VLLM_FLAGS, Fleet, PlainServer
+from harness.fleet import Fleet, PlainServer, flags_for
 from harness.models import story
-from harness.processes import KVRELAY, Process, environment, free_port
+from harness.processes import KVRELAY, NO_COMPILING, Process, environment, free_port
 from kvrelay.net.network import cluster_network
 from tests.support.handoffs import assert_handed_off
 from tests.support.nested import run_nested
@@ -61,11 +61,13 @@ def hand_off(folder, model):
     linked = {"GLOO_SOCKET_IFNAME": "wire", "KVRELAY_CLUSTER_TOKEN": token}
     command = ["ip", "netns", "exec", FOLLOWERS_NAMESPACE, "env", "-u", "VLLM_HOST_IP", *KVRELAY]
     command += ["worker", model, "--role", "prefill", "--host", FOLLOWER, "--transport", "tcp"]
-    command += ["--drain-seconds", 15]
-    command += ["--", *VLLM_FLAGS, *spanning, "--node-rank", 1, "--headless"]
+    command += ["--drain-seconds", 8]
+    command += ["--", *flags_for(model), *spanning, "--node-rank", 1, "--headless"]
     with (
         contextlib.closing(PlainServer(model, folder)) as plain,
-        contextlib.closing(Process(command, folder / "follower.log", **linked)) as follower,
+        contextlib.closing(
+            Process(command, folder / "follower.log", **linked, **NO_COMPILING)
+        ) as follower,
         contextlib.closing(Fleet(folder, KVRELAY_CLUSTER_TOKEN=token)) as fleet,
     ):
         fleet.network = cluster_network(token)

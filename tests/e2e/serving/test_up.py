@@ -16,7 +16,15 @@ import yaml
 
 from harness.fleet import VLLM_FLAGS, Gateway, flags_for
 from harness.models import story
-from harness.processes import KVRELAY, Process, eventually, free_port, is_running, run_kvrelay
+from harness.processes import (
+    KVRELAY,
+    NO_COMPILING,
+    Process,
+    eventually,
+    free_port,
+    is_running,
+    run_kvrelay,
+)
 from kvrelay import Client
 from kvrelay.cli.source import read_registry
 from kvrelay.errors import SetupError
@@ -26,9 +34,6 @@ from kvrelay.net.network import cluster_network
 from kvrelay.net.up_token import find_token
 from tests.support.answers import assert_same, text_of
 from tests.support.certificates import Authority
-
-# On a new machine, vLLM would take a minute to compile a few of its sampler's lines.
-NO_COMPILING = {"TORCH_COMPILE_DISABLE": "1"}
 
 
 @contextlib.contextmanager

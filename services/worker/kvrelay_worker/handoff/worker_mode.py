@@ -96,6 +96,7 @@ class WorkerMode(ControlServiceServicer):
             if request.HasField("report"):
                 self._report = request.report
                 self._heard_at = time.monotonic()
+                self._membership.check_now()
                 self._outbox.put(_merge(self._describe_engine(), self._report))
 
     async def _write(self, context: rpc.Context) -> None:
