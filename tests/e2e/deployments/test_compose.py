@@ -7,7 +7,7 @@ import pytest
 
 from harness.fleet import BLOCK_SIZE
 from harness.models import blocks_for, story
-from harness.processes import NO_COMPILING, eventually
+from harness.processes import eventually
 from tests.support.answers import text_of
 from tests.support.compose import ComposeFleet
 
@@ -25,9 +25,7 @@ def test_services_as_compose_renders_them_make_a_real_handoff(
         path.chmod(0o755)  # For the images' user.
     flags = f"--dtype float32 --block-size {BLOCK_SIZE} --kv-cache-memory-bytes {64 << 20}"
     given = {"KVRELAY_MODEL": str(model), "KVRELAY_VLLM_FLAGS": flags}
-    with ComposeFleet(
-        tmp_path, images, [model], OMP_NUM_THREADS="1", **NO_COMPILING, **given
-    ) as fleet:
+    with ComposeFleet(tmp_path, images, [model], OMP_NUM_THREADS="1", **given) as fleet:
         fleet.start("registry", "gateway", "prefill", "decode")
 
         def workers():

@@ -61,7 +61,7 @@ def hand_off(folder, model):
     linked = {"GLOO_SOCKET_IFNAME": "wire", "KVRELAY_CLUSTER_TOKEN": token}
     command = ["ip", "netns", "exec", FOLLOWERS_NAMESPACE, "env", "-u", "VLLM_HOST_IP", *KVRELAY]
     command += ["worker", model, "--role", "prefill", "--host", FOLLOWER, "--transport", "tcp"]
-    command += ["--drain-seconds", 8]
+    command += ["--drain-seconds", 1]  # Its leader's drain may last longer.
     command += ["--", *flags_for(model), *spanning, "--node-rank", 1, "--headless"]
     with (
         contextlib.closing(PlainServer(model, folder)) as plain,
@@ -80,6 +80,7 @@ def hand_off(folder, model):
         assert f"{FOLLOWER}:" in subprocess.check_output(["ss", "-Htnp"], text=True)
         # A follower outlasts its signal, since its leader may be draining.
         follower.popen.terminate()
-        assert_handed_off(fleet, plain, story(70, 9))
+        for skip in 9, 10:
+            assert_handed_off(fleet, plain, story(70, skip))
         leader.popen.terminate()
         assert (leader.popen.wait(60), follower.popen.wait(60)) == (0, 0)
