@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from kvrelay.cli import options, services
+from kvrelay.cli import commands, options
 
 _STARTED = "worker", "gateway", "registry"
 # Several processes cannot share what these name, so `up` neither takes them nor passes them on.
@@ -49,7 +49,7 @@ def _service_options() -> list[tuple[str, click.Option]]:
     return [
         (name, parameter)
         for name in _STARTED
-        for parameter in services.command_of(name).params
+        for parameter in commands.command_of(name).params
         if isinstance(parameter, click.Option)
     ]
 

@@ -130,7 +130,7 @@ def test_every_flag_has_a_variable():
 
 def test_vllm_flags_come_after_two_dashes_and_from_a_variable(monkeypatch):
     def parsed(*arguments):
-        params = cli.commands["up"].make_context("up", list(arguments)).params
+        params = cli.get_command(None, "up").make_context("up", list(arguments)).params
         return params["port"], params["vllm_flags"]
 
     monkeypatch.setenv("KVRELAY_VLLM_FLAGS", "--hf-overrides '{\"a\": 1}'")
