@@ -53,7 +53,7 @@ def test_claude_codes_turns_compute_no_more_than_on_one_server(fleet, plain_llam
             system = [{"type": "text", "text": text} for text in (header, salt)]
             text = f"{turn}: " + "the following statement is an expression. " * 8
             marked = {"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}
-            body = {"model": "model", "max_tokens": 1, "system": system}
+            body = {"model": "model", "max_tokens": 2, "system": system}
             body["messages"] = [*messages, {"role": "user", "content": [marked]}]
             usage = server.http.post("/v1/messages", json=body).raise_for_status().json()["usage"]
             counts.append(usage["input_tokens"] + usage["cache_creation_input_tokens"])
@@ -63,8 +63,8 @@ def test_claude_codes_turns_compute_no_more_than_on_one_server(fleet, plain_llam
     before = fleet.computed_tokens()
     with fleet.counting(pulls=4):
         computed(fleet)
-    # Decode computes each prompt's last token again.
-    assert fleet.computed_tokens() - before <= sum(computed(plain_llama)) + 4
+    # Decode computes each prompt's last token again, and each answer's first.
+    assert fleet.computed_tokens() - before <= sum(computed(plain_llama)) + 2 * 4
     assert len({row["decode_workers"][-1] for row in fleet.document()["requests"][:4]}) == 1
 
 

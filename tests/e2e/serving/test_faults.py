@@ -41,7 +41,7 @@ def test_counting_nothing_fails_on_a_fallback(fleet, salt):
         fleet.counting(),
         fleet.meddler.fault("cut"),
     ):
-        fleet.complete(story(40), cache_salt=salt, max_tokens=1)
+        fleet.complete(story(40), cache_salt=salt, max_tokens=2)
 
 
 @pytest.mark.parametrize(
@@ -176,8 +176,8 @@ def test_workers_restore_their_records_after_redis_is_wiped(fleet, plain, salt):
 
 def test_pulls_reuse_one_connection(fleet, salt):
     with fleet.counting(pulls=3):
-        fleet.complete(story(20), cache_salt=salt, max_tokens=1)
+        fleet.complete(story(20), cache_salt=salt, max_tokens=2)
         connections = fleet.meddler.connections
         for skip in 1, 2:
-            fleet.complete(story(20, skip), cache_salt=salt, max_tokens=1)
+            fleet.complete(story(20, skip), cache_salt=salt, max_tokens=2)
     assert fleet.meddler.connections == connections > 0

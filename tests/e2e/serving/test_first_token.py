@@ -62,6 +62,15 @@ def test_answer_that_ends_at_its_first_token_needs_no_pull(fleet, plain, salt, o
     assert_same(answer, plain.complete("The capital of France is", **options))
 
 
+def test_one_unstreamed_token_needs_no_pull(fleet, plain, salt):
+    options = {"max_tokens": 1, "cache_salt": salt}
+    messages = [{"role": "user", "content": "Is ice cold? Say yes or no."}]
+    with fleet.counting(ended_at_first_token=2):
+        answers = fleet.complete(story(70), **options), fleet.chat(messages, **options)
+    assert_same(answers[0], plain.complete(story(70), **options))
+    assert_same(answers[1], plain.chat(messages, **options))
+
+
 def test_pull_that_fails_after_the_first_token_is_recomputed_from_it(fleet, plain, salt):
     with fleet.counting(pull_failed=1), fleet.meddler.fault("cut"):
         answer = fleet.complete(story(40), cache_salt=salt, **STREAM)

@@ -52,7 +52,7 @@ def test_workers_join_share_the_load_and_leave(fleet, plain, salt):
         owners, pulls = set(), {}
         for skip in range(1, 20):
             with fleet.counting(pulls=1):
-                fleet.complete(story(10, skip), max_tokens=1, cache_salt=salt)
+                fleet.complete(story(10, skip), max_tokens=2, cache_salt=salt)
             decoders = [w for w in fleet.workers().values() if w["last_pull"]]
             owners |= {worker["last_pull"]["prefill_worker"] for worker in decoders}
             pulls = {worker["id"] for worker in decoders}

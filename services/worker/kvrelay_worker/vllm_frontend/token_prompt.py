@@ -92,7 +92,9 @@ class TokenPrompt:
     def prefill_fields(self) -> dict[str, Any]:
         """The fields of its PrefillRequest."""
         prompt, params = self.stream.remaining()
-        wants_token = self.stream.is_streamed and self.stream.can_continue
+        # An unstreamed answer gains by prefill's token only if that spares it the pull.
+        gains = self.stream.is_streamed or params.max_tokens == 1
+        wants_token = gains and self.stream.can_continue
         return {
             "token_ids": prompt["prompt_token_ids"],
             "cache_salt": prompt.get("cache_salt"),
