@@ -13,7 +13,7 @@ from benchmarks.measure import ROOT
 SPEED = "long_prompt", "first_token", "transfers", "front_door", "routing", "registry"
 # These replay traces.
 REPLAYS = "capacity", "whole_stack", "real_model", "borrowing", "balance", "autoscaling"
-PARTS = *SPEED, "preparing", "front_ends", "threshold", "moves", *REPLAYS
+PARTS = *SPEED, "preparing", "front_ends", "threshold", "moves", "soak", *REPLAYS
 
 
 def read_options():

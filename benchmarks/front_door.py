@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import resource
 import sys
@@ -18,6 +19,8 @@ from harness.processes import Process, free_port
 
 _ROUNDS, _STREAMS, _CHUNKS, _REQUESTS, _OPEN_STREAMS = 5, 256, 60, 3000, 10_000
 
+_NUMBERS = itertools.count()
+
 
 def _body(number, max_tokens):
     """A prompt of about 500 tokens, new each time."""
@@ -29,8 +32,8 @@ def _body(number, max_tokens):
     }
 
 
-async def _cost_s(door, num_requests, concurrency, max_tokens):
-    numbers = iter(range(num_requests))
+async def cost_s(door, num_requests, concurrency, max_tokens):
+    numbers = itertools.islice(_NUMBERS, num_requests)
 
     async def client(session):
         for number in numbers:
@@ -87,7 +90,7 @@ def _request_us_among(folder, num_workers):
     """It includes what the workers' heartbeats and idle streams cost the gateway meanwhile."""
     with contextlib.ExitStack() as stack:
         fleet, _ = _start_fleet(stack, folder, num_workers)
-        costs = [uvloop.run(_cost_s(fleet, _REQUESTS, 32, 1)) for _ in range(1 + _ROUNDS)]
+        costs = [uvloop.run(cost_s(fleet, _REQUESTS, 32, 1)) for _ in range(1 + _ROUNDS)]
     return [cost / _REQUESTS * 1e6 for cost in costs[1:]]  # The first round opens the streams.
 
 
@@ -107,9 +110,9 @@ def run(folder):
         requests, chunks = defaultdict(list), defaultdict(list)
         for _ in range(_ROUNDS):
             for name, door in doors.items():
-                requests[name].append(uvloop.run(_cost_s(door, _REQUESTS, 32, 1)) / _REQUESTS)
+                requests[name].append(uvloop.run(cost_s(door, _REQUESTS, 32, 1)) / _REQUESTS)
                 long, short = (
-                    uvloop.run(_cost_s(door, _STREAMS, _STREAMS, n)) for n in (1 + _CHUNKS, 1)
+                    uvloop.run(cost_s(door, _STREAMS, _STREAMS, n)) for n in (1 + _CHUNKS, 1)
                 )
                 chunks[name].append((long - short) / _STREAMS / _CHUNKS)
         stream_bytes = uvloop.run(_bytes_for_each_open_stream(fleet))

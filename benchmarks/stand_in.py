@@ -1,6 +1,7 @@
 """A stand-in engine that only paces out chunks. It is a kvrelay decode worker and an HTTP server.
 
-Its arguments are the registry's address, its HTTP port, and how many workers it poses as.
+Its arguments are the registry's address, its HTTP port, how many workers it poses as, and the
+number in the first one's name.
 """
 
 import asyncio
@@ -99,7 +100,7 @@ async def stay_busy(replicas, one):
     await Membership(replicas).keep(describe)
 
 
-async def main(registry, port, num_workers):
+async def main(registry, port, num_workers, first_number=0):
     engine = Engine()
     config = uvicorn.Config(
         engine,
@@ -111,7 +112,8 @@ async def main(registry, port, num_workers):
         timeout_keep_alive=600,
     )
     async with contextlib.AsyncExitStack() as stack:
-        enter, numbers = stack.enter_async_context, range(int(num_workers) // 2)
+        enter = stack.enter_async_context
+        numbers = [int(first_number) + n for n in range(int(num_workers) // 2)]
         replicas = await enter(open_replicas([Address.parse(registry)], rpc.OPEN))
         members = [await enter(decode_worker(f"decode-{n}", engine)) for n in numbers]
         members += [member(f"prefill-{n}") for n in numbers]

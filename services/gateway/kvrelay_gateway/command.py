@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import logging
 import os
 import resource
@@ -21,6 +22,7 @@ from kvrelay_gateway.server import GatewaySettings, open_gateway
 log = logging.getLogger(__name__)
 
 _COLLECT_INTERVAL_S = 5
+_COLLECTIONS_TO_A_FULL_ONE = 120
 
 
 @click.command()
@@ -108,6 +110,7 @@ async def _collect_garbage() -> None:
     """
     gc.freeze()
     gc.set_threshold(50_000)
-    while True:
+    for count in itertools.count(1):
         await asyncio.sleep(_COLLECT_INTERVAL_S)
-        gc.collect(generation=1)
+        # A lost worker's stream is old by the time that it is garbage.
+        gc.collect(generation=1 if count % _COLLECTIONS_TO_A_FULL_ONE else 2)

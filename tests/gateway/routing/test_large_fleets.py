@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import tracemalloc
 from collections import Counter
 
 import httpx
@@ -141,3 +142,20 @@ async def test_next_turn_finds_its_workers_through_another_gateway(front):
         for letter in "zxy":
             assert await ask(second, letter * 1000 + " and more") == homes[letter]
     assert len(set(homes.values())) == 3
+
+
+def test_what_was_remembered_of_a_dead_worker_is_freed():
+    fleet = fleet_of(member("d1", state=pb.WORKER_STATE_DRAINING), member("d2", weights="new"))
+    view = fleet.workers["d1"]  # As a failed call's traceback keeps it.
+    tracemalloc.start()
+    try:
+        for number in range(1, 2000):
+            fleet.remember(range(8 * number, 8 * number + 8), view)
+        remembered_bytes, _ = tracemalloc.get_traced_memory()
+        fleet.apply(WatchWorkersResponse(removed_ids=["d1"]))
+        fleet.forget_unlisted()
+        kept_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    # An emptied dictionary keeps its table.
+    assert kept_bytes < remembered_bytes / 3

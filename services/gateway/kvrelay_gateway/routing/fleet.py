@@ -120,6 +120,8 @@ class Fleet:
             if (view.role, view.ready) != before:
                 self._candidates.clear()
         else:
+            if view:
+                view.forget_prompts()
             view = WorkerView(member)
             self._known[worker.id] = view
         self.workers[worker.id] = view
@@ -149,8 +151,9 @@ class Fleet:
             is_recent = self._clock() - (view.unlisted_at or 0) < _UNLISTED_GRACE_S
             may_be_alive = is_recent if view.answers is None else view.answers
             if not (view.ready and may_be_alive):
-                del self._known[worker_id]
+                self._known.pop(worker_id).forget_prompts()
         if len(self._known) < num_known:
+            self._holders.forget_all_but(self._known)
             self._review_workers()
 
     def members(self) -> list[Member]:

@@ -6,7 +6,7 @@ turn. The least loaded of a few is almost as good a choice as the least loaded o
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from kvrelay_gateway.routing.worker_view import WorkerView
 
@@ -37,6 +37,11 @@ class Holders:
                 ids = tuple(dict.fromkeys(ids + earlier))[:_MAX_HOLDERS]
             self._ids[chunk] = ids
         while len(self._ids) > _MAX_INDEXED_CHUNKS:
+            self._ids.popitem(last=False)
+
+    def forget_all_but(self, worker_ids: Container[str]) -> None:
+        """Drops the oldest entries for as long as they name none of these workers."""
+        while self._ids and not any(name in worker_ids for name in next(iter(self._ids.values()))):
             self._ids.popitem(last=False)
 
     def of(self, hashes: Sequence[int]) -> list[str]:

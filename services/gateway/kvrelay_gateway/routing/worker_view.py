@@ -122,6 +122,10 @@ class WorkerView:
         ending = [_answer_after(hashes[-1])] if hashes and has_answered else []
         self.prefixes.remember([*hashes, *ending], min(max_chunks, capacity or max_chunks))
 
+    def forget_prompts(self) -> None:
+        """Call it when the worker is gone. A failed call's cycles may keep this view for long."""
+        self.prefixes = PrefixMemory()
+
     def cached_tokens(self, prefix: Prefix) -> int:
         """A guess at how many of the prompt's tokens it has cached."""
         return self.prefixes.num_known(prefix.hashes) * CHUNK_TOKENS

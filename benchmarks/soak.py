@@ -1,0 +1,50 @@
+"""The gateway's and the registry's memory, while stand-in workers keep joining and dying."""
+
+import contextlib
+import sys
+
+import uvloop
+
+from benchmarks.front_door import cost_s
+from benchmarks.measure import Result, Row, family
+from harness.fleet import Fleet
+from harness.processes import Process, free_port
+
+# The gateway's memory of conversations is full after 66 rounds.
+_ROUNDS, _FULL_ROUNDS, _WORKERS, _REQUESTS = 100, 70, 4, 4000
+_SERVICES = "gateway", "registry"
+
+
+def _mib(process):
+    return sum(member.memory_info().rss for member in family(process)) / (1 << 20)
+
+
+def _workers(fleet, folder, number):
+    command = [sys.executable, "-m", "benchmarks.stand_in", fleet.registry, free_port()]
+    return Process([*command, _WORKERS, number * _WORKERS], folder / "stand-in.log")
+
+
+def run(folder):
+    sizes = []
+    short_lease = {"registry": {"KVRELAY_LEASE_SECONDS": "3"}}
+    with contextlib.ExitStack() as stack:
+        fleet = stack.enter_context(contextlib.closing(Fleet(folder, variables_of=short_lease)))
+        fleet.process = fleet.processes["gateway"]
+        fleet.wait_for()
+        coming = _workers(fleet, folder, 0)
+        stack.callback(coming.kill)
+        for number in range(_ROUNDS):
+            serving = coming
+            names = {f"{role}-{number * _WORKERS}" for role in ("prefill", "decode")}
+            serving.wait_until(lambda names=names: names <= fleet.workers().keys())
+            coming = _workers(fleet, folder, number + 1)
+            stack.callback(coming.kill)
+            uvloop.run(cost_s(fleet, _REQUESTS, 32, 1))
+            serving.kill()
+            sizes.append([_mib(fleet.processes[name]) for name in _SERVICES])
+            print(number + 1, *(f"{mib:.1f}" for mib in sizes[-1]), flush=True)
+    rows = [
+        Row(f"The {name} after {_ROUNDS} rounds", now, f"after {_FULL_ROUNDS}", then, "MiB", 1.05)
+        for name, now, then in zip(_SERVICES, sizes[-1], sizes[_FULL_ROUNDS - 1], strict=True)
+    ]
+    return Result(rows)
