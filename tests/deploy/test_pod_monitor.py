@@ -9,7 +9,7 @@ import pytest
 import yaml
 from prometheus_client import CollectorRegistry, Gauge
 
-from harness.processes import Process, free_port
+from harness.processes import Process, eventually_passes, free_port
 from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.telemetry.metrics import serving_metrics
 from tests.deploy.test_helm import SCALING, render_file
@@ -70,7 +70,7 @@ async def test_autoscaler_gets_its_pools_figure_and_no_request_counts_twice(fron
         (tmp_path / "config.yaml").write_text(yaml.safe_dump({"scrape_configs": jobs}))
         command = [tool("prometheus"), f"--config.file={tmp_path}/config.yaml"]
         command += [f"--web.listen-address={LOOPBACK}:{port}", f"--storage.tsdb.path={tmp_path}/db"]
-        server = stack.enter_context(contextlib.closing(Process(command, tmp_path / "log")))
+        stack.enter_context(contextlib.closing(Process(command, tmp_path / "log")))
 
         def ask(query):
             with contextlib.suppress(httpx.TransportError, ValueError):
@@ -78,10 +78,13 @@ async def test_autoscaler_gets_its_pools_figure_and_no_request_counts_twice(fron
                 answer = httpx.get(url, params={"query": query}, trust_env=False)
                 return [series["value"][1] for series in answer.json()["data"]["result"]]
 
-        # The alerts know kvrelay's targets by this pattern.
-        all_are_up = 'sum(up{job=~"kvrelay.*"}) == 3'
-        await asyncio.to_thread(server.wait_until, lambda: ask(all_are_up), 60)
-        assert ask(adapters_query(objects["HorizontalPodAutoscaler", "r-decode"])) == ["2"]
-        assert ask(adapters_query(objects["HorizontalPodAutoscaler", "r-prefill"])) == ["0"]
-        assert ask("sum(vllm:num_requests_running)") == ["0"]
-        assert ask("vllm_worker:num_requests_running") == ["7"]
+        def assert_figures():
+            # The alerts know kvrelay's targets by this pattern.
+            assert ask('sum(up{job=~"kvrelay.*"})') == ["3"]
+            assert ask(adapters_query(objects["HorizontalPodAutoscaler", "r-decode"])) == ["2"]
+            assert ask(adapters_query(objects["HorizontalPodAutoscaler", "r-prefill"])) == ["0"]
+            assert ask("sum(vllm:num_requests_running)") == ["0"]
+            assert ask("vllm_worker:num_requests_running") == ["7"]
+
+        # On a busy machine, a scrape may outlast its short interval.
+        await asyncio.to_thread(eventually_passes, assert_figures, 60)

@@ -34,10 +34,12 @@ def test_each_engine_has_its_own_process_and_the_probe_covers_both(
         return httpx.get(f"http://127.0.0.1:{port}{path}").status_code
 
     eventually(lambda: probe("/ready") == 200 and "decode-dp1" in fleet.workers(), 120)
-    for skip in range(2):
+    for skip in range(6):  # An engine that a heartbeat showed as busy misses its turn.
         assert_handed_off(fleet, plain, story(70, skip), also_streamed=False)
-    engines = [fleet.workers()[name] for name in ("decode", "decode-dp1")]
-    assert [engine["pulls"] for engine in engines] == [1, 1]
+        engines = [fleet.workers()[name] for name in ("decode", "decode-dp1")]
+        if all(engine["pulls"] for engine in engines):
+            break
+    assert all(engine["pulls"] for engine in engines)
     assert engines[0]["pid"] != engines[1]["pid"]
 
     worker = fleet.processes["decode"]

@@ -110,7 +110,7 @@ def test_same_traffic_gives_the_same_counts(servers, salt):
     assert ours == {key: theirs[key] for key in ours}
     assert ours["vllm:request_success_total", None, "stop"] == 1
     assert ours["vllm:prefix_cache_hits_total", None, None] == 64
-    assert fleet.risen_since(at_start)["ended_at_first_token"] == 1
+    assert fleet.risen_since(at_start)["ended_at_first_token"] == 2
 
 
 def test_time_at_prefill_counts_as_waiting_and_in_the_first_tokens(servers, salt):

@@ -21,7 +21,7 @@ async def workers_wanted(front):
 
 
 async def until_wanted(front, prefill, decode):
-    async with asyncio.timeout(20):
+    async with asyncio.timeout(120):  # The replays yield to all else on a busy machine.
         while await workers_wanted(front) != {"prefill": prefill, "decode": decode}:
             await asyncio.sleep(0.05)
 

@@ -35,6 +35,7 @@ _LEAVING_INTERVAL_S = 0.5
 _MAX_SILENT_SHARE = 0.7
 # A status travels in a header, which has a limit.
 _MAX_CAUSE = 500
+_PREFILL_PATH = "/kvrelay.v1.WorkerService/Prefill"
 _CODES = {
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     502: grpc.StatusCode.UNAVAILABLE,
@@ -238,7 +239,9 @@ class WorkerService(WorkerServiceServicer):
             fields["computed_ms"] = round(1000 * response.compute_s, 1)
         worker_id = self._backend.member().worker.id
         span.end(None, False, request_id=origin.request_id, worker=worker_id, **fields)
-        if self._is_logged("") and not (request.HasField("loan") or response.is_declined):
+        if self._is_logged(_PREFILL_PATH) and not (
+            request.HasField("loan") or response.is_declined
+        ):
             trace = trace_id(origin.traceparent)
             log.info("prefilled", extra=logs.about(origin.request_id, trace_id=trace, **fields))
 
