@@ -278,8 +278,10 @@ def test_status_that_gives_up_on_one_peer(pair, status):
 def test_peer_that_dies_takes_no_other_peers_pulls_with_it(pair):
     pair.pull(([1], [1]))
     pair.source.kill()
-    with pytest.raises(TransportFailed):
+    # Linking fails if the death has been noticed by then, and else the call for permission.
+    with pytest.raises(PullError) as raised:
         pair.pull(([2], [2]))
+    assert raised.type in (TransportFailed, PullError)
     pair.start_source()
     pair.pull(([2], [2]))
 
