@@ -156,7 +156,7 @@ def _environment(**flags: object) -> dict[str, str]:
     """Gives a service its flags as variables, since a command line shows secrets to every user."""
     dropped = {*map(variable_of, PER_PROCESS), KEY_VARIABLE}
     inherited = {name: value for name, value in os.environ.items() if name not in dropped}
-    return inherited | {f"KVRELAY_{n.upper()}": str(v) for n, v in flags.items() if v is not None}
+    return inherited | {variable_of(n): str(v) for n, v in flags.items() if v is not None}
 
 
 def _gateway(gateway: GatewayFlags, grpc_port: int, common: Mapping[str, object]) -> Service:

@@ -15,9 +15,8 @@ from kvrelay_gateway.api.openapi import Json, gateway_openapi
 from kvrelay_gateway.api.own_reply import HTML, Reply
 from kvrelay_gateway.api.own_routes import DOCS_FILES
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.relay.exchange import Response, WorkerLost
+from kvrelay_gateway.relay.exchange import Response
 from kvrelay_gateway.relay.pool import RelayPool
-from kvrelay_gateway.routing.fleet import Placement
 from kvrelay_gateway.routing.target import Request
 from kvrelay_gateway.routing.worker_view import WorkerView
 
@@ -60,9 +59,9 @@ class Docs:
         self._sources = sources if all(responses) else None
 
     async def _ask(self, view: WorkerView) -> Response | None:
-        exchange = self._pool.send(Request("GET", OPENAPI, []), Placement(view, [], None))
-        with contextlib.closing(exchange), contextlib.suppress(WorkerLost, TimeoutError):
-            return await asyncio.wait_for(exchange.read_response(), _TIMEOUT_S)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TIMEOUT_S):
+                return await self._pool.ask(view, Request("GET", OPENAPI, []))
         return None
 
 

@@ -80,6 +80,13 @@ class RelayPool:
         load = RequestLoad(self.fleet, placement)
         return self._stream_to(placement.decode).open(start, request.body, load)
 
+    async def ask(self, view: WorkerView, request: Request) -> Response | None:
+        """One worker's whole response to a request with no prompt. None if the worker is lost."""
+        exchange = self.send(request, Placement(view, [], None))
+        with contextlib.closing(exchange), contextlib.suppress(WorkerLost):
+            return await exchange.read_response()
+        return None
+
     async def list_models(self, headers: Headers) -> Response:
         """Merges /v1/models from one worker for each set of models.
 
@@ -127,9 +134,8 @@ class RelayPool:
     async def _ask_any(self, views: list[WorkerView], request: Request) -> Response | None:
         # A model's card has its length limit, and the fleet serves up to the longest.
         for view in sorted(views, key=lambda w: (w.health, -w.worker.max_model_len)):
-            exchange = self.send(request, Placement(view, [], None))
-            with contextlib.closing(exchange), contextlib.suppress(WorkerLost):
-                return await exchange.read_response()
+            if response := await self.ask(view, request):
+                return response
         return None
 
     def _take_worker_event(self, view: WorkerView, event: pb.Event) -> None:

@@ -10,10 +10,7 @@ from http import HTTPStatus
 
 from kvrelay.fleet.pairing import mismatch, shares_adapter
 from kvrelay.fleet.reasons import Fallback
-from kvrelay.v1.fleet_pb2 import (
-    ROLE_PREFILL,
-    Worker,
-)
+from kvrelay.v1.fleet_pb2 import ROLE_PREFILL, Worker
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.routing import ranking
 from kvrelay_gateway.routing.conversations import Conversations
@@ -93,7 +90,7 @@ class Fleet(Roster):
         ranked = best_first(computes=not self._prefillers())
         if not ranked:
             of_model = f" for `{model}`" if model in self.first_names else ""
-            alike = " with the same weights" if like and self.serving(model).all else ""
+            alike = " with the same weights" if like and candidates.all else ""
             message = f"No decode worker{of_model}{alike} is ready."
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message)
         placement = self.pair(ranked[0], model, prefix)
