@@ -43,8 +43,10 @@ REFUSED = {
     "enable-elastic-ep": "to scale, start or drain whole workers",
     "enable-fault-tolerance": "a worker whose engine fails exits, and its streams move",
 }
+_RUST_VARIABLE = "VLLM_USE_RUST_FRONTEND"
 _REFUSED_VARIABLES = {
-    "VLLM_USE_RUST_FRONTEND": "a worker runs vLLM's Python front end",
+    # vLLM's engine reads it too, and then leaves some models' media to a front end that is absent.
+    _RUST_VARIABLE: "a worker runs vLLM's Python front end, by default one for each engine",
     "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "a worker whose engine dies exits, to be restarted",
     # A prompt goes to the engine anew while its failed pull may still hold blocks under its id.
     "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "request ids must be unique",
@@ -57,7 +59,9 @@ def refuse_unsupported(given: Values, environment: Mapping[str, str]) -> None:
         if name in REFUSED:
             raise SetupError(f"vLLM's --{name} is not supported: {REFUSED[name]}")
     for name, why in _REFUSED_VARIABLES.items():
-        if environment.get(name, "").strip().lower() not in ("", "0", "false"):
+        value = environment.get(name, "").strip().lower()
+        allows_python = name == _RUST_VARIABLE and value == "auto"
+        if value not in ("", "0", "false") and not allows_python:
             raise SetupError(f"unset {name}: {why}")
     idle_s = environment.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "")
     if idle_s.isdecimal() and int(idle_s) > limits.IDLE_DEADLINE_S:

@@ -103,6 +103,14 @@ def test_flag_that_can_take_no_effect_is_refused_and_documented(run, tmp_path, s
     assert f"`--{name}`" in (ROOT / "docs/moving-from-vllm.md").read_text()
 
 
+@pytest.mark.parametrize("start", ["up m", "worker m --role decode"])
+def test_rust_front_end_is_refused_only_if_it_is_forced(run, start):
+    assert "unset VLLM_USE_RUST_FRONTEND" in run(start, VLLM_USE_RUST_FRONTEND="1")
+    for value in "0", "auto":
+        plan = run(start, VLLM_USE_RUST_FRONTEND=value)
+        assert not isinstance(plan, str), plan
+
+
 @pytest.mark.parametrize("name", server_flags.OF_GATEWAY)
 def test_worker_refuses_what_only_a_gateway_can_follow(run, name):
     said = run(f"worker m --role decode -- --{name}=2")
