@@ -79,12 +79,20 @@ def _as_on_an_npu(args, model):
         args.attention_backend = "FLASHINFER_MLA_SPARSE"
 
 
+def _filled_in(text):
+    """Gives a value to each address, port and interface that a recipe leaves to its user."""
+    text = re.sub(r"\$\w+_NODE_1", "127.0.0.1", text)
+    text = re.sub(r"\$\w+_PORT", "13345", text)
+    return text.replace("$IFACE_NAME", "lo")
+
+
 def _start(recipe, role, folder):
     """The worker that this role's flags would register. It spoils the process."""
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
+    from kvrelay.serving_api import vllm_flags
     from kvrelay.v1.fleet_pb2 import Worker
     from kvrelay_worker.rank.description import RankInfo, combine_ranks
     from kvrelay_worker.settings import ConnectorSettings
@@ -93,16 +101,18 @@ def _start(recipe, role, folder):
     from kvrelay_worker.vllm_rank import tensors
     from kvrelay_worker.vllm_rank.layout import describe_layout
 
-    os.environ.update(recipe.get(f"{role}_env", {}))
+    for name, value in recipe.get(f"{role}_env", {}).items():
+        os.environ[name] = _filled_in(value)
     os.environ.pop("VLLM_USE_V2_MODEL_RUNNER", None)  # 0.36 has only one.
     model = MODELS[recipe["model"]]
-    flags = recipe[role]
+    flags = _filled_in(recipe[role])
     is_on_npu = "ascend" in recipe["source"]
     for text in recipe.get("outdated", ()):
         flags = flags.replace(text, "")
     if is_on_npu:  # No GPU has these types. Both roles lose them alike.
         flags = re.sub(r"--\S*(kv-cache-dtype|indexer_kv_dtype) int8", "", flags)
-    args = launch.parse_flags(_save(folder / "model", model), shlex.split(flags))
+    _, flags = vllm_flags.take(shlex.split(flags), ["host", "port"])  # These are the gateway's.
+    args = launch.parse_flags(_save(folder / "model", model), flags)
     _without_files(args, model, folder)
     if is_on_npu:
         _as_on_an_npu(args, model)

@@ -21,7 +21,7 @@ NOT_ACCEPTED = {
         *[("GLM-5.3-Flash", NO_CONFIG)] * 2,
     ],
     "gpu": [
-        *[("DeepSeek-V4-Pro", "VLLM_USE_RUST_FRONTEND")] * 2,
+        ("DeepSeek-V4-Pro", "VLLM_USE_RUST_FRONTEND"),
         ("A.X-K2", NO_CONFIG),
         ("Motif-3", NO_CONFIG),
         ("Solar-Open2", NO_MODEL),
