@@ -186,6 +186,10 @@ class ConnectorClient:
                 waiter = self._answers.get(handoff_id)
                 if waiter and not waiter.done():
                     waiter.set_result(answer)
+            for handoff in response.announcements:
+                # Its borrower has left, and that cancel may have overtaken the engine's request.
+                if handoff.is_loan and handoff.id not in self._answers:
+                    self.cancel(handoff.id)
 
 
 async def _until_failed(ended: asyncio.Future[pb.PullOutcome]) -> None:
