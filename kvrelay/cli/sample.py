@@ -70,11 +70,12 @@ def _ask(
 def _worker_that_pulled(gateway: GatewayClient, before: dict[str, Any]) -> Any:
     """Waits for a worker's count of pulls to rise.
 
-    Raises SetupError with the reason if none does.
+    Raises SetupError with the reason if none does. A reason does not end the wait, since it may be
+    that of a client who came before the sample.
     """
     deadline = time.monotonic() + _COUNTERS_TIMEOUT_S
     reasons: Counter[str] = Counter()
-    while not reasons and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
         for worker in gateway.fleet()["workers"]:
             earlier = before.get(worker["id"], worker)
             if worker["pulls"] > earlier["pulls"]:
