@@ -1,5 +1,6 @@
 """The entry point of the `kvrelay` command."""
 
+import itertools
 import os
 import sys
 
@@ -15,14 +16,14 @@ class _Commands(click.Group):
     """Loads subcommands lazily, and checks the variables before any runs."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return commands.NAMES
+        return list(commands.names())
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return commands.command_of(cmd_name) if cmd_name in commands.NAMES else None
+        return commands.command_of(cmd_name) if cmd_name in commands.names() else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """Wraps each summary, which click would cut short."""
-        found = map(commands.command_of, commands.NAMES)
+        found = map(commands.command_of, commands.names())
         with formatter.section("Commands"):
             formatter.write_dl([(str(c.name), c.get_short_help_str(200)) for c in found])
 
@@ -31,8 +32,9 @@ class _Commands(click.Group):
         name = str(ctx.invoked_subcommand)
         if name == "probe":  # Its service has checked them, and it must be quick.
             return
-        if why := why_unknown(os.environ, map(commands.command_of, [name, *commands.NAMES])):
-            if name in ("up", *commands.OF_SERVICES):
+        names = itertools.chain([name], commands.names())
+        if why := why_unknown(os.environ, map(commands.command_of, names)):
+            if name == "up" or name not in commands.OWN:
                 raise SetupError(why)
             click.echo(f"kvrelay: warning: {why}", err=True)
 

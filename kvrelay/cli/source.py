@@ -1,22 +1,24 @@
-"""Where an operator's command learns of the fleet: from a gateway, or from the registry."""
+"""Where an operator's command learns of the fleet: from a gateway, or from the registry.
 
+Asking a gateway needs no gRPC, protobuf or numpy. They take most of a command's time to import, so
+only the functions that read the registry do that.
+"""
+
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
-
-import grpc
 
 from kvrelay.cli import options
 from kvrelay.cli.web import GatewayClient
 from kvrelay.errors import SetupError
-from kvrelay.fleet.document import fleet_document
 from kvrelay.fleet.health import model_health
-from kvrelay.net import rpc
 from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.net.network import Network, cluster_network, read_tokens, token_for
-from kvrelay.v1.fleet_pb2 import Member
-from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListHandoffsResponse, ListWorkersRequest
-from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
+
+if TYPE_CHECKING:
+    from kvrelay.v1.fleet_pb2 import Member
+    from kvrelay.v1.registry_pb2 import ListHandoffsResponse
 
 
 def source(command: options.F) -> options.F:
@@ -39,7 +41,7 @@ def source(command: options.F) -> options.F:
 
 
 class FleetSource:
-    """Reads the fleet's state for a command. `cluster` has the settings for calls to workers."""
+    """Reads the fleet's state for a command."""
 
     def __init__(
         self,
@@ -60,12 +62,21 @@ class FleetSource:
         self.gateway = GatewayClient(
             url, Network(read_tokens("--api-key", api_key), ca=tls_ca or "")
         )
-        asked = self.registry[0] if self.registry else _address_of(url)
-        self.cluster = cluster_network(token_for(asked, cluster_token), **cluster)
+        self._asked = self.registry[0] if self.registry else _address_of(url)
+        self._cluster_token = cluster_token
+        self._cluster_flags = cluster
+        cluster_network(cluster_token, **cluster)  # Refuses bad flags at once.
+
+    @functools.cached_property
+    def cluster(self) -> Network:
+        """The settings for calls to workers and the registry. Stretching `up`'s token is slow."""
+        return cluster_network(token_for(self._asked, self._cluster_token), **self._cluster_flags)
 
     def read(self) -> dict[str, Any]:
         """The document that /fleet serves. Raises SetupError."""
         if self.registry:
+            from kvrelay.fleet.document import fleet_document
+
             fleet = fleet_document(*read_registry(self.registry, self.cluster))
         else:
             fleet = self.gateway.fleet()
@@ -91,8 +102,14 @@ def find_worker(workers: Sequence[dict[str, Any]], worker_id: str) -> dict[str, 
 
 def read_registry(
     replicas: Sequence[Address], network: Network
-) -> tuple[Sequence[Member], ListHandoffsResponse]:
+) -> "tuple[Sequence[Member], ListHandoffsResponse]":
     """Lists the workers and handoffs from the first replica that answers. Raises SetupError."""
+    import grpc
+
+    from kvrelay.net import rpc
+    from kvrelay.v1.registry_pb2 import ListHandoffsRequest, ListWorkersRequest
+    from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
+
     for address in replicas:
         with rpc.blocking_channel(str(address), network) as channel:
             registry = RegistryServiceStub(channel)

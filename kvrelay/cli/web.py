@@ -7,11 +7,24 @@ import urllib.parse
 import urllib.request
 from collections.abc import Mapping
 from http.client import HTTPException
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvrelay.errors import SetupError
 from kvrelay.net.network import Network
-from kvrelay.replay.trace import Arrival, read_trace
+
+if TYPE_CHECKING:
+    from kvrelay.replay.trace import Arrival
+
+
+def _tls_context(ca: str, check_hostname: bool) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca or None)
+    except OSError as error:
+        raise SetupError(f"cannot read a certificate from {ca}: {error}") from None
+    # So that the server's own certificate can be trusted in place of its authority's.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.check_hostname = check_hostname
+    return context
 
 
 class GatewayClient:
@@ -23,13 +36,9 @@ class GatewayClient:
         self._headers = {"Content-Type": "application/json"}
         if network.tokens:
             self._headers["Authorization"] = f"Bearer {network.tokens[0]}"
-        try:
-            context = ssl.create_default_context(cafile=network.ca or None)
-        except OSError as error:
-            raise SetupError(f"cannot read a certificate from {network.ca}: {error}") from None
-        # So that the server's own certificate can be trusted in place of its authority's.
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        context.check_hostname = check_hostname
+        # Reading the system's authorities is slow. After a redirect, urllib reads them itself.
+        is_plain = url.startswith("http://") and not network.ca
+        context = None if is_plain else _tls_context(network.ca, check_hostname)
         # A gateway on this machine or in this fleet is not behind the host's http_proxy.
         self._opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
@@ -89,8 +98,10 @@ class GatewayClient:
             raise SetupError(f"{self.url} is not a kvrelay gateway: /fleet gave status {status}")
         return document
 
-    def trace(self, model: str, window_s: float) -> list[Arrival]:
+    def trace(self, model: str, window_s: float) -> "list[Arrival]":
         """The model's load in the last `window_s`, which /trace serves. Raises SetupError."""
+        from kvrelay.replay.trace import read_trace  # Slow, and only `balance` needs it.
+
         query = urllib.parse.urlencode({"model": model, "seconds": window_s})
         status, reply = self._exchange(f"/trace?{query}", None, None, timeout_s=10)
         if status != 200:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from kvrelay.errors import SetupError
 from kvrelay.net.addresses import Address, is_loopback
-from kvrelay.net.cluster_token import MIN_TOKEN_LENGTH, password_of, tls_of
 from kvrelay.net.tls import Tls
 from kvrelay.net.up_token import find_token
 
@@ -104,23 +103,32 @@ def cluster_network(
     if (cluster_tls_cert or cluster_mtls or cluster_tls_name) and not cluster_tls_ca:
         raise SetupError("TLS within the fleet needs --cluster-tls-ca, to check its peers")
     tokens = read_tokens("--cluster-token", cluster_token)
-    if any(len(token) < MIN_TOKEN_LENGTH for token in tokens):
-        raise SetupError(
-            f"--cluster-token is too short: it needs {MIN_TOKEN_LENGTH} characters or more, such"
-            " as `openssl rand -hex 16` gives"
-        )
+    passwords, token_tls = _credentials(tokens, bool(cluster_tls_ca)) if tokens else ((), None)
     network = Network(
-        tuple(map(password_of, tokens)),
+        passwords,
         cluster_tls_cert or "",
         cluster_tls_key or "",
         cluster_tls_ca or "",
         cluster_mtls,
         cluster_tls_name or "",
         peer_timeout_seconds,
-        tls_of(tokens) if tokens and not cluster_tls_ca else None,
+        token_tls,
     )
     _check_files(network, "--cluster-tls")
     return network
+
+
+def _credentials(tokens: tuple[str, ...], has_own_ca: bool) -> tuple[tuple[str, ...], Tls | None]:
+    """The passwords and the certificates that cluster tokens stand for. Raises SetupError."""
+    # `cryptography` is slow to import, and every command imports this module.
+    from kvrelay.net.cluster_token import MIN_TOKEN_LENGTH, password_of, tls_of
+
+    if any(len(token) < MIN_TOKEN_LENGTH for token in tokens):
+        raise SetupError(
+            f"--cluster-token is too short: it needs {MIN_TOKEN_LENGTH} characters or more, such"
+            " as `openssl rand -hex 16` gives"
+        )
+    return tuple(map(password_of, tokens)), None if has_own_ca else tls_of(tokens)
 
 
 def token_for(service: Address, given: str | None) -> str | None:

@@ -13,7 +13,6 @@ from kvrelay.v1 import registry_pb2
 from kvrelay.v1.registry_pb2_grpc import add_RegistryServiceServicer_to_server
 from kvrelay_registry.memory_store import MemoryStore
 from kvrelay_registry.metrics import Metrics
-from kvrelay_registry.redis_store import RedisStore
 from kvrelay_registry.service import RegistryService
 from kvrelay_registry.store import Store
 from kvrelay_registry.watch import WorkerWatch
@@ -39,6 +38,14 @@ class Registry:
             await asyncio.sleep(0.2)
 
 
+async def _open_store(redis_url: str | None) -> Store:
+    if not redis_url:
+        return MemoryStore()
+    from kvrelay_registry.redis_store import RedisStore  # Its client is slow to import.
+
+    return await RedisStore.connect(redis_url)
+
+
 @contextlib.asynccontextmanager
 async def open_registry(
     listen: Address,
@@ -47,7 +54,7 @@ async def open_registry(
     network: Network = rpc.OPEN,
 ) -> AsyncIterator[Registry]:
     """Opens the store and starts listening. The caller must then await the replica's `run`."""
-    store: Store = await RedisStore.connect(redis_url) if redis_url else MemoryStore()
+    store = await _open_store(redis_url)
     watch = WorkerWatch(store, lease_s)
     metrics = Metrics(watch)
     service = RegistryService(store, watch, metrics, lease_s)
