@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from kvrelay.cli.options import DEFAULT_MIN_REMOTE_TOKENS
 from kvrelay.replay.engine import Engine, Hardware
 from kvrelay.replay.fleet import Replay
 from kvrelay.replay.trace import sped_up
@@ -134,7 +133,7 @@ def kvrelay_engines(hardware, given, num_engines, num_prefill):
 
 def kvrelay(hardware, goals, num_engines, num_prefill=0, is_told=True):
     engines = kvrelay_engines(hardware, goals if is_told else Goals(), num_engines, num_prefill)
-    return Replay(engines, goals.itl_s, DEFAULT_MIN_REMOTE_TOKENS)
+    return Replay(engines, goals.itl_s, min_remote_tokens=None)
 
 
 def peer(hardware, goals, num_engines, chunk, router="tokens", shortest_first=False, num_prefill=0):

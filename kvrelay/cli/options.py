@@ -15,7 +15,6 @@ from kvrelay.net.network import DEFAULT_PEER_TIMEOUT_S
 F = TypeVar("F", bound=Callable[..., Any])
 
 DEFAULT_REGISTRY = f"{LOOPBACK}:8100"
-DEFAULT_MIN_REMOTE_TOKENS = 32
 
 
 class _AddressType(click.ParamType[Address]):
@@ -259,7 +258,7 @@ def min_remote_tokens(command: F) -> F:
         "--min-remote-tokens",
         type=click.IntRange(min=0),
         metavar="N",
-        default=DEFAULT_MIN_REMOTE_TOKENS,
+        show_default="from the prefill worker's speed",
         help="Decode prefills by itself when it lacks fewer tokens. 0: always hand off.",
     )(command)
 

@@ -134,6 +134,7 @@ def _work(work: pb.EngineWork) -> dict[str, float]:
 def _speed(member: pb.Member) -> dict[str, Any]:
     """What else `kvrelay.replay.speeds` needs to model the worker."""
     pace = member.status.pace
+    has_minimum = member.worker.HasField("min_remote_tokens")
     return {
         "step_time": list(pace.step_time),
         "deviation": pace.deviation,
@@ -141,7 +142,7 @@ def _speed(member: pb.Member) -> dict[str, Any]:
         "max_step_tokens": pace.max_step_tokens,
         "is_timed": pace.is_timed,
         "given_goals": list(pace.given_goals),
-        "min_remote_tokens": member.worker.min_remote_tokens,
+        "min_remote_tokens": member.worker.min_remote_tokens if has_minimum else None,
     }
 
 

@@ -29,6 +29,7 @@ class _Report:
     tokens_per_s: float
     lone_tokens_per_s: float
     ttft_goal_s: float
+    quick_prompt_tokens: int
 
 
 class Replay:
@@ -38,7 +39,7 @@ class Replay:
         self,
         engines: Sequence[Engine],
         itl_s: float,
-        min_remote_tokens: int = 0,
+        min_remote_tokens: int | None = 0,
         must_hand_off: bool = False,
     ) -> None:
         """`itl_s` is the gap goal that requests are judged by."""
@@ -84,7 +85,9 @@ class Replay:
             prefiller = self._soonest(prefillers, costs)
             if self._must_hand_off or not self._is_sooner_in_place(decoder, prefiller, costs):
                 decoder = min(decoders, key=lambda e: (uncached[e], e.num_requests))
-                if arrival.prompt_tokens - cached[decoder] >= self._min_remote_tokens:
+                quick_tokens = self._reports[prefiller].quick_prompt_tokens
+                minimum = placement.min_remote_tokens(self._min_remote_tokens, quick_tokens)
+                if arrival.prompt_tokens - cached[decoder] >= minimum:
                     return prefiller, decoder
         self._reports[decoder].queued_tokens += arrival.prompt_tokens - cached[decoder]
         return decoder, decoder
@@ -161,6 +164,7 @@ class Replay:
                 engine.planner.prompt_rate(engine.streams, not engine.is_prefill),
                 engine.planner.prompt_rate(Streams(), has_streams=False),
                 engine.planner.goals(engine.streams).ttft_s,
+                engine.planner.quick_prompt_tokens(),
             )
 
     def _arrive(self, arrival: Arrival) -> Request:

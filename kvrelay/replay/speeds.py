@@ -40,7 +40,7 @@ class Speeds:
     decode: RoleSpeed
     # As the operator gave them to the workers.
     given: Goals
-    min_remote_tokens: int = 0
+    min_remote_tokens: int | None = 0
     must_hand_off: bool = False
     # If no pull has been timed, pulls are taken to be instant.
     knows_pulls: bool = True

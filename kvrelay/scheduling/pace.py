@@ -20,6 +20,7 @@ def pace_of(planner: StepPlanner, streams: Streams) -> Pace:
         max_step_tokens=planner.limits.max_tokens,
         is_timed=planner.limits.is_timed,
         given_goals=planner.given,
+        quick_prompt_tokens=planner.quick_prompt_tokens(),
     )
 
 

@@ -21,6 +21,13 @@ STEPS_BEFORE_PULL = 2
 _HOLD_GOAL_SHARE = 0.95
 # However slow a handoff is, its prefill keeps half of the first-token goal.
 _MAX_LEAD_GOALS = 0.5
+# Fewer tokens than this add less than one step to a stream's gap, even on a CPU.
+_FEW_TOKENS = 32
+
+
+def min_remote_tokens(given: int | None, quick_prompt_tokens: int) -> int:
+    """The fewest uncached tokens that are handed off. Unless given, those that are worth it."""
+    return max(_FEW_TOKENS, quick_prompt_tokens) if given is None else given
 
 
 def cost_tokens(queued_tokens: float, uncached_tokens: float) -> float:

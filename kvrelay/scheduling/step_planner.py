@@ -22,6 +22,8 @@ _FIRST_CHUNK = 16
 # Once a prompt has waited this many goals, throughput counts more than a gap goal that nobody gave.
 _SWAMPED_GOALS = 6
 _PROMPTS_KEPT = 200
+# A handoff's messages and extra steps delay an answer by up to this long, however small it is.
+_HANDOFF_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,16 @@ class StepPlanner:
         step_s = model.streams_s(streams.running, streams.context_tokens)
         step_s += model.prompt_s(0, int(num_tokens))
         return num_tokens / step_s if self.timer.knows_prompts else 0
+
+    def quick_prompt_tokens(self) -> int:
+        """The longest prompt that is not worth a handoff. 0 until that is known.
+
+        It takes less time than the handoff would, and fits in one step beside many streams.
+        """
+        model = self.timer.model
+        room_s = self.goals(Streams()).itl_s - 2 * model.base_s
+        num_tokens = model.tokens_within(min(_HANDOFF_S, room_s), 0)
+        return int(min(num_tokens, self.limits.max_tokens)) if self.timer.knows_prompts else 0
 
     def plan(
         self, prompts: Collection[QueuedPrompt], streams: Streams, now_s: float, start_s: float

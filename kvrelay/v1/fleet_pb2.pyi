@@ -620,7 +620,9 @@ class Worker(_message.Message):
     needs_prefill_worker: _builtins.bool
     """As a decode worker it hands every prompt off, or must fail one that it cannot."""
     min_remote_tokens: _builtins.int
-    """As a decode worker it computes a prompt itself if it lacks fewer tokens."""
+    """As a decode worker it computes a prompt itself if it lacks fewer tokens.
+    Unset: that follows from the prefill worker's speed.
+    """
     heeds_priority: _builtins.bool
     """Its vLLM has the priority policy, so a request's "priority" counts."""
     changes_adapters: _builtins.bool
@@ -692,16 +694,18 @@ class Worker(_message.Message):
         protocol_version: _builtins.int = ...,
         failure_domain: _builtins.str = ...,
         needs_prefill_worker: _builtins.bool = ...,
-        min_remote_tokens: _builtins.int = ...,
+        min_remote_tokens: _builtins.int | None = ...,
         heeds_priority: _builtins.bool = ...,
         changes_adapters: _builtins.bool = ...,
         adapter_changes: _abc.Mapping[_builtins.str, Global___AdapterChange] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "identity", b"identity", "layout", b"layout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_remote_tokens", b"_min_remote_tokens", "http", b"http", "identity", b"identity", "layout", b"layout", "min_remote_tokens", b"min_remote_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_changes", b"adapter_changes", "adapters", b"adapters", "answer_flags", b"answer_flags", "changes_adapters", b"changes_adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "failure_domain", b"failure_domain", "heeds_priority", b"heeds_priority", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "min_remote_tokens", b"min_remote_tokens", "models", b"models", "moves_requests", b"moves_requests", "needs_prefill_worker", b"needs_prefill_worker", "npu_devices", b"npu_devices", "pid", b"pid", "protocol_version", b"protocol_version", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_remote_tokens", b"_min_remote_tokens", "adapter_changes", b"adapter_changes", "adapters", b"adapters", "answer_flags", b"answer_flags", "changes_adapters", b"changes_adapters", "data_endpoints", b"data_endpoints", "endpoint", b"endpoint", "failure_domain", b"failure_domain", "heeds_priority", b"heeds_priority", "hostname", b"hostname", "http", b"http", "id", b"id", "identity", b"identity", "incarnation", b"incarnation", "layout", b"layout", "lends", b"lends", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "max_silence_ms", b"max_silence_ms", "may_store_responses", b"may_store_responses", "metrics_endpoint", b"metrics_endpoint", "min_remote_tokens", b"min_remote_tokens", "models", b"models", "moves_requests", b"moves_requests", "needs_prefill_worker", b"needs_prefill_worker", "npu_devices", b"npu_devices", "pid", b"pid", "protocol_version", b"protocol_version", "tier_tokens", b"tier_tokens", "transports", b"transports", "why_role_is_fixed", b"why_role_is_fixed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__min_remote_tokens: _TypeAlias = _typing.Literal["min_remote_tokens"]  # noqa: Y015
+    _WhichOneofArgType__min_remote_tokens: _TypeAlias = _typing.Literal["_min_remote_tokens", b"_min_remote_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_remote_tokens) -> _WhichOneofReturnType__min_remote_tokens | None: ...
 
 Global___Worker: _TypeAlias = Worker  # noqa: Y015
 
@@ -1103,6 +1107,7 @@ class Pace(_message.Message):
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     IS_TIMED_FIELD_NUMBER: _builtins.int
     GIVEN_GOALS_FIELD_NUMBER: _builtins.int
+    QUICK_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     ttft_goal_s: _builtins.float
     """Given or derived. See kvrelay.scheduling.goals.Goals."""
     itl_goal_s: _builtins.float
@@ -1119,6 +1124,10 @@ class Pace(_message.Message):
     max_step_tokens: _builtins.int
     """The most tokens in a step, and whether it may cut a step to a length of time."""
     is_timed: _builtins.bool
+    quick_prompt_tokens: _builtins.int
+    """It computes a prompt of so many tokens sooner than a handoff is made, and
+    within the gap goal. 0: unknown.
+    """
     @_builtins.property
     def step_time(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The coefficients of kvrelay.scheduling.step_time.StepTime, in their order."""
@@ -1141,10 +1150,11 @@ class Pace(_message.Message):
         max_step_tokens: _builtins.int = ...,
         is_timed: _builtins.bool = ...,
         given_goals: _abc.Iterable[_builtins.float] | None = ...,
+        quick_prompt_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deviation", b"deviation", "given_goals", b"given_goals", "is_timed", b"is_timed", "itl_goal_s", b"itl_goal_s", "longest_step_s", b"longest_step_s", "max_step_tokens", b"max_step_tokens", "mixed_tokens_per_s", b"mixed_tokens_per_s", "overdue_s", b"overdue_s", "prefill_tokens_per_s", b"prefill_tokens_per_s", "step_time", b"step_time", "ttft_goal_s", b"ttft_goal_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deviation", b"deviation", "given_goals", b"given_goals", "is_timed", b"is_timed", "itl_goal_s", b"itl_goal_s", "longest_step_s", b"longest_step_s", "max_step_tokens", b"max_step_tokens", "mixed_tokens_per_s", b"mixed_tokens_per_s", "overdue_s", b"overdue_s", "prefill_tokens_per_s", b"prefill_tokens_per_s", "quick_prompt_tokens", b"quick_prompt_tokens", "step_time", b"step_time", "ttft_goal_s", b"ttft_goal_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -317,12 +317,15 @@ class PrefillPeer(_message.Message):
     INCARNATION_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
     FAILURE_DOMAIN_FIELD_NUMBER: _builtins.int
+    QUICK_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     incarnation: _builtins.str
     endpoint: _builtins.str
     """host:port of its WorkerService."""
     failure_domain: _builtins.str
     """See Worker."""
+    quick_prompt_tokens: _builtins.int
+    """See Pace."""
     def __init__(
         self,
         *,
@@ -330,10 +333,11 @@ class PrefillPeer(_message.Message):
         incarnation: _builtins.str = ...,
         endpoint: _builtins.str = ...,
         failure_domain: _builtins.str = ...,
+        quick_prompt_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "failure_domain", b"failure_domain", "id", b"id", "incarnation", b"incarnation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "failure_domain", b"failure_domain", "id", b"id", "incarnation", b"incarnation", "quick_prompt_tokens", b"quick_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,7 +34,8 @@ class PromptFacts:
 class Policy:
     """When a decode worker may compute a prompt itself."""
 
-    min_remote_tokens: int
+    # None: it follows from the prefill worker's speed.
+    min_remote_tokens: int | None
     # Whether it may after every handoff has failed.
     recomputes: bool
     # If set, its engine must never compute more than a prompt's last token, for this reason.
@@ -43,10 +44,12 @@ class Policy:
     @property
     def needs_prefill_worker(self) -> bool:
         """Whether a fleet with none is amiss. If not, prompts are simply computed in place."""
-        return not (self.min_remote_tokens and self.recomputes)
+        return self.min_remote_tokens == 0 or not self.recomputes
 
     @classmethod
-    def of(cls, min_remote_tokens: int, on_failure: str, why_no_prefill: str = "") -> "Policy":
+    def of(
+        cls, min_remote_tokens: int | None, on_failure: str, why_no_prefill: str = ""
+    ) -> "Policy":
         """The policy that --min-remote-tokens and --on-handoff-failure ask for."""
         if why_no_prefill:
             return cls(min_remote_tokens=0, recomputes=False, why_no_prefill=why_no_prefill)

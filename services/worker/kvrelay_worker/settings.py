@@ -144,7 +144,7 @@ class WorkerSettings:
     role: str
     grpc_port: int
     metrics_port: int
-    min_remote_tokens: int
+    min_remote_tokens: int | None
     prefill_timeout_seconds: float
     drain_seconds: float
     max_requests: int

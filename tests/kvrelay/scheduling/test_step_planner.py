@@ -136,3 +136,15 @@ def test_no_run_of_steps_breaks_the_model_or_stops_an_idle_engine(steps, goals):
     assert math.isfinite(planner.prompt_rate(STREAMS, has_streams=True))
     assert planner.timer.model.base_s > 0 or not steps
     assert chunk_of(planner) >= 0 and chunk_of(planner, Streams()) >= 16
+
+
+@pytest.mark.parametrize(("itl_s", "seconds"), [(0.5, 0.02), (0.03, 0.01), (0.015, 0)])
+def test_quick_prompt_takes_less_than_a_handoff_and_fits_in_the_gap_goal(itl_s, seconds):
+    num_tokens = trained(Goals(2, itl_s)).quick_prompt_tokens()
+    assert TRUE.prompt_s(0, num_tokens) == pytest.approx(seconds, rel=0.1)
+
+
+def test_engine_that_has_timed_no_prompt_calls_none_quick():
+    planner = StepPlanner(GOALS, StepLimits(8192))
+    planner.learn(StepShape(1, 100), 0.001, StepPlan())
+    assert planner.quick_prompt_tokens() == 0

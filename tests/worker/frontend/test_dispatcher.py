@@ -106,6 +106,7 @@ class Course:
         self._stack = stack
         self.status = FrontEndStatus(ROLE_DECODE, 10)
         self.events = []
+        self.min_remote_tokens, self.quick_tokens = 10, 0
 
     async def start(
         self, prompt, *scripts, recomputes=True, domains=(), why_no_prefill="", **fields
@@ -115,14 +116,16 @@ class Course:
             service = serving(WorkerService(peer, 10))
             peer.server, endpoint = await self._stack.enter_async_context(service)
             start.prefill_peers.add(id=f"p{name}", incarnation=str(name), endpoint=endpoint)
+            start.prefill_peers[-1].quick_prompt_tokens = self.quick_tokens
         for peer, domain in zip(start.prefill_peers, domains, strict=False):
             peer.failure_domain = domain
         self.start_message = start
         self.prefills = PrefillClient(0.5 if "hang" in scripts else 20, rpc.OPEN)
         self._stack.push_async_callback(self.prefills.aclose)
         self.request = RelayedRequest(1, start, self.events.append, Journal(), lambda: False)
-        policy = "recompute" if recomputes else "fail"
-        self.dispatcher = Dispatcher(self.status, Policy.of(10, policy, why_no_prefill), "own")
+        on_failure = "recompute" if recomputes else "fail"
+        policy = Policy.of(self.min_remote_tokens, on_failure, why_no_prefill)
+        self.dispatcher = Dispatcher(self.status, policy, "own")
         return self.serve(prompt)
 
     def serve(self, prompt):
@@ -191,6 +194,24 @@ async def test_invalid_prompt_gets_its_error_before_any_prefill(course, scripts,
 async def test_prompt_that_only_prefill_refuses_is_prefilled_here(course):
     assert await course.run(Prompt(), 400, "ok") == ["local"]
     assert (course.calls(), course.counts()) == ([1, 0], {"prefill_refused": 1})
+
+
+@pytest.mark.parametrize(
+    ("given", "quick_tokens", "num_tokens", "source"),
+    [
+        (None, 0, 31, "local"),
+        (None, 0, 32, "pulled"),
+        (None, 300, 299, "local"),
+        (None, 300, 300, "pulled"),
+        (10, 300, 10, "pulled"),
+        (0, 300, 2, "pulled"),
+    ],
+)
+async def test_prompt_that_is_quicker_than_a_handoff_is_computed_here_by_default(
+    course, given, quick_tokens, num_tokens, source
+):
+    course.min_remote_tokens, course.quick_tokens = given, quick_tokens
+    assert await course.run(Prompt(num_tokens), "ok") == [source]
 
 
 async def test_short_prompt_is_computed_here_under_any_policy(course):

@@ -70,9 +70,11 @@ class RelayPool:
         start.origin.decode_worker_id = placement.decode.worker.id
         for name, value in request.headers:
             start.headers.add(name=name, value=value)
-        for w in (view.worker for view in placement.prefills):
+        for view in placement.prefills:
+            w = view.worker
             peer = start.prefill_peers.add(id=w.id, incarnation=w.incarnation, endpoint=w.endpoint)
             peer.failure_domain = w.failure_domain
+            peer.quick_prompt_tokens = view.member.status.pace.quick_prompt_tokens
         for view, share in placement.lenders:
             w = view.worker
             peer = pb.PrefillPeer(id=w.id, incarnation=w.incarnation, endpoint=w.endpoint)

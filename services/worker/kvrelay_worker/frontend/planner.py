@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvrelay.fleet.reasons import Fallback, LocalPrefill
+from kvrelay.scheduling import placement
 from kvrelay.v1.worker_pb2 import PrefillPeer
 from kvrelay_worker.frontend.peers.peer_health import PeerHealth
 from kvrelay_worker.frontend.prompt import Prompt
@@ -50,14 +51,14 @@ class Planner:
 
     def local_reason(self, prompt: Prompt, request: RelayedRequest) -> LocalPrefill | None:
         """Why a handoff of the prompt would not pay, or could not work."""
-        minimum = 0 if request.always_hand_off else self._policy.min_remote_tokens
+        peers = request.start.prefill_peers
+        given = 0 if request.always_hand_off else self._policy.min_remote_tokens
+        minimum = placement.min_remote_tokens(given, peers[0].quick_prompt_tokens if peers else 0)
         if reason := local_reason(prompt.facts(), minimum):
             return reason
         if request.always_hand_off or self._policy.needs_prefill_worker:
             return None
         if request.start.prefill_saturated:
             return LocalPrefill.PREFILL_SATURATED
-        has_none = (
-            not request.start.prefill_peers and request.no_peer_reason is Fallback.NO_PREFILL_WORKER
-        )
+        has_none = not peers and request.no_peer_reason is Fallback.NO_PREFILL_WORKER
         return LocalPrefill.IN_PLACE if has_none else None

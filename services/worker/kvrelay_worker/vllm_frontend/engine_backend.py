@@ -96,7 +96,7 @@ class EngineBackend:
         forbidden = why_no_prefill(config)
         policy = Policy.of(settings.min_remote_tokens, settings.on_handoff_failure, forbidden)
         served.needs_prefill_worker = policy.needs_prefill_worker
-        served.min_remote_tokens = policy.min_remote_tokens
+        served.MergeFrom(Worker(min_remote_tokens=policy.min_remote_tokens))
         served.heeds_priority = self._own.heeds_priority
         self._dispatcher = Dispatcher(self.status, policy, served.failure_domain)
         # vLLM keeps one block as a placeholder.

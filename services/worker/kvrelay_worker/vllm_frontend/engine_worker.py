@@ -13,7 +13,6 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from kvrelay.cli.options import DEFAULT_MIN_REMOTE_TOKENS
 from kvrelay.errors import SetupError
 from kvrelay.net.addresses import LOOPBACK, Address, reserve_ports
 from kvrelay.net.network import Network
@@ -160,7 +159,7 @@ def _answer_flags(args: Namespace) -> dict[str, str]:
 
 def _check_no_prefill(settings: WorkerSettings, config: VllmConfig) -> None:
     if why := why_no_prefill(config):
-        if settings.min_remote_tokens not in (0, DEFAULT_MIN_REMOTE_TOKENS):
+        if settings.min_remote_tokens:
             raise SetupError(f"--min-remote-tokens can take no effect, since {why}")
         log.info("this worker hands every prompt off, and recomputes none, since %s", why)
 
