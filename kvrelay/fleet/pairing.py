@@ -57,6 +57,8 @@ def value_of(worker: Worker, field: str) -> str:
 
 def layout_mismatch(prefill: Layout, decode: Layout) -> str | None:
     """The first field that keeps decode from using KV in prefill's layout, or None."""
+    if prefill == decode:
+        return None
     bridged = set(_ABILITIES)
     if lacks_drafter(prefill, decode) and prefill.pages == decode.pages_without_drafter:
         bridged |= {"pages", "page_format", "speculative_method"}

@@ -21,9 +21,11 @@ class Outbox(Generic[T]):
         self._size_bytes = size_bytes
         self._filled = asyncio.Event()
 
-    def put(self, item: T) -> None:
+    def put(self, item: T, can_wait: bool = False) -> None:
+        """An item that can wait goes out with the next that cannot."""
         self._items.append(item)
-        self._filled.set()
+        if not can_wait:
+            self._filled.set()
 
     async def take(self) -> list[T]:
         """Waits for an item, then returns all that fit in one message."""

@@ -4,6 +4,8 @@ Both lists name what is safe. So an option that vLLM adds later counts as unsafe
 sets it, which costs only time.
 """
 
+import itertools
+import operator
 from importlib.metadata import entry_points
 
 from vllm.config import VllmConfig
@@ -28,6 +30,8 @@ _SAFE_TO_PULL = {
 }
 _DEFAULT = SamplingParams()
 _OPTIONS = [name for name in _DEFAULT.__struct_fields__ if not name.startswith("_")]
+_values = operator.attrgetter(*_OPTIONS)
+_DEFAULT_VALUES = _values(_DEFAULT)
 _HAS_PROCESSOR_PLUGINS = bool(entry_points(group="vllm.logits_processors"))
 
 
@@ -54,4 +58,4 @@ def samples_plainly(config: VllmConfig) -> bool:
 
 
 def _changed(params: SamplingParams) -> set[str]:
-    return {name for name in _OPTIONS if getattr(params, name) != getattr(_DEFAULT, name)}
+    return set(itertools.compress(_OPTIONS, map(operator.ne, _values(params), _DEFAULT_VALUES)))

@@ -57,6 +57,7 @@ from kvrelay_worker.vllm_model import (
 )
 from kvrelay_worker.vllm_patches.cpu_engine import patch_cpu_engine
 from kvrelay_worker.vllm_patches.loaders import loaded_weights
+from kvrelay_worker.vllm_patches.naps import ALARM, nap_while
 from kvrelay_worker.vllm_rank.layout import describe_layout
 from kvrelay_worker.vllm_rank.tensors import describe_cache
 
@@ -181,7 +182,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             cache = describe_cache(kv_caches, config, cache_config, rank - stage_start)
             settings = self._settings.for_rank(rank)
             names = transports.choose(self._settings.transport, cache, settings.network)
-            self._rank = Rank(names, settings, cache, hands_out_idle_blocks(config))
+            self._rank = Rank(names, settings, cache, hands_out_idle_blocks(config), ALARM.ring)
         self._on_shutdown.callback(self._rank.close)
         if cache.device_type == "cpu":
             patch_cpu_engine()
@@ -238,6 +239,16 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             if goals.itl_s and (why := why_untimed(self._vllm_config)):
                 raise SetupError(f"--itl-slo-ms can take no effect, since {why}")
         self._pacer = Pacer(scheduler, goals, lambda request: self._hooks.asked_of(request))
+        # A rank in another process can tell of a pull's end only in a step.
+        hears_of_pulls = self._vllm_config.parallel_config.distributed_executor_backend == "uni"
+
+        def is_idle() -> bool:
+            if scheduler.running:
+                return False
+            _, num_waiting = scheduler.get_request_counts()
+            return (hears_of_pulls or not num_waiting) and self._hooks.only_waits(num_waiting)
+
+        nap_while(is_idle)
 
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], _Handshake]
@@ -265,7 +276,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             )
             worker.MergeFrom(combine_ranks([metadata[key].info for key in sorted(metadata)]))
             network = NetworkThread(
-                self._settings, self._mode, self._mailbox, worker, self._engine_status
+                self._settings, self._mode, self._mailbox, worker, self._engine_status, ALARM.ring
             )
         self._on_shutdown.callback(network.stop)
         atexit.register(network.stop)  # An offline engine may end without being shut down.

@@ -23,6 +23,9 @@ class Receipts:
         self._actions[number] = action
         self._orders.append(ReceiptOrder(number))
 
+    def are_awaited(self) -> bool:
+        return bool(self._actions)
+
     def take_orders(self) -> list[Order]:
         orders = self._orders
         self._orders = []

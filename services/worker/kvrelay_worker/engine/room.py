@@ -69,7 +69,7 @@ class Room:
         # Each running request may need one more block at the next step.
         for handoff_id in self._cache.loans_in_the_way(math.inf if is_blocked else num_running):
             self._owner.cancel(handoff_id)
-        is_starved = is_blocked and not num_running and not self._claimant.is_pulling()
+        is_starved = is_blocked and not num_running and not self._claimant.num_pulling()
         if self._starvation.step(is_starved):
             self._take_back()
 

@@ -178,6 +178,13 @@ class SchedulerHooks:
             pin = self._pin_computed(request, blocks, num_tokens)
         return self._mode.reply(self._record(pin)) if pin else None
 
+    def only_waits(self, num_waiting: int) -> bool:
+        """With no request running: whether steps do nothing until a pull or a pin has ended."""
+        has_orders = self._owner.has_orders() or self._receipts.are_awaited()
+        if has_orders or self._owner.is_unpinning():
+            return False
+        return num_waiting == self._claimant.num_pulling()
+
     def _pin_computed(self, request: Request, blocks: Blocks, num_tokens: int) -> Pin | None:
         """Pins the KV of the first `num_tokens`, if a pin is expected and they were computed."""
         tables = None

@@ -74,6 +74,10 @@ class WorkerService(WorkerServiceServicer):
         outbox: Outbox[pb.Event | None] = Outbox(_size_bytes)
         running: dict[int, RelayedRequest] = {}
 
+        def emit(event: pb.Event) -> None:
+            # A prompt's usage comes just before its output, and is worth no message of its own.
+            outbox.put(event, can_wait=event.HasField("usage") and bool(event.exchange_id))
+
         def obey(command: pb.Command) -> None:
             exchange_id = command.exchange_id
             backend = self._backend
@@ -86,9 +90,7 @@ class WorkerService(WorkerServiceServicer):
                     self._status.stranded.add(request)
             elif command.HasField("start"):
                 journal = Journal(command.start.journal, backend.sees_tokens)
-                request = RelayedRequest(
-                    exchange_id, command.start, outbox.put, journal, backend.is_dead
-                )
+                request = RelayedRequest(exchange_id, command.start, emit, journal, backend.is_dead)
                 running[exchange_id] = request
                 request.on_prefilled = functools.partial(self._news.tell, outbox.put, command.start)
                 self._requests.add(request)

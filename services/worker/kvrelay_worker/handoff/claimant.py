@@ -185,9 +185,9 @@ class Claimant:
             elif pull.state is State.CLAIMED:
                 self._fail(pull, Fallback.PIN_EXPIRED)
 
-    def is_pulling(self) -> bool:
+    def num_pulling(self) -> int:
         with self._lock:
-            return any(pull.state is State.PULLING for pull in self._live.values())
+            return sum(pull.state is State.PULLING for pull in self._live.values())
 
     def tokens_to_load(self, request_id: str, cached_tokens: int) -> int | None:
         """How many tokens the request will pull. None means that vLLM must ask again later.

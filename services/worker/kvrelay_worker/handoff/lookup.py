@@ -1,7 +1,6 @@
 """The claimant's network calls: it claims a handoff, and renews its pin until the pull ends."""
 
 import asyncio
-import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -21,21 +20,30 @@ from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
 from kvrelay.v1.registry_pb2 import ClaimHandoffRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay_worker.handoff.claimant import Claimant, Pull, State
+from kvrelay_worker.handoff.escorts import DELAY_S, Escorts
 from kvrelay_worker.handoff.mailbox import Mailbox
 from kvrelay_worker.handoff.mode import Mode
 
 log = logging.getLogger(__name__)
 
-# The owner publishes while its reply is on the way, so a claim can arrive first.
+# A claim can reach the registry before the owner's record does.
 _CLAIM_DELAYS_S = (0, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128)
-_LATE_CLAIM_DELAY_S = 1.0
 # Shorter, because a prompt that nobody has prefilled waits all of these out.
 _SEARCH_DELAYS_S = (0, 0.01, 0.04)
 _OWNER_TIMEOUT_S = 5.0
 
 
+def _renewal_s(handoff: Handoff) -> float:
+    return handoff.lease_ms / 1000 / 4
+
+
+def _leaves_pin(pull: Pull) -> bool:
+    """Whether a pull has ended with no confirmation. A void one is made again, and needs it."""
+    return pull.state is not State.PULLED and not pull.is_void
+
+
 class Lookup:
-    """The claimant's PullListener, which runs a task on the network thread for each pull.
+    """The claimant's PullListener, which follows on the network thread each pull that needs it.
 
     The claimant calls `started` and `ended` from any thread.
     """
@@ -48,20 +56,22 @@ class Lookup:
         self.claimant = Claimant(worker, self, mode.fails_unclaimed)
         self._worker = worker
         self._membership = membership
-        self._loop = asyncio.get_running_loop()
+        self._escorts = Escorts(self._follow)
         self._claims = Tasks()
-        self._ended: dict[Pull, asyncio.Event] = {}
 
     async def aclose(self) -> None:
+        await self._escorts.aclose()
         await self._claims.cancel()
 
     def started(self, pull: Pull) -> None:
-        ended = asyncio.Event()
-        self._ended[pull] = ended
-        self._loop.call_soon_threadsafe(lambda: self._claims.spawn(self._follow(pull, ended)))
+        self._escorts.begin(pull)
+        if not pull.record or _renewal_s(pull.record) < 2 * DELAY_S:
+            self._escorts.hurry(pull)
 
     def ended(self, pull: Pull) -> None:
-        self._loop.call_soon_threadsafe(self._ended.pop(pull).set)
+        if _leaves_pin(pull):
+            self._escorts.hurry(pull)
+        self._escorts.end(pull)
         self._mailbox.send(pull.outcome())
 
     async def _follow(self, pull: Pull, ended: asyncio.Event) -> None:
@@ -72,23 +82,21 @@ class Lookup:
         handoff = pull.record or await self._look_up(pull)
         if not handoff:
             return
-        while not await is_set_within(ended, handoff.lease_ms / 1000 / 4):
+        while not await is_set_within(ended, _renewal_s(handoff)):
             answer = await self._tell_owner(handoff, "RenewPin", RenewPinRequest)
             if answer is grpc.StatusCode.NOT_FOUND:
                 self.claimant.pin_lost(pull)
-        if pull.state is not State.PULLED and not pull.is_void:  # A void one is made again.
+        if _leaves_pin(pull):
             await self._tell_owner(handoff, "ReleasePin", ReleasePinRequest)
 
     async def _show_claim(self, pull: Pull, ended: asyncio.Event) -> None:
         """Tells the registry who pulls. Nothing waits for this: the owner has the last word."""
-        delays_s = itertools.chain(_CLAIM_DELAYS_S[1:], itertools.repeat(_LATE_CLAIM_DELAY_S))
-        while self._membership.reachable:
+        while self._membership.reachable and not ended.is_set():
             registry = self._membership.replicas.stub
             answer = await self._ask(registry, pull.asked.handoff_id, pull.digest, [0])
             if answer is not grpc.StatusCode.NOT_FOUND:
                 return
-            if await is_set_within(ended, next(delays_s)):
-                return
+            await is_set_within(ended, 2 * DELAY_S)
 
     async def _look_up(self, pull: Pull) -> Handoff | None:
         """Gets the record from the registry, for a request that came through a proxy."""

@@ -17,8 +17,8 @@ Describe = Callable[[], Member]
 class Mode(Protocol):
     """How requests ask for handoffs, and who lists the engine: WorkerMode or StandaloneMode."""
 
-    # Whether a claimant that has no handoff id may find this engine's handoffs by their digest.
-    findable_by_digest: bool
+    # Whether claimants get this engine's handoffs from the registry, by their id or their digest.
+    is_looked_up: bool
     # Whether a request whose claim fails ends with an error, and is not simply computed.
     fails_unclaimed: bool
 

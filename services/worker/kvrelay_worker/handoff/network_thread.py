@@ -9,6 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 
+import uvloop
+
 from kvrelay.discovery.membership import Membership
 from kvrelay.discovery.replicas import open_replicas
 from kvrelay.net.addresses import parse_addresses
@@ -38,6 +40,7 @@ class NetworkThread:
         mailbox: Mailbox,
         worker: Worker,
         engine_status: Callable[[], WorkerStatus],
+        wake_engine: Callable[[], None] = lambda: None,
     ) -> None:
         """Returns once the thread listens, or raises what kept it from that."""
         self._settings = settings
@@ -45,6 +48,7 @@ class NetworkThread:
         self._mailbox = mailbox
         self._worker = worker
         self._engine_status = engine_status
+        self._wake_engine = wake_engine
         self._started: Future[None] = Future()
         self._stopping = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="kvrelay-network", daemon=True)
@@ -58,7 +62,7 @@ class NetworkThread:
 
     def _run(self) -> None:
         try:
-            asyncio.run(self._serve())
+            uvloop.run(self._serve())
         except Exception as error:
             if not self._started.done():
                 self._started.set_exception(error)
@@ -80,7 +84,9 @@ class NetworkThread:
             replicas = await stack.enter_async_context(open_replicas(addresses, network))
             membership = Membership(replicas)
             total_blocks = self._engine_status().total_blocks
-            self.publisher = Publisher(settings, worker, replicas, mode, total_blocks)
+            self.publisher = Publisher(
+                settings, worker, replicas, mode, total_blocks, self._wake_engine
+            )
             self.lookup = Lookup(worker, membership, network, mode, self._mailbox)
             await mode.start(stack, membership, self.publisher.owner, self._describe)
             stack.push_async_callback(membership.leave)  # A stop may cut its own attempt short.

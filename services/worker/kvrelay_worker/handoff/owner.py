@@ -62,7 +62,7 @@ MOVES = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Pin:
     """The blocks of a sequence's first tokens, kept from reuse until a peer has pulled them."""
 
@@ -277,6 +277,9 @@ class Owner:
             if pin := self._by_request.get(request_id):
                 self._forget(pin)
             return pin
+
+    def has_orders(self) -> bool:
+        return bool(self._orders)
 
     def take_orders(self) -> list[Order]:
         with self._lock:

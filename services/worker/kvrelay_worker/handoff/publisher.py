@@ -1,21 +1,23 @@
-"""The owner's network calls: it publishes each pin in the registry, and answers its claimant."""
+"""The owner's network calls: it publishes its pins in the registry, and answers its claimant."""
 
 import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 
 import grpc
 
 from kvrelay.discovery.replicas import REGISTRY_TIMEOUT_S, Replicas
 from kvrelay.net import rpc
 from kvrelay.net.addresses import Address, check_advertised
-from kvrelay.tasks import Tasks, is_set_within
+from kvrelay.tasks import is_set_within
 from kvrelay.telemetry import logs
 from kvrelay.v1 import owner_pb2 as pb
 from kvrelay.v1 import registry_pb2
 from kvrelay.v1.fleet_pb2 import Handoff, Worker
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceServicer, add_OwnerServiceServicer_to_server
+from kvrelay_worker.handoff.escorts import Escorts
 from kvrelay_worker.handoff.mode import Mode
 from kvrelay_worker.handoff.owner import Owner, Pin, State
 from kvrelay_worker.kv.plan import to_tables
@@ -37,6 +39,7 @@ class OwnerService(OwnerServiceServicer):
         self._incarnation = incarnation
         # Set and replaced whenever any prompt progresses. Few are computed at once.
         self._progressed = asyncio.Event()
+        self.num_waiters = 0
 
     def wake_waiters(self) -> None:
         self._progressed.set()
@@ -46,10 +49,15 @@ class OwnerService(OwnerServiceServicer):
         self, request: pb.AwaitProgressRequest, context: rpc.Context
     ) -> pb.AwaitProgressResponse:
         deadline = time.monotonic() + _PROGRESS_WAIT_S
-        while progress := self._owner.progress(request.handoff_id, request.secret):
-            is_news = progress.is_pinned or sum(map(len, progress.blocks)) > request.known_blocks
-            if is_news or not await is_set_within(self._progressed, deadline - time.monotonic()):
-                break
+        self.num_waiters += 1
+        try:
+            while progress := self._owner.progress(request.handoff_id, request.secret):
+                if progress.is_pinned or sum(map(len, progress.blocks)) > request.known_blocks:
+                    break
+                if not await is_set_within(self._progressed, deadline - time.monotonic()):
+                    break
+        finally:
+            self.num_waiters -= 1
         if not progress:
             await context.abort(grpc.StatusCode.NOT_FOUND, "its prompt was preempted, or has ended")
         return pb.AwaitProgressResponse(
@@ -87,7 +95,7 @@ class OwnerService(OwnerServiceServicer):
 
 
 class Publisher:
-    """The owner's PinListener, which serves OwnerService and keeps each pin in the registry.
+    """The owner's PinListener, which serves OwnerService and keeps pins in the registry.
 
     It runs on the network thread. `record` and the owner's callbacks are safe from any thread.
     """
@@ -99,6 +107,7 @@ class Publisher:
         replicas: Replicas,
         mode: Mode,
         total_blocks: int,
+        wake_engine: Callable[[], None],
     ) -> None:
         max_blocks = int(total_blocks * settings.max_pinned_fraction)
         self.owner = Owner(settings.pin_lease_seconds, time.monotonic, self, max_blocks)
@@ -107,8 +116,8 @@ class Publisher:
         self._replicas = replicas
         self._mode = mode
         self._loop = asyncio.get_running_loop()
-        self._publishers = Tasks()
-        self._unpinned: dict[str, asyncio.Event] = {}
+        self._wake_engine = wake_engine
+        self._escorts = Escorts(self._publish)
         self._service = OwnerService(self.owner, worker.incarnation)
 
     async def start(self) -> None:
@@ -127,7 +136,7 @@ class Publisher:
             self.owner.expire()
 
     async def aclose(self) -> None:
-        await self._publishers.cancel()
+        await self._escorts.aclose()
         await self._server.stop()
 
     def record(self, pin: Pin) -> Handoff:
@@ -147,15 +156,15 @@ class Publisher:
         )
 
     def progressed(self, pin: Pin) -> None:
-        self._loop.call_soon_threadsafe(self._service.wake_waiters)
+        if self._service.num_waiters:  # One that comes later reads the new state itself.
+            self._loop.call_soon_threadsafe(self._service.wake_waiters)
 
     def pinned(self, pin: Pin) -> None:
         pin.pinned_at_unix_ms = round(time.time() * 1000)
-        unpinned = asyncio.Event()
-        self._unpinned[pin.handoff_id] = unpinned
-        self._loop.call_soon_threadsafe(
-            lambda: self._publishers.spawn(self._publish(pin, unpinned))
-        )
+        self._escorts.begin(pin)
+        # Otherwise the claimant is sent the record, and the registry's is only for people to see.
+        if self._mode.is_looked_up:
+            self._escorts.hurry(pin)
 
     def unpinned(self, pin: Pin) -> None:
         if pin.state is State.EXPIRED:
@@ -164,7 +173,8 @@ class Publisher:
                 pin.handoff_id,
                 extra=logs.about(pin.origin.request_id),
             )
-        self._loop.call_soon_threadsafe(self._unpinned.pop(pin.handoff_id).set)
+        self._escorts.end(pin)
+        self._wake_engine()
 
     async def _publish(self, pin: Pin, unpinned: asyncio.Event) -> None:
         """Keeps a pin's record in the registry until the pin ends, and then releases it.
@@ -181,7 +191,7 @@ class Publisher:
                     request = registry_pb2.PublishHandoffRequest(
                         handoff=self.record(pin),
                         deadline_unix_ms=deadline_unix_ms,
-                        findable_by_digest=self._mode.findable_by_digest,
+                        findable_by_digest=self._mode.is_looked_up,
                     )
                     response = await replicas.stub.PublishHandoff(
                         request, timeout=REGISTRY_TIMEOUT_S

@@ -20,7 +20,7 @@ class StandaloneMode:
     """Speaks the `kv_transfer_params` that proxies know, and joins the fleet itself. See Mode."""
 
     # A proxy passes on only one handoff id for a whole batch, and offline there is none.
-    findable_by_digest = True
+    is_looked_up = True
     # No front end would try another prefill worker, so the engine computes the prompt.
     fails_unclaimed = False
 

@@ -32,7 +32,7 @@ _MAX_SILENCE_S = 5.0
 class WorkerMode(ControlServiceServicer):
     """Serves the front end, and keeps the worker in the fleet while that reports. See Mode."""
 
-    findable_by_digest = False
+    is_looked_up = False
     # So that the front end hears of the failure, and can try another prefill worker.
     fails_unclaimed = True
 

@@ -178,6 +178,8 @@ class Cache:
 
 def paired(source: Spans, destination: Spans, max_bytes: int) -> tuple[Spans, Spans]:
     """Cuts two lists of spans with equal totals, so that their rows match in size one by one."""
+    if np.array_equal(source[:, 1], destination[:, 1]) and source[:, 1].max() <= max_bytes:
+        return source, destination
     ends = [np.cumsum(spans[:, 1]) for spans in (source, destination)]
     cuts = np.unique(np.concatenate([*ends, np.arange(0, ends[0][-1], max_bytes)]))
     starts = cuts[:-1]

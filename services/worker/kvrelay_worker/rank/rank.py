@@ -58,8 +58,13 @@ class Rank:
         settings: RankSettings,
         cache: Cache,
         gets_idle_blocks: bool = False,
+        on_result: Callable[[], None] = lambda: None,
     ) -> None:
-        """With `gets_idle_blocks`, no step that may still run uses a block that vLLM hands out."""
+        """With `gets_idle_blocks`, no step that may still run uses a block that vLLM hands out.
+
+        `on_result` is called on a pull's thread, once `take_results` has its result.
+        """
+        self._on_result = on_result
         self._cache = cache
         self._gets_idle_blocks = gets_idle_blocks
         self._fences = StepFences(cache)
@@ -182,6 +187,7 @@ class Rank:
         except Exception:
             log.exception("a pull from %s failed", owner_id)
         self._results.put(replace(result, duration_ms=(time.perf_counter() - started) * 1000))
+        self._on_result()
 
     def _failed(self, order: PullOrder, error: PullError) -> PullResult:
         """The result of a failed pull. Quarantines its blocks if the read may still write."""

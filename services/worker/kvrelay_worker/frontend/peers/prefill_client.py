@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -65,6 +66,10 @@ class _Channel:
     users: int = 0
     used_at: float = 0
 
+    @functools.cached_property
+    def stub(self) -> Any:
+        return WorkerServiceStub(self.channel)
+
 
 def _request(peer: PrefillPeer, fields: dict[str, Any]) -> PrefillRequest:
     try:
@@ -125,7 +130,7 @@ class PrefillClient:
         if peer.incarnation not in self._channels:
             self._channels[peer.incarnation] = _Channel(rpc.channel(peer.endpoint, self._network))
         kept = self._channels[peer.incarnation]
-        call = WorkerServiceStub(kept.channel).Prefill(request)
+        call = kept.stub.Prefill(request)
         kept.users += 1
         try:
             yield Prefilled(await self._response(call, timeout_s, on_early), call.cancel)

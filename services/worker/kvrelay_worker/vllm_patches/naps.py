@@ -1,0 +1,52 @@
+"""Lets an engine sleep while it only waits for its peers.
+
+While a block is pinned or a pull runs, vLLM takes an empty step every millisecond, and sends its
+front end the statistics of each. That costs more CPU than a short handoff does.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+# Whatever else goes by steps, such as another connector's work, is never held up for longer.
+_LONGEST_NAP_S = 0.025
+
+
+class _Alarm:
+    """Ends a nap. There is one, as a process has at most one engine."""
+
+    def __init__(self) -> None:
+        self._has_rung = False
+        self._changed = threading.Condition()
+
+    def ring(self) -> None:
+        """Ends the engine's nap, or its next one. Any thread may call it."""
+        self._has_rung = True
+        with self._changed:
+            self._changed.notify()
+
+    def nap(self, inputs: Any) -> None:
+        """Sleeps until it rings, or vLLM's queue has an input."""
+        self._changed = inputs.not_empty
+        with self._changed:
+            self._changed.wait_for(lambda: self._has_rung or inputs.queue, _LONGEST_NAP_S)
+            self._has_rung = False
+
+
+ALARM = _Alarm()
+
+
+def nap_while(is_idle: Callable[[], bool]) -> None:
+    """Has this process's engine nap before a step, if `is_idle` says that it would do nothing."""
+    from vllm.v1.engine.core import EngineCoreProc
+
+    take_inputs = EngineCoreProc._process_input_queue
+
+    def nap_and_take_inputs(core: Any) -> None:
+        # Data-parallel experts step together. vLLM 0.35 sets some inputs aside during a step.
+        is_needed = hasattr(core, "dp_group") or getattr(core, "_deferred_inputs", None)
+        if not (is_needed or core.batch_queue) and is_idle() and core.has_work():
+            ALARM.nap(core.input_queue)
+        take_inputs(core)
+
+    EngineCoreProc._process_input_queue = nap_and_take_inputs

@@ -1,0 +1,52 @@
+"""An engine that only waits for its peers sleeps, and wakes for whatever it must do."""
+
+import queue
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from vllm.v1.engine.core import EngineCoreProc
+
+from kvrelay_worker.vllm_patches import naps
+
+
+@pytest.fixture
+def core(monkeypatch):
+    """Has what vLLM's own `_process_input_queue` reads. Its naps end only when it is woken."""
+    monkeypatch.setattr(naps, "_LONGEST_NAP_S", 30)
+    monkeypatch.setattr(naps, "ALARM", type(naps.ALARM)())
+    monkeypatch.setattr(EngineCoreProc, "_process_input_queue", EngineCoreProc._process_input_queue)
+    made = SimpleNamespace(input_queue=queue.Queue(), batch_queue=None, is_idle=True, handled=[])
+    made.has_work = lambda: True
+    made._handle_client_request = made.handled.append
+    naps.nap_while(lambda: made.is_idle)
+    with ThreadPoolExecutor(1) as pool:
+        made.before_step = lambda: pool.submit(EngineCoreProc._process_input_queue, made)
+        yield made
+        naps.ALARM.ring()
+
+
+@pytest.mark.parametrize("by", ["request", "alarm"])
+def test_nap_lasts_until_there_is_work(core, by):
+    napping = core.before_step()
+    with pytest.raises(TimeoutError):
+        napping.result(0.2)
+    if by == "request":
+        core.input_queue.put(["request"])
+    else:
+        naps.ALARM.ring()
+    napping.result(10)
+    assert core.handled == ["request"] * (by == "request")
+
+
+def test_alarm_during_a_step_cancels_the_next_nap_only(core):
+    naps.ALARM.ring()
+    core.before_step().result(10)
+    with pytest.raises(TimeoutError):
+        core.before_step().result(0.2)
+
+
+@pytest.mark.parametrize("state", [{"is_idle": False}, {"batch_queue": [1]}, {"dp_group": 1}])
+def test_engine_that_must_step_takes_no_nap(core, state):
+    vars(core).update(state)
+    assert core.before_step().result(10) is None
