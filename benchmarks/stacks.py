@@ -52,11 +52,16 @@ def start_nixl(stack, folder, model, prefill_flags, decode_flags):
     prefill, decode = (server.wait_until_ready().url for server in servers)
     roles = "--prefill", prefill, "--decode", decode
     router = start_router(stack, folder, "--vllm-pd-disaggregation", *roles)
-    router.engines, router.decode = [server.process for server in servers], servers[1]
+    router.engines = [server.process for server in servers]
+    router.prefill, router.decode = servers
     return router
 
 
-def assert_nixl_moved_kv(router):
+def tokens_that_nixl_moved(router):
     lines = router.decode.http.get("/metrics").text.splitlines()
     (hits,) = (line for line in lines if line.startswith("vllm:external_prefix_cache_hits_total"))
-    assert float(hits.split()[-1]), "NixlConnector's decode engine computed its prompts itself"
+    return float(hits.split()[-1])
+
+
+def assert_nixl_moved_kv(router):
+    assert tokens_that_nixl_moved(router), "NixlConnector's decode engine computed its prompts"
