@@ -15,7 +15,7 @@ from harness.meddler import MEDDLER_HOST, Meddler
 from harness.processes import (
     KVRELAY,
     EngineProcess,
-    Process,
+    ServiceProcess,
     eventually,
     eventually_passes,
     free_port,
@@ -115,6 +115,8 @@ class PlainServer(Server):
 class Gateway(Server):
     # How the tests reach its workers.
     network = rpc.OPEN
+    # The `document` that `risen_since` last read. It is a `baseline` until the next request.
+    settled = None
 
     def document(self):
         return self.http.get("/fleet").json()
@@ -130,12 +132,13 @@ class Gateway(Server):
         _assert_idle(self.document())
 
     @contextlib.contextmanager
-    def counting(self, **expected):
+    def counting(self, since=None, **expected):
         """Asserts that exactly these counters rise, and that nothing stays pinned or in use.
 
         The names are `pulls`, `pulled_blocks`, and the reasons and ways that /fleet counts.
+        `since` is a `baseline` that is at hand, which saves waiting for a heartbeat.
         """
-        before = self.baseline()
+        before = since or self.baseline()
         yield
         risen = self.risen_since(before, at_least=expected)
         if expected.get("pulls") and "pulled_blocks" not in expected:
@@ -157,7 +160,8 @@ class Gateway(Server):
             _assert_idle(document)
             return document
 
-        return dict(_risen(before, eventually(settled, 20)) - markers)
+        self.settled = eventually(settled, 20)
+        return dict(_risen(before, self.settled) - markers)
 
     def _mark_decoders(self):
         """Sends each decode worker a marker, and returns what those add to the counters.
@@ -249,10 +253,11 @@ class Fleet(Gateway):
             *store,
         )
 
-    def add_worker(self, name, model, flags=(), vllm_flags=(), **variables):
+    def add_worker(self, name, model, flags=(), vllm_flags=(), always_hands_off=True, **variables):
         """The name starts with the role."""
+        flags = [*["--min-remote-tokens", 0] * always_hands_off, *flags]
         arguments = ["worker", model, "--role", name.partition("-")[0], "--worker-id", name]
-        arguments += ["--registry", self.registry, "--min-remote-tokens", 0, *flags]
+        arguments += ["--registry", self.registry, *flags]
         arguments += ["--", *flags_for(model), *vllm_flags]
         return self._start(name, *arguments, kind=EngineProcess, **variables)
 
@@ -294,7 +299,8 @@ class Fleet(Gateway):
             self.processes[name].wait_until(lambda name=name: name in self.workers())
 
     def close(self):
-        for _ in range(2):  # The second signal ends a worker's drain.
+        # The second signal ends a worker's drain. A forked one is killed, and needs neither.
+        for _ in range(0 if EngineProcess.is_forking() else 2):
             for process in self.processes.values():
                 process.popen.terminate()
             time.sleep(0.1)
@@ -302,7 +308,7 @@ class Fleet(Gateway):
             process.discard()
         self._stack.close()
 
-    def _start(self, name, *arguments, kind=Process, **variables):
+    def _start(self, name, *arguments, kind=ServiceProcess, **variables):
         variables = self._variables | self._variables_of.get(name, {}) | variables
         process = kind([*KVRELAY, *arguments], self._folder / f"{name}.log", **variables)
         self.processes[name] = self._stack.enter_context(contextlib.closing(process))

@@ -1,17 +1,20 @@
-"""Starts Python programs by forking a process that has already imported vLLM.
+"""Starts Python programs by forking a process that has already imported vLLM, or kvrelay.
 
 A program is forked twice over, so that it is orphaned, and whoever asked for it adopts it. From
 then on it is an ordinary child, with its own variables, folder, files and exit status.
 
 Each program first forks a server of its own, while it still has no thread or socket. What it then
 starts with multiprocessing's "spawn", as vLLM does its engine and ranks, comes from that server.
+So does a `python -m` that it starts with `subprocess`, as `kvrelay up` does its services.
 """
 
+import atexit
 import contextlib
 import ctypes
 import fcntl
 import gc
-import importlib
+import importlib.util
+import inspect
 import json
 import multiprocessing.util
 import os
@@ -20,27 +23,16 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
 
-# None of kvrelay, which each program imports for itself. Some are not in every vLLM.
-_PRELOADED = """
-    vllm.entrypoints.launchers.api_server.entry
-    vllm.entrypoints.anthropic.api_router
-    vllm.entrypoints.openai.chat_completion.api_router
-    vllm.entrypoints.openai.completion.api_router
-    vllm.entrypoints.openai.responses.api_router
-    vllm.entrypoints.scale_out.render.api_router
-    vllm.v1.engine.async_llm
-    vllm.v1.engine.core
-    vllm.v1.executor.multiproc_executor
-    vllm.v1.worker.cpu_worker
-    vllm.v1.attention.backends.cpu_attn
-    vllm.model_executor.layers.quantization.online.base
-    vllm.model_executor.models.llama
-"""
+# Native libraries report frozen objects on stderr as leaks. With this a program frees them first.
+QUIET_EXIT = "TEST_QUIET_EXIT"
+_CLONE_NEWNET = 0x40000000
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_GET_CHILD_SUBREAPER = 37
 _MAX_JOB_BYTES = 1 << 17
 _MAX_FILES = 250
 
@@ -52,13 +44,16 @@ class ForkServer:
         self._line, self._lock = line, threading.Lock()
 
     @classmethod
-    def launch(cls, environment):
-        """Returns at once. `environment` holds for all that is read at import."""
+    def launch(cls, environment, preload="for_engines"):
+        """Returns at once. `environment` holds for all that is read at import.
+
+        `preload` names a function of `preload.py`.
+        """
         ours, theirs = _new_line()
         with theirs:
             server = cls(ours)
             server.popen = subprocess.Popen(
-                [sys.executable, "-P", __file__, str(theirs.fileno())],
+                [sys.executable, "-P", __file__, str(theirs.fileno()), preload],
                 stdin=subprocess.DEVNULL,
                 env=environment,
                 pass_fds=[theirs.fileno()],
@@ -66,13 +61,14 @@ class ForkServer:
             )
         return server
 
-    def fork(self, arguments, environment, files, new_session):
-        """Runs `python -m ...` or `python -c ...`, and returns its pid.
+    def fork(self, arguments, environment, files, new_session, network=None):
+        """Runs `python -m ...`, `python -c ...` or a script, and returns its pid.
 
-        `files` maps each of the program's descriptors to one of this process.
+        `files` maps each of the program's descriptors to one of this process. `network` names a
+        namespace that `ip netns` has made.
         """
         job = {"arguments": arguments, "environment": environment, "folder": str(Path.cwd())}
-        job |= {"descriptors": list(files), "new_session": new_session}
+        job |= {"descriptors": list(files), "new_session": new_session, "network": network}
         with self._lock, _adopting_orphans():
             socket.send_fds(self._line, [json.dumps(job).encode()], list(files.values()))
             if not (pid := self._line.recv(32)):
@@ -125,22 +121,22 @@ def _new_line():
 @contextlib.contextmanager
 def _adopting_orphans():
     prctl = ctypes.CDLL(None).prctl
+    before = ctypes.c_int()
+    prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(before), 0, 0, 0)
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
         yield
     finally:
-        prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+        prctl(_PR_SET_CHILD_SUBREAPER, before.value, 0, 0, 0)
 
 
-def _preload():
+def _preload(function):
     gc.disable()
-    for name in _PRELOADED.split():
-        with contextlib.suppress(ModuleNotFoundError):
-            importlib.import_module(name)
-    # It looks for room for a title at its first call, and finds none once the variables change.
-    importlib.import_module("setproctitle").getproctitle()
-    # vLLM looks at a model class that is new to it in a fresh Python, to keep CUDA out of its own.
-    sys.modules["vllm.model_executor.models.registry"]._run_in_subprocess = lambda call: call()
+    # By its path, so that the tests' packages stay out of the programs' sight.
+    spec = importlib.util.spec_from_file_location("preload", Path(__file__).with_name("preload.py"))
+    preload = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(preload)
+    getattr(preload, function)()
     # Or each program's collector would walk, and so copy, all of it.
     gc.freeze()
     gc.enable()
@@ -184,6 +180,12 @@ def _take_on(job, files):
     os.chdir(job["folder"])
     os.environ.clear()
     os.environ.update(job["environment"])
+    tempfile.tempdir = None
+    if job["network"]:
+        with Path("/run/netns", job["network"]).open() as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
+    if "--no-enforce-eager" in job["arguments"]:
+        sys.modules["torch._dynamo.config"].disable = False
 
 
 def _spawn_from(server):
@@ -198,20 +200,44 @@ def _spawn_from(server):
     multiprocessing.util.spawnv_passfds = fork
 
 
-def _run(flag, program, *arguments):
-    sys.argv = [flag, *arguments]
+def _start_modules_from(server):
+    """Has `subprocess` fork each `python -m` that writes to a file. `preexec_fn` is not called."""
+    execute = subprocess.Popen._execute_child
+    signature = inspect.signature(execute)
+
+    def fork(popen, *arguments):
+        given = signature.bind(popen, *arguments).arguments
+        command = given["args"]
+        if command[:2] != [sys.executable, "-m"] or popen.stdout or given["c2pwrite"] < 0:
+            execute(popen, *arguments)
+            return
+        ends = given["p2cread"], given["c2pwrite"], given["errwrite"]
+        files = {number: number if end < 0 else end for number, end in enumerate(ends)}
+        environment = dict(given["env"] or os.environ)
+        popen.pid = server.fork(command[1:], environment, files, given["start_new_session"])
+        popen._child_created = True
+
+    subprocess.Popen._execute_child = fork
+
+
+def _run(first, *rest):
     if not os.environ.get("PYTHONSAFEPATH"):
         sys.path.insert(0, str(Path.cwd()))
-    if flag == "-c":
-        exec(program, {"__name__": "__main__"})
+    if first == "-c":
+        sys.argv = [first, *rest[1:]]
+        exec(rest[0], {"__name__": "__main__"})
+    elif first == "-m":
+        sys.argv = [first, *rest[1:]]
+        sys.modules.pop(rest[0], None)
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
     else:
-        sys.modules.pop(program, None)
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
+        sys.argv = [first, *rest]
+        runpy.run_path(first, run_name="__main__")
 
 
 def _main():
     line, given = socket.socket(fileno=int(sys.argv[1])), dict(os.environ)
-    _preload()
+    _preload(sys.argv[2])
     set_by_imports = dict(os.environ.items() - given.items())
     while True:
         job = _serve(line)
@@ -223,7 +249,11 @@ def _main():
         for descriptor in set(job["descriptors"]) - {0, 1, 2}:
             os.close(descriptor)
     line.close()
-    _spawn_from(ForkServer(ours))
+    server = ForkServer(ours)
+    _spawn_from(server)
+    _start_modules_from(server)
+    if os.environ.pop(QUIET_EXIT, None):
+        atexit.register(gc.unfreeze)
     _run(*job["arguments"])
 
 

@@ -15,7 +15,7 @@ from unittest import mock
 
 import psutil
 
-from harness.fork_server import Forked, ForkServer
+from harness.fork_server import QUIET_EXIT, Forked, ForkServer
 from kvrelay.errors import SetupError
 from kvrelay.net.addresses import LOOPBACK, reserve_ports
 
@@ -39,7 +39,18 @@ NO_COMPILING = {"TORCH_COMPILE_DISABLE": "1"}
 MAX_ENGINES = 6
 KVRELAY = [sys.executable, "-m", "kvrelay"]
 # No import reads these, so engines that differ only in them can share a fork server.
-_READ_LATE = ("KVRELAY_", "TEST_", "OTEL_BSP_", "VLLM_NIXL_", "ASCEND_RT_")
+_READ_LATE = (
+    *("KVRELAY_", "TEST_", "OTEL_BSP_", "ASCEND_RT_", "GLOO_", "UCX_", "TMPDIR", "VLLM_NIXL_"),
+    *("VLLM_HOST_IP", "VLLM_PP_LAYER_PARTITION", "VLLM_SSM_CONV_STATE_LAYOUT"),
+    *("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ENABLE_RESPONSES_API_STORE"),
+)
+# What a fork server's imports read. Its engines compile nothing, but for a model that is not eager.
+_QUICK_STARTS = NO_COMPILING | {
+    "TORCHDYNAMO_DISABLE": "1",
+    "NUMBA_DISABLE_JIT": "1",
+    # With huge pages, a cache takes few page faults to touch.
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
 _LOW_PORTS = itertools.count(random.SystemRandom().randrange(15_000, 30_000))
 
 
@@ -51,11 +62,11 @@ def free_port():
 
 
 def environment(**extra):
-    """A PYTHONPATH goes before the inherited one."""
+    """A PYTHONPATH goes before the inherited one, and None unsets a variable."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("KVRELAY_")}
     if "PYTHONPATH" in extra and inherited.get("PYTHONPATH"):
         extra["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
-    return inherited | ENVIRONMENT | extra
+    return {k: v for k, v in (inherited | ENVIRONMENT | extra).items() if v is not None}
 
 
 def eventually(check, timeout_s=10, interval_s=0.05):
@@ -160,13 +171,27 @@ class Process:
         self.popen.wait()
 
 
+class ServiceProcess(Process):
+    """A `python -m kvrelay` command that needs no vLLM. It too is forked within `forking`."""
+
+    def _start(self, command, log, variables):
+        servers = EngineProcess._servers
+        if servers is None or _read_early(variables):
+            return super()._start(command, log, variables)
+        if ServiceProcess not in servers:
+            servers[ServiceProcess] = ForkServer.launch(environment(), "for_services")
+        return _fork(servers[ServiceProcess], command, log, log, variables)
+
+
 class EngineProcess(Process):
-    """A `python -m` command that imports vLLM. Within `forking`, it starts with that done."""
+    """A Python command that imports vLLM. Within `forking`, it starts with that done."""
 
     _servers = None
     _started = ()
 
-    def __init__(self, *arguments, **variables):
+    def __init__(self, *arguments, network=None, **variables):
+        """`network` names the namespace that a forked one is to run in."""
+        self._network = network
         running = [engine for engine in EngineProcess._started if engine.popen.poll() is None]
         assert len(running) < MAX_ENGINES, [engine.log_path.name for engine in running]
         super().__init__(*arguments, **variables)
@@ -194,10 +219,13 @@ class EngineProcess(Process):
                 server.close()
 
     @classmethod
-    def fork_server(cls, compiles=False, **variables):
+    def is_forking(cls):
+        return cls._servers is not None
+
+    @classmethod
+    def fork_server(cls, **variables):
         """One for each set of the variables that an import may read, such as PYTHONPATH."""
-        early = {name: v for name, v in variables.items() if not name.startswith(_READ_LATE)}
-        early["TORCH_COMPILE_DISABLE"] = str(int(not compiles))
+        early = _QUICK_STARTS | _read_early(variables)
         if (key := frozenset(early.items())) not in cls._servers:
             cls._servers[key] = ForkServer.launch(environment(**early))
         return cls._servers[key]
@@ -211,10 +239,34 @@ class EngineProcess(Process):
     def _start(self, command, log, variables):
         if self._servers is None:
             return super()._start(command, log, variables)
-        with Path(os.devnull).open() as nothing:
-            files = {0: nothing.fileno(), 1: log.fileno(), 2: log.fileno()}
-            server = self.fork_server("--no-enforce-eager" in command, **variables)
-            return Forked(server.fork(command[1:], environment(**variables), files, True))
+        return _fork(self.fork_server(**variables), command, log, log, variables, self._network)
+
+
+def _read_early(variables):
+    return {name: value for name, value in variables.items() if not name.startswith(_READ_LATE)}
+
+
+def _fork(server, command, stdout, stderr, variables, network=None):
+    with Path(os.devnull).open() as nothing:
+        files = {0: nothing.fileno(), 1: stdout.fileno(), 2: stderr.fileno()}
+        return Forked(server.fork(command[1:], environment(**variables), files, True, network))
+
+
+def run_forked(*command):
+    """Like `subprocess.run`, within `forking`, for a Python command that starts engines."""
+    command = list(map(str, command))
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        program = _fork(EngineProcess.fork_server(), command, stdout, stderr, {QUIET_EXIT: "1"})
+        try:
+            program.wait(300)
+        finally:
+            program.terminate()  # It stops what it has started.
+            program.wait(60)
+        for file in stdout, stderr:
+            file.seek(0)
+        return subprocess.CompletedProcess(
+            command, program.returncode, stdout.read(), stderr.read()
+        )
 
 
 def run_kvrelay(*arguments, timeout_s=120, **variables):

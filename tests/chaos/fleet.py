@@ -12,6 +12,7 @@ from harness.processes import (
     KVRELAY,
     EngineProcess,
     Process,
+    ServiceProcess,
     eventually,
     free_port,
     run_kvrelay,
@@ -30,9 +31,9 @@ WORKERS = ("prefill-1", "prefill-2", "decode-1", "decode-2")
 
 class ChaosFleet(contextlib.ExitStack):
     def __init__(self, folder, model, vllm_flags=(), measured=()):
-        """Engines named in `measured` are never forked, so that their memory is their own."""
+        """Services named in `measured` are never forked, so that their memory is their own."""
         super().__init__()
-        self._forked = set(WORKERS) - set(measured)
+        self._measured = measured
         self._folder, self._model, self._vllm_flags = folder, model, vllm_flags
         self.secrets = token, key = secrets.token_hex(16), secrets.token_hex(16)
         self._tls = tls = Authority(folder / "tls", "127.0.0.1")
@@ -104,7 +105,9 @@ class ChaosFleet(contextlib.ExitStack):
             if name.endswith("2"):  # Their ranks have processes of their own, which can hang.
                 arguments += ["--distributed-executor-backend", "mp"]
         log_path = self._folder / f"{name}.log"
-        start = EngineProcess if name in self._forked else Process
+        start = EngineProcess if name in WORKERS else ServiceProcess
+        if name in self._measured:
+            start = Process
         variables = self._variables | {slow_steps.VARIABLE: str(self._folder / f"{name}.slow")}
         self.processes[name] = start([*KVRELAY, *arguments], log_path, **variables)
 
@@ -162,6 +165,4 @@ class ChaosFleet(contextlib.ExitStack):
 
     def _stop_all(self):
         for process in self.processes.values():
-            process.popen.terminate()
-        for process in self.processes.values():
-            process.close()
+            process.discard()

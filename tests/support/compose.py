@@ -92,7 +92,7 @@ class ComposeFleet(Network):
         _, ping = self._start("redis")
         eventually(lambda: "PONG" in run(*ping))
         for process, check in [self._start(name) for name in names]:
-            process.wait_until(lambda check=check: time.sleep(3) or run(*check) is not None)
+            process.wait_until(lambda check=check: time.sleep(1) or run(*check) is not None)
 
     def status(self):
         return json.loads(self._client("kvrelay", "status", "--json", "--gateway", "gateway:8000"))

@@ -16,7 +16,7 @@ def assert_handed_off(
     assert_same(answer["choices"], expected["choices"])
     # A stream takes its first token from prefill, where the model allows.
     if also_streamed:
-        with fleet.counting(pulls=1):
+        with fleet.counting(since=fleet.settled, pulls=1):
             chunks = fleet.complete(
                 prompt, model=model, stream=True, **options | {"cache_salt": uuid.uuid4().hex}
             )

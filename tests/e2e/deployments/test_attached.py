@@ -11,9 +11,8 @@ import pytest
 
 from harness.fleet import Fleet, PlainServer, flags_for
 from harness.models import story
-from harness.processes import NO_COMPILING, environment, eventually, free_port, run_kvrelay
+from harness.processes import eventually, free_port, run_forked, run_kvrelay
 from tests.support.answers import assert_same, joined, text_of
-from tests.support.nested import run_nested
 from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.slow
@@ -141,7 +140,7 @@ def test_neuron_example_starts_both_sides_and_prints_each_answer(random_llama, p
     arguments = [ROOT / "examples/neuron_offline.py", random_llama, "--cpu", "--max-tokens", 8]
     arguments += [*(f"--prompt={prompt}" for prompt in prompts), "--", *flags_for(random_llama)]
     # Its decode worker fails any prompt that is not handed off.
-    run = run_nested([sys.executable, *map(str, arguments)], environment(**NO_COMPILING))
+    run = run_forked(sys.executable, *arguments)
     answers = (text_of(plain_llama.complete(prompt, max_tokens=8)) for prompt in prompts)
     expected = [f"{prompt!r} -> {text!r}" for prompt, text in zip(prompts, answers, strict=True)]
     assert run.stdout.splitlines() == expected, run.stderr

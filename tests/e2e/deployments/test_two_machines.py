@@ -10,7 +10,7 @@ import pytest
 
 from harness.fleet import Fleet, PlainServer, flags_for
 from harness.models import story
-from harness.processes import KVRELAY, NO_COMPILING, Process, environment, free_port
+from harness.processes import KVRELAY, EngineProcess, environment, free_port
 from kvrelay.net.network import cluster_network
 from tests.support.handoffs import assert_handed_off
 from tests.support.nested import run_nested
@@ -42,9 +42,9 @@ def two_namespaces():
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can make network namespaces")
-def test_each_rank_moves_its_blocks_at_its_own_address(request, tmp_path, random_llama):
+def test_each_rank_moves_its_blocks_at_its_own_address(request, tmp_path):
     if FOLLOWERS_NAMESPACE:
-        hand_off(tmp_path, random_llama)
+        hand_off(tmp_path, request.getfixturevalue("random_llama"))
         return
     story(1)  # There is no way to a model hub from in there.
     with two_namespaces() as (leaders, followers):
@@ -59,14 +59,15 @@ def hand_off(folder, model):
     spanning = ["--tensor-parallel-size", 2, "--nnodes", 2, "--master-addr", LEADER]
     spanning += ["--master-port", free_port()]
     linked = {"GLOO_SOCKET_IFNAME": "wire", "KVRELAY_CLUSTER_TOKEN": token}
-    command = ["ip", "netns", "exec", FOLLOWERS_NAMESPACE, "env", "-u", "VLLM_HOST_IP", *KVRELAY]
-    command += ["worker", model, "--role", "prefill", "--host", FOLLOWER, "--transport", "tcp"]
+    command = [*KVRELAY, "worker", model, "--role", "prefill"]
+    command += ["--host", FOLLOWER, "--transport", "tcp"]
     command += ["--drain-seconds", 1]  # Its leader's drain may last longer.
     command += ["--", *flags_for(model), *spanning, "--node-rank", 1, "--headless"]
+    apart = {"network": FOLLOWERS_NAMESPACE, "VLLM_HOST_IP": None}
     with (
         contextlib.closing(PlainServer(model, folder)) as plain,
         contextlib.closing(
-            Process(command, folder / "follower.log", **linked, **NO_COMPILING)
+            EngineProcess(command, folder / "follower.log", **linked, **apart)
         ) as follower,
         contextlib.closing(Fleet(folder, KVRELAY_CLUSTER_TOKEN=token)) as fleet,
     ):

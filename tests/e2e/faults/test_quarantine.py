@@ -13,7 +13,6 @@ from kvrelay.cli.source import read_registry
 from kvrelay.net import rpc
 from kvrelay.net.addresses import LOOPBACK, Address
 from tests.support.answers import assert_same
-from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +27,7 @@ def unserved(tmp_path):
 
 @pytest.fixture
 def variables(unserved):
-    return {"UCX_TLS": "tcp", "UNSERVED_READS": str(unserved), "PYTHONPATH": str(ROOT)}
+    return {"UCX_TLS": "tcp", "TEST_UNSERVED": str(unserved)}
 
 
 def test_request_goes_on_while_the_blocks_of_its_failed_read_stay_out_of_use(

@@ -5,7 +5,7 @@ import contextlib
 import re
 import sys
 
-from harness.processes import NO_COMPILING, Process, free_port
+from harness.processes import EngineProcess, free_port
 from tests.support.answers import text_of
 from tests.support.tools import ROOT
 
@@ -14,7 +14,7 @@ EXAMPLE = ROOT / "examples/offline_handoff.py"
 
 def test_example_pulls_by_content_and_lets_the_rest_expire(tmp_path, plain):
     command = [sys.executable, EXAMPLE, "--dtype", "float32", "--kv-port", free_port()]
-    with contextlib.closing(Process(command, tmp_path / "example.log", **NO_COMPILING)) as example:
+    with contextlib.closing(EngineProcess(command, tmp_path / "example.log")) as example:
         assert example.popen.wait(240) == 0, example.log()
     log = example.log()
     answers = re.findall(r"^('.*') -> (.*) \((\d+) of (\d+) tokens pulled\)$", log, re.MULTILINE)

@@ -1,4 +1,7 @@
-"""`kvrelay up`, as a user runs it."""
+"""`kvrelay up`, as a user runs it.
+
+With the default model its services are new processes. With any other they are forked, for speed.
+"""
 
 import contextlib
 import json
@@ -19,10 +22,12 @@ from harness.models import story
 from harness.processes import (
     KVRELAY,
     NO_COMPILING,
+    EngineProcess,
     Process,
     eventually,
     free_port,
     is_running,
+    run_forked,
     run_kvrelay,
 )
 from kvrelay import Client
@@ -37,10 +42,10 @@ from tests.support.certificates import Authority
 
 
 @contextlib.contextmanager
-def up(folder, *arguments, **variables):
+def up(folder, *arguments, kind=Process, **variables):
     gateway = Gateway(free_port())
     command = [*KVRELAY, "up", "--port", gateway.port, *arguments]
-    with contextlib.closing(Process(command, folder / "up.log", **variables)) as process:
+    with contextlib.closing(kind(command, folder / "up.log", **variables)) as process:
         yield process, gateway
 
 
@@ -97,10 +102,10 @@ def test_up_follows_a_vllm_config_restarts_a_worker_and_keeps_its_log(tmp_path, 
     (tmp_path / "prod.yaml").write_text(yaml.safe_dump(config))
     command = [*KVRELAY, "up", "--prefill-flags", "--max-model-len 256"]
     command += ["--", "--config", tmp_path / "prod.yaml"]
-    variables = NO_COMPILING | {"TMPDIR": str(tmp_path)}
+    variables = {"TMPDIR": str(tmp_path)}
     trust = ssl.create_default_context(cafile=authority.ca)
     with (
-        contextlib.closing(Process(command, tmp_path / "up.log", **variables)) as process,
+        contextlib.closing(EngineProcess(command, tmp_path / "up.log", **variables)) as process,
         httpx.Client(base_url=f"https://127.0.0.1:{port}", verify=trust, trust_env=False) as http,
     ):
         process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
@@ -141,7 +146,7 @@ def test_up_that_is_stopped_while_it_loads_leaves_nothing_behind(tmp_path, numbe
 
 
 def error_of_up(model):
-    result = run_kvrelay("up", model, "--port", 0, timeout_s=300)
+    result = run_forked(*KVRELAY, "up", model, "--port", 0)
     first, *rest = result.stderr.splitlines()
     assert (result.returncode, first[:16]) == (1, "kvrelay: error: ")
     assert all(line.startswith("  ") for line in rest), result.stderr
@@ -195,7 +200,7 @@ def test_up_with_its_default_model_and_a_key_prints_a_curl_line_that_works(tmp_p
 @pytest.mark.slow
 def test_up_with_no_prefill_worker_is_healthy_and_keeps_a_new_role(tmp_path, random_llama):
     flags = "--prefill", 0, "--decode", 2, "--ttft-slo-ms", 2000, "--", *flags_for(random_llama)
-    with up(tmp_path, random_llama, *flags, **NO_COMPILING) as (process, gateway):
+    with up(tmp_path, random_llama, *flags, kind=EngineProcess) as (process, gateway):
         process.wait_until(lambda: "Ctrl-C stops it all" in process.log())
         gateway.network = cluster_network(find_token(Address(LOOPBACK, gateway.port)))
         with gateway.counting(in_place=1):
