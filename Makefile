@@ -30,7 +30,9 @@ test: .venv/.dev engine redis .venv/vllm-0.36 .venv/.nixl
 test-fast: .venv/.dev redis
 	$(BIN)/pytest $(addprefix --ignore ,tests/e2e $(VLLM_TESTS)) $(PARALLEL) $(QUICK)
 
-# Each folder of tests/e2e is a part, and all other tests are the part "packages".
+# Each folder of tests/e2e is a part, and all other tests are the part "packages". But those of
+# the images go with "deployments", so that the images are built once.
+IMAGE_TESTS := tests/deploy/test_images.py
 PARTS ?= packages $(notdir $(patsubst %/,%,$(dir $(wildcard tests/e2e/*/test_*.py))))
 
 # Engines often wait, so "packages", which starts none, runs beside their parts.
@@ -41,7 +43,10 @@ engine-parts:
 	$(MAKE) --jobs 1 redis $(addprefix test-full-,$(sort $(filter-out packages,$(PARTS))))
 
 test-full-packages: all-test-tools
-	$(BIN)/pytest --ignore tests/e2e $(PARALLEL)
+	$(BIN)/pytest --ignore tests/e2e --ignore $(IMAGE_TESTS) $(PARALLEL)
+
+test-full-deployments: all-test-tools
+	$(BIN)/pytest $(IMAGE_TESTS) tests/e2e/deployments
 
 test-full-%: all-test-tools
 	$(BIN)/pytest tests/e2e/$*
@@ -56,8 +61,10 @@ all-test-tools: .venv/.dev engine redis rdma .venv/.nixl .venv/vllm-0.30 .venv/v
 	@touch $@
 
 # ARGS may set --seed, --requests and --faults, and with --real a real model in bfloat16.
+# Without them, 40 long streams are moved too.
 chaos: .venv/.dev engine redis
 	$(BIN)/python -m tests.chaos $(ARGS)
+	$(if $(ARGS),,$(BIN)/pytest --soak tests/e2e/requests/test_every_stream_moves.py -k SmolLM2)
 
 # Fuzzes the data path's frames for SECONDS. What it finds goes in tests/fuzz/found, as a test.
 SECONDS ?= 120

@@ -15,6 +15,7 @@ from tests.support.ranks import RankProcess  # noqa: E402
 def pytest_addoption(parser):
     parser.addoption("--npu", action="store_true", help="run the transport contract on real NPUs")
     parser.addoption("--first-cases", action="store_true", help="run one case of each test")
+    parser.addoption("--soak", action="store_true", help="move more streams, and longer ones")
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -86,10 +86,12 @@ def ask(fleet, fields, after, has_begun):
     ("model", "waves", "num_streams", "length"),
     [
         pytest.param(None, 1, 20, 90, id="a random model"),
-        pytest.param(SMOL, 1, 40, 300, id="SmolLM2"),
+        pytest.param(SMOL, 1, 20, 120, id="SmolLM2"),
     ],
 )
-def test_no_stream_notices(tmp_path, random_llama, model, waves, num_streams, length):
+def test_no_stream_notices(request, tmp_path, random_llama, model, waves, num_streams, length):
+    if request.config.getoption("--soak"):
+        num_streams, length = 40, 300
     model = model or random_llama
     folder = save_thinking_tokenizer(model, tmp_path / "tokenizer")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -101,9 +103,7 @@ def test_no_stream_notices(tmp_path, random_llama, model, waves, num_streams, le
     flags += ["--structured-outputs-config", '{"backend":"xgrammar","disable_any_whitespace":true}']
     with contextlib.closing(Fleet(tmp_path)) as fleet:
         fleet.add_worker("prefill", model, vllm_flags=flags)
-        relay = fleet.add_meddled_decode_worker(
-            "decode", model, vllm_flags=flags, OMP_NUM_THREADS="2"
-        )
+        relay = fleet.add_meddled_decode_worker("decode", model, vllm_flags=flags)
         fleet.wait_for("prefill", "decode")
         before = fleet.baseline()
         for _ in range(waves):

@@ -189,8 +189,8 @@ def test_lm_eval_runs_with_its_remote_tokenizer(servers, tmp_path):
     (tmp_path / "rivers.yaml").write_text(json.dumps(task | {"doc_to_choice": ["this", "that"]}))
     variables = environment(HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "hf"))
     variables["PYTHONPATH"] = str(ROOT / ".venv/lm-eval")
-    scores = []
-    for server in servers:
+
+    def evaluate(server):
         model = f"model=model,base_url={server.url}/v1/completions,tokenizer_backend=remote"
         output = tmp_path / str(server.port)
         command = [sys.executable, "-m", "lm_eval", "--model", "local-completions"]
@@ -198,5 +198,8 @@ def test_lm_eval_runs_with_its_remote_tokenizer(servers, tmp_path):
         run(*command, "--log_samples", "--output_path", output, env=variables, cwd=tmp_path)
         (samples,) = output.rglob("samples_*.jsonl")
         rows = map(json.loads, samples.read_text().splitlines())
-        scores.append([float(score) for row in rows for score, _ in row["filtered_resps"]])
+        return [float(score) for row in rows for score, _ in row["filtered_resps"]]
+
+    with ThreadPoolExecutor() as pool:
+        scores = list(pool.map(evaluate, servers))
     assert len(scores[0]) == 8 and scores[0] == pytest.approx(scores[1], abs=1e-3)

@@ -40,7 +40,12 @@ def newest(tmp_path_factory):
     """The variables with which an engine runs the newest vLLM, and schedules asynchronously."""
     folder = tmp_path_factory.mktemp("newest")
     # A copy, since in NEWEST itself the kernels crash other tests on a CPU without AVX-512.
-    shutil.copytree(NEWEST, folder / "copy", copy_function=os.symlink)
+    skipped = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(NEWEST, folder / "copy", copy_function=os.symlink, ignore=skipped)
+    # What Python compiles goes to NEWEST, and so outlasts the run.
+    for package in {file.parent for file in NEWEST.rglob("*.py")}:
+        (compiled := package / "__pycache__").mkdir(exist_ok=True)
+        (folder / "copy" / compiled.relative_to(NEWEST)).symlink_to(compiled)
     for kernels in Path(vllm.__file__).parent.glob("_C*.so"):
         (folder / "copy/vllm" / kernels.name).symlink_to(kernels)
     path = [folder / "copy", async_cpu.install(folder / "plugin")]

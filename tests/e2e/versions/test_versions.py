@@ -2,6 +2,7 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -24,6 +25,17 @@ def run_with(version, *arguments):
     return run_nested([sys.executable, *arguments], variables)
 
 
+@pytest.fixture(scope="module")
+def reports():
+    """What each of these programs finds in another vLLM. They run at once, as imports are slow."""
+    asked = ("0.30", "vllm_surface"), ("0.36", "vllm_surface"), ("0.36", "request_fields")
+    with ThreadPoolExecutor() as pool:
+        return {
+            (version, name): pool.submit(run_with, version, "-m", f"tests.support.{name}")
+            for version, name in asked
+        }
+
+
 def test_every_name_and_signature_that_the_adapter_uses_is_in_the_installed_vllm():
     from tests.support.vllm_surface import problems
 
@@ -32,16 +44,16 @@ def test_every_name_and_signature_that_the_adapter_uses_is_in_the_installed_vllm
 
 @pytest.mark.slow
 @pytest.mark.parametrize("version", ["0.30", "0.36"])
-def test_every_name_and_signature_that_the_adapter_uses_is_there(version):
-    run = run_with(version, "-m", "tests.support.vllm_surface")
+def test_every_name_and_signature_that_the_adapter_uses_is_there(reports, version):
+    run = reports[version, "vllm_surface"].result()
     found, *problems = run.stdout.rpartition("vLLM\n")[2].splitlines() or [run.stderr]
     assert found.startswith(f"{version}.0"), run.stderr
     assert problems == []
 
 
 @pytest.mark.slow
-def test_client_knows_exactly_the_fields_of_the_newest():
-    run = run_with("0.36", "-m", "tests.support.request_fields")
+def test_client_knows_exactly_the_fields_of_the_newest(reports):
+    run = reports["0.36", "request_fields"].result()
     assert run.returncode == 0, run.stderr
     fields = json.loads(run.stdout.splitlines()[-1])
     assert unknown_to_the_client(fields) == set()
