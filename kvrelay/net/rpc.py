@@ -28,6 +28,8 @@ _FAILED_HANDSHAKE = re.compile("handshake|SSL|socket closed|reset by peer|end of
 # any after 30 s, before the service could give its own answer.
 _MAX_PENDING_CALLS = 1 << 20
 _MAX_PENDING_S = 600
+# What a call may have on its way. gRPC's own tuning starts from the same.
+_WINDOW_BYTES = 4 << 20
 
 
 def _common_options(network: Network, ping_interval_s: float | None = None) -> Options:
@@ -41,6 +43,10 @@ def _common_options(network: Network, ping_interval_s: float | None = None) -> O
         ("grpc.keepalive_timeout_ms", timeout_ms * 3 // 4),
         ("grpc.http2.ping_timeout_ms", timeout_ms * 3 // 4),
         ("grpc.http2.max_pings_without_data", 0),
+        # To tune its window, gRPC would answer a quiet connection's every message with a ping.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
+        ("grpc.http2.max_frame_size", _WINDOW_BYTES),
     ]
 
 
