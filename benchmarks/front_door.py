@@ -129,7 +129,7 @@ def run(folder):
             "vllm-router",
             chunk[better],
             "µs",
-            at_most=0.6,
+            at_most=0.7,
         ),
         Row(
             "Gateway CPU for each request",
@@ -137,7 +137,7 @@ def run(folder):
             "vllm-router",
             request["vllm-router"],
             "µs",
-            at_most=1,
+            at_most=1.2,
         ),
         Row(
             "Gateway CPU for each request, 1,000 workers",

@@ -28,6 +28,8 @@ class PrefixMemory:
 
     def num_known(self, hashes: Sequence[int]) -> int:
         """How many of a prompt's first chunks it remembers."""
+        if not hashes or hashes[0] not in self._chunks:
+            return 0
         return bisect.bisect(hashes, False, key=lambda chunk: chunk not in self._chunks)
 
     def remember(self, hashes: Sequence[int], max_chunks: int, now_s: float = 0) -> None:

@@ -1,10 +1,11 @@
 """Log lines, as text or JSON, that carry the id of the request that they are about."""
 
+import functools
 import json
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -12,11 +13,15 @@ FORMAT_VARIABLE = "KVRELAY_LOG_FORMAT"
 PACKAGES = "kvrelay", "kvrelay_registry", "kvrelay_worker", "kvrelay_gateway"
 # In a list of paths that get no line in the log, this stands for all.
 EVERY_PATH = "*"
-_PLAIN_WORD = re.compile(r"[\w.,:/@+-]+", re.ASCII)
+# Any other value is quoted, so that a client's text cannot forge a field or a line.
+_is_plain = re.compile(r"[\w.,:/@+-]+", re.ASCII).fullmatch
 _MAX_KINDS_OF_FAILURE = 10
 
 # The request that this task or thread serves. One that serves many logs with `extra=about(...)`.
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
+
+# A line's Unix time, message and fields. A record with `extra={"lines": ...}` stands for several.
+Line = tuple[float, str, Mapping[str, object]]
 
 
 def about(request_id: str, **fields: object) -> dict[str, object]:
@@ -38,21 +43,30 @@ class Formatter(logging.Formatter):
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        given = getattr(record, "fields", {"request_id": REQUEST_ID.get()})
-        fields = {name: value for name, value in given.items() if value != ""}
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        message = super().format(record)
+        if lines := getattr(record, "lines", None):
+            return "\n".join([self._format_line(record, line) for line in lines])
+        fields = getattr(record, "fields", {"request_id": REQUEST_ID.get()})
+        return self._format_line(record, (record.created, super().format(record), fields))
+
+    def _format_line(self, record: logging.LogRecord, line: Line) -> str:
+        unix_s, message, fields = line
+        time = f"{_date_and_time(int(unix_s))}.{int(unix_s % 1 * 1000):03}+00:00"
         if self._as_json:
             known = {"time": time, "level": record.levelname, "logger": record.name}
-            return json.dumps(known | {"message": message} | fields)
+            given = {name: value for name, value in fields.items() if value != ""}
+            return json.dumps(known | {"message": message} | given)
         first, newline, rest = message.partition("\n")
-        pairs = "".join(f" {name}={_as_word(str(value))}" for name, value in fields.items())
-        return f"{time} {record.levelname} {record.name}: {first}{pairs}{newline}{rest}"
+        pairs = [
+            f" {name}={text if _is_plain(text) else json.dumps(text)}"
+            for name, value in fields.items()
+            if (text := f"{value}")
+        ]
+        return f"{time} {record.levelname} {record.name}: {first}{''.join(pairs)}{newline}{rest}"
 
 
-def _as_word(value: str) -> str:
-    """Quotes a value unless it is plain, so that a client's text cannot forge a field or a line."""
-    return value if _PLAIN_WORD.fullmatch(value) else json.dumps(value)
+@functools.lru_cache(maxsize=1)
+def _date_and_time(unix_s: int) -> str:
+    return f"{datetime.fromtimestamp(unix_s, UTC):%Y-%m-%dT%H:%M:%S}"
 
 
 def new_handler() -> logging.Handler:

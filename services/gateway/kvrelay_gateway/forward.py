@@ -1,8 +1,8 @@
 """One request's whole course through the gateway. The HTTP and gRPC APIs both call `forward`."""
 
 import asyncio
-import contextlib
 import functools
+from collections.abc import Awaitable
 from http import HTTPStatus
 from typing import Protocol
 
@@ -22,10 +22,10 @@ _INLINE_BODY_BYTES = 1 << 20
 class ClientWriter(Protocol):
     """Sends a response to the client that asked for it, over HTTP or gRPC."""
 
-    async def start(self, status: int, headers: Headers) -> None:
+    def start(self, status: int, headers: Headers) -> Awaitable[None]:
         """Begins the response. It is called once, however many workers the request takes."""
 
-    async def write(self, part: bytes, is_last: bool) -> None:
+    def write(self, part: bytes, is_last: bool) -> Awaitable[None]:
         """Sends a part of the body, and waits while the client is behind."""
 
     def write_at_once(self, part: bytes) -> bool:
@@ -43,7 +43,7 @@ async def forward(
     entry.named_model = target.model or ""
     entry.model = pool.fleet.first_name(entry.named_model)
     change = pool.adapters.admit(target) if target.adapter else None
-    with contextlib.closing(Attempts(pool, request, target, entry.origin)) as attempts:
+    with Attempts(pool, request, target) as attempts:
         while isinstance(chosen := await attempts.choose(), Placement):
             worker = chosen.decode.worker
             entry.note_sent(chosen)

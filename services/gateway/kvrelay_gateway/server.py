@@ -81,6 +81,7 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         metrics = gateway_metrics(
             monitor, wanted, admission.num_requests, lambda: reader.is_watching
         )
+        stack.callback(monitor.access_log.flush)
         stack.push_async_callback(pool.close)
         stack.push_async_callback(tasks.cancel)
 
@@ -98,7 +99,11 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         http_server = UvicornServer(app, settings.public, stop_s)
         following = tasks.spawn(
             until_first(
-                reader.watch(monitor.hear), pool.maintain(), monitor.sample_trends(), wanted.keep()
+                reader.watch(monitor.hear),
+                pool.maintain(),
+                monitor.sample_trends(),
+                monitor.access_log.keep(),
+                wanted.keep(),
             )
         )
         serving = asyncio.create_task(http_server.serve([listener]))

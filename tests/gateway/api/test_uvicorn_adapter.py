@@ -18,7 +18,6 @@ from tests.support.front import PATH, Counting
         (HttpToolsProtocol, "resume_writing"),
         (HttpToolsProtocol, "data_received"),
         (HttpToolsProtocol, "on_headers_complete"),
-        (HttpToolsProtocol, "on_header"),
         (HttpToolsProtocol, "on_body"),
         (HttpToolsProtocol, "on_response_complete"),
         (uvicorn.Server, "capture_signals"),
@@ -38,7 +37,7 @@ async def test_fields_that_the_gateway_sets_or_reads_exist(front, monkeypatch):
     monkeypatch.setattr(Connection, "__init__", spy)
     await front.http.get("/health")
     used = {"chunked_encoding", "disconnected", "response_complete", "transport", "write_paused"}
-    assert used <= set(fields)
+    assert used | {"more_body"} <= set(fields)
 
 
 async def test_chunks_of_a_stream_are_written_at_once(front, monkeypatch):

@@ -77,6 +77,7 @@ async def test_stream_counts_by_how_it_ends(start_front, access_log):
 
     counts = (await scrape(front)).by("kvrelay_gateway_responses_total", "status", model="m")
     assert counts == {"499": 1, "502": 1, "400": 1}
+    await until(lambda: len(access_log()) == 3)
     left, failed, refused = access_log()
     assert " outcome=left " in left and " outcome=refused " in refused
     assert " status=502 outcome=failed decode=d1" in failed and "was lost mid-answer" in failed
@@ -91,6 +92,7 @@ async def test_clients_text_is_one_field_of_the_log_and_no_label(start_front, ac
     body = {"model": 'x" status=200\nforged', "prompt": "a secret"}
     for path in "/tokenize", PATH:
         await front.http.post(path, json=body, headers={"x-request-id": "a outcome=ok"})
+    await until(access_log)
     (line,) = access_log()
     assert r'client_request_id="a outcome=ok" api=http model="x\" status=200\nforged" ' in line
     assert "secret" not in line and "forged" not in (await front.http.get("/metrics")).text

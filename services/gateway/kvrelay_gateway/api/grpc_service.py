@@ -125,7 +125,14 @@ class GrpcService:
         async with self._recording(path, headers, context) as entry:
             with self.admission.request(headers) as hold:
                 body = await _read_body(context, method, hold)
-                request = Request("POST", path, headers, body)
+                request = Request(
+                    "POST",
+                    path,
+                    headers,
+                    body,
+                    id=entry.request_id,
+                    traceparent=entry.span.traceparent,
+                )
                 client = _GrpcWriter(context, method.to_message if method.streams else None)
                 with self.admission.ranked(request, self.pool.fleet):
                     await forward(request, client, self.pool, self.monitor, entry)

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from http import HTTPStatus
 from urllib.parse import quote
@@ -29,16 +30,16 @@ class _HttpWriter:
         self.request_id = new_request_id()
         self.started = False
         self.write_at_once = connection.write_at_once
-        self.cancel_if_lost = connection.cancel_if_lost
+        self.connection = connection
         self._send = send
 
-    async def start(self, status: int, headers: openai_api.Headers) -> None:
+    def start(self, status: int, headers: openai_api.Headers) -> Awaitable[None]:
         self.started = True
         headers = headers + gateway_headers(status, self.request_id)
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        return self._send({"type": "http.response.start", "status": status, "headers": headers})
 
-    async def write(self, part: bytes, is_last: bool) -> None:
-        await self._send({"type": "http.response.body", "body": part, "more_body": not is_last})
+    def write(self, part: bytes, is_last: bool) -> Awaitable[None]:
+        return self._send({"type": "http.response.body", "body": part, "more_body": not is_last})
 
 
 @dataclass
@@ -130,12 +131,13 @@ class HttpApp:
         # This raises for a body that is too large, before any of it is read.
         cost_of_body(int(dict(headers).get(b"content-length", 0)))
         with self.admission.request(headers) as hold:
-            body = await _read_body(receive, hold) if method == "POST" else b""
+            body = await _read_body(receive, client.connection, hold) if method == "POST" else b""
             if body is not None:
-                request = Request(method, path, headers, body, scope["query_string"])
+                ids = entry.request_id, entry.span.traceparent
+                request = Request(method, path, headers, body, scope["query_string"], *ids)
                 with self.admission.ranked(request, self.pool.fleet):
                     work = forward(request, client, self.pool, self.monitor, entry)
-                    await client.cancel_if_lost(work)
+                    await client.connection.cancel_if_lost(work)
         return None
 
     async def _list_models(
@@ -161,25 +163,33 @@ def _wrong_method(path: str, scope: Message) -> ApiError:
     return ApiError(HTTPStatus.METHOD_NOT_ALLOWED, f"{path} does not take {scope['method']}.")
 
 
-async def _read_body(receive: Receive, hold: Hold) -> bytes | None:
+async def _read_body(receive: Receive, connection: Connection, hold: Hold) -> bytes | None:
     """Reads a request's body. None if the client leaves before it has sent it all."""
     until_s = time.monotonic() + limits.BODY_DEADLINE_S
     # A BytesIO returns its bytes without a copy, and closing it frees them even while an error's
     # traceback refers to it.
     with io.BytesIO() as body:
         while True:
-            try:
-                async with asyncio.timeout(min(limits.BODY_STALL_S, until_s - time.monotonic())):
-                    message = await receive()
-            except TimeoutError:
-                cause = (
-                    f"The request's body stalled for {limits.BODY_STALL_S} s,"
-                    f" or took over {limits.BODY_DEADLINE_S} s."
-                )
-                raise ApiError(HTTPStatus.REQUEST_TIMEOUT, cause) from None
+            if connection.has_whole_body:
+                message = await receive()
+            else:
+                message = await _receive_in_time(receive, until_s)
             if message["type"] != "http.request":
                 return None
             hold(cost_of_body(body.tell() + len(message["body"])))
             body.write(message["body"])
             if not message.get("more_body"):
                 return body.getvalue()
+
+
+async def _receive_in_time(receive: Receive, until_s: float) -> Message:
+    """Waits for the next part of a body. Raises ApiError."""
+    try:
+        async with asyncio.timeout(min(limits.BODY_STALL_S, until_s - time.monotonic())):
+            return await receive()
+    except TimeoutError:
+        cause = (
+            f"The request's body stalled for {limits.BODY_STALL_S} s,"
+            f" or took over {limits.BODY_DEADLINE_S} s."
+        )
+        raise ApiError(HTTPStatus.REQUEST_TIMEOUT, cause) from None

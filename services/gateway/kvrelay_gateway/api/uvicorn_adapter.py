@@ -39,6 +39,11 @@ class Connection:
         self._cycle = cycle
         self._tasks = tasks
 
+    @property
+    def has_whole_body(self) -> bool:
+        """Whether all of the request's body has arrived, so that reading it cannot wait."""
+        return not self._cycle.more_body
+
     def write_at_once(self, part: bytes) -> bool:
         """Sends a part of the body, or returns False if that would have to wait."""
         cycle = self._cycle
@@ -96,8 +101,6 @@ class _Protocol(HttpToolsProtocol):
             self._request_tasks.pop().cancel()
 
     def data_received(self, data: bytes) -> None:
-        if self.cycle and self.cycle.response_complete:
-            self._expect_head()  # Any byte ends uvicorn's timer for an idle connection.
         while data and not self.transport.is_closing():
             if not self._header_room_bytes:
                 self.transport.write(_REFUSAL)
@@ -107,13 +110,12 @@ class _Protocol(HttpToolsProtocol):
             data = data[self._header_room_bytes :]
             self._header_room_bytes -= len(part)
             super().data_received(part)
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        # Keeps one header over the limit, so that the application sees it and refuses the request.
-        if len(self.headers) <= limits.MAX_HEADERS:
-            super().on_header(name, value)
+            self._drop_extra_headers()
+        if self.cycle and self.cycle.response_complete:
+            self._expect_head()  # Any byte ends uvicorn's timer for an idle connection.
 
     def on_headers_complete(self) -> None:
+        self._drop_extra_headers()
         self._header_room_bytes = MAX_HEADER_BYTES
         if self._head_timer:
             self._head_timer.cancel()
@@ -133,6 +135,11 @@ class _Protocol(HttpToolsProtocol):
     def resume_writing(self) -> None:
         self._unread_checks = 0
         super().resume_writing()
+
+    def _drop_extra_headers(self) -> None:
+        """Keeps one over the limit, so that the application sees it and refuses the request."""
+        if self.headers:
+            del self.headers[limits.MAX_HEADERS + 1 :]
 
     def _expect_head(self) -> None:
         """Starts the deadline for a request's line and headers, unless it is running."""

@@ -12,7 +12,6 @@ import msgspec
 from kvrelay.serving_api.openai_api import CLIENT_ID_HEADER, Headers
 from kvrelay.telemetry import logs
 from kvrelay.telemetry.tracing import Span, trace_id
-from kvrelay.v1.fleet_pb2 import Origin
 from kvrelay.v1.worker_pb2 import PromptUsage, Stage
 from kvrelay_gateway.monitoring.record import (
     RequestRecord,
@@ -51,7 +50,6 @@ class HistoryEntry:
         self._client_id = by_name.get(CLIENT_ID_HEADER, b"")[:MAX_TEXT].decode("latin-1")
         parent = by_name.get(b"traceparent", b"")[:_TRACEPARENT_BYTES]
         self.span = Span("gateway", parent.decode("ascii", "ignore"))
-        self.origin = Origin(request_id=request_id, traceparent=self.span.traceparent)
         # The model that it named, and the fleet's first name for that one. Empty: none.
         self.named_model = ""
         self.model = ""
@@ -85,9 +83,9 @@ class HistoryEntry:
         self._sent_s = time.monotonic() - self._began_s
         if not self._sent_to:
             self._first_sent_s = self._sent_s
-        self._sent_to.append(placement.decode.worker.id)
+        self._sent_to.append(placement.decode.id)
         may_hand_off = placement.prefills and not placement.is_prefill_slower
-        self._offered_prefill = placement.prefills[0].worker.id if may_hand_off else None
+        self._offered_prefill = placement.prefills[0].id if may_hand_off else None
 
     def note_usage(self, traffic: Traffic, usage: PromptUsage) -> None:
         """Counts a worker's report on one of the request's prompts in its model's traffic."""

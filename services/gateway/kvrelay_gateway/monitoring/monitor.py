@@ -1,37 +1,54 @@
 """Keeps all that the gateway has seen of its requests, and writes its access log."""
 
 import asyncio
-import contextlib
-import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
+
+import msgspec
 
 from kvrelay.fleet.document import fleet_document, worker_document
 from kvrelay.fleet.health import model_health
 from kvrelay.fleet.recent_load import RecentLoad
 from kvrelay.serving_api.openai_api import Headers
 from kvrelay.serving_api.routes import Route
-from kvrelay.telemetry import logs
 from kvrelay.telemetry.metrics import model_of
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay.v1.registry_pb2 import ListHandoffsResponse, WatchWorkersResponse
 from kvrelay.v1.worker_pb2 import PromptUsage
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.monitoring import trends
+from kvrelay_gateway.monitoring.access_log import AccessLog
 from kvrelay_gateway.monitoring.history import MAX_TEXT, HistoryEntry
 from kvrelay_gateway.monitoring.pools import pools_by_model
 from kvrelay_gateway.monitoring.request_log import RequestLog
 from kvrelay_gateway.monitoring.traffic import Traffic
 from kvrelay_gateway.routing.fleet import Fleet
 
-log = logging.getLogger("kvrelay_gateway.access")
-
 # The status that counts a request whose client left, as in nginx.
 _CLIENT_LEFT = 499
 _TOO_MANY_REQUESTS = 429
+
+
+class _Recording(msgspec.Struct):
+    """The block in which a request runs. An error that ends it becomes the request's status."""
+
+    entry: HistoryEntry
+    route: Route
+    on_end: Callable[[HistoryEntry, Route], None]
+
+    def __enter__(self) -> HistoryEntry:
+        return self.entry
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ApiError):
+            self.entry.status = error.status
+            self.entry.error = error.for_log
+        elif isinstance(error, Exception):
+            self.entry.status = HTTPStatus.INTERNAL_SERVER_ERROR
+        self.on_end(self.entry, self.route)
 
 
 class Monitor:
@@ -43,31 +60,17 @@ class Monitor:
         # The whole fleet's, from the workers' heartbeats.
         self.recent_load = RecentLoad()
         self.requests = RequestLog()
+        self.access_log = AccessLog(unlogged_paths)
         # By API, route, model and status.
         self.responses: Counter[tuple[str, str, str, str]] = Counter()
         self._traffic: dict[str, Traffic] = {}
-        self._is_logged = logs.path_filter(unlogged_paths)
 
-    @contextlib.contextmanager
-    def request(
-        self, api: str, route: Route, headers: Headers, request_id: str
-    ) -> Iterator[HistoryEntry]:
+    def request(self, api: str, route: Route, headers: Headers, request_id: str) -> _Recording:
         """Records the request when the block ends, however it does."""
         entry = HistoryEntry(api, route.name, headers, request_id)
         if route.generates:
             self.requests.running[request_id] = entry
-        try:
-            yield entry
-        except ApiError as error:
-            entry.status = error.status
-            entry.error = error.for_log
-            raise
-        except Exception:
-            entry.status = HTTPStatus.INTERNAL_SERVER_ERROR
-            raise
-        finally:
-            self.requests.running.pop(request_id, None)
-            self._record(entry, route)
+        return _Recording(entry, route, self._record)
 
     def traffic_of(self, worker: Worker) -> Traffic:
         if (model := model_of(worker)) not in self._traffic:
@@ -126,6 +129,7 @@ class Monitor:
 
     def _record(self, entry: HistoryEntry, route: Route) -> None:
         """Counts a request that has ended, ends its span, and logs it."""
+        self.requests.running.pop(entry.request_id, None)
         if entry.status == _TOO_MANY_REQUESTS and not entry.model:
             entry.model = self.fleet.first_name("")  # A full gateway reads no body.
         record = entry.record()
@@ -134,18 +138,14 @@ class Monitor:
         if route.generates:
             self.requests.add(record)
             self._count(entry.model, status)
-        is_logged = self._is_logged(route.name) and log.isEnabledFor(logging.INFO)
+        is_logged = self.access_log.wants(route.name)
         if not (is_logged or record.trace_id):
             return
         fields = record.fields(entry.named_model[:MAX_TEXT])
         if record.trace_id:
             entry.span.end(None, record.outcome == "failed", route=route.name, **fields)
         if is_logged:
-            # As `log.info` would, but without its search of the stack for the caller.
-            extra = {"fields": fields}
-            log.handle(
-                log.makeRecord(log.name, logging.INFO, "", 0, route.name, (), None, None, extra)
-            )
+            self.access_log.add(route.name, fields)
 
     def _count(self, model: str, status: int) -> None:
         """Counts a response for its model. A refusal for an unknown one counts for them all."""

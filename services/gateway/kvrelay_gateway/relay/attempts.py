@@ -5,10 +5,12 @@ import contextlib
 import functools
 import logging
 import time
-from dataclasses import replace
 from http import HTTPStatus
+from typing import Self
 
-from kvrelay.v1.fleet_pb2 import Origin, Worker
+from msgspec.structs import replace
+
+from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.relay.exchange import (
     Disconnected,
@@ -41,23 +43,28 @@ class Attempts:
     For each, call `choose` and `send`, then `note_response` or `note_loss`, and close the exchange.
     """
 
-    def __init__(self, pool: RelayPool, request: Request, target: Target, origin: Origin) -> None:
+    def __init__(self, pool: RelayPool, request: Request, target: Target) -> None:
         # Once this is set, a retry is a migration: the next worker must go on with the stream.
         self.client_is_streaming = False
         self._pool = pool
         self._request = request
         self._target = target
-        self._origin = origin
         self._tried: list[WorkerView] = []
         self._refusals = Refusals(pool.fleet, target)
         self._losses = Losses(pool.network.peer_timeout_s)
-        self._successor = Successor(pool, request, target, origin)
+        self._successor = Successor(pool, request, target)
         # What the client has been sent, in a form that only workers read, and who last added to it.
         self._journal = b""
         self._journal_writer: Worker | None = None
         self._evictions = 0
         self._loss_cause = ""
         self._wait_until_s = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._successor.dismiss()
 
     async def choose(self) -> Placement | Response:
         """The workers to try next, or else the response to pass on. Raises ApiError if neither.
@@ -92,13 +99,9 @@ class Attempts:
             exchange = self._successor.take_over(self._journal)
         else:
             self._successor.dismiss()
-            exchange = self._pool.send(
-                self._request, placement, self._journal, self._losses.count, self._origin
-            )
+            exchange = self._pool.send(self._request, placement, self._journal, self._losses.count)
         exchange.on_leaving = functools.partial(self._prepare_move, placement.decode, exchange)
-        if not self._target.stored_id:  # Or only this worker has what the request needs.
-            can_go_on = self._pool.fleet.can_go_on
-            exchange.has_equal = functools.partial(can_go_on, model=self._target.model)
+        exchange.has_equal = self._has_equal
         return exchange
 
     def note_response(self, response: Response) -> None:
@@ -132,9 +135,6 @@ class Attempts:
             self._journal_writer = exchange.worker
             self._journal += exchange.journal
 
-    def close(self) -> None:
-        self._successor.dismiss()
-
     def _place(self) -> Placement:
         """Picks the next workers. One that holds what the request names comes first."""
         fleet = self._pool.fleet
@@ -152,6 +152,11 @@ class Attempts:
             with contextlib.suppress(ApiError):
                 return fleet.choose(model, prefix, skipped | siblings, self._journal_writer)
         return fleet.choose(model, prefix, skipped, self._journal_writer)
+
+    def _has_equal(self, worker: Worker) -> bool:
+        if self._target.stored_id:  # Only its own worker has what the request needs.
+            return False
+        return self._pool.fleet.can_go_on(worker, self._target.model)
 
     def _prepare_move(self, view: WorkerView, leaving: Exchange) -> None:
         self._successor.prepare(view, leaving, self._journal, self._losses.count)

@@ -55,6 +55,14 @@ class Response:
     try_another: bool
 
 
+def _ignore(*_: object) -> None:
+    """Stands in for a callback that is not set."""
+
+
+def _has_no_equal(worker: Worker) -> bool:
+    return False
+
+
 class Exchange:
     """One HTTP request on a relay stream, and its response as it arrives from the worker."""
 
@@ -76,12 +84,12 @@ class Exchange:
         self.stages: Sequence[pb.Stage] = ()
         # The status in the error event that ended a stream. 0: none did.
         self.error_status = 0
-        self.on_usage: Callable[[pb.PromptUsage], None] = lambda _: None
+        self.on_usage: Callable[[pb.PromptUsage], None] = _ignore
         # For a move: this worker wants to hand the request on, or is ready to take it over.
-        self.on_leaving: Callable[[], None] = lambda: None
-        self.on_ready: Callable[[], None] = lambda: None
+        self.on_leaving: Callable[[], None] = _ignore
+        self.on_ready: Callable[[], None] = _ignore
         # For a drain: whether a worker is ready that computes what the given one does.
-        self.has_equal: Callable[[Worker], bool] = lambda _: False
+        self.has_equal: Callable[[Worker], bool] = _has_no_equal
         self._has_successor = False
         self._id = exchange_id
         self._send = send
@@ -92,7 +100,8 @@ class Exchange:
         self._write_at_once: Callable[[bytes], bool] | None = None
         self._ended = False
         self._error: WorkerLost | None = None
-        self._arrived = asyncio.Event()
+        # What its reader waits for. An asyncio.Event would cost several times as much.
+        self._news: asyncio.Future[None] | None = None
         self._uncredited_bytes = 0
         self._lost_prefill_workers = 0
         # When it was sent, when its prefill ended, and when its first and latest chunk came.
@@ -165,9 +174,10 @@ class Exchange:
         """Cancels the request if the worker is still on it. Its sender must call this, once."""
         self._on_close(self._id)
         self._load.ended()
-        # These refer back to this exchange, and so would keep the request's body in memory.
-        self.on_leaving = lambda: None
-        self.on_ready = lambda: None
+        # These would keep the request's body in memory.
+        self.has_equal = _has_no_equal
+        self.on_leaving = _ignore
+        self.on_ready = _ignore
         if self._error:
             self._error.__traceback__ = None
         if not self._ended:
@@ -183,7 +193,7 @@ class Exchange:
             case "end":
                 self._ended = True
                 self.stages = event.end.stages
-                self._arrived.set()
+                self._wake()
             case "usage":
                 self.on_usage(event.usage)
             case "prefilled":
@@ -205,14 +215,14 @@ class Exchange:
     def fail(self, error: WorkerLost) -> None:
         """Ends the exchange. Its reader gets `error` after what has already arrived."""
         self._error = error
-        self._arrived.set()
+        self._wake()
 
     def _take_head(self, head: pb.Event.Head) -> None:
         self.status = head.status
         self.headers = [(header.name, header.value) for header in head.headers]
         self.is_stream = is_event_stream(self.headers)
         self._try_another = head.try_another
-        self._arrived.set()
+        self._wake()
 
     def _take_body(self, body: pb.Event.Body) -> None:
         data = body.data
@@ -227,7 +237,7 @@ class Exchange:
             self.journal = None
         self._parts.append(data)
         self.error_status = self.error_status or body.error_status
-        self._arrived.set()
+        self._wake()
 
     def _take_prefilled(self, prefilled: pb.Event.Prefilled) -> None:
         self._load.prefilled(prefilled.worker_id)
@@ -246,8 +256,12 @@ class Exchange:
             self._send(pb.Command(exchange_id=self._id, credit_bytes=self._uncredited_bytes))
             self._uncredited_bytes = 0
 
-    async def _wait(self) -> None:
+    def _wait(self) -> asyncio.Future[None]:
         if self._error:
             raise self._error
-        self._arrived.clear()
-        await self._arrived.wait()
+        self._news = asyncio.Future()
+        return self._news
+
+    def _wake(self) -> None:
+        if self._news and not self._news.done():
+            self._news.set_result(None)

@@ -49,7 +49,7 @@ class Losses:
 
     @property
     def count(self) -> int:
-        return sum(loss.is_real for loss in self._recent)
+        return sum(loss.is_real for loss in self._recent) if self._recent else 0
 
     def too_many(self) -> str | None:
         """The limit that the request has reached, such as "2 workers". None if it may go on."""

@@ -9,7 +9,9 @@ import functools
 import time
 from dataclasses import dataclass
 
-from kvrelay.v1.fleet_pb2 import Origin, Worker
+import msgspec
+
+from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_gateway.relay.exchange import Exchange
 from kvrelay_gateway.relay.pool import RelayPool
 from kvrelay_gateway.routing.fleet import Placement
@@ -29,16 +31,14 @@ class _Standby:
     is_ready: bool = False
 
 
-class Successor:
+class Successor(msgspec.Struct):
     """Finds a decode worker to take one request over, and keeps it standing by."""
 
-    def __init__(self, pool: RelayPool, request: Request, target: Target, origin: Origin) -> None:
-        self._pool = pool
-        self._request = request
-        self._target = target
-        self._origin = origin
-        self._standby: _Standby | None = None
-        self._asked_at_s: dict[WorkerView, float] = {}
+    _pool: RelayPool
+    _request: Request
+    _target: Target
+    _standby: _Standby | None = None
+    _asked_at_s: dict[WorkerView, float] = msgspec.field(default_factory=dict)
 
     def placement(self) -> Placement | None:
         """The placement of the worker that stands by, if one does."""
@@ -59,9 +59,7 @@ class Successor:
         if not (placement := self._choose(view, leaving.worker)):
             return
         journal = earlier_journal + leaving.journal
-        exchange = self._pool.send(
-            self._request, placement, journal, lost_workers, self._origin, stands_by=True
-        )
+        exchange = self._pool.send(self._request, placement, journal, lost_workers, stands_by=True)
         self._standby = _Standby(placement, exchange, len(journal))
         exchange.on_ready = functools.partial(_stop_old_worker, self._standby, leaving)
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from http import HTTPStatus
@@ -15,9 +14,10 @@ from kvrelay.net.network import Network
 from kvrelay.serving_api.openai_api import MODELS, Headers
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Origin, Worker
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE, Worker
 from kvrelay_gateway.relay.adapters import AdapterKeeper
-from kvrelay_gateway.relay.exchange import WINDOW_BYTES, Exchange, Response, WorkerLost
+from kvrelay_gateway.relay.exchange import Exchange, Response, WorkerLost
+from kvrelay_gateway.relay.start import UnsentStart
 from kvrelay_gateway.relay.stream import RelayStream
 from kvrelay_gateway.routing.fleet import Fleet, Placement
 from kvrelay_gateway.routing.load import RequestLoad
@@ -48,39 +48,11 @@ class RelayPool:
         placement: Placement,
         journal: bytes = b"",
         lost_workers: int = 0,
-        origin: Origin | None = None,
         stands_by: bool = False,
     ) -> Exchange:
         """Queues the request for the chosen decode worker. The caller closes the exchange."""
-        start = pb.Start(
-            method=request.method,
-            path=request.path,
-            query=request.query,
-            no_peer_reason=placement.no_prefill_reason or "",
-            window_bytes=WINDOW_BYTES,
-            journal=journal,
-            lost_workers=lost_workers,
-            origin=origin,
-            stands_by=stands_by,
-            prefix_hashes=placement.prefix.hashes,
-            conversation=placement.prefix.conversation,
-            prefill_saturated=placement.is_prefill_slower,
-            age_s=time.monotonic() - request.arrived_s,
-        )
-        start.origin.decode_worker_id = placement.decode.worker.id
-        for name, value in request.headers:
-            start.headers.add(name=name, value=value)
-        for view in placement.prefills:
-            w = view.worker
-            peer = start.prefill_peers.add(id=w.id, incarnation=w.incarnation, endpoint=w.endpoint)
-            peer.failure_domain = w.failure_domain
-            peer.quick_prompt_tokens = view.member.status.pace.quick_prompt_tokens
-        for view, share in placement.lenders:
-            w = view.worker
-            peer = pb.PrefillPeer(id=w.id, incarnation=w.incarnation, endpoint=w.endpoint)
-            start.lenders.add(peer=peer, share=share)
-        load = RequestLoad(self.fleet, placement)
-        return self._stream_to(placement.decode).open(start, request.body, load)
+        start = UnsentStart(request, placement, journal, lost_workers, stands_by)
+        return self._stream_to(placement.decode).open(start, RequestLoad(self.fleet, placement))
 
     async def ask(self, view: WorkerView, request: Request) -> Response | None:
         """One worker's whole response to a request with no prompt. None if the worker is lost."""

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from http import HTTPStatus
 
+import msgspec
+
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.relay.exchange import Response
 from kvrelay_gateway.routing.fit import lacks_named_state, may_answer_better
@@ -11,21 +13,20 @@ from kvrelay_gateway.routing.target import Target
 from kvrelay_gateway.routing.worker_view import WorkerView
 
 
-class Refusals:
+class Refusals(msgspec.Struct):
     """What one request has learned from the responses that it got. `tried` ends with the latest."""
 
-    def __init__(self, fleet: Fleet, target: Target) -> None:
-        # Set once no other worker need be asked.
-        self.answer: Response | ApiError | None = None
-        # The last refusal for lack of room.
-        self.no_room: Response | ApiError | None = None
-        # The workers that would only repeat another's refusal.
-        self.ruled_out: set[WorkerView] = set()
-        self._fleet = fleet
-        self._target = target
-        # A worker lacks what the request names, such as a stored response. These may have it.
-        self._not_found: Response | None = None
-        self._may_hold_it: list[WorkerView] = []
+    _fleet: Fleet
+    _target: Target
+    # Set once no other worker need be asked.
+    answer: Response | ApiError | None = None
+    # The last refusal for lack of room.
+    no_room: Response | ApiError | None = None
+    # The workers that would only repeat another's refusal.
+    ruled_out: set[WorkerView] = msgspec.field(default_factory=set)
+    # A worker lacks what the request names, such as a stored response. These may have it.
+    _not_found: Response | None = None
+    _may_hold_it: list[WorkerView] = msgspec.field(default_factory=list)
 
     def note(self, response: Response, tried: Sequence[WorkerView]) -> None:
         """Takes a worker's response, and sets `answer` unless another worker may do better."""

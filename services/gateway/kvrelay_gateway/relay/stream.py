@@ -14,6 +14,7 @@ from kvrelay.tasks import until_first
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_gateway.relay.exchange import Disconnected, Exchange, Unreached, WorkerLost
+from kvrelay_gateway.relay.start import UnsentStart
 from kvrelay_gateway.routing.load import RequestLoad
 from kvrelay_gateway.routing.worker_view import WorkerView
 
@@ -41,19 +42,19 @@ class RelayStream:
         self._ids = itertools.count(1)
         self._exchanges: dict[int, Exchange] = {}
         # A request waits here, so that its body is not copied early, nor kept if its client leaves.
-        self._unsent: dict[int, tuple[pb.Start, bytes]] = {}
+        self._unsent: dict[int, UnsentStart] = {}
         # An int stands for that exchange's start.
         self._outbox: Outbox[pb.Command | int] = Outbox(self._size_bytes)
         self._retiring = False
         self._retired = asyncio.Event()
 
-    def open(self, start: pb.Start, body: bytes, load: RequestLoad) -> Exchange:
+    def open(self, start: UnsentStart, load: RequestLoad) -> Exchange:
         """Queues a request for the worker, and returns the exchange for its response."""
         exchange_id = next(self._ids)
         self._exchanges[exchange_id] = Exchange(
             exchange_id, self._view.worker, self._outbox.put, self._forget, load
         )
-        self._unsent[exchange_id] = start, body
+        self._unsent[exchange_id] = start
         self._outbox.put(exchange_id)
         return self._exchanges[exchange_id]
 
@@ -141,7 +142,7 @@ class RelayStream:
 
     def _size_bytes(self, item: pb.Command | int) -> int:
         unsent = self._unsent.get(item) if isinstance(item, int) else None
-        return unsent[0].ByteSize() + len(unsent[1]) if unsent else 0
+        return unsent.size_bytes() if unsent else 0
 
     def _message(self, items: list[pb.Command | int]) -> pb.RelayRequest:
         message = pb.RelayRequest()
@@ -149,9 +150,7 @@ class RelayStream:
             if isinstance(item, pb.Command):
                 message.commands.append(item)
             elif unsent := self._unsent.pop(item, None):
-                start, body = unsent
-                command = message.commands.add(exchange_id=item, start=start)
-                command.start.body = body
+                unsent.write_to(message.commands.add(exchange_id=item).start)
         return message
 
     async def _read(self, call: Any) -> None:

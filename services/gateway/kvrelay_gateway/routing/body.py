@@ -60,7 +60,9 @@ def read_model_and_prefix(body: bytes) -> tuple[str | None, Prefix]:
 
     The model is "" if the body names none, and None if it cannot be read.
     """
-    _check_structure(body)
+    num_braces = body.count(b"{")
+    if len(body) >= _BATCH_BYTES or num_braces + body.count(b"[") > MAX_JSON_DEPTH:
+        _check_structure(body)
     try:
         name, cache_salt, *fields = msgspec.structs.astuple(_read_fields(body))
         model = _read_name(memoryview(name)[:_MAX_NAME_BYTES] or b"null") or ""
@@ -71,7 +73,7 @@ def read_model_and_prefix(body: bytes) -> tuple[str | None, Prefix]:
         # vLLM has the last word, as it also takes NaN, lone surrogates and UTF-16.
         return None, Prefix(size_bytes=len(body))
     namespace = model, bytes(memoryview(cache_salt)[:_MAX_NAME_BYTES])
-    text = PromptText(fields, is_read_closely=body.count(b"{") <= _MAX_OBJECTS_READ)
+    text = PromptText(fields, is_read_closely=num_braces <= _MAX_OBJECTS_READ)
     return model, Prefix.of(text.parts, namespace, text.opening, sum(map(len, fields)))
 
 
@@ -93,8 +95,6 @@ def read_adapter_name(body: bytes) -> str:
 
 def _check_structure(body: bytes) -> None:
     """Refuses JSON that would overflow the stack or the memory of the worker that parses it."""
-    if len(body) < _BATCH_BYTES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
-        return
     if len(body) <= MAX_LOOSE_BODY_BYTES and (encoding := detect_encoding(body)) != "utf-8":
         body = body.decode(encoding, "replace").encode()
     depth = 0

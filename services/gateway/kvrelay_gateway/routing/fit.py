@@ -1,9 +1,7 @@
 """Which workers may take a request that does not fit them all. The gateway cannot count tokens."""
 
-import math
 from http import HTTPStatus
 
-from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_gateway.routing.prefix import Prefix
 from kvrelay_gateway.routing.target import Target
 from kvrelay_gateway.routing.worker_view import WorkerView
@@ -12,11 +10,6 @@ from kvrelay_gateway.routing.worker_view import WorkerView
 _TEMPLATE_TOKENS = 256
 # How vLLM begins its message for media that it was given only by name, and does not have.
 _MEDIA_NOT_CACHED = b"Cache miss for "
-
-
-def length_limit(worker: Worker) -> float:
-    """The worker's --max-model-len. An unknown limit may be any, so it counts as the longest."""
-    return worker.max_model_len or math.inf
 
 
 def lacks_named_state(status: int, body: bytes, target: Target) -> bool:
@@ -44,6 +37,8 @@ def may_answer_better(other: WorkerView, asked: WorkerView, status: int, target:
 
 def shortfall(prefill: WorkerView, decode: WorkerView, prefix: Prefix) -> float:
     """How far the prompt may be over the prefill worker's limit, and still within decode's."""
+    if prefill.length_limit >= decode.length_limit:
+        return 0
     # No token is shorter than a byte.
-    most_tokens = min(prefix.size_bytes + _TEMPLATE_TOKENS, length_limit(decode.worker))
-    return max(0, most_tokens - length_limit(prefill.worker))
+    most_tokens = min(prefix.size_bytes + _TEMPLATE_TOKENS, decode.length_limit)
+    return max(0, most_tokens - prefill.length_limit)

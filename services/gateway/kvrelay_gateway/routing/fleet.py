@@ -5,8 +5,10 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
 from http import HTTPStatus
+
+import msgspec
+from msgspec.structs import replace
 
 from kvrelay.fleet.pairing import mismatch, shares_adapter
 from kvrelay.fleet.reasons import Fallback
@@ -14,7 +16,7 @@ from kvrelay.v1.fleet_pb2 import ROLE_PREFILL, Worker
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.routing import ranking
 from kvrelay_gateway.routing.conversations import Conversations
-from kvrelay_gateway.routing.fit import length_limit, shortfall
+from kvrelay_gateway.routing.fit import shortfall
 from kvrelay_gateway.routing.lenders import Lender, lenders_for
 from kvrelay_gateway.routing.prefix import NO_PREFIX, Prefix
 from kvrelay_gateway.routing.roster import Roster
@@ -22,14 +24,13 @@ from kvrelay_gateway.routing.shortlist import Candidates
 from kvrelay_gateway.routing.worker_view import WorkerView
 
 _MAX_PREFILL_PEERS = 3
-# Up to this size, every worker is scored for every request.
+# Up to this size, every worker is scored for every request, so no index of holders is kept.
 _SMALL_FLEET = 16
 # Over all workers: about 100 MB, and 64 million tokens.
 _MAX_REMEMBERED_CHUNKS = 1 << 20
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(msgspec.Struct, frozen=True):
     """The decode worker for a request, and the prefill workers that it may ask, best first."""
 
     decode: WorkerView
@@ -65,7 +66,7 @@ class Fleet(Roster):
 
         def is_long_enough(view: WorkerView) -> bool:
             """Whether its length limit is at least the lost worker's, or it might end early."""
-            return not like or length_limit(view.worker) >= like.max_model_len
+            return not like or view.length_limit >= like.max_model_len
 
         def will_do(view: WorkerView) -> bool:
             return view.answers is not False and is_long_enough(view)
@@ -87,37 +88,30 @@ class Fleet(Roster):
         def best_first(computes: bool) -> list[WorkerView]:
             return candidates.best_first(holders, functools.partial(rank, computes), will_do)
 
-        ranked = best_first(computes=not self._prefillers())
+        has_prefillers = bool(self._prefillers())
+        ranked = best_first(computes=not has_prefillers)
         if not ranked:
             of_model = f" for `{model}`" if model in self.first_names else ""
             alike = " with the same weights" if like and candidates.all else ""
             message = f"No decode worker{of_model}{alike} is ready."
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message)
-        placement = self.pair(ranked[0], model, prefix)
-        if not self._prefillers() or (
+        placement = self._pair(ranked[0], model, prefix, holders)
+        if not has_prefillers or (
             placement.prefills and ranking.has_short_queue(placement.prefills[0])
         ):
             return placement
         in_place = best_first(computes=True)[0]
         if not placement.prefills:
-            return self.pair(in_place, model, prefix)
+            return self._pair(in_place, model, prefix, holders)
         if not ranking.is_sooner_in_place(prefix, in_place, placement.prefills[0]):
             return placement
         lenders = lenders_for(prefix, model, in_place, in_place, holders)
-        return replace(self.pair(in_place, model, prefix), lenders=lenders, is_prefill_slower=True)
+        placement = self._pair(in_place, model, prefix, holders)
+        return replace(placement, lenders=lenders, is_prefill_slower=True)
 
     def pair(self, decode: WorkerView, model: str | None, prefix: Prefix) -> Placement:
         """Picks the prefill workers for a request that goes to this decode worker."""
-        holders = self._holders_of(prefix)
-        ranked = self._prefills_for(decode, model, prefix, holders)
-        # `decode` may be a prefill worker by now, if it was chosen for a response that it stores.
-        prefills = _siblings_last(w for w in ranked if w is not decode)[:_MAX_PREFILL_PEERS]
-        for view in decode, *prefills[:1]:
-            view.picked_at = next(self._picks)
-        reason = None if prefills else self._why_no_prefill(decode)
-        prefiller = prefills[0] if prefills else decode
-        lenders = lenders_for(prefix, model, decode, prefiller, holders)
-        return Placement(decode, prefills, reason, prefix, lenders)
+        return self._pair(decode, model, prefix, self._holders_of(prefix))
 
     def successor(
         self,
@@ -139,7 +133,7 @@ class Fleet(Roster):
                 if w.worker.moves_requests and w.answers is not False
                 if w is not leaving and w not in skipped
                 if _computes_alike(w.worker, old, model) and not mismatch(old, w.worker)
-                if length_limit(w.worker) >= old.max_model_len
+                if w.length_limit >= old.max_model_len
             ]
             return ranking.for_decode(prefix, able, computes=False)
 
@@ -165,13 +159,27 @@ class Fleet(Roster):
         views = [decode, prefill] if prefill else [decode]
         for view in views:
             view.remember(hashes, view is decode, _MAX_REMEMBERED_CHUNKS // (len(self._known) or 1))
-        self._holders.note(hashes, [view.worker.id for view in views])
+        if len(self._known) > _SMALL_FLEET:
+            self._holders.note(hashes, [view.id for view in views])
 
     def _holders_of(self, prefix: Prefix) -> Collection[WorkerView]:
         """The workers that may have the prompt's start."""
         if len(self._known) <= _SMALL_FLEET:
             return self.views()
         return list(filter(None, map(self._known.get, self._holders.of(prefix.hashes))))
+
+    def _pair(
+        self, decode: WorkerView, model: str | None, prefix: Prefix, holders: Collection[WorkerView]
+    ) -> Placement:
+        ranked = self._prefills_for(decode, model, prefix, holders)
+        # `decode` may be a prefill worker by now, if it was chosen for a response that it stores.
+        prefills = _siblings_last([w for w in ranked if w is not decode])[:_MAX_PREFILL_PEERS]
+        for view in decode, *prefills[:1]:
+            view.picked_at = next(self._picks)
+        reason = None if prefills else self._why_no_prefill(decode)
+        prefiller = prefills[0] if prefills else decode
+        lenders = lenders_for(prefix, model, decode, prefiller, holders)
+        return Placement(decode, prefills, reason, prefix, lenders)
 
     def _prefills_for(
         self, decode: WorkerView, model: str | None, prefix: Prefix, holders: Iterable[WorkerView]
@@ -180,10 +188,9 @@ class Fleet(Roster):
 
         Last come those whose length limit may be too short, and then those that `decode` avoids.
         """
-        avoided = decode.member.status.avoided_peers
 
         def flaws(view: WorkerView) -> tuple[bool, float]:
-            return view.worker.id in avoided, shortfall(view, decode, prefix)
+            return view.id in decode.avoided_peers, shortfall(view, decode, prefix)
 
         def rank(views: list[WorkerView]) -> list[WorkerView]:
             return sorted(ranking.for_prefill(prefix, views), key=flaws)
@@ -220,7 +227,7 @@ def _siblings_last(views: Iterable[WorkerView]) -> list[WorkerView]:
     firsts: dict[object, WorkerView] = {}
     siblings = []
     for view in views:
-        domain = view.worker.failure_domain or view
+        domain = view.failure_domain or view
         if firsts.setdefault(domain, view) is not view:
             siblings.append(view)
     return [*firsts.values(), *siblings]

@@ -25,14 +25,14 @@ def lenders_for(
     `prefiller` is the worker that will compute the prompt. `decode` is never listed, since it
     offers its own copy itself.
     """
-    if not (prefix.hashes and prefiller.worker.lends):
+    if not (prefix.hashes and prefiller.lends):
         return []
     decode_reach = decode.reach(prefix)
     prefiller_tokens = prefiller.cached_tokens(prefix)
     first = prefix.hashes[0]
     found = []
     for view in workers:
-        if first in view.prefixes and view.worker.lends and view not in (decode, prefiller):
+        if first in view.prefixes and view.lends and view not in (decode, prefiller):
             reach = view.reach(prefix)
             num_tokens, has_answered = reach
             is_better = reach > decode_reach and (has_answered or num_tokens > prefiller_tokens)

@@ -2,7 +2,8 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from kvrelay.serving_api.openai_api import BYTES_PER_TOKEN
 
@@ -13,8 +14,7 @@ _MAX_HASHED_BYTES = 1 << 20
 Parts = Sequence[bytes | memoryview]
 
 
-@dataclass(frozen=True)
-class Prefix:
+class Prefix(msgspec.Struct, frozen=True):
     """A prompt as routing sees it: hashes of its first chunks, and a guess at its length."""
 
     hashes: Sequence[int] = ()
@@ -36,10 +36,10 @@ class Prefix:
         start = _start_of(parts)
         seed = zlib.crc32(ascii(namespace).encode())
         chained = seed
-        hashes = []
-        for end in range(_CHUNK_BYTES, len(start) + 1, _CHUNK_BYTES):
-            chained = zlib.crc32(start[end - _CHUNK_BYTES : end], chained)
-            hashes.append(chained)
+        hashes = [
+            chained := zlib.crc32(start[end - _CHUNK_BYTES : end], chained)
+            for end in range(_CHUNK_BYTES, len(start) + 1, _CHUNK_BYTES)
+        ]
         if opening:
             conversation = zlib.crc32(start[: sum(map(len, opening))], seed)
         else:

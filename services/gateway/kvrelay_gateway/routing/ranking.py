@@ -37,8 +37,9 @@ def for_decode(prefix: Prefix, workers: list[WorkerView], computes: bool) -> lis
 
 
 def has_short_queue(prefill: WorkerView) -> bool:
-    ttft_goal_s = prefill.member.status.pace.ttft_goal_s
-    return placement.is_queue_short(prefill.queued_tokens, prefill.tokens_per_s, ttft_goal_s)
+    return placement.is_queue_short(
+        prefill.queued_tokens, prefill.tokens_per_s, prefill.ttft_goal_s
+    )
 
 
 def is_sooner_in_place(prefix: Prefix, decode: WorkerView, prefill: WorkerView) -> bool:

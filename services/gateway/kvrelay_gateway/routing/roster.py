@@ -51,7 +51,7 @@ class Roster:
         return self._clock()
 
     def __contains__(self, view: WorkerView) -> bool:
-        return self._known.get(view.worker.id) is view
+        return self._known.get(view.id) is view
 
     def apply(self, change: WatchWorkersResponse) -> None:
         """Applies a message of the registry's watch: a snapshot, or the changes since the last."""

@@ -25,16 +25,13 @@ class Holders:
         self._ids: OrderedDict[int, tuple[str, ...]] = OrderedDict()
 
     def note(self, hashes: Sequence[int], worker_ids: Sequence[str]) -> None:
-        """Notes that these workers have a prompt, under a few of its chunks.
-
-        Those are 0, 1, 3, 7, ... chunks from each end: dense at the start for shared system
-        prompts, and at the end for a conversation's next turn.
-        """
-        distances = [(1 << power) - 1 for power in range(len(hashes).bit_length())]
-        for chunk in {hashes[index] for n in distances for index in (n, -1 - n)}:
-            ids = tuple(worker_ids)
+        """Notes that these workers have a prompt, under a few of its chunks."""
+        latest = tuple(worker_ids)
+        for index in _indexed_positions(len(hashes)):
+            chunk = hashes[index]
+            ids = latest
             if earlier := self._ids.pop(chunk, None):
-                ids = tuple(dict.fromkeys(ids + earlier))[:_MAX_HOLDERS]
+                ids = tuple(dict.fromkeys(latest + earlier))[:_MAX_HOLDERS]
             self._ids[chunk] = ids
         while len(self._ids) > _MAX_INDEXED_CHUNKS:
             self._ids.popitem(last=False)
@@ -48,6 +45,16 @@ class Holders:
         """The ids of the workers that had the longest prefixes of this prompt."""
         deepest = list(filter(self._ids.__contains__, hashes))[-_MATCHES_READ:]
         return list(dict.fromkeys(name for chunk in deepest for name in self._ids[chunk]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _indexed_positions(num_chunks: int) -> tuple[int, ...]:
+    """The chunks that are 0, 1, 3, 7, ... from each end of a prompt.
+
+    They are dense at the start for shared system prompts, and at the end for a next turn.
+    """
+    distances = [(1 << power) - 1 for power in range(num_chunks.bit_length())]
+    return tuple({index for n in distances for index in (n, num_chunks - 1 - n)})
 
 
 class Candidates:
@@ -80,4 +87,5 @@ class Candidates:
     def _next_others(self) -> list[WorkerView]:
         start = self._turn
         self._turn = (self._turn + _NUM_OTHERS) % len(self.all)
-        return [self.all[index % len(self.all)] for index in range(start, start + _NUM_OTHERS)]
+        others = self.all[start : start + _NUM_OTHERS]
+        return others + self.all[: _NUM_OTHERS - len(others)]

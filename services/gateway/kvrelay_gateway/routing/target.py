@@ -1,8 +1,10 @@
 """What a request says about the workers that can serve it."""
 
+import itertools
 import time
-from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
+
+import msgspec
 
 from kvrelay.serving_api import routes
 from kvrelay.serving_api.openai_api import LOAD_ADAPTER, RESPONSES, UNLOAD_ADAPTER, Headers
@@ -10,8 +12,7 @@ from kvrelay_gateway.routing.body import read_adapter_name, read_model_and_prefi
 from kvrelay_gateway.routing.prefix import NO_PREFIX, Prefix
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(msgspec.Struct, frozen=True):
     """An HTTP request as a decode worker's vLLM gets it."""
 
     method: str
@@ -19,12 +20,14 @@ class Request:
     headers: Headers
     body: bytes = b""
     query: bytes = b""
+    # For the workers' logs and spans. Both are empty if the gateway asks for itself.
+    id: str = ""
+    traceparent: str = ""
     # Its deadline counts from this, on whichever worker it ends up.
-    arrived_s: float = field(default_factory=time.monotonic, compare=False)
+    arrived_s: float = msgspec.field(default_factory=time.monotonic)
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(msgspec.Struct, frozen=True):
     """What routing needs to know of a request."""
 
     # "" if the request names none, and None if the gateway cannot tell or any model will do.
@@ -36,6 +39,10 @@ class Target:
     stored_id: str = ""
     # The LoRA adapter that it loads or unloads. Empty: none.
     adapter: str = ""
+
+
+def size_of_headers(headers: Headers) -> int:
+    return sum(map(len, itertools.chain(*headers)))
 
 
 def read_target(request: Request) -> Target:

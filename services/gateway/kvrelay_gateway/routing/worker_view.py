@@ -1,5 +1,6 @@
 """What a gateway knows of one worker."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from enum import IntEnum
@@ -16,6 +17,7 @@ from kvrelay.v1.fleet_pb2 import (
     Member,
     Worker,
 )
+from kvrelay.v1.worker_pb2 import PrefillPeer
 from kvrelay_gateway.routing.prefix import CHUNK_TOKENS, Prefix
 
 # A request shows in a heartbeat that comes this long after it was sent.
@@ -33,7 +35,10 @@ class Health(IntEnum):
 
 
 class WorkerView:
-    """One incarnation of a worker, and what this gateway knows of its load and its cache."""
+    """One incarnation of a worker, and what this gateway knows of its load and its cache.
+
+    What every request reads is copied out of the messages, whose fields are slow to read.
+    """
 
     def __init__(self, member: Member) -> None:
         self.describe(member.worker)
@@ -63,6 +68,11 @@ class WorkerView:
     def describe(self, worker: Worker) -> None:
         """Takes what it has joined with. It joins again when its adapters change."""
         self.worker = worker
+        self.id = worker.id
+        self.lends = worker.lends
+        self.failure_domain = worker.failure_domain
+        # Its --max-model-len. An unknown limit may be any, so it counts as the longest.
+        self.length_limit = worker.max_model_len or math.inf
         self.models = frozenset(worker.models)
         self.adapters = frozenset(worker.adapters)
         self.kind = kind_of(worker)
@@ -82,6 +92,16 @@ class WorkerView:
         # How fast it computes prompts now, and how fast it would with no streams.
         self.tokens_per_s = tokens_per_s(status)
         self.lone_tokens_per_s = status.pace.prefill_tokens_per_s
+        self.ttft_goal_s = status.pace.ttft_goal_s
+        self.avoided_peers = frozenset(status.avoided_peers)
+        # What a decode worker is told of it.
+        self.peer = PrefillPeer(
+            id=self.id,
+            incarnation=self.worker.incarnation,
+            endpoint=self.worker.endpoint,
+            failure_domain=self.failure_domain,
+            quick_prompt_tokens=status.pace.quick_prompt_tokens,
+        )
         # Both are 0 for an attached worker, which cannot tell.
         self.total_tokens = status.total_blocks * block_size
         self.free_tokens = status.free_blocks * block_size
@@ -118,7 +138,7 @@ class WorkerView:
         # A tier is written as blocks are computed, so it holds the cache's blocks too.
         capacity = max(self.total_tokens, self.worker.tier_tokens) // CHUNK_TOKENS
         # Of a prompt's two copies one is evicted first, so a lender's other prompts last longer.
-        capacity *= 2 if self.worker.lends else 1
+        capacity *= 2 if self.lends else 1
         ending = [_answer_after(hashes[-1])] if hashes and has_answered else []
         self.prefixes.remember([*hashes, *ending], min(max_chunks, capacity or max_chunks))
 
