@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from vllm.v1.engine.core import EngineCoreProc
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 from kvrelay_worker.vllm_patches import naps
 
@@ -50,3 +50,18 @@ def test_alarm_during_a_step_cancels_the_next_nap_only(core):
 def test_engine_that_must_step_takes_no_nap(core, state):
     vars(core).update(state)
     assert core.before_step().result(10) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_executed", "num_pauses"),
+    [(EngineCore, False, 1), (EngineCore, True, 0), (EngineCoreProc, False, 0)],
+)
+def test_only_an_engine_in_its_llms_process_pauses_after_an_empty_step(
+    monkeypatch, kind, model_executed, num_pauses
+):
+    steps, pauses = [], []
+    monkeypatch.setattr(EngineCore, "post_step", lambda _, executed: steps.append(executed))
+    monkeypatch.setattr(naps, "time", SimpleNamespace(sleep=pauses.append))
+    naps.pause_after_empty_steps.__wrapped__()
+    object.__new__(kind).post_step(model_executed=model_executed)
+    assert (steps, len(pauses)) == ([model_executed], num_pauses)

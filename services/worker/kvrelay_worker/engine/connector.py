@@ -57,7 +57,7 @@ from kvrelay_worker.vllm_model import (
 )
 from kvrelay_worker.vllm_patches.cpu_engine import patch_cpu_engine
 from kvrelay_worker.vllm_patches.loaders import loaded_weights
-from kvrelay_worker.vllm_patches.naps import ALARM, nap_while
+from kvrelay_worker.vllm_patches.naps import ALARM, nap_while, pause_after_empty_steps
 from kvrelay_worker.vllm_rank.layout import describe_layout
 from kvrelay_worker.vllm_rank.tensors import describe_cache
 
@@ -125,6 +125,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         if role is base.KVConnectorRole.SCHEDULER:
             for note in notes + supported_vllm.warnings(vllm.__version__):
                 log.warning("%s", note)
+            if not settings.control_dir:
+                pause_after_empty_steps()
         self._groups = cache_groups(vllm_config, kv_cache_config)
         self._on_shutdown = contextlib.ExitStack()
         self._results: list[PullResult] = []

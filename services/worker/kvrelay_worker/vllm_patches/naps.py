@@ -4,12 +4,16 @@ While a block is pinned or a pull runs, vLLM takes an empty step every milliseco
 front end the statistics of each. That costs more CPU than a short handoff does.
 """
 
+import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 # Whatever else goes by steps, such as another connector's work, is never held up for longer.
 _LONGEST_NAP_S = 0.025
+# As vLLM pauses an engine that has a process of its own.
+_PAUSE_S = 0.001
 
 
 class _Alarm:
@@ -50,3 +54,21 @@ def nap_while(is_idle: Callable[[], bool]) -> None:
         take_inputs(core)
 
     EngineCoreProc._process_input_queue = nap_and_take_inputs
+
+
+@functools.cache
+def pause_after_empty_steps() -> None:
+    """Has an engine that shares its offline `LLM`'s process pause after a step that ran nothing.
+
+    It would spin, and each step of a claim or a pull would wait 5 ms for Python's lock.
+    """
+    from vllm.v1.engine.core import EngineCore, EngineCoreProc
+
+    post_step = EngineCore.post_step
+
+    def post_step_and_pause(core: Any, model_executed: bool) -> None:
+        post_step(core, model_executed)
+        if not (model_executed or isinstance(core, EngineCoreProc)):
+            time.sleep(_PAUSE_S)
+
+    EngineCore.post_step = post_step_and_pause
