@@ -46,6 +46,8 @@ class Streams(NamedTuple):
     context_tokens: int = 0
     # Their part of the step's tokens, with their drafts and any that are about to join.
     step_tokens: int = 0
+    # Whether a client gets any of their tokens one by one.
+    are_watched: bool = True
 
 
 @dataclass
@@ -124,7 +126,8 @@ class StepPlanner:
         # If no further prompt has room, a long step only leaves later ones with no prompt to carry.
         is_swamped = is_swamped and not all(prompt.has_begun for prompt in prompts)
         gets_handoffs = now_s - self._handed_s < goals.ttft_s
-        keeps_gaps = (streams.running > 0 or gets_handoffs) and not is_swamped
+        gaps_count = streams.running > 0 and (streams.are_watched or self.given.itl_s > 0)
+        keeps_gaps = (gaps_count or gets_handoffs) and not is_swamped
         reserve = _HANDOFFS_RESERVE if gets_handoffs else _RESERVE
         room_s = self._room_s(goals, streams, keeps_gaps, reserve) if limits.is_timed else math.inf
         room_tokens = limits.max_tokens - streams.step_tokens

@@ -35,10 +35,13 @@ class KvRequest(_message.Message):
     REPLAY_FIELD_NUMBER: _builtins.int
     ARRIVED_UNIX_S_FIELD_NUMBER: _builtins.int
     IS_INTERRUPTED_FIELD_NUMBER: _builtins.int
+    IS_UNSTREAMED_FIELD_NUMBER: _builtins.int
     arrived_unix_s: _builtins.float
     """When the request reached the fleet, by this machine's clock. 0: just now."""
     is_interrupted: _builtins.bool
     """Its client has had tokens already, and so it goes before other prompts."""
+    is_unstreamed: _builtins.bool
+    """Its client gets the whole answer at once, and so sees no gap."""
     @_builtins.property
     def pull(self) -> Global___PullRequest:
         """Get the KV of the prompt, or of its start, from a peer first."""
@@ -67,10 +70,11 @@ class KvRequest(_message.Message):
         replay: Global___Replay | None = ...,
         arrived_unix_s: _builtins.float = ...,
         is_interrupted: _builtins.bool = ...,
+        is_unstreamed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["loan", b"loan", "move", b"move", "pin", b"pin", "prefill", b"prefill", "pull", b"pull", "replay", b"replay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrived_unix_s", b"arrived_unix_s", "is_interrupted", b"is_interrupted", "loan", b"loan", "move", b"move", "pin", b"pin", "prefill", b"prefill", "pull", b"pull", "replay", b"replay"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrived_unix_s", b"arrived_unix_s", "is_interrupted", b"is_interrupted", "is_unstreamed", b"is_unstreamed", "loan", b"loan", "move", b"move", "pin", b"pin", "prefill", b"prefill", "pull", b"pull", "replay", b"replay"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_pin: _TypeAlias = _typing.Literal["prefill", "loan", "move"]  # noqa: Y015
     _WhichOneofArgType_pin: _TypeAlias = _typing.Literal["pin", b"pin"]  # noqa: Y015

@@ -24,8 +24,8 @@ class Paced:
             self.submit(length, max_tokens=3)
             self.run()
 
-    def submit(self, length, max_tokens=1, age_s=0, priority=0):
-        asked = KvRequest(arrived_unix_s=self.now_s - age_s)
+    def submit(self, length, max_tokens=1, age_s=0, priority=0, **fields):
+        asked = KvRequest(arrived_unix_s=self.now_s - age_s, **fields)
         token_ids = [next(self._firsts), *range(1, length)]
         return self.engine.submit(token_ids, max_tokens, asked, priority)
 
@@ -58,6 +58,20 @@ def test_long_prompt_never_makes_a_step_longer_than_the_streams_gap_goal(random_
     while prompt not in paced.first_s:
         steps_s.append(paced.step())
     assert 0.7 * GOALS.itl_s < max(steps_s) <= GOALS.itl_s
+
+
+@pytest.mark.parametrize(
+    ("itl_s", "unstreamed", "is_cut"),
+    [(0, [True], False), (0, [True, False], True), (0.05, [True], True)],
+)
+def test_derived_gap_goal_cuts_steps_only_beside_a_stream(random_llama, itl_s, unstreamed, is_cut):
+    paced = Paced(random_llama, Goals(10, itl_s))
+    for is_unstreamed in unstreamed:
+        paced.submit(4, max_tokens=200, is_unstreamed=is_unstreamed)
+    paced.step()
+    prompt = paced.submit(150)
+    paced.step()
+    assert (prompt not in paced.first_s) == is_cut
 
 
 @pytest.mark.parametrize("warm_up_s", [1, 60])

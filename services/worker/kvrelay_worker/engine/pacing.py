@@ -151,9 +151,9 @@ class Pacer:
         )
         step_tokens = self._stream_tokens * (len(streams) + max(0, num_joining))
         start_s = now_s + sum(self._planner.timer.model.of(step.shape) for step in self._in_flight)
-        plan = self._planner.plan(
-            requests, self._streams._replace(step_tokens=step_tokens), now_s, start_s
-        )
+        are_watched = not all(self._asked_of(request).is_unstreamed for request in streams)
+        beside = self._streams._replace(step_tokens=step_tokens, are_watched=are_watched)
+        plan = self._planner.plan(requests, beside, now_s, start_s)
 
         planned = [requests[prompt] for prompt in plan.chunks]
         pressing = [r for r in planned if r.status == RequestStatus.PREEMPTED]

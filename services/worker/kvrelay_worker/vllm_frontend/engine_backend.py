@@ -156,7 +156,8 @@ class EngineBackend:
         )
         stopper = Stopper(self._own, request, token_prompt)
         generation = EngineGeneration(self._own, token_prompt, stopper)
-        meter = OutputMeter(request, index, token_prompt, sampling_params, self._own.goals)
+        goals = self._own.goals_for(stream.is_streamed)
+        meter = OutputMeter(request, index, token_prompt, sampling_params, goals)
         if not (request.start.journal or request.start.stands_by or is_beam_step):
             on_end.enter_context(meter.logged_in(self.status.prompts, num_tokens))
         return self._outputs(request, token_prompt, generation, meter, admitted, on_end)

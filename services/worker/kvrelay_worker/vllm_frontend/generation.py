@@ -56,6 +56,7 @@ class EngineGeneration:
             pull=pull,
             arrived_unix_s=self._prompt.arrived_unix_s,
             is_interrupted=self._stream.has_tokens,
+            is_unstreamed=not self._stream.is_streamed,
         )
         self._is_spare = asked.pull.HasField("spare_from")
         prompt, params = self._stream.remaining(asked.pull.takes_token)

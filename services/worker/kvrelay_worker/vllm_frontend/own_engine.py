@@ -1,5 +1,6 @@
 """One of a worker's own engines, with all that its front end knows of it."""
 
+import math
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +55,11 @@ class OwnEngine:
     @property
     def goals(self) -> Goals:
         return goals_of(self.connector.member.status.pace)
+
+    def goals_for(self, is_streamed: bool) -> Goals:
+        """What an answer is judged by. A gap goal that nobody gave holds only for streams."""
+        given = Goals(*self.connector.member.status.pace.given_goals)
+        return self.goals if is_streamed or given.itl_s else self.goals._replace(itl_s=math.inf)
 
     def most_blocks(self, num_tokens: int) -> int:
         """How many blocks a sequence of that length takes, if it shares and drops none."""
