@@ -63,3 +63,21 @@ def test_urgent_prompt_overtakes_a_batch_that_waits_for_prefill(paced, salt):
         waiting = [future for future in batch if not future.done()]
         urgent = pool.submit(ask, 20, 0)
         assert list(as_completed([*waiting, urgent])).index(urgent) <= 4
+
+
+def test_fleet_learns_which_prompts_are_not_worth_a_handoff(tmp_path, random_llama, plain_llama):
+    """Its gap goal is loose, so only a machine that computes under 2,000 tokens a second fails."""
+    with contextlib.closing(Fleet(tmp_path)) as fleet:
+        for name in "prefill", "decode":
+            fleet.add_worker(name, random_llama, ["--itl-slo-ms", 1000], always_hands_off=False)
+        fleet.wait_for("prefill", "decode")
+        with fleet.counting(pulls=1):
+            fleet.complete(story(40))
+        with fleet.counting(pulls=12):
+            for skip in range(1, 13):
+                prompt = story(38 * skip, skip)
+                fleet.complete(prompt, extra_headers={"X-KVRelay-Handoff": "always"})
+        eventually(lambda: fleet.workers()["prefill"]["prompt_tokens_per_s"])
+        with fleet.counting(short_prompt=1):
+            answer = fleet.complete(story(40, 20))
+    assert_same(answer["choices"], plain_llama.complete(story(40, 20))["choices"])

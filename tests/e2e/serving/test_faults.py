@@ -72,7 +72,7 @@ def test_slow_pull_is_visible_and_outlasts_its_lease(fleet, plain, salt):
         with fleet.meddler.fault("hold"):
             answer = pool.submit(fleet.complete, story(40), cache_salt=salt)
             assert fleet.meddler.holding.wait(60)
-            (handoff,) = fleet.document()["handoffs"]
+            (handoff,) = eventually(lambda: fleet.document()["handoffs"])
             eventually(lambda: time.time() * 1000 > handoff["deadline_unix_ms"] + 1000)
             (renewed,) = fleet.document()["handoffs"]
             pinned_blocks = fleet.workers()["prefill-1"]["pinned_blocks"]
