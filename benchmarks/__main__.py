@@ -6,20 +6,24 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks import plots, report, traces
+from benchmarks import headlines, plots, report, traces
 from benchmarks.measure import ROOT
 
 # These share one table of targets and one plot, so they are published together.
 SPEED = "long_prompt", "first_token", "transfers", "front_door", "routing", "registry"
 # These replay traces.
 REPLAYS = "capacity", "whole_stack", "real_model", "borrowing", "balance", "autoscaling"
-PARTS = *SPEED, "preparing", "front_ends", "threshold", "moves", "soak", *REPLAYS
+PARTS = (
+    *SPEED,
+    *("routes", "interfaces", "starts", "preparing", "front_ends", "threshold", "moves"),
+    *("soak", "soak_workers", *REPLAYS),
+)
 
 
 def read_options():
     parser = argparse.ArgumentParser(prog="make bench")
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/")
+    parser.add_argument("--publish", action="store_true", help="rewrite the published figures")
     parser.add_argument(
         "--traces",
         action="append",
@@ -67,7 +71,9 @@ def main():
     pictures = plots.draw(tables, output)
     print(f"The tables and the plots are in {output}.")
     if options.publish:
-        report.publish(ROOT / "docs/performance.md", parts)
+        page = ROOT / "docs/performance.md"
+        report.publish(page, parts)
+        report.publish(ROOT / "README.md", headlines.of(page.read_text()))
         for picture in pictures:
             shutil.copy(picture, ROOT / "docs")
 

@@ -18,7 +18,6 @@ from benchmarks.search import BALANCED, Case
 from harness.fleet import Fleet
 from harness.models import save_random_llama
 from harness.processes import MAX_ENGINES, EngineProcess
-from kvrelay.cli.options import DEFAULT_MIN_REMOTE_TOKENS
 from kvrelay.replay.outcome import MIN_SHARE_MET
 
 # Kubernetes' period, the chart's window for scaling down, and a pod's time to its engine's start.
@@ -118,13 +117,12 @@ def run(folder, paths):
     arrivals = list(_arrivals(calls, _SHARE * capacity))
     model = save_random_llama(folder / "model", layers=1)
     own = ["--ttft-slo-ms", 1000 * case.goals.ttft_s, "--itl-slo-ms", 1000 * case.goals.itl_s]
-    own += ["--min-remote-tokens", DEFAULT_MIN_REMOTE_TOKENS]
     flags = [*whole_stack.FLAGS, *stacks.chunks_of(modelled.PADDED.max_step_tokens)]
     # Forked, a new engine takes little of the two cores from those that serve.
     with EngineProcess.forking(), contextlib.closing(Fleet(folder)) as fleet:
 
         def start(name):
-            return fleet.add_worker(name, model, own, flags)
+            return fleet.add_worker(name, model, own, flags, always_hands_off=False)
 
         pools, advice, met = uvloop.run(_serve(fleet, start, arrivals, case.goals))
 

@@ -18,10 +18,12 @@ _TARGETS = {
 }
 _NO_LOSS = 0.98
 _PLAIN = "plain replicas"
+# The loads of the README's plot, as shares of the most that any schedule could serve.
+_PLOTTED_LOADS = 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9
 
 
 def _compare(name, calls, goals_name):
-    """The trace's rows of targets, its line among the peers, and its line of prices."""
+    """The trace's rows of targets, its lines among the peers and of prices, and any curves."""
     case, what = Case(calls, _GOALS[goals_name]), f"{name}, {goals_name}"
     plain, theirs = case.best(case.plain())
     in_place, alone = case.best(case.kvrelay([0]))
@@ -31,13 +33,35 @@ def _compare(name, calls, goals_name):
     rows = [Row(what, most, _PLAIN, theirs, "/s", at_least=target)]
     if goals_name == "balanced":
         rows += _unaided(name, case, plain, theirs)
-    peers = (float(case.best(s)[1]) for s in (case.plain(shortest_first=True), case.nixl()))
-    capacities = [what, theirs, *peers, alone, with_handoffs, split.keywords["num_prefill"]]
+    (shortest, by_length), (nixl, by_nixl) = map(
+        case.best, (case.plain(shortest_first=True), case.nixl())
+    )
+    curves = {}
+    if goals_name == "balanced" and not calls[0].blocks:
+        stacks = {"kvrelay": ours, "Plain replicas": plain, "Plain, shortest first": shortest}
+        curves[f"curves {name}"] = _curves(case, stacks | {"NixlConnector": nixl})
+    capacities = [
+        what,
+        theirs,
+        float(by_length),
+        float(by_nixl),
+        alone,
+        with_handoffs,
+        split.keywords["num_prefill"],
+    ]
     outcomes = case.outcome(plain, most), case.outcome(ours, most)
     prices = [f"{100 * outcomes[0].share_met:.0f}% → {100 * outcomes[1].share_met:.0f}%"]
     prices += (f"{outcomes[0][n]:.1f} → {outcomes[1][n]:.1f}" for n in (1, 2))
     goals = f"{case.goals.ttft_s:.1f} s, {1000 * case.goals.itl_s:.0f} ms"
-    return rows, capacities, [what, goals, *prices]
+    return rows, capacities, [what, goals, *prices], curves
+
+
+def _curves(case, stacks):
+    """The percentage that meets both goals at each load, with each stack's best settings."""
+    table = [["Requests a second", *stacks]]
+    for per_s in (share * case.ceiling for share in _PLOTTED_LOADS):
+        table.append([per_s, *(100 * case.outcome(s, per_s).share_met for s in stacks.values())])
+    return table
 
 
 def _unaided(name, case, plain, theirs):
@@ -76,7 +100,7 @@ def run(folder, paths):
         }
         compared = [begun[case] for case in cases]
         even = list(pool.map(_without_bursts, azure, azure.values()))
-        rows, capacities, prices = zip(*(future.result() for future in compared), strict=True)
+        rows, capacities, prices, curves = zip(*(one.result() for one in compared), strict=True)
     peers = ["Plain", "Plain, shortest first", "NixlConnector"]
     ours = ["kvrelay, in place", "kvrelay, with handoffs", "Its prefill workers"]
     tables = {
@@ -86,4 +110,6 @@ def run(folder, paths):
             *prices,
         ],
     }
+    for some in curves:
+        tables |= some
     return Result([*itertools.chain(*rows), *even], tables)

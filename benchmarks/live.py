@@ -17,7 +17,6 @@ from benchmarks import modelled, stacks
 from benchmarks.measure import Row, pin
 from harness.fleet import Fleet, PlainServer
 from harness.processes import run_kvrelay
-from kvrelay.cli.options import DEFAULT_MIN_REMOTE_TOKENS
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.replay.outcome import Outcome
 from kvrelay.replay.trace import Arrival, write_trace
@@ -108,11 +107,13 @@ class Engines:
 
     @contextlib.contextmanager
     def fleet(self, own, num_prefill, max_step_tokens):
-        own = [*own, "--min-remote-tokens", DEFAULT_MIN_REMOTE_TOKENS]  # The harness's own is 0.
         flags = [*self.flags, *stacks.chunks_of(max_step_tokens)]
         names = [f"{'prefill' if n < num_prefill else 'decode'}-{n}" for n in range(self.count)]
         with contextlib.closing(Fleet(Path(tempfile.mkdtemp(dir=self.folder)))) as fleet:
-            workers = [fleet.add_worker(name, self.model, own, flags) for name in names]
+            workers = [
+                fleet.add_worker(name, self.model, own, flags, always_hands_off=False)
+                for name in names
+            ]
             fleet.wait_for(*names)
             self._pin(workers)
             yield fleet

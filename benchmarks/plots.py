@@ -1,6 +1,8 @@
-"""The docs' picture, drawn from the benchmarks' tables."""
+"""The docs' pictures, drawn from the benchmarks' tables."""
 
 import matplotlib.pyplot as plt
+
+from kvrelay.replay.outcome import MIN_SHARE_MET
 
 
 def draw(tables, folder):
@@ -8,6 +10,8 @@ def draw(tables, folder):
     figures = {}
     if {"first-token", "transfers"} <= tables.keys():
         figures["performance.png"] = _hops(tables)
+    if curves := {n.partition(" ")[2]: t for n, t in tables.items() if n.startswith("curves ")}:
+        figures["capacity.png"] = _capacity(curves)
     for name, figure in figures.items():
         figure.savefig(folder / name, dpi=90)
     return [folder / name for name in figures]
@@ -20,9 +24,24 @@ def _colour(name):
 def _lines(panel, table, **labels):
     places, *series = zip(*table[1:], strict=True)
     for name, values in zip(table[0][1:], series, strict=True):
-        panel.plot(places, values, marker="o", label=name, color=_colour(name))
+        style = "--" if "shortest" in name else "-"
+        panel.plot(places, values, style, marker="o", label=name, color=_colour(name))
     panel.set(xlim=0, ylim=0, **labels)
     panel.legend(fontsize="small")
+
+
+def _capacity(curves):
+    size = 5 * len(curves), 3.4
+    figure, (panels,) = plt.subplots(
+        1, len(curves), figsize=size, layout="constrained", squeeze=False
+    )
+    for panel, (trace, table) in zip(panels, curves.items(), strict=True):
+        panel.axhline(100 * MIN_SHARE_MET, color="black", linewidth=0.5)
+        _lines(panel, table, title=trace, xlabel=table[0][0], ylabel="Within both goals, %")
+    figure.suptitle(
+        "Simulated: eight engines, each like Llama 3.1 70B on four H100s", size="medium"
+    )
+    return figure
 
 
 def _hops(tables):

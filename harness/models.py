@@ -90,6 +90,13 @@ def save_random_llama_with_large_kv(folder):
     return folder
 
 
+def save_random_llama_for_long_prompts(folder):
+    """One layer of one head, so that a CPU computes 100,000 tokens in seconds."""
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
+    sizes = {"num_hidden_layers": 1, "max_position_embeddings": 1 << 17}
+    return _save_random(folder, "llama", **sizes, **heads)
+
+
 def save_random_llama_with_one_kv_head(folder):
     return _save_random(folder, "llama", num_attention_heads=4, num_key_value_heads=1)
 

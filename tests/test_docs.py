@@ -4,6 +4,7 @@ import re
 
 import click
 
+from benchmarks import headlines
 from kvrelay.cli.main import cli
 from kvrelay.fleet.reasons import FailedLoan, Fallback, LocalPrefill, Migration
 from kvrelay_worker.ascend.old_connectors import OLD_KEYS
@@ -98,3 +99,9 @@ def test_every_flag_in_the_guides_commands_is_that_commands():
     for name, arguments in commands:
         known = {flag for one in cli.get_command(context, name).params for flag in one.opts}
         assert set(re.findall(r"--[\w-]+", arguments)) <= known, name
+
+
+def test_readmes_figures_are_the_published_ones():
+    readme = (ROOT / "README.md").read_text()
+    for name, part in headlines.of((ROOT / "docs/performance.md").read_text()).items():
+        assert f"<!-- {name} -->\n{part}\n<!-- end -->" in readme
