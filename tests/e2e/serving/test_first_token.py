@@ -55,8 +55,9 @@ def test_decode_samples_a_first_token_that_must_not_end_the_text(fleet, plain, s
     ],
     ids=["length", "end of text", "stop token", "stop string"],
 )
-def test_answer_that_ends_at_its_first_token_needs_no_pull(fleet, plain, salt, options):
-    options = STREAM | options | {"cache_salt": salt}
+@pytest.mark.parametrize("how", [STREAM, {}], ids=["streamed", "unstreamed"])
+def test_answer_that_ends_at_its_first_token_needs_no_pull(fleet, plain, salt, options, how):
+    options = how | options | {"cache_salt": salt}
     with fleet.counting(ended_at_first_token=1):
         answer = fleet.complete("The capital of France is", **options)
     assert_same(answer, plain.complete("The capital of France is", **options))

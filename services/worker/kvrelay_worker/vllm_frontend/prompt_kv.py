@@ -124,19 +124,21 @@ class PromptKv:
     def _start_from(self, response: PrefillResponse) -> Coroutine[Any, Any, None]:
         """Starts the generation with a pull of the response's handoff."""
         pull = pull_request(response.handoff)
-        pull.takes_token = response.will_send_token
+        pull.takes_token = response.will_send_token and self._prompt.stream.is_streamed
         if response.copy_is_spare:
             pull.spare_from = self._own.guess.shared_tokens(self._prompt.hashes)
         return self._generation.start(pull)
 
     def _first_output(self, response: PrefillResponse) -> RequestOutput | None:
-        """If the prefill worker sampled a token, adds it to the stream and returns its output."""
+        """If prefill sampled a token that the stream takes, adds it and returns its output."""
         prompt = self._prompt
         prompt.prefill_began_s = prompt.prefill_began_s or time.monotonic() - response.compute_s
         if not response.HasField("first_token"):
             return None
+        ending = first_token.ending(response.first_token, prompt.checked_params)
+        if not (prompt.stream.is_streamed or ending or prompt.stream.ends_at(response.first_token)):
+            return None
         output = prompt.stream.blank_output()
         output.num_cache_creation_tokens = 0
         self._own.set_cached_tokens(output, response.cached_tokens)
-        ending = first_token.ending(response.first_token, prompt.checked_params)
         return prompt.stream.add_first_token(response.first_token, ending, output)

@@ -92,8 +92,9 @@ class TokenPrompt:
     def prefill_fields(self) -> dict[str, Any]:
         """The fields of its PrefillRequest."""
         prompt, params = self.stream.remaining()
-        # An unstreamed answer gains by prefill's token only if that spares it the pull.
-        gains = self.stream.is_streamed or params.max_tokens == 1
+        # An unstreamed answer takes prefill's token only if that is its last. To drop any other
+        # and sample again would favour endings, unless the choice is greedy.
+        gains = self.stream.is_streamed or params.max_tokens == 1 or params.temperature == 0
         wants_token = gains and self.stream.can_continue
         return {
             "token_ids": prompt["prompt_token_ids"],

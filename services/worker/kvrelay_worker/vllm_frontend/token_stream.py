@@ -131,6 +131,16 @@ class TokenStream:
         choices = range(self.params.n)
         return [[t for s in steps if s.choice == index for t in s.token_ids] for index in choices]
 
+    def ends_at(self, token_id: int) -> bool:
+        """Whether `max_tokens` or a stop string would make this next token the last."""
+        if self.remaining()[1].max_tokens == 1:
+            return True
+        if not self.params.stop:
+            return False
+        trial = Choice(new_detokenizer(self._engine, self._prompt, self.params))
+        trial.add([*self._known, token_id], (), None)
+        return any(step.ending for step in trial.steps())
+
     def add_first_token(
         self, token_id: int, ending: Ending | None, blank: RequestOutput
     ) -> RequestOutput:
