@@ -103,7 +103,7 @@ class _FrontEnd:
             lender.engine.cache.release(lent)
             if fields["loan"].copy_is_spare:
                 lender.mark_spare(lent)
-        yield Prefilled(response, lambda: None)
+        yield Prefilled(response)
 
     async def borrow(self, request, lenders):
         """Returns how long it took."""

@@ -7,7 +7,8 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_MAX_BATCH_BYTES = 1 << 20
+# A batch takes no further item once it has this much.
+MAX_BATCH_BYTES = 1 << 20
 
 
 class Outbox(Generic[T]):
@@ -34,7 +35,7 @@ class Outbox(Generic[T]):
         await asyncio.sleep(0)
         batch = []
         size = 0
-        while self._items and size < _MAX_BATCH_BYTES:
+        while self._items and size < MAX_BATCH_BYTES:
             batch.append(self._items.popleft())
             size += self._size_bytes(batch[-1])
         if not self._items:

@@ -309,7 +309,7 @@ Global___Header: _TypeAlias = Header  # noqa: Y015
 
 @_typing.final
 class PrefillPeer(_message.Message):
-    """A worker that takes Prefill calls, and whose KV the caller can use."""
+    """A worker that computes or lends prompts, and whose KV the caller can use."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -865,10 +865,154 @@ class RelayResponse(_message.Message):
 Global___RelayResponse: _TypeAlias = RelayResponse  # noqa: Y015
 
 @_typing.final
-class PrefillRequest(_message.Message):
+class PrefillCommand(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    CANCEL_FIELD_NUMBER: _builtins.int
+    PULLED_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Chosen by the caller, and never reused on one Prefills call."""
+    cancel: _builtins.bool
+    """Stops the computation, and ends the pin. Ignored if the request has ended."""
+    pulled: _builtins.bool
+    """The same, after a pull that was confirmed, and so has ended the pin itself."""
+    @_builtins.property
+    def start(self) -> Global___PrefillRequest: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        start: Global___PrefillRequest | None = ...,
+        cancel: _builtins.bool = ...,
+        pulled: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "kind", b"kind", "pulled", b"pulled", "start", b"start"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "id", b"id", "kind", b"kind", "pulled", b"pulled", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "cancel", "pulled"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___PrefillCommand: _TypeAlias = PrefillCommand  # noqa: Y015
+
+@_typing.final
+class PrefillsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     INCARNATION_FIELD_NUMBER: _builtins.int
+    COMMANDS_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.str
+    """The incarnation that the caller means to reach."""
+    @_builtins.property
+    def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___PrefillCommand]: ...
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.str = ...,
+        commands: _abc.Iterable[Global___PrefillCommand] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "incarnation", b"incarnation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefillsRequest: _TypeAlias = PrefillsRequest  # noqa: Y015
+
+@_typing.final
+class PrefillEvent(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Refusal(_message.Message):
+        """Nothing follows it."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        HTTP_STATUS_FIELD_NUMBER: _builtins.int
+        CAUSE_FIELD_NUMBER: _builtins.int
+        http_status: _builtins.int
+        """429 or 503: it holds all the requests or pinned blocks that it may. Any
+        other below 500: its engine refused the prompt. 502: its engine is dead or
+        frozen. Any other: its engine failed, or it has never had the prefill role.
+        """
+        cause: _builtins.str
+        def __init__(
+            self,
+            *,
+            http_status: _builtins.int = ...,
+            cause: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "http_status", b"http_status"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ID_FIELD_NUMBER: _builtins.int
+    TAKEN_FIELD_NUMBER: _builtins.int
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    taken: _builtins.bool
+    """Sent before the engine gets the prompt. If the worker is lost sooner, this
+    prompt is not what killed it.
+    """
+    @_builtins.property
+    def response(self) -> Global___PrefillResponse: ...
+    @_builtins.property
+    def refusal(self) -> Global___PrefillEvent.Refusal: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        taken: _builtins.bool = ...,
+        response: Global___PrefillResponse | None = ...,
+        refusal: Global___PrefillEvent.Refusal | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "refusal", b"refusal", "response", b"response", "taken", b"taken"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "kind", b"kind", "refusal", b"refusal", "response", b"response", "taken", b"taken"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["taken", "response", "refusal"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___PrefillEvent: _TypeAlias = PrefillEvent  # noqa: Y015
+
+@_typing.final
+class PrefillsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___PrefillEvent]: ...
+    def __init__(
+        self,
+        *,
+        events: _abc.Iterable[Global___PrefillEvent] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefillsResponse: _TypeAlias = PrefillsResponse  # noqa: Y015
+
+@_typing.final
+class PrefillRequest(_message.Message):
+    """Has a prefill worker compute a prompt and pin its blocks. A response with a
+    handoff leaves the request open, and so the blocks pinned, until its caller
+    ends it or dies. A retry makes a new handoff. With `loan` it computes nothing,
+    and is for workers of any role.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
@@ -884,14 +1028,12 @@ class PrefillRequest(_message.Message):
     AGE_S_FIELD_NUMBER: _builtins.int
     IS_INTERRUPTED_FIELD_NUMBER: _builtins.int
     MAY_DECLINE_FIELD_NUMBER: _builtins.int
-    incarnation: _builtins.str
-    """The incarnation that the caller means to reach."""
     cache_salt: _builtins.str
     """Empty: none."""
     priority: _builtins.int
     """vLLM's request priority: lower runs first."""
     adapter: _builtins.str
-    """The digest of the LoRA adapter's files. Empty: none. INVALID_ARGUMENT if it is not loaded."""
+    """The digest of the LoRA adapter's files. Empty: none. Refused if it is not loaded."""
     caller_keeps_s: _builtins.float
     """How many seconds an unused block stays in the caller's prefix cache. From
     this the owner decides whose copy is spare. Unset: the caller does not lend.
@@ -934,14 +1076,13 @@ class PrefillRequest(_message.Message):
     @_builtins.property
     def loan(self) -> Global___LoanTerms:
         """Asks for a loan: a handoff of the longest prefix that the worker has cached.
-        The response has no handoff if that is too short. RESOURCE_EXHAUSTED: its
+        The response has no handoff if that is too short. Refused with 429 if its
         own requests need the room. They can also end the pin early.
         """
 
     def __init__(
         self,
         *,
-        incarnation: _builtins.str = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         cache_salt: _builtins.str = ...,
         priority: _builtins.int = ...,
@@ -960,7 +1101,7 @@ class PrefillRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s", "caller_keeps_s", b"caller_keeps_s", "http", b"http", "loan", b"loan", "origin", b"origin", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s", "adapter", b"adapter", "age_s", b"age_s", "cache_salt", b"cache_salt", "caller_keeps_s", b"caller_keeps_s", "http", b"http", "incarnation", b"incarnation", "is_interrupted", b"is_interrupted", "lenders", b"lenders", "loan", b"loan", "may_decline", b"may_decline", "media", b"media", "origin", b"origin", "priority", b"priority", "pulls_ahead", b"pulls_ahead", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s", "adapter", b"adapter", "age_s", b"age_s", "cache_salt", b"cache_salt", "caller_keeps_s", b"caller_keeps_s", "http", b"http", "is_interrupted", b"is_interrupted", "lenders", b"lenders", "loan", b"loan", "may_decline", b"may_decline", "media", b"media", "origin", b"origin", "priority", b"priority", "pulls_ahead", b"pulls_ahead", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__caller_keeps_s: _TypeAlias = _typing.Literal["caller_keeps_s"]  # noqa: Y015
     _WhichOneofArgType__caller_keeps_s: _TypeAlias = _typing.Literal["_caller_keeps_s", b"_caller_keeps_s"]  # noqa: Y015
@@ -1110,7 +1251,7 @@ class PrefillResponse(_message.Message):
     transfer_params_json: _builtins.bytes
     """Between attached workers, in place of the two fields above: the server's
     kv_transfer_params, as JSON. That server's connector holds the pin, so the
-    call ends at once.
+    request ends at once.
     """
     first_token: _builtins.int
     """Unset unless it was asked for, and for a layout that stops short."""

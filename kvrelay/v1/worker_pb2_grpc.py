@@ -41,10 +41,10 @@ class WorkerServiceStub:
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.RelayRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.RelayResponse.FromString,
                 _registered_method=True)
-        self.Prefill = channel.unary_stream(
-                '/kvrelay.v1.WorkerService/Prefill',
-                request_serializer=kvrelay_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
-                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
+        self.Prefills = channel.stream_stream(
+                '/kvrelay.v1.WorkerService/Prefills',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.PrefillsRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.PrefillsResponse.FromString,
                 _registered_method=True)
         self.Drain = channel.unary_unary(
                 '/kvrelay.v1.WorkerService/Drain',
@@ -83,16 +83,10 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Prefill(self, request, context):
-        """On prefill workers. Computes a prompt, pins its blocks, sends one response
-        and then stays open. The call holds the pin: when the caller cancels it or
-        dies, the computation stops and the blocks are unpinned. A retry makes a
-        new handoff. With `loan` it computes nothing, and is for workers of any role.
-        With `pulls_ahead`, an early response may come before that one.
-        INVALID_ARGUMENT: the engine refused the prompt.
-        RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
-        UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
-        INTERNAL: the engine failed.
+    def Prefills(self, request_iterator, context):
+        """Carries all that one peer asks this worker to compute or lend, batched as
+        Relay is. Ending the call releases every request on it.
+        UNAVAILABLE: it is another incarnation.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -141,10 +135,10 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.RelayRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.RelayResponse.SerializeToString,
             ),
-            'Prefill': grpc.unary_stream_rpc_method_handler(
-                    servicer.Prefill,
-                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.PrefillRequest.FromString,
-                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.PrefillResponse.SerializeToString,
+            'Prefills': grpc.stream_stream_rpc_method_handler(
+                    servicer.Prefills,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.PrefillsRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.PrefillsResponse.SerializeToString,
             ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
@@ -207,7 +201,7 @@ class WorkerService:
             _registered_method=True)
 
     @staticmethod
-    def Prefill(request,
+    def Prefills(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -217,12 +211,12 @@ class WorkerService:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
-            '/kvrelay.v1.WorkerService/Prefill',
-            kvrelay_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
-            kvrelay_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
+            '/kvrelay.v1.WorkerService/Prefills',
+            kvrelay_dot_v1_dot_worker__pb2.PrefillsRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.PrefillsResponse.FromString,
             options,
             channel_credentials,
             insecure,

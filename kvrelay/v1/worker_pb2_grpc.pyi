@@ -41,16 +41,10 @@ class WorkerServiceStub:
     call cancels every exchange on it. While the worker's engine answers, an
     empty message comes at once and then once a second, however busy it is.
     """
-    Prefill: _grpc.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.PrefillResponse]
-    """On prefill workers. Computes a prompt, pins its blocks, sends one response
-    and then stays open. The call holds the pin: when the caller cancels it or
-    dies, the computation stops and the blocks are unpinned. A retry makes a
-    new handoff. With `loan` it computes nothing, and is for workers of any role.
-    With `pulls_ahead`, an early response may come before that one.
-    INVALID_ARGUMENT: the engine refused the prompt.
-    RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
-    UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
-    INTERNAL: the engine failed.
+    Prefills: _grpc.StreamStreamMultiCallable[_worker_pb2.PrefillsRequest, _worker_pb2.PrefillsResponse]
+    """Carries all that one peer asks this worker to compute or lend, batched as
+    Relay is. Ending the call releases every request on it.
+    UNAVAILABLE: it is another incarnation.
     """
     Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]
     """Does what a first SIGTERM does, and returns at once. Safe to retry."""
@@ -84,16 +78,10 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     call cancels every exchange on it. While the worker's engine answers, an
     empty message comes at once and then once a second, however busy it is.
     """
-    Prefill: _aio.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.PrefillResponse]  # type: ignore[assignment]
-    """On prefill workers. Computes a prompt, pins its blocks, sends one response
-    and then stays open. The call holds the pin: when the caller cancels it or
-    dies, the computation stops and the blocks are unpinned. A retry makes a
-    new handoff. With `loan` it computes nothing, and is for workers of any role.
-    With `pulls_ahead`, an early response may come before that one.
-    INVALID_ARGUMENT: the engine refused the prompt.
-    RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
-    UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
-    INTERNAL: the engine failed.
+    Prefills: _aio.StreamStreamMultiCallable[_worker_pb2.PrefillsRequest, _worker_pb2.PrefillsResponse]  # type: ignore[assignment]
+    """Carries all that one peer asks this worker to compute or lend, batched as
+    Relay is. Ending the call releases every request on it.
+    UNAVAILABLE: it is another incarnation.
     """
     Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]  # type: ignore[assignment]
     """Does what a first SIGTERM does, and returns at once. Safe to retry."""
@@ -132,20 +120,14 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
-    def Prefill(
+    def Prefills(
         self,
-        request: _worker_pb2.PrefillRequest,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.PrefillsRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_worker_pb2.PrefillResponse], _abc.AsyncIterator[_worker_pb2.PrefillResponse]]:
-        """On prefill workers. Computes a prompt, pins its blocks, sends one response
-        and then stays open. The call holds the pin: when the caller cancels it or
-        dies, the computation stops and the blocks are unpinned. A retry makes a
-        new handoff. With `loan` it computes nothing, and is for workers of any role.
-        With `pulls_ahead`, an early response may come before that one.
-        INVALID_ARGUMENT: the engine refused the prompt.
-        RESOURCE_EXHAUSTED: it holds all the requests or pinned blocks that it may.
-        UNAVAILABLE: its engine is dead or frozen, or it is another incarnation.
-        INTERNAL: the engine failed.
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.PrefillsResponse], _abc.AsyncIterator[_worker_pb2.PrefillsResponse]]:
+        """Carries all that one peer asks this worker to compute or lend, batched as
+        Relay is. Ending the call releases every request on it.
+        UNAVAILABLE: it is another incarnation.
         """
 
     @_abc_1.abstractmethod

@@ -12,11 +12,10 @@ from harness.processes import eventually
 from kvrelay.cli.role import change_role
 from kvrelay.cli.source import FleetSource
 from kvrelay.cli.trial import relay_once
-from kvrelay.net import rpc
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.doubles import slow_steps
 from tests.support.answers import assert_same, joined
+from tests.support.prefills import prefill_answer
 
 NAMES = "prefill", "decode-1", "decode-2"
 MOVE_COUNTERS = {"moved", "pulls", "pulled_blocks", "cached_prompt"}
@@ -71,12 +70,9 @@ class MovingFleet(Fleet):
     def loan(self, name, token_ids, **fields):
         """Holds a loan that nobody pulls, and yields its handoff."""
         worker = self.workers()[name]
-        request = pb.PrefillRequest(
-            incarnation=worker["incarnation"], token_ids=token_ids, loan={}, **fields
-        )
-        with rpc.blocking_channel(worker["endpoint"], self.network) as channel:
-            call = WorkerServiceStub(channel).Prefill(request, timeout=60)
-            yield next(call).handoff
+        with prefill_answer(worker, self.network, token_ids=token_ids, loan={}, **fields) as event:
+            assert event.HasField("response"), event
+            yield event.response.handoff
 
     def computed_tokens(self):
         """By all engines, once the fleet is idle. Its own markers are left out."""

@@ -70,15 +70,22 @@ def test_kv_both_leaves_a_request_that_asks_for_nothing_alone(pair, salt):
 
 
 class Editor(WorkerServiceServicer):
-    """Passes Prefill calls on to a real worker, with other tokens."""
+    """Passes a Prefills call on to a real worker, with other tokens."""
 
     def __init__(self, channel, incarnation, token_ids):
         self._worker, self._incarnation = WorkerServiceStub(channel), incarnation
         self._token_ids = token_ids
 
-    async def Prefill(self, request, context):
-        request.incarnation, request.token_ids[:] = self._incarnation, self._token_ids
-        call = self._worker.Prefill(request)
+    async def Prefills(self, messages, context):
+        async def edited():
+            async for message in messages:
+                message.incarnation = self._incarnation
+                for command in message.commands:
+                    if command.HasField("start"):
+                        command.start.token_ids[:] = self._token_ids
+                yield message
+
+        call = self._worker.Prefills(edited())
         context.add_done_callback(lambda _: call.cancel())
         async for response in call:
             await context.write(response)

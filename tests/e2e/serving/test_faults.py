@@ -1,6 +1,5 @@
 """Handoffs that go wrong, on the shared fleet. Each test leaves it whole."""
 
-import contextlib
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,18 +10,8 @@ import pytest
 from harness.fleet import abandoned_request
 from harness.models import story
 from harness.processes import eventually, eventually_passes
-from kvrelay.net import rpc
-from kvrelay.v1.worker_pb2 import PrefillRequest
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.support.answers import assert_same, joined, text_of
-
-
-@contextlib.contextmanager
-def prefill_call(fleet, **fields):
-    worker = fleet.workers()["prefill-1"]
-    with rpc.blocking_channel(worker["endpoint"]) as channel:
-        request = PrefillRequest(**{"incarnation": worker["incarnation"]} | fields)
-        yield WorkerServiceStub(channel).Prefill(request, timeout=60)
+from tests.support.prefills import prefill_answer
 
 
 def test_damaged_block_is_counted_and_never_reaches_the_prefix_cache(fleet, plain, salt):
@@ -124,27 +113,30 @@ def test_client_that_leaves_during_decode_stops_the_engine(fleet, salt, stream):
 
 
 def test_pin_that_nobody_renews_expires_on_an_idle_engine(fleet, salt):
-    with fleet.counting(), prefill_call(fleet, token_ids=story(40), cache_salt=salt) as call:
-        handoff = next(call).handoff
+    worker = fleet.workers()["prefill-1"]
+    with fleet.counting(), prefill_answer(worker, token_ids=story(40), cache_salt=salt) as event:
+        handoff = event.response.handoff
         eventually(lambda: [h["id"] for h in fleet.document()["handoffs"]] == [handoff.id])
         eventually(lambda: fleet.workers()["prefill-1"]["pinned_blocks"] == 2)
         eventually_passes(fleet.assert_idle)
 
 
-@pytest.mark.parametrize(
-    ("fields", "code"),
-    [
-        ({"token_ids": [1, 2], "incarnation": "earlier"}, grpc.StatusCode.UNAVAILABLE),
-        ({"token_ids": []}, grpc.StatusCode.INVALID_ARGUMENT),
-        ({"token_ids": [10**6]}, grpc.StatusCode.INVALID_ARGUMENT),
-        ({"token_ids": [1] * 600}, grpc.StatusCode.INVALID_ARGUMENT),
-    ],
-)
-def test_prefill_refuses_what_it_cannot_compute(fleet, fields, code):
-    with fleet.counting(), prefill_call(fleet, **fields) as call:
-        with pytest.raises(grpc.RpcError) as raised:
-            next(call)
-        assert raised.value.code() == code
+@pytest.mark.parametrize("token_ids", [[], [10**6], [1] * 600], ids=["none", "unknown", "too many"])
+def test_prefill_refuses_what_it_cannot_compute(fleet, token_ids):
+    worker = fleet.workers()["prefill-1"]
+    with fleet.counting(), prefill_answer(worker, token_ids=token_ids) as event:
+        assert event.refusal.http_status == 400
+
+
+def test_prefill_refuses_a_call_for_its_earlier_incarnation(fleet):
+    earlier = fleet.workers()["prefill-1"] | {"incarnation": "earlier"}
+    with (
+        fleet.counting(),
+        pytest.raises(grpc.RpcError, match="has restarted") as raised,
+        prefill_answer(earlier, token_ids=[1, 2]),
+    ):
+        pass
+    assert raised.value.code() == grpc.StatusCode.UNAVAILABLE
 
 
 def test_handoffs_go_on_while_the_registry_is_down(fleet, plain, salt):

@@ -343,14 +343,6 @@ async def test_prompt_that_kills_prefill_workers_gets_two_in_all(course, death, 
     assert (failed.value.status, course.calls(), prompt.source) == (502, calls, None)
 
 
-async def test_loss_counts_though_grpc_drops_the_headers_of_a_call_that_fails_at_once(
-    course, monkeypatch
-):
-    monkeypatch.setattr(grpc.aio.AioRpcError, "initial_metadata", lambda _: grpc.aio.Metadata())
-    with pytest.raises(HandoffFailed, match="lost 2 workers"):
-        await course.run(Prompt(), 502, 502, "ok")
-
-
 async def test_peers_that_were_dead_already_are_not_blamed_on_the_prompt(course):
     outputs = await course.start(Prompt(), "ok", "ok", "ok")
     for peer in course.peers:

@@ -10,7 +10,7 @@ from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 
-# Where a backend puts a Prefill call's early response, if it has one.
+# Where a backend puts a PrefillRequest's early response, if it has one.
 Early = asyncio.Future[PrefillResponse]
 
 

@@ -81,6 +81,19 @@ class ConnectorClient:
         """How long the engine has had work, and has begun no new step."""
         return self._stalled_checks * _CHECK_INTERVAL_S
 
+    @contextlib.contextmanager
+    def pinning(self, handoff_id: str) -> Iterator[None]:
+        """Wraps the life of a pin that a peer has asked for, and ends the pin with it.
+
+        A block that returns has seen the handoff pulled, which ends the pin, or has got none.
+        """
+        try:
+            yield
+        except BaseException:
+            self.cancel(handoff_id)
+            raise
+        self._outbox.put(pb.AttachRequest(cancel_handoff_ids=[handoff_id]), can_wait=True)
+
     def cancel(self, handoff_id: str) -> None:
         """Ends the pin of a handoff that this worker owns, or keeps it from starting."""
         self._outbox.put(pb.AttachRequest(cancel_handoff_ids=[handoff_id]))
@@ -102,8 +115,8 @@ class ConnectorClient:
         """Runs `submit`, which gives the engine the handoff, until it returns or the pull fails."""
         handoff = prefilled.response.handoff
         with self._answer(handoff.id) as ended:
-            # End the Prefill call with the pull: an unstreamed request's first output is its last.
-            ended.add_done_callback(lambda _: prefilled.release())
+            # Release it with the pull: an unstreamed request's first output is its last.
+            ended.add_done_callback(lambda _: prefilled.release(was_pulled(ended)))
             ended.add_done_callback(on_outcome)
             # Do not wait for the engine's own error, which a read that is still writing delays.
             await until_first(submit, _until_failed(ended))
@@ -190,6 +203,14 @@ class ConnectorClient:
                 # Its borrower has left, and that cancel may have overtaken the engine's request.
                 if handoff.is_loan and handoff.id not in self._answers:
                     self.cancel(handoff.id)
+
+
+def was_pulled(ended: asyncio.Future[pb.PullOutcome]) -> bool:
+    """Whether a pull that has ended was confirmed by its owner."""
+    if ended.cancelled():
+        return False
+    outcome = ended.result()
+    return bool(outcome.transport) and not (outcome.failure or outcome.is_void)
 
 
 async def _until_failed(ended: asyncio.Future[pb.PullOutcome]) -> None:

@@ -10,7 +10,8 @@ from http import HTTPStatus
 from kvrelay.fleet.reasons import Fallback, LocalPrefill
 from kvrelay.serving_api.limits import MAX_LOST_WORKERS
 from kvrelay.v1.worker_pb2 import PrefillPeer
-from kvrelay_worker.frontend.peers.prefill_client import Declined, PrefillError, PullFailed
+from kvrelay_worker.frontend.peers.prefill_client import Declined, PullFailed
+from kvrelay_worker.frontend.peers.prefill_stream import PrefillError
 from kvrelay_worker.frontend.planner import ComputeHere, HandOff, Planner, PromptPlan
 from kvrelay_worker.frontend.prompt import KvSource, Output, PromptParts
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
@@ -137,7 +138,7 @@ class Dispatcher:
     def _note_failure(
         self, peer: PrefillPeer, error: PrefillError, request: RelayedRequest, lost: set[str]
     ) -> None:
-        """Counts a failed Prefill call. Raises HandoffFailed if the prompt may kill its workers."""
+        """Counts a failed prefill. Raises HandoffFailed if the prompt may kill its workers."""
         log.warning("%s did not prefill a prompt: %s", peer.id, error)
         self._status.count(error.reason)
         domain = peer.failure_domain or peer.id

@@ -16,7 +16,7 @@ from typing import Any
 
 from kvrelay.v1.control_pb2 import PullOutcome
 from kvrelay.v1.worker_pb2 import PrefillResponse
-from kvrelay_worker.frontend.connector_client import ConnectorClient
+from kvrelay_worker.frontend.connector_client import ConnectorClient, was_pulled
 from kvrelay_worker.frontend.peers.prefill_client import Prefilled
 
 _Ended = asyncio.Future[PullOutcome]
@@ -33,7 +33,7 @@ class _Begun:
 
 
 class PullAhead:
-    """The pull that one Prefill call may start early. Close it when the call ends."""
+    """The pull that one PrefillRequest may start early. Close it when the request ends."""
 
     def __init__(
         self,
@@ -54,9 +54,8 @@ class PullAhead:
     def begin(self, early: PrefillResponse) -> None:
         """Starts the pull in the background, from the early response's handoff."""
         ended: asyncio.Future[_Ended] = asyncio.Future()
-        # The pull may end before the final response has been read, so it must not end the call.
-        held = Prefilled(early, release=lambda: None)
-        pull = self._connector.pull(held, self._submit(early), ended.set_result)
+        # The pull may end before the final response has been read, so it must release nothing.
+        pull = self._connector.pull(Prefilled(early), self._submit(early), ended.set_result)
         self._begun = _Begun(early, asyncio.create_task(pull), ended)
 
     async def finish(
@@ -70,7 +69,7 @@ class PullAhead:
         def pass_on(reported: asyncio.Future[_Ended]) -> None:
             ended = reported.result()
             if not ended.cancelled() and not ended.result().is_void:
-                prefilled.release()
+                prefilled.release(was_pulled(ended))
                 on_outcome(ended)
 
         if self._begun and _is_as_announced(prefilled.response, self._begun.early):

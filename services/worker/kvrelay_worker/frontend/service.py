@@ -1,10 +1,8 @@
-"""WorkerService, where requests enter a worker: `Relay` from gateways, `Prefill` from its peers."""
+"""WorkerService, where requests enter a worker: `Relay` from gateways, `Prefills` from peers."""
 
 import asyncio
-import contextlib
 import functools
 import logging
-import time
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 
@@ -15,13 +13,13 @@ from kvrelay.net.outbox import Outbox
 from kvrelay.serving_api import openai_api, routes
 from kvrelay.tasks import Tasks, until_first
 from kvrelay.telemetry import logs
-from kvrelay.telemetry.tracing import Span, trace_id
+from kvrelay.telemetry.tracing import trace_id
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL
+from kvrelay.v1.fleet_pb2 import ROLE_DECODE
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
-from kvrelay_worker.frontend.backend import Backend, Early, EngineRefusal
+from kvrelay_worker.frontend.backend import Backend, EngineRefusal
 from kvrelay_worker.frontend.migration.journal import Journal
-from kvrelay_worker.frontend.peers.prefill_client import TAKEN
+from kvrelay_worker.frontend.peers.prefill_server import PrefillServer
 from kvrelay_worker.frontend.prompt_news import PromptNews
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
 from kvrelay_worker.frontend.role_switch import RoleSwitch
@@ -29,18 +27,12 @@ from kvrelay_worker.frontend.role_switch import RoleSwitch
 log = logging.getLogger(__name__)
 
 _BEAT_INTERVAL_S = 1.0
-_SILENCE_CHECK_S = 0.5
 _LEAVING_INTERVAL_S = 0.5
 # The share of the peer timeout that an engine may be silent for. The rest is for noticing it.
 _MAX_SILENT_SHARE = 0.7
 # A status travels in a header, which has a limit.
 _MAX_CAUSE = 500
-_PREFILL_PATH = "/kvrelay.v1.WorkerService/Prefill"
-_CODES = {
-    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    502: grpc.StatusCode.UNAVAILABLE,
-    503: grpc.StatusCode.RESOURCE_EXHAUSTED,
-}
+_PREFILL_PATH = "/kvrelay.v1.WorkerService/Prefills"
 
 
 def _size_bytes(event: pb.Event | None) -> int:
@@ -136,38 +128,11 @@ class WorkerService(WorkerServiceServicer):
         if self._is_silent():  # The gateway then moves this worker's streams.
             await context.abort(grpc.StatusCode.UNAVAILABLE, "its engine does not answer")
 
-    async def Prefill(  # type: ignore[override]
-        self, request: pb.PrefillRequest, context: rpc.Context
+    async def Prefills(  # type: ignore[override]
+        self, requests: AsyncIterator[pb.PrefillsRequest], context: rpc.Context
     ) -> None:
-        """Computes or lends a prompt, and keeps its blocks pinned until the caller hangs up."""
-        is_loan = request.HasField("loan")
-        if not (is_loan or self._status.serves(ROLE_PREFILL)):
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a decode worker")
-        # The registry can tell others of this worker before the connector has told its front end.
-        if self._backend.member().worker.incarnation not in ("", request.incarnation):
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has restarted")
-        request_id = request.origin.request_id
-        logs.REQUEST_ID.set(request_id)
-        span = Span("lender" if is_loan else "prefill worker", request.origin.traceparent)
-        request.origin.traceparent = span.traceparent
-        began_s = time.monotonic()
-        try:
-            with contextlib.ExitStack() as on_end:
-                await context.send_initial_metadata([TAKEN])
-                response = await self._prefill(request, context, on_end)
-                await context.write(response)
-                self._record_prefill(request, response, span, time.monotonic() - began_s)
-                if response.HasField("handoff"):
-                    await asyncio.Future()  # The call holds the pin until its caller ends it.
-        except EngineRefusal as refusal:
-            status = refusal.http_status
-            codes = grpc.StatusCode
-            code = _CODES.get(status, codes.INVALID_ARGUMENT if status < 500 else codes.INTERNAL)
-            if not is_loan:
-                log.warning("did not prefill a prompt: %s", code.name)
-            await context.abort(code, str(refusal), (TAKEN,))
-        finally:
-            span.end(failed=True, request_id=request_id)
+        server = PrefillServer(self._backend, self._peer_timeout_s, self._is_logged(_PREFILL_PATH))
+        await server.serve(requests, context)
 
     async def Drain(self, request: pb.DrainRequest, context: rpc.Context) -> pb.DrainResponse:
         self._status.draining = True
@@ -227,26 +192,6 @@ class WorkerService(WorkerServiceServicer):
             )
             log.info("served %s", route.name, extra=fields)
 
-    def _record_prefill(
-        self, request: pb.PrefillRequest, response: pb.PrefillResponse, span: Span, took_s: float
-    ) -> None:
-        """Ends a Prefill call's span, and for a prompt that it computed, writes its log line."""
-        origin = request.origin
-        fields: dict[str, str | float] = {
-            "decode": origin.decode_worker_id,
-            "tokens": len(request.token_ids),
-        }
-        if response.compute_s:
-            fields["waited_ms"] = round(1000 * max(0, took_s - response.compute_s), 1)
-            fields["computed_ms"] = round(1000 * response.compute_s, 1)
-        worker_id = self._backend.member().worker.id
-        span.end(None, False, request_id=origin.request_id, worker=worker_id, **fields)
-        if self._is_logged(_PREFILL_PATH) and not (
-            request.HasField("loan") or response.is_declined
-        ):
-            trace = trace_id(origin.traceparent)
-            log.info("prefilled", extra=logs.about(origin.request_id, trace_id=trace, **fields))
-
     def _has_room(self, request: RelayedRequest) -> bool:
         status = self._status
         if request.start.stands_by:  # Its old worker still serves it, so a refusal costs nothing.
@@ -258,35 +203,3 @@ class WorkerService(WorkerServiceServicer):
 
     def _has_key(self, request: RelayedRequest) -> bool:
         return self._backend.keys.admits(dict(request.headers).get(b"authorization", b""))
-
-    async def _prefill(
-        self, request: pb.PrefillRequest, context: rpc.Context, on_end: contextlib.ExitStack
-    ) -> pb.PrefillResponse:
-        status = self._status
-        # A loan is always admitted: it computes nothing, and moves off a draining worker need it.
-        if request.HasField("loan"):
-            return await self._from_engine(request, context, on_end)
-        if not status.has_room(may_overfill=status.outranks_enough(request.priority)):
-            why = "it is draining" if status.closed else "it is at --max-requests"
-            raise EngineRefusal(429, why)
-        num_tokens = len(request.token_ids) or len(request.http.body) // openai_api.BYTES_PER_TOKEN
-        with status.running(), status.prefilling(num_tokens):
-            return await self._from_engine(request, context, on_end)
-
-    async def _from_engine(
-        self, request: pb.PrefillRequest, context: rpc.Context, on_end: contextlib.ExitStack
-    ) -> pb.PrefillResponse:
-        """Gets the backend's response, and sends any early one. Gives up on a silent engine."""
-        early = Early()
-        task = asyncio.create_task(self._backend.prefill(request, on_end, early))
-        on_end.callback(task.cancel)
-        awaited = {task, early}
-        while self._backend.silent_s() < self._peer_timeout_s:
-            done, awaited = await asyncio.wait(
-                awaited, timeout=_SILENCE_CHECK_S, return_when=asyncio.FIRST_COMPLETED
-            )
-            if task in done:
-                return task.result()
-            if early in done:
-                await context.write(early.result())
-        raise EngineRefusal(502, f"its engine has been silent for {self._peer_timeout_s:g} s")

@@ -76,7 +76,7 @@ class PromptArrival:
         if not (handoff := stream.handoff()):
             return False
         try:
-            await self._kv.pull(Prefilled(PrefillResponse(handoff=handoff), release=lambda: None))
+            await self._kv.pull(Prefilled(PrefillResponse(handoff=handoff)))
         except PullFailed:
             return False
         self._request.prefilled()

@@ -30,14 +30,18 @@ def ending(token_id: int, checked: SamplingParams) -> Ending | None:
 def sampling_params(request: PrefillRequest) -> SamplingParams:
     """On the prefill worker: how to sample. A token that no one asked for is dropped later."""
     if not request.HasField("sampling"):
-        return SamplingParams(max_tokens=1, detokenize=False, temperature=0)
+        return _one_token(temperature=0)
     fields = {name: getattr(request.sampling, name) for name in _FIELDS}
     for name, kind in ("logit_bias", dict), ("allowed_token_ids", list), ("stop_token_ids", list):
         fields[name] = kind(fields[name]) or None
-    return SamplingParams(max_tokens=1, detokenize=False, **fields)
+    return _one_token(**fields)
 
 
 def from_output(output: RequestOutput) -> int | None:
     """On the prefill worker: the token that it sampled, if any."""
     (choice,) = output.outputs
     return next(iter(choice.token_ids), None)
+
+
+def _one_token(**fields: Any) -> SamplingParams:
+    return SamplingParams(max_tokens=1, detokenize=False, skip_clone=True, **fields)

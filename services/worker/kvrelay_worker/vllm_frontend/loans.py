@@ -42,7 +42,7 @@ class Lending:
             if request.loan.copy_is_spare:
                 pin.spare_from = own.guess.mark_spare(own.hashes(prompt, request.adapter))
             options = options_of(request, pin.handoff_id, self._interceptor, own.index, loan)
-            loan.callback(own.connector.cancel, pin.handoff_id)
+            loan.enter_context(own.connector.pinning(pin.handoff_id))
             handoff = await own.connector.loan(pin.handoff_id, self._ask(prompt, options, pin))
         if not handoff:
             return PrefillResponse()

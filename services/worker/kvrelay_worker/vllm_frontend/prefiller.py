@@ -114,7 +114,7 @@ class Prefiller:
                 spare_from=spare_from,
                 is_pulled_ahead=is_ahead,
             )
-            on_end.callback(own.connector.cancel, pin.handoff_id)
+            on_end.enter_context(own.connector.pinning(pin.handoff_id))
             params = first_token.sampling_params(request)
             options = options_of(request, pin.handoff_id, self._interceptor, own.index, on_end)
             asked = KvRequest(

@@ -11,12 +11,8 @@ from kvrelay.scheduling.pace import tokens_per_s
 from kvrelay.v1.fleet_pb2 import Member, Origin
 from kvrelay.v1.worker_pb2 import Lender, LoanTerms, PrefillPeer
 from kvrelay_worker.frontend.peers.peer_health import PeerHealth
-from kvrelay_worker.frontend.peers.prefill_client import (
-    PrefillClient,
-    Prefilled,
-    PrefillError,
-    PullFailed,
-)
+from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, Prefilled, PullFailed
+from kvrelay_worker.frontend.peers.prefill_stream import PrefillError
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 
 _MAX_ASKED = 2

@@ -1,1 +1,1 @@
-"""Prefill calls between workers: making them, avoiding bad peers, and room for their pins."""
+"""Prefills between workers: asking and answering, avoiding bad peers, and room for their pins."""

@@ -1,8 +1,7 @@
-"""A worker's Prefill calls to its peers: for a prompt to be computed, or for a loan."""
+"""What a worker asks of its peers: to compute a prompt, or for a loan."""
 
 import asyncio
 import contextlib
-import functools
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -14,34 +13,16 @@ from kvrelay.fleet.reasons import Fallback
 from kvrelay.net import rpc
 from kvrelay.net.network import Network
 from kvrelay.tasks import Tasks
-from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillRequest, PrefillResponse
+from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillResponse
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_worker.frontend.peers.peer_health import PeerError
+from kvrelay_worker.frontend.peers.prefill_stream import OpenRequest, PrefillError, PrefillStream
 from kvrelay_worker.frontend.request.timeline import Timeline
-
-# A prefill worker sends this metadata on taking a prompt. If it was lost before, the prompt is not
-# what killed it. A refusal repeats it, since gRPC may drop the headers of a quickly failed call.
-TAKEN = ("kvrelay-taken", "1")
 
 # Takes the early response that a request with `pulls_ahead` may get.
 OnEarly = Callable[[PrefillResponse], None]
 
 _IDLE_CHANNEL_S = 60.0
-_FAILURES = {
-    grpc.StatusCode.UNAVAILABLE: Fallback.PREFILL_UNREACHABLE,
-    grpc.StatusCode.CANCELLED: Fallback.PREFILL_UNREACHABLE,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: Fallback.PREFILL_OVERLOADED,
-    grpc.StatusCode.INVALID_ARGUMENT: Fallback.PREFILL_REFUSED,
-}
-
-
-class PrefillError(PeerError):
-    """The prefill worker gave no handoff."""
-
-    def __init__(self, reason: Fallback, details: str | None, was_taken: bool = False) -> None:
-        super().__init__(reason, details)
-        # The worker was lost while it had the prompt, which may be what killed it.
-        self.is_loss = was_taken and reason is Fallback.PREFILL_UNREACHABLE
 
 
 class Declined(Exception):
@@ -54,33 +35,22 @@ class PullFailed(PeerError):
 
 @dataclass(frozen=True)
 class Prefilled:
-    """A peer's answer. It keeps the blocks pinned until `release` ends the call."""
+    """A peer's answer. The blocks stay pinned until `release`, which takes whether they moved."""
 
     response: PrefillResponse
-    release: Callable[[], object]
+    release: Callable[[bool], None] = lambda was_pulled: None
 
 
 @dataclass
 class _Channel:
     channel: grpc.aio.Channel
+    stream: PrefillStream | None = None
     users: int = 0
     used_at: float = 0
 
-    @functools.cached_property
-    def stub(self) -> Any:
-        return WorkerServiceStub(self.channel)
-
-
-def _request(peer: PrefillPeer, fields: dict[str, Any]) -> PrefillRequest:
-    try:
-        return PrefillRequest(incarnation=peer.incarnation, **fields)
-    except (TypeError, ValueError) as error:
-        # A value that no field can hold. The local engine says best what is wrong with it.
-        raise PrefillError(Fallback.PREFILL_REFUSED, str(error)) from None
-
 
 class PrefillClient:
-    """Makes Prefill calls, over one gRPC channel for each peer."""
+    """Keeps a channel and a Prefills call to each peer that it has lately asked."""
 
     def __init__(self, timeout_s: float, network: Network) -> None:
         self._network = network
@@ -125,17 +95,18 @@ class PrefillClient:
         timeout_s: float,
         on_early: OnEarly | None = None,
     ) -> AsyncIterator[Prefilled]:
-        """Makes the call itself: like `prefill`, but with its own timeout and no timeline."""
-        request = _request(peer, fields)
+        """Like `prefill`, but with its own timeout and no timeline."""
         if peer.incarnation not in self._channels:
             self._channels[peer.incarnation] = _Channel(rpc.channel(peer.endpoint, self._network))
         kept = self._channels[peer.incarnation]
-        call = kept.stub.Prefill(request)
+        if kept.stream is None or kept.stream.has_ended:
+            kept.stream = PrefillStream(peer.incarnation)
+            self._tasks.spawn(kept.stream.run(WorkerServiceStub(kept.channel)))
         kept.users += 1
         try:
-            yield Prefilled(await self._response(call, timeout_s, on_early), call.cancel)
+            with kept.stream.send(fields) as request:
+                yield Prefilled(await _response(request, timeout_s, on_early), request.release)
         finally:
-            call.cancel()
             kept.users -= 1
             kept.used_at = time.monotonic()
 
@@ -146,27 +117,18 @@ class PrefillClient:
                 if not kept.users and time.monotonic() - kept.used_at > _IDLE_CHANNEL_S:
                     await self._channels.pop(incarnation).channel.close()
 
-    async def _response(
-        self,
-        call: "grpc.aio.UnaryStreamCall[PrefillRequest, PrefillResponse]",
-        timeout_s: float,
-        on_early: OnEarly | None,
-    ) -> PrefillResponse:
-        try:
-            async with asyncio.timeout(timeout_s):
-                response = await call.read()
-                if on_early and isinstance(response, PrefillResponse) and response.is_early:
-                    on_early(response)
-                    response = await call.read()
-        except TimeoutError:
-            details = f"no answer in {timeout_s:g} s"
-            raise PrefillError(Fallback.PREFILL_TIMEOUT, details) from None
-        except grpc.aio.AioRpcError as error:
-            reason = _FAILURES.get(error.code(), Fallback.PREFILL_FAILED)
-            was_taken = TAKEN in (*(error.initial_metadata() or ()), *error.trailing_metadata())
-            raise PrefillError(reason, rpc.cause_of(error), was_taken) from None
-        if not isinstance(response, PrefillResponse):
-            raise PrefillError(Fallback.PREFILL_FAILED, "the call ended without a handoff")
-        if response.is_declined:
-            raise Declined
-        return response
+
+async def _response(
+    request: OpenRequest, timeout_s: float, on_early: OnEarly | None
+) -> PrefillResponse:
+    try:
+        async with asyncio.timeout(timeout_s):
+            response = await request.read()
+            if on_early and response.is_early:
+                on_early(response)
+                response = await request.read()
+    except TimeoutError:
+        raise PrefillError(Fallback.PREFILL_TIMEOUT, f"no answer in {timeout_s:g} s") from None
+    if response.is_declined:
+        raise Declined
+    return response

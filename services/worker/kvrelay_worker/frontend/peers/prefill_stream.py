@@ -1,0 +1,140 @@
+"""The one gRPC call that carries all of a worker's requests to a peer. See worker.proto."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any
+
+import grpc
+
+from kvrelay.fleet.reasons import Fallback
+from kvrelay.net import rpc
+from kvrelay.net.outbox import MAX_BATCH_BYTES, Outbox
+from kvrelay.serving_api.limits import MAX_MESSAGE_BYTES
+from kvrelay.tasks import until_first
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay_worker.frontend.peers.peer_health import PeerError
+
+# A larger request might overfill its message, which would end the call for all that are on it.
+_MAX_REQUEST_BYTES = MAX_MESSAGE_BYTES - 2 * MAX_BATCH_BYTES
+_LOSSES = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
+_REFUSALS: dict[int, Fallback] = {
+    HTTPStatus.TOO_MANY_REQUESTS: Fallback.PREFILL_OVERLOADED,
+    HTTPStatus.BAD_GATEWAY: Fallback.PREFILL_UNREACHABLE,
+    HTTPStatus.SERVICE_UNAVAILABLE: Fallback.PREFILL_OVERLOADED,
+}
+
+
+class PrefillError(PeerError):
+    """The prefill worker gave no handoff."""
+
+    def __init__(self, reason: Fallback, details: str | None, was_taken: bool = False) -> None:
+        super().__init__(reason, details)
+        # The worker was lost while it had the prompt, which may be what killed it.
+        self.is_loss = was_taken and reason is Fallback.PREFILL_UNREACHABLE
+
+
+@dataclass
+class OpenRequest:
+    """A request on the call, until `release`. That takes whether its handoff was pulled."""
+
+    release: Callable[[bool], None]
+    was_taken: bool = False
+    answers: asyncio.Queue[pb.PrefillResponse | PrefillError] = field(default_factory=asyncio.Queue)
+
+    async def read(self) -> pb.PrefillResponse:
+        """Waits for the peer's next response. Raises PrefillError."""
+        answer = await self.answers.get()
+        if isinstance(answer, PrefillError):
+            raise answer
+        return answer
+
+    def fail(self, reason: Fallback, cause: str) -> None:
+        self.answers.put_nowait(PrefillError(reason, cause, self.was_taken))
+
+
+class PrefillStream:
+    """One Prefills call. Once it has ended, further requests need a new one."""
+
+    def __init__(self, incarnation: str) -> None:
+        self.has_ended = False
+        self._incarnation = incarnation
+        self._ids = itertools.count(1)
+        self._open: dict[int, OpenRequest] = {}
+        self._outbox: Outbox[pb.PrefillCommand] = Outbox(pb.PrefillCommand.ByteSize)
+
+    @contextlib.contextmanager
+    def send(self, fields: dict[str, Any]) -> Iterator[OpenRequest]:
+        """Sends a PrefillRequest, and releases it at the block's end. Raises PrefillError."""
+        command = _start(next(self._ids), fields)
+        number = command.id
+        self._open[number] = OpenRequest(lambda was_pulled: self._release(number, was_pulled))
+        self._outbox.put(command)
+        try:
+            yield self._open[number]
+        finally:
+            self._release(number, was_pulled=False)
+
+    async def run(self, stub: Any) -> None:
+        """Makes the call. When it ends, every request that still waits for a response fails."""
+        reason = Fallback.PREFILL_UNREACHABLE
+        cause = "its connection ended"
+        call = stub.Prefills()
+        try:
+            await until_first(self._write(call), self._read(call))
+        except grpc.aio.AioRpcError as error:
+            cause = rpc.cause_of(error)
+            if error.code() not in _LOSSES:
+                reason = Fallback.PREFILL_FAILED
+        finally:
+            self.has_ended = True
+            call.cancel()
+            for request in self._open.values():
+                request.fail(reason, cause)
+
+    def _release(self, number: int, was_pulled: bool) -> None:
+        if not self._open.pop(number, None):
+            return
+        if was_pulled:
+            self._outbox.put(pb.PrefillCommand(id=number, pulled=True))
+        else:
+            self._outbox.put(pb.PrefillCommand(id=number, cancel=True))
+
+    async def _write(self, call: Any) -> None:
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                batch = await self._outbox.take()
+                await call.write(pb.PrefillsRequest(incarnation=self._incarnation, commands=batch))
+        await asyncio.Future()  # The reader has yet to get the last events, and the cause.
+
+    async def _read(self, call: Any) -> None:
+        async for message in call:
+            for event in message.events:
+                if not (request := self._open.get(event.id)):
+                    continue
+                if event.taken:
+                    request.was_taken = True
+                elif event.HasField("response"):
+                    request.answers.put_nowait(event.response)
+                else:
+                    request.fail(_reason_for(event.refusal.http_status), event.refusal.cause)
+
+
+def _start(number: int, fields: dict[str, Any]) -> pb.PrefillCommand:
+    try:
+        command = pb.PrefillCommand(id=number, start=pb.PrefillRequest(**fields))
+    except (TypeError, ValueError) as error:
+        # A value that no field can hold. The local engine says best what is wrong with it.
+        raise PrefillError(Fallback.PREFILL_REFUSED, str(error)) from None
+    if command.ByteSize() > _MAX_REQUEST_BYTES:
+        raise PrefillError(Fallback.PREFILL_REFUSED, "the prompt is too large to be sent")
+    return command
+
+
+def _reason_for(http_status: int) -> Fallback:
+    is_prompts_fault = http_status < HTTPStatus.INTERNAL_SERVER_ERROR
+    otherwise = Fallback.PREFILL_REFUSED if is_prompts_fault else Fallback.PREFILL_FAILED
+    return _REFUSALS.get(http_status, otherwise)

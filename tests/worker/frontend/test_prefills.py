@@ -1,0 +1,103 @@
+"""Requests that share one real Prefills call."""
+
+import asyncio
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from harness.app_backend import serving
+from kvrelay.net import rpc
+from kvrelay.scheduling.pull_time import PullTimer
+from kvrelay.serving_api.limits import MAX_MESSAGE_BYTES
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1.fleet_pb2 import ROLE_PREFILL, Handoff, Member
+from kvrelay_worker.frontend.backend import EngineRefusal
+from kvrelay_worker.frontend.connector_client import ConnectorClient
+from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
+from kvrelay_worker.frontend.peers.prefill_stream import PrefillError
+from kvrelay_worker.frontend.service import WorkerService
+from kvrelay_worker.frontend.worker_status import FrontEndStatus
+from tests.support.front import until
+
+ERRORS = {"refuse": EngineRefusal(400, "\ud800" * 10**6), "crash": KeyError("a bug")}
+
+
+class Backend:
+    """Pins each prompt under the name of its salt, unless that names an error."""
+
+    def __init__(self):
+        self.pins = set()
+        self.status = FrontEndStatus(ROLE_PREFILL, 1000)
+        self.member, self.silent_s = Member, lambda: 0
+        self.connector = ConnectorClient(None, PullTimer())
+
+    async def prefill(self, request, on_end, early):
+        if error := ERRORS.get(name := request.cache_salt):
+            raise error
+        self.pins.add(name)
+        on_end.callback(self.pins.remove, name)
+        on_end.enter_context(self.connector.pinning(name))
+        return pb.PrefillResponse(handoff=Handoff(id=name))
+
+
+@pytest.fixture
+async def pair():
+    backend = Backend()
+    async with (
+        serving(WorkerService(backend, 10)) as (server, endpoint),
+        contextlib.aclosing(PrefillClient(20, rpc.OPEN)) as client,
+    ):
+        peer = pb.PrefillPeer(incarnation="1", endpoint=endpoint)
+
+        def ask(name):
+            return client.call(peer, {"cache_salt": name}, 20)
+
+        yield SimpleNamespace(ask=ask, backend=backend, client=client, server=server)
+
+
+async def test_each_of_many_requests_gets_its_own_answer_and_ends_its_own_pin(pair):
+    names = list(map(str, range(200)))
+    async with contextlib.AsyncExitStack() as stack:
+        answers = await asyncio.gather(*(stack.enter_async_context(pair.ask(n)) for n in names))
+        assert [answer.response.handoff.id for answer in answers] == names
+        answers[7].release(False)
+        answers[8].release(True)
+        await until(lambda: pair.backend.pins == set(names) - {"7", "8"})
+    await until(lambda: not pair.backend.pins)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("refuse", "prefill_refused"), ("crash", "prefill_failed"), ("x", "prefill_refused")],
+    ids=["refused", "a bug", "too large"],
+)
+async def test_request_that_fails_harms_no_other(pair, name, reason):
+    async with pair.ask("held"):
+        with pytest.raises(PrefillError) as raised:
+            async with pair.ask(name if name in ERRORS else name * MAX_MESSAGE_BYTES):
+                pass
+        async with pair.ask("next"):
+            assert (raised.value.reason, pair.backend.pins) == (reason, {"held", "next"})
+
+
+async def test_caller_that_dies_releases_all_its_pins(pair):
+    async with pair.ask("a"), pair.ask("b"):
+        await pair.client.aclose()
+        await until(lambda: not pair.backend.pins)
+
+
+async def test_call_that_has_ended_is_made_again(pair):
+    async with pair.ask("a"):
+        await pair.client.aclose()
+    async with pair.ask("b") as prefilled:
+        assert prefilled.response.handoff.id == "b"
+
+
+async def test_engine_is_woken_for_a_cancel_but_not_for_a_pin_that_was_pulled(pair):
+    told = asyncio.create_task(pair.backend.connector._outbox.take())
+    async with pair.ask("cancelled"):
+        async with pair.ask("pulled") as prefilled:
+            prefilled.release(True)
+        await until(lambda: pair.backend.pins == {"cancelled"})
+    assert [one.cancel_handoff_ids for one in await told] == [["pulled"], ["cancelled"]]
