@@ -65,7 +65,8 @@ class Child:
     def why_it_ended(self) -> str:
         """The error that it printed last, or else its exit status and any traceback's message."""
         log = self.log()
-        errors = re.findall(f"^{ERROR_PREFIX}(.*(?:\n{ERROR_INDENT}.*)*)", log, re.MULTILINE)
+        # It may follow a line that its engine, which shares the log, never ended.
+        errors = re.findall(f"{ERROR_PREFIX}(.*(?:\n{ERROR_INDENT}.*)*)", log)
         # Of an error in its engine's process, vLLM says only that the cause is further up.
         if errors and "See root cause above" not in errors[-1]:
             return str(errors[-1]).replace(f"\n{ERROR_INDENT}", "\n")

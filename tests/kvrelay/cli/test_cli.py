@@ -77,7 +77,8 @@ def test_error_of_several_lines_is_read_back_whole_from_a_log(tmp_path, monkeypa
     monkeypatch.setattr("kvrelay.cli.main.cli", Mock(side_effect=SetupError(message)))
     with pytest.raises(SystemExit) as raised:
         main()
-    assert why_it_ended(tmp_path, f"before\n{raised.value}\nafter\n") == message
+    for before in "before\n", "its engine's progress bar, at 0%":
+        assert why_it_ended(tmp_path, f"{before}{raised.value}\nafter\n") == message
 
 
 @pytest.mark.parametrize("prefix", ["", "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:6] "])
