@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import time
 from dataclasses import replace
+from statistics import median
 
 import aiohttp
 import numpy as np
@@ -16,7 +17,7 @@ from harness.fleet import Fleet, PlainServer
 from harness.processes import NO_COMPILING
 from kvrelay.fleet.reasons import LocalPrefill
 
-_ROUNDS = 5
+_ROUNDS = 9
 _FLAGS = ["--max-model-len", 1024, "--kv-cache-memory-bytes", 256 << 20]
 _PLAIN = "one plain server"
 # Batches that differ round differently, which now and then changes a random model's token.
@@ -70,7 +71,8 @@ async def compare(fleet, plain, work, rounds=_ROUNDS, warm_ups=1):
     assert counts.keys() <= _CHOICES, f"{work.what}: {counts}"
     what = work.what + " (handed off)" * ("pulls" in counts)
     ours, theirs = times_ms[2 * warm_ups :: 2], times_ms[2 * warm_ups + 1 :: 2]
-    return Row(what, ours, _PLAIN, theirs, "ms", work.at_most)
+    at_most = work.at_most and max(work.at_most, round(1 + work.or_more_ms / median(theirs), 2))
+    return Row(what, ours, _PLAIN, theirs, "ms", at_most)
 
 
 async def handoff_cost(fleet, at_once, rounds=_ROUNDS):

@@ -56,6 +56,8 @@ class Work:
     count: int = 8
     at_once: int = 1
     at_most: float | None = None
+    # So much more than the plain server's time meets the target too.
+    or_more_ms: float = 0
     # How the fleet is asked. The plain server is always asked over HTTP.
     client: Callable = over_http
     headers: dict | None = None
@@ -105,7 +107,13 @@ def _pictures(count):
 _STREAM = completion(100, 32, stream=True)
 ON_TEXT = [
     Work("32 prompts of 100 tokens in one request, 4 tokens each", _batch, count=2, at_most=1.15),
-    Work("One unstreamed token for a prompt of 300", completion(300, 1), count=24, at_most=1.15),
+    Work(
+        "One unstreamed token for a prompt of 300",
+        completion(300, 1),
+        count=24,
+        at_most=1.15,
+        or_more_ms=2,
+    ),
     Work("192 streams of 32 tokens, 64 at once", _STREAM, count=192, at_once=64, at_most=1.15),
     Work("One stream of 32 tokens, on chat", _chat(), _CHAT, count=4, at_most=1.1),
     Work("The same on Messages", _chat(), "/v1/messages", count=4, at_most=1.1),

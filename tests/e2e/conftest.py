@@ -97,7 +97,7 @@ def start(tmp_path, random_llama, request):
     """Starts workers, each given as (kvrelay's flags, vLLM's flags), and a plain server."""
     with contextlib.ExitStack() as stack:
 
-        def start(model, workers=None, flags=(), meddled=False):
+        def start(model, workers=None, flags=(), meddled=False, always_hands_off=True):
             if model is random_llama and not flags:
                 plain = request.getfixturevalue("_starting_plain_llama")
             else:
@@ -108,7 +108,7 @@ def start(tmp_path, random_llama, request):
                 if meddled and name == "prefill":
                     fleet.meddler = fleet.add_meddled_prefill_worker(name, model)
                 else:
-                    fleet.add_worker(name, model, own, [*flags, *vllm_flags])
+                    fleet.add_worker(name, model, own, [*flags, *vllm_flags], always_hands_off)
             fleet.wait_for(*workers)
             return fleet, plain.wait_until_ready()
 

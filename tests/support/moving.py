@@ -21,6 +21,10 @@ NAMES = "prefill", "decode-1", "decode-2"
 MOVE_COUNTERS = {"moved", "pulls", "pulled_blocks", "cached_prompt"}
 
 
+class LoanRefused(Exception):
+    pass
+
+
 class MovingFleet(Fleet):
     def __init__(self, folder, model, vllm_flags=(), decode_flags=(), lends=True, **variables):
         """`decode_flags` are more of vLLM's."""
@@ -71,7 +75,8 @@ class MovingFleet(Fleet):
         """Holds a loan that nobody pulls, and yields its handoff."""
         worker = self.workers()[name]
         with prefill_answer(worker, self.network, token_ids=token_ids, loan={}, **fields) as event:
-            assert event.HasField("response"), event
+            if event.HasField("refusal"):
+                raise LoanRefused(event.refusal.cause)
             yield event.response.handoff
 
     def computed_tokens(self):

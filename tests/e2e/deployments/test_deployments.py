@@ -88,8 +88,8 @@ def test_request_that_ascends_scheduler_wants_recomputed_is_answered_whole(start
 
 def test_decode_worker_that_must_not_prefill_never_does(start, random_llama, salt):
     decode_only = ["--additional-config", '{"recompute_scheduler_enable": true}']
-    workers = {"prefill": ([], []), "decode": (["--min-remote-tokens", 32], decode_only)}
-    fleet, plain = start(random_llama, workers, meddled=True)
+    workers = {"prefill": ([], []), "decode": ([], decode_only)}
+    fleet, plain = start(random_llama, workers, meddled=True, always_hands_off=False)
 
     def ask(prompt, **options):
         body = {"prompt": prompt, "max_tokens": 4, "temperature": 0, "cache_salt": salt}

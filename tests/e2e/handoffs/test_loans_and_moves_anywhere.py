@@ -3,7 +3,6 @@
 import contextlib
 import json
 
-import grpc
 import pytest
 
 from harness import models
@@ -13,7 +12,7 @@ from harness.processes import eventually
 from tests.doubles import async_cpu
 from tests.e2e.handoffs.test_loans_and_moves import STREAM, turn_one
 from tests.support.answers import assert_same, joined, text_of
-from tests.support.moving import MovingFleet, assert_moves
+from tests.support.moving import LoanRefused, MovingFleet, assert_moves
 
 pytestmark = pytest.mark.slow
 
@@ -104,7 +103,7 @@ def test_small_cache_serves_its_own_requests_first_and_evicts_spare_copies_first
     fill(300, "lent")
     with fleet.loan("decode-1", story(300), cache_salt="lent") as loan:
         assert loan.num_tokens == 9 * 32
-        with pytest.raises(grpc.RpcError, match="its own prompts need the room"):
+        with pytest.raises(LoanRefused, match="its own prompts need the room"):
             fleet.loan("decode-1", story(300), cache_salt="lent").__enter__()
         assert text_of(fill(480, "own")) == text_of(plain.complete(story(480), max_tokens=1))
 

@@ -88,6 +88,7 @@ def test_adapters_change_on_every_worker_through_any_gateway(servers, adapters, 
     fleet.wait_for("decode-2")
     eventually(lambda: fleet.workers()["decode-2"]["models"] == ["model", "a"])
     assert "has left" in fleet.drain("decode")
+    assert fleet.processes["decode"].popen.wait(30) == 0
     with fleet.counting(pulls=1, pulled_blocks=2):
         assert text_of(fleet.complete(prompt, model="a", max_tokens=16)) == expected["b"]
 

@@ -4,11 +4,12 @@ import contextlib
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from harness.models import SMOL, story
-from harness.processes import eventually, is_running, run_kvrelay
+from harness.processes import eventually, eventually_passes, is_running, run_kvrelay
 from tests.support.answers import assert_same, text_of
 from tests.support.grpc_checks import assert_healthy_and_reflective
 
@@ -47,7 +48,8 @@ def test_workers_join_share_the_load_and_leave(fleet, plain, salt):
         with traffic(fleet, plain, salt, pause_s=3):
             fleet.wait_for("prefill-2", "decode-2")
         for name in "prefill-2", "decode-2":
-            assert_healthy_and_reflective(fleet.workers()[name]["endpoint"], "WorkerService")
+            endpoint = fleet.workers()[name]["endpoint"]
+            eventually_passes(partial(assert_healthy_and_reflective, endpoint, "WorkerService"))
 
         owners, pulls = set(), {}
         for skip in range(1, 20):

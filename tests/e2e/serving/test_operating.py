@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -64,15 +65,15 @@ def test_every_metric_that_the_dashboard_alerts_chart_and_docs_name_exists(fleet
 
 def test_one_trace_spans_every_service_under_the_clients_span(fleet, salt):
     trace, client = secrets.token_hex(16), secrets.token_hex(8)
-    with fleet.counting(pulls=1):
-        stream(fleet, salt, traceparent=f"00-{trace}-{client}-01")
+    # The registry hears only of a handoff that lasts.
+    with fleet.counting(pulls=1), ThreadPoolExecutor() as pool, fleet.meddler.fault("hold"):
+        pool.submit(stream, fleet, salt, traceparent=f"00-{trace}-{client}-01")
+        eventually(lambda: [h["state"] for h in fleet.document()["handoffs"]] == ["claimed"])
 
     def tree():
         spans = [(service, s) for service, s in fleet.collector.spans if s.trace_id.hex() == trace]
         names = {s.span_id.hex(): s.name for _, s in spans} | {client: "client"}
-        found = {(service, s.name, names.get(s.parent_span_id.hex())) for service, s in spans}
-        # A quick pull can end before its claim is made.
-        return found - {("kvrelay-registry", "registry.claim", "prefill worker")}
+        return {(service, s.name, names.get(s.parent_span_id.hex())) for service, s in spans}
 
     stages = "render", "prefill_queue", "prefill", "queue", "pull", "decode"
     expected = {
@@ -81,6 +82,7 @@ def test_one_trace_spans_every_service_under_the_clients_span(fleet, salt):
         *(("kvrelay-decode", stage, "decode worker") for stage in stages),
         ("kvrelay-prefill", "prefill worker", "decode worker"),
         ("kvrelay-registry", "registry.publish", "prefill worker"),
+        ("kvrelay-registry", "registry.claim", "prefill worker"),
     }
     with contextlib.suppress(AssertionError):
         eventually(lambda: tree() == expected)

@@ -128,7 +128,7 @@ def test_stop_string_that_spans_the_first_token(fleet, plain, both):
 def test_prompt_whose_first_token_ends_the_text(fleet, plain, both):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     whole = plain.chat(question, max_tokens=32, return_token_ids=True)
-    with fleet.counting(pulls=1):
+    with fleet.counting(ended_at_first_token=1):
         answer = both(whole["prompt_token_ids"] + whole["choices"][0]["token_ids"][:-1])
     assert (text_of(answer), answer["choices"][0]["finish_reason"]) == ("", "stop")
 
