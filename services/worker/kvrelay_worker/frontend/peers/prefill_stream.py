@@ -113,14 +113,20 @@ class PrefillStream:
     async def _read(self, call: Any) -> None:
         async for message in call:
             for event in message.events:
-                if not (request := self._open.get(event.id)):
-                    continue
-                if event.taken:
-                    request.was_taken = True
-                elif event.HasField("response"):
-                    request.answers.put_nowait(event.response)
-                else:
-                    request.fail(_reason_for(event.refusal.http_status), event.refusal.cause)
+                self._take(event)
+
+    def _take(self, event: pb.PrefillEvent) -> None:
+        if not (request := self._open.get(event.id)):
+            return
+        if event.taken:
+            request.was_taken = True
+            return
+        if event.HasField("response"):
+            request.answers.put_nowait(event.response)
+        else:
+            request.fail(_reason_for(event.refusal.http_status), event.refusal.cause)
+        if not event.response.HasField("handoff"):  # The peer holds nothing for it.
+            del self._open[event.id]
 
 
 def _start(number: int, fields: dict[str, Any]) -> pb.PrefillCommand:
