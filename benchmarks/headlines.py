@@ -8,7 +8,9 @@ _PARTS = {
     "gain": """\
 On Azure's bursty `code` trace it carries **{capacity-targets|azure_2023_code, balanced|Ratio} \
 times the load of tuned plain replicas** within the same goals, and on the steadier `conv` trace \
-{capacity-targets|azure_2023_conv, balanced|Ratio} times.""",
+{capacity-targets|azure_2023_conv, balanced|Ratio} times. If you give it no goals, the two are \
+{capacity-targets|azure_2023_code, no goals given \\W|Ratio} and \
+{capacity-targets|azure_2023_conv, no goals given \\W|Ratio}.""",
     "figures": """\
 | What | kvrelay | Against | On |
 |---|---|---|---|

@@ -29,6 +29,8 @@ _ROLE_S = 0.5
 # A first answer must fill a block for there to be a loan. The long ones live to be moved.
 _ANSWER_TOKENS = 4, 4, 4, 36, 36, 100
 _TOKEN_IDS = range(3, 2048)
+# On a CPU, oneDNN would keep a kernel of 0.6 MiB for each size of step, until it had 1,024.
+_VARIABLES = NO_COMPILING | {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0"}
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ def run(folder):
     model = save_random_llama(folder / "model", 3)
     with contextlib.closing(Fleet(folder)) as fleet:
         for name in _WORKERS:
-            fleet.add_worker(name, model, ["--borrow", "always"], **NO_COMPILING)
+            fleet.add_worker(name, model, ["--borrow", "always"], **_VARIABLES)
         fleet.wait_for(*_WORKERS)
         samples = _soak(fleet)
     return _result(samples[_EARLIER_ROUND - 1 :])
