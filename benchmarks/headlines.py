@@ -11,6 +11,13 @@ times the load of tuned plain replicas** within the same goals, and on the stead
 {capacity-targets|azure_2023_conv, balanced|Ratio} times. If you give it no goals, the two are \
 {capacity-targets|azure_2023_code, no goals given \\W|Ratio} and \
 {capacity-targets|azure_2023_conv, no goals given \\W|Ratio}.""",
+    "shortest-first": """\
+Under overload, vLLM's priority policy ("shortest first") keeps its share by leaving long prompts \
+waiting. With a bound on that wait, it carries \
+{capacity-peers|azure_2023_code, balanced|Plain, shortest first} /s and \
+{capacity-peers|azure_2023_conv, balanced|Plain, shortest first} /s, and kvrelay \
+{capacity-targets|azure_2023_code, balanced|kvrelay} and \
+{capacity-targets|azure_2023_conv, balanced|kvrelay}.""",
     "figures": """\
 | What | kvrelay | Against | On |
 |---|---|---|---|
