@@ -14,6 +14,7 @@ from tests.support.paced import join_paced, recent, steady
 def _no_rest(monkeypatch):
     monkeypatch.setattr(wanted, "_MIN_REST_S", 0.05)
     monkeypatch.setattr(wanted, "_REST_FACTOR", 0)
+    monkeypatch.setattr(wanted, "_NICENESS", 0)  # Or other tests would starve the replays.
 
 
 async def workers_wanted(front):
@@ -21,7 +22,7 @@ async def workers_wanted(front):
 
 
 async def until_wanted(front, prefill, decode):
-    async with asyncio.timeout(120):  # The replays yield to all else on a busy machine.
+    async with asyncio.timeout(120):
         while await workers_wanted(front) != {"prefill": prefill, "decode": decode}:
             await asyncio.sleep(0.05)
 

@@ -88,9 +88,8 @@ class WorkersWanted:
 
 async def _ask_another_process(workers: Sequence[Listed], arrivals: list[Arrival]) -> Split:
     """Raises OSError."""
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", __name__, stdin=PIPE, stdout=PIPE, stderr=PIPE
-    )
+    command = sys.executable, "-P", "-m", __name__, str(_NICENESS)
+    process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
     try:
         async with asyncio.timeout(_MAX_REPLAY_S):
             answer, error = await process.communicate(msgspec.json.encode((workers, arrivals)))
@@ -103,8 +102,8 @@ async def _ask_another_process(workers: Sequence[Listed], arrivals: list[Arrival
     return msgspec.json.decode(answer, type=Split)
 
 
-def _answer() -> None:
-    os.nice(_NICENESS)
+def _answer(niceness: int) -> None:
+    os.nice(niceness)
     workers, arrivals = msgspec.json.decode(sys.stdin.buffer.read(), type=_Question)
     speeds = Speeds.of(workers, arrivals)
     assert speeds
@@ -114,4 +113,4 @@ def _answer() -> None:
 
 
 if __name__ == "__main__":
-    _answer()
+    _answer(int(sys.argv[1]))
