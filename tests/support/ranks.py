@@ -123,6 +123,7 @@ def _move_to_torch(cache, arrays):
 
 
 # What the functions below keep, in the rank's own process.
+_kept_until_exit = []
 here = SimpleNamespace(stack=contextlib.ExitStack())
 
 
@@ -189,6 +190,12 @@ def count_free_slots():
 
 def stop():
     here.stack.close()
+
+
+def shut_down():
+    """Like a real rank, it keeps its cache until it exits, since a stalled read may yet write."""
+    stop()
+    _kept_until_exit.append(here.buffers)
 
 
 def pull(endpoint, seed, *plans):

@@ -227,5 +227,5 @@ def test_stalled_read_ends_when_its_source_dies(stalled):
 
 def test_stalled_read_does_not_hold_up_a_shutdown(stalled):
     started_s = time.monotonic()
-    stalled.destination(ranks.stop)
+    stalled.destination(ranks.shut_down)
     assert time.monotonic() - started_s < 3
