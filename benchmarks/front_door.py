@@ -12,10 +12,10 @@ from statistics import median
 import aiohttp
 import uvloop
 
-from benchmarks.measure import Result, Row, cpu_seconds, family, start_router
+from benchmarks.measure import Result, Row, cpu_seconds, start_router
 from benchmarks.stand_in import CHUNK
 from harness.fleet import Fleet, Server
-from harness.processes import Process, free_port
+from harness.processes import Process, for_each, free_port
 
 _ROUNDS, _STREAMS, _CHUNKS, _REQUESTS, _OPEN_STREAMS = 5, 256, 60, 3000, 10_000
 
@@ -50,7 +50,7 @@ async def cost_s(door, num_requests, concurrency, max_tokens):
 
 async def _bytes_for_each_open_stream(door):
     def memory():
-        return sum(member.memory_info().rss for member in family(door.process))
+        return sum(for_each(door.process.family(), lambda member: member.memory_info().rss))
 
     before, writers = memory(), []
     for number in range(_OPEN_STREAMS):

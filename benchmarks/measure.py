@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 from harness.fleet import Server
-from harness.processes import Process, free_port
+from harness.processes import Process, for_each, free_port
 
 ROOT = Path(__file__).parents[1]
 PEERS = ROOT / ".venv/peers"
@@ -53,19 +53,15 @@ class Result:
     tables: dict[str, list[list]] = field(default_factory=dict)
 
 
-def family(process):
-    return [psutil.Process(process.popen.pid), *process.descendants()]
-
-
 def cpu_seconds(*processes):
     """By the kernel's clock for each process, which is finer than its ticks."""
-    pids = [member.pid for process in processes for member in family(process)]
+    pids = [member.pid for process in processes for member in process.family()]
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
 
 def pin(process, core):
-    for member in family(process):
-        for thread in member.threads():
+    for threads in for_each(process.family(), psutil.Process.threads):
+        for thread in threads:
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(thread.id, {sorted(os.sched_getaffinity(0))[core]})
 

@@ -13,7 +13,7 @@ from statistics import linear_regression
 import aiohttp
 import uvloop
 
-from benchmarks.measure import Result, Row, family
+from benchmarks.measure import Result, Row
 from harness.fleet import Fleet
 from harness.models import save_random_llama
 from harness.processes import NO_COMPILING, eventually_passes
@@ -98,7 +98,7 @@ def _rss_bytes(fleet):
     """A single rank runs in its engine's process."""
     sizes = {}
     for name in _WORKERS:
-        front_end, *children = family(fleet.processes[name])
+        front_end, *children = fleet.processes[name].family()
         (engine,) = (child for child in children if "EngineCore" in " ".join(child.cmdline()))
         sizes[f"`{name}`'s front end"] = front_end.memory_info().rss
         sizes[f"`{name}`'s engine"] = engine.memory_info().rss

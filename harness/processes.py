@@ -103,6 +103,16 @@ def is_running(process):
     return False
 
 
+def for_each(processes, act):
+    """What `act` gives for each process. Services start helpers that soon end, so one that has
+    ended since it was listed is left out."""
+    results = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            results.append(act(process))
+    return results
+
+
 class Process:
     def __init__(self, command, log_path, **variables):
         self.log_path = log_path
@@ -125,6 +135,15 @@ class Process:
     def descendants(self):
         return psutil.Process(self.popen.pid).children(recursive=True)
 
+    def family(self):
+        return [psutil.Process(self.popen.pid), *self.descendants()]
+
+    def rank(self):
+        """The process of its only rank, where that is not the engine's."""
+        named = for_each(self.descendants(), lambda process: (process, process.name()))
+        (rank,) = (process for process, name in named if "Worker" in name)
+        return rank
+
     def wait_until(self, check, timeout_s=420):
         def alive_and_check():
             if self.popen.poll() is not None:
@@ -138,15 +157,12 @@ class Process:
 
     @contextlib.contextmanager
     def frozen(self, only_children=False):
-        processes = self.descendants() + [psutil.Process(self.popen.pid)] * (not only_children)
-        for process in processes:
-            process.suspend()
+        processes = self.descendants() if only_children else self.family()
+        for_each(processes, psutil.Process.suspend)
         try:
             yield
         finally:
-            for process in processes:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.resume()
+            for_each(processes, psutil.Process.resume)
 
     def kill(self):
         with contextlib.suppress(ProcessLookupError):

@@ -1,11 +1,12 @@
 """The helpers that other tests lean on can fail, and leave nothing running."""
 
+import subprocess
 import sys
 
 import psutil
 import pytest
 
-from harness.processes import environment, eventually, eventually_passes, is_running
+from harness.processes import environment, eventually, eventually_passes, for_each, is_running
 from tests.support.nested import run_nested
 
 # Starts a service as a fleet does, writes down its pid, and waits.
@@ -49,6 +50,12 @@ def test_eventually_passes_retries_assertions_until_its_deadline():
 def test_eventually_passes_refuses_a_condition(result):
     with pytest.raises(TypeError, match="wait for it with `eventually`"):
         eventually_passes(lambda: result)
+
+
+def test_for_each_leaves_out_a_process_that_has_ended_since_it_was_listed():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as helper:
+        listed = [psutil.Process(helper.pid), psutil.Process()]
+    assert for_each(listed, psutil.Process.cmdline) == [psutil.Process().cmdline()]
 
 
 def test_a_nested_run_gives_its_status_and_output():

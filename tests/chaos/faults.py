@@ -4,7 +4,7 @@ import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from harness.processes import eventually
+from harness.processes import eventually, for_each
 from tests.chaos.fleet import MAX_REQUESTS, MAX_STEP_S, PEER_TIMEOUT_S
 
 # Long enough for every deadline and lease to run out.
@@ -23,8 +23,7 @@ def kill_and_restart(fleet, load, name):
 
 def kill_engine_and_restart(fleet, load, name):
     process = fleet.processes[name]
-    for child in process.descendants():
-        child.kill()
+    for_each(process.descendants(), lambda child: child.kill())
     assert process.popen.wait(60) != 0
     fleet.start(name)
 
@@ -52,8 +51,7 @@ def freeze_engine(fleet, load, name):
 
 def hang_rank_and_restart(fleet, load, name):
     process = fleet.processes[name]
-    (rank,) = (child for child in process.descendants() if "Worker" in child.name())
-    rank.suspend()
+    process.rank().suspend()
     assert process.popen.wait(MAX_STEP_S + 90) != 0
     assert "the engine has hung" in process.log()
     fleet.start(name)

@@ -4,8 +4,6 @@ import contextlib
 import secrets
 import ssl
 
-import psutil
-
 from harness.fleet import VLLM_FLAGS, Gateway, http_client
 from harness.meddler import MEDDLER_HOST, Meddler
 from harness.processes import (
@@ -14,6 +12,7 @@ from harness.processes import (
     Process,
     ServiceProcess,
     eventually,
+    for_each,
     free_port,
     run_kvrelay,
 )
@@ -143,10 +142,7 @@ class ChaosFleet(contextlib.ExitStack):
         eventually(is_whole, 420, interval_s=0.5)
 
     def memory_bytes(self, name):
-        process = self.processes[name]
-        return sum(
-            p.memory_info().rss for p in [psutil.Process(process.popen.pid), *process.descendants()]
-        )
+        return sum(for_each(self.processes[name].family(), lambda p: p.memory_info().rss))
 
     def all_that_it_shows(self):
         pages = [

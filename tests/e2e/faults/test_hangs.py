@@ -66,8 +66,7 @@ def test_hung_rank_loses_its_streams_and_its_worker_exits_saying_why(
     hung = impatient.add_worker("decode-2", random_llama, limit, own_process)
     impatient.wait_for("decode-1", "decode-2")
     processes = hung.descendants()
-    (rank,) = (p for p in processes if "Worker" in p.name())
-    rank.suspend()
+    hung.rank().suspend()
 
     def ask(server, skip):
         return joined(server.complete(story(40, skip), cache_salt=salt, max_tokens=50, **STREAM))

@@ -8,7 +8,7 @@ import pytest
 
 from harness.fleet import Fleet
 from harness.models import blocks_for, story
-from harness.processes import eventually, is_running
+from harness.processes import eventually, for_each, is_running
 from tests.support.answers import assert_same, text_of
 
 pytestmark = pytest.mark.slow
@@ -61,7 +61,7 @@ def test_requests_that_overflow_decodes_pool_all_finish(servers, salt):
 def test_killed_worker_takes_its_engine_and_ranks_with_it(servers, salt):
     fleet, plain = servers
     descendants = fleet.processes["prefill"].descendants()
-    titles = [" ".join(process.cmdline()) for process in descendants]
+    titles = for_each(descendants, lambda process: " ".join(process.cmdline()))
     assert sum(title.startswith("VLLM::") for title in titles) == 3, titles
     fleet.processes["prefill"].signal(signal.SIGKILL)
     eventually(lambda: not any(map(is_running, descendants)), 60)

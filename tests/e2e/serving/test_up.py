@@ -25,6 +25,7 @@ from harness.processes import (
     EngineProcess,
     Process,
     eventually,
+    for_each,
     free_port,
     is_running,
     run_forked,
@@ -64,7 +65,8 @@ def test_up_serves_survives_its_prefill_worker_and_leaves_nothing_behind(tmp_pat
         assert prefill["pid"] != decode["pid"]
         assert len(prefill["data_endpoints"]) == 1
         assert prefill["id"] in run_kvrelay("status", "--port", gateway.port).stdout
-        listening = [c for p in descendants for c in p.net_connections() if c.status == "LISTEN"]
+        connections = for_each(descendants, lambda descendant: descendant.net_connections())
+        listening = [c for some in connections for c in some if c.status == "LISTEN"]
         assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
         registry = Address.parse(re.search(r"the registry at (\S+)\.", output)[1])
         assert len(read_registry([registry], gateway.network)[0]) == 2
