@@ -20,7 +20,27 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class ConfirmPullRequest(_message.Message):
+class ConfirmPullsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PULLS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def pulls(self) -> _containers.RepeatedCompositeFieldContainer[Global___FinishedPull]: ...
+    def __init__(
+        self,
+        *,
+        pulls: _abc.Iterable[Global___FinishedPull] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pulls", b"pulls"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ConfirmPullsRequest: _TypeAlias = ConfirmPullsRequest  # noqa: Y015
+
+@_typing.final
+class FinishedPull(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     HANDOFF_ID_FIELD_NUMBER: _builtins.int
@@ -50,22 +70,29 @@ class ConfirmPullRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ConfirmPullRequest: _TypeAlias = ConfirmPullRequest  # noqa: Y015
+Global___FinishedPull: _TypeAlias = FinishedPull  # noqa: Y015
 
 @_typing.final
-class ConfirmPullResponse(_message.Message):
+class ConfirmPullsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
+
+    ARE_CONFIRMED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def are_confirmed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """One for each pull, in order."""
 
     def __init__(
         self,
+        *,
+        are_confirmed: _abc.Iterable[_builtins.bool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["are_confirmed", b"are_confirmed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ConfirmPullResponse: _TypeAlias = ConfirmPullResponse  # noqa: Y015
+Global___ConfirmPullsResponse: _TypeAlias = ConfirmPullsResponse  # noqa: Y015
 
 @_typing.final
 class AwaitProgressRequest(_message.Message):

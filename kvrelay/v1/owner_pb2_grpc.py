@@ -38,10 +38,10 @@ class OwnerServiceStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.ConfirmPull = channel.unary_unary(
-                '/kvrelay.v1.OwnerService/ConfirmPull',
-                request_serializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullRequest.SerializeToString,
-                response_deserializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullResponse.FromString,
+        self.ConfirmPulls = channel.unary_unary(
+                '/kvrelay.v1.OwnerService/ConfirmPulls',
+                request_serializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullsRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullsResponse.FromString,
                 _registered_method=True)
         self.AwaitProgress = channel.unary_unary(
                 '/kvrelay.v1.OwnerService/AwaitProgress',
@@ -72,12 +72,12 @@ class OwnerServiceServicer:
     NOT_FOUND means that the pin has ended, never was, or has another secret.
     """
 
-    def ConfirmPull(self, request, context):
-        """Called by each claimant's rank after its last byte has arrived, and before it
-        tells its engine so. Success proves that the blocks were pinned throughout,
-        because a pin that has ended never starts again. On any error the rank
-        discards the pull. Once all of one claimant's ranks have confirmed, the
-        blocks are unpinned, so a retry may get NOT_FOUND.
+    def ConfirmPulls(self, request, context):
+        """Called by each claimant's rank after a pull's last byte has arrived, and before
+        it tells its engine so. A confirmation proves that the blocks were pinned
+        throughout, because a pin that has ended never starts again. Without one, the
+        rank discards the pull. Once all of one claimant's ranks have confirmed, the
+        blocks are unpinned, so a retry may get none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -120,10 +120,10 @@ class OwnerServiceServicer:
 
 def add_OwnerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'ConfirmPull': grpc.unary_unary_rpc_method_handler(
-                    servicer.ConfirmPull,
-                    request_deserializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullRequest.FromString,
-                    response_serializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullResponse.SerializeToString,
+            'ConfirmPulls': grpc.unary_unary_rpc_method_handler(
+                    servicer.ConfirmPulls,
+                    request_deserializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullsRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullsResponse.SerializeToString,
             ),
             'AwaitProgress': grpc.unary_unary_rpc_method_handler(
                     servicer.AwaitProgress,
@@ -161,7 +161,7 @@ class OwnerService:
     """
 
     @staticmethod
-    def ConfirmPull(request,
+    def ConfirmPulls(request,
             target,
             options=(),
             channel_credentials=None,
@@ -174,9 +174,9 @@ class OwnerService:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/kvrelay.v1.OwnerService/ConfirmPull',
-            kvrelay_dot_v1_dot_owner__pb2.ConfirmPullRequest.SerializeToString,
-            kvrelay_dot_v1_dot_owner__pb2.ConfirmPullResponse.FromString,
+            '/kvrelay.v1.OwnerService/ConfirmPulls',
+            kvrelay_dot_v1_dot_owner__pb2.ConfirmPullsRequest.SerializeToString,
+            kvrelay_dot_v1_dot_owner__pb2.ConfirmPullsResponse.FromString,
             options,
             channel_credentials,
             insecure,

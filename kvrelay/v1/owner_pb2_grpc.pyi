@@ -37,12 +37,12 @@ class OwnerServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> OwnerServiceAsyncStub: ...
-    ConfirmPull: _grpc.UnaryUnaryMultiCallable[_owner_pb2.ConfirmPullRequest, _owner_pb2.ConfirmPullResponse]
-    """Called by each claimant's rank after its last byte has arrived, and before it
-    tells its engine so. Success proves that the blocks were pinned throughout,
-    because a pin that has ended never starts again. On any error the rank
-    discards the pull. Once all of one claimant's ranks have confirmed, the
-    blocks are unpinned, so a retry may get NOT_FOUND.
+    ConfirmPulls: _grpc.UnaryUnaryMultiCallable[_owner_pb2.ConfirmPullsRequest, _owner_pb2.ConfirmPullsResponse]
+    """Called by each claimant's rank after a pull's last byte has arrived, and before
+    it tells its engine so. A confirmation proves that the blocks were pinned
+    throughout, because a pin that has ended never starts again. Without one, the
+    rank discards the pull. Once all of one claimant's ranks have confirmed, the
+    blocks are unpinned, so a retry may get none.
     """
     AwaitProgress: _grpc.UnaryUnaryMultiCallable[_owner_pb2.AwaitProgressRequest, _owner_pb2.AwaitProgressResponse]
     """Called by each rank of a claimant that pulls ahead of the pin. Answers once
@@ -71,12 +71,12 @@ class OwnerServiceAsyncStub(OwnerServiceStub):
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    ConfirmPull: _aio.UnaryUnaryMultiCallable[_owner_pb2.ConfirmPullRequest, _owner_pb2.ConfirmPullResponse]  # type: ignore[assignment]
-    """Called by each claimant's rank after its last byte has arrived, and before it
-    tells its engine so. Success proves that the blocks were pinned throughout,
-    because a pin that has ended never starts again. On any error the rank
-    discards the pull. Once all of one claimant's ranks have confirmed, the
-    blocks are unpinned, so a retry may get NOT_FOUND.
+    ConfirmPulls: _aio.UnaryUnaryMultiCallable[_owner_pb2.ConfirmPullsRequest, _owner_pb2.ConfirmPullsResponse]  # type: ignore[assignment]
+    """Called by each claimant's rank after a pull's last byte has arrived, and before
+    it tells its engine so. A confirmation proves that the blocks were pinned
+    throughout, because a pin that has ended never starts again. Without one, the
+    rank discards the pull. Once all of one claimant's ranks have confirmed, the
+    blocks are unpinned, so a retry may get none.
     """
     AwaitProgress: _aio.UnaryUnaryMultiCallable[_owner_pb2.AwaitProgressRequest, _owner_pb2.AwaitProgressResponse]  # type: ignore[assignment]
     """Called by each rank of a claimant that pulls ahead of the pin. Answers once
@@ -104,16 +104,16 @@ class OwnerServiceServicer(metaclass=_abc_1.ABCMeta):
     """
 
     @_abc_1.abstractmethod
-    def ConfirmPull(
+    def ConfirmPulls(
         self,
-        request: _owner_pb2.ConfirmPullRequest,
+        request: _owner_pb2.ConfirmPullsRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_owner_pb2.ConfirmPullResponse, _abc.Awaitable[_owner_pb2.ConfirmPullResponse]]:
-        """Called by each claimant's rank after its last byte has arrived, and before it
-        tells its engine so. Success proves that the blocks were pinned throughout,
-        because a pin that has ended never starts again. On any error the rank
-        discards the pull. Once all of one claimant's ranks have confirmed, the
-        blocks are unpinned, so a retry may get NOT_FOUND.
+    ) -> _typing.Union[_owner_pb2.ConfirmPullsResponse, _abc.Awaitable[_owner_pb2.ConfirmPullsResponse]]:
+        """Called by each claimant's rank after a pull's last byte has arrived, and before
+        it tells its engine so. A confirmation proves that the blocks were pinned
+        throughout, because a pin that has ended never starts again. Without one, the
+        rank discards the pull. Once all of one claimant's ranks have confirmed, the
+        blocks are unpinned, so a retry may get none.
         """
 
     @_abc_1.abstractmethod

@@ -25,9 +25,11 @@ from hypothesis.stateful import (
 
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
+from kvrelay.v1.owner_pb2 import ConfirmPullsResponse
 from kvrelay_worker.handoff.claimant import Claimant, Pull, State
 from kvrelay_worker.handoff.owner import Owner, Pin
 from kvrelay_worker.kv.plan import to_tables
+from kvrelay_worker.rank.confirmations import Confirmations
 from kvrelay_worker.rank.orders import PullOrder
 from kvrelay_worker.rank.rank import Rank
 from kvrelay_worker.transfer_params import pull_request
@@ -177,9 +179,8 @@ class Handoffs(RuleBasedStateMachine):
             self.meanwhile(data)
             return "wire"
 
-        peer = SimpleNamespace(
-            pull_blocks=pull_blocks, owner=SimpleNamespace(ConfirmPull=partial(self.confirm, data))
-        )
+        owner = SimpleNamespace(ConfirmPulls=partial(self.confirm, data))
+        peer = SimpleNamespace(pull_blocks=pull_blocks, confirmations=Confirmations(owner, 1))
         with contextlib.closing(Rank([], RankSettings(rank=number), CACHE)) as rank:
             rank._peers.use = lambda handoff: contextlib.nullcontext(peer)
             rank._run(order, lambda: None, contextlib.nullcontext())
@@ -201,13 +202,16 @@ class Handoffs(RuleBasedStateMachine):
 
     def confirm(self, data, request, timeout):
         def arrive():
-            fields = request.handoff_id, request.secret, request.claimant, request.rank
-            return self.owner.confirm(*fields, request.num_ranks)
+            (pull,) = request.pulls
+            fields = pull.handoff_id, pull.secret, pull.claimant, pull.rank
+            return self.owner.confirm(*fields, pull.num_ranks)
 
         self.messages.append(arrive)
         fate = data.draw(st.sampled_from([*["answered"] * 4, "lost", "answer lost"]))
-        if fate == "lost" or not arrive() or fate == "answer lost":
+        is_confirmed = fate != "lost" and arrive()
+        if fate != "answered":
             raise Unanswered
+        return ConfirmPullsResponse(are_confirmed=[is_confirmed])
 
     def meanwhile(self, data):
         event = data.draw(MEANWHILE)
@@ -244,7 +248,7 @@ class Handoffs(RuleBasedStateMachine):
 
 class WithoutConfirmation(Handoffs):
     def confirm(self, data, request, timeout):
-        pass
+        return ConfirmPullsResponse(are_confirmed=[True])
 
 
 def run(machine, max_examples):

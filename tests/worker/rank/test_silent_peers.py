@@ -33,7 +33,7 @@ TIMEOUT_S = 1.5
 @pytest.fixture
 async def sides():
     source, destination = ArrayCache(4, seed=1), ArrayCache(4, seed=2)
-    service = OwnerService(Mock(), "healthy")
+    service = OwnerService(Mock(confirm=lambda *_: True), "healthy")
     owner = rpc.Server(owner_pb2.DESCRIPTOR, add_OwnerServiceServicer_to_server, service)
     address = await owner.start(Address(LOOPBACK, 0))
     network = Network(peer_timeout_s=TIMEOUT_S)

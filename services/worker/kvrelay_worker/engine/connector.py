@@ -95,6 +95,9 @@ class _Results(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
         return _Results(self.results + other.results, self.receipts + other.receipts)
 
 
+_NO_RESULTS = _Results([], [])
+
+
 class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
     """The KV connector of both roles: it pins this engine's blocks, and pulls those of peers."""
 
@@ -203,6 +206,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._rank.start_step(self._get_connector_metadata().orders)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
+        if not self._rank.has_news():
+            return base.KVConnectorTransferResults()
         # The scheduler hears of a failure at once, so that a front end can go on without the
         # request. vLLM hears only when no read can write: until then it keeps the request's
         # blocks, even through an abort.
@@ -219,6 +224,10 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._results = []
         receipts = self._rank.take_receipts()
         return _Results(results, receipts) if results or receipts else None
+
+    def has_connector_metadata(self) -> bool:
+        """Tells vLLM not to call the next two hooks, around every layer's attention."""
+        return False
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Does nothing, since a request runs only once its whole pull has ended."""
@@ -348,7 +357,7 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return _Step(self._hooks.orders(scheduler_output))
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        meta = connector_output.kv_connector_worker_meta or _Results([], [])
+        meta = connector_output.kv_connector_worker_meta or _NO_RESULTS
         self._hooks.reported(connector_output, meta.results, meta.receipts)
 
     def request_finished_all_groups(

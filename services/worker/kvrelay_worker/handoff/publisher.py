@@ -66,14 +66,15 @@ class OwnerService(OwnerServiceServicer):
             next_token=progress.next_token,
         )
 
-    async def ConfirmPull(
-        self, request: pb.ConfirmPullRequest, context: rpc.Context
-    ) -> pb.ConfirmPullResponse:
-        if not self._owner.confirm(
-            request.handoff_id, request.secret, request.claimant, request.rank, request.num_ranks
-        ):
-            await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_PINNED)
-        return pb.ConfirmPullResponse()
+    async def ConfirmPulls(
+        self, request: pb.ConfirmPullsRequest, context: rpc.Context
+    ) -> pb.ConfirmPullsResponse:
+        return pb.ConfirmPullsResponse(
+            are_confirmed=[
+                self._owner.confirm(p.handoff_id, p.secret, p.claimant, p.rank, p.num_ranks)
+                for p in request.pulls
+            ]
+        )
 
     async def RenewPin(
         self, request: pb.RenewPinRequest, context: rpc.Context

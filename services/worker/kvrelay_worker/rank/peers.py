@@ -14,6 +14,7 @@ from kvrelay.v1.owner_pb2 import PingRequest
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
 from kvrelay_worker.backoff import Backoff
 from kvrelay_worker.kv.plan import Plan
+from kvrelay_worker.rank.confirmations import Confirmations
 from kvrelay_worker.rank.transport_speeds import TransportSpeeds
 from kvrelay_worker.transports import Transports
 from kvrelay_worker.transports.base import Link, PeerSilent, TransportFailed, Unusable
@@ -41,6 +42,7 @@ class Peer:
         self._id = handoff.owner.id
         self._channel = rpc.blocking_channel(handoff.owner_endpoint, network)
         self.owner = OwnerServiceStub(self._channel)
+        self.confirmations = Confirmations(self.owner, network.peer_timeout_s)
         self._links: dict[tuple[str, int], Link] = {
             (e.transport, e.rank): transports.by_name[e.transport].connect(e)
             for e in handoff.owner.data_endpoints

@@ -8,11 +8,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import grpc
-
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.telemetry import logs
-from kvrelay.v1.owner_pb2 import ConfirmPullRequest
+from kvrelay.v1.owner_pb2 import FinishedPull
 from kvrelay_worker.kv.cache import Cache, Fence, no_wait
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.rank.orders import (
@@ -29,7 +27,7 @@ from kvrelay_worker.rank.pull_ahead import NeverPinned, Rest, pull_until_pinned
 from kvrelay_worker.rank.pull_threads import PullThreads
 from kvrelay_worker.rank.step_fences import StepFences
 from kvrelay_worker.transports import Transports
-from kvrelay_worker.transports.base import PeerSilent, PullError, RankSettings, StillWriting
+from kvrelay_worker.transports.base import PullError, RankSettings, StillWriting
 from kvrelay_worker.transports.grants import Grant, Grants
 from kvrelay_worker.transports.pull_queue import QueuedPull
 
@@ -38,12 +36,6 @@ log = logging.getLogger(__name__)
 # A read can be confirmed before its thread has noted its end. Interrupting that one would only
 # cost a kept connection.
 _READ_GRACE_S = 0.25
-
-
-class _NoConfirmation(PeerSilent):
-    """The owner did not answer ConfirmPull in time."""
-
-    reason = Fallback.NOT_CONFIRMED
 
 
 class Rank:
@@ -90,7 +82,7 @@ class Rank:
             match order:
                 case Grant():
                     fences = self._fences
-                    fence = fences.current if order.is_being_written else fences.earlier
+                    fence = fences.current() if order.is_being_written else fences.earlier
                     self._grants.grant(order, fence)
                 case Settlement():
                     self._grants.settle(order.handoff_id, order.blocks)
@@ -106,6 +98,10 @@ class Rank:
 
     def end_step(self) -> None:
         self._fences.end_step()
+
+    def has_news(self) -> bool:
+        """Whether a pin or a pull may have ended. In most steps, none has."""
+        return bool(self._revoked or self._unsettled or self._results.qsize())
 
     def take_receipts(self) -> list[int]:
         receipts = self._receipts
@@ -181,9 +177,6 @@ class Rank:
         except NeverPinned as why:
             log.info("gave up pulling ahead from %s: %s", owner_id, why)
             result = replace(result, is_void=True)
-        except grpc.RpcError as error:
-            log.warning("%s did not confirm a pull: %s", owner_id, error.details())
-            result = PullResult(order.request_id, Fallback.NOT_CONFIRMED)
         except Exception:
             log.exception("a pull from %s failed", owner_id)
         self._results.put(replace(result, duration_ms=(time.perf_counter() - started) * 1000))
@@ -218,19 +211,14 @@ class Rank:
         )
 
     def _confirm(self, peer: Peer, order: PullOrder) -> None:
-        confirmation = ConfirmPullRequest(
+        pull = FinishedPull(
             handoff_id=order.handoff.id,
             secret=order.handoff.secret,
             claimant=order.claimant,
             rank=self._settings.rank,
             num_ranks=len(order.plans),
         )
-        try:
-            peer.owner.ConfirmPull(confirmation, timeout=self._settings.network.peer_timeout_s)
-        except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise _NoConfirmation("it did not confirm the pull in time") from None
-            raise
+        peer.confirmations.confirm(pull)
 
     def _count_blocks(self, plans: list[Plan]) -> int:
         """How many blocks the plans write to. Their ids may name parts of blocks."""

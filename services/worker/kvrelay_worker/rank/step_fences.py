@@ -26,13 +26,19 @@ class StepFences:
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        # For the step that vLLM is queuing, and for all before it.
-        self.current = _Step()
+        # For all steps before the one that vLLM is queuing.
         self.earlier: Fence = no_wait
+        self._current: _Step | None = None
+
+    def current(self) -> Fence:
+        """The fence of the step that vLLM is queuing."""
+        self._current = self._current or _Step()
+        return self._current
 
     def end_step(self) -> None:
         """Called once the step's work has been queued, a drafter's included."""
         self.earlier = self._cache.fence()
-        self.current.fence = self.earlier
-        self.current.is_queued.set()
-        self.current = _Step()
+        if step := self._current:
+            self._current = None
+            step.fence = self.earlier
+            step.is_queued.set()

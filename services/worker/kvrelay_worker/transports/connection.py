@@ -39,6 +39,7 @@ class Connection:
 
     def __init__(self, opened: socket.socket) -> None:
         self.socket = opened
+        self._timeouts_s: tuple[float, float] | None = None
         self._tls: ssl.SSLObject | None = None
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
@@ -65,6 +66,9 @@ class Connection:
 
     def set_timeouts(self, *, send_s: float, receive_s: float) -> None:
         """Sets timeouts in the kernel, so that one call can wait for a whole buffer. 0 is none."""
+        if self._timeouts_s == (send_s, receive_s):
+            return
+        self._timeouts_s = send_s, receive_s
         self.socket.settimeout(None)
         for option, seconds in (socket.SO_SNDTIMEO, send_s), (socket.SO_RCVTIMEO, receive_s):
             timeval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
@@ -73,9 +77,10 @@ class Connection:
     def close(self) -> None:
         self.socket.close()
 
-    def send_frame(self, message: Message) -> None:
+    def send_frame(self, message: Message, then: bytes = b"") -> None:
+        """Sends `then` in the same call, so that the peer wakes once."""
         payload = message.SerializeToString()
-        self.send(_HEADER.pack(_MAGIC, len(payload)) + payload)
+        self.send(_HEADER.pack(_MAGIC, len(payload)) + payload + then)
 
     def receive_frame(self, kind: type[M]) -> M:
         magic, size = _HEADER.unpack(self.receive(_HEADER.size))

@@ -266,8 +266,7 @@ def send_addresses(read: Read, cache: Cache) -> None:
     """At the source: sends the response, and then the spans of memory that the read covers."""
     spans = cache.spans(read.blocks, read.share)
     read.response.num_spans = len(spans)
-    read.connection.send_frame(read.response)
-    read.connection.send(spans.astype("<i8").tobytes())
+    read.connection.send_frame(read.response, then=spans.astype("<i8").tobytes())
 
 
 def receive_addresses(connection: Connection, response: pb.ReadResponse) -> Spans:
