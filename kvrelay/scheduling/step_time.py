@@ -5,6 +5,7 @@
 No cost is negative, and the fit minimizes relative errors, so short steps count as much as long.
 """
 
+import itertools
 import math
 from collections import deque
 from typing import NamedTuple
@@ -13,7 +14,9 @@ import numpy as np
 
 # Of steps with prompt tokens and of those without, so that neither kind pushes the other out.
 _STEPS_KEPT = 256
+# The model is refitted once both have passed. A fit can take half as long as a short step.
 _REFIT_STEPS = 32
+_REFIT_S = 0.25
 _RECENT_STEPS = 128
 # Until this many steps, the model is refitted at each, and no step is taken for a stall.
 _FIRST_STEPS = 32
@@ -78,8 +81,10 @@ class StepTimer:
         self.model = StepTime()
         # The most prompt tokens that a step has had. The model says little of many more.
         self.most_prompt_tokens = 0
-        self._decode_steps: deque[list[float]] = deque(maxlen=_STEPS_KEPT)
-        self._prompt_steps: deque[list[float]] = deque(maxlen=_STEPS_KEPT)
+        # Each is a step's seconds, and then its shape.
+        self._decode_steps: deque[tuple[float, ...]] = deque(maxlen=_STEPS_KEPT)
+        self._prompt_steps: deque[tuple[float, ...]] = deque(maxlen=_STEPS_KEPT)
+        self._unfitted_s = 0.0
         self.recent_steps_s: deque[float] = deque([0], maxlen=_RECENT_STEPS)
         self._num_steps = 0
         # Of actual over predicted time, in the steps that were filled to the gap goal.
@@ -118,9 +123,11 @@ class StepTimer:
                 self._mean_ratio += _ERROR_WEIGHT * error
                 self._variance += _ERROR_WEIGHT * (error**2 - self._variance)
         steps = self._prompt_steps if shape.prompt_tokens else self._decode_steps
-        steps.append([size / seconds for size in (1, *shape)])
-        if is_news or self._num_steps % _REFIT_STEPS == 0:
-            self.model = _fit(np.array([*self._decode_steps, *self._prompt_steps]))
+        steps.append((seconds, *shape))
+        self._unfitted_s += seconds
+        if is_news or (self._num_steps % _REFIT_STEPS == 0 and self._unfitted_s >= _REFIT_S):
+            self._unfitted_s = 0
+            self.model = _fit([*self._decode_steps, *self._prompt_steps])
 
 
 class KnownSteps(StepTimer):
@@ -140,8 +147,12 @@ class KnownSteps(StepTimer):
         self.recent_steps_s.append(seconds)
 
 
-def _fit(rows: np.ndarray) -> StepTime:
-    """The costs that bring each row's sum nearest to 1. A cost that comes out negative is 0."""
+def _fit(steps: list[tuple[float, ...]]) -> StepTime:
+    """The costs that give the least relative error. A cost that comes out negative is 0."""
+    table = np.fromiter(itertools.chain.from_iterable(steps), float).reshape(len(steps), -1)
+    seconds = table[:, :1]
+    # With the right costs, each of these rows adds up to 1.
+    rows = np.hstack([np.ones_like(seconds), table[:, 1:]]) / seconds
     norms = np.linalg.norm(rows, axis=0)
     used = np.flatnonzero(norms)
     scaled = rows / np.where(norms, norms, 1)

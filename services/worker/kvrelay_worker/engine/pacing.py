@@ -4,9 +4,9 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -21,14 +21,24 @@ from kvrelay.v1.fleet_pb2 import EngineWork, WorkerStatus
 from kvrelay_worker.vllm_patches import pacing as patches
 
 _SCHEDULABLE = RequestStatus.WAITING, RequestStatus.PREEMPTED
+# For a step that has no prompt to compute.
+_NO_PLAN = StepPlan()
 
 
-@dataclass(frozen=True)
-class _Step:
+class _Step(msgspec.Struct):
     output: SchedulerOutput
     shape: StepShape
     plan: StepPlan
     scheduled_s: float
+
+
+class _Work(msgspec.Struct):
+    """An EngineWork. That message would be slow to make at each step."""
+
+    steps: int = 0
+    busy_s: float = 0
+    tokens: int = 0
+    sequence_steps: int = 0
 
 
 def why_untimed(config: VllmConfig) -> str:
@@ -71,7 +81,7 @@ class Pacer:
         self._in_flight: deque[_Step] = deque()
         self._ended_s = 0.0
         self._queued_tokens = 0
-        self._work = EngineWork()
+        self._work = _Work()
         # The free blocks and the running requests when vLLM last found no room for a new prompt.
         self._full_at: tuple[int, int] | None = None
         # The last step ran nothing, though a prompt was planned.
@@ -81,7 +91,8 @@ class Pacer:
 
     def status(self) -> WorkerStatus:
         pace = pace_of(self._planner, self._streams)
-        return WorkerStatus(pace=pace, work=self._work, queued_tokens=self._queued_tokens)
+        work = EngineWork(**msgspec.structs.asdict(self._work))
+        return WorkerStatus(pace=pace, work=work, queued_tokens=self._queued_tokens)
 
     def note_arrival(self, request: Request) -> None:
         if not request.abort_immediately:
@@ -94,17 +105,24 @@ class Pacer:
     ) -> SchedulerOutput:
         scheduler = self._scheduler
         now_s = self._clock()
-        streams = [request for request in scheduler.running if _is_stream(request)]
-        context_tokens = sum(request.num_computed_tokens for request in streams)
+        streams = []
+        context_tokens = 0
+        for request in scheduler.running:
+            # Its prompt is done, or will be by the steps in flight.
+            if request.num_tokens - request.num_computed_tokens <= 1:
+                streams.append(request)
+                context_tokens += request.num_computed_tokens
         self._streams = Streams(len(streams), context_tokens, self._stream_tokens * len(streams))
-        plan = StepPlan()
         if len(streams) < len(scheduler.running) or scheduler.waiting or self._prompts:
             plan = self._plan(streams, now_s)
-        try:
+            try:
+                output = schedule(*args, **kwargs)
+            finally:
+                patches.set_budget(scheduler, self._step_tokens, self._chunk_tokens)
+            self._note_refusal(plan, output)
+        else:
+            plan = _NO_PLAN
             output = schedule(*args, **kwargs)
-        finally:
-            patches.set_budget(scheduler, self._step_tokens, self._chunk_tokens)
-        self._note_refusal(plan, output)
         if output.total_num_scheduled_tokens:
             self._in_flight.append(_Step(output, self._shape_of(output), plan, now_s))
         return output
@@ -112,26 +130,33 @@ class Pacer:
     def _update(
         self, update: Callable[..., Any], output: SchedulerOutput, *args: Any, **kwargs: Any
     ) -> Any:
-        if any(step.output is output for step in self._in_flight):
-            while (step := self._in_flight.popleft()).output is not output:
-                pass
-            now_s = self._clock()
-            # A step that was scheduled ahead began when the one before it ended.
-            step_s = max(1e-5, now_s - max(step.scheduled_s, self._ended_s))
-            self._ended_s = now_s
-            self._planner.learn(step.shape, step_s, step.plan)
-            # Replaced whole, so that the network thread never reads half of a change.
-            self._work = EngineWork(
-                steps=self._work.steps + 1,
-                busy_s=self._work.busy_s + step_s,
-                tokens=self._work.tokens + output.total_num_scheduled_tokens,
-                sequence_steps=self._work.sequence_steps + len(output.num_scheduled_tokens),
-            )
+        # Steps end in the order in which they were scheduled, but one may never be reported.
+        while output.total_num_scheduled_tokens and self._in_flight:
+            step = self._in_flight.popleft()
+            if step.output is output:
+                self._learn_from(step)
+                break
         return update(output, *args, **kwargs)
+
+    def _learn_from(self, step: _Step) -> None:
+        now_s = self._clock()
+        # A step that was scheduled ahead began when the one before it ended.
+        step_s = max(1e-5, now_s - max(step.scheduled_s, self._ended_s))
+        self._ended_s = now_s
+        self._planner.learn(step.shape, step_s, step.plan)
+        work = self._work
+        # Replaced whole, so that the network thread never reads half of a change.
+        self._work = _Work(
+            work.steps + 1,
+            work.busy_s + step_s,
+            work.tokens + step.output.total_num_scheduled_tokens,
+            work.sequence_steps + len(step.output.num_scheduled_tokens),
+        )
 
     def _plan(self, streams: list[Request], now_s: float) -> StepPlan:
         scheduler = self._scheduler
-        begun = [request for request in scheduler.running if not _is_stream(request)]
+        is_stream = set(streams).__contains__
+        begun = [request for request in scheduler.running if not is_stream(request)]
         waiting = [request for request in scheduler.waiting if request.status in _SCHEDULABLE]
         # A request that will pull its KV needs no time, only a token of the budget to start on.
         pulling = [request for request in waiting if self._will_pull(request)]
@@ -241,8 +266,3 @@ class Pacer:
                 prompt_tokens += num_tokens
                 pairs += attention_pairs(end - num_tokens, num_tokens)
         return StepShape(streams, context_tokens, prompt_tokens, pairs)
-
-
-def _is_stream(request: Request) -> bool:
-    """Of a running request: whether its prompt is done, or will be by the steps in flight."""
-    return bool(request.num_tokens - request.num_computed_tokens <= 1)

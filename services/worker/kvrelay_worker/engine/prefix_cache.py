@@ -73,11 +73,15 @@ class PrefixCache:
 
         Such a block belongs to another request too, and so is not spare.
         """
+        if not self._spare:
+            return
         self.evict_spare_first()
         self._spare = [(b, was, age + 1) for b, was, age in self._spare if age < _MAX_DELAY_STEPS]
 
     def evict_spare_first(self) -> None:
         """Moves the free marked blocks to the front of the eviction order. They stay cached."""
+        if not self._spare:
+            return
         noted = [(block, was, age) for block, was, age in self._spare if block.block_hash == was]
         self._spare = [(block, was, age) for block, was, age in noted if block.ref_cnt]
         unused = {block.block_id: block for block, _, _ in noted if not block.ref_cnt}

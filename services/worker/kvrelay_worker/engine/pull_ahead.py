@@ -69,6 +69,8 @@ class Chunks:
 
         vLLM calls for a step's orders before it counts the step's tokens as computed.
         """
+        if not (self._waiting or self._announced):
+            return
         for request_id in self._waiting.keys() & step.num_scheduled_tokens.keys():
             request, pin = self._waiting.pop(request_id)
             if _end(request, step) < request.num_prompt_tokens:

@@ -135,8 +135,12 @@ class SchedulerHooks:
         for request_id in filter(self._owner.is_computing, step.num_scheduled_tokens):
             self._owner.grant(request_id, _as_blocks(self._cache_manager.get_block_ids(request_id)))
         self._chunks.scheduled(step)
-        givers = self._owner, self._receipts, self._claimant, self._guard
-        return [order for giver in givers for order in giver.take_orders()]
+        return [
+            *self._owner.take_orders(),
+            *self._receipts.take_orders(),
+            *self._claimant.take_orders(),
+            *self._guard.take_orders(),
+        ]
 
     def reported(
         self, output: KVConnectorOutput, results: list[PullResult], receipts: list[int]
