@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -21,6 +23,19 @@ def run_service(name: str, main: Coroutine[Any, Any, None]) -> None:
         logging.getLogger(package).setLevel(logging.INFO)
     with tracing.exporting(name):
         uvloop.run(main)
+
+
+def never_preempt() -> None:
+    """Has this process's threads wait for a core, where they would take it from a running thread.
+
+    Their share of the CPU stays the same. Each token wakes several of them, which would interrupt
+    an engine's step, or one another. Threads and processes that it starts later inherit this.
+    """
+    for thread in Path("/proc/self/task").glob("*"):  # Only Linux lists any.
+        thread_id = int(thread.name)
+        with contextlib.suppress(OSError):  # It has ended, or a sandbox refuses.
+            if os.sched_getscheduler(thread_id) == os.SCHED_OTHER:  # Else the operator has chosen.
+                os.sched_setscheduler(thread_id, os.SCHED_BATCH, os.sched_param(0))
 
 
 class StopSignals:

@@ -15,7 +15,7 @@ from kvrelay.errors import SetupError
 from kvrelay.net.addresses import Address
 from kvrelay.net.network import cluster_network, public_network, token_for
 from kvrelay.serving_api.server_flags import KEY_VARIABLE
-from kvrelay.tasks import run_service, stop_signal, until_first
+from kvrelay.tasks import never_preempt, run_service, stop_signal, until_first
 from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, DEFAULT_MEMORY_MIB
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 
@@ -88,6 +88,7 @@ def gateway(
             log.info(
                 "serving HTTP at %s and gRPC at %s", running.http_address, running.grpc_address
             )
+            never_preempt()
             await until_first(running.run(), _collect_garbage(), stop_signal())
 
     run_service("gateway", serve())

@@ -13,7 +13,7 @@ from kvrelay.errors import SetupError
 from kvrelay.fleet.roles import role_name
 from kvrelay.net import rpc
 from kvrelay.net.addresses import Address
-from kvrelay.tasks import StopSignals, until_first
+from kvrelay.tasks import StopSignals, never_preempt, until_first
 from kvrelay.telemetry.metrics import LabelledCollector, WorkersCollector, serving_metrics
 from kvrelay.v1 import worker_pb2
 from kvrelay.v1.fleet_pb2 import Worker
@@ -41,6 +41,7 @@ async def run_front_end(
     host = settings.connector.host
     advertised = settings.connector.advertise_host
     network = settings.connector.network()
+    never_preempt()  # The engines have started, and do not inherit it.
     async with AsyncExitStack() as stack:
         registry = _metrics(settings.connector.worker_id, backends)
         metrics = serving_metrics(Address(host, settings.metrics_port), registry)
