@@ -9,6 +9,8 @@ T = TypeVar("T")
 
 # A batch takes no further item once it has this much.
 MAX_BATCH_BYTES = 1 << 20
+# Of the event loop, from `put` until an idle writer has the item.
+TURNS_TO_SEND = 2
 
 
 class Outbox(Generic[T]):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvrelay.serving_api.openai_api import DONE
-from kvrelay_worker.frontend.migration.choice import Choice, Ending, journal_step
+from kvrelay_worker.frontend.migration.choice import Choice, Ending, note_step
 from kvrelay_worker.frontend.migration.journal import Diverged, Journal
 
 
@@ -72,9 +72,11 @@ class Letters:
 
 
 def retrace(*past, ending=None):
-    steps = [journal_step(0, 0, ids, ending if ids is past[-1] else None) for ids in past]
+    notes = Journal().notes
+    for ids in past:
+        note_step(notes, 0, 0, ids, ending if ids is past[-1] else None)
     choice = Choice(Letters())
-    choice.expect(steps)
+    choice.expect(notes.steps)
     return choice
 
 

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kvrelay.net import rpc
 from kvrelay.net.network import PRIVATE
@@ -15,6 +15,8 @@ from kvrelay.v1 import control_pb2 as pb
 from kvrelay.v1.control_pb2_grpc import ControlServiceStub
 from kvrelay.v1.fleet_pb2 import Handoff, Member, WorkerStatus
 from kvrelay_worker.frontend.peers.prefill_client import Prefilled
+
+T = TypeVar("T")
 
 _CHECK_INTERVAL_S = 0.25
 _MAX_QUIET_CHECKS = 6
@@ -65,15 +67,14 @@ class ConnectorClient:
         """
         return self._unanswered_checks * _CHECK_INTERVAL_S
 
-    @contextlib.contextmanager
-    def expecting_steps(self) -> Iterator[None]:
-        """Wraps each wait for an output, during which `stalled_s` grows unless the engine steps.
+    async def expecting_steps(self, output: Awaitable[T]) -> T:
+        """Waits for an output. Meanwhile `stalled_s` grows, unless the engine steps.
 
         A healthy engine steps even while its requests all wait.
         """
         self.num_waiting += 1
         try:
-            yield
+            return await output
         finally:
             self.num_waiting -= 1
 

@@ -122,6 +122,7 @@ async def _serve_engines(
             EngineBackend(settings, interceptor, index, app, prefills, served, keys)
             for index in range(engine.vllm_config.parallel_config.data_parallel_size_local)
         ]
+        envs.enable_envs_cache()  # As vLLM's engine does. Some are read for every token.
         await run_front_end(settings, backends, engines, first)
 
 

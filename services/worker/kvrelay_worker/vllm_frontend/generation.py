@@ -1,7 +1,7 @@
 """One prompt's request in a decode worker's own engine, from its start to its last output."""
 
 import copy
-from collections.abc import AsyncGenerator, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Coroutine, Iterator
 from typing import Any
 
 from vllm.outputs import RequestOutput
@@ -125,10 +125,9 @@ class EngineGeneration:
         self.first_output = None
         self.first_output = await self._next_output()
 
-    async def _next_output(self) -> RequestOutput | None:
+    def _next_output(self) -> Awaitable[RequestOutput | None]:
         assert self._running
-        with self._own.connector.expecting_steps():
-            return await anext(self._running, None)
+        return self._own.connector.expecting_steps(anext(self._running, None))
 
     def _for_client(self, output: RequestOutput, has_stopped: bool) -> Iterator[RequestOutput]:
         """Turns one of the engine's outputs into the client's. Raises if the engine gave up."""

@@ -87,9 +87,9 @@ class OwnEngine:
         outputs: list[RequestOutput] = []
 
         async def generate() -> None:
-            with self.connector.expecting_steps():
-                async with aclosing(self.client.generate(prompt, params, **options)) as running:
-                    outputs.extend([output async for output in running])
+            async with aclosing(self.client.generate(prompt, params, **options)) as running:
+                while output := await self.connector.expecting_steps(anext(running, None)):
+                    outputs.append(output)
 
         if loan:
             asked.pull.CopyFrom(pull_request(loan.response.handoff))

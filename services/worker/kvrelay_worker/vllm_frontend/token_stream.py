@@ -7,11 +7,11 @@ journal, for the worker after this one.
 """
 
 import copy
+import struct
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from vllm.engine.protocol import EngineClient
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -19,7 +19,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from kvrelay.fleet.reasons import Migration
 from kvrelay.v1.fleet_pb2 import Handoff
 from kvrelay.v1.journal_pb2 import JournalPrompt
-from kvrelay_worker.frontend.migration.choice import Choice, Ending, journal_step
+from kvrelay_worker.frontend.migration.choice import Choice, Ending, note_step
 from kvrelay_worker.frontend.migration.journal import Diverged, Journal, Past
 from kvrelay_worker.vllm_sampling import can_continue
 from kvrelay_worker.vllm_versions import new_detokenizer
@@ -231,10 +231,11 @@ class TokenStream:
         )
 
     def _note_step(self, choice: int, token_ids: list[int], ending: Ending | None) -> None:
-        self._journal.notes.steps.append(journal_step(self._index, choice, token_ids, ending))
+        note_step(self._journal.notes, self._index, choice, token_ids, ending)
 
     def _checksum(self) -> int:
-        return zlib.crc32(np.asarray(self._prompt.get("prompt_token_ids") or (), "<u4").tobytes())
+        token_ids = self._prompt.get("prompt_token_ids") or ()
+        return zlib.crc32(struct.pack(f"<{len(token_ids)}I", *token_ids))
 
 
 def has_failed(output: RequestOutput) -> bool:

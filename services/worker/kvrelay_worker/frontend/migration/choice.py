@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from kvrelay.v1.journal_pb2 import JournalStep
+from kvrelay.v1.journal_pb2 import Journal, JournalStep
 from kvrelay_worker.frontend.migration.journal import Diverged
 
 
@@ -110,15 +110,14 @@ def _ending_of(step: JournalStep) -> Ending | None:
     return Ending(step.finish_reason, getattr(step, field) if field else None)
 
 
-def journal_step(
-    prompt: int, choice: int, token_ids: Iterable[int], ending: Ending | None
-) -> JournalStep:
-    """The journal's entry for the tokens that one output adds to a choice."""
-    step = JournalStep(prompt=prompt, choice=choice, token_ids=token_ids)
+def note_step(
+    notes: Journal, prompt: int, choice: int, token_ids: Iterable[int], ending: Ending | None
+) -> None:
+    """Adds to a journal the tokens that one output adds to a choice."""
+    step = notes.steps.add(prompt=prompt, choice=choice, token_ids=token_ids)
     if ending:
         step.finish_reason = ending.finish_reason
         if isinstance(ending.stop_reason, str):
             step.stop_text = ending.stop_reason
         elif ending.stop_reason is not None:
             step.stop_token_id = ending.stop_reason
-    return step

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from kvrelay.fleet.reasons import Fallback
+from kvrelay.net.outbox import TURNS_TO_SEND
 from kvrelay.serving_api import openai_api
 from kvrelay.tasks import is_set_within
 from kvrelay.v1.worker_pb2 import Command, Event, PromptUsage, Start
@@ -135,11 +136,11 @@ class RelayedRequest:
                 self._send_part(body[offset : offset + size], b"")
         if is_last:
             self.end()
+            await _pass_turns(TURNS_TO_SEND)  # The client need not wait for metrics and logs.
 
     async def flush(self) -> None:
         """Lets what has been written so far reach the socket."""
-        for _ in range(_FLUSH_TURNS):
-            await asyncio.sleep(0)
+        await _pass_turns(_FLUSH_TURNS)
 
     def end(self) -> None:
         """Tells the gateway that the response is whole."""
@@ -228,8 +229,12 @@ class RelayedRequest:
     def _send_part(self, part: bytes, journal: bytes) -> None:
         if not self.over.is_set():
             self._window_bytes -= len(part)
-            body = Event.Body(data=part, journal=journal, error_status=self.journal.error_status)
-            self._emit(Event(exchange_id=self._id, body=body))
+            event = Event(exchange_id=self._id)
+            body = event.body  # Filled in place, which saves a message and a copy.
+            body.data = part
+            body.journal = journal
+            body.error_status = self.journal.error_status
+            self._emit(event)
 
     def _moved(self) -> None:
         self._finish(Event(moved=Event.Moved(journal=self.journal.take_notes())))
@@ -239,3 +244,8 @@ class RelayedRequest:
             self.cancel()
             last.exchange_id = self._id
             self._emit(last)
+
+
+async def _pass_turns(count: int) -> None:
+    for _ in range(count):
+        await asyncio.sleep(0)
