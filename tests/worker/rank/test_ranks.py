@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import copy
 import errno
+import gc
 import threading
+import weakref
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -124,6 +126,20 @@ async def test_read_that_cannot_be_stopped_is_reported_at_once_and_settled_when_
     ended.set()
     assert (sides.decode.take_settled(), sides.decode.take_settled()) == ([result], [])
     assert [await pull(sides)] == sides.decode.take_settled()
+
+
+@pytest.mark.parametrize("error", [PullError(), StillWriting("")], ids=["ended", "stalled"])
+async def test_closed_ranks_cache_is_freed_unless_a_read_may_still_write(sides, monkeypatch, error):
+    arrays = ArrayCache(4, seed=2)
+    memory = weakref.ref(arrays)
+    monkeypatch.setattr(Peer, "pull_blocks", Mock(side_effect=error))
+    with contextlib.closing(Rank(["tcp"], RankSettings(), arrays.cache, memory=arrays)) as rank:
+        await pull(SimpleNamespace(decode=rank, handoff=sides.handoff))
+
+    del rank, arrays
+    error.__traceback__ = None
+    gc.collect()
+    assert (memory() is not None) == isinstance(error, StillWriting)
 
 
 async def test_record_that_makes_no_sense_still_gets_its_report(sides):

@@ -177,7 +177,6 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     # In each rank's process.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._kv_caches = kv_caches  # A transport holds only their addresses.
         config = self._vllm_config
         cache_config = self._kv_cache_config
         stage_start = get_pp_group().rank_in_group * config.parallel_config.tensor_parallel_size
@@ -187,7 +186,9 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             cache = describe_cache(kv_caches, config, cache_config, rank - stage_start)
             settings = self._settings.for_rank(rank)
             names = transports.choose(self._settings.transport, cache, settings.network)
-            self._rank = Rank(names, settings, cache, hands_out_idle_blocks(config), ALARM.ring)
+            self._rank = Rank(
+                names, settings, cache, hands_out_idle_blocks(config), ALARM.ring, kv_caches
+            )
         self._on_shutdown.callback(self._rank.close)
         if cache.device_type == "cpu":
             patch_cpu_engine()

@@ -36,6 +36,9 @@ log = logging.getLogger(__name__)
 # A read can be confirmed before its thread has noted its end. Interrupting that one would only
 # cost a kept connection.
 _READ_GRACE_S = 0.25
+# The caches of closed ranks that a stalled read may still write to. An offline program that has
+# dropped its `LLM` would otherwise use that memory for something else.
+_KEPT_UNTIL_EXIT: list[object] = []
 
 
 class Rank:
@@ -51,11 +54,14 @@ class Rank:
         cache: Cache,
         gets_idle_blocks: bool = False,
         on_result: Callable[[], None] = lambda: None,
+        memory: object = None,
     ) -> None:
         """With `gets_idle_blocks`, no step that may still run uses a block that vLLM hands out.
 
-        `on_result` is called on a pull's thread, once `take_results` has its result.
+        `on_result` is called on a pull's thread, once `take_results` has its result. `memory`
+        is what the cache's addresses lie in, and is kept for as long as a read may write to it.
         """
+        self._memory = memory
         self._on_result = on_result
         self._cache = cache
         self._gets_idle_blocks = gets_idle_blocks
@@ -148,6 +154,8 @@ class Rank:
         self._threads.close()
         self._peers.close()
         self.transports.close()
+        if self._quarantine:
+            _KEPT_UNTIL_EXIT.append(self._memory)
 
     def _start_pull(self, order: PullOrder) -> None:
         # An earlier step may still be using the blocks, for their last request. This one is not.
