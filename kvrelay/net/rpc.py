@@ -30,6 +30,7 @@ _MAX_PENDING_CALLS = 1 << 20
 _MAX_PENDING_S = 600
 # What a call may have on its way. gRPC's own tuning starts from the same.
 _WINDOW_BYTES = 4 << 20
+_BIND_TRIES = 3
 
 
 def _common_options(network: Network, ping_interval_s: float | None = None) -> Options:
@@ -195,12 +196,21 @@ class Server:
 
         Raises SetupError if the port is busy.
         """
-        # gRPC's own error does not say why a bind failed.
-        address = Address(address.host, *reserve_ports(*address))
-        with holding_ipv6(address):
-            self._bind(address)
+        address = self._reserve_and_bind(address)
         await self.set_health(is_ready)
         await self._server.start()
+        return address
+
+    def _reserve_and_bind(self, wanted: Address, tries: int = _BIND_TRIES) -> Address:
+        # gRPC's own error does not say why a bind failed.
+        address = Address(wanted.host, *reserve_ports(*wanted))
+        try:
+            with holding_ipv6(address):
+                self._bind(address)
+        except RuntimeError:  # Another socket may have taken the port since it was found free.
+            if tries == 1:
+                raise
+            return self._reserve_and_bind(wanted, tries - 1)
         return address
 
     def _bind(self, address: Address) -> None:

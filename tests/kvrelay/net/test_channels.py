@@ -145,3 +145,12 @@ async def test_client_waits_through_a_server_with_the_default_ping_policy():
             assert await asyncio.to_thread(client.models) == ["m"]
     finally:
         await server.stop(0)
+
+
+async def test_server_finds_another_port_if_its_free_one_is_taken_before_it_binds(monkeypatch):
+    with socket.create_server(ANY_PORT) as other:
+        taken, free = other.getsockname()[1], free_port()
+        ports = iter([[taken], [free]])
+        monkeypatch.setattr(rpc, "reserve_ports", lambda *_: next(ports))
+        async with open_registry(ANY_PORT) as registry:
+            assert registry.address.port == free
