@@ -12,6 +12,7 @@ from kvrelay_worker.frontend.worker_status import FrontEndStatus
 
 # Where a backend puts a PrefillRequest's early response, if it has one.
 Early = asyncio.Future[PrefillResponse]
+_MAX_CAUSE = 500
 
 
 class EngineRefusal(Exception):
@@ -20,6 +21,8 @@ class EngineRefusal(Exception):
     def __init__(self, http_status: int, message: str) -> None:
         super().__init__(message)
         self.http_status = http_status
+        # For the peer. It may travel in a header, which has a limit and must be valid UTF-8.
+        self.cause = message[:_MAX_CAUSE].encode(errors="replace").decode()
 
 
 class Backend(Protocol):

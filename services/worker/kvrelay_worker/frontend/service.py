@@ -30,8 +30,6 @@ _BEAT_INTERVAL_S = 1.0
 _LEAVING_INTERVAL_S = 0.5
 # The share of the peer timeout that an engine may be silent for. The rest is for noticing it.
 _MAX_SILENT_SHARE = 0.7
-# A status travels in a header, which has a limit.
-_MAX_CAUSE = 500
 _PREFILL_PATH = "/kvrelay.v1.WorkerService/Prefills"
 
 
@@ -152,7 +150,7 @@ class WorkerService(WorkerServiceServicer):
         try:
             await self._backend.change_adapter(request.name, request.change)
         except EngineRefusal as refusal:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal)[:_MAX_CAUSE])
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal.cause)
         return pb.ChangeAdapterResponse()
 
     def _forget(self, request: RelayedRequest) -> None:

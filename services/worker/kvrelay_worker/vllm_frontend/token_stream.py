@@ -133,7 +133,7 @@ class TokenStream:
 
     def ends_at(self, token_id: int) -> bool:
         """Whether `max_tokens` or a stop string would make this next token the last."""
-        if self.remaining()[1].max_tokens == 1:
+        if self._has_one_token_left():
             return True
         if not self.params.stop:
             return False
@@ -145,7 +145,7 @@ class TokenStream:
         self, token_id: int, ending: Ending | None, blank: RequestOutput
     ) -> RequestOutput:
         """Adds the token that prefill sampled, and returns its output. `blank` has the usage."""
-        if self.remaining()[1].max_tokens == 1:
+        if self._has_one_token_left():
             ending = ending or Ending("length")
         self._make_choices()
         self._note_prompt(blank)
@@ -194,6 +194,9 @@ class TokenStream:
         text = self._prompt.get("prompt")
         token_ids = self._prompt.get("prompt_token_ids")
         return RequestOutput("", text, token_ids, None, [], False)
+
+    def _has_one_token_left(self) -> bool:
+        return bool(self.params.max_tokens == len(self._known) + 1)
 
     def _make_choices(self) -> None:
         while len(self._choices) < self.params.n:

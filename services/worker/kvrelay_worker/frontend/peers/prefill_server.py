@@ -23,7 +23,6 @@ from kvrelay_worker.frontend.backend import Backend, Early, EngineRefusal
 log = logging.getLogger(__name__)
 
 _SILENCE_CHECK_S = 0.5
-_MAX_CAUSE = 500
 
 _Respond = Callable[[pb.PrefillResponse], None]
 
@@ -86,10 +85,10 @@ class PrefillServer:
         except EngineRefusal as refusal:
             if not is_loan:
                 log.warning("did not prefill a prompt: status %d", refusal.http_status)
-            self._refuse(number, refusal.http_status, str(refusal))
+            self._refuse(number, refusal)
         except Exception as error:
             log.exception("a prefill failed")
-            self._refuse(number, HTTPStatus.INTERNAL_SERVER_ERROR, repr(error))
+            self._refuse(number, EngineRefusal(HTTPStatus.INTERNAL_SERVER_ERROR, repr(error)))
         finally:
             span.end(failed=True, request_id=request_id)
 
@@ -145,9 +144,8 @@ class PrefillServer:
     def _respond(self, number: int, response: pb.PrefillResponse) -> None:
         self._outbox.put(pb.PrefillEvent(id=number, response=response))
 
-    def _refuse(self, number: int, http_status: int, cause: str) -> None:
-        text = cause[:_MAX_CAUSE].encode(errors="replace").decode()
-        refusal = pb.PrefillEvent.Refusal(http_status=http_status, cause=text)
+    def _refuse(self, number: int, why: EngineRefusal) -> None:
+        refusal = pb.PrefillEvent.Refusal(http_status=why.http_status, cause=why.cause)
         self._outbox.put(pb.PrefillEvent(id=number, refusal=refusal))
 
     def _record(
