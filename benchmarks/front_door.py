@@ -6,7 +6,9 @@ import itertools
 import json
 import resource
 import sys
+import tempfile
 from collections import defaultdict
+from pathlib import Path
 from statistics import median
 
 import aiohttp
@@ -69,7 +71,7 @@ async def _bytes_for_each_open_stream(door):
 
 
 def _start_fleet(stack, folder, num_workers):
-    (folder := folder / f"{num_workers}-workers").mkdir()
+    folder = Path(tempfile.mkdtemp(prefix=f"{num_workers}-workers-", dir=folder))
     fleet, engine = stack.enter_context(contextlib.closing(Fleet(folder))), Server(free_port())
     command = [
         sys.executable,
@@ -90,8 +92,8 @@ def _request_us_among(folder, num_workers):
     """It includes what the workers' heartbeats and idle streams cost the gateway meanwhile."""
     with contextlib.ExitStack() as stack:
         fleet, _ = _start_fleet(stack, folder, num_workers)
-        costs = [uvloop.run(cost_s(fleet, _REQUESTS, 32, 1)) for _ in range(1 + _ROUNDS)]
-    return [cost / _REQUESTS * 1e6 for cost in costs[1:]]  # The first round opens the streams.
+        uvloop.run(cost_s(fleet, _REQUESTS, 32, 1))  # It opens the streams.
+        return uvloop.run(cost_s(fleet, _REQUESTS, 32, 1)) / _REQUESTS * 1e6
 
 
 def run(folder):
@@ -120,7 +122,9 @@ def run(folder):
         {name: [cost * 1e6 for cost in costs] for name, costs in c.items()}
         for c in (requests, chunks)
     )
-    few, many = (_request_us_among(folder, count) for count in (10, 1000))
+    # New fleets take turns: a machine's speed drifts, and an idle large fleet would slow the other.
+    turns = [_request_us_among(folder, count) for count in (10, 1000) * _ROUNDS]
+    few, many = turns[::2], turns[1::2]
     better = min(list(doors)[1:], key=lambda name: median(chunk[name]))
     rows = [
         Row(
