@@ -17,7 +17,7 @@ import uvloop
 from benchmarks.measure import Result, Row, cpu_seconds, start_router
 from benchmarks.stand_in import CHUNK
 from harness.fleet import Fleet, Server
-from harness.processes import Process, for_each, free_port
+from harness.processes import Process, free_port
 
 _ROUNDS, _STREAMS, _CHUNKS, _REQUESTS, _OPEN_STREAMS = 5, 256, 60, 3000, 10_000
 
@@ -51,10 +51,7 @@ async def cost_s(door, num_requests, concurrency, max_tokens):
 
 
 async def _bytes_for_each_open_stream(door):
-    def memory():
-        return sum(for_each(door.process.family(), lambda member: member.memory_info().rss))
-
-    before, writers = memory(), []
+    before, writers = door.process.memory_bytes(), []
     for number in range(_OPEN_STREAMS):
         body = json.dumps(_body(number, 0)).encode()
         reader, writer = await asyncio.open_connection("127.0.0.1", door.port)
@@ -63,7 +60,7 @@ async def _bytes_for_each_open_stream(door):
         )
         await reader.readuntil(CHUNK)
         writers.append(writer)
-    grown = memory() - before
+    grown = door.process.memory_bytes() - before
     assert door.workers() and not any(writer.is_closing() for writer in writers)
     for writer in writers:
         writer.close()

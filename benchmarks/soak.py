@@ -8,7 +8,7 @@ import uvloop
 from benchmarks.front_door import cost_s
 from benchmarks.measure import Result, Row
 from harness.fleet import Fleet
-from harness.processes import Process, for_each, free_port
+from harness.processes import Process, free_port
 
 # The gateway's memory of conversations is full after 66 rounds.
 _ROUNDS, _FULL_ROUNDS, _WORKERS, _REQUESTS = 100, 70, 4, 4000
@@ -16,7 +16,7 @@ _SERVICES = "gateway", "registry"
 
 
 def _mib(process):
-    return sum(for_each(process.family(), lambda member: member.memory_info().rss)) / (1 << 20)
+    return process.memory_bytes() / (1 << 20)
 
 
 def _workers(fleet, folder, number):

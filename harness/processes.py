@@ -138,6 +138,10 @@ class Process:
     def family(self):
         return [psutil.Process(self.popen.pid), *self.descendants()]
 
+    def memory_bytes(self):
+        """Resident, with that of its descendants."""
+        return sum(for_each(self.family(), lambda member: member.memory_info().rss))
+
     def rank(self):
         """The process of its only rank, where that is not the engine's."""
         named = for_each(self.descendants(), lambda process: (process, process.name()))

@@ -12,7 +12,6 @@ from harness.processes import (
     Process,
     ServiceProcess,
     eventually,
-    for_each,
     free_port,
     run_kvrelay,
 )
@@ -142,7 +141,7 @@ class ChaosFleet(contextlib.ExitStack):
         eventually(is_whole, 420, interval_s=0.5)
 
     def memory_bytes(self, name):
-        return sum(for_each(self.processes[name].family(), lambda p: p.memory_info().rss))
+        return self.processes[name].memory_bytes()
 
     def all_that_it_shows(self):
         pages = [

@@ -1,11 +1,11 @@
 """Runs a program that starts services of its own, such as a pytest within a test."""
 
-import contextlib
 import subprocess
 from subprocess import PIPE
 
 import psutil
 
+from harness.processes import for_each
 from tests.support.tools import ROOT
 
 
@@ -31,7 +31,5 @@ def _end_with_descendants(program):
     program.kill()
     # Asks first, since vLLM leaves shared memory behind when it is killed.
     for end in psutil.Process.terminate, psutil.Process.kill:
-        for process in descendants:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                end(process)
+        for_each(descendants, end)
         _, descendants = psutil.wait_procs(descendants, timeout=20)
