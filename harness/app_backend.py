@@ -2,10 +2,11 @@
 
 import contextlib
 
+from harness.meddler import MEDDLER_HOST, Meddler
+from harness.processes import free_port
 from kvrelay.net import rpc
 from kvrelay.net.addresses import LOOPBACK, Address
-from kvrelay.v1 import fleet_pb2, worker_pb2
-from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
+from kvrelay.v1 import fleet_pb2
 from kvrelay_worker.frontend.request import asgi
 from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
@@ -38,16 +39,26 @@ class AppBackend:
 
 
 @contextlib.asynccontextmanager
-async def serving(service, network=rpc.OPEN):
-    """Serves a WorkerService. Yields the server and its endpoint."""
-    server = rpc.Server(
-        worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service, network
-    )
-    try:
-        yield server, str(await server.start(Address(LOOPBACK, 0)))
-    finally:
-        await server.stop()
+async def serving(backend, network=rpc.OPEN, request_port=0):
+    """Serves a backend's WorkerService. Yields the server and its endpoint."""
+    service = WorkerService(backend, network)
+    async with service.serving(Address(LOOPBACK, 0), request_port) as (server, address):
+        await server.set_health(is_ready=True)
+        yield server, str(address)
 
 
 def serving_app(app, max_requests, network=rpc.OPEN):
-    return serving(WorkerService(AppBackend(app, max_requests), network.peer_timeout_s), network)
+    return serving(AppBackend(app, max_requests), network)
+
+
+@contextlib.asynccontextmanager
+async def serving_meddled_app(app, max_requests, network=rpc.OPEN):
+    """Yields the meddlers before its gRPC port and its request port, and its endpoint."""
+    request_port = free_port()
+    async with serving(AppBackend(app, max_requests), network, request_port) as (_, endpoint):
+        grpc_port = Address.parse(endpoint).port
+        with (
+            contextlib.closing(Meddler(grpc_port)) as calls,
+            contextlib.closing(Meddler(request_port)) as requests,
+        ):
+            yield calls, requests, f"{MEDDLER_HOST}:{grpc_port}"

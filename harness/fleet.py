@@ -7,6 +7,7 @@ import json
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -27,6 +28,7 @@ from kvrelay.net import rpc
 from kvrelay.v1.worker_pb2 import Header, Start
 
 BLOCK_SIZE = 32
+PORT_FLAGS = "--grpc-port", "--request-port", "--owner-port", "--data-port"
 # float32 makes answers comparable to the digit.
 VLLM_FLAGS = [
     *("--dtype", "float32", "--enforce-eager", "--served-model-name", "model"),
@@ -182,7 +184,8 @@ class Gateway(Server):
             body=json.dumps(MARKER).encode(),
             window_bytes=1 << 20,
         )
-        events = relay_once(worker["endpoint"], start, self.network)
+        with ThreadPoolExecutor(1) as thread:  # This one may be running an event loop.
+            events = thread.submit(relay_once, worker["endpoint"], start, self.network).result()
         assert 200 in [event.head.status for event in events], events
 
 
@@ -275,23 +278,23 @@ class Fleet(Gateway):
 
     def add_meddled_prefill_worker(self, name, model, flags=(), **options):
         """Returns the meddler on its data path."""
+        flags = ["--transport", "tcp", *flags]
+        return self._add_meddled_worker(PORT_FLAGS, name, model, flags, **options)["--data-port"]
+
+    def add_meddled_decode_worker(self, name, model, flags=(), **options):
+        """Returns the meddler between it and the gateway."""
+        meddled = "--grpc-port", "--request-port"
+        return self._add_meddled_worker(meddled, name, model, flags, **options)["--request-port"]
+
+    def _add_meddled_worker(self, port_flags, name, model, flags, **options):
         meddlers = {}
-        flags = ["--advertise-host", MEDDLER_HOST, "--transport", "tcp", *flags]
-        for flag in "--grpc-port", "--owner-port", "--data-port":
+        flags = ["--advertise-host", MEDDLER_HOST, *flags]
+        for flag in port_flags:
             port = free_port()
             meddlers[flag] = self._stack.enter_context(contextlib.closing(Meddler(port)))
             flags += [flag, port]
         self.add_worker(name, model, flags, **options)
-        return meddlers["--data-port"]
-
-    def add_meddled_decode_worker(self, name, model, flags=(), **options):
-        """Returns the meddler between it and the gateway."""
-        port = free_port()
-        meddler = self._stack.enter_context(contextlib.closing(Meddler(port)))
-        self.add_worker(
-            name, model, ["--advertise-host", MEDDLER_HOST, "--grpc-port", port, *flags], **options
-        )
-        return meddler
+        return meddlers
 
     def wait_for(self, *names):
         self.processes["gateway"].wait_until(lambda: self.answers("/health"))

@@ -1,16 +1,15 @@
 """One real handoff between two chosen workers, made as a gateway would make it."""
 
+import asyncio
 import json
-import queue
 import secrets
 from typing import Any
-
-import grpc
 
 from kvrelay.errors import SetupError
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.net import rpc
 from kvrelay.net.network import Network
+from kvrelay.net.pipe import NoPipe, dial
 from kvrelay.serving_api import openai_api
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
@@ -21,7 +20,7 @@ _LAST_EVENTS = "end", "gave_up", "overloaded"
 _REMEDIES: dict[str, str] = {
     Fallback.PREFILL_UNREACHABLE: (
         "decode cannot reach {endpoint}; check prefill's --advertise-host, its cluster token,"
-        " and any firewall"
+        " and that no firewall closes its --grpc-port or --request-port"
     ),
     Fallback.PREFILL_FAILED: "give both the same cluster token, and see prefill's log",
     Fallback.PREFILL_REFUSED: "give both the same --max-model-len",
@@ -78,22 +77,23 @@ def trial_pull(
 
 def relay_once(endpoint: str, start: pb.Start, network: Network) -> list[pb.Event]:
     """Sends one request to a decode worker on a new relay stream, and returns its events."""
-    requests: queue.SimpleQueue[pb.RelayRequest | None] = queue.SimpleQueue()
-    requests.put(pb.RelayRequest(commands=[pb.Command(exchange_id=1, start=start)]))
+    return asyncio.run(_relay_once(endpoint, start, network))
+
+
+async def _relay_once(endpoint: str, start: pb.Start, network: Network) -> list[pb.Event]:
     events: list[pb.Event] = []
-    with rpc.blocking_channel(endpoint, network) as channel:
+    async with rpc.channel(endpoint, network) as channel:
+        call = WorkerServiceStub(channel).Relay(pb.RelayRequest(), timeout=_TIMEOUT_S)
         try:
-            for response in WorkerServiceStub(channel).Relay(
-                iter(requests.get, None), timeout=_TIMEOUT_S
-            ):
-                events += response.events
-                if any(event.WhichOneof("kind") in _LAST_EVENTS for event in response.events):
-                    return events
-            cause = "it is stopping"
-        except grpc.RpcError as error:
-            cause = rpc.cause_of(error)
-        finally:
-            requests.put(None)
+            async with dial(call, endpoint, network, pb.Events) as pipe:
+                await pipe.write(pb.Commands(commands=[pb.Command(exchange_id=1, start=start)]))
+                async for response in pipe:
+                    events += response.events
+                    if any(event.WhichOneof("kind") in _LAST_EVENTS for event in response.events):
+                        return events
+            cause = f"it is stopping, or its engine gave no answer in {_TIMEOUT_S:g} s"
+        except NoPipe as error:
+            cause = str(error)
     raise SetupError(
         f"cannot use decode at {endpoint} ({cause}); run this where a gateway could, with the"
         " fleet's KVRELAY_CLUSTER_TOKEN, and check decode's --advertise-host"

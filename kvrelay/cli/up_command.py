@@ -12,9 +12,9 @@ from kvrelay.cli import commands, options
 _STARTED = "worker", "gateway", "registry"
 # Several processes cannot share what these name, so `up` neither takes them nor passes them on.
 PER_PROCESS = {
-    *("--grpc-port", "--metrics-port", "--owner-port", "--data-port", "--advertise-host"),
+    *("--grpc-port", "--request-port", "--metrics-port", "--owner-port", "--data-port"),
     *("--device-ids", "--device-ips", "--attach", "--role", "--worker-id", "--registry"),
-    "--listen",
+    *("--advertise-host", "--listen"),
 }
 
 

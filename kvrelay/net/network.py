@@ -82,10 +82,6 @@ class Network:
             )
 
 
-# For the Unix socket between a front end and its connector, which must survive a freeze of either.
-PRIVATE = Network(peer_timeout_s=7 * 24 * 3600)
-
-
 def _proof(token: str, subject: bytes) -> bytes:
     return hmac.digest(token.encode(), subject, "sha256")
 

@@ -1,4 +1,4 @@
-"""A queue that batches items for a gRPC stream."""
+"""A queue that batches items for a pipe."""
 
 import asyncio
 from collections import deque
@@ -14,7 +14,7 @@ TURNS_TO_SEND = 2
 
 
 class Outbox(Generic[T]):
-    """Collects items from many tasks for the one task that writes a stream.
+    """Collects items from many tasks for the one task that writes to a pipe.
 
     The queue is unbounded, so each caller must bound what one request may put in it.
     """

@@ -223,10 +223,6 @@ class Server:
         else:
             raise SetupError("to serve TLS, give --cluster-tls-cert and --cluster-tls-key too")
 
-    async def start_unix(self, path: str) -> None:
-        self._server.add_insecure_port(f"unix:{path}")
-        await self._server.start()
-
     async def set_health(self, is_ready: bool, is_alive: bool = True) -> None:
         statuses = health_pb2.HealthCheckResponse
         verdicts = dict.fromkeys(["", *self._services], is_ready) | {LIVENESS: is_alive}

@@ -21,7 +21,11 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class KvRequest(_message.Message):
-    """All that the connector is to do for one of vLLM's requests. The front end puts
+    """These messages are internal to one worker. Its front end sends AttachRequests
+    to the connector in its engine, and gets AttachResponses, by a pipe on a private
+    Unix socket. The worker is in the fleet from the first until the pipe ends.
+
+    All that the connector is to do for one of vLLM's requests. The front end puts
     it in the request's kv_transfer_params. In a stock vLLM, the connector makes it
     from a proxy's parameters. With no field set, the engine only generates.
     """

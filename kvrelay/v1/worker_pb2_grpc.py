@@ -36,12 +36,12 @@ class WorkerServiceStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Relay = channel.stream_stream(
+        self.Relay = channel.unary_stream(
                 '/kvrelay.v1.WorkerService/Relay',
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.RelayRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.RelayResponse.FromString,
                 _registered_method=True)
-        self.Prefills = channel.stream_stream(
+        self.Prefills = channel.unary_stream(
                 '/kvrelay.v1.WorkerService/Prefills',
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.PrefillsRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.PrefillsResponse.FromString,
@@ -73,19 +73,21 @@ class WorkerServiceServicer:
     FAILED_PRECONDITION. It still serves an earlier role, for callers that lag.
     """
 
-    def Relay(self, request_iterator, context):
-        """On decode workers. Carries all of one gateway's HTTP exchanges with this
-        worker, batched so that an engine step costs about one message. Ending the
-        call cancels every exchange on it. While the worker's engine answers, an
-        empty message comes at once and then once a second, however busy it is.
+    def Relay(self, request, context):
+        """On decode workers. Its pipe carries all of one gateway's HTTP exchanges with
+        this worker, in Commands and Events, batched so that an engine
+        step costs about one message. Its end cancels every exchange on it. While the
+        worker's engine answers, an empty message comes at once and then once a
+        second, however busy it is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Prefills(self, request_iterator, context):
-        """Carries all that one peer asks this worker to compute or lend, batched as
-        Relay is. Ending the call releases every request on it.
+    def Prefills(self, request, context):
+        """Its pipe carries all that one peer asks this worker to compute or lend, in
+        PrefillCommands and PrefillEvents, batched as Relay's is. Its end
+        releases every request on it.
         UNAVAILABLE: it is another incarnation.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -130,12 +132,12 @@ class WorkerServiceServicer:
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Relay': grpc.stream_stream_rpc_method_handler(
+            'Relay': grpc.unary_stream_rpc_method_handler(
                     servicer.Relay,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.RelayRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.RelayResponse.SerializeToString,
             ),
-            'Prefills': grpc.stream_stream_rpc_method_handler(
+            'Prefills': grpc.unary_stream_rpc_method_handler(
                     servicer.Prefills,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.PrefillsRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.PrefillsResponse.SerializeToString,
@@ -174,7 +176,7 @@ class WorkerService:
     """
 
     @staticmethod
-    def Relay(request_iterator,
+    def Relay(request,
             target,
             options=(),
             channel_credentials=None,
@@ -184,8 +186,8 @@ class WorkerService:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
+        return grpc.experimental.unary_stream(
+            request,
             target,
             '/kvrelay.v1.WorkerService/Relay',
             kvrelay_dot_v1_dot_worker__pb2.RelayRequest.SerializeToString,
@@ -201,7 +203,7 @@ class WorkerService:
             _registered_method=True)
 
     @staticmethod
-    def Prefills(request_iterator,
+    def Prefills(request,
             target,
             options=(),
             channel_credentials=None,
@@ -211,8 +213,8 @@ class WorkerService:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
+        return grpc.experimental.unary_stream(
+            request,
             target,
             '/kvrelay.v1.WorkerService/Prefills',
             kvrelay_dot_v1_dot_worker__pb2.PrefillsRequest.SerializeToString,

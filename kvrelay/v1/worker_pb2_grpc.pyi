@@ -35,15 +35,17 @@ class WorkerServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
-    Relay: _grpc.StreamStreamMultiCallable[_worker_pb2.RelayRequest, _worker_pb2.RelayResponse]
-    """On decode workers. Carries all of one gateway's HTTP exchanges with this
-    worker, batched so that an engine step costs about one message. Ending the
-    call cancels every exchange on it. While the worker's engine answers, an
-    empty message comes at once and then once a second, however busy it is.
+    Relay: _grpc.UnaryStreamMultiCallable[_worker_pb2.RelayRequest, _worker_pb2.RelayResponse]
+    """On decode workers. Its pipe carries all of one gateway's HTTP exchanges with
+    this worker, in Commands and Events, batched so that an engine
+    step costs about one message. Its end cancels every exchange on it. While the
+    worker's engine answers, an empty message comes at once and then once a
+    second, however busy it is.
     """
-    Prefills: _grpc.StreamStreamMultiCallable[_worker_pb2.PrefillsRequest, _worker_pb2.PrefillsResponse]
-    """Carries all that one peer asks this worker to compute or lend, batched as
-    Relay is. Ending the call releases every request on it.
+    Prefills: _grpc.UnaryStreamMultiCallable[_worker_pb2.PrefillsRequest, _worker_pb2.PrefillsResponse]
+    """Its pipe carries all that one peer asks this worker to compute or lend, in
+    PrefillCommands and PrefillEvents, batched as Relay's is. Its end
+    releases every request on it.
     UNAVAILABLE: it is another incarnation.
     """
     Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]
@@ -72,15 +74,17 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Relay: _aio.StreamStreamMultiCallable[_worker_pb2.RelayRequest, _worker_pb2.RelayResponse]  # type: ignore[assignment]
-    """On decode workers. Carries all of one gateway's HTTP exchanges with this
-    worker, batched so that an engine step costs about one message. Ending the
-    call cancels every exchange on it. While the worker's engine answers, an
-    empty message comes at once and then once a second, however busy it is.
+    Relay: _aio.UnaryStreamMultiCallable[_worker_pb2.RelayRequest, _worker_pb2.RelayResponse]  # type: ignore[assignment]
+    """On decode workers. Its pipe carries all of one gateway's HTTP exchanges with
+    this worker, in Commands and Events, batched so that an engine
+    step costs about one message. Its end cancels every exchange on it. While the
+    worker's engine answers, an empty message comes at once and then once a
+    second, however busy it is.
     """
-    Prefills: _aio.StreamStreamMultiCallable[_worker_pb2.PrefillsRequest, _worker_pb2.PrefillsResponse]  # type: ignore[assignment]
-    """Carries all that one peer asks this worker to compute or lend, batched as
-    Relay is. Ending the call releases every request on it.
+    Prefills: _aio.UnaryStreamMultiCallable[_worker_pb2.PrefillsRequest, _worker_pb2.PrefillsResponse]  # type: ignore[assignment]
+    """Its pipe carries all that one peer asks this worker to compute or lend, in
+    PrefillCommands and PrefillEvents, batched as Relay's is. Its end
+    releases every request on it.
     UNAVAILABLE: it is another incarnation.
     """
     Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]  # type: ignore[assignment]
@@ -110,23 +114,25 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Relay(
         self,
-        request_iterator: _MaybeAsyncIterator[_worker_pb2.RelayRequest],
+        request: _worker_pb2.RelayRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.RelayResponse], _abc.AsyncIterator[_worker_pb2.RelayResponse]]:
-        """On decode workers. Carries all of one gateway's HTTP exchanges with this
-        worker, batched so that an engine step costs about one message. Ending the
-        call cancels every exchange on it. While the worker's engine answers, an
-        empty message comes at once and then once a second, however busy it is.
+        """On decode workers. Its pipe carries all of one gateway's HTTP exchanges with
+        this worker, in Commands and Events, batched so that an engine
+        step costs about one message. Its end cancels every exchange on it. While the
+        worker's engine answers, an empty message comes at once and then once a
+        second, however busy it is.
         """
 
     @_abc_1.abstractmethod
     def Prefills(
         self,
-        request_iterator: _MaybeAsyncIterator[_worker_pb2.PrefillsRequest],
+        request: _worker_pb2.PrefillsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.PrefillsResponse], _abc.AsyncIterator[_worker_pb2.PrefillsResponse]]:
-        """Carries all that one peer asks this worker to compute or lend, batched as
-        Relay is. Ending the call releases every request on it.
+        """Its pipe carries all that one peer asks this worker to compute or lend, in
+        PrefillCommands and PrefillEvents, batched as Relay's is. Its end
+        releases every request on it.
         UNAVAILABLE: it is another incarnation.
         """
 

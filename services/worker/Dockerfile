@@ -20,7 +20,7 @@ RUN --mount=type=bind,target=/src export PIP_NO_CACHE_DIR=1 \
     && install -d -o kvrelay -g kvrelay -m 775 /home/kvrelay /home/kvrelay/.cache
 USER 10001
 ENV HOME=/home/kvrelay KVRELAY_HOST=:: KVRELAY_METRICS_PORT=9100
-ENV KVRELAY_GRPC_PORT=8200 KVRELAY_OWNER_PORT=8300 KVRELAY_DATA_PORT=8400
-EXPOSE 8200 8300 8400 9100
+ENV KVRELAY_GRPC_PORT=8200 KVRELAY_REQUEST_PORT=8250 KVRELAY_OWNER_PORT=8300 KVRELAY_DATA_PORT=8400
+EXPOSE 8200 8250 8300 8400 9100
 HEALTHCHECK --interval=10s --timeout=10s --start-period=30m CMD ["kvrelay", "probe", "worker"]
 ENTRYPOINT ["kvrelay", "worker"]

@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import ssl
 
-from harness.fleet import VLLM_FLAGS, Gateway, http_client
+from harness.fleet import PORT_FLAGS, VLLM_FLAGS, Gateway, http_client
 from harness.meddler import MEDDLER_HOST, Meddler
 from harness.processes import (
     KVRELAY,
@@ -46,9 +46,7 @@ class ChaosFleet(contextlib.ExitStack):
         self._variables = {f"KVRELAY_{name}": value for name, value in settings.items()}
         self.gateways = {f"gateway-{n}": self._client(free_port()) for n in (1, 2)}
         self.processes, self.meddlers = {}, {}
-        self._ports = {name: {"--grpc-port": free_port()} for name in WORKERS}
-        for name in WORKERS:
-            self._ports[name] |= {"--owner-port": free_port(), "--data-port": free_port()}
+        self._ports = {name: {flag: free_port() for flag in PORT_FLAGS} for name in WORKERS}
 
     def start_all(self):
         self.redis = self.enter_context(contextlib.closing(RedisServer(self._folder)))

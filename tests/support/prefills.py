@@ -1,22 +1,35 @@
 """A peer's request to a real worker, made by hand."""
 
+import asyncio
 import contextlib
-import queue
 
 from kvrelay.net import rpc
-from kvrelay.v1.worker_pb2 import PrefillsRequest
+from kvrelay.net.pipe import dial
+from kvrelay.v1.worker_pb2 import PrefillCommands, PrefillEvents, PrefillsRequest
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+
+
+@contextlib.asynccontextmanager
+async def prefills_pipe(worker, network=rpc.OPEN):
+    async with rpc.channel(worker["endpoint"], network) as channel:
+        asked = PrefillsRequest(incarnation=worker["incarnation"])
+        call = WorkerServiceStub(channel).Prefills(asked, timeout=60)
+        async with dial(call, worker["endpoint"], network, PrefillEvents) as pipe:
+            yield pipe
 
 
 @contextlib.contextmanager
 def prefill_answer(worker, network=rpc.OPEN, **fields):
     """Yields the event that answers a PrefillRequest, which stays open until the block ends."""
-    messages = queue.SimpleQueue()
-    command = {"id": 1, "start": fields}
-    messages.put(PrefillsRequest(incarnation=worker["incarnation"], commands=[command]))
-    with rpc.blocking_channel(worker["endpoint"], network) as channel:
-        call = WorkerServiceStub(channel).Prefills(iter(messages.get, None), timeout=60)
+    stack = contextlib.AsyncExitStack()
+
+    async def ask():
+        pipe = await stack.enter_async_context(prefills_pipe(worker, network))
+        await pipe.write(PrefillCommands(commands=[{"id": 1, "start": fields}]))
+        return await anext(e async for message in pipe for e in message.events if not e.taken)
+
+    with asyncio.Runner() as runner:
         try:
-            yield next(event for message in call for event in message.events if not event.taken)
+            yield runner.run(ask())
         finally:
-            messages.put(None)
+            runner.run(stack.aclose())

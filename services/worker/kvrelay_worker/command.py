@@ -60,6 +60,7 @@ _SECONDS = options.NumberRange(min=0, min_open=True)
     show_default="--host, or for a wildcard the address that reaches the registry",
 )
 @options.port("--grpc-port", "The port for gateways and other workers.")
+@options.port("--request-port", "The port at which they then send it their requests.")
 @options.port("--owner-port", "The port at which others confirm their pulls.")
 @options.port("--data-port", "The port for rank 0's blocks; rank r adds r.")
 @options.transport
@@ -138,8 +139,8 @@ def worker(
         own = {f.name: flags.pop(f.name) for f in fields(WorkerSettings) if f.name != "connector"}
         connector = _connector_settings(own["role"], registry, control_dir, flags)
         settings = WorkerSettings(**own, connector=connector)
-        ports = settings.grpc_port, settings.metrics_port, connector.owner_port, connector.data_port
-        reserve_ports(connector.host, *ports)
+        front_ports = settings.grpc_port, settings.request_port, settings.metrics_port
+        reserve_ports(connector.host, *front_ports, connector.owner_port, connector.data_port)
         with listen(Address(connector.host, settings.grpc_port)) as listener:
             advertised = Address(connector.advertise_host, listener.getsockname()[1])
             check_advertised(connector.host, advertised)

@@ -31,6 +31,11 @@ Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 
+def nth_port(first: int, offset: int) -> int:
+    """The port that is `offset` after `first`. If that is 0, which means any, so is this."""
+    return first + offset if first else 0
+
+
 def _starting_at(values: tuple[T, ...], first: int) -> tuple[T, ...]:
     """The values, rotated to begin at index `first`."""
     return tuple(values[(first + n) % len(values)] for n in range(len(values)))
@@ -106,8 +111,8 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(
             self,
             worker_id=f"{self.worker_id}-dp{index}",
-            owner_port=self.owner_port + index if self.owner_port else 0,
-            data_port=self.data_port + index * num_ranks if self.data_port else 0,
+            owner_port=nth_port(self.owner_port, index),
+            data_port=nth_port(self.data_port, index * num_ranks),
             device_ids=_starting_at(self.device_ids, index * num_ranks),
             device_ips=_starting_at(self.device_ips, index * num_ranks),
             engine_index=index,
@@ -118,7 +123,7 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
             rank=rank,
             host=self.host,
             advertise_host=self.advertise_host,
-            port=self.data_port + rank if self.data_port else 0,
+            port=nth_port(self.data_port, rank),
             serves_blocks=self.owns_handoffs,
             pull_timeout_s=self.pull_timeout_seconds,
             verify=self.verify,
@@ -143,6 +148,7 @@ class WorkerSettings:
 
     role: str
     grpc_port: int
+    request_port: int
     metrics_port: int
     min_remote_tokens: int | None
     prefill_timeout_seconds: float
@@ -163,7 +169,8 @@ class WorkerSettings:
         )
         return replace(
             self,
-            grpc_port=self.grpc_port + index if self.grpc_port else 0,
-            metrics_port=self.metrics_port + index if self.metrics_port else 0,
+            grpc_port=nth_port(self.grpc_port, index),
+            request_port=nth_port(self.request_port, index),
+            metrics_port=nth_port(self.metrics_port, index),
             connector=connector,
         )

@@ -6,7 +6,6 @@ import json
 
 import pytest
 
-from harness.app_backend import serving
 from harness.fleet import MARKER, Gateway, PlainServer
 from harness.models import story
 from harness.processes import eventually, free_port
@@ -14,10 +13,13 @@ from kvrelay.cli.source import read_registry
 from kvrelay.cli.trial import relay_once
 from kvrelay.fleet.document import fleet_document
 from kvrelay.net import rpc
-from kvrelay.net.addresses import Address
+from kvrelay.net.addresses import LOOPBACK, Address
+from kvrelay.net.pipe import PipeServer
+from kvrelay.tasks import until_first
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer, WorkerServiceStub
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from tests.support.answers import assert_same
+from tests.support.prefills import prefills_pipe
 
 pytestmark = pytest.mark.slow
 
@@ -72,31 +74,40 @@ def test_kv_both_leaves_a_request_that_asks_for_nothing_alone(pair, salt):
 class Editor(WorkerServiceServicer):
     """Passes a Prefills call on to a real worker, with other tokens."""
 
-    def __init__(self, channel, incarnation, token_ids):
-        self._worker, self._incarnation = WorkerServiceStub(channel), incarnation
-        self._token_ids = token_ids
+    def __init__(self, worker, token_ids):
+        self._worker, self._token_ids, self._pipes = worker, token_ids, PipeServer(rpc.OPEN)
 
-    async def Prefills(self, messages, context):
-        async def edited():
-            async for message in messages:
-                message.incarnation = self._incarnation
-                for command in message.commands:
-                    if command.HasField("start"):
-                        command.start.token_ids[:] = self._token_ids
-                yield message
+    @contextlib.asynccontextmanager
+    async def serving(self):
+        server = rpc.Server(pb.DESCRIPTOR, add_WorkerServiceServicer_to_server, self)
+        async with self._pipes.listening(Address(LOOPBACK, 0)):
+            try:
+                yield str(await server.start(Address(LOOPBACK, 0)))
+            finally:
+                await server.stop()
 
-        call = self._worker.Prefills(edited())
-        context.add_done_callback(lambda _: call.cancel())
-        async for response in call:
-            await context.write(response)
+    async def Prefills(self, request, context):
+        async with (
+            self._pipes.offer(context, pb.PrefillsResponse, pb.PrefillCommands) as caller,
+            prefills_pipe(self._worker) as worker,
+        ):
+            await until_first(self._edit(caller, worker), self._pass_on(worker, caller))
+
+    async def _edit(self, caller, worker):
+        async for message in caller:
+            for command in message.commands:
+                if command.HasField("start"):
+                    command.start.token_ids[:] = self._token_ids
+            await worker.write(message)
+
+    async def _pass_on(self, worker, caller):
+        async for message in worker:
+            await caller.write(message)
 
 
 async def complete_from(fleet, prefilled_ids, body):
     prefill, decode = map(fleet.workers().get, ("prefill-1", "decode-1"))
-    async with (
-        rpc.channel(prefill["endpoint"]) as channel,
-        serving(Editor(channel, prefill["incarnation"], prefilled_ids)) as (_, endpoint),
-    ):
+    async with Editor(prefill, prefilled_ids).serving() as endpoint:
         start = pb.Start(method="POST", path="/v1/completions", window_bytes=1 << 20)
         start.body = json.dumps(body).encode()
         start.headers.add(name=b"content-type", value=b"application/json")

@@ -10,6 +10,7 @@ import pytest
 from harness.fleet import abandoned_request
 from harness.models import story
 from harness.processes import eventually, eventually_passes
+from kvrelay.net.pipe import NoPipe
 from tests.support.answers import assert_same, joined, text_of
 from tests.support.prefills import prefill_answer
 
@@ -132,11 +133,11 @@ def test_prefill_refuses_a_call_for_its_earlier_incarnation(fleet):
     earlier = fleet.workers()["prefill-1"] | {"incarnation": "earlier"}
     with (
         fleet.counting(),
-        pytest.raises(grpc.RpcError, match="has restarted") as raised,
+        pytest.raises(NoPipe, match="has restarted") as raised,
         prefill_answer(earlier, token_ids=[1, 2]),
     ):
         pass
-    assert raised.value.code() == grpc.StatusCode.UNAVAILABLE
+    assert raised.value.refusal == grpc.StatusCode.UNAVAILABLE
 
 
 def test_handoffs_go_on_while_the_registry_is_down(fleet, plain, salt):

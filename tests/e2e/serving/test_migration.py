@@ -5,15 +5,14 @@ same one serves as its successor. test_chaos.py kills workers outright.
 """
 
 import json
-import queue
 
 import pytest
 
 from harness.models import story
+from kvrelay.cli.trial import relay_once
 from kvrelay.net import rpc
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.journal_pb2 import Journal
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.support.answers import assert_same, joined
 
 STREAM = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 12}
@@ -113,7 +112,7 @@ def test_unseeded_sampling_goes_on_from_the_very_tokens_that_were_sent(fleet, sa
 def test_replay_gives_the_sent_tokens_whatever_it_would_have_drawn(fleet, salt):
     worker = fleet.workers()["decode-1"]
 
-    def relay(channel, seed, journal=b""):
+    def relay(seed, journal=b""):
         body = {"prompt": story(8), "cache_salt": salt, **STREAM, **SEEDED, "seed": seed}
         body |= {"return_token_ids": True, "ignore_eos": True}
         headers = [pb.Header(name=b"content-type", value=b"application/json")]
@@ -125,21 +124,11 @@ def test_replay_gives_the_sent_tokens_whatever_it_would_have_drawn(fleet, salt):
             window_bytes=1 << 20,
             journal=journal,
         )
-        more = queue.SimpleQueue()
-        more.put(pb.RelayRequest(commands=[pb.Command(exchange_id=1, start=start)]))
-        events = []
-        for response in WorkerServiceStub(channel).Relay(iter(more.get, None), timeout=60):
-            events += response.events
-            if events and events[-1].HasField("end"):
-                more.put(None)
-        return events
+        return relay_once(worker["endpoint"], start, rpc.OPEN)
 
-    with (
-        fleet.counting(no_prefill_worker=2, replayed=1),
-        rpc.blocking_channel(worker["endpoint"]) as channel,
-    ):
-        journal = b"".join(event.body.journal for event in relay(channel, 1)[:7])
-        rest = relay(channel, 2, journal)
+    with fleet.counting(no_prefill_worker=2, replayed=1):
+        journal = b"".join(event.body.journal for event in relay(1)[:7])
+        rest = relay(2, journal)
     sent = Journal.FromString(journal)
     whole = Journal.FromString(journal + b"".join(event.body.journal for event in rest))
     assert len(sent.sent) > 1

@@ -1,14 +1,12 @@
 """What a gateway does when a decode worker is lost, silent or full. No engine is involved."""
 
 import asyncio
-import contextlib
 import json
 
 import grpc
 import pytest
 
-from harness.app_backend import serving_app
-from harness.meddler import MEDDLER_HOST, Meddler
+from harness.app_backend import serving_meddled_app
 from kvrelay.net.network import Network
 from kvrelay.serving_api.limits import MAX_HEADER_BYTES
 from kvrelay.serving_api.openai_api import DONE
@@ -365,8 +363,7 @@ async def test_worker_that_outlives_a_cut_connection_is_not_lost(front, cuts, st
         await send({"type": "http.response.start", "status": 200, "headers": []})
         await send({"type": "http.response.body", "body": b"{}"})
 
-    async with serving_app(app, 10) as (_, endpoint):
-        with contextlib.closing(meddler := Meddler(port := int(endpoint.rpartition(":")[2]))):
-            await front.join("d1", f"{MEDDLER_HOST}:{port}")
-            response = await front.http.post(PATH, json={})
+    async with serving_meddled_app(app, 10) as (_, meddler, endpoint):
+        await front.join("d1", endpoint)
+        response = await front.http.post(PATH, json={})
     assert (response.status_code, len(requests)) == (status, 4)

@@ -44,7 +44,7 @@ async def test_wait_for_another_worker_counts_from_the_hung_ones_last_beat(start
 
     async with front.http.stream("POST", PATH, json=STREAM) as response, asyncio.timeout(7.5):
         *_, last, _ = await events_of(response, hang)
-    assert "UNAVAILABLE, and no other took the stream over" in last["error"]["message"]
+    assert "its connection ended, and no other took the stream over" in last["error"]["message"]
     assert (await front.http.get("/ready")).status_code == 503
     assert (await front.http.post(PATH, json=STREAM)).status_code == 503
     only.silent_s = 0

@@ -16,7 +16,6 @@ from kvrelay.fleet.role_change import role_refusals
 from kvrelay.fleet.roles import role_name
 from kvrelay.net import rpc
 from kvrelay.v1.registry_pb2 import ListHandoffsResponse
-from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from tests.gateway.routing.test_routing import member
 
@@ -48,7 +47,7 @@ class Workers:
     async def start(self, *members):
         for one in members:
             backend = self.backends[one.worker.id] = Backend(one)
-            service = serving(WorkerService(backend, 10))
+            service = serving(backend)
             _, one.worker.endpoint = await self._stack.enter_async_context(service)
 
     def read(self):

@@ -16,6 +16,7 @@ import grpc
 import httpx
 import pytest
 
+from harness.app_backend import serving_meddled_app
 from harness.meddler import MEDDLER_HOST, Meddler
 from harness.processes import free_port, run_kvrelay
 from kvrelay import Client
@@ -38,7 +39,7 @@ from kvrelay_worker.transports.grants import Grant, Grants
 from tests.support import ranks
 from tests.support.caches import ArrayCache
 from tests.support.certificates import Authority
-from tests.support.front import PATH
+from tests.support.front import PATH, App
 from tests.support.grpc_checks import refused
 
 Code = grpc.StatusCode
@@ -90,15 +91,14 @@ async def test_cluster_token_guards_every_internal_call(start_front, network_of)
 
 async def test_neither_token_nor_prompt_shows_on_the_wire(start_front, network_of):
     front = await start_front(cluster=network_of(NEW))
-    worker = await front.add_worker("hidden", "another")
-    port = Address.parse(worker.endpoint).port
-    with contextlib.closing(Meddler(port)) as meddler:
-        meddler.recording = []
-        await front.join("d", f"{MEDDLER_HOST}:{port}")
+    worker = App("d", "m")
+    async with serving_meddled_app(worker, 10, network_of(NEW)) as (calls, requests, endpoint):
+        calls.recording, requests.recording = [], []
+        await front.join("d", endpoint)
         body = {"model": "m", "prompt": "a private matter"}
         assert (await front.http.post(PATH, json=body)).status_code == 418
-    wire = b"".join(meddler.recording)
-    assert wire and b"private" in worker.bodies[0]
+    wire = b"".join(calls.recording + requests.recording)
+    assert calls.recording and requests.recording and b"private" in worker.bodies[0]
     assert not any(s.encode() in wire for s in ("private", NEW, *network_of(NEW).tokens))
     assert NEW not in network_of(NEW).tokens
 

@@ -5,44 +5,41 @@ import contextlib
 
 import pytest
 
-from kvrelay.net import rpc
-from kvrelay.net.network import PRIVATE
+from kvrelay.net.pipe import Pipe
 from kvrelay.scheduling.pull_time import PullTimer
 from kvrelay.tasks import Tasks
 from kvrelay.v1 import control_pb2 as pb
-from kvrelay.v1.control_pb2_grpc import ControlServiceServicer, add_ControlServiceServicer_to_server
 from kvrelay.v1.fleet_pb2 import Handoff
 from kvrelay_worker.frontend.connector_client import ConnectorClient
 from tests.support.front import until
 
 
-class Connector(ControlServiceServicer):
-    context = None
+class Connector:
+    pipe = None
 
     def __init__(self):
         self.cancelled = []
 
-    async def Attach(self, requests, context):
-        self.context = context
-        async for request in requests:
-            self.cancelled += request.cancel_handoff_ids
+    async def serve(self, reader, writer):
+        with contextlib.closing(Pipe(reader, writer, pb.AttachRequest)) as self.pipe:
+            async for request in self.pipe:
+                self.cancelled += request.cancel_handoff_ids
 
     async def announce(self, handoff_id, is_loan=True):
         handoff = Handoff(id=handoff_id, num_tokens=32, is_loan=is_loan)
-        await self.context.write(pb.AttachResponse(announcements=[handoff]))
+        await self.pipe.write(pb.AttachResponse(announcements=[handoff]))
 
 
 @pytest.fixture
 async def pair(tmp_path_factory):
     path, connector, tasks = tmp_path_factory.mktemp("c") / "control", Connector(), Tasks()
-    server = rpc.Server(pb.DESCRIPTOR, add_ControlServiceServicer_to_server, connector, PRIVATE)
-    await server.start_unix(str(path))
+    server = await asyncio.start_unix_server(connector.serve, path)
     client = ConnectorClient(path, PullTimer())
     tasks.spawn(client.run(pb.FrontReport, print))
-    await until(lambda: connector.context)
+    await until(lambda: connector.pipe)
     yield client, connector
     await tasks.cancel()
-    await server.stop()
+    server.close()
 
 
 async def test_loan_that_is_pinned_after_its_borrower_left_is_cancelled(pair):

@@ -20,7 +20,6 @@ from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, PullFail
 from kvrelay_worker.frontend.prompt import PromptParts, RemotePrefill
 from kvrelay_worker.frontend.request.admission import NotAdmitted, admit_prompt
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest
-from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from kvrelay_worker.local_prefill import Policy, PromptFacts
 from tests.support.front import until
@@ -113,7 +112,7 @@ class Course:
     ):
         self.peers, start = list(map(Peer, scripts)), pb.Start(**fields)
         for name, peer in enumerate(self.peers):
-            service = serving(WorkerService(peer, 10))
+            service = serving(peer)
             peer.server, endpoint = await self._stack.enter_async_context(service)
             start.prefill_peers.add(id=f"p{name}", incarnation=str(name), endpoint=endpoint)
             start.prefill_peers[-1].quick_prompt_tokens = self.quick_tokens
@@ -295,10 +294,10 @@ async def test_worker_takes_the_calls_of_every_role_that_it_has_had(course):
     await course.start(Prompt(), "ok")
     async with rpc.channel(course.start_message.prefill_peers[0].endpoint) as channel:
         worker = WorkerServiceStub(channel)
-        assert await worker.Relay().code() == grpc.StatusCode.FAILED_PRECONDITION
+        assert await worker.Relay(pb.RelayRequest()).code() == grpc.StatusCode.FAILED_PRECONDITION
         course.peers[0].status.set_role(ROLE_DECODE)
-        relay = worker.Relay()
-        assert await relay.read() == pb.RelayResponse()
+        relay = worker.Relay(pb.RelayRequest())
+        assert (await relay.read()).offer.ticket
         relay.cancel()
     outputs = course.serve(Prompt())  # From a gateway that lags.
     assert [output async for output in outputs]

@@ -27,7 +27,6 @@ from kvrelay_worker.frontend.loans.cache_guess import CacheGuess
 from kvrelay_worker.frontend.loans.spare_copies import spare_copy
 from kvrelay_worker.frontend.peers.pin_budget import PinBudget
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, PullFailed
-from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from tests.gateway.routing.test_routing import fleet_of, member
 from tests.support.front import until
@@ -99,9 +98,7 @@ async def borrow(*scripts, policy="auto", share=1, cached_tokens=0, pull_s=0, **
 
     async with contextlib.AsyncExitStack() as stack:
         for name, peer in enumerate(peers):
-            peer.server, endpoint = await stack.enter_async_context(
-                serving(WorkerService(peer, 10))
-            )
+            peer.server, endpoint = await stack.enter_async_context(serving(peer))
             where = {"id": str(name), "incarnation": str(name), "endpoint": endpoint}
             lenders.append(pb.Lender(peer=where, share=share, will_decode=name == 1))
         stack.push_async_callback((prefills := PrefillClient(20, rpc.OPEN)).aclose)

@@ -16,7 +16,6 @@ from kvrelay_worker.frontend.backend import EngineRefusal
 from kvrelay_worker.frontend.connector_client import ConnectorClient
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
 from kvrelay_worker.frontend.peers.prefill_stream import PrefillError
-from kvrelay_worker.frontend.service import WorkerService
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
 from tests.support.front import until
 
@@ -45,7 +44,7 @@ class Backend:
 async def pair():
     backend = Backend()
     async with (
-        serving(WorkerService(backend, 10)) as (server, endpoint),
+        serving(backend) as (server, endpoint),
         contextlib.aclosing(PrefillClient(20, rpc.OPEN)) as client,
     ):
         peer = pb.PrefillPeer(incarnation="1", endpoint=endpoint)

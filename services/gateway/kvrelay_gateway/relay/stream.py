@@ -2,14 +2,13 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Callable
-from typing import Any
-
-import grpc
 
 from kvrelay.net import rpc
 from kvrelay.net.network import Network
 from kvrelay.net.outbox import Outbox
+from kvrelay.net.pipe import NoPipe, Pipe, dial
 from kvrelay.tasks import until_first
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
@@ -17,6 +16,8 @@ from kvrelay_gateway.relay.exchange import Disconnected, Exchange, Unreached, Wo
 from kvrelay_gateway.relay.start import UnsentStart
 from kvrelay_gateway.routing.load import RequestLoad
 from kvrelay_gateway.routing.worker_view import WorkerView
+
+log = logging.getLogger(__name__)
 
 _CHECKS_PER_TIMEOUT = 10
 
@@ -74,21 +75,13 @@ class RelayStream:
         kind: type[WorkerLost] = Disconnected
         cause = "its connection ended"
         try:
-            async with rpc.channel(self._view.worker.endpoint, self._network) as channel:
-                call = WorkerServiceStub(channel).Relay()
-                await until_first(
-                    self._write(call),
-                    self._read(call),
-                    self._expect_signs_of_life(),
-                    self._retired.wait(),
-                )
+            await until_first(self._call(), self._expect_signs_of_life(), self._retired.wait())
         except TimeoutError:
             kind = WorkerLost
             cause = f"it was silent for {self._max_silence_s():g} s"
-        except grpc.aio.AioRpcError as error:
-            cause = f"its connection ended with {error.code().name}"
-        except asyncio.InvalidStateError:
-            pass  # A write met a call that had just ended.
+        except NoPipe as error:
+            if not error.refusal and self._view.answers is not False:
+                log.warning("cannot send requests to %s: %s", self._view.id, error)
         finally:
             self.ended = True
             if not self._connected.is_set():
@@ -96,6 +89,13 @@ class RelayStream:
             for exchange in self._exchanges.values():
                 exchange.fail(kind(cause, self._silent_checks * self._check_s))
         self._update_view(answers=False)
+
+    async def _call(self) -> None:
+        endpoint = self._view.worker.endpoint
+        async with rpc.channel(endpoint, self._network) as channel:
+            call = WorkerServiceStub(channel).Relay(pb.RelayRequest())
+            async with dial(call, endpoint, self._network, pb.Events) as pipe:
+                await until_first(self._write(pipe), self._read(pipe))
 
     def _forget(self, exchange_id: int) -> None:
         del self._exchanges[exchange_id]
@@ -135,17 +135,17 @@ class RelayStream:
         self._connected.set()
         self._update_view(answers=True)
 
-    async def _write(self, call: Any) -> None:
+    async def _write(self, pipe: Pipe[pb.Events]) -> None:
         await self._connected.wait()
         while True:
-            await call.write(self._message(await self._outbox.take()))
+            await pipe.write(self._message(await self._outbox.take()))
 
     def _size_bytes(self, item: pb.Command | int) -> int:
         unsent = self._unsent.get(item) if isinstance(item, int) else None
         return unsent.size_bytes() if unsent else 0
 
-    def _message(self, items: list[pb.Command | int]) -> pb.RelayRequest:
-        message = pb.RelayRequest()
+    def _message(self, items: list[pb.Command | int]) -> pb.Commands:
+        message = pb.Commands()
         for item in items:
             if isinstance(item, pb.Command):
                 message.commands.append(item)
@@ -153,8 +153,8 @@ class RelayStream:
                 unsent.write_to(message.commands.add(exchange_id=item).start)
         return message
 
-    async def _read(self, call: Any) -> None:
-        async for response in call:
+    async def _read(self, pipe: Pipe[pb.Events]) -> None:
+        async for response in pipe:
             if not response.events:
                 self._note_life()
             for event in response.events:

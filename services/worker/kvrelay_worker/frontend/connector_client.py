@@ -6,13 +6,11 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvrelay.net import rpc
-from kvrelay.net.network import PRIVATE
 from kvrelay.net.outbox import Outbox
+from kvrelay.net.pipe import Pipe
 from kvrelay.scheduling.pull_time import PullTimer
 from kvrelay.tasks import until_first
 from kvrelay.v1 import control_pb2 as pb
-from kvrelay.v1.control_pb2_grpc import ControlServiceStub
 from kvrelay.v1.fleet_pb2 import Handoff, Member, WorkerStatus
 from kvrelay_worker.frontend.peers.prefill_client import Prefilled
 
@@ -48,10 +46,10 @@ class ConnectorClient:
         self, report: Callable[[], pb.FrontReport], drain_and_exit: Callable[[str], None]
     ) -> None:
         """Keeps the worker in the fleet until cancelled. Ends if the engine does."""
-        async with rpc.channel(f"unix:{self._socket_path}", PRIVATE) as channel:
-            call = ControlServiceStub(channel).Attach()
+        reader, writer = await asyncio.open_unix_connection(self._socket_path)
+        with contextlib.closing(Pipe(reader, writer, pb.AttachResponse)) as pipe:
             await until_first(
-                self._report(report), self._write(call), self._read(call, drain_and_exit)
+                self._report(report), self._write(pipe), self._read(pipe, drain_and_exit)
             )
 
     async def fresh_status(self) -> WorkerStatus:
@@ -174,15 +172,17 @@ class ConnectorClient:
                 self._unanswered_checks = 1
             await asyncio.sleep(_CHECK_INTERVAL_S)
 
-    async def _write(self, call: Any) -> None:
+    async def _write(self, pipe: Pipe[pb.AttachResponse]) -> None:
         while True:
             request = pb.AttachRequest()
             for item in await self._outbox.take():
                 request.MergeFrom(item)  # No two of them have a report.
-            await call.write(request)
+            await pipe.write(request)
 
-    async def _read(self, call: Any, drain_and_exit: Callable[[str], None]) -> None:
-        async for response in call:
+    async def _read(
+        self, pipe: Pipe[pb.AttachResponse], drain_and_exit: Callable[[str], None]
+    ) -> None:
+        async for response in pipe:
             self.has_joined = response.has_joined
             if response.exit_error:
                 drain_and_exit(response.exit_error)

@@ -15,13 +15,11 @@ from kvrelay.net import rpc
 from kvrelay.net.addresses import Address
 from kvrelay.tasks import StopSignals, never_preempt, until_first
 from kvrelay.telemetry.metrics import LabelledCollector, WorkersCollector, serving_metrics
-from kvrelay.v1 import worker_pb2
 from kvrelay.v1.fleet_pb2 import Worker
-from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from kvrelay_worker.frontend.backend import Backend
 from kvrelay_worker.frontend.local_engines import EngineState, LocalEngines
 from kvrelay_worker.frontend.service import WorkerService
-from kvrelay_worker.settings import WorkerSettings
+from kvrelay_worker.settings import WorkerSettings, nth_port
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +46,12 @@ async def run_front_end(
         metrics_endpoint = str(Address(advertised, stack.enter_context(metrics)))
         running = []
         for index, backend in enumerate(backends):
-            service = WorkerService(backend, network.peer_timeout_s, settings.unlogged_paths)
-            server = rpc.Server(
-                worker_pb2.DESCRIPTOR, add_WorkerServiceServicer_to_server, service, network
+            service = WorkerService(backend, network, settings.unlogged_paths)
+            grpc_port = nth_port(settings.grpc_port, index)
+            serving = service.serving(
+                Address(host, grpc_port), nth_port(settings.request_port, index)
             )
-            stack.push_async_callback(server.stop)
-            port = settings.grpc_port + index if settings.grpc_port else 0
-            address = await server.start(Address(host, port), is_ready=False)
+            server, address = await stack.enter_async_context(serving)
             log.info("%s is serving at %s", settings.connector.worker_id, address)
             endpoint = str(Address(advertised, address.port))
             worker = Worker(endpoint=endpoint, metrics_endpoint=metrics_endpoint, pid=os.getpid())

@@ -1,6 +1,7 @@
 """WorkerService, where requests enter a worker: `Relay` from gateways, `Prefills` from peers."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 from collections.abc import AsyncIterator
@@ -9,14 +10,17 @@ from http import HTTPStatus
 import grpc
 
 from kvrelay.net import rpc
+from kvrelay.net.addresses import Address
+from kvrelay.net.network import Network
 from kvrelay.net.outbox import Outbox
+from kvrelay.net.pipe import Pipe, PipeServer
 from kvrelay.serving_api import openai_api, routes
 from kvrelay.tasks import Tasks, until_first
 from kvrelay.telemetry import logs
 from kvrelay.telemetry.tracing import trace_id
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_DECODE
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvrelay_worker.frontend.backend import Backend, EngineRefusal
 from kvrelay_worker.frontend.migration.journal import Journal
 from kvrelay_worker.frontend.peers.prefill_server import PrefillServer
@@ -43,23 +47,39 @@ class WorkerService(WorkerServiceServicer):
     """The gRPC service of one backend. See worker.proto."""
 
     def __init__(
-        self, backend: Backend, peer_timeout_s: float, unlogged_paths: str | None = None
+        self, backend: Backend, network: Network, unlogged_paths: str | None = None
     ) -> None:
         self._backend = backend
+        self._network = network
+        self._pipes = PipeServer(network)
         self._is_logged = logs.path_filter(unlogged_paths)
         self._status = backend.status
-        self._peer_timeout_s = peer_timeout_s
+        self._peer_timeout_s = network.peer_timeout_s
         self._tasks = Tasks()
         self._requests: set[RelayedRequest] = set()
         self._role_switch = RoleSwitch(backend, self._requests)
         self._news = PromptNews()
 
-    async def Relay(  # type: ignore[override]
-        self, requests: AsyncIterator[pb.RelayRequest], context: rpc.Context
-    ) -> None:
-        """Serves one gateway's relay stream, with a task for each request on it."""
+    @contextlib.asynccontextmanager
+    async def serving(
+        self, address: Address, request_port: int = 0
+    ) -> AsyncIterator[tuple[rpc.Server, Address]]:
+        """Listens on both ports. Yields the gRPC server, not ready yet, and its address."""
+        server = rpc.Server(pb.DESCRIPTOR, add_WorkerServiceServicer_to_server, self, self._network)
+        async with self._pipes.listening(Address(address.host, request_port)):
+            try:
+                yield server, await server.start(address, is_ready=False)
+            finally:
+                await server.stop()
+
+    async def Relay(self, request: pb.RelayRequest, context: rpc.Context) -> None:  # type: ignore[override]
         if not self._status.serves(ROLE_DECODE):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is a prefill worker")
+        async with self._pipes.offer(context, pb.RelayResponse, pb.Commands) as pipe:
+            await self._relay(pipe)
+
+    async def _relay(self, pipe: Pipe[pb.Commands]) -> None:
+        """Serves one gateway's relay stream, with a task for each request on it."""
         # None stands for a heartbeat, which is a message with no event.
         outbox: Outbox[pb.Event | None] = Outbox(_size_bytes)
         running: dict[int, RelayedRequest] = {}
@@ -89,7 +109,7 @@ class WorkerService(WorkerServiceServicer):
                 task.add_done_callback(lambda _: self._forget(running.pop(exchange_id)))
 
         async def read() -> None:
-            async for message in requests:
+            async for message in pipe:
                 for command in message.commands:
                     obey(command)
 
@@ -97,12 +117,12 @@ class WorkerService(WorkerServiceServicer):
             while True:
                 batch = await outbox.take()
                 if events := list(filter(None, batch)):
-                    await context.write(pb.RelayResponse(events=events))
+                    await pipe.write(pb.Events(events=events))
                 if len(events) < len(batch):
-                    await context.write(pb.RelayResponse())
+                    await pipe.write(pb.Events())
 
         async def beat() -> None:
-            """Sends heartbeats while the engine answers, and returns once it is long silent."""
+            """Sends heartbeats while the engine answers. If it returns, its streams move."""
             while not self._is_silent():
                 if self._backend.silent_s() <= _BEAT_INTERVAL_S / 2:
                     outbox.put(None)
@@ -123,14 +143,14 @@ class WorkerService(WorkerServiceServicer):
             self._news.forget(outbox.put)
             for request in running.values():
                 request.cancel()
-        if self._is_silent():  # The gateway then moves this worker's streams.
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "its engine does not answer")
 
-    async def Prefills(  # type: ignore[override]
-        self, requests: AsyncIterator[pb.PrefillsRequest], context: rpc.Context
-    ) -> None:
+    async def Prefills(self, request: pb.PrefillsRequest, context: rpc.Context) -> None:  # type: ignore[override]
+        # The registry can list this worker before the connector has told its front end.
+        if self._backend.member().worker.incarnation not in ("", request.incarnation):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has restarted")
         server = PrefillServer(self._backend, self._peer_timeout_s, self._is_logged(_PREFILL_PATH))
-        await server.serve(requests, context)
+        async with self._pipes.offer(context, pb.PrefillsResponse, pb.PrefillCommands) as pipe:
+            await server.serve(pipe)
 
     async def Drain(self, request: pb.DrainRequest, context: rpc.Context) -> pb.DrainResponse:
         self._status.draining = True

@@ -4,19 +4,16 @@ import asyncio
 import math
 import multiprocessing
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from typing import Any
 
 from kvrelay.discovery.membership import Membership, Unwelcome
 from kvrelay.errors import SetupError
-from kvrelay.net import rpc
-from kvrelay.net.network import PRIVATE
 from kvrelay.net.outbox import Outbox
+from kvrelay.net.pipe import Pipe
 from kvrelay.scheduling.pace import tokens_per_s
-from kvrelay.tasks import until_first
+from kvrelay.tasks import Tasks, until_first
 from kvrelay.v1 import control_pb2 as pb
-from kvrelay.v1.control_pb2_grpc import ControlServiceServicer, add_ControlServiceServicer_to_server
 from kvrelay.v1.fleet_pb2 import Handoff, Member
 from kvrelay_worker import transfer_params
 from kvrelay_worker.handoff.mailbox import Mailbox, News
@@ -29,7 +26,7 @@ from kvrelay_worker.transfer_params import TransferParams
 _MAX_SILENCE_S = 5.0
 
 
-class WorkerMode(ControlServiceServicer):
+class WorkerMode:
     """Serves the front end, and keeps the worker in the fleet while that reports. See Mode."""
 
     is_looked_up = False
@@ -58,9 +55,14 @@ class WorkerMode(ControlServiceServicer):
         self._describe_engine = describe
         loop = asyncio.get_running_loop()
         self._mailbox.subscribe(lambda news: loop.call_soon_threadsafe(self._outbox.put, news))
-        server = rpc.Server(pb.DESCRIPTOR, add_ControlServiceServicer_to_server, self, PRIVATE)
-        await server.start_unix(str(self._settings.control_socket))
-        stack.push_async_callback(server.stop)
+        tasks = Tasks()
+        stack.push_async_callback(tasks.cancel)
+
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            tasks.spawn(self._serve(Pipe(reader, writer, pb.AttachRequest)))
+
+        server = await asyncio.start_unix_server(accept, self._settings.control_socket)
+        stack.callback(server.close)
 
     async def run(self) -> None:
         """Stops the engine if its front end dies. Left alone, it would keep its memory."""
@@ -69,25 +71,24 @@ class WorkerMode(ControlServiceServicer):
             await asyncio.sleep(1)
         raise SetupError("the front end has died")
 
-    async def Attach(  # type: ignore[override]
-        self, requests: AsyncIterator[pb.AttachRequest], context: rpc.Context
-    ) -> None:
-        await until_first(self._read(requests), self._write(context), self._stay_listed())
+    async def _serve(self, pipe: Pipe[pb.AttachRequest]) -> None:
+        with closing(pipe):
+            await until_first(self._read(pipe), self._write(pipe), self._stay_listed())
 
     async def _stay_listed(self) -> None:
         try:
             await self._membership.keep(self._describe)
         except Unwelcome as error:
             self._outbox.put(error)
-            await asyncio.Future()  # The front end needs this call while it drains.
+            await asyncio.Future()  # The front end needs the pipe while it drains.
 
     def _describe(self) -> Member | None:
         if time.monotonic() - self._heard_at >= _MAX_SILENCE_S:
             return None
         return _merge(self._describe_engine(), self._report)
 
-    async def _read(self, requests: AsyncIterator[pb.AttachRequest]) -> None:
-        async for request in requests:
+    async def _read(self, pipe: Pipe[pb.AttachRequest]) -> None:
+        async for request in pipe:
             stops = self._mailbox.wanted_stops.union(request.stop_handoff_ids)
             ended = *request.cancel_handoff_ids, *request.stopped_handoff_ids
             self._mailbox.wanted_stops = stops.difference(ended)
@@ -99,7 +100,7 @@ class WorkerMode(ControlServiceServicer):
                 self._membership.check_now()
                 self._outbox.put(_merge(self._describe_engine(), self._report))
 
-    async def _write(self, context: rpc.Context) -> None:
+    async def _write(self, pipe: Pipe[pb.AttachRequest]) -> None:
         while True:
             response = pb.AttachResponse(steps=self._mailbox.steps)
             items = await self._outbox.take()
@@ -113,7 +114,7 @@ class WorkerMode(ControlServiceServicer):
                     response.exit_error = str(item)
                 else:
                     response.outcomes.append(item)
-            await context.write(response)
+            await pipe.write(response)
 
 
 def _merge(engine: Member, front: pb.FrontReport) -> Member:

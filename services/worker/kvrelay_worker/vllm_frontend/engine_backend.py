@@ -9,7 +9,6 @@ from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 from typing import Any
 
-import grpc
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
@@ -239,7 +238,7 @@ class EngineBackend:
             return whole
 
         worker.MergeFrom(self._served)
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        with contextlib.suppress(OSError):  # It has died already.
             await until_first(self._connector.run(report, self.status.drain_and_exit), until_dead())
         raise SetupError("the engine has died")
 

@@ -7,22 +7,16 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
-import grpc
-
 from kvrelay.fleet.reasons import Fallback
-from kvrelay.net import rpc
 from kvrelay.net.network import Network
 from kvrelay.tasks import Tasks
 from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillResponse
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_worker.frontend.peers.peer_health import PeerError
 from kvrelay_worker.frontend.peers.prefill_stream import OpenRequest, PrefillError, PrefillStream
 from kvrelay_worker.frontend.request.timeline import Timeline
 
 # Takes the early response that a request with `pulls_ahead` may get.
 OnEarly = Callable[[PrefillResponse], None]
-
-_IDLE_CHANNEL_S = 60.0
 
 
 class Declined(Exception):
@@ -41,23 +35,15 @@ class Prefilled:
     release: Callable[[bool], None] = lambda was_pulled: None
 
 
-@dataclass
-class _Channel:
-    channel: grpc.aio.Channel
-    stream: PrefillStream | None = None
-    users: int = 0
-    used_at: float = 0
-
-
 class PrefillClient:
-    """Keeps a channel and a Prefills call to each peer that it has lately asked."""
+    """Keeps a Prefills call to each peer that it has lately asked."""
 
     def __init__(self, timeout_s: float, network: Network) -> None:
         self._network = network
         self._timeout_s = timeout_s
-        self._channels: dict[str, _Channel] = {}
+        # By the peer's incarnation.
+        self._streams: dict[str, PrefillStream] = {}
         self._tasks = Tasks()
-        self._tasks.spawn(self._close_idle_channels())
 
     async def aclose(self) -> None:
         await self._tasks.cancel()
@@ -96,26 +82,16 @@ class PrefillClient:
         on_early: OnEarly | None = None,
     ) -> AsyncIterator[Prefilled]:
         """Like `prefill`, but with its own timeout and no timeline."""
-        if peer.incarnation not in self._channels:
-            self._channels[peer.incarnation] = _Channel(rpc.channel(peer.endpoint, self._network))
-        kept = self._channels[peer.incarnation]
-        if kept.stream is None or kept.stream.has_ended:
-            kept.stream = PrefillStream(peer.incarnation)
-            self._tasks.spawn(kept.stream.run(WorkerServiceStub(kept.channel)))
-        kept.users += 1
-        try:
-            with kept.stream.send(fields) as request:
-                yield Prefilled(await _response(request, timeout_s, on_early), request.release)
-        finally:
-            kept.users -= 1
-            kept.used_at = time.monotonic()
+        with self._stream_to(peer).send(fields) as request:
+            yield Prefilled(await _response(request, timeout_s, on_early), request.release)
 
-    async def _close_idle_channels(self) -> None:
-        while True:
-            await asyncio.sleep(_IDLE_CHANNEL_S / 4)
-            for incarnation, kept in list(self._channels.items()):
-                if not kept.users and time.monotonic() - kept.used_at > _IDLE_CHANNEL_S:
-                    await self._channels.pop(incarnation).channel.close()
+    def _stream_to(self, peer: PrefillPeer) -> PrefillStream:
+        stream = self._streams.get(peer.incarnation)
+        if stream is None or stream.has_ended:
+            self._streams = {key: one for key, one in self._streams.items() if not one.has_ended}
+            stream = self._streams[peer.incarnation] = PrefillStream()
+            self._tasks.spawn(stream.run(peer, self._network))
+        return stream
 
 
 async def _response(

@@ -5,13 +5,11 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from http import HTTPStatus
 
-import grpc
-
-from kvrelay.net import rpc
 from kvrelay.net.outbox import Outbox
+from kvrelay.net.pipe import Pipe
 from kvrelay.serving_api import openai_api
 from kvrelay.tasks import Tasks, until_first
 from kvrelay.telemetry import logs
@@ -38,20 +36,13 @@ class PrefillServer:
         # By request: its task, and the event that its handoff was pulled.
         self._running: dict[int, tuple[asyncio.Task[object], asyncio.Event]] = {}
         self._outbox: Outbox[pb.PrefillEvent] = Outbox(pb.PrefillEvent.ByteSize)
-        self._writing = asyncio.Lock()
 
-    async def serve(
-        self, messages: AsyncIterator[pb.PrefillsRequest], context: rpc.Context
-    ) -> None:
+    async def serve(self, pipe: Pipe[pb.PrefillCommands]) -> None:
         async def write(events: list[pb.PrefillEvent]) -> None:
-            async with self._writing:
-                await context.write(pb.PrefillsResponse(events=events))
+            await pipe.write(pb.PrefillEvents(events=events))
 
         async def read() -> None:
-            async for message in messages:
-                # The registry can list this worker before the connector has told its front end.
-                if self._backend.member().worker.incarnation not in ("", message.incarnation):
-                    await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has restarted")
+            async for message in pipe:
                 if ids := [command.id for command in message.commands if command.HasField("start")]:
                     await write([pb.PrefillEvent(id=number, taken=True) for number in ids])
                 for command in message.commands:

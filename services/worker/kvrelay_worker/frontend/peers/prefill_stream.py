@@ -1,8 +1,9 @@
-"""The one gRPC call that carries all of a worker's requests to a peer. See worker.proto."""
+"""The one pipe that carries all of a worker's requests to a peer. See worker.proto."""
 
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -12,14 +13,18 @@ import grpc
 
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.net import rpc
+from kvrelay.net.network import Network
 from kvrelay.net.outbox import MAX_BATCH_BYTES, Outbox
+from kvrelay.net.pipe import NoPipe, Pipe, dial
 from kvrelay.serving_api.limits import MAX_MESSAGE_BYTES
 from kvrelay.tasks import until_first
 from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_worker.frontend.peers.peer_health import PeerError
 
 # A larger request might overfill its message, which would end the call for all that are on it.
 _MAX_REQUEST_BYTES = MAX_MESSAGE_BYTES - 2 * MAX_BATCH_BYTES
+_MAX_IDLE_S = 60.0
 _LOSSES = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
 _REFUSALS: dict[int, Fallback] = {
     HTTPStatus.TOO_MANY_REQUESTS: Fallback.PREFILL_OVERLOADED,
@@ -59,9 +64,9 @@ class OpenRequest:
 class PrefillStream:
     """One Prefills call. Once it has ended, further requests need a new one."""
 
-    def __init__(self, incarnation: str) -> None:
+    def __init__(self) -> None:
         self.has_ended = False
-        self._incarnation = incarnation
+        self._released_at_s = time.monotonic()
         self._ids = itertools.count(1)
         self._open: dict[int, OpenRequest] = {}
         self._outbox: Outbox[pb.PrefillCommand] = Outbox(pb.PrefillCommand.ByteSize)
@@ -78,24 +83,27 @@ class PrefillStream:
         finally:
             self._release(number, was_pulled=False)
 
-    async def run(self, stub: Any) -> None:
-        """Makes the call. When it ends, every request that still waits for a response fails."""
+    async def run(self, peer: pb.PrefillPeer, network: Network) -> None:
+        """Makes the call, and keeps it while it is used. Requests that wait at its end fail."""
         reason = Fallback.PREFILL_UNREACHABLE
         cause = "its connection ended"
-        call = stub.Prefills()
         try:
-            await until_first(self._write(call), self._read(call))
-        except grpc.aio.AioRpcError as error:
-            cause = rpc.cause_of(error)
-            if error.code() not in _LOSSES:
+            async with rpc.channel(peer.endpoint, network) as channel:
+                stub = WorkerServiceStub(channel)
+                call = stub.Prefills(pb.PrefillsRequest(incarnation=peer.incarnation))
+                async with dial(call, peer.endpoint, network, pb.PrefillEvents) as pipe:
+                    await until_first(self._write(pipe), self._read(pipe), self._until_idle())
+        except NoPipe as error:
+            cause = str(error)
+            if error.refusal and error.refusal not in _LOSSES:
                 reason = Fallback.PREFILL_FAILED
         finally:
             self.has_ended = True
-            call.cancel()
             for request in self._open.values():
                 request.fail(reason, cause)
 
     def _release(self, number: int, was_pulled: bool) -> None:
+        self._released_at_s = time.monotonic()
         if not self._open.pop(number, None):
             return
         if was_pulled:
@@ -103,15 +111,17 @@ class PrefillStream:
         else:
             self._outbox.put(pb.PrefillCommand(id=number, cancel=True))
 
-    async def _write(self, call: Any) -> None:
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            while True:
-                batch = await self._outbox.take()
-                await call.write(pb.PrefillsRequest(incarnation=self._incarnation, commands=batch))
-        await asyncio.Future()  # The reader has yet to get the last events, and the cause.
+    async def _until_idle(self) -> None:
+        while self._open or time.monotonic() - self._released_at_s < _MAX_IDLE_S:
+            await asyncio.sleep(_MAX_IDLE_S / 4)
+        self.has_ended = True  # At once, or a request might still be put on it.
 
-    async def _read(self, call: Any) -> None:
-        async for message in call:
+    async def _write(self, pipe: Pipe[pb.PrefillEvents]) -> None:
+        while True:
+            await pipe.write(pb.PrefillCommands(commands=await self._outbox.take()))
+
+    async def _read(self, pipe: Pipe[pb.PrefillEvents]) -> None:
+        async for message in pipe:
             for event in message.events:
                 self._take(event)
 

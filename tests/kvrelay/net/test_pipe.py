@@ -1,0 +1,163 @@
+"""Pipes between a real WorkerService and its callers, on real sockets."""
+
+import array
+import asyncio
+import contextlib
+import socket
+import struct
+from dataclasses import replace
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from harness.meddler import MEDDLER_HOST, Meddler
+from harness.processes import free_port
+from kvrelay.net import rpc
+from kvrelay.net.addresses import LOOPBACK, Address
+from kvrelay.net.network import Network, cluster_network
+from kvrelay.net.pipe import NoPipe, PipeServer, dial
+from kvrelay.net.tls import ssl_context
+from kvrelay.serving_api.limits import MAX_MESSAGE_BYTES
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1 import worker_pb2_grpc as stubs
+from tests.support.front import until
+
+TOKEN = cluster_network("this-fleet's-own-secret")
+SO_ATTACH_FILTER = 26
+
+
+class Echo(stubs.WorkerServiceServicer):
+    def __init__(self, network):
+        self.pipes, self.num_open = PipeServer(network), 0
+
+    async def Relay(self, request, context):
+        async with self.pipes.offer(context, pb.RelayResponse, pb.Header) as pipe:
+            self.num_open += 1
+            try:
+                async for message in pipe:
+                    await pipe.write(message)
+            finally:
+                self.num_open -= 1
+
+
+@contextlib.asynccontextmanager
+async def echoing(network=rpc.OPEN):
+    echo, port = Echo(network), free_port()
+    server = rpc.Server(pb.DESCRIPTOR, stubs.add_WorkerServiceServicer_to_server, echo, network)
+    endpoint = str(await server.start(Address(LOOPBACK, 0)))
+    async with (
+        asyncio.timeout(20),
+        echo.pipes.listening(Address(LOOPBACK, port)),
+        rpc.channel(endpoint, network) as channel,
+    ):
+
+        def call():
+            return stubs.WorkerServiceStub(channel).Relay(pb.RelayRequest())
+
+        def connect(host=LOOPBACK):
+            return dial(call(), f"{host}:1", network, pb.Header)
+
+        try:
+            yield SimpleNamespace(echo=echo, server=server, port=port, call=call, dial=connect)
+        finally:
+            await server.stop()
+
+
+async def round_trip(pipe, value=b"hello"):
+    await pipe.write(pb.Header(value=value))
+    assert (await anext(pipe)).value == value
+
+
+async def is_hung_up_on(port, sent, **options):
+    try:
+        reader, writer = await asyncio.open_connection(LOOPBACK, port, **options)
+        with contextlib.closing(writer):
+            writer.write(sent)
+            return await reader.read(1) == b""
+    except OSError:
+        return True
+
+
+@pytest.mark.parametrize("network", [rpc.OPEN, TOKEN], ids=["open", "token"])
+async def test_messages_of_any_size_arrive_whole_and_a_token_hides_them(network):
+    async with echoing(network) as worker:
+        with contextlib.closing(Meddler(worker.port)) as meddler:
+            meddler.recording = []
+            async with worker.dial(MEDDLER_HOST) as pipe:
+                for value in b"", b"a secret prompt", bytes(range(256)) * 40_000:
+                    await round_trip(pipe, value)
+    assert (b"a secret prompt" in b"".join(meddler.recording)) == (network is rpc.OPEN)
+
+
+async def test_ticket_is_needed_and_is_good_once():
+    empty_message = bytes(4)
+    async with echoing(Network(peer_timeout_s=0.5)) as worker:
+        call = worker.call()
+        ticket = (await call.read()).offer.ticket
+        assert await is_hung_up_on(worker.port, b"")
+        assert await is_hung_up_on(worker.port, bytes(len(ticket)) + empty_message)
+        assert not await is_hung_up_on(worker.port, ticket + empty_message)
+        assert await is_hung_up_on(worker.port, ticket + empty_message)
+
+
+async def test_ticket_does_not_stand_in_for_the_token():
+    stranger = replace(cluster_network("another-fleet's-secret").tls, ca=TOKEN.tls.ca)
+    async with echoing(TOKEN) as worker:
+        call = worker.call()
+        sent = (await call.read()).offer.ticket + bytes(4)
+        for tls, is_refused in (stranger, True), (TOKEN.tls, False):
+            context = ssl_context(tls, is_server=False)
+            options = {"ssl": context, "server_hostname": tls.server_name}
+            assert await is_hung_up_on(worker.port, sent, **options) == is_refused
+
+
+async def test_message_over_the_limit_ends_the_pipe_before_it_is_read():
+    async with echoing() as worker:
+        call = worker.call()
+        sent = (await call.read()).offer.ticket + struct.pack("!I", MAX_MESSAGE_BYTES + 1)
+        assert await is_hung_up_on(worker.port, sent)
+        assert await call.code() is grpc.StatusCode.OK
+
+
+async def test_end_of_the_call_ends_a_pipe_that_has_gone_silent():
+    async with echoing() as worker:
+        with contextlib.closing(Meddler(worker.port)) as meddler:
+            async with worker.dial(MEDDLER_HOST) as pipe:
+                await round_trip(pipe)
+                with meddler.partition():
+                    await pipe.write(pb.Header())
+                    await worker.server.stop()
+                    assert [message async for message in pipe] == []
+                await pipe.write(pb.Header())
+        assert worker.echo.num_open == 0
+
+
+async def test_caller_that_leaves_frees_its_place():
+    async with echoing() as worker:
+        async with worker.dial() as pipe:
+            await round_trip(pipe)
+            assert worker.echo.num_open == 1
+        await until(lambda: worker.echo.num_open == 0)
+        call = worker.call()
+        ticket = (await call.read()).offer.ticket
+        call.cancel()
+        await until(lambda: ticket not in worker.echo.pipes._offered)
+
+
+async def test_pipe_whose_packets_are_lost_ends_though_its_call_lives():
+    drop_all = array.array("Q", [0x06])  # One BPF instruction: return 0.
+    async with echoing(Network(peer_timeout_s=2)) as worker, worker.dial() as pipe:
+        await round_trip(pipe)
+        program = struct.pack("HP", 1, drop_all.buffer_info()[0])
+        own = pipe._writer.get_extra_info("socket")
+        own.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, program)
+        assert [message async for message in pipe] == []
+
+
+async def test_closed_request_port_is_named():
+    async with echoing() as worker:
+        with pytest.raises(NoPipe, match=f"--request-port, {MEDDLER_HOST}:{worker.port}") as raised:
+            async with worker.dial(MEDDLER_HOST):
+                pass
+    assert raised.value.refusal is None
