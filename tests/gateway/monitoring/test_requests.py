@@ -178,4 +178,14 @@ def test_remembered_request_keeps_little_of_what_its_client_and_worker_sent():
             entry.named_model, entry.stages = "x" * (50_000 + number), end.stages
     size_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert len(monitor.requests.find("0")) == 1 and size_bytes / 200 < 3000
+    assert len(monitor.requests.find("0")) == 1 and size_bytes / 200 < 1600
+
+
+def test_remembered_request_is_found_as_it_was_recorded():
+    entry = HistoryEntry("http", PATH, [(b"x-request-id", b"caf\xe9")], "1")
+    entry.stages = [Stage(name="prefill", duration_ms=2.5, detail="why", failed=True, peer="p")]
+    log, record = request_log.RequestLog(), entry.record()
+    record.outcome = "refused"  # So that only the list of the latest has it.
+    log.add(record)
+    assert log.find("café") == log.document()["requests"] == [record]
+    assert log.find("caf") == log.find("\ud800") == []

@@ -2,8 +2,10 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Self
 
 import msgspec
+from msgspec.structs import astuple, replace
 
 _START = operator.attrgetter("start_ms")
 _QUEUES = ("prefill_queue", "queue")
@@ -70,6 +72,18 @@ class RequestRecord(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     finish: str | None = None
     # While it runs: how long ago it arrived, or a worker last reported tokens.
     silent_ms: float | None = None
+
+    def pack(self) -> bytes:
+        """The record in a fraction of the memory that its objects take."""
+        stages = list(map(astuple, self.stages))
+        return msgspec.msgpack.encode((astuple(replace(self, stages=[])), stages))
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> Self:
+        values, stages = msgspec.msgpack.decode(packed)
+        record = cls(**dict(zip(cls.__struct_fields__, values, strict=True)))
+        record.stages = [TimedStage(*stage) for stage in stages]
+        return record
 
     def fields(self, named_model: str) -> dict[str, str | float]:
         """The record as flat fields, for a log line or a span. Both skip the empty ones."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from kvrelay_gateway.monitoring.history import HistoryEntry
 from kvrelay_gateway.monitoring.record import RequestRecord
 
-# How many can be looked up by id. They take about 10 MB.
+# How many can be looked up by id. They take about 3 MB.
 NUM_REMEMBERED = 5000
 _NUM_LATEST = 30
 _NUM_LISTED = 10
@@ -49,8 +49,8 @@ class RequestLog:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self.running: dict[str, HistoryEntry] = {}
-        # Newest first.
-        self._ended: deque[RequestRecord] = deque(maxlen=NUM_REMEMBERED)
+        # Newest first, and packed.
+        self._ended: deque[bytes] = deque(maxlen=NUM_REMEMBERED)
         self._failed: deque[RequestRecord] = deque(maxlen=_NUM_LISTED)
         self._longest = _Slowest()
         # Long answers would crowd out those that were slow to begin.
@@ -58,7 +58,7 @@ class RequestLog:
 
     def add(self, record: RequestRecord) -> None:
         """Takes a request that has ended."""
-        self._ended.appendleft(record)
+        self._ended.appendleft(record.pack())
         if record.outcome == "failed":
             self._failed.appendleft(record)
         if record.outcome != "refused":
@@ -70,7 +70,7 @@ class RequestLog:
         """Its part of /fleet. Of the running requests, it lists those that are longest silent."""
         silent = heapq.nsmallest(_NUM_LISTED, self.running.values(), key=lambda e: e.heard_s)
         return {
-            "requests": list(itertools.islice(self._ended, _NUM_LATEST)),
+            "requests": list(map(RequestRecord.unpack, itertools.islice(self._ended, _NUM_LATEST))),
             "failed_requests": list(self._failed),
             "slowest_requests": self._slowest(),
             "running_requests": [entry.record_so_far() for entry in silent],
@@ -89,7 +89,8 @@ class RequestLog:
 
     def _candidates(self, wanted: str) -> Iterator[RequestRecord]:
         yield from (e.record_so_far() for e in self.running.values() if wanted in e.ids)
-        yield from self._ended
+        text = wanted.encode(errors="replace")
+        yield from (RequestRecord.unpack(packed) for packed in self._ended if text in packed)
         yield from self._failed
         yield from self._slowest()
 
