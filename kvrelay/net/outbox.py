@@ -10,7 +10,7 @@ T = TypeVar("T")
 # A batch takes no further item once it has this much.
 MAX_BATCH_BYTES = 1 << 20
 # Of the event loop, from `put` until an idle writer has the item.
-TURNS_TO_SEND = 2
+_TURNS_TO_SEND = 2
 
 
 class Outbox(Generic[T]):
@@ -43,3 +43,9 @@ class Outbox(Generic[T]):
         if not self._items:
             self._filled.clear()
         return batch
+
+
+async def let_it_leave(more_turns: int = 0) -> None:
+    """Lets an idle writer send what has been put, before the caller goes on to slower work."""
+    for _ in range(_TURNS_TO_SEND + more_turns):
+        await asyncio.sleep(0)

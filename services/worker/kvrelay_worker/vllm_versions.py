@@ -3,12 +3,9 @@
 import importlib
 import importlib.util
 from argparse import Namespace
-from types import SimpleNamespace
 from typing import Any
 
 import vllm
-from vllm.sampling_params import SamplingParams
-from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 
 def cli_args() -> Any:
@@ -35,18 +32,6 @@ def returns_routed_experts(config: Any) -> bool:
     """Whether --enable-return-routed-experts is on. Its place in the config changed after 0.30."""
     home = getattr(config, "aux_output_config", config.model_config)
     return bool(home.enable_return_routed_experts)
-
-
-def new_detokenizer(engine: Any, prompt: Any, params: SamplingParams) -> Any:
-    """A detokenizer like the one that the engine would make for this prompt."""
-    request = SimpleNamespace(
-        request_id="resumed",
-        sampling_params=params,
-        prompt_token_ids=prompt.get("prompt_token_ids"),
-        prompt_embeds=prompt.get("prompt_embeds"),
-    )
-    tokenizer = engine.renderer.tokenizer if params.detokenize else None
-    return IncrementalDetokenizer.from_new_request(tokenizer, request)
 
 
 def configure_logging(args: Namespace) -> None:

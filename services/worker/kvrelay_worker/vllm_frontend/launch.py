@@ -237,6 +237,7 @@ async def openai_app(args: Namespace, engine: EngineClient) -> AsyncIterator[Any
     """Yields vLLM's OpenAI layer over the engine, as an ASGI application with no server."""
     tasks = await engine.get_supported_tasks()
     app = entry.build_app(args, tasks, engine.model_config)
+    front_end.drop_http_metrics(app)
     try:
         await entry.init_app_state(engine, app.state, args, tasks)
     except Exception as error:  # Such as an adapter or a chat template that does not load.

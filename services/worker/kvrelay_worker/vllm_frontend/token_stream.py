@@ -21,8 +21,8 @@ from kvrelay.v1.fleet_pb2 import Handoff
 from kvrelay.v1.journal_pb2 import JournalPrompt
 from kvrelay_worker.frontend.migration.choice import Choice, Ending, note_step
 from kvrelay_worker.frontend.migration.journal import Diverged, Journal, Past
+from kvrelay_worker.vllm_frontend.detokenizer import new_detokenizer
 from kvrelay_worker.vllm_sampling import can_continue
-from kvrelay_worker.vllm_versions import new_detokenizer
 
 
 class TokenStream:
@@ -35,7 +35,7 @@ class TokenStream:
         self, engine: EngineClient, journal: Journal, prompt: Any, params: SamplingParams
     ) -> None:
         self.is_streamed = params.output_kind is RequestOutputKind.DELTA
-        self._engine = engine
+        self._tokenizer = engine.renderer.tokenizer
         self._prompt = prompt
         self.params = params
         self.can_continue = (
@@ -137,7 +137,7 @@ class TokenStream:
             return True
         if not self.params.stop:
             return False
-        trial = Choice(new_detokenizer(self._engine, self._prompt, self.params))
+        trial = self._new_choice()
         trial.add([*self._known, token_id], (), None)
         return any(step.ending for step in trial.steps())
 
@@ -198,9 +198,12 @@ class TokenStream:
     def _has_one_token_left(self) -> bool:
         return bool(self.params.max_tokens == len(self._known) + 1)
 
+    def _new_choice(self) -> Choice:
+        return Choice(new_detokenizer(self._tokenizer, self._prompt, self.params))
+
     def _make_choices(self) -> None:
         while len(self._choices) < self.params.n:
-            self._choices.append(Choice(new_detokenizer(self._engine, self._prompt, self.params)))
+            self._choices.append(self._new_choice())
 
     def _new_outputs(self, index: int) -> Iterator[RequestOutput]:
         assert self._note

@@ -1,4 +1,4 @@
-"""Changes to the engine client in a worker's front-end process."""
+"""Changes to the engine client and the OpenAI layer in a worker's front-end process."""
 
 from typing import Any
 
@@ -48,3 +48,15 @@ def keep_media_in_front_end(engine: Any) -> None:
             renderer._mm_processor_cache = cache
         else:
             renderer.mm_processor.cache = cache
+
+
+def drop_http_metrics(app: Any) -> None:
+    """Takes out the middleware that times each request for vLLM's `http_` series.
+
+    A worker does not export those: its gateway counts requests. Call it before the first request.
+    """
+    app.user_middleware = [
+        one
+        for one in app.user_middleware
+        if not one.cls.__module__.startswith("prometheus_fastapi_instrumentator")
+    ]

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from http import HTTPStatus
 
-from kvrelay.net.outbox import Outbox
+from kvrelay.net.outbox import Outbox, let_it_leave
 from kvrelay.net.pipe import Pipe
 from kvrelay.serving_api import openai_api
 from kvrelay.tasks import Tasks, until_first
@@ -70,7 +70,9 @@ class PrefillServer:
             with contextlib.ExitStack() as on_end:
                 response = await self._admit_and_prefill(request, respond, on_end)
                 respond(response)
-                self._record(request, response, span, time.monotonic() - began_s)
+                took_s = time.monotonic() - began_s
+                await let_it_leave()
+                self._record(request, response, span, took_s)
                 if response.HasField("handoff"):
                     await pulled.wait()
         except EngineRefusal as refusal:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from kvrelay.fleet.reasons import Fallback
-from kvrelay.net.outbox import TURNS_TO_SEND
+from kvrelay.net.outbox import let_it_leave
 from kvrelay.serving_api import openai_api
 from kvrelay.tasks import is_set_within
 from kvrelay.v1.worker_pb2 import Command, Event, PromptUsage, Start
@@ -17,8 +17,8 @@ from kvrelay_worker.frontend.request.timeline import Timeline
 
 # A client that reads nothing for this long loses its place. If it reads again, its stream moves.
 _STALL_S = 120.0
-# Turns of the event loop between an output and its write to the socket.
-_FLUSH_TURNS = 8
+# Turns of the event loop in which vLLM's layer makes an event of an output, and writes it.
+_TURNS_TO_WRITE = 6
 _REASONS = {reason.value: reason for reason in Fallback}
 
 
@@ -136,11 +136,11 @@ class RelayedRequest:
                 self._send_part(body[offset : offset + size], b"")
         if is_last:
             self.end()
-            await _pass_turns(TURNS_TO_SEND)  # The client need not wait for metrics and logs.
+            await let_it_leave()  # The client need not wait for metrics and logs.
 
     async def flush(self) -> None:
         """Lets what has been written so far reach the socket."""
-        await _pass_turns(_FLUSH_TURNS)
+        await let_it_leave(_TURNS_TO_WRITE)
 
     def end(self) -> None:
         """Tells the gateway that the response is whole."""
@@ -244,8 +244,3 @@ class RelayedRequest:
             self.cancel()
             last.exchange_id = self._id
             self._emit(last)
-
-
-async def _pass_turns(count: int) -> None:
-    for _ in range(count):
-        await asyncio.sleep(0)
