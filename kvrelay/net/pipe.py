@@ -130,6 +130,8 @@ class PipeServer:
         tls = self._network.tls
         timeout_s = self._network.peer_timeout_s
         listener = listen(address)
+        # Each connection inherits the listener's options. asyncio sets this one only for its own.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         _end_if_unanswered(listener, timeout_s)
         self._port = listener.getsockname()[1]
         server = await asyncio.start_server(
@@ -172,10 +174,7 @@ class PipeServer:
 
 
 def _end_if_unanswered(listener: socket.socket, timeout_s: float) -> None:
-    """Has the kernel end a pipe whose packets are lost, though its call's pings get through.
-
-    Each connection inherits this from the listener.
-    """
+    """Has the kernel end a pipe whose packets are lost, though its call's pings get through."""
     interval_s = max(1, round(timeout_s / 4))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval_s)

@@ -22,8 +22,11 @@ _INLINE_BODY_BYTES = 1 << 20
 class ClientWriter(Protocol):
     """Sends a response to the client that asked for it, over HTTP or gRPC."""
 
-    def start(self, status: int, headers: Headers) -> Awaitable[None]:
-        """Begins the response. It is called once, however many workers the request takes."""
+    def start(self, status: int, headers: Headers, has_part: bool) -> Awaitable[None]:
+        """Begins the response. It is called once, however many workers the request takes.
+
+        With `has_part`, a `write` follows at once.
+        """
 
     def write(self, part: bytes, is_last: bool) -> Awaitable[None]:
         """Sends a part of the body, and waits while the client is behind."""
@@ -55,7 +58,7 @@ async def forward(
                     if not attempts.client_is_streaming:
                         attempts.client_is_streaming = True
                         entry.status = exchange.status
-                        await client.start(exchange.status, exchange.headers)
+                        await client.start(exchange.status, exchange.headers, exchange.has_part)
                     await _pass_stream(exchange, client, entry)
                     return
                 # The client gets it only when it is whole, so a retry can start afresh.
@@ -76,7 +79,7 @@ async def _pass_whole(response: Response, client: ClientWriter, entry: HistoryEn
     entry.status = response.status
     entry.is_whole = True
     entry.note_answer(response.body)
-    await client.start(response.status, response.headers)
+    await client.start(response.status, response.headers, has_part=True)
     await client.write(response.body, is_last=True)
 
 

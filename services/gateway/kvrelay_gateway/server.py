@@ -110,7 +110,7 @@ async def open_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         try:
             yield Gateway(Address(host, listener.getsockname()[1]), grpc_address, fleet, following)
         finally:
-            http_server.should_exit = True
+            http_server.stop()
             stopped = asyncio.gather(serving, grpc_server.stop(stop_s))
             await asyncio.wait([stopped], timeout=settings.drain_s)
             await pool.close()

@@ -1,6 +1,7 @@
 """What the gateway relies on inside uvicorn. Run this before raising its version bound."""
 
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 import uvicorn
@@ -21,6 +22,8 @@ from tests.support.front import PATH, Counting
         (HttpToolsProtocol, "on_body"),
         (HttpToolsProtocol, "on_response_complete"),
         (uvicorn.Server, "capture_signals"),
+        (uvicorn.Server, "main_loop"),
+        (uvicorn.Server, "on_tick"),
     ],
 )
 def test_method_that_the_gateway_overrides_exists(owner, name):
@@ -61,3 +64,26 @@ async def test_chunks_of_a_stream_are_written_at_once(front, monkeypatch):
         client_has_headers.set()
         assert (await response.aread()).count(b'"text"') == 5
     assert written == [True] * 5
+
+
+async def test_whole_response_leaves_in_one_write(front, monkeypatch):
+    writes, init = [], Connection.__init__
+
+    def spy(self, cycle, tasks):
+        cycle.transport = Mock(wraps=cycle.transport)
+        writes.append(cycle.transport)
+        init(self, cycle, tasks)
+
+    monkeypatch.setattr(Connection, "__init__", spy)
+    await front.add_worker("d", app=Counting("d"))
+    assert (await front.http.post(PATH, json={"prompt": ["5"]})).text.endswith("[DONE]\n\n")
+    assert writes[0].write.call_count + writes[0].writelines.call_count == 1
+
+
+async def test_date_header_keeps_time(front):
+    async def date():
+        return (await front.http.get("/health")).headers["date"]
+
+    first = await date()
+    await asyncio.sleep(2.2)
+    assert await date() != first

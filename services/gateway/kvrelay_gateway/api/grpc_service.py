@@ -215,7 +215,7 @@ class _GrpcWriter:
         self._context = context
         self._to_chunk = to_chunk
 
-    async def start(self, status: int, headers: Headers) -> None:
+    async def start(self, status: int, headers: Headers, has_part: bool) -> None:
         self.status = status
 
     async def write(self, part: bytes, is_last: bool) -> None:

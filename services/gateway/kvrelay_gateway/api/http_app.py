@@ -33,8 +33,10 @@ class _HttpWriter:
         self.connection = connection
         self._send = send
 
-    def start(self, status: int, headers: openai_api.Headers) -> Awaitable[None]:
+    def start(self, status: int, headers: openai_api.Headers, has_part: bool) -> Awaitable[None]:
         self.started = True
+        if has_part:
+            self.connection.hold_head()
         headers = headers + gateway_headers(status, self.request_id)
         return self._send({"type": "http.response.start", "status": status, "headers": headers})
 
@@ -148,7 +150,7 @@ class HttpApp:
         entry.is_whole = True
         if not response.headers:  # No worker answered.
             return Reply(response.body, response.status)
-        await client.start(response.status, response.headers)
+        await client.start(response.status, response.headers, has_part=True)
         await client.write(response.body, is_last=True)
         return None
 

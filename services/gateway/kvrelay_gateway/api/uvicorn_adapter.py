@@ -14,6 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from kvrelay.net.network import Network
 from kvrelay.serving_api import limits
 from kvrelay.serving_api.limits import MAX_HEADER_BYTES
+from kvrelay.tasks import is_set_within
 from kvrelay_gateway.errors import ApiError
 
 # The key of a request's Connection in its ASGI scope.
@@ -27,6 +28,25 @@ _REFUSAL = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: application/json\r\n"
     b"content-length: %d\r\nconnection: close\r\n\r\n%s" % (len(_TOO_LARGE), _TOO_LARGE)
 )
+
+
+class _HeadHolder:
+    """Stands in for a response's transport, to send its head in one write with the next part."""
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle = cycle
+        self._transport = cycle.transport
+        self._head = b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._head:
+            self._head = data
+            return
+        self._cycle.transport = self._transport
+        self._transport.writelines((self._head, data))
 
 
 class Connection:
@@ -43,6 +63,12 @@ class Connection:
     def has_whole_body(self) -> bool:
         """Whether all of the request's body has arrived, so that reading it cannot wait."""
         return not self._cycle.more_body
+
+    def hold_head(self) -> None:
+        """Spares the client a wake-up, if a part of the body will follow the head at once."""
+        cycle = self._cycle
+        if cycle.scope["method"] != "HEAD":  # uvicorn writes no part of that one's body.
+            cycle.transport = _HeadHolder(cycle)  # type: ignore[assignment]
 
     def write_at_once(self, part: bytes) -> bool:
         """Sends a part of the body, or returns False if that would have to wait."""
@@ -160,7 +186,7 @@ class _Protocol(HttpToolsProtocol):
 
 
 class UvicornServer(uvicorn.Server):
-    """uvicorn with the protocol above, and without signal handlers of its own."""
+    """uvicorn with the protocol above, and with no signal handlers of its own. `stop` ends it."""
 
     def __init__(self, app: Callable[..., Awaitable[None]], public: Network, stop_s: int) -> None:
         config = uvicorn.Config(
@@ -182,6 +208,16 @@ class UvicornServer(uvicorn.Server):
             ssl_ciphers="ECDHE+AESGCM:ECDHE+CHACHA20",
         )
         super().__init__(config)
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    async def main_loop(self) -> None:
+        """Renews the Date header each second. uvicorn's own would wake ten times as often."""
+        await self.on_tick(0)
+        while not await is_set_within(self._stopping, 1):
+            await self.on_tick(0)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

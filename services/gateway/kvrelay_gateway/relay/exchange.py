@@ -111,6 +111,11 @@ class Exchange:
         self._last_chunk_s = 0.0
 
     @property
+    def has_part(self) -> bool:
+        """Whether `read` would return some of the body at once."""
+        return bool(self._parts)
+
+    @property
     def finished(self) -> bool:
         """Whether `read` has returned the whole body."""
         return self._ended and not self._parts
@@ -185,9 +190,22 @@ class Exchange:
 
     def deliver(self, event: pb.Event) -> None:
         """Takes the worker's next event. The relay stream calls this from its own task."""
+        body = event.body
+        if (journal := body.journal) and self.journal is not None:  # As with nearly every event.
+            self.journal += journal
+            self._last_chunk_s = time.monotonic()
+            self._first_chunk_s = self._first_chunk_s or self._last_chunk_s
+            data = body.data
+            if self._write_at_once and not self._parts and self._write_at_once(data):
+                self._credit(len(data))
+            else:
+                self._keep(body)
+            return
         match event.WhichOneof("kind"):
             case "body":
-                self._take_body(event.body)
+                if not body.data.startswith(b":"):  # An SSE comment only keeps the connection open.
+                    self.journal = None
+                self._keep(body)
             case "head":
                 self._take_head(event.head)
             case "end":
@@ -224,18 +242,8 @@ class Exchange:
         self._try_another = head.try_another
         self._wake()
 
-    def _take_body(self, body: pb.Event.Body) -> None:
-        data = body.data
-        if (journal := body.journal) and self.journal is not None:
-            self.journal += journal
-            self._last_chunk_s = time.monotonic()
-            self._first_chunk_s = self._first_chunk_s or self._last_chunk_s
-            if self._write_at_once and not self._parts and self._write_at_once(data):
-                self._credit(len(data))
-                return
-        elif not data.startswith(b":"):  # An SSE comment only keeps the connection open.
-            self.journal = None
-        self._parts.append(data)
+    def _keep(self, body: pb.Event.Body) -> None:
+        self._parts.append(body.data)
         self.error_status = self.error_status or body.error_status
         self._wake()
 

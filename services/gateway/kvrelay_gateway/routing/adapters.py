@@ -27,6 +27,8 @@ class LatestChanges:
 
     def missed_by(self, worker: Worker) -> dict[str, AdapterChange]:
         """The changes that the worker has yet to follow, by the adapter's name."""
+        if not self._by_model:  # Every worker is asked twice a second, and few fleets change any.
+            return {}
         latest = self._by_model.get(model_of(worker), {})
         return {name: change for name, change in latest.items() if _misses(worker, name, change)}
 
