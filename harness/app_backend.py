@@ -52,10 +52,10 @@ def serving_app(app, max_requests, network=rpc.OPEN):
 
 
 @contextlib.asynccontextmanager
-async def serving_meddled_app(app, max_requests, network=rpc.OPEN):
+async def serving_meddled(backend, network=rpc.OPEN):
     """Yields the meddlers before its gRPC port and its request port, and its endpoint."""
     request_port = free_port()
-    async with serving(AppBackend(app, max_requests), network, request_port) as (_, endpoint):
+    async with serving(backend, network, request_port) as (_, endpoint):
         grpc_port = Address.parse(endpoint).port
         with (
             contextlib.closing(Meddler(grpc_port)) as calls,

@@ -30,6 +30,10 @@ class Outbox(Generic[T]):
         if not can_wait:
             self._filled.set()
 
+    def clear(self) -> None:
+        self._items.clear()
+        self._filled.clear()
+
     async def take(self) -> list[T]:
         """Waits for an item, then returns all that fit in one message."""
         await self._filled.wait()

@@ -26,6 +26,10 @@ class Goals(NamedTuple):
     # A prompt that has waited this long goes before all others of its priority.
     overdue_s: float = 0
 
+    def counts_gaps(self, is_streamed: bool) -> bool:
+        """Of the given goals. A gap goal that nobody gave holds only for streams."""
+        return is_streamed or self.itl_s > 0
+
     def completed(self, model: StepTime, long_prompt_tokens: int, streams_s: float) -> "Goals":
         """Derives those that are not given. `streams_s` is the running streams' own step time.
 

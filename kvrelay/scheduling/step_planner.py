@@ -126,7 +126,7 @@ class StepPlanner:
         # If no further prompt has room, a long step only leaves later ones with no prompt to carry.
         is_swamped = is_swamped and not all(prompt.has_begun for prompt in prompts)
         gets_handoffs = now_s - self._handed_s < goals.ttft_s
-        gaps_count = streams.running > 0 and (streams.are_watched or self.given.itl_s > 0)
+        gaps_count = streams.running > 0 and self.given.counts_gaps(streams.are_watched)
         keeps_gaps = (gaps_count or gets_handoffs) and not is_swamped
         reserve = _HANDOFFS_RESERVE if gets_handoffs else _RESERVE
         room_s = self._room_s(goals, streams, keeps_gaps, reserve) if limits.is_timed else math.inf

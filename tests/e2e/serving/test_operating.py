@@ -2,18 +2,20 @@
 
 import contextlib
 import json
+import os
 import re
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 import yaml
 from click.testing import CliRunner
 
 from harness.meddler import MEDDLER_HOST
 from harness.models import story
-from harness.processes import KVRELAY, Process, eventually, run_kvrelay
+from harness.processes import KVRELAY, Process, eventually, for_each, run_kvrelay
 from kvrelay.cli import doctor
 from tests.support.tools import ROOT, run, tool
 
@@ -157,3 +159,11 @@ def test_grpcurl_works_by_reflection(fleet, plain, salt):
         )
     expected = plain.complete(request["prompts"][0])
     assert json.loads(answer)["choices"][0]["text"] == expected["choices"][0]["text"]
+
+
+def test_front_end_never_preempts_and_its_engine_still_may(fleet):
+    front_end = psutil.Process(fleet.processes["decode-1"].popen.pid)
+    assert os.sched_getscheduler(front_end.pid) == os.SCHED_BATCH
+    names = dict(for_each(front_end.children(), lambda child: (child.pid, child.name())))
+    (engine,) = [pid for pid, name in names.items() if "EngineCor" in name]
+    assert os.sched_getscheduler(engine) == os.SCHED_OTHER

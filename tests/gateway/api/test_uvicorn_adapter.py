@@ -87,3 +87,8 @@ async def test_date_header_keeps_time(front):
     first = await date()
     await asyncio.sleep(2.2)
     assert await date() != first
+
+
+async def test_response_to_head_is_not_held_for_a_body(front):
+    await front.add_worker("d")
+    assert (await front.http.head("/v1/models", timeout=5)).status_code == 200

@@ -6,7 +6,7 @@ import json
 import grpc
 import pytest
 
-from harness.app_backend import serving_meddled_app
+from harness.app_backend import AppBackend, serving_meddled
 from kvrelay.net.network import Network
 from kvrelay.serving_api.limits import MAX_HEADER_BYTES
 from kvrelay.serving_api.openai_api import DONE
@@ -363,7 +363,19 @@ async def test_worker_that_outlives_a_cut_connection_is_not_lost(front, cuts, st
         await send({"type": "http.response.start", "status": 200, "headers": []})
         await send({"type": "http.response.body", "body": b"{}"})
 
-    async with serving_meddled_app(app, 10) as (_, meddler, endpoint):
+    async with serving_meddled(AppBackend(app, 10)) as (_, meddler, endpoint):
         await front.join("d1", endpoint)
         response = await front.http.post(PATH, json={})
     assert (response.status_code, len(requests)) == (status, 4)
+
+
+async def test_worker_with_a_closed_request_port_is_passed_over_and_named_once(front, caplog):
+    async with serving_meddled(AppBackend(Counting("closed"), 10)) as (_, meddler, endpoint):
+        meddler.close()
+        await front.join("closed", endpoint)
+        other = await add(front, "open")
+        for _ in range(2):
+            assert (await front.http.post(PATH, json=STREAM)).status_code == 200
+        await asyncio.sleep(1.2)  # It is dialled again meanwhile.
+    assert other.requests == 2
+    assert caplog.text.count("cannot send requests to closed: its --request-port") == 1

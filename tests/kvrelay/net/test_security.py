@@ -16,7 +16,7 @@ import grpc
 import httpx
 import pytest
 
-from harness.app_backend import serving_meddled_app
+from harness.app_backend import AppBackend, serving_meddled
 from harness.meddler import MEDDLER_HOST, Meddler
 from harness.processes import free_port, run_kvrelay
 from kvrelay import Client
@@ -92,7 +92,12 @@ async def test_cluster_token_guards_every_internal_call(start_front, network_of)
 async def test_neither_token_nor_prompt_shows_on_the_wire(start_front, network_of):
     front = await start_front(cluster=network_of(NEW))
     worker = App("d", "m")
-    async with serving_meddled_app(worker, 10, network_of(NEW)) as (calls, requests, endpoint):
+    serving = serving_meddled(AppBackend(worker, 10), network_of(NEW))
+    async with serving as (
+        calls,
+        requests,
+        endpoint,
+    ):
         calls.recording, requests.recording = [], []
         await front.join("d", endpoint)
         body = {"model": "m", "prompt": "a private matter"}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.app_backend import serving
+from harness.app_backend import serving_meddled
 from kvrelay.net import rpc
 from kvrelay.scheduling.pull_time import PullTimer
 from kvrelay.serving_api.limits import MAX_MESSAGE_BYTES
@@ -14,6 +14,7 @@ from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_PREFILL, Handoff, Member
 from kvrelay_worker.frontend.backend import EngineRefusal
 from kvrelay_worker.frontend.connector_client import ConnectorClient
+from kvrelay_worker.frontend.peers import prefill_client
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
 from kvrelay_worker.frontend.peers.prefill_stream import PrefillError
 from kvrelay_worker.frontend.worker_status import FrontEndStatus
@@ -44,7 +45,7 @@ class Backend:
 async def pair():
     backend = Backend()
     async with (
-        serving(backend) as (server, endpoint),
+        serving_meddled(backend) as (_, meddler, endpoint),
         contextlib.aclosing(PrefillClient(20, rpc.OPEN)) as client,
     ):
         peer = pb.PrefillPeer(incarnation="1", endpoint=endpoint)
@@ -52,7 +53,7 @@ async def pair():
         def ask(name):
             return client.call(peer, {"cache_salt": name}, 20)
 
-        yield SimpleNamespace(ask=ask, backend=backend, client=client, server=server)
+        yield SimpleNamespace(ask=ask, backend=backend, client=client, meddler=meddler)
 
 
 async def test_each_of_many_requests_gets_its_own_answer_and_ends_its_own_pin(pair):
@@ -88,9 +89,29 @@ async def test_caller_that_dies_releases_all_its_pins(pair):
 
 async def test_call_that_has_ended_is_made_again(pair):
     async with pair.ask("a"):
-        await pair.client.aclose()
-    async with pair.ask("b") as prefilled:
-        assert prefilled.response.handoff.id == "b"
+        pair.meddler.cut_all()
+        await until(lambda: not pair.backend.pins)
+        await asyncio.sleep(0.1)  # For the caller to hear of it too.
+    async with pair.ask("b"):
+        assert pair.backend.pins == {"b"}
+
+
+async def test_call_is_kept_while_it_has_a_request_and_closed_when_idle(pair, monkeypatch):
+    monkeypatch.setattr(prefill_client, "_MAX_IDLE_S", 0.1)
+    async with pair.ask("a"):
+        await asyncio.sleep(0.4)
+        assert pair.backend.pins == {"a"}
+    await until(lambda: not pair.meddler._clients)
+    async with pair.ask("b"):
+        assert pair.meddler.connections == 2
+
+
+async def test_closed_request_port_is_named_and_is_no_loss(pair):
+    pair.meddler.close()
+    with pytest.raises(PrefillError, match="--request-port") as raised:
+        async with pair.ask("a"):
+            pass
+    assert (raised.value.reason, raised.value.is_loss) == ("prefill_unreachable", False)
 
 
 async def test_engine_is_woken_for_a_cancel_but_not_for_a_pin_that_was_pulled(pair):

@@ -41,13 +41,7 @@ class Confirmations:
         with self._calling:
             if not answer.done():
                 self._call()
-        try:
-            is_confirmed = answer.result(timeout=0)
-        except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise OwnerSilent("it did not confirm the pull in time") from None
-            raise NotConfirmed(f"it did not confirm the pull: {error.details()}") from None
-        if not is_confirmed:
+        if not answer.result(timeout=0):
             raise NotConfirmed("it did not confirm the pull: the blocks are no longer pinned")
 
     def _call(self) -> None:
@@ -55,10 +49,14 @@ class Confirmations:
         try:
             response = self._owner.ConfirmPulls(request, timeout=self._timeout_s)
         except grpc.RpcError as error:
-            # Those that came during a silence fail too, or they would wait out a second timeout.
-            is_silent = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
-            for answer in self._take(len(self._waiting if is_silent else request.pulls)):
-                answer.set_exception(error)
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                # Those that came meanwhile fail too, or they would wait out a second timeout.
+                for answer in self._take(len(self._waiting)):
+                    answer.set_exception(OwnerSilent("it did not confirm the pull in time"))
+            else:
+                cause = f"it did not confirm the pull: {error.details()}"
+                for answer in self._take(len(request.pulls)):
+                    answer.set_exception(NotConfirmed(cause))
         else:
             answers = self._take(len(request.pulls))
             for answer, is_confirmed in zip(answers, response.are_confirmed, strict=True):

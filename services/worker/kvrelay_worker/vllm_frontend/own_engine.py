@@ -57,9 +57,9 @@ class OwnEngine:
         return goals_of(self.connector.member.status.pace)
 
     def goals_for(self, is_streamed: bool) -> Goals:
-        """What an answer is judged by. A gap goal that nobody gave holds only for streams."""
+        """What an answer is judged by."""
         given = Goals(*self.connector.member.status.pace.given_goals)
-        return self.goals if is_streamed or given.itl_s else self.goals._replace(itl_s=math.inf)
+        return self.goals if given.counts_gaps(is_streamed) else self.goals._replace(itl_s=math.inf)
 
     def most_blocks(self, num_tokens: int) -> int:
         """How many blocks a sequence of that length takes, if it shares and drops none."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.net.network import Network
-from kvrelay.tasks import Tasks
+from kvrelay.tasks import Tasks, until_first
 from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillResponse
 from kvrelay_worker.frontend.peers.peer_health import PeerError
 from kvrelay_worker.frontend.peers.prefill_stream import OpenRequest, PrefillError, PrefillStream
@@ -17,6 +17,8 @@ from kvrelay_worker.frontend.request.timeline import Timeline
 
 # Takes the early response that a request with `pulls_ahead` may get.
 OnEarly = Callable[[PrefillResponse], None]
+
+_MAX_IDLE_S = 60.0
 
 
 class Declined(Exception):
@@ -86,12 +88,22 @@ class PrefillClient:
             yield Prefilled(await _response(request, timeout_s, on_early), request.release)
 
     def _stream_to(self, peer: PrefillPeer) -> PrefillStream:
-        stream = self._streams.get(peer.incarnation)
-        if stream is None or stream.has_ended:
-            self._streams = {key: one for key, one in self._streams.items() if not one.has_ended}
-            stream = self._streams[peer.incarnation] = PrefillStream()
-            self._tasks.spawn(stream.run(peer, self._network))
-        return stream
+        if peer.incarnation not in self._streams:
+            self._streams[peer.incarnation] = PrefillStream(peer, self._network)
+            self._tasks.spawn(self._keep_while_used(peer.incarnation))
+        return self._streams[peer.incarnation]
+
+    async def _keep_while_used(self, incarnation: str) -> None:
+        stream = self._streams[incarnation]
+
+        async def until_idle() -> None:
+            try:
+                while stream.idle_s() < _MAX_IDLE_S:
+                    await asyncio.sleep(_MAX_IDLE_S / 4)
+            finally:
+                del self._streams[incarnation]  # At once, or a request might still be put on it.
+
+        await until_first(stream.run(), until_idle())
 
 
 async def _response(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -24,7 +25,6 @@ from kvrelay_worker.frontend.peers.peer_health import PeerError
 
 # A larger request might overfill its message, which would end the call for all that are on it.
 _MAX_REQUEST_BYTES = MAX_MESSAGE_BYTES - 2 * MAX_BATCH_BYTES
-_MAX_IDLE_S = 60.0
 _LOSSES = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
 _REFUSALS: dict[int, Fallback] = {
     HTTPStatus.TOO_MANY_REQUESTS: Fallback.PREFILL_OVERLOADED,
@@ -62,14 +62,17 @@ class OpenRequest:
 
 
 class PrefillStream:
-    """One Prefills call. Once it has ended, further requests need a new one."""
+    """A Prefills call to one peer, which the next request makes again if it has ended."""
 
-    def __init__(self) -> None:
-        self.has_ended = False
-        self._released_at_s = time.monotonic()
+    def __init__(self, peer: pb.PrefillPeer, network: Network) -> None:
+        # A copy, since the original would keep the whole message of its request in memory.
+        self._peer = copy.deepcopy(peer)
+        self._network = network
         self._ids = itertools.count(1)
         self._open: dict[int, OpenRequest] = {}
         self._outbox: Outbox[pb.PrefillCommand] = Outbox(pb.PrefillCommand.ByteSize)
+        self._is_wanted = asyncio.Event()
+        self._released_at_s = time.monotonic()
 
     @contextlib.contextmanager
     def send(self, fields: dict[str, Any]) -> Iterator[OpenRequest]:
@@ -78,29 +81,41 @@ class PrefillStream:
         number = command.id
         self._open[number] = OpenRequest(lambda was_pulled: self._release(number, was_pulled))
         self._outbox.put(command)
+        self._is_wanted.set()
         try:
             yield self._open[number]
         finally:
             self._release(number, was_pulled=False)
 
-    async def run(self, peer: pb.PrefillPeer, network: Network) -> None:
-        """Makes the call, and keeps it while it is used. Requests that wait at its end fail."""
+    def idle_s(self) -> float:
+        """How long it has had no request."""
+        return 0 if self._open else time.monotonic() - self._released_at_s
+
+    async def run(self) -> None:
+        """Makes the calls. They share a channel, so they fail at once while the peer is down."""
+        async with rpc.channel(self._peer.endpoint, self._network) as channel:
+            while True:
+                await self._is_wanted.wait()
+                await self._call(WorkerServiceStub(channel))
+
+    async def _call(self, stub: Any) -> None:
+        """When it ends, every request that still waits for a response fails."""
         reason = Fallback.PREFILL_UNREACHABLE
         cause = "its connection ended"
+        call = stub.Prefills(pb.PrefillsRequest(incarnation=self._peer.incarnation))
         try:
-            async with rpc.channel(peer.endpoint, network) as channel:
-                stub = WorkerServiceStub(channel)
-                call = stub.Prefills(pb.PrefillsRequest(incarnation=peer.incarnation))
-                async with dial(call, peer.endpoint, network, pb.PrefillEvents) as pipe:
-                    await until_first(self._write(pipe), self._read(pipe), self._until_idle())
+            async with dial(call, self._peer.endpoint, self._network, pb.PrefillEvents) as pipe:
+                await until_first(self._write(pipe), self._read(pipe))
         except NoPipe as error:
             cause = str(error)
             if error.refusal and error.refusal not in _LOSSES:
                 reason = Fallback.PREFILL_FAILED
         finally:
-            self.has_ended = True
             for request in self._open.values():
                 request.fail(reason, cause)
+            self._open.clear()
+            self._outbox.clear()
+            self._is_wanted.clear()
 
     def _release(self, number: int, was_pulled: bool) -> None:
         self._released_at_s = time.monotonic()
@@ -110,11 +125,6 @@ class PrefillStream:
             self._outbox.put(pb.PrefillCommand(id=number, pulled=True))
         else:
             self._outbox.put(pb.PrefillCommand(id=number, cancel=True))
-
-    async def _until_idle(self) -> None:
-        while self._open or time.monotonic() - self._released_at_s < _MAX_IDLE_S:
-            await asyncio.sleep(_MAX_IDLE_S / 4)
-        self.has_ended = True  # At once, or a request might still be put on it.
 
     async def _write(self, pipe: Pipe[pb.PrefillEvents]) -> None:
         while True:
