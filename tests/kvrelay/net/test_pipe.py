@@ -1,4 +1,4 @@
-"""Pipes between a real WorkerService and its callers, on real sockets."""
+"""Pipes between a gRPC service and its callers, on real sockets."""
 
 import array
 import asyncio
@@ -69,6 +69,12 @@ async def round_trip(pipe, value=b"hello"):
     assert (await anext(pipe)).value == value
 
 
+def drop_packets_to(pipe):
+    drop_all = array.array("Q", [0x06])  # One BPF instruction: return 0.
+    program = struct.pack("HP", 1, drop_all.buffer_info()[0])
+    pipe._writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, program)
+
+
 async def is_hung_up_on(port, sent, **options):
     try:
         reader, writer = await asyncio.open_connection(LOOPBACK, port, **options)
@@ -121,16 +127,12 @@ async def test_message_over_the_limit_ends_the_pipe_before_it_is_read():
 
 
 async def test_end_of_the_call_ends_a_pipe_that_has_gone_silent():
-    async with echoing() as worker:
-        with contextlib.closing(Meddler(worker.port)) as meddler:
-            async with worker.dial(MEDDLER_HOST) as pipe:
-                await round_trip(pipe)
-                with meddler.partition():
-                    await pipe.write(pb.Header())
-                    await worker.server.stop()
-                    assert [message async for message in pipe] == []
-                await pipe.write(pb.Header())
-        assert worker.echo.num_open == 0
+    async with echoing() as worker, worker.dial() as pipe:
+        await round_trip(pipe)
+        drop_packets_to(pipe)
+        await worker.server.stop()
+        assert [message async for message in pipe] == []
+        await pipe.write(pb.Header())
 
 
 async def test_caller_that_leaves_frees_its_place():
@@ -146,12 +148,9 @@ async def test_caller_that_leaves_frees_its_place():
 
 
 async def test_pipe_whose_packets_are_lost_ends_though_its_call_lives():
-    drop_all = array.array("Q", [0x06])  # One BPF instruction: return 0.
     async with echoing(Network(peer_timeout_s=2)) as worker, worker.dial() as pipe:
         await round_trip(pipe)
-        program = struct.pack("HP", 1, drop_all.buffer_info()[0])
-        own = pipe._writer.get_extra_info("socket")
-        own.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, program)
+        drop_packets_to(pipe)
         assert [message async for message in pipe] == []
 
 

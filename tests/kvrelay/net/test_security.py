@@ -93,10 +93,12 @@ async def test_neither_token_nor_prompt_shows_on_the_wire(start_front, network_o
     front = await start_front(cluster=network_of(NEW))
     worker = App("d", "m")
     serving = serving_meddled(AppBackend(worker, 10), network_of(NEW))
-    async with serving as (
-        calls,
-        requests,
-        endpoint,
+    async with (
+        serving as (
+            calls,
+            requests,
+            endpoint,
+        )
     ):
         calls.recording, requests.recording = [], []
         await front.join("d", endpoint)
