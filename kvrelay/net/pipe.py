@@ -28,6 +28,8 @@ _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 _SIZE = struct.Struct("!I")
 _TICKET_BYTES = 16
+# The most that is written at once. TLS would keep a buffer of its largest write for good.
+_PIECE_BYTES = 128 << 10
 
 
 class Pipe(Generic[Received]):
@@ -42,6 +44,7 @@ class Pipe(Generic[Received]):
         self._reader = reader
         self._writer = writer
         self._received = received
+        self._writing = asyncio.Lock()
 
     def __aiter__(self) -> Self:
         return self
@@ -57,15 +60,20 @@ class Pipe(Generic[Received]):
 
     async def write(self, message: Message) -> None:
         """Sends a message, and waits while the peer is behind. Only the reader hears of a loss."""
-        if self._writer.is_closing():
-            return
-        data = message.SerializeToString()
-        self._writer.write(_SIZE.pack(len(data)) + data)
-        with contextlib.suppress(OSError):
-            await self._writer.drain()
+        frame = _framed(message.SerializeToString())
+        async with self._writing:
+            while frame and not self._writer.is_closing():
+                self._writer.write(frame[:_PIECE_BYTES])
+                frame = frame[_PIECE_BYTES:]
+                with contextlib.suppress(OSError):
+                    await self._writer.drain()
 
     def close(self) -> None:
         self._writer.transport.abort()  # Its `close` would wait for a frozen peer to read.
+
+
+def _framed(data: bytes) -> memoryview:
+    return memoryview(_SIZE.pack(len(data)) + data)
 
 
 class NoPipe(Exception):

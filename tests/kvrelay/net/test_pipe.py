@@ -9,6 +9,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import grpc
+import psutil
 import pytest
 
 from harness.meddler import MEDDLER_HOST, Meddler
@@ -94,6 +95,26 @@ async def test_messages_of_any_size_arrive_whole_and_a_token_hides_them(network)
                 for value in b"", b"a secret prompt", bytes(range(256)) * 40_000:
                     await round_trip(pipe, value)
     assert (b"a secret prompt" in b"".join(meddler.recording)) == (network is rpc.OPEN)
+
+
+async def test_pipe_keeps_no_buffer_of_its_largest_message():
+    large = bytes(40 << 20)
+    async with echoing(TOKEN) as worker, contextlib.AsyncExitStack() as stack:
+        sizes = []
+        for _ in range(4):
+            pipe = await stack.enter_async_context(worker.dial())
+            await round_trip(pipe, large)
+            await round_trip(pipe)
+            sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[-1] - sizes[0] < 2 * len(large)
+
+
+async def test_messages_that_are_written_together_do_not_mix():
+    values = [bytes([number]) * (8 << 20) for number in range(3)]
+    async with echoing() as worker, worker.dial() as pipe:
+        writing = asyncio.gather(*(pipe.write(pb.Header(value=value)) for value in values))
+        assert [(await anext(pipe)).value == value for value in values] == [True] * 3
+        await writing
 
 
 async def test_ticket_is_needed_and_is_good_once():

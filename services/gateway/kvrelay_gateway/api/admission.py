@@ -18,7 +18,7 @@ DEFAULT_MEMORY_MIB = 2048
 # The bytes of a request's connection, task and records, with a window of its response.
 COST_OF_REQUEST = 96 << 10
 _COST_OF_HEADER = 200
-# protobuf and gRPC copy a body as it is sent. Small ones go a batch at a time, so theirs are few.
+# protobuf and the pipe copy a body to send it. Small ones go a batch at a time, so theirs are few.
 _COPIES_TO_SEND = 4
 _BATCH_BYTES = 1 << 20
 _UNRANKED = contextlib.nullcontext()
