@@ -70,7 +70,9 @@ def _shared_fleet(folder):
         fleet.meddler = fleet.add_meddled_prefill_worker(
             "prefill-1", SMOL, ["--pin-lease-seconds", 4]
         )
-        fleet.relay = fleet.add_meddled_decode_worker("decode-1", SMOL)
+        # Tests hold its pulls up, and missed goals would make the model degraded for the next test.
+        goals = ["--ttft-slo-ms", 60_000, "--itl-slo-ms", 60_000]
+        fleet.relay = fleet.add_meddled_decode_worker("decode-1", SMOL, goals)
         fleet.wait_for("prefill-1", "decode-1")
         yield fleet
 

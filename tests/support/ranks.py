@@ -350,14 +350,14 @@ class RankProcess:
 class Pair:
     """A source and a destination with a larger pool, and what the destination ought to hold."""
 
-    def __init__(self, name, source, destination, layout, num_blocks=8, **settings):
+    def __init__(self, name, source, destination, layout, num_blocks=8, port=0, **settings):
         self._name, self._layout, self._num_blocks = name, layout, num_blocks
         self._settings = settings
         self.source, self.destination = source, destination
         self.seed = 0
         self.registration = destination(start, name, layout, num_blocks + 3, 0, settings)
         self.expected = initial_buffers(layout, num_blocks + 3, 0)
-        self.start_source()
+        self.start_source(port=port)
 
     def start_source(self, layout=None, **settings):
         self.seed += 1

@@ -12,8 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from harness.processes import eventually
-from kvrelay.net.addresses import Address
+from harness.processes import eventually, free_port
 from kvrelay_worker.transports import TRANSPORTS
 from kvrelay_worker.transports.base import ChecksumMismatch, PullError
 from tests.support import ranks
@@ -100,13 +99,14 @@ def test_run_of_blocks_that_leaves_the_peers_pool_is_refused(make_pair):
 
 
 def test_dead_peer_fails_the_pull_and_its_successor_is_never_taken_for_it(make_pair):
-    pair = make_pair(pull_timeout_s=2)
+    port = free_port()
+    pair = make_pair(port=port, pull_timeout_s=2)
     pair.pull(([1], [1]))
     earlier = pair.endpoint, pair.seed
     pair.source.kill()
     with pytest.raises(PullError):
         pair.pull(([2], [2]))
-    pair.start_source(port=Address.parse(pair.endpoint.address).port)
+    pair.start_source(port=port)
     with pytest.raises(PullError):
         pair.destination(ranks.pull, *earlier, ([3], [3]))
     pair.pull(([2, 4], [2, 4]))
