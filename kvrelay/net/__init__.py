@@ -1,1 +1,1 @@
-"""How the services reach each other: addresses, gRPC, tokens and TLS."""
+"""How the services reach each other: addresses, gRPC, pipes, tokens and TLS."""

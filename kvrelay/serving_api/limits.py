@@ -11,7 +11,7 @@ MAX_JSON_CONTAINERS = 1 << 20
 MAX_LOOSE_BODY_BYTES = 1 << 20
 # Fields at any depth in a client's gRPC request. A list of token ids is one.
 MAX_MESSAGE_FIELDS = 1 << 18
-# A gRPC message holds a request's body and, in a migration, the journal of its stream.
+# A message to a worker holds a request's body and, in a migration, the journal of its stream.
 MAX_MESSAGE_BYTES = 2 * MAX_BODY_BYTES
 # Blocks in one handoff, over all cache groups. A million tokens take 62,500 blocks of 16 a group.
 MAX_BLOCKS = 1 << 20

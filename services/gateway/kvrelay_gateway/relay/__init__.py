@@ -1,1 +1,1 @@
-"""Carries requests to decode workers, and their responses back, over gRPC streams."""
+"""Carries requests to decode workers, and their responses back, over pipes."""
