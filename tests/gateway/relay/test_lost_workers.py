@@ -1,7 +1,9 @@
 """What a gateway does when a decode worker is lost, silent or full. No engine is involved."""
 
 import asyncio
+import gc
 import json
+import weakref
 
 import grpc
 import pytest
@@ -11,7 +13,7 @@ from kvrelay.net.network import Network
 from kvrelay.serving_api.limits import MAX_HEADER_BYTES
 from kvrelay.serving_api.openai_api import DONE
 from kvrelay.v1.fleet_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY
-from kvrelay.v1.registry_pb2 import HeartbeatRequest
+from kvrelay.v1.registry_pb2 import HeartbeatRequest, WatchWorkersResponse
 from kvrelay_gateway.api.admission import COST_OF_REQUEST, Admission
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.relay.exchange import WINDOW_BYTES
@@ -379,3 +381,18 @@ async def test_worker_with_a_closed_request_port_is_passed_over_and_named_once(f
         await asyncio.sleep(1.2)  # It is dialled again meanwhile.
     assert other.requests == 2
     assert caplog.text.count("cannot send requests to closed: its --request-port") == 1
+
+
+async def test_dead_worker_is_freed_without_the_collector(front):
+    worker = await add(front, "d1")
+    assert (await front.http.post(PATH, json=STREAM)).status_code == 200
+    fleet = front.gateway.fleet
+    view = weakref.ref(fleet.workers["d1"])
+    gc.disable()
+    try:
+        await worker.server.stop()
+        await asyncio.sleep(1.2)  # It is dialled again meanwhile.
+        fleet.apply(WatchWorkersResponse(removed_ids=["d1"]))
+        await until(lambda: view() is None)
+    finally:
+        gc.enable()

@@ -91,19 +91,22 @@ class RelayPool:
         while True:
             await asyncio.sleep(_MAINTAIN_INTERVAL_S)
             self.fleet.forget_unlisted()
-            for view in list(self._streams):
-                if view not in self.fleet or view.role != ROLE_DECODE:
-                    self._streams.pop(view).retire()
-                elif not self.closed:
-                    stream = self._stream_to(view)
-                    if view.draining:
-                        stream.tell_of_successors()
+            self._review_streams()
             if not self.closed:
                 self.adapters.tell_workers()
 
     async def close(self) -> None:
         self.closed = True
         await self._tasks.cancel()
+
+    def _review_streams(self) -> None:
+        for view in list(self._streams):
+            if view not in self.fleet or view.role != ROLE_DECODE:
+                self._streams.pop(view).retire()
+            elif not self.closed:
+                stream = self._stream_to(view)
+                if view.draining:
+                    stream.tell_of_successors()
 
     async def _ask_any(self, views: list[WorkerView], request: Request) -> Response | None:
         # A model's card has its length limit, and the fleet serves up to the longest.

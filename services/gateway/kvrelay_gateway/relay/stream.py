@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from kvrelay.net import rpc
 from kvrelay.net.network import Network
@@ -44,8 +45,9 @@ class RelayStream:
         self._exchanges: dict[int, Exchange] = {}
         # A request waits here, so that its body is not copied early, nor kept if its client leaves.
         self._unsent: dict[int, UnsentStart] = {}
-        # An int stands for that exchange's start.
-        self._outbox: Outbox[pb.Command | int] = Outbox(self._size_bytes)
+        # An int stands for that exchange's start. A method here would make a cycle, and keep a dead
+        # worker's state until the collector's next full run.
+        self._outbox: Outbox[pb.Command | int] = Outbox(partial(_size_bytes, self._unsent))
         self._retiring = False
         self._retired = asyncio.Event()
 
@@ -79,9 +81,6 @@ class RelayStream:
         except TimeoutError:
             kind = WorkerLost
             cause = f"it was silent for {self._max_silence_s():g} s"
-        except NoPipe as error:
-            if not error.refusal and self._view.answers is not False:
-                log.warning("cannot send requests to %s: %s", self._view.id, error)
         finally:
             self.ended = True
             if not self._connected.is_set():
@@ -94,8 +93,12 @@ class RelayStream:
         endpoint = self._view.worker.endpoint
         async with rpc.channel(endpoint, self._network) as channel:
             call = WorkerServiceStub(channel).Relay(pb.RelayRequest())
-            async with dial(call, endpoint, self._network, pb.Events) as pipe:
-                await until_first(self._write(pipe), self._read(pipe))
+            try:
+                async with dial(call, endpoint, self._network, pb.Events) as pipe:
+                    await until_first(self._write(pipe), self._read(pipe))
+            except NoPipe as error:
+                if not error.refusal and self._view.answers is not False:
+                    log.warning("cannot send requests to %s: %s", self._view.id, str(error))
 
     def _forget(self, exchange_id: int) -> None:
         del self._exchanges[exchange_id]
@@ -140,10 +143,6 @@ class RelayStream:
         while True:
             await pipe.write(self._message(await self._outbox.take()))
 
-    def _size_bytes(self, item: pb.Command | int) -> int:
-        unsent = self._unsent.get(item) if isinstance(item, int) else None
-        return unsent.size_bytes() if unsent else 0
-
     def _message(self, items: list[pb.Command | int]) -> pb.Commands:
         message = pb.Commands()
         for item in items:
@@ -162,3 +161,8 @@ class RelayStream:
                     exchange.deliver(event)
                 elif not event.exchange_id:
                     self._on_worker_event(event)
+
+
+def _size_bytes(unsent: dict[int, UnsentStart], item: pb.Command | int) -> int:
+    start = unsent.get(item) if isinstance(item, int) else None
+    return start.size_bytes() if start else 0
