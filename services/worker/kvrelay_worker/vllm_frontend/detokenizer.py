@@ -11,15 +11,14 @@ _CONTEXT_TOKENS = 16
 
 def new_detokenizer(tokenizer: Any, prompt: Any, params: SamplingParams) -> Any:
     """A detokenizer that gives the text that the engine's own would for this prompt."""
+    tokenizer = tokenizer if params.detokenize else None
     request = SimpleNamespace(
         request_id="resumed",
         sampling_params=params,
         prompt_token_ids=_context(tokenizer, prompt.get("prompt_token_ids")),
         prompt_embeds=prompt.get("prompt_embeds"),
     )
-    return IncrementalDetokenizer.from_new_request(
-        tokenizer if params.detokenize else None, request
-    )
+    return IncrementalDetokenizer.from_new_request(tokenizer, request)
 
 
 def _context(tokenizer: Any, token_ids: list[int] | None) -> list[int] | None:
