@@ -80,6 +80,11 @@ def listen(address: Address) -> socket.socket:
         raise SetupError(f"cannot listen on {address}: {error.strerror}") from None
 
 
+def nth_port(first: int, offset: int) -> int:
+    """The port that is `offset` after `first`. If that is 0, which means any, so is this."""
+    return first + offset if first else 0
+
+
 def reserve_ports(host: str, *ports: int) -> list[int]:
     """Checks that each port is free now, and replaces each 0 with a free one."""
     with contextlib.ExitStack() as stack:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from kvrelay.errors import SetupError
-from kvrelay.net.addresses import ANY, ANY_IPV4, LOOPBACK, is_wildcard, parse_addresses
+from kvrelay.net.addresses import ANY, ANY_IPV4, LOOPBACK, is_wildcard, nth_port, parse_addresses
 from kvrelay.net.network import (
     DEFAULT_PEER_TIMEOUT_S,
     TOKEN_VARIABLE,
@@ -29,11 +29,6 @@ GOAL_SETTINGS = "ttft_slo_ms", "itl_slo_ms", "overdue_seconds"
 T = TypeVar("T")
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
-
-
-def nth_port(first: int, offset: int) -> int:
-    """The port that is `offset` after `first`. If that is 0, which means any, so is this."""
-    return first + offset if first else 0
 
 
 def _starting_at(values: tuple[T, ...], first: int) -> tuple[T, ...]:

@@ -12,14 +12,14 @@ from prometheus_client import REGISTRY, CollectorRegistry
 from kvrelay.errors import SetupError
 from kvrelay.fleet.roles import role_name
 from kvrelay.net import rpc
-from kvrelay.net.addresses import Address
+from kvrelay.net.addresses import Address, nth_port
 from kvrelay.tasks import StopSignals, never_preempt, until_first
 from kvrelay.telemetry.metrics import LabelledCollector, WorkersCollector, serving_metrics
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_worker.frontend.backend import Backend
 from kvrelay_worker.frontend.local_engines import EngineState, LocalEngines
 from kvrelay_worker.frontend.service import WorkerService
-from kvrelay_worker.settings import WorkerSettings, nth_port
+from kvrelay_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 

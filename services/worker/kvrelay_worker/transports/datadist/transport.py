@@ -6,7 +6,7 @@ import logging
 import socket
 
 from kvrelay.errors import SetupError
-from kvrelay.net.addresses import Address, is_wildcard, reserve_ports
+from kvrelay.net.addresses import Address, is_wildcard, nth_port, reserve_ports
 from kvrelay.v1.fleet_pb2 import DatadistEndpoint, DataEndpoint, NpuDevice
 from kvrelay_worker.ascend.devices import describe_device, hixl_resources
 from kvrelay_worker.kv.cache import Cache
@@ -79,7 +79,7 @@ class DatadistTransport:
     def _serve(self, listen: Address, host_ip: str) -> DataEndpoint:
         library = self._library
         port = self._settings.port
-        presence_port = port + _PRESENCE_PORT_OFFSET if port else 0
+        presence_port = nth_port(port, _PRESENCE_PORT_OFFSET)
         server = ThreadedServer(Address(listen.host, presence_port), self._partners.serve)
         self._on_close.callback(server.close)
         return DataEndpoint(
