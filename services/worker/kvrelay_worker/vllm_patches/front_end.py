@@ -60,3 +60,4 @@ def drop_http_metrics(app: Any) -> None:
         for one in app.user_middleware
         if not one.cls.__module__.startswith("prometheus_fastapi_instrumentator")
     ]
+    app.middleware_stack = None  # vLLM has built it already. Starlette will again.
