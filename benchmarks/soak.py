@@ -3,6 +3,7 @@
 import contextlib
 import sys
 
+import numpy as np
 import uvloop
 
 from benchmarks.front_door import cost_s
@@ -10,8 +11,10 @@ from benchmarks.measure import Result, Row
 from harness.fleet import Fleet
 from harness.processes import Process, free_port
 
-# The gateway's memory of conversations is full after 66 rounds.
-_ROUNDS, _FULL_ROUNDS, _WORKERS, _REQUESTS = 100, 70, 4, 4000
+_WORKERS, _REQUESTS = 4, 4000
+# A gateway forgets its older conversations once in so many rounds, so a mean is taken over as many.
+_PERIOD = 33
+_ROUNDS = 4 * _PERIOD
 _SERVICES = "gateway", "registry"
 
 
@@ -43,8 +46,11 @@ def run(folder):
             serving.kill()
             sizes.append([_mib(fleet.processes[name]) for name in _SERVICES])
             print(number + 1, *(f"{mib:.1f}" for mib in sizes[-1]), flush=True)
+    # In the first period, the gateway's memory of conversations fills.
+    _, early, _, late = np.reshape(sizes, (-1, _PERIOD, len(_SERVICES))).mean(axis=1).tolist()
+    last, second = (f"rounds {n * _PERIOD + 1} to {(n + 1) * _PERIOD}" for n in (3, 1))
     rows = [
-        Row(f"The {name} after {_ROUNDS} rounds", now, f"after {_FULL_ROUNDS}", then, "MiB", 1.05)
-        for name, now, then in zip(_SERVICES, sizes[-1], sizes[_FULL_ROUNDS - 1], strict=True)
+        Row(f"The {name} in {last}", now, f"in {second}", then, "MiB", 1.05)
+        for name, now, then in zip(_SERVICES, late, early, strict=True)
     ]
     return Result(rows)

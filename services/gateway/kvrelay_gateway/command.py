@@ -1,8 +1,5 @@
 """`kvrelay gateway`: the service's flags and entry point."""
 
-import asyncio
-import gc
-import itertools
 import logging
 import os
 import resource
@@ -12,6 +9,7 @@ import click
 
 from kvrelay.cli import options
 from kvrelay.errors import SetupError
+from kvrelay.memory import collect_by_the_clock
 from kvrelay.net.addresses import Address
 from kvrelay.net.network import cluster_network, public_network, token_for
 from kvrelay.serving_api.server_flags import KEY_VARIABLE
@@ -20,9 +18,6 @@ from kvrelay_gateway.api.admission import DEFAULT_MAX_REQUESTS, DEFAULT_MEMORY_M
 from kvrelay_gateway.server import GatewaySettings, open_gateway
 
 log = logging.getLogger(__name__)
-
-_COLLECT_INTERVAL_S = 5
-_COLLECTIONS_TO_A_FULL_ONE = 120
 
 
 @click.command()
@@ -89,7 +84,7 @@ def gateway(
                 "serving HTTP at %s and gRPC at %s", running.http_address, running.grpc_address
             )
             never_preempt()
-            await until_first(running.run(), _collect_garbage(), stop_signal())
+            await until_first(running.run(), collect_by_the_clock(), stop_signal())
 
     run_service("gateway", serve())
 
@@ -101,17 +96,3 @@ def _with_vllms_key(own_keys: str | None) -> str | None:
     if own_keys is not None and vllms not in map(str.strip, own_keys.split(",")):
         raise SetupError(f"{KEY_VARIABLE} is not among the keys of --api-key; add it, or unset it")
     return own_keys or vllms
-
-
-async def _collect_garbage() -> None:
-    """Paces Python's collector by the clock, and not by the number of new objects.
-
-    By default it runs every few requests, and walks a large fleet's prefix memory. A high
-    threshold alone would keep failed gRPC calls, which are cycles of few objects and large buffers.
-    """
-    gc.freeze()
-    gc.set_threshold(50_000)
-    for count in itertools.count(1):
-        await asyncio.sleep(_COLLECT_INTERVAL_S)
-        # A lost worker's stream is old by the time that it is garbage.
-        gc.collect(generation=1 if count % _COLLECTIONS_TO_A_FULL_ONE else 2)

@@ -53,6 +53,13 @@ def test_least_loaded_workers_come_first():
     assert chosen(fleet)[0] == "d1"
 
 
+def test_worker_keeps_no_part_of_the_message_that_listed_it():
+    change, fleet = WatchWorkersResponse(members=[member("d1")]), Fleet()
+    fleet.apply(change)
+    change.members[0].worker.id = "changed in the message"
+    assert fleet.workers["d1"].worker.id == fleet.workers["d1"].member.worker.id == "d1"
+
+
 def test_own_requests_are_not_counted_twice():
     fleet = fleet_of(member("d1"), member("d2", running=3))
     fleet.workers["d1"].in_flight = 2

@@ -1,5 +1,6 @@
 """Which workers there are, and which of them serve each model. No I/O."""
 
+import copy
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable
 from http import HTTPStatus
@@ -64,7 +65,8 @@ class Roster:
             if view := self.workers.pop(worker_id, None):
                 view.unlisted_at = self._clock()
                 self.departures.left(view.member)
-        described = [self._take(member) for member in change.members]
+        # A member that was no copy would keep all the others of its message in memory.
+        described = [self._take(copy.deepcopy(member)) for member in change.members]
         if any(described):
             self._review_workers()
 
