@@ -1,10 +1,12 @@
 """An engine that only waits for its peers sleeps, and wakes for whatever it must do."""
 
 import queue
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import vllm.v1.engine.core
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 from kvrelay_worker.vllm_patches import naps
@@ -15,7 +17,8 @@ def core(monkeypatch):
     """Has what vLLM's own `_process_input_queue` reads. Its naps end only when it is woken."""
     monkeypatch.setattr(naps, "_LONGEST_NAP_S", 30)
     monkeypatch.setattr(naps, "ALARM", type(naps.ALARM)())
-    monkeypatch.setattr(EngineCoreProc, "_process_input_queue", EngineCoreProc._process_input_queue)
+    for name in "_process_input_queue", "_process_engine_step":
+        monkeypatch.setattr(EngineCoreProc, name, getattr(EngineCoreProc, name))
     made = SimpleNamespace(input_queue=queue.Queue(), batch_queue=None, is_idle=True, handled=[])
     made.has_work = lambda: True
     made._handle_client_request = made.handled.append
@@ -46,6 +49,20 @@ def test_alarm_during_a_step_cancels_the_next_nap_only(core):
         core.before_step().result(0.2)
 
 
+def test_vllms_pause_after_an_empty_step_is_a_nap(core, monkeypatch):
+    naps_s = []
+    monkeypatch.setattr(
+        naps.ALARM._changed, "wait_for", lambda has_news, s: naps_s.append((bool(has_news()), s))
+    )
+    core.step_fn, core.post_step = lambda: (None, False), lambda _: None
+    core.scheduler = SimpleNamespace(has_requests=lambda: True)
+    EngineCoreProc._process_engine_step(core)
+    naps.ALARM.ring()
+    EngineCoreProc._process_engine_step(core)
+    assert naps_s == [(False, 0.001), (True, 0.001)]
+    assert vllm.v1.engine.core.time is time
+
+
 @pytest.mark.parametrize("state", [{"is_idle": False}, {"batch_queue": [1]}, {"dp_group": 1}])
 def test_engine_that_must_step_takes_no_nap(core, state):
     vars(core).update(state)
@@ -61,7 +78,7 @@ def test_only_an_engine_in_its_llms_process_pauses_after_an_empty_step(
 ):
     steps, pauses = [], []
     monkeypatch.setattr(EngineCore, "post_step", lambda _, executed: steps.append(executed))
-    monkeypatch.setattr(naps, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(naps.ALARM, "nap", pauses.append)
     naps.pause_after_empty_steps.__wrapped__()
     object.__new__(kind).post_step(model_executed=model_executed)
     assert (steps, len(pauses)) == ([model_executed], num_pauses)

@@ -360,6 +360,8 @@ class KVRelayConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         meta = connector_output.kv_connector_worker_meta or _NO_RESULTS
         self._hooks.reported(connector_output, meta.results, meta.receipts)
+        if connector_output.finished_recving:
+            ALARM.ring()  # This step may have been empty, but the next can run those requests.
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
@@ -49,8 +49,15 @@ class Lookup:
     """
 
     def __init__(
-        self, worker: Worker, membership: Membership, network: Network, mode: Mode, mailbox: Mailbox
+        self,
+        worker: Worker,
+        membership: Membership,
+        network: Network,
+        mode: Mode,
+        mailbox: Mailbox,
+        wake_engine: Callable[[], None],
     ) -> None:
+        self._wake_engine = wake_engine
         self._network = network
         self._mailbox = mailbox
         self.claimant = Claimant(worker, self, mode.fails_unclaimed)
@@ -103,6 +110,7 @@ class Lookup:
         claim = await self._claim(pull)
         if isinstance(claim, Handoff):
             self.claimant.claimed(pull, claim)
+            self._wake_engine()
             return claim
         if isinstance(claim, Fallback):
             log.warning("could not claim a handoff: %s", claim)

@@ -87,7 +87,9 @@ class NetworkThread:
             self.publisher = Publisher(
                 settings, worker, replicas, mode, total_blocks, self._wake_engine
             )
-            self.lookup = Lookup(worker, membership, network, mode, self._mailbox)
+            self.lookup = Lookup(
+                worker, membership, network, mode, self._mailbox, self._wake_engine
+            )
             await mode.start(stack, membership, self.publisher.owner, self._describe)
             stack.push_async_callback(membership.leave)  # A stop may cut its own attempt short.
             stack.push_async_callback(self.lookup.aclose)

@@ -1,13 +1,15 @@
 """Lets an engine sleep while it only waits for its peers.
 
 While a block is pinned or a pull runs, vLLM takes an empty step every millisecond, and sends its
-front end the statistics of each. That costs more CPU than a short handoff does.
+front end the statistics of each. That costs more CPU than a short handoff does. And
+news waits for the end of that millisecond, at each stage of a handoff.
 """
 
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 # Whatever else goes by steps, such as another connector's work, is never held up for longer.
@@ -22,19 +24,26 @@ class _Alarm:
     def __init__(self) -> None:
         self._has_rung = False
         self._changed = threading.Condition()
+        self._inputs: Sized = ()
 
     def ring(self) -> None:
-        """Ends the engine's nap, or its next one. Any thread may call it."""
+        """Ends the engine's naps until its next step. Any thread may call it."""
         self._has_rung = True
         with self._changed:
             self._changed.notify()
 
-    def nap(self, inputs: Any) -> None:
-        """Sleeps until it rings, or vLLM's queue has an input."""
+    def watch(self, inputs: Any) -> None:
+        """Lets an input in vLLM's queue end a nap too."""
         self._changed = inputs.not_empty
+        self._inputs = inputs.queue
+
+    def nap(self, longest_s: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._has_rung or inputs.queue, _LONGEST_NAP_S)
-            self._has_rung = False
+            self._changed.wait_for(lambda: self._has_rung or self._inputs, longest_s)
+
+    def reset(self) -> None:
+        """Call it just before a step, which will find all the news so far."""
+        self._has_rung = False
 
 
 ALARM = _Alarm()
@@ -49,11 +58,21 @@ def nap_while(is_idle: Callable[[], bool]) -> None:
     def nap_and_take_inputs(core: Any) -> None:
         # Data-parallel experts step together. vLLM 0.35 sets some inputs aside during a step.
         is_needed = hasattr(core, "dp_group") or getattr(core, "_deferred_inputs", None)
+        ALARM.watch(core.input_queue)
         if not (is_needed or core.batch_queue) and is_idle() and core.has_work():
-            ALARM.nap(core.input_queue)
+            ALARM.nap(_LONGEST_NAP_S)
         take_inputs(core)
+        ALARM.reset()
 
     EngineCoreProc._process_input_queue = nap_and_take_inputs
+    EngineCoreProc._process_engine_step = _napping(EngineCoreProc._process_engine_step)
+
+
+def _napping(function: FunctionType) -> FunctionType:
+    """A copy of the function, whose `time.sleep` the alarm ends. Its module's others stay."""
+    own_time = SimpleNamespace(**vars(time) | {"sleep": ALARM.nap})
+    names = function.__globals__ | {"time": own_time}
+    return FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
 
 
 @functools.cache
@@ -69,6 +88,7 @@ def pause_after_empty_steps() -> None:
     def post_step_and_pause(core: Any, model_executed: bool) -> None:
         post_step(core, model_executed)
         if not (model_executed or isinstance(core, EngineCoreProc)):
-            time.sleep(_PAUSE_S)
+            ALARM.nap(_PAUSE_S)
+            ALARM.reset()
 
     EngineCore.post_step = post_step_and_pause
