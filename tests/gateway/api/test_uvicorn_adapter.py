@@ -33,9 +33,9 @@ def test_method_that_the_gateway_overrides_exists(owner, name):
 async def test_fields_that_the_gateway_sets_or_reads_exist(front, monkeypatch):
     fields, init = [], Connection.__init__
 
-    def spy(self, cycle, tasks):
+    def spy(self, cycle, *others):
         fields.extend([*vars(cycle), *vars(cycle.flow)])
-        init(self, cycle, tasks)
+        init(self, cycle, *others)
 
     monkeypatch.setattr(Connection, "__init__", spy)
     await front.http.get("/health")
@@ -69,10 +69,10 @@ async def test_chunks_of_a_stream_are_written_at_once(front, monkeypatch):
 async def test_whole_response_leaves_in_one_write(front, monkeypatch):
     writes, init = [], Connection.__init__
 
-    def spy(self, cycle, tasks):
+    def spy(self, cycle, *others):
         cycle.transport = Mock(wraps=cycle.transport)
         writes.append(cycle.transport)
-        init(self, cycle, tasks)
+        init(self, cycle, *others)
 
     monkeypatch.setattr(Connection, "__init__", spy)
     await front.add_worker("d", app=Counting("d"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import ssl
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
@@ -49,14 +50,40 @@ class _HeadHolder:
         self._transport.writelines((self._head, data))
 
 
+class _Writes:
+    """Writes all the chunks of one turn of the event loop together, at the next.
+
+    Python runs faster when no system call comes between one chunk's handling and the next's.
+    A request's task that is woken after `add` finds the chunk written.
+    """
+
+    def __init__(self) -> None:
+        self._due: list[tuple[asyncio.Transport, bytes]] = []
+
+    def add(self, transport: asyncio.Transport, data: bytes) -> None:
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._write)
+        self._due.append((transport, data))
+
+    def _write(self) -> None:
+        due = self._due
+        self._due = []
+        for transport, data in due:
+            if not transport.is_closing():
+                transport.write(data)
+
+
 class Connection:
     """A request's direct access to its socket, to write chunks and to notice a client that left.
 
     Through ASGI, each would cost a task or a wake-up.
     """
 
-    def __init__(self, cycle: RequestResponseCycle, tasks: set[asyncio.Task[Any]]) -> None:
+    def __init__(
+        self, cycle: RequestResponseCycle, tasks: set[asyncio.Task[Any]], writes: _Writes
+    ) -> None:
         self._cycle = cycle
+        self._writes = writes
         self._tasks = tasks
 
     @property
@@ -73,9 +100,9 @@ class Connection:
     def write_at_once(self, part: bytes) -> bool:
         """Sends a part of the body, or returns False if that would have to wait."""
         cycle = self._cycle
-        if cycle.flow.write_paused or not cycle.chunked_encoding or cycle.transport.is_closing():
+        if cycle.flow.write_paused or not cycle.chunked_encoding:
             return False
-        cycle.transport.write(b"%x\r\n%s\r\n" % (len(part), part))
+        self._writes.add(cycle.transport, b"%x\r\n%s\r\n" % (len(part), part))
         return True
 
     async def cancel_if_lost(self, work: Coroutine[Any, Any, None]) -> None:
@@ -102,8 +129,9 @@ class Connection:
 class _Protocol(HttpToolsProtocol):
     """Gives each request its Connection, and adds the bounds and deadlines that uvicorn lacks."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, writes: _Writes, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._writes = writes
         # How many more bytes may come before the headers end, or a part of the body does.
         self._header_room_bytes = MAX_HEADER_BYTES
         # The tasks to cancel if the connection is lost.
@@ -147,7 +175,8 @@ class _Protocol(HttpToolsProtocol):
             self._head_timer.cancel()
             self._head_timer = None
         super().on_headers_complete()
-        self.scope[CONNECTION] = Connection(self.cycle, self._request_tasks)  # type: ignore[literal-required]
+        connection = Connection(self.cycle, self._request_tasks, self._writes)
+        self.scope[CONNECTION] = connection  # type: ignore[literal-required]
 
     def on_body(self, body: bytes) -> None:
         self._header_room_bytes = MAX_HEADER_BYTES
@@ -191,7 +220,7 @@ class UvicornServer(uvicorn.Server):
     def __init__(self, app: Callable[..., Awaitable[None]], public: Network, stop_s: int) -> None:
         config = uvicorn.Config(
             app,
-            http=_Protocol,
+            http=functools.partial(_Protocol, _Writes()),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             proxy_headers=False,
