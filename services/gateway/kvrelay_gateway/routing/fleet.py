@@ -20,7 +20,7 @@ from kvrelay_gateway.routing.fit import shortfall
 from kvrelay_gateway.routing.lenders import Lender, lenders_for
 from kvrelay_gateway.routing.prefix import NO_PREFIX, Prefix
 from kvrelay_gateway.routing.roster import Roster
-from kvrelay_gateway.routing.shortlist import Candidates
+from kvrelay_gateway.routing.shortlist import NUM_OTHERS, NUM_OTHERS_TO_PULL, Candidates
 from kvrelay_gateway.routing.worker_view import WorkerView
 
 _MAX_PREFILL_PEERS = 3
@@ -86,7 +86,8 @@ class Fleet(Roster):
                 candidates = same
 
         def best_first(computes: bool) -> list[WorkerView]:
-            return candidates.best_first(holders, functools.partial(rank, computes), will_do)
+            count = NUM_OTHERS if computes else NUM_OTHERS_TO_PULL
+            return candidates.best_first(holders, functools.partial(rank, computes), will_do, count)
 
         has_prefillers = bool(self._prefillers())
         ranked = best_first(computes=not has_prefillers)

@@ -10,7 +10,9 @@ from collections.abc import Callable, Container, Iterable, Sequence
 
 from kvrelay_gateway.routing.worker_view import WorkerView
 
-_NUM_OTHERS = 8
+NUM_OTHERS = 8
+# For a decode worker that will pull. Its streams share each step, so none waits for an idle one.
+NUM_OTHERS_TO_PULL = 4
 # For each indexed chunk, so about three of each role.
 _MAX_HOLDERS = 6
 _MAX_INDEXED_CHUNKS = 1 << 18
@@ -75,17 +77,18 @@ class Candidates:
         holders: Iterable[WorkerView],
         rank: Callable[[list[WorkerView]], list[WorkerView]],
         will_do: Callable[[WorkerView], bool],
+        num_others: int = NUM_OTHERS,
     ) -> list[WorkerView]:
         """Ranks the shortlist, or all if its best will not do. `rank` may leave workers out."""
-        if len(self.all) > _NUM_OTHERS:
+        if len(self.all) > NUM_OTHERS:
             held = filter(self._members.__contains__, holders)
-            ranked = rank(list(dict.fromkeys((*held, *self._next_others()))))
+            ranked = rank(list(dict.fromkeys((*held, *self._next(num_others)))))
             if ranked and will_do(ranked[0]):
                 return ranked
         return rank(self.all)
 
-    def _next_others(self) -> list[WorkerView]:
+    def _next(self, count: int) -> list[WorkerView]:
         start = self._turn
-        self._turn = (self._turn + _NUM_OTHERS) % len(self.all)
-        others = self.all[start : start + _NUM_OTHERS]
-        return others + self.all[: _NUM_OTHERS - len(others)]
+        self._turn = (self._turn + count) % len(self.all)
+        others = self.all[start : start + count]
+        return others + self.all[: count - len(others)]
