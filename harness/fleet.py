@@ -25,7 +25,7 @@ from kvrelay import Client
 from kvrelay.cli.trial import relay_once
 from kvrelay.default_model import DEFAULT_MODEL, DEFAULT_MODEL_REVISION
 from kvrelay.net import rpc
-from kvrelay.v1.worker_pb2 import Header, Start
+from kvrelay.v1.worker_pb2 import Start
 
 BLOCK_SIZE = 32
 PORT_FLAGS = "--grpc-port", "--request-port", "--owner-port", "--data-port"
@@ -180,7 +180,7 @@ class Gateway(Server):
         start = Start(
             method="POST",
             path="/v1/completions",
-            headers=[Header(name=b"content-type", value=b"application/json")],
+            headers=[b"content-type", b"application/json"],
             body=json.dumps(MARKER).encode(),
             window_bytes=1 << 20,
         )

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 from kvrelay.errors import SetupError
@@ -52,7 +53,7 @@ def trial_pull(
     start = pb.Start(
         method="POST",
         path=openai_api.COMPLETIONS,
-        headers=[pb.Header(name=name, value=value) for name, value in headers.items()],
+        headers=openai_api.flattened(headers.items()),
         body=json.dumps(body).encode(),
         prefill_peers=[
             pb.PrefillPeer(**{k: prefill[k] for k in ("id", "incarnation", "endpoint")})
@@ -86,11 +87,16 @@ async def _relay_once(endpoint: str, start: pb.Start, network: Network) -> list[
         call = WorkerServiceStub(channel).Relay(pb.RelayRequest(), timeout=_TIMEOUT_S)
         try:
             async with dial(call, endpoint, network, pb.Events) as pipe:
-                await pipe.write(pb.Commands(commands=[pb.Command(exchange_id=1, start=start)]))
-                async for response in pipe:
-                    events += response.events
-                    if any(event.WhichOneof("kind") in _LAST_EVENTS for event in response.events):
-                        return events
+
+                def take(message: pb.Events) -> None:
+                    events.extend(message.events)
+                    if _has_ended(message.events):
+                        pipe.close()
+
+                pipe.write(pb.Commands(commands=[pb.Command(exchange_id=1, start=start)]))
+                await pipe.read(take)
+            if _has_ended(events):
+                return events
             cause = f"it is stopping, or its engine gave no answer in {_TIMEOUT_S:g} s"
         except NoPipe as error:
             cause = str(error)
@@ -98,3 +104,7 @@ async def _relay_once(endpoint: str, start: pb.Start, network: Network) -> list[
         f"cannot use decode at {endpoint} ({cause}); run this where a gateway could, with the"
         " fleet's KVRELAY_CLUSTER_TOKEN, and check decode's --advertise-host"
     )
+
+
+def _has_ended(events: Iterable[pb.Event]) -> bool:
+    return any(event.WhichOneof("kind") in _LAST_EVENTS for event in events)

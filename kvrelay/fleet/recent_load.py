@@ -6,9 +6,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from kvrelay.fleet.prompt_sizes import PromptSizes, unpack_sizes
 from kvrelay.replay.trace import Arrival
 from kvrelay.telemetry.metrics import model_of
-from kvrelay.v1.fleet_pb2 import Member, PromptSizes
+from kvrelay.v1.fleet_pb2 import Member
 
 DEFAULT_WINDOW_S = 120
 MAX_WINDOW_S = 3600
@@ -47,7 +48,7 @@ class RecentLoad:
             if (num_new := prompts.num_ended - heard.num_ended) > 0:
                 heard.num_ended = prompts.num_ended
                 ended = self._ended[model_of(member.worker)]
-                for sizes in prompts.ended[-num_new:]:
+                for sizes in unpack_sizes(prompts.ended, num_new):
                     ended.extend((now_s, one) for one in _arrivals(sizes, heard.offset_s))
 
     def forget(self, members: Iterable[Member], now_s: float) -> None:
@@ -71,7 +72,7 @@ class RecentLoad:
             one
             for member in members
             if model_of(member.worker) == model and member.worker.incarnation in self._heard
-            for sizes in member.status.prompts.running
+            for sizes in unpack_sizes(member.status.prompts.running)
             for one in _arrivals(sizes, self._heard[member.worker.incarnation].offset_s)
         ]
         examples = itertools.cycle(ended or [Arrival(0, 1, _GUESSED_ANSWER_TOKENS)])

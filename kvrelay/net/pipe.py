@@ -10,8 +10,9 @@ import contextlib
 import secrets
 import socket
 import struct
+from collections import deque
 from collections.abc import AsyncIterator, Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import grpc
 from google.protobuf.message import Message
@@ -24,7 +25,6 @@ from kvrelay.serving_api.limits import MAX_MESSAGE_BYTES
 from kvrelay.v1.worker_pb2 import PipeOffer
 
 Received = TypeVar("Received", bound=Message)
-_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 _SIZE = struct.Struct("!I")
 _TICKET_BYTES = 16
@@ -32,48 +32,98 @@ _TICKET_BYTES = 16
 _PIECE_BYTES = 128 << 10
 
 
-class Pipe(Generic[Received]):
+class Pipe(asyncio.Protocol, Generic[Received]):
     """One end of a connection on which each protobuf message follows its size.
 
-    Iterating gives the peer's messages, and stops when the connection ends, however it does.
+    It works by callbacks, since waking a task to read or to write costs more than a token does.
     """
 
     def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, received: type[Received]
+        self,
+        received: type[Received],
+        on_connected: Callable[["Pipe[Received]"], object] | None = None,
     ) -> None:
-        self._reader = reader
-        self._writer = writer
-        self._received = received
-        self._writing = asyncio.Lock()
+        # Whether the peer has yet to read so much that a writer should wait for `on_caught_up`.
+        self.is_behind = False
+        self.on_caught_up: Callable[[], None] | None = None
+        self._parse = received.FromString
+        self._on_connected = on_connected
+        self._take: Callable[[Received], object] | None = None
+        self._unread = bytearray()
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._ended = asyncio.Event()
+        self._error: Exception | None = None
 
-    def __aiter__(self) -> Self:
-        return self
+    async def read(self, take: Callable[[Received], object]) -> None:
+        """Calls `take` with each of the peer's messages, until the connection ends in any way.
 
-    async def __anext__(self) -> Received:
+        An error of `take` ends the connection, and is raised here.
+        """
+        self._take = take
         try:
-            (size,) = _SIZE.unpack(await self._reader.readexactly(_SIZE.size))
-            if size <= MAX_MESSAGE_BYTES:
-                return self._received.FromString(await self._reader.readexactly(size))
-        except (OSError, asyncio.IncompleteReadError):
-            pass
-        raise StopAsyncIteration
+            self.data_received(b"")
+            await self._ended.wait()
+        finally:
+            self._take = None
+        if self._error:
+            raise self._error
 
-    async def write(self, message: Message) -> None:
-        """Sends a message, and waits while the peer is behind. Only the reader hears of a loss."""
-        frame = _framed(message.SerializeToString())
-        async with self._writing:
-            while frame and not self._writer.is_closing():
-                self._writer.write(frame[:_PIECE_BYTES])
-                frame = frame[_PIECE_BYTES:]
-                with contextlib.suppress(OSError):
-                    await self._writer.drain()
+    def write(self, message: Message) -> None:
+        """Sends a message, or keeps it while the peer is behind. Only `read` hears of a loss."""
+        data = message.SerializeToString()
+        self._unsent.append(_SIZE.pack(len(data)) + data)
+        self._send()
 
-    def close(self) -> None:
-        self._writer.transport.abort()  # Its `close` would wait for a frozen peer to read.
+    def close(self, error: Exception | None = None) -> None:
+        """Ends the connection. `read` raises any `error`."""
+        self._error = self._error or error
+        self._take = None
+        self._transport.abort()  # Its `close` would wait for a frozen peer to read.
 
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if self._on_connected:
+            self._on_connected(self)
 
-def _framed(data: bytes) -> memoryview:
-    return memoryview(_SIZE.pack(len(data)) + data)
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        try:
+            while len(unread) >= _SIZE.size and self._take:
+                (size,) = _SIZE.unpack_from(unread)
+                end = _SIZE.size + size
+                if size > MAX_MESSAGE_BYTES:
+                    self.close()
+                if len(unread) < end:
+                    return
+                message = self._parse(memoryview(unread)[_SIZE.size : end])  # type: ignore[arg-type]
+                del unread[:end]
+                self._take(message)
+        except Exception as error:
+            self.close(error)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._unsent.clear()
+        self._ended.set()
+
+    def pause_writing(self) -> None:
+        self.is_behind = True
+
+    def resume_writing(self) -> None:
+        self.is_behind = False
+        self._send()
+        if self.on_caught_up and not self.is_behind:
+            self.on_caught_up()
+
+    def _send(self) -> None:
+        while self._unsent and not self.is_behind:
+            piece = self._unsent.popleft()
+            if self._transport.is_closing():
+                continue
+            if len(piece) > _PIECE_BYTES:
+                self._unsent.appendleft(memoryview(piece)[_PIECE_BYTES:])
+                piece = memoryview(piece)[:_PIECE_BYTES]
+            self._transport.write(piece)
 
 
 class NoPipe(Exception):
@@ -92,9 +142,9 @@ async def dial(
     """Connects the pipe that a call to `endpoint` offers. Raises NoPipe. It ends the call."""
     try:
         address, ticket = await _read_offer(call, endpoint)
-        reader, writer = await _connect(address, network)
-        writer.write(ticket)
-        with contextlib.closing(Pipe(reader, writer, received)) as pipe:
+        transport, pipe = await _connect(address, network, received)
+        transport.write(ticket)
+        with contextlib.closing(pipe):
             call.add_done_callback(lambda _: pipe.close())
             yield pipe
     finally:
@@ -109,11 +159,14 @@ async def _read_offer(call: Any, endpoint: str) -> tuple[Address, bytes]:
     return Address(Address.parse(endpoint).host, offer.port), offer.ticket
 
 
-async def _connect(address: Address, network: Network) -> _Streams:
+async def _connect(
+    address: Address, network: Network, received: type[Received]
+) -> tuple[asyncio.Transport, Pipe[Received]]:
     tls = network.tls
     try:
         async with asyncio.timeout(network.peer_timeout_s):
-            return await asyncio.open_connection(
+            return await asyncio.get_running_loop().create_connection(
+                lambda: Pipe(received),
                 *address,
                 ssl=ssl_context(tls, is_server=False) if tls else None,
                 server_hostname=(tls.server_name or address.host) if tls else None,
@@ -123,14 +176,40 @@ async def _connect(address: Address, network: Network) -> _Streams:
         raise NoPipe(f"its --request-port, {address}, cannot be reached: {cause}") from None
 
 
+class _Newcomer(asyncio.Protocol):
+    """A connection to a request port, until its ticket names the pipe that takes it over."""
+
+    def __init__(self, offered: dict[bytes, Pipe[Any]], timeout_s: float) -> None:
+        self._offered = offered
+        self._timeout_s = timeout_s
+        self._data = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        loop = asyncio.get_running_loop()
+        self._deadline = loop.call_later(self._timeout_s, self._transport.abort)
+
+    def data_received(self, data: bytes) -> None:
+        self._data += data
+        if len(self._data) < _TICKET_BYTES:
+            return
+        self._deadline.cancel()
+        if pipe := self._offered.pop(self._data[:_TICKET_BYTES], None):
+            self._transport.set_protocol(pipe)
+            pipe.connection_made(self._transport)
+            pipe.data_received(self._data[_TICKET_BYTES:])
+        else:
+            self._transport.abort()
+
+
 class PipeServer:
     """A worker's request port. It takes only the connections that a call has offered."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
         self._port = 0
-        # By ticket: the calls that wait for their caller to connect.
-        self._offered: dict[bytes, asyncio.Future[_Streams]] = {}
+        # By ticket: the pipes that wait for their caller to connect.
+        self._offered: dict[bytes, Pipe[Any]] = {}
 
     @contextlib.asynccontextmanager
     async def listening(self, address: Address) -> AsyncIterator[None]:
@@ -142,8 +221,8 @@ class PipeServer:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         _end_if_unanswered(listener, timeout_s)
         self._port = listener.getsockname()[1]
-        server = await asyncio.start_server(
-            self._match_ticket,
+        server = await asyncio.get_running_loop().create_server(
+            lambda: _Newcomer(self._offered, timeout_s),
             sock=listener,
             backlog=socket.SOMAXCONN,
             ssl=ssl_context(tls, is_server=True) if tls else None,
@@ -158,27 +237,16 @@ class PipeServer:
     ) -> AsyncIterator[Pipe[Received]]:
         """Offers a pipe in a call's `response`, and waits for it. The call's end cancels this."""
         ticket = secrets.token_bytes(_TICKET_BYTES)
-        connected = self._offered[ticket] = asyncio.Future()
+        connected = asyncio.Event()
+        pipe = self._offered[ticket] = Pipe(received, lambda _: connected.set())
         try:
             await context.write(response(offer=PipeOffer(port=self._port, ticket=ticket)))
-            reader, writer = await connected
+            await connected.wait()
+            yield pipe
         finally:
             self._offered.pop(ticket, None)
-        with contextlib.closing(Pipe(reader, writer, received)) as pipe:
-            yield pipe
-
-    async def _match_ticket(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        try:
-            async with asyncio.timeout(self._network.peer_timeout_s):
-                ticket = await reader.readexactly(_TICKET_BYTES)
-        except (OSError, asyncio.IncompleteReadError):
-            ticket = b""
-        if (connected := self._offered.pop(ticket, None)) and not connected.done():
-            connected.set_result((reader, writer))
-        else:
-            writer.transport.abort()
+            if connected.is_set():
+                pipe.close()
 
 
 def _end_if_unanswered(listener: socket.socket, timeout_s: float) -> None:

@@ -1,6 +1,8 @@
 """The OpenAI-style HTTP routes, headers and error bodies that gateways and workers share."""
 
 import contextlib
+import itertools
+from collections.abc import Iterable, Sequence
 from http import HTTPStatus
 
 import msgspec
@@ -27,6 +29,16 @@ BYTES_PER_TOKEN = 4
 Headers = list[tuple[bytes, bytes]]
 
 DONE = b"data: [DONE]\n\n"
+
+
+def flattened(headers: Iterable[tuple[bytes, bytes]]) -> list[bytes]:
+    """Headers as a message holds them: names and values in turn."""
+    return list(itertools.chain(*headers))
+
+
+def paired(flat: Sequence[bytes]) -> Headers:
+    """Undoes `flattened`."""
+    return list(zip(flat[::2], flat[1::2], strict=False))
 
 
 def is_event_stream(headers: Headers) -> bool:

@@ -1030,21 +1030,21 @@ class RecentPrompts(_message.Message):
     ENDED_FIELD_NUMBER: _builtins.int
     NUM_ENDED_FIELD_NUMBER: _builtins.int
     CHANGED_UNIX_S_FIELD_NUMBER: _builtins.int
+    running: _builtins.bytes
+    """Both hold the packed records of kvrelay.fleet.prompt_sizes. Each heartbeat
+    is copied and compared several times, which is slow for many messages.
+    """
+    ended: _builtins.bytes
+    """Those that ended in the last seconds, in that order."""
     num_ended: _builtins.int
     """How many have ended in all, by which a reader knows the new ones."""
     changed_unix_s: _builtins.float
     """When a prompt last came or ended, by the worker's clock."""
-    @_builtins.property
-    def running(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptSizes]: ...
-    @_builtins.property
-    def ended(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptSizes]:
-        """Those that ended in the last seconds, in that order."""
-
     def __init__(
         self,
         *,
-        running: _abc.Iterable[Global___PromptSizes] | None = ...,
-        ended: _abc.Iterable[Global___PromptSizes] | None = ...,
+        running: _builtins.bytes = ...,
+        ended: _builtins.bytes = ...,
         num_ended: _builtins.int = ...,
         changed_unix_s: _builtins.float = ...,
     ) -> None: ...
@@ -1055,40 +1055,6 @@ class RecentPrompts(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RecentPrompts: _TypeAlias = RecentPrompts  # noqa: Y015
-
-@_typing.final
-class PromptSizes(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ARRIVED_UNIX_S_FIELD_NUMBER: _builtins.int
-    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
-    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
-    ANSWER_TOKENS_FIELD_NUMBER: _builtins.int
-    NUM_CHOICES_FIELD_NUMBER: _builtins.int
-    arrived_unix_s: _builtins.float
-    """When it reached its gateway, by the worker's clock."""
-    prompt_tokens: _builtins.int
-    cached_tokens: _builtins.int
-    """Those that a prefix cache held. Known once it has ended."""
-    answer_tokens: _builtins.int
-    """For each choice. While it runs, this is the limit."""
-    num_choices: _builtins.int
-    def __init__(
-        self,
-        *,
-        arrived_unix_s: _builtins.float = ...,
-        prompt_tokens: _builtins.int = ...,
-        cached_tokens: _builtins.int = ...,
-        answer_tokens: _builtins.int = ...,
-        num_choices: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "arrived_unix_s", b"arrived_unix_s", "cached_tokens", b"cached_tokens", "num_choices", b"num_choices", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___PromptSizes: _TypeAlias = PromptSizes  # noqa: Y015
 
 @_typing.final
 class Pace(_message.Message):

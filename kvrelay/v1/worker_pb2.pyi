@@ -389,29 +389,6 @@ class PromptUsage(_message.Message):
 Global___PromptUsage: _TypeAlias = PromptUsage  # noqa: Y015
 
 @_typing.final
-class Header(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    NAME_FIELD_NUMBER: _builtins.int
-    VALUE_FIELD_NUMBER: _builtins.int
-    name: _builtins.bytes
-    """In lower case."""
-    value: _builtins.bytes
-    def __init__(
-        self,
-        *,
-        name: _builtins.bytes = ...,
-        value: _builtins.bytes = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "value", b"value"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Header: _TypeAlias = Header  # noqa: Y015
-
-@_typing.final
 class PrefillPeer(_message.Message):
     """A worker that computes or lends prompts, and whose KV the caller can use."""
 
@@ -531,7 +508,9 @@ class Start(_message.Message):
     conversation: _builtins.int
     """The conversation as gateways recognise it. It is passed on likewise. 0: unknown."""
     @_builtins.property
-    def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
+    def headers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Each header's name, in lower case, and then its value."""
+
     @_builtins.property
     def prefill_peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___PrefillPeer]:
         """Best first. Empty: the decode worker prefills, and counts a fallback."""
@@ -551,7 +530,7 @@ class Start(_message.Message):
         *,
         method: _builtins.str = ...,
         path: _builtins.str = ...,
-        headers: _abc.Iterable[Global___Header] | None = ...,
+        headers: _abc.Iterable[_builtins.bytes] | None = ...,
         body: _builtins.bytes = ...,
         prefill_peers: _abc.Iterable[Global___PrefillPeer] | None = ...,
         no_peer_reason: _builtins.str = ...,
@@ -697,12 +676,14 @@ class Event(_message.Message):
         gateway passes it on only if no other worker takes the request.
         """
         @_builtins.property
-        def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Header]: ...
+        def headers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+            """As in Start."""
+
         def __init__(
             self,
             *,
             status: _builtins.int = ...,
-            headers: _abc.Iterable[Global___Header] | None = ...,
+            headers: _abc.Iterable[_builtins.bytes] | None = ...,
             try_another: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015

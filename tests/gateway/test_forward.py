@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from kvrelay.serving_api.openai_api import DONE
+from kvrelay_gateway.routing.load import RequestLoad
 from tests.gateway.relay.test_lost_workers import STREAM, add, assert_whole, events_of
 from tests.support.front import PATH
 from tests.support.grpc_checks import refused
@@ -94,6 +95,19 @@ async def test_batch_that_finds_no_room_after_it_has_begun_is_no_loss(front):
     for body in b"early", b"late":
         assert (await front.http.post(PATH, content=body)).status_code == 429
     assert [len(workers) for _, workers in await history(front)] == [4, 4]
+
+
+async def test_batch_tells_of_each_prefill_worker_once_and_not_for_each_prompt(front, monkeypatch):
+    async def batch(scope, receive, send):
+        for worker_id in "", "", "p", "p":
+            scope["relayed"].prefilled(worker_id)
+        await Replying(200, b"application/json", b"{}")(scope, receive, send)
+
+    told = []
+    monkeypatch.setattr(RequestLoad, "prefilled", lambda _, worker_id: told.append(worker_id))
+    await front.add_worker("d", app=batch)
+    assert (await front.http.post(PATH, json={})).status_code == 200
+    assert told == ["", "p"]
 
 
 async def test_grpc_call_gets_the_message_of_a_status_that_http_does_not_name(front):

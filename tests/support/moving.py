@@ -63,7 +63,7 @@ class MovingFleet(Fleet):
         workers, body = self.workers(), {"prompt": prompt, "temperature": 0, "max_tokens": 8}
         start = pb.Start(method="POST", path="/v1/completions", window_bytes=1 << 20)
         start.body = json.dumps(body | options).encode()
-        start.headers.add(name=b"content-type", value=b"application/json")
+        start.headers[:] = b"content-type", b"application/json"
         if lender:
             peer = {field: workers[lender][field] for field in ("id", "incarnation", "endpoint")}
             start.lenders.add(peer=peer, share=1)

@@ -4,6 +4,7 @@ import itertools
 import time
 
 from kvrelay.fleet.document import worker_document
+from kvrelay.fleet.prompt_sizes import PromptSizes
 from kvrelay.replay.trace import Arrival
 from kvrelay.scheduling.goals import Goals
 from kvrelay.scheduling.step_time import StepTime
@@ -46,18 +47,13 @@ def steady(per_s, seconds=30, prompt_tokens=1000, answer_tokens=20):
 def recent(arrivals, running=False):
     """As a worker's heartbeat would tell them, if the last had just come."""
     now_s, last_s = time.time(), arrivals[-1].at_s
-    sizes = [
-        pb.PromptSizes(
-            arrived_unix_s=now_s - last_s + at_s,
-            prompt_tokens=prompt_tokens,
-            answer_tokens=answer_tokens,
-            num_choices=1,
-        )
+    sizes = b"".join(
+        PromptSizes(now_s - last_s + at_s, prompt_tokens, answer_tokens).pack()
         for at_s, prompt_tokens, answer_tokens, *_ in arrivals
-    ]
+    )
     if running:
         return pb.RecentPrompts(running=sizes, changed_unix_s=now_s)
-    return pb.RecentPrompts(ended=sizes, num_ended=len(sizes), changed_unix_s=now_s)
+    return pb.RecentPrompts(ended=sizes, num_ended=len(arrivals), changed_unix_s=now_s)
 
 
 async def join_paced(front, names, prompts=None, **fields):

@@ -5,6 +5,7 @@ import contextlib
 
 from kvrelay.net import rpc
 from kvrelay.net.pipe import dial
+from kvrelay.tasks import until_first
 from kvrelay.v1.worker_pb2 import PrefillCommands, PrefillEvents, PrefillsRequest
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 
@@ -25,8 +26,16 @@ def prefill_answer(worker, network=rpc.OPEN, **fields):
 
     async def ask():
         pipe = await stack.enter_async_context(prefills_pipe(worker, network))
-        await pipe.write(PrefillCommands(commands=[{"id": 1, "start": fields}]))
-        return await anext(e async for message in pipe for e in message.events if not e.taken)
+        answer = asyncio.Future()
+
+        def take(message):
+            for event in message.events:
+                if not (event.taken or answer.done()):
+                    answer.set_result(event)
+
+        pipe.write(PrefillCommands(commands=[{"id": 1, "start": fields}]))
+        await until_first(pipe.read(take), asyncio.wait([answer]))
+        return answer.result()
 
     with asyncio.Runner() as runner:
         try:

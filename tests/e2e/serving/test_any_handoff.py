@@ -91,18 +91,14 @@ class Editor(WorkerServiceServicer):
             self._pipes.offer(context, pb.PrefillsResponse, pb.PrefillCommands) as caller,
             prefills_pipe(self._worker) as worker,
         ):
-            await until_first(self._edit(caller, worker), self._pass_on(worker, caller))
+            editing = caller.read(lambda message: worker.write(self._edited(message)))
+            await until_first(editing, worker.read(caller.write))
 
-    async def _edit(self, caller, worker):
-        async for message in caller:
-            for command in message.commands:
-                if command.HasField("start"):
-                    command.start.token_ids[:] = self._token_ids
-            await worker.write(message)
-
-    async def _pass_on(self, worker, caller):
-        async for message in worker:
-            await caller.write(message)
+    def _edited(self, message):
+        for command in message.commands:
+            if command.HasField("start"):
+                command.start.token_ids[:] = self._token_ids
+        return message
 
 
 async def complete_from(fleet, prefilled_ids, body):
@@ -110,7 +106,7 @@ async def complete_from(fleet, prefilled_ids, body):
     async with Editor(prefill, prefilled_ids).serving() as endpoint:
         start = pb.Start(method="POST", path="/v1/completions", window_bytes=1 << 20)
         start.body = json.dumps(body).encode()
-        start.headers.add(name=b"content-type", value=b"application/json")
+        start.headers[:] = b"content-type", b"application/json"
         start.prefill_peers.add(id="editor", incarnation=endpoint, endpoint=endpoint)
         events = await asyncio.to_thread(relay_once, decode["endpoint"], start, rpc.OPEN)
     return json.loads(b"".join(event.body.data for event in events))

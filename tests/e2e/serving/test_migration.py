@@ -115,7 +115,7 @@ def test_replay_gives_the_sent_tokens_whatever_it_would_have_drawn(fleet, salt):
     def relay(seed, journal=b""):
         body = {"prompt": story(8), "cache_salt": salt, **STREAM, **SEEDED, "seed": seed}
         body |= {"return_token_ids": True, "ignore_eos": True}
-        headers = [pb.Header(name=b"content-type", value=b"application/json")]
+        headers = [b"content-type", b"application/json"]
         start = pb.Start(
             method="POST",
             path="/v1/completions",

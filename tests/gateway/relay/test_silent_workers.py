@@ -9,14 +9,13 @@ import pytest
 
 from harness.processes import Process
 from kvrelay.net.network import Network
-from kvrelay.v1 import worker_pb2 as pb
 from kvrelay_gateway.routing.worker_view import Health
 from tests.gateway.relay.test_lost_workers import STREAM, add, events_of
 from tests.support.front import PATH, until
 
 PEER_TIMEOUT_S = 2
 PATIENT = {"max_silence_ms": 60_000}
-SSE = [pb.Header(name=b"content-type", value=b"text/event-stream")]
+SSE = [b"content-type", b"text/event-stream"]
 TOKEN = {"body": b"data: {}\n\n", "journal": b"j"}
 
 

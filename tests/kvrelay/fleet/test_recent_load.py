@@ -2,9 +2,9 @@
 
 import pytest
 
+from kvrelay.fleet.prompt_sizes import PromptSizes, unpack_sizes
 from kvrelay.fleet.recent_load import MAX_WINDOW_S, RecentLoad
 from kvrelay.replay.trace import Arrival
-from kvrelay.v1.fleet_pb2 import PromptSizes
 from kvrelay_worker.frontend.prompt_log import PromptLog
 from tests.support.paced import paced_member
 
@@ -69,4 +69,4 @@ def test_heartbeat_stays_small():
     for _ in range(5000):
         worker.serve(1, 100)
     assert worker.beat().status.ByteSize() < 30_000
-    assert len(worker.serve(7, 100).beat().status.prompts.ended) == 1
+    assert len([*unpack_sizes(worker.serve(7, 100).beat().status.prompts.ended)]) == 1

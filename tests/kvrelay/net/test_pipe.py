@@ -5,21 +5,25 @@ import asyncio
 import contextlib
 import socket
 import struct
+import zlib
 from dataclasses import replace
 from types import SimpleNamespace
 
 import grpc
 import psutil
 import pytest
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from harness.meddler import MEDDLER_HOST, Meddler
 from harness.processes import free_port
 from kvrelay.net import rpc
 from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.net.network import Network, cluster_network
+from kvrelay.net.outbox import MAX_BATCH_BYTES, Outbox, let_it_leave
 from kvrelay.net.pipe import NoPipe, PipeServer, dial
 from kvrelay.net.tls import ssl_context
 from kvrelay.serving_api.limits import MAX_MESSAGE_BYTES
+from kvrelay.tasks import until_first
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1 import worker_pb2_grpc as stubs
 from tests.support.front import until
@@ -33,11 +37,10 @@ class Echo(stubs.WorkerServiceServicer):
         self.pipes, self.num_open = PipeServer(network), 0
 
     async def Relay(self, request, context):
-        async with self.pipes.offer(context, pb.RelayResponse, pb.Header) as pipe:
+        async with self.pipes.offer(context, pb.RelayResponse, BytesValue) as pipe:
             self.num_open += 1
             try:
-                async for message in pipe:
-                    await pipe.write(message)
+                await pipe.read(pipe.write)
             finally:
                 self.num_open -= 1
 
@@ -57,7 +60,7 @@ async def echoing(network=rpc.OPEN):
             return stubs.WorkerServiceStub(channel).Relay(pb.RelayRequest())
 
         def connect(host=LOOPBACK):
-            return dial(call(), f"{host}:1", network, pb.Header)
+            return dial(call(), f"{host}:1", network, BytesValue)
 
         try:
             yield SimpleNamespace(echo=echo, server=server, port=port, call=call, dial=connect)
@@ -65,15 +68,31 @@ async def echoing(network=rpc.OPEN):
             await server.stop()
 
 
+async def next_values(pipe, count):
+    """What the pipe reads until it has that many messages, or ends."""
+    values, enough = [], asyncio.Event()
+
+    def take(message):
+        values.append(message.value)
+        if len(values) == count:
+            enough.set()
+
+    await until_first(pipe.read(take), enough.wait())
+    return values
+
+
 async def round_trip(pipe, value=b"hello"):
-    await pipe.write(pb.Header(value=value))
-    assert (await anext(pipe)).value == value
+    pipe.write(BytesValue(value=value))
+    is_same = await next_values(pipe, 1) == [value]
+    assert is_same
 
 
 def drop_packets_to(pipe):
     drop_all = array.array("Q", [0x06])  # One BPF instruction: return 0.
     program = struct.pack("HP", 1, drop_all.buffer_info()[0])
-    pipe._writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, program)
+    pipe._transport.get_extra_info("socket").setsockopt(
+        socket.SOL_SOCKET, SO_ATTACH_FILTER, program
+    )
 
 
 async def is_hung_up_on(port, sent, **options):
@@ -112,9 +131,61 @@ async def test_pipe_keeps_no_buffer_of_its_largest_message():
 async def test_messages_that_are_written_together_do_not_mix():
     values = [bytes([number]) * (8 << 20) for number in range(3)]
     async with echoing() as worker, worker.dial() as pipe:
-        writing = asyncio.gather(*(pipe.write(pb.Header(value=value)) for value in values))
-        assert [(await anext(pipe)).value == value for value in values] == [True] * 3
-        await writing
+        for value in values:
+            pipe.write(BytesValue(value=value))
+        assert [zlib.crc32(one) for one in await next_values(pipe, 3)] == [*map(zlib.crc32, values)]
+
+
+async def test_error_in_taking_a_message_ends_the_pipe_and_is_raised():
+    async with echoing() as worker, worker.dial() as pipe:
+        pipe.write(BytesValue())
+        with pytest.raises(ZeroDivisionError):
+            await pipe.read(lambda _: 1 / 0)
+        await until(lambda: worker.echo.num_open == 0)
+
+
+def joined(parts):
+    return BytesValue(value=b"".join(parts))
+
+
+async def test_outbox_sends_a_turns_items_as_one_message_and_keeps_those_that_can_wait():
+    outbox = Outbox()
+    async with echoing() as worker, worker.dial() as pipe, asyncio.TaskGroup() as tasks:
+        outbox.put(b"a")
+        pouring = tasks.create_task(outbox.pour(pipe, joined))
+        outbox.put(b"b")
+        assert await next_values(pipe, 1) == [b"ab"]
+        outbox.put(b"c", can_wait=True)
+        await round_trip(pipe)
+        outbox.hurry()
+        assert await next_values(pipe, 1) == [b"c"]
+        pouring.cancel()
+
+
+@pytest.mark.parametrize("network", [rpc.OPEN, TOKEN], ids=["open", "token"])
+async def test_outbox_makes_no_message_while_its_peer_is_behind(network):
+    outbox, made, count = Outbox(lambda _: MAX_BATCH_BYTES), [], 64
+
+    def large(batch):
+        made.append(batch)
+        return BytesValue(value=bytes(batch) * MAX_BATCH_BYTES)
+
+    async with echoing(network) as worker, worker.dial() as pipe, asyncio.TaskGroup() as tasks:
+        pouring = tasks.create_task(outbox.pour(pipe, large))
+        for number in range(count):
+            outbox.put(number)
+        await let_it_leave()
+        assert 0 < len(made) < count / 2
+        assert [value[-1] for value in await next_values(pipe, count)] == [*range(count)]
+        pouring.cancel()
+
+
+async def test_error_in_making_a_message_ends_the_pipe_and_is_raised():
+    outbox = Outbox()
+    async with echoing() as worker, worker.dial() as pipe:
+        outbox.put("no bytes")
+        with pytest.raises(TypeError):
+            await until_first(outbox.pour(pipe, joined), pipe.read(print))
 
 
 async def test_ticket_is_needed_and_is_good_once():
@@ -152,8 +223,8 @@ async def test_end_of_the_call_ends_a_pipe_that_has_gone_silent():
         await round_trip(pipe)
         drop_packets_to(pipe)
         await worker.server.stop()
-        assert [message async for message in pipe] == []
-        await pipe.write(pb.Header())
+        assert await next_values(pipe, 1) == []
+        pipe.write(BytesValue())
 
 
 async def test_caller_that_leaves_frees_its_place():
@@ -172,7 +243,7 @@ async def test_pipe_whose_packets_are_lost_ends_though_its_call_lives():
     async with echoing(Network(peer_timeout_s=2)) as worker, worker.dial() as pipe:
         await round_trip(pipe)
         drop_packets_to(pipe)
-        assert [message async for message in pipe] == []
+        assert await next_values(pipe, 1) == []
 
 
 async def test_closed_request_port_is_named():

@@ -15,28 +15,29 @@ from tests.support.front import until
 
 
 class Connector:
-    pipe = None
+    is_connected = False
 
     def __init__(self):
         self.cancelled = []
+        self.pipe = Pipe(pb.AttachRequest, lambda _: setattr(self, "is_connected", True))
 
-    async def serve(self, reader, writer):
-        with contextlib.closing(Pipe(reader, writer, pb.AttachRequest)) as self.pipe:
-            async for request in self.pipe:
-                self.cancelled += request.cancel_handoff_ids
+    async def serve(self):
+        with contextlib.closing(self.pipe):
+            await self.pipe.read(lambda request: self.cancelled.extend(request.cancel_handoff_ids))
 
     async def announce(self, handoff_id, is_loan=True):
         handoff = Handoff(id=handoff_id, num_tokens=32, is_loan=is_loan)
-        await self.pipe.write(pb.AttachResponse(announcements=[handoff]))
+        self.pipe.write(pb.AttachResponse(announcements=[handoff]))
 
 
 @pytest.fixture
 async def pair(tmp_path_factory):
     path, connector, tasks = tmp_path_factory.mktemp("c") / "control", Connector(), Tasks()
-    server = await asyncio.start_unix_server(connector.serve, path)
+    server = await asyncio.get_running_loop().create_unix_server(lambda: connector.pipe, path)
     client = ConnectorClient(path, PullTimer())
     tasks.spawn(client.run(pb.FrontReport, print))
-    await until(lambda: connector.pipe)
+    await until(lambda: connector.is_connected)
+    tasks.spawn(connector.serve())
     yield client, connector
     await tasks.cancel()
     server.close()

@@ -249,7 +249,7 @@ async def test_held_token_is_sent_once_though_its_pull_fails(course):
 
 
 async def test_header_hands_off_even_a_short_prompt_to_a_saturated_peer(course):
-    headers = [pb.Header(name=b"x-kvrelay-handoff", value=b"always")]
+    headers = [b"x-kvrelay-handoff", b"always"]
     assert await course.run(Prompt(2), "ok", headers=headers, prefill_saturated=True) == ["pulled"]
 
 

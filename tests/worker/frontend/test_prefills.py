@@ -115,9 +115,13 @@ async def test_closed_request_port_is_named_and_is_no_loss(pair):
 
 
 async def test_engine_is_woken_for_a_cancel_but_not_for_a_pin_that_was_pulled(pair):
-    told = asyncio.create_task(pair.backend.connector._outbox.take())
+    told = []
+    pipe = SimpleNamespace(write=told.append, is_behind=False)
+    pouring = asyncio.create_task(pair.backend.connector._outbox.pour(pipe, list))
     async with pair.ask("cancelled"):
         async with pair.ask("pulled") as prefilled:
             prefilled.release(True)
         await until(lambda: pair.backend.pins == {"cancelled"})
-    assert [one.cancel_handoff_ids for one in await told] == [["pulled"], ["cancelled"]]
+    await until(lambda: told)
+    pouring.cancel()
+    assert [one.cancel_handoff_ids for one in told[0]] == [["pulled"], ["cancelled"]]

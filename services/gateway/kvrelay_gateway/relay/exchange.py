@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvrelay.serving_api.openai_api import Headers, is_event_stream
+from kvrelay.serving_api.openai_api import Headers, is_event_stream, paired
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import Worker
 from kvrelay_gateway.relay.losses import Attempt
@@ -189,7 +189,7 @@ class Exchange:
             self._send(pb.Command(exchange_id=self._id, cancel=True))
 
     def deliver(self, event: pb.Event) -> None:
-        """Takes the worker's next event. The relay stream calls this from its own task."""
+        """Takes the worker's next event. It is not called from the request's task."""
         body = event.body
         if (journal := body.journal) and self.journal is not None:  # As with nearly every event.
             self.journal += journal
@@ -237,7 +237,7 @@ class Exchange:
 
     def _take_head(self, head: pb.Event.Head) -> None:
         self.status = head.status
-        self.headers = [(header.name, header.value) for header in head.headers]
+        self.headers = paired(head.headers)
         self.is_stream = is_event_stream(self.headers)
         self._try_another = head.try_another
         self._wake()

@@ -4,6 +4,7 @@ import time
 
 import msgspec
 
+from kvrelay.serving_api.openai_api import flattened
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay_gateway.relay.exchange import WINDOW_BYTES
 from kvrelay_gateway.routing.fleet import Placement
@@ -34,8 +35,7 @@ class UnsentStart(msgspec.Struct, frozen=True):
         start.method = request.method
         start.path = request.path
         start.query = request.query
-        for name, value in request.headers:
-            start.headers.add(name=name, value=value)
+        start.headers.extend(flattened(request.headers))
         start.body = request.body
         start.age_s = time.monotonic() - request.arrived_s
         start.window_bytes = WINDOW_BYTES

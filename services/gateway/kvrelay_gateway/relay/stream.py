@@ -95,7 +95,7 @@ class RelayStream:
             call = WorkerServiceStub(channel).Relay(pb.RelayRequest())
             try:
                 async with dial(call, endpoint, self._network, pb.Events) as pipe:
-                    await until_first(self._write(pipe), self._read(pipe))
+                    await until_first(self._write(pipe), pipe.read(self._take))
             except NoPipe as error:
                 if not error.refusal and self._view.answers is not False:
                     log.warning("cannot send requests to %s: %s", self._view.id, str(error))
@@ -140,8 +140,7 @@ class RelayStream:
 
     async def _write(self, pipe: Pipe[pb.Events]) -> None:
         await self._connected.wait()
-        while True:
-            await pipe.write(self._message(await self._outbox.take()))
+        await self._outbox.pour(pipe, self._message)
 
     def _message(self, items: list[pb.Command | int]) -> pb.Commands:
         message = pb.Commands()
@@ -152,15 +151,15 @@ class RelayStream:
                 unsent.write_to(message.commands.add(exchange_id=item).start)
         return message
 
-    async def _read(self, pipe: Pipe[pb.Events]) -> None:
-        async for response in pipe:
-            if not response.events:
-                self._note_life()
-            for event in response.events:
-                if exchange := self._exchanges.get(event.exchange_id):
-                    exchange.deliver(event)
-                elif not event.exchange_id:
-                    self._on_worker_event(event)
+    def _take(self, message: pb.Events) -> None:
+        events = message.events
+        if not events:
+            self._note_life()
+        for event in events:
+            if exchange := self._exchanges.get(event.exchange_id):
+                exchange.deliver(event)
+            elif not event.exchange_id:
+                self._on_worker_event(event)
 
 
 def _size_bytes(unsent: dict[int, UnsentStart], item: pb.Command | int) -> int:

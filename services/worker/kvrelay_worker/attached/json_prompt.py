@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.serving_api import openai_api
 from kvrelay.serving_api.openai_api import CLIENT_ID_HEADER
-from kvrelay.v1.worker_pb2 import Header, PrefillPeer, PrefillResponse, Start
+from kvrelay.v1.worker_pb2 import PrefillPeer, PrefillResponse, Start
 from kvrelay_worker.attached import bodies
 from kvrelay_worker.attached.vllm_server import Answer, VllmServer
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient, PullFailed
@@ -71,7 +71,7 @@ class JsonPrompt:
 
     @asynccontextmanager
     async def prefill_on(self, peer: PrefillPeer) -> AsyncIterator[RemotePrefill[Answer]]:
-        headers = [Header(name=name, value=value) for name, value in self._headers]
+        headers = openai_api.flattened(self._headers)
         body = bodies.encode(self._fields)
         http = Start(method="POST", path=self._path, headers=headers, body=body)
         async with self._prefills.prefill(

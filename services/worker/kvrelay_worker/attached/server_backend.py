@@ -16,7 +16,7 @@ from kvrelay.errors import first_line
 from kvrelay.fleet.protocol import PROTOCOL_VERSION
 from kvrelay.fleet.roles import ROLES_BY_NAME
 from kvrelay.net.addresses import is_loopback
-from kvrelay.serving_api import routes
+from kvrelay.serving_api import openai_api, routes
 from kvrelay.tasks import until_first
 from kvrelay.v1.fleet_pb2 import AdapterChange, Layout, Member, ModelIdentity, Worker
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
@@ -142,7 +142,7 @@ class ServerBackend:
         fields = bodies.parse(request.http.body)
         if fields is None or http.path not in bodies.HANDOFF_ROUTES:
             raise EngineRefusal(400, "an attached worker takes only a completion or a chat")
-        headers = [(header.name, header.value) for header in http.headers]
+        headers = openai_api.paired(http.headers)
         body = bodies.encode(bodies.for_prefill(fields))
         try:
             async with self._server.ask("POST", http.path, headers, body) as answer:

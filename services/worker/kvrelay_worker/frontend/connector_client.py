@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -46,10 +47,14 @@ class ConnectorClient:
         self, report: Callable[[], pb.FrontReport], drain_and_exit: Callable[[str], None]
     ) -> None:
         """Keeps the worker in the fleet until cancelled. Ends if the engine does."""
-        reader, writer = await asyncio.open_unix_connection(self._socket_path)
-        with contextlib.closing(Pipe(reader, writer, pb.AttachResponse)) as pipe:
+        _, pipe = await asyncio.get_running_loop().create_unix_connection(
+            lambda: Pipe(pb.AttachResponse), str(self._socket_path)
+        )
+        with contextlib.closing(pipe):
             await until_first(
-                self._report(report), self._write(pipe), self._read(pipe, drain_and_exit)
+                self._report(report),
+                self._outbox.pour(pipe, _merged),
+                pipe.read(functools.partial(self._take, drain_and_exit)),
             )
 
     async def fresh_status(self) -> WorkerStatus:
@@ -172,38 +177,35 @@ class ConnectorClient:
                 self._unanswered_checks = 1
             await asyncio.sleep(_CHECK_INTERVAL_S)
 
-    async def _write(self, pipe: Pipe[pb.AttachResponse]) -> None:
-        while True:
-            request = pb.AttachRequest()
-            for item in await self._outbox.take():
-                request.MergeFrom(item)  # No two of them have a report.
-            await pipe.write(request)
+    def _take(self, drain_and_exit: Callable[[str], None], response: pb.AttachResponse) -> None:
+        self.has_joined = response.has_joined
+        if response.exit_error:
+            drain_and_exit(response.exit_error)
+        if response.HasField("member"):
+            self.member = response.member
+            self._unanswered_checks = 0
+            if self._next_member:
+                self._next_member.set()
+                self._next_member = None
+            if response.steps != self._steps:
+                self._steps = response.steps
+                self._stalled_checks = 0
+        answers = [(outcome.handoff_id, outcome) for outcome in response.outcomes]
+        for handoff_id, answer in answers + [(one.id, one) for one in response.announcements]:
+            waiter = self._answers.get(handoff_id)
+            if waiter and not waiter.done():
+                waiter.set_result(answer)
+        for handoff in response.announcements:
+            # Its borrower has left, and that cancel may have overtaken the engine's request.
+            if handoff.is_loan and handoff.id not in self._answers:
+                self.cancel(handoff.id)
 
-    async def _read(
-        self, pipe: Pipe[pb.AttachResponse], drain_and_exit: Callable[[str], None]
-    ) -> None:
-        async for response in pipe:
-            self.has_joined = response.has_joined
-            if response.exit_error:
-                drain_and_exit(response.exit_error)
-            if response.HasField("member"):
-                self.member = response.member
-                self._unanswered_checks = 0
-                if self._next_member:
-                    self._next_member.set()
-                    self._next_member = None
-                if response.steps != self._steps:
-                    self._steps = response.steps
-                    self._stalled_checks = 0
-            answers = [(outcome.handoff_id, outcome) for outcome in response.outcomes]
-            for handoff_id, answer in answers + [(one.id, one) for one in response.announcements]:
-                waiter = self._answers.get(handoff_id)
-                if waiter and not waiter.done():
-                    waiter.set_result(answer)
-            for handoff in response.announcements:
-                # Its borrower has left, and that cancel may have overtaken the engine's request.
-                if handoff.is_loan and handoff.id not in self._answers:
-                    self.cancel(handoff.id)
+
+def _merged(requests: list[pb.AttachRequest]) -> pb.AttachRequest:
+    merged = pb.AttachRequest()
+    for request in requests:
+        merged.MergeFrom(request)  # No two of them have a report.
+    return merged
 
 
 def was_pulled(ended: asyncio.Future[pb.PullOutcome]) -> bool:

@@ -9,7 +9,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from kvrelay.v1.fleet_pb2 import PromptSizes, RecentPrompts
+from kvrelay.fleet.prompt_sizes import PromptSizes
+from kvrelay.v1.fleet_pb2 import RecentPrompts
 
 # Longer than the time between two heartbeats, even in a large fleet.
 _KEPT_S = 5.0
@@ -21,7 +22,7 @@ class PromptLog:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
         self._running: dict[int, PromptSizes] = {}
-        self._ended: deque[tuple[float, PromptSizes]] = deque(maxlen=_MAX_LISTED)
+        self._ended: deque[tuple[float, bytes]] = deque(maxlen=_MAX_LISTED)
         self._num_ended = 0
         self._changed_s = 0.0
 
@@ -35,15 +36,16 @@ class PromptLog:
         finally:
             del self._running[id(sizes)]
             self._changed_s = self._clock()
-            self._ended.append((self._changed_s, sizes))
+            self._ended.append((self._changed_s, sizes.pack()))
             self._num_ended += 1
 
     def message(self) -> RecentPrompts:
         while self._ended and self._clock() - self._ended[0][0] > _KEPT_S:
             self._ended.popleft()
+        running = itertools.islice(self._running.values(), _MAX_LISTED)
         return RecentPrompts(
-            running=itertools.islice(self._running.values(), _MAX_LISTED),
-            ended=(sizes for _, sizes in self._ended),
+            running=b"".join([sizes.pack() for sizes in running]),
+            ended=b"".join([record for _, record in self._ended]),
             num_ended=self._num_ended,
             changed_unix_s=self._changed_s,
         )

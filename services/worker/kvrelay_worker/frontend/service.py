@@ -37,9 +37,7 @@ _MAX_SILENT_SHARE = 0.7
 _PREFILL_PATH = "/kvrelay.v1.WorkerService/Prefills"
 
 
-def _size_bytes(event: pb.Event | None) -> int:
-    if event is None:
-        return 0
+def _size_bytes(event: pb.Event) -> int:
     return len(event.body.data) or event.ByteSize()
 
 
@@ -80,8 +78,7 @@ class WorkerService(WorkerServiceServicer):
 
     async def _relay(self, pipe: Pipe[pb.Commands]) -> None:
         """Serves one gateway's relay stream, with a task for each request on it."""
-        # None stands for a heartbeat, which is a message with no event.
-        outbox: Outbox[pb.Event | None] = Outbox(_size_bytes)
+        outbox = Outbox(_size_bytes)
         running: dict[int, RelayedRequest] = {}
 
         def emit(event: pb.Event) -> None:
@@ -108,24 +105,16 @@ class WorkerService(WorkerServiceServicer):
                 task = self._tasks.spawn(self._answer(request))
                 task.add_done_callback(lambda _: self._forget(running.pop(exchange_id)))
 
-        async def read() -> None:
-            async for message in pipe:
-                for command in message.commands:
-                    obey(command)
-
-        async def write() -> None:
-            while True:
-                batch = await outbox.take()
-                if events := list(filter(None, batch)):
-                    await pipe.write(pb.Events(events=events))
-                if len(events) < len(batch):
-                    await pipe.write(pb.Events())
+        def take(message: pb.Commands) -> None:
+            for command in message.commands:
+                obey(command)
 
         async def beat() -> None:
             """Sends heartbeats while the engine answers. If it returns, its streams move."""
             while not self._is_silent():
                 if self._backend.silent_s() <= _BEAT_INTERVAL_S / 2:
-                    outbox.put(None)
+                    pipe.write(pb.Events())  # A heartbeat is a message with no event.
+                    outbox.hurry()
                 await asyncio.sleep(_BEAT_INTERVAL_S)
 
         async def move_away() -> None:
@@ -138,7 +127,8 @@ class WorkerService(WorkerServiceServicer):
                         request.ask_to_move()
 
         try:
-            await until_first(read(), write(), beat(), move_away())
+            writing = outbox.pour(pipe, lambda events: pb.Events(events=events))
+            await until_first(pipe.read(take), writing, beat(), move_away())
         finally:
             self._news.forget(outbox.put)
             for request in running.values():

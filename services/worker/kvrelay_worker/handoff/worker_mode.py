@@ -58,10 +58,10 @@ class WorkerMode:
         tasks = Tasks()
         stack.push_async_callback(tasks.cancel)
 
-        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            tasks.spawn(self._serve(Pipe(reader, writer, pb.AttachRequest)))
+        def accept() -> Pipe[pb.AttachRequest]:
+            return Pipe(pb.AttachRequest, lambda pipe: tasks.spawn(self._serve(pipe)))
 
-        server = await asyncio.start_unix_server(accept, self._settings.control_socket)
+        server = await loop.create_unix_server(accept, str(self._settings.control_socket))
         stack.callback(server.close)
 
     async def run(self) -> None:
@@ -73,7 +73,8 @@ class WorkerMode:
 
     async def _serve(self, pipe: Pipe[pb.AttachRequest]) -> None:
         with closing(pipe):
-            await until_first(self._read(pipe), self._write(pipe), self._stay_listed())
+            writing = self._outbox.pour(pipe, self._response)
+            await until_first(pipe.read(self._obey), writing, self._stay_listed())
 
     async def _stay_listed(self) -> None:
         try:
@@ -87,34 +88,31 @@ class WorkerMode:
             return None
         return _merge(self._describe_engine(), self._report)
 
-    async def _read(self, pipe: Pipe[pb.AttachRequest]) -> None:
-        async for request in pipe:
-            stops = self._mailbox.wanted_stops.union(request.stop_handoff_ids)
-            ended = *request.cancel_handoff_ids, *request.stopped_handoff_ids
-            self._mailbox.wanted_stops = stops.difference(ended)
-            for handoff_id in request.cancel_handoff_ids:
-                self._owner.cancel(handoff_id)
-            if request.HasField("report"):
-                self._report = request.report
-                self._heard_at = time.monotonic()
-                self._membership.check_now()
-                self._outbox.put(_merge(self._describe_engine(), self._report))
+    def _obey(self, request: pb.AttachRequest) -> None:
+        stops = self._mailbox.wanted_stops.union(request.stop_handoff_ids)
+        ended = *request.cancel_handoff_ids, *request.stopped_handoff_ids
+        self._mailbox.wanted_stops = stops.difference(ended)
+        for handoff_id in request.cancel_handoff_ids:
+            self._owner.cancel(handoff_id)
+        if request.HasField("report"):
+            self._report = request.report
+            self._heard_at = time.monotonic()
+            self._membership.check_now()
+            self._outbox.put(_merge(self._describe_engine(), self._report))
 
-    async def _write(self, pipe: Pipe[pb.AttachRequest]) -> None:
-        while True:
-            response = pb.AttachResponse(steps=self._mailbox.steps)
-            items = await self._outbox.take()
-            response.has_joined = self._membership.has_joined
-            for item in items:
-                if isinstance(item, Member):
-                    response.member.CopyFrom(item)
-                elif isinstance(item, Handoff):
-                    response.announcements.append(item)
-                elif isinstance(item, Unwelcome):
-                    response.exit_error = str(item)
-                else:
-                    response.outcomes.append(item)
-            await pipe.write(response)
+    def _response(self, items: list[Member | News | Unwelcome]) -> pb.AttachResponse:
+        response = pb.AttachResponse(steps=self._mailbox.steps)
+        response.has_joined = self._membership.has_joined
+        for item in items:
+            if isinstance(item, Member):
+                response.member.CopyFrom(item)
+            elif isinstance(item, Handoff):
+                response.announcements.append(item)
+            elif isinstance(item, Unwelcome):
+                response.exit_error = str(item)
+            else:
+                response.outcomes.append(item)
+        return response
 
 
 def _merge(engine: Member, front: pb.FrontReport) -> Member:

@@ -9,8 +9,8 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.metrics.stats import RequestStateStats
 
+from kvrelay.fleet.prompt_sizes import PromptSizes
 from kvrelay.scheduling.goals import Goals
-from kvrelay.v1.fleet_pb2 import PromptSizes
 from kvrelay.v1.worker_pb2 import PromptUsage
 from kvrelay_worker.frontend.prompt_log import PromptLog
 from kvrelay_worker.frontend.request.relayed_request import RelayedRequest

@@ -38,22 +38,14 @@ class PrefillServer:
         self._outbox: Outbox[pb.PrefillEvent] = Outbox(pb.PrefillEvent.ByteSize)
 
     async def serve(self, pipe: Pipe[pb.PrefillCommands]) -> None:
-        async def write(events: list[pb.PrefillEvent]) -> None:
-            await pipe.write(pb.PrefillEvents(events=events))
-
-        async def read() -> None:
-            async for message in pipe:
-                if ids := [command.id for command in message.commands if command.HasField("start")]:
-                    await write([pb.PrefillEvent(id=number, taken=True) for number in ids])
-                for command in message.commands:
-                    self._obey(command)
-
-        async def write_answers() -> None:
-            while True:
-                await write(await self._outbox.take())
+        def take(message: pb.PrefillCommands) -> None:
+            if ids := [command.id for command in message.commands if command.HasField("start")]:
+                pipe.write(_message([pb.PrefillEvent(id=number, taken=True) for number in ids]))
+            for command in message.commands:
+                self._obey(command)
 
         try:
-            await until_first(read(), write_answers())
+            await until_first(pipe.read(take), self._outbox.pour(pipe, _message))
         finally:
             await self._tasks.cancel()
 
@@ -158,3 +150,7 @@ class PrefillServer:
         if self._is_logged and not (request.HasField("loan") or response.is_declined):
             trace = trace_id(origin.traceparent)
             log.info("prefilled", extra=logs.about(origin.request_id, trace_id=trace, **fields))
+
+
+def _message(events: list[pb.PrefillEvent]) -> pb.PrefillEvents:
+    return pb.PrefillEvents(events=events)

@@ -16,7 +16,7 @@ from kvrelay.fleet.reasons import Fallback
 from kvrelay.net import rpc
 from kvrelay.net.network import Network
 from kvrelay.net.outbox import MAX_BATCH_BYTES, Outbox
-from kvrelay.net.pipe import NoPipe, Pipe, dial
+from kvrelay.net.pipe import NoPipe, dial
 from kvrelay.serving_api.limits import MAX_MESSAGE_BYTES
 from kvrelay.tasks import until_first
 from kvrelay.v1 import worker_pb2 as pb
@@ -105,7 +105,8 @@ class PrefillStream:
         call = stub.Prefills(pb.PrefillsRequest(incarnation=self._peer.incarnation))
         try:
             async with dial(call, self._peer.endpoint, self._network, pb.PrefillEvents) as pipe:
-                await until_first(self._write(pipe), self._read(pipe))
+                writing = self._outbox.pour(pipe, lambda batch: pb.PrefillCommands(commands=batch))
+                await until_first(writing, pipe.read(self._take_all))
         except NoPipe as error:
             cause = str(error)
             if error.refusal and error.refusal not in _LOSSES:
@@ -126,14 +127,9 @@ class PrefillStream:
         else:
             self._outbox.put(pb.PrefillCommand(id=number, cancel=True))
 
-    async def _write(self, pipe: Pipe[pb.PrefillEvents]) -> None:
-        while True:
-            await pipe.write(pb.PrefillCommands(commands=await self._outbox.take()))
-
-    async def _read(self, pipe: Pipe[pb.PrefillEvents]) -> None:
-        async for message in pipe:
-            for event in message.events:
-                self._take(event)
+    def _take_all(self, message: pb.PrefillEvents) -> None:
+        for event in message.events:
+            self._take(event)
 
     def _take(self, event: pb.PrefillEvent) -> None:
         if not (request := self._open.get(event.id)):

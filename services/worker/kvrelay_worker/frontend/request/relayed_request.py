@@ -39,7 +39,7 @@ class RelayedRequest:
         self.arrived_unix_s = time.time() - start.age_s
         # Its answer goes to vLLM's store, and is still made after its client has left.
         self.is_background = False
-        self.headers = [(header.name, header.value) for header in start.headers]
+        self.headers = openai_api.paired(start.headers)
         self.always_hand_off = (openai_api.HANDOFF_HEADER, b"always") in self.headers
         self.no_peer_reason = _REASONS.get(start.no_peer_reason, Fallback.NO_PREFILL_WORKER)
         # It has twice the worker's --max-requests: its stream has begun, or it outranks others.
@@ -62,6 +62,7 @@ class RelayedRequest:
         self._emit = emit
         self._engine_is_dead = engine_is_dead
         self._is_stream = False
+        self._told_prefilled: tuple[str, int] | None = None
         # How much more the gateway will take before its client has read some.
         self._window_bytes = start.window_bytes
         self._window_changed = asyncio.Event()
@@ -76,6 +77,9 @@ class RelayedRequest:
 
     def prefilled(self, worker_id: str = "", lost_workers: int = 0) -> None:
         """Tells the gateway that the request no longer waits for a prefill worker."""
+        if self._told_prefilled == (worker_id, lost_workers):  # By another of its prompts.
+            return
+        self._told_prefilled = worker_id, lost_workers
         news = Event.Prefilled(worker_id=worker_id, lost_workers=lost_workers)
         self._emit(Event(exchange_id=self._id, prefilled=news))
         if self.on_prefilled and not self.over.is_set():
@@ -222,8 +226,7 @@ class RelayedRequest:
     def _send_head(self, status: int, headers: openai_api.Headers, try_another: bool) -> None:
         self.status = status
         head = Event.Head(status=status, try_another=try_another)
-        for name, value in headers:
-            head.headers.add(name=name, value=value)
+        head.headers.extend(openai_api.flattened(headers))
         self._emit(Event(exchange_id=self._id, head=head))
 
     def _send_part(self, part: bytes, journal: bytes) -> None:

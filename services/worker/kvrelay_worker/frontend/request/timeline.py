@@ -1,6 +1,7 @@
 """One request's stages on a decode worker: for its gateway, its trace and the metrics."""
 
 import asyncio
+import functools
 import time
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ BUCKETS_S = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5
 _STAGE = Histogram(
     "kvrelay_stage_seconds", "Each stage of a request.", ["stage"], buckets=BUCKETS_S
 )
+_histogram_of = functools.cache(_STAGE.labels)
 
 
 class EngineTimes(NamedTuple):
@@ -59,7 +61,7 @@ class Timeline:
         """Records a stage, which ends now unless `end_s` is given."""
         end_s = max(start_s, end_s or time.time())
         self._latest_s = max(self._latest_s, end_s)
-        _STAGE.labels(name).observe(end_s - start_s)
+        _histogram_of(name).observe(end_s - start_s)
         Span(name, self._span.traceparent, start_s).end(end_s, failed, detail=detail)
         if len(self.stages) < _MAX_STAGES:
             start_ms = (start_s - self._began_s) * 1000
