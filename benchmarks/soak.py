@@ -12,7 +12,7 @@ from harness.fleet import Fleet
 from harness.processes import Process, free_port
 
 _WORKERS, _REQUESTS = 4, 4000
-# A gateway forgets its older conversations once in so many rounds, so a mean is taken over as many.
+# Memory swings with how many dead workers still hold a lease, so a mean is taken over many rounds.
 _PERIOD = 33
 _ROUNDS = 4 * _PERIOD
 _SERVICES = "gateway", "registry"
@@ -46,7 +46,7 @@ def run(folder):
             serving.kill()
             sizes.append([_mib(fleet.processes[name]) for name in _SERVICES])
             print(number + 1, *(f"{mib:.1f}" for mib in sizes[-1]), flush=True)
-    # In the first period, the gateway's memory of conversations fills.
+    # In the first period, the gateway's logs fill and its heap reaches its size.
     _, early, _, late = np.reshape(sizes, (-1, _PERIOD, len(_SERVICES))).mean(axis=1).tolist()
     last, second = (f"rounds {n * _PERIOD + 1} to {(n + 1) * _PERIOD}" for n in (3, 1))
     rows = [

@@ -1,13 +1,17 @@
 """A conversation's turns are routed by what reaches the prompt, and stay on one model version."""
 
 import json
+import random
+import sys
 
 import pytest
 
 from kvrelay.v1 import fleet_pb2 as pb
 from kvrelay.v1.registry_pb2 import WatchWorkersResponse
 from kvrelay_gateway.routing.body import read_model_and_prefix
+from kvrelay_gateway.routing.conversations import Conversations
 from kvrelay_gateway.routing.load import RequestLoad
+from kvrelay_gateway.routing.prefix import Prefix
 from tests.gateway.routing.test_routing import fleet_of, member
 
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -90,3 +94,22 @@ def test_conversation_keeps_its_version_while_that_lives(turn):
     fleet.apply(WatchWorkersResponse(members=[draining]))
     assert chosen(turn("a", "b", "c")) == "d2"
     assert chosen(turn("a", "b", "c"), tried=[fleet.workers["d2"]]) == "d3"
+
+
+def test_latest_conversations_are_known_by_their_latest_version_in_fixed_memory():
+    conversations, draw = Conversations(), random.Random(0)
+    keys = [draw.getrandbits(32) for _ in range(3 << 17)]
+    blocks = sys.getallocatedblocks()
+    for key in keys:
+        conversations.note(key ^ 1, "old")
+    assert sys.getallocatedblocks() - blocks < 1000
+    latest = [key ^ 1 for key in keys[-1 << 17 :]]
+
+    def versions_of(keys):
+        return [conversations.version_of(Prefix(conversation=k), ("old", "new")) for k in keys]
+
+    assert versions_of(latest).count("old") >= len(latest) - 2
+    for key in latest[:100] * 10:
+        conversations.note(key, "new")
+    assert versions_of(latest[:200]) == ["new"] * 100 + ["old"] * 100
+    assert not conversations.version_of(Prefix(conversation=latest[-1]), ["another"])

@@ -81,7 +81,8 @@ class Fleet(Roster):
         holders = self._holders_of(prefix)
         candidates = self.serving(model)
         if not like and len(candidates.by_version) > 1:
-            same = candidates.by_version.get(self.conversations.version_of(prefix) or "")
+            version = self.conversations.version_of(prefix, candidates.by_version)
+            same = candidates.by_version.get(version or "")
             if same and any(will_do(w) and w not in tried for w in same.all):
                 candidates = same
 
