@@ -19,7 +19,7 @@ from benchmarks.stand_in import CHUNK
 from harness.fleet import Fleet, Server
 from harness.processes import Process, free_port
 
-_ROUNDS, _STREAMS, _CHUNKS, _REQUESTS, _OPEN_STREAMS = 5, 256, 60, 3000, 10_000
+_ROUNDS, _STREAMS, _CHUNKS, _REQUESTS, _OPEN_STREAMS = 9, 256, 60, 3000, 10_000
 
 _NUMBERS = itertools.count()
 
