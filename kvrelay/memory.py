@@ -4,11 +4,27 @@ import asyncio
 import ctypes
 import gc
 import itertools
+import platform
 
 _COLLECT_INTERVAL_S = 5
 _COLLECTIONS_TO_A_FULL_ONE = 120
-# Only glibc has it, and only glibc needs it.
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+_libc = ctypes.CDLL(None)
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
+# From malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+# The most that glibc would raise the second to by itself.
+_MMAP_BYTES = 32 << 20
+
+
+def reuse_freed_pages() -> None:
+    """Has a large request's copies reuse the last one's pages, since new ones cost more to get.
+
+    Up to 64 MiB then stay at the heap's end.
+    """
+    if _IS_GLIBC:
+        _libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * _MMAP_BYTES)
 
 
 def collect_in_larger_batches() -> None:
@@ -32,5 +48,6 @@ async def collect_by_the_clock() -> None:
         await asyncio.sleep(_COLLECT_INTERVAL_S)
         # A lost worker's stream is old by the time that it is garbage.
         gc.collect(generation=1 if count % _COLLECTIONS_TO_A_FULL_ONE else 2)
-        # A dead worker's tables leave holes in the heap, which would otherwise stay resident.
-        _malloc_trim(0)
+        if _IS_GLIBC:
+            # The holes that a dead worker's tables leave in the heap would stay resident.
+            _libc.malloc_trim(0)

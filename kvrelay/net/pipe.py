@@ -28,7 +28,7 @@ Received = TypeVar("Received", bound=Message)
 
 _SIZE = struct.Struct("!I")
 _TICKET_BYTES = 16
-# The most that is written at once. TLS would keep a buffer of its largest write for good.
+# About the most that is written at once. TLS would keep a buffer of its largest write for good.
 _PIECE_BYTES = 128 << 10
 
 
@@ -71,7 +71,11 @@ class Pipe(asyncio.Protocol, Generic[Received]):
     def write(self, message: Message) -> None:
         """Sends a message, or keeps it while the peer is behind. Only `read` hears of a loss."""
         data = message.SerializeToString()
-        self._unsent.append(_SIZE.pack(len(data)) + data)
+        self._unsent.append(_SIZE.pack(len(data)) + data[:_PIECE_BYTES])
+        if len(data) > _PIECE_BYTES:
+            rest = memoryview(data)
+            starts = range(_PIECE_BYTES, len(data), _PIECE_BYTES)
+            self._unsent += (rest[start : start + _PIECE_BYTES] for start in starts)
         self._send()
 
     def close(self, error: Exception | None = None) -> None:
@@ -102,6 +106,9 @@ class Pipe(asyncio.Protocol, Generic[Received]):
         except Exception as error:
             self.close(error)
 
+    def eof_received(self) -> None:
+        self._ended.set()  # The transport would first wait for the peer to read.
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._unsent.clear()
         self._ended.set()
@@ -118,12 +125,8 @@ class Pipe(asyncio.Protocol, Generic[Received]):
     def _send(self) -> None:
         while self._unsent and not self.is_behind:
             piece = self._unsent.popleft()
-            if self._transport.is_closing():
-                continue
-            if len(piece) > _PIECE_BYTES:
-                self._unsent.appendleft(memoryview(piece)[_PIECE_BYTES:])
-                piece = memoryview(piece)[:_PIECE_BYTES]
-            self._transport.write(piece)
+            if not self._transport.is_closing():
+                self._transport.write(piece)
 
 
 class NoPipe(Exception):

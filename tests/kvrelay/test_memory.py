@@ -38,3 +38,16 @@ print(len(kept))
 """
     ours = printed_by(program.format("memory.collect_in_larger_batches()"))
     assert ours <= printed_by(program.format(""))
+
+
+def test_large_requests_copies_get_no_new_pages():
+    num_faults = printed_by("""
+import resource
+from kvrelay import memory
+memory.reuse_freed_pages()
+def serve():
+    return [b"x" * (3 << 20) for _ in range(4)] and resource.getrusage(0).ru_minflt
+before = serve()
+print([serve() for _ in range(10)][-1] - before)
+""")
+    assert num_faults < 100

@@ -9,7 +9,7 @@ import click
 
 from kvrelay.cli import options
 from kvrelay.errors import SetupError
-from kvrelay.memory import collect_by_the_clock
+from kvrelay.memory import collect_by_the_clock, reuse_freed_pages
 from kvrelay.net.addresses import Address
 from kvrelay.net.network import cluster_network, public_network, token_for
 from kvrelay.serving_api.server_flags import KEY_VARIABLE
@@ -84,6 +84,7 @@ def gateway(
                 "serving HTTP at %s and gRPC at %s", running.http_address, running.grpc_address
             )
             never_preempt()
+            reuse_freed_pages()
             await until_first(running.run(), collect_by_the_clock(), stop_signal())
 
     run_service("gateway", serve())

@@ -61,7 +61,7 @@ def read_model_and_prefix(body: bytes) -> tuple[str | None, Prefix]:
     The model is "" if the body names none, and None if it cannot be read.
     """
     num_braces = body.count(b"{")
-    if len(body) >= _BATCH_BYTES or num_braces + body.count(b"[") > MAX_JSON_DEPTH:
+    if num_braces + body.count(b"[") > MAX_JSON_DEPTH:  # With fewer, it is within both limits.
         _check_structure(body)
     try:
         name, cache_salt, *fields = msgspec.structs.astuple(_read_fields(body))

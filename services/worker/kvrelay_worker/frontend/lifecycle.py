@@ -11,7 +11,7 @@ from prometheus_client import REGISTRY, CollectorRegistry
 
 from kvrelay.errors import SetupError
 from kvrelay.fleet.roles import role_name
-from kvrelay.memory import collect_in_larger_batches
+from kvrelay.memory import collect_in_larger_batches, reuse_freed_pages
 from kvrelay.net import rpc
 from kvrelay.net.addresses import Address, nth_port
 from kvrelay.tasks import StopSignals, never_preempt, until_first
@@ -42,6 +42,7 @@ async def run_front_end(
     network = settings.connector.network()
     never_preempt()  # The engines have started, and do not inherit it.
     collect_in_larger_batches()
+    reuse_freed_pages()
     async with AsyncExitStack() as stack:
         registry = _metrics(settings.connector.worker_id, backends)
         metrics = serving_metrics(Address(host, settings.metrics_port), registry)

@@ -20,7 +20,7 @@ from kvrelay.serving_api.openai_api import RESPONSES, UNLOAD_ADAPTER
 from kvrelay.tasks import until_first
 from kvrelay.v1.control_pb2 import FrontReport
 from kvrelay.v1.fleet_pb2 import AdapterChange, Member, Worker
-from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
+from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse, Start
 from kvrelay_worker.ascend.decode_only import why_no_prefill
 from kvrelay_worker.frontend.backend import Early
 from kvrelay_worker.frontend.connector_client import ConnectorClient
@@ -110,7 +110,7 @@ class EngineBackend:
     async def answer(self, request: RelayedRequest) -> None:
         """Gives the request to vLLM's OpenAI layer, which calls `generate` for each prompt."""
         GENERATE.set(functools.partial(self.generate, request, Counter()))
-        request.start.body = without_transfer_params(request.start.body)
+        _drop_transfer_params(request.start)
         if request.start.path == RESPONSES and self._served.may_store_responses:
             await stored_responses.create(self._app, request, self.member().worker.id)
         else:
@@ -264,3 +264,9 @@ class EngineBackend:
 
     def silent_s(self) -> float:
         return self._connector.silent_s()
+
+
+def _drop_transfer_params(start: Start) -> None:
+    body = start.body
+    if (cleaned := without_transfer_params(body)) is not body:  # Setting it copies it.
+        start.body = cleaned
