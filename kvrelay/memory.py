@@ -13,14 +13,14 @@ _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 # From malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-# The most that glibc would raise the second to by itself.
-_MMAP_BYTES = 32 << 20
+# A buffer that outgrows this leaves its old pages behind, which no request is charged for.
+_MMAP_BYTES = 16 << 20
 
 
 def reuse_freed_pages() -> None:
     """Has a large request's copies reuse the last one's pages, since new ones cost more to get.
 
-    Up to 64 MiB then stay at the heap's end.
+    Up to 32 MiB then stay at the heap's end.
     """
     if _IS_GLIBC:
         _libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
