@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tracemalloc
 from collections import Counter
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -36,16 +37,16 @@ def serve(fleet, prefix):
 
 
 def test_only_a_few_workers_are_scored(members, monkeypatch):
-    fleet, scored = fleet_of(*members.values()), []
-
-    def counting(rank):
-        return lambda prefix, views, *more: scored.append(len(views)) or rank(prefix, views, *more)
-
+    fleet, ranks = fleet_of(*members.values()), {}
     for name in "for_prefill", "for_decode":
-        monkeypatch.setattr(ranking, name, counting(getattr(ranking, name)))
+        ranks[name] = Mock(wraps=getattr(ranking, name))
+        monkeypatch.setattr(ranking, name, ranks[name])
     for number in range(50):
         serve(fleet, turn("shared", f"{number} "))
-    assert (len(scored), max(scored) <= 8 + 6) == (100, True)
+    for name, num_others in ("for_prefill", 8), ("for_decode", 4):
+        scored = [len(call.args[1]) for call in ranks[name].call_args_list]
+        assert (len(scored), min(scored)) == (50, num_others)
+        assert max(scored) <= num_others + 6
 
 
 def test_every_conversation_finds_its_workers_again_though_all_share_a_start(members):

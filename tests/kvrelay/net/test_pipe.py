@@ -227,6 +227,19 @@ async def test_end_of_the_call_ends_a_pipe_that_has_gone_silent():
         pipe.write(BytesValue())
 
 
+async def test_peer_that_hangs_up_without_reading_ends_the_pipe():
+    async with echoing() as worker:
+        call = worker.call()
+        ticket = (await call.read()).offer.ticket
+        _, writer = await asyncio.open_connection(LOOPBACK, worker.port)
+        with contextlib.closing(writer):
+            unread = BytesValue(value=bytes(32 << 20)).SerializeToString()
+            writer.write(ticket + struct.pack("!I", len(unread)) + unread)
+            writer.write_eof()
+            async with asyncio.timeout(3):  # Before the kernel would give up on the echo.
+                assert await call.code() is grpc.StatusCode.OK
+
+
 async def test_caller_that_leaves_frees_its_place():
     async with echoing() as worker:
         async with worker.dial() as pipe:

@@ -1,6 +1,8 @@
 """Two engines' network threads and a real registry, with the test in the schedulers' place."""
 
 import contextlib
+import functools
+import threading
 import time
 
 import pytest
@@ -36,9 +38,9 @@ class Engine:
             transports=["tcp"],
         )
         mode = StandaloneMode(settings, ROLE_BOTH)
-        self.thread = NetworkThread(
-            settings, mode, Mailbox(), worker, lambda: WorkerStatus(role=ROLE_BOTH, total_blocks=9)
-        )
+        self.woken = threading.Event()
+        status = functools.partial(WorkerStatus, role=ROLE_BOTH, total_blocks=9)
+        self.thread = NetworkThread(settings, mode, Mailbox(), worker, status, self.woken.set)
         self.owner, self.claimant = self.thread.publisher.owner, self.thread.lookup.claimant
         self._registry = Address.parse(settings.registry)
 
@@ -78,6 +80,15 @@ def test_either_engine_claims_the_others_pin_and_releases_it_when_its_request_en
         second.claimant.finish("d")
         eventually(lambda first=first: not first.fleet()[1])
         assert pin.state is owner.State.RELEASED
+
+
+def test_claim_wakes_its_engine_and_the_pins_end_wakes_the_owner(engines):
+    first, second = engines
+    second.claim(PullRequest(handoff_id=first.pin().handoff_id))
+    assert second.woken.wait(5)
+    assert not first.woken.is_set()
+    second.claimant.finish("d")
+    assert first.woken.wait(5)
 
 
 def test_claimant_renews_the_pin_and_without_it_the_pin_expires(engines):

@@ -7,7 +7,7 @@ import ctypes
 import errno
 import mmap
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from kvrelay_worker.kv.cache import Spans, paired
 
@@ -17,6 +17,8 @@ _SHARED_COPY_BYTES = 16 << 20
 _MADV_HUGEPAGE = 14
 _MADV_COLLAPSE = 25
 
+# Its threads start when they are first needed. Starting one for each copy would add a millisecond.
+_helpers = ThreadPoolExecutor(thread_name_prefix="kvrelay-copy")
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.process_vm_readv.argtypes = (
     ctypes.c_int,
@@ -35,9 +37,11 @@ def read_process(pid: int, source: Spans, destination: Spans) -> None:
         _read_rows(pid, source, destination)
         return
     half = len(source) // 2
-    with ThreadPoolExecutor(1, "kvrelay-copy") as helper:
-        other_half = helper.submit(_read_rows, pid, source[half:], destination[half:])
+    other_half = _helpers.submit(_read_rows, pid, source[half:], destination[half:])
+    try:
         _read_rows(pid, source[:half], destination[:half])
+    finally:
+        wait([other_half])  # After an error, the blocks go to other requests.
     other_half.result()
 
 
