@@ -88,7 +88,7 @@ ATTRIBUTES = {
     " long_prefill_token_threshold disable_chunked_mm_input",
     "vllm.v1.core.sched.scheduler:Scheduler": "schedule update_from_output get_kv_connector"
     " get_request_counts max_num_scheduled_tokens num_spec_tokens current_step running waiting"
-    " requests kv_cache_manager block_size",
+    " requests kv_cache_manager block_size has_requests",
     "vllm.v1.core.sched.request_queue:FCFSRequestQueue": "remove_requests prepend_request",
     f"{CONNECTOR}.v1.base:KVConnectorBase_V1": "_kv_cache_manager _kv_cache_config _vllm_config"
     " _kv_transfer_config _get_connector_metadata has_connector_metadata",

@@ -16,6 +16,8 @@ from google.protobuf.wrappers_pb2 import BytesValue
 
 from harness.meddler import MEDDLER_HOST, Meddler
 from harness.processes import free_port
+from kvrelay.cli.trial import relay_once
+from kvrelay.errors import SetupError
 from kvrelay.net import rpc
 from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.net.network import Network, cluster_network
@@ -265,3 +267,16 @@ async def test_closed_request_port_is_named():
             async with worker.dial(MEDDLER_HOST):
                 pass
     assert raised.value.refusal is None
+
+
+async def test_doctors_trial_names_a_closed_request_port():
+    echo = Echo(rpc.OPEN)
+    async with echo.pipes.listening(Address(LOOPBACK, port := free_port())):
+        pass
+    server = rpc.Server(pb.DESCRIPTOR, stubs.add_WorkerServiceServicer_to_server, echo, rpc.OPEN)
+    endpoint = str(await server.start(Address(LOOPBACK, 0)))
+    try:
+        with pytest.raises(SetupError, match=f"cannot use decode .*--request-port, .*:{port}"):
+            await asyncio.to_thread(relay_once, endpoint, pb.Start(), rpc.OPEN)
+    finally:
+        await server.stop()

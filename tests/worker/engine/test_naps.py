@@ -2,8 +2,10 @@
 
 import queue
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import vllm.v1.engine.core
@@ -61,6 +63,49 @@ def test_vllms_pause_after_an_empty_step_is_a_nap(core, monkeypatch):
     EngineCoreProc._process_engine_step(core)
     assert naps_s == [(False, 0.001), (True, 0.001)]
     assert vllm.v1.engine.core.time is time
+
+
+class WaitingScheduler:
+    """Has a request that never runs."""
+
+    def __init__(self):
+        self.running, self.schedule, self.update_from_output = [], Mock(), Mock(return_value={})
+        self.schedule.return_value.total_num_scheduled_tokens = 0
+
+    def has_requests(self):
+        return True
+
+
+def asynchronous_core(depth):
+    """Takes vLLM's own steps, with that many in flight."""
+    made = MagicMock(batch_queue=deque(), batch_queue_size=depth, is_mm_encoder_only=False)
+    del made.dp_group
+    made.scheduler = WaitingScheduler()
+    made.step_fn = lambda: EngineCore.step_with_batch_queue(made)
+    return made
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize("depth", [2, 4])
+def test_asynchronous_engine_keeps_no_empty_step_in_flight(depth):
+    made = asynchronous_core(depth)
+    for count in 1, 2:
+        assert not EngineCoreProc._process_engine_step(made)
+        assert not made.batch_queue
+        assert made.scheduler.schedule.call_count == count
+        assert made.scheduler.update_from_output.call_count == count
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize("why", ["streams", "experts"])
+def test_asynchronous_engine_with_other_work_goes_on_scheduling_ahead(why):
+    made = asynchronous_core(2)
+    if why == "streams":
+        made.scheduler.running.append("a request")
+    else:
+        made.dp_group = "its group"
+    EngineCoreProc._process_engine_step(made)
+    assert len(made.batch_queue) == 1
 
 
 @pytest.mark.parametrize("state", [{"is_idle": False}, {"batch_queue": [1]}, {"dp_group": 1}])

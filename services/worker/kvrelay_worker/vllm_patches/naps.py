@@ -5,10 +5,11 @@ front end the statistics of each. That costs more CPU than a short handoff does.
 news waits for the end of that millisecond, at each stage of a handoff.
 """
 
+import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -54,25 +55,52 @@ def nap_while(is_idle: Callable[[], bool]) -> None:
     from vllm.v1.engine.core import EngineCoreProc
 
     take_inputs = EngineCoreProc._process_input_queue
+    step = _without_sleep(EngineCoreProc._process_engine_step)
 
     def nap_and_take_inputs(core: Any) -> None:
-        # Data-parallel experts step together. vLLM 0.35 sets some inputs aside during a step.
-        is_needed = hasattr(core, "dp_group") or getattr(core, "_deferred_inputs", None)
+        # vLLM 0.35 sets some inputs aside during a step.
+        is_needed = _steps_with_others(core) or getattr(core, "_deferred_inputs", None)
         ALARM.watch(core.input_queue)
         if not (is_needed or core.batch_queue) and is_idle() and core.has_work():
             ALARM.nap(_LONGEST_NAP_S)
         take_inputs(core)
         ALARM.reset()
 
+    def step_and_pause(core: Any) -> bool:
+        if step(core):
+            return True
+        # Asynchronous scheduling would always keep one empty step in flight, with its news.
+        while core.batch_queue and not (core.scheduler.running or _steps_with_others(core)):
+            with _scheduling_nothing(core.scheduler):
+                step(core)
+        if core.scheduler.has_requests():
+            ALARM.nap(_PAUSE_S)
+        return False
+
     EngineCoreProc._process_input_queue = nap_and_take_inputs
-    EngineCoreProc._process_engine_step = _napping(EngineCoreProc._process_engine_step)
+    EngineCoreProc._process_engine_step = step_and_pause
 
 
-def _napping(function: FunctionType) -> FunctionType:
-    """A copy of the function, whose `time.sleep` the alarm ends. Its module's others stay."""
-    own_time = SimpleNamespace(**vars(time) | {"sleep": ALARM.nap})
+def _steps_with_others(core: Any) -> bool:
+    """Data-parallel experts take their steps together."""
+    return hasattr(core, "dp_group")
+
+
+def _without_sleep(function: FunctionType) -> FunctionType:
+    """A copy of the function, whose `time.sleep` returns at once. Its module's others stay."""
+    own_time = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
     names = function.__globals__ | {"time": own_time}
     return FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+
+
+@contextlib.contextmanager
+def _scheduling_nothing(scheduler: Any) -> Iterator[None]:
+    """Within it, vLLM's step only takes the output of the oldest step in flight."""
+    scheduler.has_requests = lambda: False
+    try:
+        yield
+    finally:
+        del scheduler.has_requests
 
 
 @functools.cache
