@@ -27,9 +27,9 @@ _REMEDIES: dict[str, str] = {
     Fallback.PREFILL_REFUSED: "give both the same --max-model-len",
     Fallback.PREFILL_OVERLOADED: "add prefill workers, or try again later",
     Fallback.PULL_FAILED: (
-        "decode cannot read from {data}; open prefill's --data-port, or try --transport tcp"
+        "decode cannot read from {data}; open prefill's --data-port and --owner-port,"
+        " or try --transport tcp"
     ),
-    Fallback.NOT_CONFIRMED: "open prefill's --owner-port to decode",
     Fallback.CHECKSUM_MISMATCH: "bytes change on the way; try another --transport",
 }
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import fleet_pb2 as kvrelay_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvrelay/v1/control.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"\x9f\x02\n\tKvRequest\x12%\n\x04pull\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.PullRequest\x12)\n\x07prefill\x18\x02 \x01(\x0b\x32\x16.kvrelay.v1.PinRequestH\x00\x12&\n\x04loan\x18\x03 \x01(\x0b\x32\x16.kvrelay.v1.PinRequestH\x00\x12&\n\x04move\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.PinRequestH\x00\x12\"\n\x06replay\x18\x05 \x01(\x0b\x32\x12.kvrelay.v1.Replay\x12\x16\n\x0e\x61rrived_unix_s\x18\x06 \x01(\x01\x12\x16\n\x0eis_interrupted\x18\x07 \x01(\x08\x12\x15\n\ris_unstreamed\x18\x08 \x01(\x08\x42\x05\n\x03pin\"\x93\x01\n\x0bPullRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12#\n\x06record\x18\x03 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x13\n\x0btakes_token\x18\x04 \x01(\x08\x12\x17\n\nspare_from\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_spare_from\"\xa0\x01\n\nPinRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\"\n\x06origin\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.Origin\x12\x17\n\nspare_from\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x11min_cached_tokens\x18\x04 \x01(\r\x12\x17\n\x0fis_pulled_ahead\x18\x05 \x01(\x08\x42\r\n\x0b_spare_from\"f\n\x06Replay\x12*\n\x07\x63hoices\x18\x01 \x03(\x0b\x32\x19.kvrelay.v1.Replay.Choice\x12\x13\n\x0bhas_grammar\x18\x02 \x01(\x08\x1a\x1b\n\x06\x43hoice\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"[\n\x0b\x46rontReport\x12\"\n\x06worker\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\x8b\x01\n\rAttachRequest\x12\'\n\x06report\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.FrontReport\x12\x1a\n\x12\x63\x61ncel_handoff_ids\x18\x02 \x03(\t\x12\x18\n\x10stop_handoff_ids\x18\x03 \x03(\t\x12\x1b\n\x13stopped_handoff_ids\x18\x04 \x03(\t\"~\n\x0bPullOutcome\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x0f\n\x07pull_ms\x18\x05 \x01(\x01\x12\x11\n\ttransport\x18\x06 \x01(\t\x12\x0f\n\x07is_void\x18\x07 \x01(\x08\"\xc2\x01\n\x0e\x41ttachResponse\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Member\x12)\n\x08outcomes\x18\x02 \x03(\x0b\x32\x17.kvrelay.v1.PullOutcome\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x12\n\nexit_error\x18\x04 \x01(\t\x12*\n\rannouncements\x18\x05 \x03(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x12\n\nhas_joined\x18\x06 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvrelay/v1/control.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"\x9f\x02\n\tKvRequest\x12%\n\x04pull\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.PullRequest\x12)\n\x07prefill\x18\x02 \x01(\x0b\x32\x16.kvrelay.v1.PinRequestH\x00\x12&\n\x04loan\x18\x03 \x01(\x0b\x32\x16.kvrelay.v1.PinRequestH\x00\x12&\n\x04move\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.PinRequestH\x00\x12\"\n\x06replay\x18\x05 \x01(\x0b\x32\x12.kvrelay.v1.Replay\x12\x16\n\x0e\x61rrived_unix_s\x18\x06 \x01(\x01\x12\x16\n\x0eis_interrupted\x18\x07 \x01(\x08\x12\x15\n\ris_unstreamed\x18\x08 \x01(\x08\x42\x05\n\x03pin\"\x93\x01\n\x0bPullRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12#\n\x06record\x18\x03 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x13\n\x0btakes_token\x18\x04 \x01(\x08\x12\x17\n\nspare_from\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_spare_from\"\xb1\x01\n\nPinRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\"\n\x06origin\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.Origin\x12\x17\n\nspare_from\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x11min_cached_tokens\x18\x04 \x01(\r\x12\x17\n\x0fis_pulled_ahead\x18\x05 \x01(\x08\x12\x0f\n\x07is_held\x18\x06 \x01(\x08\x42\r\n\x0b_spare_from\"f\n\x06Replay\x12*\n\x07\x63hoices\x18\x01 \x03(\x0b\x32\x19.kvrelay.v1.Replay.Choice\x12\x13\n\x0bhas_grammar\x18\x02 \x01(\x08\x1a\x1b\n\x06\x43hoice\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"[\n\x0b\x46rontReport\x12\"\n\x06worker\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Worker\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\xa7\x01\n\rAttachRequest\x12\'\n\x06report\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.FrontReport\x12\x1a\n\x12\x63\x61ncel_handoff_ids\x18\x02 \x03(\t\x12\x18\n\x10stop_handoff_ids\x18\x03 \x03(\t\x12\x1b\n\x13stopped_handoff_ids\x18\x04 \x03(\t\x12\x1a\n\x12pulled_handoff_ids\x18\x05 \x03(\t\"~\n\x0bPullOutcome\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x0f\n\x07pull_ms\x18\x05 \x01(\x01\x12\x11\n\ttransport\x18\x06 \x01(\t\x12\x0f\n\x07is_void\x18\x07 \x01(\x08\"\xc2\x01\n\x0e\x41ttachResponse\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Member\x12)\n\x08outcomes\x18\x02 \x03(\x0b\x32\x17.kvrelay.v1.PullOutcome\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x12\n\nexit_error\x18\x04 \x01(\t\x12*\n\rannouncements\x18\x05 \x03(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x12\n\nhas_joined\x18\x06 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,17 +37,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PULLREQUEST']._serialized_start=355
   _globals['_PULLREQUEST']._serialized_end=502
   _globals['_PINREQUEST']._serialized_start=505
-  _globals['_PINREQUEST']._serialized_end=665
-  _globals['_REPLAY']._serialized_start=667
-  _globals['_REPLAY']._serialized_end=769
-  _globals['_REPLAY_CHOICE']._serialized_start=742
-  _globals['_REPLAY_CHOICE']._serialized_end=769
-  _globals['_FRONTREPORT']._serialized_start=771
-  _globals['_FRONTREPORT']._serialized_end=862
-  _globals['_ATTACHREQUEST']._serialized_start=865
-  _globals['_ATTACHREQUEST']._serialized_end=1004
-  _globals['_PULLOUTCOME']._serialized_start=1006
-  _globals['_PULLOUTCOME']._serialized_end=1132
-  _globals['_ATTACHRESPONSE']._serialized_start=1135
-  _globals['_ATTACHRESPONSE']._serialized_end=1329
+  _globals['_PINREQUEST']._serialized_end=682
+  _globals['_REPLAY']._serialized_start=684
+  _globals['_REPLAY']._serialized_end=786
+  _globals['_REPLAY_CHOICE']._serialized_start=759
+  _globals['_REPLAY_CHOICE']._serialized_end=786
+  _globals['_FRONTREPORT']._serialized_start=788
+  _globals['_FRONTREPORT']._serialized_end=879
+  _globals['_ATTACHREQUEST']._serialized_start=882
+  _globals['_ATTACHREQUEST']._serialized_end=1049
+  _globals['_PULLOUTCOME']._serialized_start=1051
+  _globals['_PULLOUTCOME']._serialized_end=1177
+  _globals['_ATTACHRESPONSE']._serialized_start=1180
+  _globals['_ATTACHRESPONSE']._serialized_end=1374
 # @@protoc_insertion_point(module_scope)

@@ -135,6 +135,7 @@ class PinRequest(_message.Message):
     SPARE_FROM_FIELD_NUMBER: _builtins.int
     MIN_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     IS_PULLED_AHEAD_FIELD_NUMBER: _builtins.int
+    IS_HELD_FIELD_NUMBER: _builtins.int
     handoff_id: _builtins.str
     spare_from: _builtins.int
     """Once they are pulled, evict the blocks from this token on before any others."""
@@ -142,6 +143,8 @@ class PinRequest(_message.Message):
     """For a loan: give none unless this many tokens are cached."""
     is_pulled_ahead: _builtins.bool
     """For a prefill that takes several steps: announce its record at the first."""
+    is_held: _builtins.bool
+    """The front end has reserved room for the pin, and will end it."""
     @_builtins.property
     def origin(self) -> _fleet_pb2.Origin: ...
     def __init__(
@@ -152,10 +155,11 @@ class PinRequest(_message.Message):
         spare_from: _builtins.int | None = ...,
         min_cached_tokens: _builtins.int = ...,
         is_pulled_ahead: _builtins.bool = ...,
+        is_held: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_spare_from", b"_spare_from", "origin", b"origin", "spare_from", b"spare_from"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_spare_from", b"_spare_from", "handoff_id", b"handoff_id", "is_pulled_ahead", b"is_pulled_ahead", "min_cached_tokens", b"min_cached_tokens", "origin", b"origin", "spare_from", b"spare_from"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_spare_from", b"_spare_from", "handoff_id", b"handoff_id", "is_held", b"is_held", "is_pulled_ahead", b"is_pulled_ahead", "min_cached_tokens", b"min_cached_tokens", "origin", b"origin", "spare_from", b"spare_from"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__spare_from: _TypeAlias = _typing.Literal["spare_from"]  # noqa: Y015
     _WhichOneofArgType__spare_from: _TypeAlias = _typing.Literal["_spare_from", b"_spare_from"]  # noqa: Y015
@@ -245,6 +249,7 @@ class AttachRequest(_message.Message):
     CANCEL_HANDOFF_IDS_FIELD_NUMBER: _builtins.int
     STOP_HANDOFF_IDS_FIELD_NUMBER: _builtins.int
     STOPPED_HANDOFF_IDS_FIELD_NUMBER: _builtins.int
+    PULLED_HANDOFF_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def report(self) -> Global___FrontReport:
         """Sent at each change, and at least every 2 seconds. Without it, the connector lets the lease lapse."""
@@ -261,6 +266,10 @@ class AttachRequest(_message.Message):
     def stopped_handoff_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those of the above that have stopped. One that will not is cancelled instead."""
 
+    @_builtins.property
+    def pulled_handoff_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Ends these pins as pulled, though they may be cancelled in the same message."""
+
     def __init__(
         self,
         *,
@@ -268,10 +277,11 @@ class AttachRequest(_message.Message):
         cancel_handoff_ids: _abc.Iterable[_builtins.str] | None = ...,
         stop_handoff_ids: _abc.Iterable[_builtins.str] | None = ...,
         stopped_handoff_ids: _abc.Iterable[_builtins.str] | None = ...,
+        pulled_handoff_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel_handoff_ids", b"cancel_handoff_ids", "report", b"report", "stop_handoff_ids", b"stop_handoff_ids", "stopped_handoff_ids", b"stopped_handoff_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel_handoff_ids", b"cancel_handoff_ids", "pulled_handoff_ids", b"pulled_handoff_ids", "report", b"report", "stop_handoff_ids", b"stop_handoff_ids", "stopped_handoff_ids", b"stopped_handoff_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

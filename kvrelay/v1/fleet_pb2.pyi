@@ -1256,6 +1256,7 @@ class Handoff(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     PINNED_AT_UNIX_MS_FIELD_NUMBER: _builtins.int
     IS_LOAN_FIELD_NUMBER: _builtins.int
+    IS_HELD_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Random, and made by the owner. No id is ever pinned twice."""
     owner_endpoint: _builtins.str
@@ -1265,7 +1266,7 @@ class Handoff(_message.Message):
     cache salt and the ModelIdentity.
     """
     secret: _builtins.bytes
-    """Lets its holder read these blocks, and confirm, renew or release them."""
+    """Lets its holder read these blocks, and renew or release them."""
     num_tokens: _builtins.int
     """How many of the sequence's first tokens `digest` covers. If the owner's
     layout stops short, the last of them has no KV.
@@ -1276,6 +1277,8 @@ class Handoff(_message.Message):
     """By the owner's clock."""
     is_loan: _builtins.bool
     """It is of blocks in the owner's prefix cache, which were computed for another request."""
+    is_held: _builtins.bool
+    """A request on a Prefills call holds the pin, and ends it. Otherwise the claimant's engine does."""
     @_builtins.property
     def owner(self) -> Global___Worker:
         """The worker that pinned the blocks."""
@@ -1300,10 +1303,11 @@ class Handoff(_message.Message):
         origin: Global___Origin | None = ...,
         pinned_at_unix_ms: _builtins.int = ...,
         is_loan: _builtins.bool = ...,
+        is_held: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tables", b"block_tables", "digest", b"digest", "id", b"id", "is_loan", b"is_loan", "lease_ms", b"lease_ms", "num_tokens", b"num_tokens", "origin", b"origin", "owner", b"owner", "owner_endpoint", b"owner_endpoint", "pinned_at_unix_ms", b"pinned_at_unix_ms", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tables", b"block_tables", "digest", b"digest", "id", b"id", "is_held", b"is_held", "is_loan", b"is_loan", "lease_ms", b"lease_ms", "num_tokens", b"num_tokens", "origin", b"origin", "owner", b"owner", "owner_endpoint", b"owner_endpoint", "pinned_at_unix_ms", b"pinned_at_unix_ms", "secret", b"secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

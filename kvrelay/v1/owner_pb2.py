@@ -25,35 +25,29 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import fleet_pb2 as kvrelay_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/owner.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\">\n\x13\x43onfirmPullsRequest\x12\'\n\x05pulls\x18\x01 \x03(\x0b\x32\x18.kvrelay.v1.FinishedPull\"e\n\x0c\x46inishedPull\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12\x10\n\x08\x63laimant\x18\x03 \x01(\t\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x11\n\tnum_ranks\x18\x05 \x01(\r\"-\n\x14\x43onfirmPullsResponse\x12\x15\n\rare_confirmed\x18\x01 \x03(\x08\"P\n\x14\x41waitProgressRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12\x14\n\x0cknown_blocks\x18\x03 \x01(\r\"l\n\x15\x41waitProgressResponse\x12,\n\x0c\x62lock_tables\x18\x01 \x03(\x0b\x32\x16.kvrelay.v1.BlockTable\x12\x11\n\tis_pinned\x18\x02 \x01(\x08\x12\x12\n\nnext_token\x18\x03 \x01(\r\"5\n\x0fRenewPinRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\"\x12\n\x10RenewPinResponse\"7\n\x11ReleasePinRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\"\x14\n\x12ReleasePinResponse\"\"\n\x0bPingRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"\x0e\n\x0cPingResponse2\x86\x03\n\x0cOwnerService\x12Q\n\x0c\x43onfirmPulls\x12\x1f.kvrelay.v1.ConfirmPullsRequest\x1a .kvrelay.v1.ConfirmPullsResponse\x12T\n\rAwaitProgress\x12 .kvrelay.v1.AwaitProgressRequest\x1a!.kvrelay.v1.AwaitProgressResponse\x12\x45\n\x08RenewPin\x12\x1b.kvrelay.v1.RenewPinRequest\x1a\x1c.kvrelay.v1.RenewPinResponse\x12K\n\nReleasePin\x12\x1d.kvrelay.v1.ReleasePinRequest\x1a\x1e.kvrelay.v1.ReleasePinResponse\x12\x39\n\x04Ping\x12\x17.kvrelay.v1.PingRequest\x1a\x18.kvrelay.v1.PingResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/owner.proto\x12\nkvrelay.v1\x1a\x16kvrelay/v1/fleet.proto\"P\n\x14\x41waitProgressRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12\x14\n\x0cknown_blocks\x18\x03 \x01(\r\"l\n\x15\x41waitProgressResponse\x12,\n\x0c\x62lock_tables\x18\x01 \x03(\x0b\x32\x16.kvrelay.v1.BlockTable\x12\x11\n\tis_pinned\x18\x02 \x01(\x08\x12\x12\n\nnext_token\x18\x03 \x01(\r\"5\n\x0fRenewPinRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\"\x12\n\x10RenewPinResponse\"K\n\x11ReleasePinRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12\x12\n\nwas_pulled\x18\x03 \x01(\x08\"\x14\n\x12ReleasePinResponse\"\"\n\x0bPingRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"\x0e\n\x0cPingResponse2\xb3\x02\n\x0cOwnerService\x12T\n\rAwaitProgress\x12 .kvrelay.v1.AwaitProgressRequest\x1a!.kvrelay.v1.AwaitProgressResponse\x12\x45\n\x08RenewPin\x12\x1b.kvrelay.v1.RenewPinRequest\x1a\x1c.kvrelay.v1.RenewPinResponse\x12K\n\nReleasePin\x12\x1d.kvrelay.v1.ReleasePinRequest\x1a\x1e.kvrelay.v1.ReleasePinResponse\x12\x39\n\x04Ping\x12\x17.kvrelay.v1.PingRequest\x1a\x18.kvrelay.v1.PingResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.owner_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CONFIRMPULLSREQUEST']._serialized_start=62
-  _globals['_CONFIRMPULLSREQUEST']._serialized_end=124
-  _globals['_FINISHEDPULL']._serialized_start=126
-  _globals['_FINISHEDPULL']._serialized_end=227
-  _globals['_CONFIRMPULLSRESPONSE']._serialized_start=229
-  _globals['_CONFIRMPULLSRESPONSE']._serialized_end=274
-  _globals['_AWAITPROGRESSREQUEST']._serialized_start=276
-  _globals['_AWAITPROGRESSREQUEST']._serialized_end=356
-  _globals['_AWAITPROGRESSRESPONSE']._serialized_start=358
-  _globals['_AWAITPROGRESSRESPONSE']._serialized_end=466
-  _globals['_RENEWPINREQUEST']._serialized_start=468
-  _globals['_RENEWPINREQUEST']._serialized_end=521
-  _globals['_RENEWPINRESPONSE']._serialized_start=523
-  _globals['_RENEWPINRESPONSE']._serialized_end=541
-  _globals['_RELEASEPINREQUEST']._serialized_start=543
-  _globals['_RELEASEPINREQUEST']._serialized_end=598
-  _globals['_RELEASEPINRESPONSE']._serialized_start=600
-  _globals['_RELEASEPINRESPONSE']._serialized_end=620
-  _globals['_PINGREQUEST']._serialized_start=622
-  _globals['_PINGREQUEST']._serialized_end=656
-  _globals['_PINGRESPONSE']._serialized_start=658
-  _globals['_PINGRESPONSE']._serialized_end=672
-  _globals['_OWNERSERVICE']._serialized_start=675
-  _globals['_OWNERSERVICE']._serialized_end=1065
+  _globals['_AWAITPROGRESSREQUEST']._serialized_start=62
+  _globals['_AWAITPROGRESSREQUEST']._serialized_end=142
+  _globals['_AWAITPROGRESSRESPONSE']._serialized_start=144
+  _globals['_AWAITPROGRESSRESPONSE']._serialized_end=252
+  _globals['_RENEWPINREQUEST']._serialized_start=254
+  _globals['_RENEWPINREQUEST']._serialized_end=307
+  _globals['_RENEWPINRESPONSE']._serialized_start=309
+  _globals['_RENEWPINRESPONSE']._serialized_end=327
+  _globals['_RELEASEPINREQUEST']._serialized_start=329
+  _globals['_RELEASEPINREQUEST']._serialized_end=404
+  _globals['_RELEASEPINRESPONSE']._serialized_start=406
+  _globals['_RELEASEPINRESPONSE']._serialized_end=426
+  _globals['_PINGREQUEST']._serialized_start=428
+  _globals['_PINGREQUEST']._serialized_end=462
+  _globals['_PINGRESPONSE']._serialized_start=464
+  _globals['_PINGRESPONSE']._serialized_end=478
+  _globals['_OWNERSERVICE']._serialized_start=481
+  _globals['_OWNERSERVICE']._serialized_end=788
 # @@protoc_insertion_point(module_scope)

@@ -20,81 +20,6 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class ConfirmPullsRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    PULLS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def pulls(self) -> _containers.RepeatedCompositeFieldContainer[Global___FinishedPull]: ...
-    def __init__(
-        self,
-        *,
-        pulls: _abc.Iterable[Global___FinishedPull] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pulls", b"pulls"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ConfirmPullsRequest: _TypeAlias = ConfirmPullsRequest  # noqa: Y015
-
-@_typing.final
-class FinishedPull(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    HANDOFF_ID_FIELD_NUMBER: _builtins.int
-    SECRET_FIELD_NUMBER: _builtins.int
-    CLAIMANT_FIELD_NUMBER: _builtins.int
-    RANK_FIELD_NUMBER: _builtins.int
-    NUM_RANKS_FIELD_NUMBER: _builtins.int
-    handoff_id: _builtins.str
-    secret: _builtins.bytes
-    claimant: _builtins.str
-    """The claimant's incarnation."""
-    rank: _builtins.int
-    """The calling rank, from 0, and how many ranks the claimant has."""
-    num_ranks: _builtins.int
-    def __init__(
-        self,
-        *,
-        handoff_id: _builtins.str = ...,
-        secret: _builtins.bytes = ...,
-        claimant: _builtins.str = ...,
-        rank: _builtins.int = ...,
-        num_ranks: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimant", b"claimant", "handoff_id", b"handoff_id", "num_ranks", b"num_ranks", "rank", b"rank", "secret", b"secret"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___FinishedPull: _TypeAlias = FinishedPull  # noqa: Y015
-
-@_typing.final
-class ConfirmPullsResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ARE_CONFIRMED_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def are_confirmed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
-        """One for each pull, in order."""
-
-    def __init__(
-        self,
-        *,
-        are_confirmed: _abc.Iterable[_builtins.bool] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["are_confirmed", b"are_confirmed"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ConfirmPullsResponse: _TypeAlias = ConfirmPullsResponse  # noqa: Y015
-
-@_typing.final
 class AwaitProgressRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -194,17 +119,21 @@ class ReleasePinRequest(_message.Message):
 
     HANDOFF_ID_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
+    WAS_PULLED_FIELD_NUMBER: _builtins.int
     handoff_id: _builtins.str
     secret: _builtins.bytes
+    was_pulled: _builtins.bool
+    """Every rank of the claimant has its part."""
     def __init__(
         self,
         *,
         handoff_id: _builtins.str = ...,
         secret: _builtins.bytes = ...,
+        was_pulled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handoff_id", b"handoff_id", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handoff_id", b"handoff_id", "secret", b"secret", "was_pulled", b"was_pulled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class OwnerServiceStub:
-    """The last word on a handoff. It is served from the owner's scheduler
+    """A claimant's calls about a pin. It is served from the owner's scheduler
     process, which alone pins and unpins that engine's blocks.
 
     NOT_FOUND means that the pin has ended, never was, or has another secret.
@@ -38,11 +38,6 @@ class OwnerServiceStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.ConfirmPulls = channel.unary_unary(
-                '/kvrelay.v1.OwnerService/ConfirmPulls',
-                request_serializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullsRequest.SerializeToString,
-                response_deserializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullsResponse.FromString,
-                _registered_method=True)
         self.AwaitProgress = channel.unary_unary(
                 '/kvrelay.v1.OwnerService/AwaitProgress',
                 request_serializer=kvrelay_dot_v1_dot_owner__pb2.AwaitProgressRequest.SerializeToString,
@@ -66,22 +61,11 @@ class OwnerServiceStub:
 
 
 class OwnerServiceServicer:
-    """The last word on a handoff. It is served from the owner's scheduler
+    """A claimant's calls about a pin. It is served from the owner's scheduler
     process, which alone pins and unpins that engine's blocks.
 
     NOT_FOUND means that the pin has ended, never was, or has another secret.
     """
-
-    def ConfirmPulls(self, request, context):
-        """Called by each claimant's rank after a pull's last byte has arrived, and before
-        it tells its engine so. A confirmation proves that the blocks were pinned
-        throughout, because a pin that has ended never starts again. Without one, the
-        rank discards the pull. Once all of one claimant's ranks have confirmed, the
-        blocks are unpinned, so a retry may get none.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
 
     def AwaitProgress(self, request, context):
         """Called by each rank of a claimant that pulls ahead of the pin. Answers once
@@ -103,14 +87,14 @@ class OwnerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReleasePin(self, request, context):
-        """Ends the pin without a pull. Succeeds if it has ended already.
+        """Ends a pin that is not held. Succeeds if it has ended already.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Ping(self, request, context):
-        """Lets a claimant's rank find out whether to keep its link to this worker.
+        """Lets a claimant's rank find out whether it reaches this worker, and should keep its links.
         FAILED_PRECONDITION: another incarnation has this address now.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -120,11 +104,6 @@ class OwnerServiceServicer:
 
 def add_OwnerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'ConfirmPulls': grpc.unary_unary_rpc_method_handler(
-                    servicer.ConfirmPulls,
-                    request_deserializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullsRequest.FromString,
-                    response_serializer=kvrelay_dot_v1_dot_owner__pb2.ConfirmPullsResponse.SerializeToString,
-            ),
             'AwaitProgress': grpc.unary_unary_rpc_method_handler(
                     servicer.AwaitProgress,
                     request_deserializer=kvrelay_dot_v1_dot_owner__pb2.AwaitProgressRequest.FromString,
@@ -154,38 +133,11 @@ def add_OwnerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class OwnerService:
-    """The last word on a handoff. It is served from the owner's scheduler
+    """A claimant's calls about a pin. It is served from the owner's scheduler
     process, which alone pins and unpins that engine's blocks.
 
     NOT_FOUND means that the pin has ended, never was, or has another secret.
     """
-
-    @staticmethod
-    def ConfirmPulls(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/kvrelay.v1.OwnerService/ConfirmPulls',
-            kvrelay_dot_v1_dot_owner__pb2.ConfirmPullsRequest.SerializeToString,
-            kvrelay_dot_v1_dot_owner__pb2.ConfirmPullsResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
 
     @staticmethod
     def AwaitProgress(request,

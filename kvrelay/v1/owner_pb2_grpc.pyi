@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class OwnerServiceStub:
-    """The last word on a handoff. It is served from the owner's scheduler
+    """A claimant's calls about a pin. It is served from the owner's scheduler
     process, which alone pins and unpins that engine's blocks.
 
     NOT_FOUND means that the pin has ended, never was, or has another secret.
@@ -37,13 +37,6 @@ class OwnerServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> OwnerServiceAsyncStub: ...
-    ConfirmPulls: _grpc.UnaryUnaryMultiCallable[_owner_pb2.ConfirmPullsRequest, _owner_pb2.ConfirmPullsResponse]
-    """Called by each claimant's rank after a pull's last byte has arrived, and before
-    it tells its engine so. A confirmation proves that the blocks were pinned
-    throughout, because a pin that has ended never starts again. Without one, the
-    rank discards the pull. Once all of one claimant's ranks have confirmed, the
-    blocks are unpinned, so a retry may get none.
-    """
     AwaitProgress: _grpc.UnaryUnaryMultiCallable[_owner_pb2.AwaitProgressRequest, _owner_pb2.AwaitProgressResponse]
     """Called by each rank of a claimant that pulls ahead of the pin. Answers once
     more blocks are computed than the caller knows of, or they are pinned, or
@@ -56,28 +49,21 @@ class OwnerServiceStub:
     is longer. Also succeeds while the prompt is computed. Safe to retry.
     """
     ReleasePin: _grpc.UnaryUnaryMultiCallable[_owner_pb2.ReleasePinRequest, _owner_pb2.ReleasePinResponse]
-    """Ends the pin without a pull. Succeeds if it has ended already."""
+    """Ends a pin that is not held. Succeeds if it has ended already."""
     Ping: _grpc.UnaryUnaryMultiCallable[_owner_pb2.PingRequest, _owner_pb2.PingResponse]
-    """Lets a claimant's rank find out whether to keep its link to this worker.
+    """Lets a claimant's rank find out whether it reaches this worker, and should keep its links.
     FAILED_PRECONDITION: another incarnation has this address now.
     """
 
 @_typing.type_check_only
 class OwnerServiceAsyncStub(OwnerServiceStub):
-    """The last word on a handoff. It is served from the owner's scheduler
+    """A claimant's calls about a pin. It is served from the owner's scheduler
     process, which alone pins and unpins that engine's blocks.
 
     NOT_FOUND means that the pin has ended, never was, or has another secret.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    ConfirmPulls: _aio.UnaryUnaryMultiCallable[_owner_pb2.ConfirmPullsRequest, _owner_pb2.ConfirmPullsResponse]  # type: ignore[assignment]
-    """Called by each claimant's rank after a pull's last byte has arrived, and before
-    it tells its engine so. A confirmation proves that the blocks were pinned
-    throughout, because a pin that has ended never starts again. Without one, the
-    rank discards the pull. Once all of one claimant's ranks have confirmed, the
-    blocks are unpinned, so a retry may get none.
-    """
     AwaitProgress: _aio.UnaryUnaryMultiCallable[_owner_pb2.AwaitProgressRequest, _owner_pb2.AwaitProgressResponse]  # type: ignore[assignment]
     """Called by each rank of a claimant that pulls ahead of the pin. Answers once
     more blocks are computed than the caller knows of, or they are pinned, or
@@ -90,31 +76,18 @@ class OwnerServiceAsyncStub(OwnerServiceStub):
     is longer. Also succeeds while the prompt is computed. Safe to retry.
     """
     ReleasePin: _aio.UnaryUnaryMultiCallable[_owner_pb2.ReleasePinRequest, _owner_pb2.ReleasePinResponse]  # type: ignore[assignment]
-    """Ends the pin without a pull. Succeeds if it has ended already."""
+    """Ends a pin that is not held. Succeeds if it has ended already."""
     Ping: _aio.UnaryUnaryMultiCallable[_owner_pb2.PingRequest, _owner_pb2.PingResponse]  # type: ignore[assignment]
-    """Lets a claimant's rank find out whether to keep its link to this worker.
+    """Lets a claimant's rank find out whether it reaches this worker, and should keep its links.
     FAILED_PRECONDITION: another incarnation has this address now.
     """
 
 class OwnerServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The last word on a handoff. It is served from the owner's scheduler
+    """A claimant's calls about a pin. It is served from the owner's scheduler
     process, which alone pins and unpins that engine's blocks.
 
     NOT_FOUND means that the pin has ended, never was, or has another secret.
     """
-
-    @_abc_1.abstractmethod
-    def ConfirmPulls(
-        self,
-        request: _owner_pb2.ConfirmPullsRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_owner_pb2.ConfirmPullsResponse, _abc.Awaitable[_owner_pb2.ConfirmPullsResponse]]:
-        """Called by each claimant's rank after a pull's last byte has arrived, and before
-        it tells its engine so. A confirmation proves that the blocks were pinned
-        throughout, because a pin that has ended never starts again. Without one, the
-        rank discards the pull. Once all of one claimant's ranks have confirmed, the
-        blocks are unpinned, so a retry may get none.
-        """
 
     @_abc_1.abstractmethod
     def AwaitProgress(
@@ -145,7 +118,7 @@ class OwnerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _owner_pb2.ReleasePinRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_owner_pb2.ReleasePinResponse, _abc.Awaitable[_owner_pb2.ReleasePinResponse]]:
-        """Ends the pin without a pull. Succeeds if it has ended already."""
+        """Ends a pin that is not held. Succeeds if it has ended already."""
 
     @_abc_1.abstractmethod
     def Ping(
@@ -153,7 +126,7 @@ class OwnerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _owner_pb2.PingRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_owner_pb2.PingResponse, _abc.Awaitable[_owner_pb2.PingResponse]]:
-        """Lets a claimant's rank find out whether to keep its link to this worker.
+        """Lets a claimant's rank find out whether it reaches this worker, and should keep its links.
         FAILED_PRECONDITION: another incarnation has this address now.
         """
 

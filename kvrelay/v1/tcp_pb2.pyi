@@ -19,7 +19,8 @@ claimant's rank reads the memory itself, and then sends the byte 1. While a
 `nixl` read makes progress, it sends the byte 0 now and then.
 
 A request with `check` moves no blocks: its response holds their checksum, and
-nothing follows. The owner's ranks answer those, on any transport.
+nothing follows. The owner's ranks answer those, on any transport. Any answer
+but a refusal confirms that the blocks have not been freed.
 
 The connection then takes the next request. A malformed frame or a refusal
 closes it.

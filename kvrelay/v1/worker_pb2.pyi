@@ -962,7 +962,7 @@ class PrefillCommand(_message.Message):
     cancel: _builtins.bool
     """Stops the computation, and ends the pin. Ignored if the request has ended."""
     pulled: _builtins.bool
-    """The same, after a pull that was confirmed, and so has ended the pin itself."""
+    """Ends the pin after a whole pull, so that the owner's copy may be spare."""
     @_builtins.property
     def start(self) -> Global___PrefillRequest: ...
     def __init__(

@@ -21,12 +21,13 @@ from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
 from kvrelay_worker.engine.connector import _Results
 from kvrelay_worker.engine.pacing import Pacer
 from kvrelay_worker.engine.scheduler import SchedulerHooks
-from kvrelay_worker.handoff.claimant import Claimant
+from kvrelay_worker.handoff.claimant import Claimant, State
 from kvrelay_worker.handoff.owner import Owner
 from kvrelay_worker.handoff.starvation import Starvation
 from kvrelay_worker.kv.plan import to_tables
 from kvrelay_worker.rank.orders import FailOrder, PullOrder, PullResult, ReceiptOrder, Revocation
 from kvrelay_worker.transfer_params import to_params
+from kvrelay_worker.transports.grants import Grant
 
 BLOCK_SIZE, POOL_BLOCKS, STEP_TOKENS, LEASE_S = 4, 8, 8, 30
 # What every step samples.
@@ -71,6 +72,8 @@ class Engine:
         # By request id: its last output, once it has ended.
         self.ended = {}
         self.orders = []
+        # The handoffs that its rank serves.
+        self.granted = set()
         self.owner = Owner(LEASE_S, clock, Mock(), num_blocks - 1)
         self.claimant = Claimant(
             self._worker, SimpleNamespace(started=self._began, ended=self._ended), True
@@ -126,6 +129,11 @@ class Engine:
         step = self.scheduler.schedule()
         execute(step.total_num_scheduled_tokens)
         orders = step.kv_connector_metadata.orders
+        for order in orders:
+            if isinstance(order, Grant):
+                self.granted.add(order.handoff_id)
+            elif isinstance(order, Revocation):
+                self.granted.discard(order.handoff_id)
         self.orders += [order for order in orders if isinstance(order, PullOrder)]
         results = [
             PullResult(order.request_id, Fallback.CLAIM_FAILED)
@@ -172,7 +180,7 @@ class Engine:
             if not progress.is_pinned:
                 return None
             next_token = progress.next_token
-        is_confirmed = owner.confirm(record.id, record.secret, self._worker.id, 0, 1)
+        is_confirmed = record.id in self._peers[record.owner.id].granted
         failure = None if is_confirmed else Fallback.NOT_CONFIRMED
         return PullResult(order.request_id, failure, next_token=next_token)
 
@@ -181,6 +189,8 @@ class Engine:
 
     def _ended(self, pull):
         self.outcomes[pull.asked.handoff_id] = self.pulls.pop(pull.asked.handoff_id)
+        if pull.state is State.PULLED:
+            self._peers[pull.record.owner.id].owner.pulled(pull.record.id)
 
     def _record(self, pin):
         return Handoff(

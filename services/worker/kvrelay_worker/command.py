@@ -61,7 +61,7 @@ _SECONDS = options.NumberRange(min=0, min_open=True)
 )
 @options.port("--grpc-port", "The port for gateways and other workers.")
 @options.port("--request-port", "The port at which they then send it their requests.")
-@options.port("--owner-port", "The port at which others confirm their pulls.")
+@options.port("--owner-port", "The port at which others follow and renew its pins.")
 @options.port("--data-port", "The port for rank 0's blocks; rank r adds r.")
 @options.transport
 @options.goals

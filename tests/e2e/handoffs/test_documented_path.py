@@ -20,7 +20,7 @@ Step = namedtuple("Step", "service functions file")
 # Where the request is decided on, or changes hands. Whatever leads to one of these is on its path.
 LANDMARKS = {
     "gateway": "Fleet.choose RelayPool.send Exchange.deliver",
-    "prefill": "OwnEngine.run Owner.expect Mailbox.send Owner.progress Owner.finish Owner.confirm",
+    "prefill": "OwnEngine.run Owner.expect Mailbox.send Owner.progress Owner.finish Owner.pulled",
     "decode": "Planner.plan PrefillClient.call EngineGeneration.start Claimant.expect Claimant.load"
     " Peer.pull_blocks Mailbox.send EngineGeneration.outputs RelayedRequest.write",
 }

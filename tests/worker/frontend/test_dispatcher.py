@@ -36,6 +36,7 @@ class Peer:
         self.script, self.calls, self.pins = script, 0, set()
         self.status = FrontEndStatus(ROLE_PREFILL, 10)
         self.member, self.silent_s = Member, lambda: 0
+        self.pulled = lambda handoff_id: None
 
     async def prefill(self, request, on_end, early):
         self.calls += 1

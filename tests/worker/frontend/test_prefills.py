@@ -13,7 +13,7 @@ from kvrelay.serving_api.limits import MAX_MESSAGE_BYTES
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.fleet_pb2 import ROLE_PREFILL, Handoff, Member
 from kvrelay_worker.frontend.backend import EngineRefusal
-from kvrelay_worker.frontend.connector_client import ConnectorClient
+from kvrelay_worker.frontend.connector_client import ConnectorClient, _merged
 from kvrelay_worker.frontend.peers import prefill_client
 from kvrelay_worker.frontend.peers.prefill_client import PrefillClient
 from kvrelay_worker.frontend.peers.prefill_stream import PrefillError
@@ -31,6 +31,7 @@ class Backend:
         self.status = FrontEndStatus(ROLE_PREFILL, 1000)
         self.member, self.silent_s = Member, lambda: 0
         self.connector = ConnectorClient(None, PullTimer())
+        self.pulled = self.connector.pulled
 
     async def prefill(self, request, on_end, early):
         if error := ERRORS.get(name := request.cache_salt):
@@ -114,14 +115,13 @@ async def test_closed_request_port_is_named_and_is_no_loss(pair):
     assert (raised.value.reason, raised.value.is_loss) == ("prefill_unreachable", False)
 
 
-async def test_engine_is_woken_for_a_cancel_but_not_for_a_pin_that_was_pulled(pair):
+@pytest.mark.parametrize("was_pulled", [False, True])
+async def test_engine_hears_at_once_of_a_pins_end_and_whether_it_was_pulled(pair, was_pulled):
     told = []
     pipe = SimpleNamespace(write=told.append, is_behind=False)
-    pouring = asyncio.create_task(pair.backend.connector._outbox.pour(pipe, list))
-    async with pair.ask("cancelled"):
-        async with pair.ask("pulled") as prefilled:
-            prefilled.release(True)
-        await until(lambda: pair.backend.pins == {"cancelled"})
+    pouring = asyncio.create_task(pair.backend.connector._outbox.pour(pipe, _merged))
+    async with pair.ask("a") as prefilled:
+        prefilled.release(was_pulled)
     await until(lambda: told)
     pouring.cancel()
-    assert [one.cancel_handoff_ids for one in told[0]] == [["pulled"], ["cancelled"]]
+    assert (told[0].pulled_handoff_ids, told[0].cancel_handoff_ids) == (["a"] * was_pulled, ["a"])

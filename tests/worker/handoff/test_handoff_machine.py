@@ -11,7 +11,6 @@ from functools import partial
 from types import SimpleNamespace
 from unittest.mock import Mock
 
-import grpc
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -25,15 +24,14 @@ from hypothesis.stateful import (
 
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.v1.fleet_pb2 import Handoff, Layout, Worker
-from kvrelay.v1.owner_pb2 import ConfirmPullsResponse
 from kvrelay_worker.handoff.claimant import Claimant, Pull, State
 from kvrelay_worker.handoff.owner import Owner, Pin
 from kvrelay_worker.kv.plan import to_tables
-from kvrelay_worker.rank.confirmations import Confirmations
 from kvrelay_worker.rank.orders import PullOrder
 from kvrelay_worker.rank.rank import Rank
 from kvrelay_worker.transfer_params import pull_request
-from kvrelay_worker.transports.base import RankSettings
+from kvrelay_worker.transports.base import NotConfirmed, RankSettings
+from kvrelay_worker.transports.grants import Refused
 from tests.support.caches import ArrayCache
 
 LEASE_S, POOL, NUM_RANKS = 10, range(1, 7), 2
@@ -44,14 +42,6 @@ ENDINGS = Counter()
 INDEX = st.integers(0, 7)
 # What may happen between any two steps of a pull.
 MEANWHILE = st.sampled_from([*["nothing"] * 12, "expiry", "late message", "owner crash"])
-
-
-class Unanswered(grpc.RpcError):
-    def code(self):
-        return grpc.StatusCode.UNAVAILABLE
-
-    def details(self):
-        return "no confirmation"
 
 
 def pick(items, index):
@@ -114,6 +104,7 @@ class Handoffs(RuleBasedStateMachine):
         self.messages.append(lambda: self.owner.cancel(name))
         if cancelled:
             self.messages[-1]()
+        self.prefill_step()  # It brings the ranks the grant.
         if pin := self.owner.finish(name, blocks):
             self.pins[name] = block_ids
             record = Handoff(
@@ -125,6 +116,7 @@ class Handoffs(RuleBasedStateMachine):
                 is_loan=pin.is_loan,
             )
             self.records.append(record)
+            self.messages.append(lambda: self.owner.pulled(record.id))
             self.messages.append(lambda: self.owner.renew(record.id, record.secret))
             self.messages.append(lambda: self.owner.release(record.id, record.secret))
 
@@ -133,6 +125,7 @@ class Handoffs(RuleBasedStateMachine):
         orders = self.owner.take_orders()
         for rank in self.ranks:
             rank.start_step(orders)
+            rank.end_step()
             self.unpinned_by.update(rank.take_unpinned())
         assert max(self.unpinned_by.values(), default=0) <= NUM_RANKS, "unpinned twice"
         for name in list(self.pins):
@@ -177,10 +170,10 @@ class Handoffs(RuleBasedStateMachine):
                 self.meanwhile(data)
                 reads.append(block in self.held and self.kv[block] == handoff.digest.decode())
             self.meanwhile(data)
+            self.confirm(data, handoff, plan)
             return "wire"
 
-        owner = SimpleNamespace(ConfirmPulls=partial(self.confirm, data))
-        peer = SimpleNamespace(pull_blocks=pull_blocks, confirmations=Confirmations(owner, 1))
+        peer = Mock(pull_blocks=pull_blocks)
         with contextlib.closing(Rank([], RankSettings(rank=number), CACHE)) as rank:
             rank._peers.use = lambda handoff: contextlib.nullcontext(peer)
             rank._run(order, lambda: None, contextlib.nullcontext())
@@ -200,18 +193,16 @@ class Handoffs(RuleBasedStateMachine):
         while self.orders:
             self.pull(data)
 
-    def confirm(self, data, request, timeout):
-        def arrive():
-            (pull,) = request.pulls
-            fields = pull.handoff_id, pull.secret, pull.claimant, pull.rank
-            return self.owner.confirm(*fields, pull.num_ranks)
-
-        self.messages.append(arrive)
-        fate = data.draw(st.sampled_from([*["answered"] * 4, "lost", "answer lost"]))
-        is_confirmed = fate != "lost" and arrive()
-        if fate != "answered":
-            raise Unanswered
-        return ConfirmPullsResponse(are_confirmed=[is_confirmed])
+    def confirm(self, data, handoff, plan):
+        """Asks the source's rank as the check does, though the call or its answer may be lost."""
+        grants = self.ranks[plan.source_rank]._grants
+        try:
+            with grants.reading(handoff.id, handoff.secret, plan.source, {0: 1}, Mock()):
+                pass
+        except Refused:
+            raise NotConfirmed from None
+        if data.draw(st.sampled_from([*["answered"] * 4, "lost"])) == "lost":
+            raise NotConfirmed
 
     def meanwhile(self, data):
         event = data.draw(MEANWHILE)
@@ -247,8 +238,8 @@ class Handoffs(RuleBasedStateMachine):
 
 
 class WithoutConfirmation(Handoffs):
-    def confirm(self, data, request, timeout):
-        return ConfirmPullsResponse(are_confirmed=[True])
+    def confirm(self, data, handoff, plan):
+        pass
 
 
 def run(machine, max_examples):

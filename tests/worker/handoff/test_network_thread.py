@@ -20,6 +20,7 @@ from kvrelay_worker.handoff.configure import read_settings
 from kvrelay_worker.handoff.mailbox import Mailbox
 from kvrelay_worker.handoff.network_thread import NetworkThread
 from kvrelay_worker.handoff.standalone_mode import StandaloneMode
+from kvrelay_worker.rank.orders import PullResult
 from kvrelay_worker.transfer_params import new_handoff_id, pull_request
 
 DIGEST = b"d" * 32
@@ -44,14 +45,18 @@ class Engine:
         self.owner, self.claimant = self.thread.publisher.owner, self.thread.lookup.claimant
         self._registry = Address.parse(settings.registry)
 
-    def pin(self):
-        self.owner.expect(owner.Pin("p", new_handoff_id(), DIGEST, 8))
+    def pin(self, **fields):
+        self.owner.expect(owner.Pin("p", new_handoff_id(), DIGEST, 8, **fields))
         return self.owner.finish("p", ((1, 2),))
 
     def claim(self, asked, digest=DIGEST):
         self.claimant.expect("d", pull := claimant.Pull(asked, digest, 7))
         eventually(lambda: pull.state is not claimant.State.CLAIMING)
         return pull
+
+    def finish_pull(self):
+        self.claimant.load("d", ((3, 4),), 7)
+        assert self.claimant.report(PullResult("d"))
 
     def fleet(self):
         members, listing = read_registry([self._registry], rpc.OPEN)
@@ -82,13 +87,28 @@ def test_either_engine_claims_the_others_pin_and_releases_it_when_its_request_en
         assert pin.state is owner.State.RELEASED
 
 
-def test_claim_wakes_its_engine_and_the_pins_end_wakes_the_owner(engines):
+def test_claim_wakes_its_engine(engines):
     first, second = engines
     second.claim(PullRequest(handoff_id=first.pin().handoff_id))
     assert second.woken.wait(5)
-    assert not first.woken.is_set()
-    second.claimant.finish("d")
-    assert first.woken.wait(5)
+
+
+def test_whole_pull_releases_its_pin_even_if_the_engine_stops_at_once(engines):
+    first, second = engines
+    pin = first.pin()
+    second.claim(PullRequest(handoff_id=pin.handoff_id))
+    second.finish_pull()
+    second.thread.stop()
+    assert pin.state is owner.State.PULLED
+
+
+def test_held_pin_is_left_to_the_request_that_holds_it(engines):
+    first, second = engines
+    pin = first.pin(is_held=True)
+    second.claim(pull_request(first.thread.publisher.record(pin)))
+    second.finish_pull()
+    second.thread.stop()
+    assert pin.state is owner.State.PINNED
 
 
 def test_claimant_renews_the_pin_and_without_it_the_pin_expires(engines):

@@ -21,9 +21,11 @@ class Table:
         self.held = self.owner.finish("r", BLOCKS)
         return self
 
-    def confirm(self, rank=0, num_ranks=1, claimant="d", secret=None):
-        secret = secret or self.held.secret
-        return self.owner.confirm(self.held.handoff_id, secret, claimant, rank, num_ranks)
+    def release_pulled(self):
+        self.owner.release(self.held.handoff_id, self.held.secret, was_pulled=True)
+
+    def pulled(self):
+        self.owner.pulled(self.held.handoff_id)
 
     def renew(self):
         return self.owner.renew(self.held.handoff_id, self.held.secret)
@@ -40,7 +42,8 @@ class Table:
 
 
 ENDINGS = {
-    Table.confirm: State.CONFIRMED,
+    Table.pulled: State.PULLED,
+    Table.release_pulled: State.PULLED,
     Table.release: State.RELEASED,
     Table.cancel: State.RELEASED,
     Table.wait: State.EXPIRED,
@@ -48,29 +51,20 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(ENDINGS, ENDINGS)))
-def test_first_ending_unpins_once_and_no_pull_is_confirmed_after_it(first, second):
+def test_first_ending_unpins_once_and_nothing_is_granted_after_it(first, second):
     table = Table().pin()
     first(table)
     second(table)
     assert table.held.state is ENDINGS[first]
-    assert not table.confirm()
+    table.owner.grant("r", BLOCKS)
     assert not table.renew()
     assert table.owner.take_orders() == [Revocation(table.held.handoff_id, "r")]
     table.listener.unpinned.assert_called_once_with(table.held)
     assert table.owner.pinned_blocks() == 3
     table.owner.freed("r")
     assert table.owner.pinned_blocks() == 0
-    assert not table.confirm()
+    table.pulled()
     assert table.owner.take_orders() == []
-
-
-def test_blocks_stay_pinned_until_every_rank_of_one_claimant_confirms():
-    table = Table().pin()
-    for rank, claimant in (0, "d"), (0, "d"), (1, "another"):
-        assert table.confirm(rank, 2, claimant)
-    assert table.held.state is State.PINNED
-    assert table.confirm(1, 2)
-    assert table.held.state is State.CONFIRMED
 
 
 def test_renewal_extends_the_pin_by_one_lease():
@@ -87,12 +81,12 @@ def test_lease_starts_at_the_pin_however_long_prefill_takes():
     table = Table()
     table.wait(10 * LEASE_S)
     table.pin().wait(LEASE_S - 1)
-    assert table.confirm()
+    assert table.held.state is State.PINNED
 
 
 def test_wrong_secret_changes_nothing():
     table = Table().pin()
-    assert not table.confirm(secret=b"guess")
+    table.owner.release(table.held.handoff_id, b"guess", was_pulled=True)
     assert not table.owner.renew(table.held.handoff_id, b"guess")
     table.owner.release(table.held.handoff_id, b"guess")
     assert table.held.state is State.PINNED
@@ -141,6 +135,12 @@ def test_pins_stop_at_the_cap_which_counts_a_shared_block_once():
     assert pin("alone and over the cap", *range(1, 9))
 
 
+def test_held_pin_takes_the_room_of_one_whose_end_has_not_arrived():
+    table = Table().pin()
+    table.owner.expect(Pin("next", "h2", b"digest", 10, is_held=True))
+    assert table.owner.finish("next", ((7, 8, 9),))
+
+
 def pulled_ahead():
     table = Table()
     table.held = Pin("long", "h2", b"digest", 10, computed=((),))
@@ -154,11 +154,11 @@ def test_progress_names_the_computed_blocks_and_then_the_pin_with_its_token():
     table = pulled_ahead()
     assert table.progress() == Progress(((4,),))
     assert table.owner.progress("h2", b"guess") is None
-    assert not table.confirm()
+    table.pulled()  # It is not pinned yet, so this changes nothing.
     table.owner.finish("long", BLOCKS, next_token=7)
     assert table.progress() == Progress(BLOCKS, is_pinned=True, next_token=7)
     assert table.listener.progressed.call_count == 2
-    assert table.confirm()
+    table.pulled()
     assert table.progress() is None
 
 
@@ -170,7 +170,7 @@ def test_after_a_preemption_the_pin_vouches_for_nothing_that_was_pulled_ahead():
     assert table.progress() is None
     assert table.owner.finish("long", BLOCKS)
     assert table.progress() is None
-    assert table.confirm()
+    assert table.held.state is State.PINNED
 
 
 def test_no_renewal_keeps_a_pin_for_ever():

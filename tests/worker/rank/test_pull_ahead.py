@@ -75,7 +75,7 @@ class Prefill:
 
     def pull_ahead(self, *arguments):
         plans = self.plans(positions(self.layout, NUM_TOKENS), *arguments)
-        order = PullOrder("r", self.handoff, plans, ["wire"], "claimant", is_ahead=True)
+        order = PullOrder("r", self.handoff, plans, ["wire"], is_ahead=True)
         return pull_until_pinned(self, order, plans[0], RankSettings(), threading.Event())
 
 

@@ -20,7 +20,7 @@ from kvrelay.net.addresses import LOOPBACK, Address
 from kvrelay.v1 import owner_pb2
 from kvrelay.v1.fleet_pb2 import DataEndpoint, Handoff, Worker
 from kvrelay.v1.owner_pb2_grpc import add_OwnerServiceServicer_to_server
-from kvrelay_worker.handoff.owner import Owner, Pin, State
+from kvrelay_worker.handoff.owner import Owner, Pin
 from kvrelay_worker.handoff.publisher import OwnerService
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.rank.orders import PullOrder
@@ -41,7 +41,7 @@ ORDER = ["fast", "tcp"]
 
 
 @pytest.fixture
-async def sides():
+async def sides(request):
     """A handoff of blocks 1 and 2 that is pinned, and granted on the prefill rank."""
     source, destination = ArrayCache(4, seed=1), ArrayCache(4, seed=2)
     pins = Owner(30, lambda: 0, Mock(), 4)
@@ -49,8 +49,9 @@ async def sides():
         owner_pb2.DESCRIPTOR, add_OwnerServiceServicer_to_server, OwnerService(pins, "1")
     )
     address = await owner.start(Address(LOOPBACK, 0))
-    prefill = Rank(["local", "tcp"], RankSettings(), source.cache)
-    decode = Rank(["local", "tcp"], RankSettings(), destination.cache)
+    settings = RankSettings(verify=getattr(request, "param", "auto"))
+    prefill = Rank(["local", "tcp"], settings, source.cache)
+    decode = Rank(["local", "tcp"], settings, destination.cache)
     pins.expect(Pin("p", "h", b"digest", 8))
     pins.grant("p", ((1, 2),))
     prefill.start_step(pins.take_orders())
@@ -70,34 +71,52 @@ async def sides():
 
 
 async def pull(sides):
-    order = PullOrder(
-        "d", sides.handoff, [[Plan(((1, 2),), ((3, 0),))]], ["local", "tcp"], "claimant"
-    )
+    order = PullOrder("d", sides.handoff, [[Plan(((1, 2),), ((3, 0),))]], ["local", "tcp"])
     sides.decode.start_step([order])
     (result,) = await asyncio.to_thread(eventually, sides.decode.take_results)
     assert sides.decode.take_results() == []
     return result
 
 
-async def test_rank_reports_a_pull_only_once_the_owner_has_confirmed_it(sides):
-    result = await pull(sides)
-    assert (result.failure, sides.pin.state) == (None, State.CONFIRMED)
-    np.testing.assert_array_equal(sides.destination.kv[:, [3, 0]], sides.source.kv[:, [1, 2]])
-    assert result.size_bytes == sides.source.kv[:, [1, 2]].nbytes
+def end_pin(sides):
+    """Returns the requests whose blocks vLLM may then free."""
+    sides.pins.cancel(sides.pin.handoff_id)
     sides.prefill.start_step(sides.pins.take_orders())
     sides.prefill.end_step()
-    assert sides.prefill.take_unpinned() == {"p"}
+    return eventually(sides.prefill.take_unpinned)
+
+
+async def test_rank_pulls_a_handoff_until_its_blocks_are_freed(sides):
+    result = await pull(sides)
+    assert result.failure is None
+    np.testing.assert_array_equal(sides.destination.kv[:, [3, 0]], sides.source.kv[:, [1, 2]])
+    assert result.size_bytes == sides.source.kv[:, [1, 2]].nbytes
+    assert end_pin(sides) == {"p"}
     assert (await pull(sides)).failure is Fallback.PULL_FAILED
 
 
-@pytest.mark.parametrize("fault", ["pin ended", "owner died"])
-async def test_bytes_that_the_owner_does_not_vouch_for_are_a_failure(sides, fault):
-    if fault == "pin ended":
-        sides.pins.release(sides.pin.handoff_id, sides.pin.secret)  # Its rank has not heard yet.
-    else:
-        await sides.owner.stop()
+@pytest.mark.parametrize("sides", ["auto", "off"], indirect=True)
+@pytest.mark.parametrize("fault", ["blocks freed", "owner died"])
+async def test_bytes_that_the_owner_does_not_vouch_for_are_a_failure(sides, monkeypatch, fault):
+    def one_sided_read(handoff_id, secret, plan):
+        sides.destination.kv[:, [3, 0]] = sides.source.kv[:, [1, 2]]
+        end_pin(sides) if fault == "blocks freed" else sides.prefill.transports.close()
+
+    monkeypatch.setattr(local._Link, "pull_blocks", staticmethod(one_sided_read))
     assert (await pull(sides)).failure is Fallback.NOT_CONFIRMED
     np.testing.assert_array_equal(sides.destination.kv[:, 3], sides.source.kv[:, 1])
+
+
+async def test_closed_owner_port_fails_the_pull_and_is_named(sides, caplog):
+    await sides.owner.stop()
+    assert (await pull(sides)).failure is Fallback.PULL_FAILED
+    assert "--owner-port" in caplog.text
+
+
+async def test_only_the_first_pull_calls_the_owner(sides):
+    assert (await pull(sides)).failure is None
+    await sides.owner.stop()
+    assert (await pull(sides)).failure is None
 
 
 @pytest.mark.parametrize("obstacle", [None, "another machine", "ptrace_scope"])

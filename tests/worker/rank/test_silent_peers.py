@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -33,7 +33,8 @@ TIMEOUT_S = 1.5
 @pytest.fixture
 async def sides():
     source, destination = ArrayCache(4, seed=1), ArrayCache(4, seed=2)
-    service = OwnerService(Mock(confirm=lambda *_: True), "healthy")
+    service = OwnerService(Mock(), "healthy")
+    service.Ping = AsyncMock(return_value=owner_pb2.PingResponse())  # For any incarnation.
     owner = rpc.Server(owner_pb2.DESCRIPTOR, add_OwnerServiceServicer_to_server, service)
     address = await owner.start(Address(LOOPBACK, 0))
     network = Network(peer_timeout_s=TIMEOUT_S)
@@ -59,7 +60,7 @@ async def sides():
 
 
 def order(request_id, handoff):
-    return PullOrder(request_id, handoff, [[Plan(((1,),), ((2,),))]], ["tcp"], "claimant")
+    return PullOrder(request_id, handoff, [[Plan(((1,),), ((2,),))]], ["tcp"])
 
 
 async def results(rank, count):
@@ -83,7 +84,7 @@ def silence(sides, step):
     return [order(str(number), handoff) for number in range(32)]
 
 
-@pytest.mark.parametrize("step", ["read", "check", "confirmation"])
+@pytest.mark.parametrize("step", ["read", "check", "greeting"])
 async def test_silent_peer_delays_no_other_and_costs_its_own_pulls_one_timeout(sides, step):
     started_s = time.monotonic()
     sides.decode.start_step([*silence(sides, step), order("healthy", sides.handoff("healthy"))])
@@ -91,7 +92,7 @@ async def test_silent_peer_delays_no_other_and_costs_its_own_pulls_one_timeout(s
     assert next(iter(failures.items())) == ("healthy", None)
     assert time.monotonic() - started_s < 2 * TIMEOUT_S
     del failures["healthy"]
-    assert set(failures.values()) <= {Fallback.PULL_FAILED, Fallback.NOT_CONFIRMED}
+    assert set(failures.values()) == {Fallback.PULL_FAILED}
 
 
 async def test_peer_that_was_silent_is_asked_again_by_the_next_pull(sides):

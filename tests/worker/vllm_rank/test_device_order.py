@@ -12,6 +12,7 @@ from harness.processes import eventually
 from kvrelay.v1.fleet_pb2 import Handoff, Worker
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.rank.orders import PullOrder, ReceiptOrder, Settlement
+from kvrelay_worker.rank.peers import Peer
 from kvrelay_worker.rank.rank import Rank
 from kvrelay_worker.transports.base import RankSettings
 from kvrelay_worker.transports.grants import Grant
@@ -22,7 +23,7 @@ from tests.worker.vllm_rank.test_staging import make_cache
 @pytest.fixture
 def start(monkeypatch):
     """Starts a rank. All share one device."""
-    monkeypatch.setattr(Rank, "_confirm", Mock())
+    monkeypatch.setattr(Peer, "greet", Mock())
     device = AsyncDevice(monkeypatch)
     with contextlib.ExitStack() as stack:
 
@@ -51,7 +52,7 @@ def pull_of(block, source):
     endpoints = [source.rank.transports.registrations["tcp"].endpoint]
     owner = Worker(incarnation="1", data_endpoints=endpoints)
     handoff = Handoff(id="h", secret=b"s", owner=owner, owner_endpoint="127.0.0.1:1")
-    return PullOrder(f"r{block}", handoff, [[Plan(((block,),), ((block,),))]], ["tcp"], "claimant")
+    return PullOrder(f"r{block}", handoff, [[Plan(((block,),), ((block,),))]], ["tcp"])
 
 
 def has_pulled(side):

@@ -158,6 +158,9 @@ class ServerBackend:
         params = bodies.with_routable_host(params, routable)
         return PrefillResponse(transfer_params_json=bodies.encode(params))
 
+    def pulled(self, handoff_id: str) -> None:
+        """Does nothing, since the two servers' connectors tell each other."""
+
     async def stay_in_fleet(self, worker: Worker) -> None:
         """Keeps the worker listed while its server is healthy, and joins anew after a restart."""
         while True:

@@ -61,7 +61,7 @@ class Loans:
     def freed(self, pin: Pin) -> None:
         """Cleans up after any pin, loan or not. If it was pulled, its blocks may now be spare."""
         self._cache.release(pin.handoff_id)
-        if pin.state is State.CONFIRMED and pin.spare_from is not None:
+        if pin.state is State.PULLED and pin.spare_from is not None:
             self.note_spare(pin.blocks, pin.spare_from)
 
     def note_spare(self, blocks: Blocks, from_token: int) -> None:

@@ -24,6 +24,7 @@ def new_pin(worker: Worker, request: Request, asked: PinRequest, num_tokens: int
         asked.origin,
         parent_id(request.request_id),
         is_loan=bool(asked.min_cached_tokens),
+        is_held=asked.is_held,
         spare_from=spare_from(asked),
     )
 

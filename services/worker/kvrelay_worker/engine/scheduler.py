@@ -183,11 +183,11 @@ class SchedulerHooks:
         return self._mode.reply(self._record(pin)) if pin else None
 
     def only_waits(self, num_waiting: int) -> bool:
-        """With no request running: whether steps do nothing until a pull or a pin has ended."""
-        has_orders = self._owner.has_orders() or self._receipts.are_awaited()
-        if has_orders or self._owner.is_unpinning():
-            return False
-        return num_waiting == self._claimant.num_pulling()
+        """With no request running: whether nobody needs a step until a pull has ended.
+
+        The blocks of a pin that has ended can wait for the next step, as no request wants any.
+        """
+        return not self._receipts.are_awaited() and num_waiting == self._claimant.num_pulling()
 
     def _pin_computed(self, request: Request, blocks: Blocks, num_tokens: int) -> Pin | None:
         """Pins the KV of the first `num_tokens`, if a pin is expected and they were computed."""

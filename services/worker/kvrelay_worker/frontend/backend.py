@@ -42,6 +42,9 @@ class Backend(Protocol):
     ) -> PrefillResponse:
         """Computes or lends a prompt. Closing `on_end` ends the pin. Raises EngineRefusal."""
 
+    def pulled(self, handoff_id: str) -> None:
+        """Notes that the caller has all of a handoff's KV, just before `on_end` is closed."""
+
     async def stay_in_fleet(self, worker: Worker) -> None:
         """Adds what it knows to `worker`, and keeps that listed. Raises SetupError if it cannot."""
 

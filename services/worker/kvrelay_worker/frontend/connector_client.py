@@ -87,16 +87,15 @@ class ConnectorClient:
 
     @contextlib.contextmanager
     def pinning(self, handoff_id: str) -> Iterator[None]:
-        """Wraps the life of a pin that a peer has asked for, and ends the pin with it.
-
-        A block that returns has seen the handoff pulled, which ends the pin, or has got none.
-        """
+        """Wraps the life of a pin that a peer has asked for, and ends the pin with it."""
         try:
             yield
-        except BaseException:
+        finally:
             self.cancel(handoff_id)
-            raise
-        self._outbox.put(pb.AttachRequest(cancel_handoff_ids=[handoff_id]), can_wait=True)
+
+    def pulled(self, handoff_id: str) -> None:
+        """Ends the pin of a handoff that this worker owns, and whose claimant has all of it."""
+        self._outbox.put(pb.AttachRequest(pulled_handoff_ids=[handoff_id]))
 
     def cancel(self, handoff_id: str) -> None:
         """Ends the pin of a handoff that this worker owns, or keeps it from starting."""
@@ -209,7 +208,7 @@ def _merged(requests: list[pb.AttachRequest]) -> pb.AttachRequest:
 
 
 def was_pulled(ended: asyncio.Future[pb.PullOutcome]) -> bool:
-    """Whether a pull that has ended was confirmed by its owner."""
+    """Whether a pull that has ended was whole."""
     if ended.cancelled():
         return False
     outcome = ended.result()

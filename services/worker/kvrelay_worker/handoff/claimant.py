@@ -5,10 +5,10 @@
    A request that brought the handoff's record with it does not wait for that answer.
 3. `tokens_to_load`: vLLM learns how many tokens will come from outside its prefix cache.
 4. `load`: vLLM has allocated their blocks. The copies are planned, and the ranks ordered to pull.
-5. `report`: each rank has pulled its part and had the owner confirm it, or has failed.
+5. `report`: each rank has pulled and checked its part, or has failed.
    A failed read that cannot be stopped keeps its blocks in quarantine until `settled`.
 6. `run`: vLLM computes the tokens that follow the handoff's.
-7. `finish`: the request has ended. A handoff that was not pulled by now is released.
+7. `finish`: the request has ended. A pull that has not ended by now is abandoned.
 
 A pull may begin ahead of the owner's pin. If that pin then never comes, the pull is abandoned and
 counts as nothing: the front end is still waiting for the prefill, and learns there how it ended.
@@ -314,9 +314,7 @@ class Claimant:
         pull.cached_tokens = cached_tokens
         pull.num_blocks = plans[0][0].num_blocks
         transports = shared_transports(handoff.owner, self._worker)
-        self._orders.append(
-            PullOrder(request_id, handoff, plans, transports, self._worker.incarnation, is_ahead)
-        )
+        self._orders.append(PullOrder(request_id, handoff, plans, transports, is_ahead))
         self._move(pull, Event.START)
 
     def _count_local(self, pull: Pull, reason: LocalPrefill) -> None:

@@ -29,6 +29,8 @@ class Escorts(Generic[T]):
         self._waiting: dict[T, float] = {}
         self._ended: dict[T, asyncio.Event] = {}
         self._is_ticking = False
+        # Each task, by its event.
+        self._running: dict[asyncio.Event, asyncio.Task[object]] = {}
 
     def begin(self, item: T) -> None:
         with self._lock:
@@ -48,9 +50,12 @@ class Escorts(Generic[T]):
             if ended := self._ended.pop(item, None):
                 self._loop.call_soon_threadsafe(ended.set)
 
-    async def aclose(self) -> None:
+    async def aclose(self, grace_s: float = 0) -> None:
+        """Cancels the tasks. Those of items that have ended first get `grace_s` to finish."""
         with self._lock:
             self._waiting.clear()
+        if finishing := [task for ended, task in self._running.items() if ended.is_set()]:
+            await asyncio.wait(finishing, timeout=grace_s)
         await self._tasks.cancel()
 
     def _tick(self) -> None:
@@ -66,4 +71,8 @@ class Escorts(Generic[T]):
         if self._waiting.pop(item, None) is not None:
             ended = asyncio.Event()
             self._ended[item] = ended
-            self._loop.call_soon_threadsafe(lambda: self._tasks.spawn(self._escort(item, ended)))
+            self._loop.call_soon_threadsafe(self._spawn, item, ended)
+
+    def _spawn(self, item: T, ended: asyncio.Event) -> None:
+        task = self._running[ended] = self._tasks.spawn(self._escort(item, ended))
+        task.add_done_callback(lambda _: self._running.pop(ended))

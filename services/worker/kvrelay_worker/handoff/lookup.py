@@ -1,4 +1,4 @@
-"""The claimant's network calls: it claims a handoff, and renews its pin until the pull ends."""
+"""The claimant's network calls: it claims a handoff, renews its pin, and releases that."""
 
 import asyncio
 import logging
@@ -15,14 +15,13 @@ from kvrelay.net.network import Network
 from kvrelay.tasks import Tasks, is_set_within
 from kvrelay.telemetry import logs
 from kvrelay.v1.fleet_pb2 import Handoff, Worker
-from kvrelay.v1.owner_pb2 import ReleasePinRequest, RenewPinRequest
-from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
 from kvrelay.v1.registry_pb2 import ClaimHandoffRequest
 from kvrelay.v1.registry_pb2_grpc import RegistryServiceStub
 from kvrelay_worker.handoff.claimant import Claimant, Pull, State
 from kvrelay_worker.handoff.escorts import DELAY_S, Escorts
 from kvrelay_worker.handoff.mailbox import Mailbox
 from kvrelay_worker.handoff.mode import Mode
+from kvrelay_worker.handoff.owner_calls import OwnerCalls
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +29,17 @@ log = logging.getLogger(__name__)
 _CLAIM_DELAYS_S = (0, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128)
 # Shorter, because a prompt that nobody has prefilled waits all of these out.
 _SEARCH_DELAYS_S = (0, 0.01, 0.04)
-_OWNER_TIMEOUT_S = 5.0
+# An offline program may end just after a pull. Its release has this long to leave.
+_CLOSING_GRACE_S = 1.0
 
 
 def _renewal_s(handoff: Handoff) -> float:
     return handoff.lease_ms / 1000 / 4
 
 
-def _leaves_pin(pull: Pull) -> bool:
-    """Whether a pull has ended with no confirmation. A void one is made again, and needs it."""
-    return pull.state is not State.PULLED and not pull.is_void
+def _must_release(pull: Pull) -> bool:
+    """Whether ending the pin falls to this engine. A void pull is made again, and needs it."""
+    return not (pull.asked.record.is_held or pull.is_void)
 
 
 class Lookup:
@@ -65,10 +65,12 @@ class Lookup:
         self._membership = membership
         self._escorts = Escorts(self._follow)
         self._claims = Tasks()
+        self._owners = OwnerCalls(network)
 
     async def aclose(self) -> None:
-        await self._escorts.aclose()
+        await self._escorts.aclose(_CLOSING_GRACE_S)
         await self._claims.cancel()
+        await self._owners.aclose()
 
     def started(self, pull: Pull) -> None:
         self._escorts.begin(pull)
@@ -76,13 +78,13 @@ class Lookup:
             self._escorts.hurry(pull)
 
     def ended(self, pull: Pull) -> None:
-        if _leaves_pin(pull):
+        if _must_release(pull):
             self._escorts.hurry(pull)
         self._escorts.end(pull)
         self._mailbox.send(pull.outcome())
 
     async def _follow(self, pull: Pull, ended: asyncio.Event) -> None:
-        """Claims a pull's handoff, renews its pin, and releases that if it was not pulled."""
+        """Claims a pull's handoff, renews its pin, and releases that unless it is held."""
         if pull.record:
             logs.REQUEST_ID.set(pull.record.origin.request_id)
             self._claims.spawn(self._show_claim(pull, ended))
@@ -90,11 +92,10 @@ class Lookup:
         if not handoff:
             return
         while not await is_set_within(ended, _renewal_s(handoff)):
-            answer = await self._tell_owner(handoff, "RenewPin", RenewPinRequest)
-            if answer is grpc.StatusCode.NOT_FOUND:
+            if await self._owners.renew(handoff) is grpc.StatusCode.NOT_FOUND:
                 self.claimant.pin_lost(pull)
-        if _leaves_pin(pull):
-            await self._tell_owner(handoff, "ReleasePin", ReleasePinRequest)
+        if _must_release(pull):
+            await self._owners.release(handoff, was_pulled=pull.state is State.PULLED)
 
     async def _show_claim(self, pull: Pull, ended: asyncio.Event) -> None:
         """Tells the registry who pulls. Nothing waits for this: the owner has the last word."""
@@ -163,15 +164,3 @@ class Lookup:
                 handoff: Handoff = response.handoff
                 return handoff
         return grpc.StatusCode.NOT_FOUND
-
-    async def _tell_owner(
-        self, handoff: Handoff, method: str, request_type: Any
-    ) -> grpc.StatusCode:
-        """Makes a rare call to the owner, on a new channel. If lost, the lease ends the pin."""
-        request = request_type(handoff_id=handoff.id, secret=handoff.secret)
-        async with rpc.channel(handoff.owner_endpoint, self._network) as channel:
-            try:
-                await getattr(OwnerServiceStub(channel), method)(request, timeout=_OWNER_TIMEOUT_S)
-            except grpc.aio.AioRpcError as error:
-                return error.code()
-        return grpc.StatusCode.OK

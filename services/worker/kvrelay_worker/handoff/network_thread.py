@@ -84,9 +84,7 @@ class NetworkThread:
             replicas = await stack.enter_async_context(open_replicas(addresses, network))
             membership = Membership(replicas)
             total_blocks = self._engine_status().total_blocks
-            self.publisher = Publisher(
-                settings, worker, replicas, mode, total_blocks, self._wake_engine
-            )
+            self.publisher = Publisher(settings, worker, replicas, mode, total_blocks)
             self.lookup = Lookup(
                 worker, membership, network, mode, self._mailbox, self._wake_engine
             )

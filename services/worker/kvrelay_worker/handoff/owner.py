@@ -5,7 +5,7 @@
    `advance` notes each chunk that is done, for a claimant that pulls ahead by `progress`.
 3. `finish`: vLLM has computed it. The blocks are pinned, and the handoff is published.
 4. `renew`: the claimant keeps the pin alive while it waits and pulls, up to a limit.
-5. `confirm`, `release`, `cancel` or `expire`: the pin ends, and the ranks stop serving it.
+5. `pulled`, `release`, `cancel` or `expire`: the pin ends, and the ranks stop serving it.
 6. `freed`: no rank is still being read, and vLLM has the blocks back.
 
 A loan takes steps 1 to 3 at once, for blocks that the prefix cache holds. A running request that
@@ -17,7 +17,7 @@ import itertools
 import math
 import secrets
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -40,23 +40,23 @@ class State(Enum):
     COMPUTING = auto()
     PINNED = auto()
     CANCELLED = auto()
-    CONFIRMED = auto()
+    PULLED = auto()
     RELEASED = auto()
     EXPIRED = auto()
 
 
 class Event(Enum):
     PIN = auto()
-    CONFIRM = auto()
+    PULL = auto()
     RELEASE = auto()
     TIMEOUT = auto()
 
 
-# Nothing leads back to PINNED, which is why one confirmation vouches for a whole pull.
+# Nothing leads back to PINNED, so no grant follows the revocation that ends a pin.
 MOVES = {
     (State.COMPUTING, Event.PIN): State.PINNED,
     (State.COMPUTING, Event.RELEASE): State.CANCELLED,
-    (State.PINNED, Event.CONFIRM): State.CONFIRMED,
+    (State.PINNED, Event.PULL): State.PULLED,
     (State.PINNED, Event.RELEASE): State.RELEASED,
     (State.PINNED, Event.TIMEOUT): State.EXPIRED,
 }
@@ -74,6 +74,8 @@ class Pin:
     # Set if the request is one of the `n` children that vLLM makes of a client's request.
     parent_id: str | None = None
     is_loan: bool = False
+    # This worker's front end has reserved room for it, and will end it.
+    is_held: bool = False
     # Once they are pulled, the blocks from this token on are the first to be evicted.
     spare_from: int | None = None
     # How long it lasts unless it is renewed. The owner's own lease is the most.
@@ -90,8 +92,6 @@ class Pin:
     deadline: float = 0
     last_deadline: float = 0
     pinned_at_unix_ms: int = 0
-    # For each claimant, those of its ranks that have confirmed.
-    confirmed_ranks: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,7 @@ class Owner:
             pin = self._by_request.get(request_id)
             if pin is None:
                 return None
-            if not (blocks and pin.state is State.COMPUTING and self._fits(blocks)):
+            if not (blocks and pin.state is State.COMPUTING and self._fits(pin, blocks)):
                 self._move(pin, Event.RELEASE)
                 self._forget(pin)
                 return None
@@ -221,32 +221,23 @@ class Owner:
             pin = self._by_handoff.get(handoff_id)
             return pin is not None and pin.state is State.COMPUTING
 
-    def confirm(
-        self, handoff_id: str, secret: bytes, claimant: str, rank: int, num_ranks: int
-    ) -> bool:
-        """Notes that a claimant's rank has pulled, and ends the pin once all of its ranks have.
-
-        Returns whether the blocks were still pinned, and so were while that rank read them.
-        """
-        with self._lock:
-            if not (pin := self._pinned(handoff_id, secret)):
-                return False
-            pin.confirmed_ranks[claimant].add(rank)
-            if len(pin.confirmed_ranks[claimant]) >= num_ranks:
-                self._move(pin, Event.CONFIRM)
-            return True
-
-    def release(self, handoff_id: str, secret: bytes) -> None:
-        """Ends a pin for its claimant, which will not pull."""
+    def release(self, handoff_id: str, secret: bytes, was_pulled: bool = False) -> None:
+        """Ends a pin for its claimant."""
         with self._lock:
             if pin := self._pinned(handoff_id, secret):
-                self._move(pin, Event.RELEASE)
+                self._move(pin, Event.PULL if was_pulled else Event.RELEASE)
 
     def cancel(self, handoff_id: str) -> None:
         """Ends a handoff that this worker no longer wants, whether it is pinned yet or not."""
         with self._lock:
             if pin := self._by_handoff.get(handoff_id):
                 self._move(pin, Event.RELEASE)
+
+    def pulled(self, handoff_id: str) -> None:
+        """Ends a held pin, whose claimant has told this worker's front end of a whole pull."""
+        with self._lock:
+            if pin := self._by_handoff.get(handoff_id):
+                self._move(pin, Event.PULL)
 
     def cancel_newest(self) -> Pin | None:
         """Frees blocks by ending the newest pin, whose claimant has waited least."""
@@ -278,9 +269,6 @@ class Owner:
                 self._forget(pin)
             return pin
 
-    def has_orders(self) -> bool:
-        return bool(self._orders)
-
     def take_orders(self) -> list[Order]:
         with self._lock:
             orders = self._orders
@@ -292,13 +280,14 @@ class Owner:
         with self._lock:
             return self._holders.total()
 
-    def _fits(self, blocks: Blocks) -> bool:
+    def _fits(self, pin: Pin, blocks: Blocks) -> bool:
         """Whether pinning these blocks stays under the cap.
 
         A first pin always fits, or a prompt that the pool can hold might never be handed off.
+        So does a held one, whose room may be that of a pin whose end is still on its way here.
         """
         new = {block for block in itertools.chain(*blocks) if block not in self._holders}
-        if not self._holders or not new:
+        if pin.is_held or not self._holders or not new:
             return True
         return len(self._holders) + len(new) <= self._max_blocks
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
 
 import grpc
 
@@ -66,16 +65,6 @@ class OwnerService(OwnerServiceServicer):
             next_token=progress.next_token,
         )
 
-    async def ConfirmPulls(
-        self, request: pb.ConfirmPullsRequest, context: rpc.Context
-    ) -> pb.ConfirmPullsResponse:
-        return pb.ConfirmPullsResponse(
-            are_confirmed=[
-                self._owner.confirm(p.handoff_id, p.secret, p.claimant, p.rank, p.num_ranks)
-                for p in request.pulls
-            ]
-        )
-
     async def RenewPin(
         self, request: pb.RenewPinRequest, context: rpc.Context
     ) -> pb.RenewPinResponse:
@@ -86,7 +75,7 @@ class OwnerService(OwnerServiceServicer):
     async def ReleasePin(
         self, request: pb.ReleasePinRequest, context: rpc.Context
     ) -> pb.ReleasePinResponse:
-        self._owner.release(request.handoff_id, request.secret)
+        self._owner.release(request.handoff_id, request.secret, request.was_pulled)
         return pb.ReleasePinResponse()
 
     async def Ping(self, request: pb.PingRequest, context: rpc.Context) -> pb.PingResponse:
@@ -108,7 +97,6 @@ class Publisher:
         replicas: Replicas,
         mode: Mode,
         total_blocks: int,
-        wake_engine: Callable[[], None],
     ) -> None:
         max_blocks = int(total_blocks * settings.max_pinned_fraction)
         self.owner = Owner(settings.pin_lease_seconds, time.monotonic, self, max_blocks)
@@ -117,7 +105,6 @@ class Publisher:
         self._replicas = replicas
         self._mode = mode
         self._loop = asyncio.get_running_loop()
-        self._wake_engine = wake_engine
         self._escorts = Escorts(self._publish)
         self._service = OwnerService(self.owner, worker.incarnation)
 
@@ -154,6 +141,7 @@ class Publisher:
             origin=pin.origin,
             pinned_at_unix_ms=pin.pinned_at_unix_ms,
             is_loan=pin.is_loan,
+            is_held=pin.is_held,
         )
 
     def progressed(self, pin: Pin) -> None:
@@ -175,7 +163,6 @@ class Publisher:
                 extra=logs.about(pin.origin.request_id),
             )
         self._escorts.end(pin)
-        self._wake_engine()
 
     async def _publish(self, pin: Pin, unpinned: asyncio.Event) -> None:
         """Keeps a pin's record in the registry until the pin ends, and then releases it.

@@ -92,6 +92,8 @@ class WorkerMode:
         stops = self._mailbox.wanted_stops.union(request.stop_handoff_ids)
         ended = *request.cancel_handoff_ids, *request.stopped_handoff_ids
         self._mailbox.wanted_stops = stops.difference(ended)
+        for handoff_id in request.pulled_handoff_ids:
+            self._owner.pulled(handoff_id)
         for handoff_id in request.cancel_handoff_ids:
             self._owner.cancel(handoff_id)
         if request.HasField("report"):

@@ -36,8 +36,6 @@ class PullOrder:
     plans: list[list[Plan]]
     # The transports that both workers have, in order of preference.
     transports: list[str]
-    # This worker's incarnation, by which the owner counts its ranks' confirmations.
-    claimant: str
     # The owner is still computing, so the plans name its blocks by position. See `pull_ahead.py`.
     is_ahead: bool = False
 

@@ -7,6 +7,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+import grpc
+
 from kvrelay.net import rpc
 from kvrelay.net.network import Network
 from kvrelay.v1.fleet_pb2 import Handoff
@@ -14,10 +16,9 @@ from kvrelay.v1.owner_pb2 import PingRequest
 from kvrelay.v1.owner_pb2_grpc import OwnerServiceStub
 from kvrelay_worker.backoff import Backoff
 from kvrelay_worker.kv.plan import Plan
-from kvrelay_worker.rank.confirmations import Confirmations
 from kvrelay_worker.rank.transport_speeds import TransportSpeeds
 from kvrelay_worker.transports import Transports
-from kvrelay_worker.transports.base import Link, PeerSilent, TransportFailed, Unusable
+from kvrelay_worker.transports.base import Link, PeerSilent, PullError, TransportFailed, Unusable
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,9 @@ class Peer:
         self._id = handoff.owner.id
         self._channel = rpc.blocking_channel(handoff.owner_endpoint, network)
         self.owner = OwnerServiceStub(self._channel)
-        self.confirmations = Confirmations(self.owner, network.peer_timeout_s)
+        self.ping = PingRequest(incarnation=handoff.owner.incarnation)
+        self._timeout_s = network.peer_timeout_s
+        self._has_answered = False
         self._links: dict[tuple[str, int], Link] = {
             (e.transport, e.rank): transports.by_name[e.transport].connect(e)
             for e in handoff.owner.data_endpoints
@@ -54,6 +57,21 @@ class Peer:
         self._pauses: dict[Link, Backoff] = {}
         self._transports = transports
         self._speeds: dict[int, TransportSpeeds] = defaultdict(TransportSpeeds)
+
+    def greet(self) -> None:
+        """Raises PullError until the owner has answered once.
+
+        Most pulls make no call to it. So a closed port would go unnoticed, until pins expired.
+        """
+        if self._has_answered:
+            return
+        try:
+            self.owner.Ping(self.ping, timeout=self._timeout_s)
+        except grpc.RpcError as error:
+            is_silent = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+            kind = PeerSilent if is_silent else PullError
+            raise kind(f"a call to its --owner-port failed: {error.details()}") from None
+        self._has_answered = True
 
     def pull_blocks(self, handoff: Handoff, plan: Plan, transports: Sequence[str]) -> str:
         """Pulls a plan's blocks and checks them. Returns the name of the transport that worked."""
@@ -151,9 +169,7 @@ class Peers:
         """Pings every peer at each interval, and drops those that do not answer."""
         while not self._closed.wait(self._ping_interval_s):
             pings = {
-                incarnation: peer.owner.Ping.future(
-                    PingRequest(incarnation=incarnation), timeout=_PING_INTERVAL_S
-                )
+                incarnation: peer.owner.Ping.future(peer.ping, timeout=_PING_INTERVAL_S)
                 for incarnation, peer in self._peers.copy().items()
             }
             for incarnation, ping in pings.items():

@@ -2,7 +2,7 @@
 
 Until the pin, only the owner's request holds the blocks, and a preemption would free them. The
 owner stops answering once that has happened. So its answer that they are pinned vouches for all
-that was read before, as its confirmation does for all that is read after.
+that was read before, as its ranks' confirmations do for all that is read after.
 """
 
 import threading

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from kvrelay.fleet.reasons import Fallback
 from kvrelay.telemetry import logs
-from kvrelay.v1.owner_pb2 import FinishedPull
 from kvrelay_worker.kv.cache import Cache, Fence, no_wait
 from kvrelay_worker.kv.plan import Plan
 from kvrelay_worker.rank.orders import (
@@ -22,7 +21,7 @@ from kvrelay_worker.rank.orders import (
     Revocation,
     Settlement,
 )
-from kvrelay_worker.rank.peers import Peer, Peers
+from kvrelay_worker.rank.peers import Peers
 from kvrelay_worker.rank.pull_ahead import NeverPinned, Rest, pull_until_pinned
 from kvrelay_worker.rank.pull_threads import PullThreads
 from kvrelay_worker.rank.step_fences import StepFences
@@ -33,8 +32,8 @@ from kvrelay_worker.transports.pull_queue import QueuedPull
 
 log = logging.getLogger(__name__)
 
-# A read can be confirmed before its thread has noted its end. Interrupting that one would only
-# cost a kept connection.
+# A pin can end before the thread of its last read has noted that read's end. Interrupting that
+# one would only cost a kept connection.
 _READ_GRACE_S = 0.25
 # The caches of closed ranks that a stalled read may still write to. An offline program that has
 # dropped its `LLM` would otherwise use that memory for something else.
@@ -204,12 +203,11 @@ class Rank:
         handoff = order.handoff
         plans = [plan for plan in order.plans[self._settings.rank] if self._cache.views(plan.share)]
         with self._peers.use(handoff) as peer:
+            peer.greet()
             rest = Rest(plans)
             if order.is_ahead:
                 rest = pull_until_pinned(peer, order, plans, self._settings, self._closing)
             used = [peer.pull_blocks(handoff, plan, order.transports) for plan in rest.plans]
-            # vLLM caches the blocks as soon as this rank reports, so the owner's word comes first.
-            self._confirm(peer, order)
         return PullResult(
             order.request_id,
             size_bytes=sum(map(self.transports.size_bytes, plans)),
@@ -217,16 +215,6 @@ class Rank:
             ahead_blocks=plans[0].num_blocks - rest.plans[0].num_blocks,
             next_token=rest.next_token,
         )
-
-    def _confirm(self, peer: Peer, order: PullOrder) -> None:
-        pull = FinishedPull(
-            handoff_id=order.handoff.id,
-            secret=order.handoff.secret,
-            claimant=order.claimant,
-            rank=self._settings.rank,
-            num_ranks=len(order.plans),
-        )
-        peer.confirmations.confirm(pull)
 
     def _count_blocks(self, plans: list[Plan]) -> int:
         """How many blocks the plans write to. Their ids may name parts of blocks."""

@@ -58,6 +58,12 @@ class TransportBroken(Unusable):
     reason = Fallback.TRANSPORT_BROKEN
 
 
+class NotConfirmed(PullError):
+    """The source no longer holds the blocks that were read, or could not be asked."""
+
+    reason = Fallback.NOT_CONFIRMED
+
+
 class ChecksumMismatch(PullError):
     """The bytes that arrived are not those that the source holds."""
 

@@ -222,6 +222,9 @@ class EngineBackend:
             self._note_priority(request.priority, computing)
             return await self._prefiller.compute(request, on_end, early)
 
+    def pulled(self, handoff_id: str) -> None:
+        self._connector.pulled(handoff_id)
+
     async def stay_in_fleet(self, worker: Worker) -> None:
         async def until_dead() -> None:
             while not self.is_dead():

@@ -36,6 +36,7 @@ class Lending:
             handoff_id=new_handoff_id(),
             origin=request.origin,
             min_cached_tokens=max(1, request.loan.min_tokens),
+            is_held=True,
         )
         with refusing(own.client):
             prompt = prompt_of(request)

@@ -113,6 +113,7 @@ class Prefiller:
                 origin=request.origin,
                 spare_from=spare_from,
                 is_pulled_ahead=is_ahead,
+                is_held=True,
             )
             on_end.enter_context(own.connector.pinning(pin.handoff_id))
             params = first_token.sampling_params(request)

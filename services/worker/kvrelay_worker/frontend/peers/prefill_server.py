@@ -67,6 +67,7 @@ class PrefillServer:
                 self._record(request, response, span, took_s)
                 if response.HasField("handoff"):
                     await pulled.wait()
+                    self._backend.pulled(response.handoff.id)
         except EngineRefusal as refusal:
             if not is_loan:
                 log.warning("did not prefill a prompt: status %d", refusal.http_status)
