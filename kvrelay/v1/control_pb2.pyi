@@ -144,7 +144,7 @@ class PinRequest(_message.Message):
     is_pulled_ahead: _builtins.bool
     """For a prefill that takes several steps: announce its record at the first."""
     is_held: _builtins.bool
-    """The front end has reserved room for the pin, and will end it."""
+    """The front end will end the pin, so its claimant need not."""
     @_builtins.property
     def origin(self) -> _fleet_pb2.Origin: ...
     def __init__(

@@ -725,7 +725,7 @@ class PullSummary(_message.Message):
     blocks: _builtins.int
     size_bytes: _builtins.int
     duration_ms: _builtins.float
-    """From the first request to the owner's confirmation, on the slowest rank."""
+    """From the first request to the end of the check, on the slowest rank."""
     def __init__(
         self,
         *,

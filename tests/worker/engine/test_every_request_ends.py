@@ -221,3 +221,20 @@ def test_engine_that_must_not_prefill_computes_one_token_of_a_prompt_or_fails_it
     assert (pair.courses, set(computed), decode.free_blocks) == ([], {1}, POOL_BLOCKS)
     for request in plain, wants_all:
         assert decode.ended[request.request_id].finish_reason is FinishReason.ERROR
+
+
+def test_ended_pin_needs_no_step_until_a_request_wants_its_blocks(config):
+    pair = Pair(config)
+    engine = pair.engines["a"]
+    only_waits = engine.scheduler.connector._hooks.only_waits
+    pin = PinRequest(handoff_id=new_handoff_id())
+    engine.submit(pair.prompt(7), 1, KvRequest(prefill=pin))
+    pair.step("aa")
+    engine.owner.pulled(pin.handoff_id)
+    assert engine.free_blocks < POOL_BLOCKS
+    assert only_waits(num_waiting=0)
+
+    pair.compute("a", pair.prompt(POOL_TOKENS - 1), 1)
+    assert not only_waits(num_waiting=1)
+    pair.run_to_the_end(limit_s=2)
+    assert not pair.starvations()

@@ -135,12 +135,6 @@ def test_pins_stop_at_the_cap_which_counts_a_shared_block_once():
     assert pin("alone and over the cap", *range(1, 9))
 
 
-def test_held_pin_takes_the_room_of_one_whose_end_has_not_arrived():
-    table = Table().pin()
-    table.owner.expect(Pin("next", "h2", b"digest", 10, is_held=True))
-    assert table.owner.finish("next", ((7, 8, 9),))
-
-
 def pulled_ahead():
     table = Table()
     table.held = Pin("long", "h2", b"digest", 10, computed=((),))

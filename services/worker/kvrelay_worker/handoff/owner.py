@@ -74,7 +74,7 @@ class Pin:
     # Set if the request is one of the `n` children that vLLM makes of a client's request.
     parent_id: str | None = None
     is_loan: bool = False
-    # This worker's front end has reserved room for it, and will end it.
+    # This worker's front end will end it, so its claimant need not.
     is_held: bool = False
     # Once they are pulled, the blocks from this token on are the first to be evicted.
     spare_from: int | None = None
@@ -196,7 +196,7 @@ class Owner:
             pin = self._by_request.get(request_id)
             if pin is None:
                 return None
-            if not (blocks and pin.state is State.COMPUTING and self._fits(pin, blocks)):
+            if not (blocks and pin.state is State.COMPUTING and self._fits(blocks)):
                 self._move(pin, Event.RELEASE)
                 self._forget(pin)
                 return None
@@ -280,14 +280,13 @@ class Owner:
         with self._lock:
             return self._holders.total()
 
-    def _fits(self, pin: Pin, blocks: Blocks) -> bool:
+    def _fits(self, blocks: Blocks) -> bool:
         """Whether pinning these blocks stays under the cap.
 
         A first pin always fits, or a prompt that the pool can hold might never be handed off.
-        So does a held one, whose room may be that of a pin whose end is still on its way here.
         """
         new = {block for block in itertools.chain(*blocks) if block not in self._holders}
-        if pin.is_held or not self._holders or not new:
+        if not self._holders or not new:
             return True
         return len(self._holders) + len(new) <= self._max_blocks
 
