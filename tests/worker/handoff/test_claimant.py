@@ -165,6 +165,17 @@ def test_siblings_wait_until_the_one_pull_has_reached_the_prefix_cache():
     assert table.claimant.tokens_to_load("replay", 8) is None
 
 
+def test_siblings_count_as_pulling_only_while_their_pull_runs():
+    table = Table(["0", "1", "2"]).claim()
+    assert table.claimant.num_pulling() == 0
+    table.load("0")
+    assert table.claimant.num_pulling() == 3
+    table.claimant.finish("2")
+    assert table.claimant.num_pulling() == 2
+    table.claimant.report(PullResult("0"))
+    assert table.claimant.num_pulling() == 0
+
+
 def test_sibling_does_not_wait_for_a_leader_that_was_aborted():
     table = Table(["0", "1"]).claim()
     table.load("0")

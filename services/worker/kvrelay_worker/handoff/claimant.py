@@ -186,8 +186,10 @@ class Claimant:
                 self._fail(pull, Fallback.PIN_EXPIRED)
 
     def num_pulling(self) -> int:
+        """How many requests wait for a pull that is running. Siblings wait for the same one."""
         with self._lock:
-            return sum(pull.state is State.PULLING for pull in self._live.values())
+            running = (pull for pull in self._live.values() if pull.state is State.PULLING)
+            return sum(len(pull.request_ids) for pull in running)
 
     def tokens_to_load(self, request_id: str, cached_tokens: int) -> int | None:
         """How many tokens the request will pull. None means that vLLM must ask again later.
