@@ -41,10 +41,7 @@ async def serving(folder, model, flags):
         plain.wait_until_ready()
         # The servers close a connection that is idle for 5 s.
         connections = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-        async with (
-            aiohttp.ClientSession(connector=connections) as session,
-            works.connect(fleet) as fleet.channel,
-        ):
+        async with aiohttp.ClientSession(connector=connections) as session:
             fleet.session = plain.session = session
             yield fleet, plain
 
@@ -58,14 +55,17 @@ async def compare(fleet, plain, work, rounds=_ROUNDS, warm_ups=1):
     """The work's row. The two take turns, on the same new prompts."""
     times_ms, same = [], []
     before = fleet.baseline()
-    for _ in range(warm_ups + rounds):
-        bodies, texts = _bodies(work), []
-        for client, server in (work.client, fleet), (works.over_http, plain):
-            began_s = time.perf_counter()
-            answers = await works.send_all(client, server, work, bodies)
-            times_ms.append((time.perf_counter() - began_s) * 1e3 * work.at_once / work.count)
-            texts.append([text() for text in answers])
-        same += map(str.__eq__, *texts)
+    # The counters are read with gRPC in another event loop, so the channel is closed by then.
+    async with works.connect(fleet) as fleet.channel:
+        for _ in range(warm_ups + rounds):
+            bodies, texts = _bodies(work), []
+            for client, server in (work.client, fleet), (works.over_http, plain):
+                began_s = time.perf_counter()
+                answers = await works.send_all(client, server, work, bodies)
+                times_ms.append((time.perf_counter() - began_s) * 1e3 * work.at_once / work.count)
+                texts.append([text() for text in answers])
+            same += map(str.__eq__, *texts)
+    del fleet.channel
     assert np.mean(same) >= _MIN_SAME_SHARE, f"{work.what}: the answers differ"
     counts = fleet.risen_since(before)
     assert counts.keys() <= _CHOICES, f"{work.what}: {counts}"
